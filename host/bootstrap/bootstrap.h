@@ -1,0 +1,57 @@
+/* The ranks' side channel: sockets, with O(log n) connections a rank and a thread to serve them. */
+#ifndef WB_HOST_BOOTSTRAP_H
+#define WB_HOST_BOOTSTRAP_H
+
+#include "settings.h"
+
+typedef struct wb_bootstrap wb_bootstrap;
+
+/* Runs on the bootstrap's thread, once for each other rank that died, fell silent, aborted or
+ * left, and before any call fails because of it. Must not call back into the bootstrap. */
+typedef void (*wb_loss_handler)(void *arg, int rank);
+
+/* Collective, within settings->timeout_ms. Finds rank 0 by options->id, options->allgather or
+ * settings->address; a job of one rank needs none of them and opens no network socket. */
+wb_status wb_bootstrap_create(const wb_options *options, const wb_settings *settings,
+                              wb_loss_handler on_loss, void *arg, wb_bootstrap **bootstrap);
+
+/* Local and bounded. What this rank has sent still arrives, ahead of the news that it left. */
+void wb_bootstrap_destroy(wb_bootstrap *bootstrap);
+
+/* From any thread. Local calls return WB_ERR_ABORTED from now on; the others lose this rank. */
+void wb_bootstrap_abort(wb_bootstrap *bootstrap);
+
+/* Why a rank was lost, to follow "rank 3 ", such as "closed its connection"; NULL if it lives.
+ * Never blocks. */
+const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank);
+
+/* The one collective: an all-gather that also agrees on an outcome. With `bytes` 0 it is a barrier.
+ *
+ * If any rank passes a failure as `status`, every rank returns the lowest such rank's status, with
+ * "rank N: " and that rank's wb_last_error(); `mine` and `all` are then not touched, and may be
+ * NULL on the failed rank. Ranks that differ in `what` (the call's name, for messages) or `bytes`
+ * all get WB_ERR_MISMATCH. A timeout names the missing ranks and fails the round for everyone,
+ * latecomers too; later rounds still work. A lost rank gives WB_ERR_PEER. */
+wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_status status,
+                             const void *mine, void *all, size_t bytes, int timeout_ms);
+
+/* Messages with one sender and tag arrive in order. A send does not wait for the receive. A receive
+ * of the wrong size is WB_ERR_MISMATCH and leaves the message. Both may run on any thread, and go
+ * on working between the survivors of a loss. */
+wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, const void *data,
+                            size_t bytes);
+wb_status wb_bootstrap_recv(wb_bootstrap *bootstrap, int peer, uint32_t tag, void *data,
+                            size_t bytes, int timeout_ms);
+
+/* Descriptors cross a Unix socket, to this job's ranks under the same user only. The offerer keeps
+ * `fd` open until it withdraws; each fetch gets a close-on-exec duplicate. */
+wb_status wb_bootstrap_offer_fd(wb_bootstrap *bootstrap, uint64_t key, int fd);
+void wb_bootstrap_withdraw_fds(wb_bootstrap *bootstrap);
+wb_status wb_bootstrap_fetch_fd(wb_bootstrap *bootstrap, int peer, uint64_t key, int *fd,
+                                int timeout_ms);
+
+/* Equal for two processes exactly when they can pass descriptors: one kernel, one network
+ * namespace, one user. */
+uint64_t wb_machine_id(void);
+
+#endif

@@ -1,0 +1,37 @@
+#include "os.h"
+
+#include <signal.h>
+#include <time.h>
+
+#include "error.h"
+
+int64_t wb_now_us(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+int64_t wb_now_ms(void)
+{
+    return wb_now_us() / 1000;
+}
+
+void wb_sleep_us(int64_t microseconds)
+{
+    const struct timespec span = {microseconds / 1000000, microseconds % 1000000 * 1000};
+    nanosleep(&span, NULL);
+}
+
+wb_status wb_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg)
+{
+    sigset_t all, callers;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    const int error = pthread_create(thread, NULL, run, arg);
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    if (error)
+        return wb_fail_errno(error, "cannot start the thread %s", name);
+    pthread_setname_np(*thread, name);
+    return WB_OK;
+}

@@ -1,0 +1,23 @@
+/* Time and threads. */
+#ifndef WB_HOST_OS_H
+#define WB_HOST_OS_H
+
+#include <pthread.h>
+
+#include <warpbell.h>
+
+#define WB_COUNT(array) (sizeof(array) / sizeof *(array))
+
+int64_t wb_now_us(void); /* monotonic */
+int64_t wb_now_ms(void);
+void wb_sleep_us(int64_t microseconds);
+
+/* Starts a library thread. It takes no signals: those belong to the application. */
+wb_status wb_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
+
+static inline size_t wb_round_up(size_t value, size_t unit)
+{
+    return (value + unit - 1) / unit * unit;
+}
+
+#endif

@@ -1,0 +1,40 @@
+/* The WB_ settings: one table behind parsing, listings and the manual. */
+#ifndef WB_HOST_SETTINGS_H
+#define WB_HOST_SETTINGS_H
+
+#include <warpbell.h>
+
+#define WB_SETTING_TEXT_BYTES 256
+
+typedef enum wb_doorbell { WB_DOORBELL_AUTO, WB_DOORBELL_GPU, WB_DOORBELL_CPU } wb_doorbell;
+typedef enum wb_engine_kind { WB_ENGINE_AUTO, WB_ENGINE_MLX5, WB_ENGINE_COPY } wb_engine_kind;
+
+typedef struct wb_settings {
+    int rank, nranks; /* 0 of 1 when neither is given */
+    int device;       /* an ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
+    int p2p;          /* 0 queues every peer but self */
+    int engine;       /* wb_engine_kind */
+    int doorbell;     /* wb_doorbell */
+    int gid_index;    /* -1: choose */
+    int traffic_class, service_level;
+    int channels, queue_depth;
+    int timeout_ms, link_timeout_ms, heartbeat_ms;
+    int log; /* wb_log_level */
+
+    /* Empty when unset. */
+    char address[WB_SETTING_TEXT_BYTES];
+    char token[WB_SETTING_TEXT_BYTES];
+    char ifname[WB_SETTING_TEXT_BYTES];
+    char hca[WB_SETTING_TEXT_BYTES];
+    char host_id[WB_SETTING_TEXT_BYTES];
+
+    /* False when a bad value leaves this rank unable to find the others and tell them. */
+    bool can_meet;
+} wb_settings;
+
+/* Fills every field, from the options' fields, their settings list, the environment, NCCL's
+ * variables and the defaults, in that order, and sets the log level. `options` has this library's
+ * size. On a bad value it returns WB_ERR_ARG for the first, and the field keeps its default. */
+wb_status wb_settings_load(const wb_options *options, wb_settings *settings);
+
+#endif

@@ -1,0 +1,99 @@
+/* Warpbell's host API. Kernels include <warpbell/device.h>.
+ *
+ * A call that fails leaves a sentence in wb_last_error(). A collective call is made by every rank
+ * in the same order, one at a time, and while all ranks live it fails on all of them or on none. */
+#ifndef WARPBELL_H
+#define WARPBELL_H
+
+#include <warpbell/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct wb_comm wb_comm;
+
+/* Tells ranks where rank 0 is, and holds the job's secret. */
+typedef struct wb_id {
+    unsigned char opaque[128];
+} wb_id;
+
+/* Blocks until `all` holds `bytes` from each rank, in rank order. Returns 0 on success. */
+typedef int (*wb_allgather_fn)(const void *mine, void *all, size_t bytes, void *arg);
+
+#define WB_RANK_AUTO (-1)
+#define WB_DEVICE_AUTO (-1)
+#define WB_DEVICE_CPU (-2)
+
+/* Start from WB_OPTIONS_INIT. A field left as it is comes from the WB_ settings. */
+typedef struct wb_options {
+    uint32_t size;   /* of this struct as the caller knows it; later fields take their defaults */
+    uint32_t layout; /* the caller's WB_LAYOUT_VERSION */
+    int rank;
+    int nranks;
+    int device; /* a CUDA ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
+    int channels;
+    int queue_depth;
+    int timeout_ms;
+
+    /* How to find rank 0: at most one of id, address and allgather. */
+    const wb_id *id;
+    const char *address; /* "host:port" */
+    wb_allgather_fn allgather;
+    void *allgather_arg;
+
+    /* "WB_NAME=value" strings that beat the environment, ended by NULL. */
+    const char *const *settings;
+} wb_options;
+
+/* clang-format off */
+#define WB_OPTIONS_INIT \
+    {sizeof(wb_options), WB_LAYOUT_VERSION, WB_RANK_AUTO, 0, WB_DEVICE_AUTO, 0, 0, 0, 0, 0, 0, 0, 0}
+/* clang-format on */
+
+typedef enum wb_route { WB_ROUTE_NONE = 0, WB_ROUTE_MAPPED = 1, WB_ROUTE_QUEUED = 2 } wb_route;
+
+/* Call in rank 0's process and hand the bytes to every rank. An id makes one communicator. */
+WB_EXPORT wb_status wb_id_create(wb_id *id);
+
+/* Collective. NULL options mean WB_OPTIONS_INIT. */
+WB_EXPORT wb_status wb_comm_create(const wb_options *options, wb_comm **comm);
+
+/* Local and bounded; needs no peer. Frees the buffers that are left. Kernels that use the
+ * communicator must have ended. */
+WB_EXPORT void wb_comm_destroy(wb_comm *comm);
+
+WB_EXPORT wb_ctx wb_comm_ctx(const wb_comm *comm);
+WB_EXPORT int wb_comm_rank(const wb_comm *comm);
+WB_EXPORT int wb_comm_nranks(const wb_comm *comm);
+WB_EXPORT int wb_comm_device(const wb_comm *comm);               /* an ordinal or WB_DEVICE_CPU */
+WB_EXPORT wb_route wb_comm_route(const wb_comm *comm, int peer); /* NONE: no such rank */
+WB_EXPORT const char *wb_comm_engine(const wb_comm *comm);       /* "none" if all are mapped */
+
+/* Collective, with the same size on every rank. The memory is zeroed and aligned to a page. */
+WB_EXPORT wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf);
+
+/* Collective. Once a rank has died it releases the buffer locally. */
+WB_EXPORT wb_status wb_free(wb_comm *comm, wb_buffer buf);
+
+/* This rank's copy; NULL unless `buf` is a live buffer of `comm`. */
+WB_EXPORT void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf);
+
+/* Collective. Meets the other ranks' host threads; it does not wait for kernels. */
+WB_EXPORT wb_status wb_comm_barrier(wb_comm *comm);
+
+/* The first failure that any kernel met. Makes no CUDA call and never blocks. */
+WB_EXPORT wb_status wb_comm_status(wb_comm *comm);
+
+/* From any thread: releases every local waiter, in kernels and on the host, for good. */
+WB_EXPORT wb_status wb_comm_abort(wb_comm *comm);
+
+WB_EXPORT const char *wb_status_name(wb_status status);
+WB_EXPORT const char *wb_last_error(void); /* this thread's last failure */
+WB_EXPORT const char *wb_version(void);    /* of the library, as "major.minor.patch" */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,74 @@
+/* A model ConnectX behind the real libibverbs and libmlx5. Linking it in replaces the kernel's side
+ * of the verbs interface; until model_start() every call goes to the real kernel. One process holds
+ * the whole fabric, so ranks are threads. */
+#ifndef WB_TEST_ADAPTER_H
+#define WB_TEST_ADAPTER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MODEL_MAX_ADAPTERS 16
+
+/* All zero is a ConnectX-7 on InfiniBand at MTU 4096 that can do everything. */
+typedef struct model_profile {
+    bool roce;
+    int mtu; /* bytes */
+    bool grh_required;
+    bool no_dedicated_uar, no_blueflame_uar;
+    bool no_dmabuf, no_peermem; /* the two ways to register GPU memory */
+    bool big_endian_atomic_results, no_masked_atomics;
+    bool real_time_clock_only;
+    bool relaxed_only_keys;
+    bool unordered_gpu_writes; /* payload is held back until a DUMP or READ on that adapter */
+} model_profile;
+
+typedef struct model_config {
+    int adapters; /* named mlx5_0, mlx5_1, ..., one port each */
+    model_profile profiles[MODEL_MAX_ADAPTERS];
+    uint64_t seed; /* 0: execute at once and in order; else delay and reorder all that may be */
+    bool discard;  /* check and complete WQEs, but move no data */
+} model_config;
+
+/* Makes a sysfs tree, points SYSFS_PATH at it and starts the adapters' thread. */
+void model_start(const model_config *config);
+void model_stop(void);
+
+/* A trap is a use that hardware would answer by hanging, corrupting or happening to work. */
+unsigned model_trap_count(void);
+const char *model_first_trap(void); /* "rule N: ...", or "" */
+
+typedef struct model_counters {
+    uint64_t doorbells, stale_doorbells;
+    uint64_t writes, inline_writes, reads, atomics, masked_atomics, dumps; /* WQEs, disjoint */
+    uint64_t bytes_written, error_completions;
+    uint64_t qps_created;
+    uint64_t gpu_rings, gpu_records, gpu_cqs; /* QPs created with that part in GPU memory */
+    uint64_t dmabuf_registrations, plain_registrations; /* MRs and umems */
+    uint64_t live_objects; /* contexts, PDs, MRs, AHs, UARs, umems, CQs and QPs */
+} model_counters;
+
+/* Since model_start(), for one adapter, or summed over all for -1. */
+model_counters model_read_counters(int adapter);
+
+/* A paused adapter takes no WQE off its queues; it still answers its peers. */
+void model_pause(int adapter, bool paused);
+
+/* The `nth` WQE from now (1 is the next) that `adapter` executes fails with `syndrome`. */
+void model_fail_wqe(int adapter, uint64_t nth, uint8_t syndrome);
+
+/* A descriptor that the model takes as a dma-buf of this host or GPU range. The caller owns it. */
+int model_export_dmabuf(void *address, size_t bytes);
+
+/* Call before freeing memory: traps if a live queue or key still lies in it. */
+void model_memory_freed(const void *address, size_t bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
