@@ -1,0 +1,18 @@
+/* What the subcommands of `warpbell` share. */
+#ifndef WB_CLI_H
+#define WB_CLI_H
+
+#include <stdio.h>
+
+#include "error.h"
+
+#define EXIT_USAGE 2
+
+/* Unlike the log, this prints whatever WB_LOG says. */
+#define complain(...) \
+    (wb_set_error(__VA_ARGS__), fprintf(stderr, "warpbell: %s\n", wb_last_error()))
+
+/* argv[0] is the subcommand's name. Each returns the exit status. */
+int run_main(int argc, char **argv);
+
+#endif
