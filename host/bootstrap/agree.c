@@ -1,0 +1,237 @@
+/* Rounds. Entries travel over the links to rank 0, which decides each round once and floods the
+ * verdict. No rank decides for itself, not even at its deadline: it asks rank 0 to. */
+#include <stdio.h>
+#include <string.h>
+
+#include "internal.h"
+
+enum { DETOUR_AFTER_MS = 200, ARBITER_GRACE_MS = 2000 };
+
+typedef struct entry {
+    char what[64];
+    uint64_t bytes;
+    int32_t status;
+    int32_t expired_after_ms; /* -1 while the rank still waits */
+    char data[];              /* the rank's bytes, or its sentence */
+} entry;
+
+typedef struct verdict {
+    int64_t status;
+    char data[]; /* every rank's bytes, or a sentence */
+} verdict;
+
+void wb_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int), char *text,
+                     size_t capacity)
+{
+    enum { MOST_NAMED = 16 };
+    int count = 0;
+    size_t used = 0;
+    *text = '\0';
+    for (int rank = 0; rank < b->nranks; rank++)
+        if (listed(b, rank) && count++ < MOST_NAMED)
+            used +=
+                (size_t)snprintf(text + used, capacity - used, "%srank %d", used ? ", " : "", rank);
+    if (count > MOST_NAMED)
+        snprintf(text + used, capacity - used, " and %d more", count - MOST_NAMED);
+}
+
+void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection *source)
+{
+    if (frame->header.number != b->rounds_decided || frame->header.bytes < sizeof(verdict) ||
+        b->rounds_over)
+        return;
+    b->rounds_decided++;
+    wb_flood(b, frame, source);
+    wb_frame_drop(b->last_verdict);
+    b->last_verdict = wb_frame_keep(frame);
+    wb_frames_push(b, &b->verdicts, frame);
+    pthread_cond_broadcast(&b->changed);
+}
+
+/* Rank 0 has heard of a loss, or is lost itself: no verdict will follow. */
+void wb_rounds_end(wb_bootstrap *b)
+{
+    if (b->rounds_over || b->culprit < 0)
+        return;
+    b->rounds_over = true;
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+        wb_connection_say(b, c, WB_FRAME_ROUNDS_OVER, 0);
+}
+
+static const entry *entry_of(const wb_bootstrap *b, int rank)
+{
+    return (const entry *)b->entries[rank]->payload;
+}
+
+static bool is_missing(const wb_bootstrap *b, int rank)
+{
+    return !b->entries[rank];
+}
+
+static wb_status judge(const wb_bootstrap *b, const entry *latest)
+{
+    if (b->entered < b->nranks) {
+        char missing[WB_ERROR_BYTES / 2];
+        wb_format_ranks(b, is_missing, missing, sizeof missing);
+        return wb_fail(WB_ERR_TIMEOUT, "%s timed out after %d ms waiting for %s", latest->what,
+                       latest->expired_after_ms, missing);
+    }
+    for (int rank = 0; rank < b->nranks; rank++)
+        if (entry_of(b, rank)->status != WB_OK)
+            return wb_fail((wb_status)entry_of(b, rank)->status, "rank %d: %s", rank,
+                           entry_of(b, rank)->data);
+    const entry *first = entry_of(b, 0);
+    for (int rank = 1; rank < b->nranks; rank++) {
+        const entry *other = entry_of(b, rank);
+        if (strcmp(other->what, first->what) != 0)
+            return wb_fail(WB_ERR_MISMATCH, "rank %d called %s, but rank 0 called %s", rank,
+                           other->what, first->what);
+        if (other->bytes != first->bytes)
+            return wb_fail(WB_ERR_MISMATCH, "%s: rank %d brought %zu bytes, but rank 0 brought %zu",
+                           first->what, rank, (size_t)other->bytes, (size_t)first->bytes);
+    }
+    return WB_OK;
+}
+
+static void decide(wb_bootstrap *b, const entry *latest)
+{
+    const wb_status status = judge(b, latest);
+    const size_t each = latest->bytes;
+    const size_t bytes = status == WB_OK ? each * (size_t)b->nranks : strlen(wb_last_error());
+    wb_frame *frame =
+        wb_frame_new(b, WB_FRAME_VERDICT, b->rounds_decided, NULL, sizeof(verdict) + bytes);
+    if (!frame)
+        return;
+    verdict *decided = (verdict *)frame->payload;
+    decided->status = status;
+    if (status != WB_OK)
+        memcpy(decided->data, wb_last_error(), bytes);
+    for (int rank = 0; rank < b->nranks; rank++) {
+        if (status == WB_OK)
+            memcpy(decided->data + each * (size_t)rank, entry_of(b, rank)->data, each);
+        wb_frame_drop(b->entries[rank]);
+        b->entries[rank] = NULL;
+    }
+    b->entered = 0;
+    wb_rounds_on_verdict(b, frame, NULL);
+    wb_frame_drop(frame);
+}
+
+/* The link that leads furthest around the ring towards rank 0. */
+static wb_connection *next_hop(const wb_bootstrap *b)
+{
+    wb_connection *best = NULL;
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
+        if (c->peer == 0)
+            return c;
+        if (c->peer > (best ? best->peer : b->rank))
+            best = c;
+    }
+    return best;
+}
+
+void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame)
+{
+    if (b->rank != 0) {
+        wb_connection *hop = next_hop(b);
+        if (hop)
+            wb_connection_send(b, hop, frame);
+        return;
+    }
+    const entry *latest = (const entry *)frame->payload;
+    if (b->rounds_over || frame->header.number != b->rounds_decided ||
+        frame->header.bytes < sizeof *latest ||
+        (latest->status == WB_OK && frame->header.bytes - sizeof *latest != latest->bytes))
+        return;
+    if (!b->entries[frame->header.rank]) {
+        b->entries[frame->header.rank] = wb_frame_keep(frame);
+        b->entered++;
+    }
+    if (b->entered == b->nranks || latest->expired_after_ms >= 0)
+        decide(b, latest);
+}
+
+/* A detour goes straight to rank 0, so that a stopped rank on the way gets nobody else blamed. */
+static void submit(wb_bootstrap *b, const entry *head, const void *data, bool detour)
+{
+    const size_t bytes = head->status == WB_OK ? head->bytes : strlen(data);
+    wb_frame *frame =
+        wb_frame_new(b, WB_FRAME_ENTRY, b->rounds_entered, NULL, sizeof *head + bytes);
+    if (!frame)
+        return;
+    memcpy(frame->payload, head, sizeof *head);
+    if (bytes)
+        memcpy(frame->payload + sizeof *head, data, bytes);
+    wb_rounds_on_entry(b, frame);
+    const wb_connection *hop = detour && b->rank != 0 ? next_hop(b) : NULL;
+    wb_connection *call =
+        hop && hop->peer != 0 ? wb_connection_dial(b, WB_ROLE_CALL, WB_DOOR_TCP, 0) : NULL;
+    if (call)
+        wb_connection_send(b, call, frame);
+    wb_frame_drop(frame);
+}
+
+static bool is_settled(const wb_bootstrap *b)
+{
+    return b->verdicts.first || b->rounds_over || b->failure.status != WB_OK;
+}
+
+static bool settles_by(wb_bootstrap *b, int64_t deadline_ms)
+{
+    while (!is_settled(b) && wb_await_change(b, deadline_ms)) {
+    }
+    return is_settled(b);
+}
+
+static void take_part(wb_bootstrap *b, entry *head, const void *data, int timeout_ms)
+{
+    const int64_t start = wb_now_ms();
+    submit(b, head, data, false);
+    if (settles_by(b,
+                   start + (timeout_ms / 2 < DETOUR_AFTER_MS ? timeout_ms / 2 : DETOUR_AFTER_MS)))
+        return;
+    submit(b, head, data, true);
+    if (settles_by(b, start + timeout_ms))
+        return;
+    head->expired_after_ms = timeout_ms > 0 ? timeout_ms : 0;
+    submit(b, head, data, true);
+
+    /* Rank 0 could still let the round succeed for others, so giving up on it means losing it. */
+    const int64_t asked_at = b->awake_ms;
+    while (!settles_by(b, wb_now_ms() + DETOUR_AFTER_MS))
+        b->arbiter_overdue = b->awake_ms - asked_at >= ARBITER_GRACE_MS;
+    b->arbiter_overdue = false;
+}
+
+static wb_status read_verdict(wb_bootstrap *b, const char *what, void *all)
+{
+    WB_TRY(wb_outcome_get(&b->failure));
+    if (!b->verdicts.first)
+        return wb_fail_lost(b, what, b->culprit);
+    wb_frame *frame = wb_frames_take(&b->verdicts, NULL);
+    const verdict *decided = (const verdict *)frame->payload;
+    const wb_status status = (wb_status)decided->status;
+    if (status != WB_OK)
+        wb_set_error("%s", decided->data);
+    else if (frame->header.bytes > sizeof *decided)
+        memcpy(all, decided->data, frame->header.bytes - sizeof *decided);
+    wb_frame_drop(frame);
+    b->rounds_entered++;
+    return status;
+}
+
+wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_status status,
+                             const void *mine, void *all, size_t bytes, int timeout_ms)
+{
+    entry head = {.bytes = bytes, .status = status, .expired_after_ms = -1};
+    snprintf(head.what, sizeof head.what, "%s", what);
+    wb_outcome own = {0};
+    wb_outcome_set(&own, status);
+
+    pthread_mutex_lock(&bootstrap->lock);
+    if (!is_settled(bootstrap) && bootstrap->culprit < 0)
+        take_part(bootstrap, &head, status == WB_OK ? mine : own.sentence, timeout_ms);
+    status = read_verdict(bootstrap, what, all);
+    pthread_mutex_unlock(&bootstrap->lock);
+    return status;
+}

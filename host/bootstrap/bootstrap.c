@@ -1,0 +1,192 @@
+/* A bootstrap's life: creation, abort and destruction. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+enum { SHORTEST_LINKING_MS = 1000, BAD_NEWS_MS = 200 };
+
+void wb_outcome_set(wb_outcome *outcome, wb_status status)
+{
+    if (outcome->status != WB_OK || status == WB_OK)
+        return;
+    outcome->status = status;
+    snprintf(outcome->sentence, sizeof outcome->sentence, "%s", wb_last_error());
+}
+
+wb_status wb_outcome_get(const wb_outcome *outcome)
+{
+    return outcome->status == WB_OK ? WB_OK : wb_fail(outcome->status, "%s", outcome->sentence);
+}
+
+static void stop(wb_bootstrap *b, wb_loss_reason reason)
+{
+    if (!b->losses[b->rank])
+        b->losses[b->rank] = (unsigned char)reason;
+    if (b->wakeup >= 0)
+        eventfd_write(b->wakeup, 1);
+    pthread_cond_broadcast(&b->changed);
+}
+
+void wb_give_up(wb_bootstrap *b, wb_status status)
+{
+    wb_outcome_set(&b->failure, status);
+    stop(b, WB_LOSS_ABORTED);
+}
+
+bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms)
+{
+    if (wb_now_ms() >= deadline_ms)
+        return false;
+    const struct timespec until = {deadline_ms / 1000, deadline_ms % 1000 * 1000000};
+    pthread_cond_timedwait(&b->changed, &b->lock, &until);
+    return true;
+}
+
+void wb_pause(wb_bootstrap *b, int milliseconds)
+{
+    const int64_t deadline_ms = wb_now_ms() + milliseconds;
+    while (b->failure.status == WB_OK && wb_await_change(b, deadline_ms)) {
+    }
+}
+
+static wb_bootstrap *allocate(const wb_options *options, const wb_settings *settings)
+{
+    wb_bootstrap *b = malloc(sizeof *b);
+    atomic_uchar *losses = calloc((size_t)settings->nranks, sizeof *losses);
+    wb_frame **entries = calloc((size_t)settings->nranks, sizeof *entries);
+    if (!b || !losses || !entries) {
+        free(b);
+        free(losses);
+        free(entries);
+        return NULL;
+    }
+    *b = (wb_bootstrap){
+        .rank = settings->rank,
+        .nranks = settings->nranks,
+        .timeout_ms = settings->timeout_ms,
+        .heartbeat_ms = settings->heartbeat_ms,
+        .epoll = -1,
+        .wakeup = -1,
+        .listeners = {-1, -1, -1},
+        .self = {.version = {WB_VERSION_MAJOR, WB_VERSION_MINOR, WB_VERSION_PATCH},
+                 .layout = options->layout,
+                 .nranks = settings->nranks},
+        .losses = losses,
+        .culprit = -1,
+        .entries = entries,
+    };
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&b->changed, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    pthread_mutex_init(&b->lock, NULL);
+    return b;
+}
+
+static bool awaits_link(const wb_bootstrap *b)
+{
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+        if (!c->answered)
+            return true;
+    return false;
+}
+
+static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_settings *settings)
+{
+    WB_TRY(wb_venue_find(options, settings, &b->venue));
+    int *venue_door = &b->listeners[WB_DOOR_VENUE];
+    const wb_status opened =
+        b->rank == 0 && b->venue.count ? wb_venue_open(&b->venue, venue_door) : WB_OK;
+    if (b->nranks == 1) {
+        wb_close_listener(venue_door);
+        return opened;
+    }
+    WB_TRY(wb_serve_start(b));
+
+    const int64_t deadline_ms = wb_now_ms() + b->timeout_ms;
+    pthread_mutex_lock(&b->lock);
+    wb_status status = wb_meet(b, settings->ifname, deadline_ms);
+    const int64_t left_ms = deadline_ms - wb_now_ms();
+    const int linking_ms = left_ms > SHORTEST_LINKING_MS ? (int)left_ms : SHORTEST_LINKING_MS;
+    const int64_t linked_by = wb_now_ms() + linking_ms;
+    while (status == WB_OK && b->culprit < 0 && awaits_link(b) && wb_await_change(b, linked_by)) {
+    }
+    pthread_mutex_unlock(&b->lock);
+    WB_TRY(status);
+
+    /* After this round every link is known at both ends, so no rank can leave unannounced. */
+    status = wb_bootstrap_agree(b, "set-up", WB_OK, NULL, NULL, 0, linking_ms);
+    if (status == WB_ERR_PEER) /* ranks that still dial this one would blame it for the loss */
+        wb_sleep_us(BAD_NEWS_MS * 1000);
+    return status;
+}
+
+wb_status wb_bootstrap_create(const wb_options *options, const wb_settings *settings,
+                              wb_loss_handler on_loss, void *arg, wb_bootstrap **bootstrap)
+{
+    *bootstrap = NULL;
+    if (settings->rank < 0 || settings->rank >= settings->nranks)
+        return wb_fail(WB_ERR_ARG, "there is no rank %d among %d", settings->rank,
+                       settings->nranks);
+    wb_bootstrap *b = allocate(options, settings);
+    if (!b)
+        return wb_fail_nomem("the bootstrap");
+    b->on_loss = on_loss;
+    b->on_loss_arg = arg;
+    *bootstrap = b; /* on_loss may want it before this call returns */
+    const wb_status status = set_up(b, options, settings);
+    if (status != WB_OK) {
+        wb_bootstrap_destroy(b);
+        *bootstrap = NULL;
+    }
+    return status;
+}
+
+/* Leaves the caller's wb_last_error() alone. */
+static void leave(wb_bootstrap *b, wb_loss_reason reason)
+{
+    pthread_mutex_lock(&b->lock);
+    if (b->failure.status == WB_OK)
+        b->failure = (wb_outcome){WB_ERR_ABORTED, "the communicator was aborted"};
+    stop(b, reason);
+    pthread_mutex_unlock(&b->lock);
+}
+
+void wb_bootstrap_abort(wb_bootstrap *bootstrap)
+{
+    leave(bootstrap, WB_LOSS_ABORTED);
+}
+
+void wb_bootstrap_destroy(wb_bootstrap *bootstrap)
+{
+    wb_bootstrap *b = bootstrap;
+    if (!b)
+        return;
+    leave(b, WB_LOSS_LEFT);
+    if (b->has_thread)
+        pthread_join(b->thread, NULL);
+    wb_connections_sweep(b);
+    wb_close_listener(&b->listeners[WB_DOOR_VENUE]);
+    if (b->epoll >= 0)
+        close(b->epoll);
+    if (b->wakeup >= 0)
+        close(b->wakeup);
+    wb_bootstrap_withdraw_fds(b);
+    wb_frames_clear(&b->mailbox);
+    wb_frames_clear(&b->verdicts);
+    wb_frame_drop(b->last_verdict);
+    wb_frame_drop(b->welcome);
+    for (int rank = 0; rank < b->nranks; rank++)
+        wb_frame_drop(b->entries[rank]);
+    pthread_cond_destroy(&b->changed);
+    pthread_mutex_destroy(&b->lock);
+    free(b->entries);
+    free(b->arrivals);
+    free(b->losses);
+    free(b);
+}

@@ -1,0 +1,193 @@
+/* Messages and descriptors. Each takes a short connection of its own, so no third rank is involved,
+ * and is answered by the peer's thread before the next one starts, which keeps them in order. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "internal.h"
+
+enum { RETRY_MS = 10 };
+
+typedef struct wb_offer {
+    struct wb_offer *next;
+    uint64_t key;
+    int fd;
+} wb_offer;
+
+static wb_status check_peer(const wb_bootstrap *b, const char *what, int peer)
+{
+    if (peer < 0 || peer >= b->nranks)
+        return wb_fail(WB_ERR_ARG, "%s: there is no rank %d among %d", what, peer, b->nranks);
+    WB_TRY(wb_outcome_get(&b->failure));
+    return wb_bootstrap_loss(b, peer) ? wb_fail_lost(b, what, peer) : WB_OK;
+}
+
+/* Repeats `request` until it is answered, with a descriptor if `fd` asks for one. A dead peer is
+ * not judged here: the news of its loss ends the attempts. */
+static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *request, int *fd,
+                      int timeout_ms)
+{
+    const int64_t deadline_ms = wb_now_ms() + timeout_ms;
+    for (;;) {
+        WB_TRY(check_peer(b, what, peer));
+        wb_connection *c =
+            wb_connection_dial(b, WB_ROLE_CALL, fd ? WB_DOOR_UNIX : WB_DOOR_TCP, peer);
+        if (!c)
+            return wb_fail_errno(errno, "%s: cannot open a socket to rank %d", what, peer);
+        c->held = true;
+        wb_connection_send(b, c, request);
+        while (c->fd >= 0 && wb_await_change(b, deadline_ms)) {
+        }
+        wb_connection_reset(b, c);
+        c->held = false;
+        if (c->reply && !fd)
+            return WB_OK;
+        if (c->reply && c->reply->header.number) {
+            *fd = c->received_fd;
+            c->received_fd = -1;
+            return *fd >= 0 ? WB_OK : wb_fail_errno(EMFILE, "%s from rank %d", what, peer);
+        }
+        WB_TRY(check_peer(b, what, peer));
+        if (wb_now_ms() >= deadline_ms) {
+            wb_set_error("%s: rank %d did not %s within %d ms", what, peer,
+                         c->reply ? "offer it" : "answer", timeout_ms);
+            if (c->error)
+                wb_set_errno_error(c->error, "%s", wb_last_error());
+            return WB_ERR_TIMEOUT;
+        }
+        wb_pause(b, RETRY_MS);
+    }
+}
+
+wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, const void *data,
+                            size_t bytes)
+{
+    wb_status status;
+    pthread_mutex_lock(&bootstrap->lock);
+    wb_frame *frame = wb_frame_new(bootstrap, WB_FRAME_MESSAGE, tag, data, bytes);
+    if (peer == bootstrap->rank) {
+        wb_frames_push(bootstrap, &bootstrap->mailbox, frame);
+        pthread_cond_broadcast(&bootstrap->changed);
+        status = wb_outcome_get(&bootstrap->failure);
+    } else {
+        status = call(bootstrap, "sending a message", peer, frame, NULL, bootstrap->timeout_ms);
+    }
+    wb_frame_drop(frame);
+    pthread_mutex_unlock(&bootstrap->lock);
+    return status;
+}
+
+static wb_status receive(wb_bootstrap *b, int peer, uint32_t tag, void *data, size_t bytes,
+                         int timeout_ms)
+{
+    const int64_t deadline_ms = wb_now_ms() + timeout_ms;
+    do {
+        WB_TRY(wb_outcome_get(&b->failure));
+        wb_frame_node *previous = NULL;
+        for (wb_frame_node *node = b->mailbox.first; node; previous = node, node = node->next) {
+            const wb_frame_header *header = &node->frame->header;
+            if ((int)header->rank != peer || header->number != tag)
+                continue;
+            if (header->bytes != bytes)
+                return wb_fail(WB_ERR_MISMATCH,
+                               "rank %d sent %zu bytes with tag %u, but %zu were expected", peer,
+                               (size_t)header->bytes, tag, bytes);
+            if (bytes)
+                memcpy(data, node->frame->payload, bytes);
+            wb_frame_drop(wb_frames_take(&b->mailbox, previous));
+            return WB_OK;
+        }
+        WB_TRY(check_peer(b, "receiving a message", peer));
+    } while (wb_await_change(b, deadline_ms));
+    return wb_fail(WB_ERR_TIMEOUT, "rank %d sent no message with tag %u within %d ms", peer, tag,
+                   timeout_ms);
+}
+
+wb_status wb_bootstrap_recv(wb_bootstrap *bootstrap, int peer, uint32_t tag, void *data,
+                            size_t bytes, int timeout_ms)
+{
+    pthread_mutex_lock(&bootstrap->lock);
+    const wb_status status = receive(bootstrap, peer, tag, data, bytes, timeout_ms);
+    pthread_mutex_unlock(&bootstrap->lock);
+    return status;
+}
+
+wb_status wb_bootstrap_offer_fd(wb_bootstrap *bootstrap, uint64_t key, int fd)
+{
+    if (fcntl(fd, F_GETFD) < 0)
+        return wb_fail(WB_ERR_ARG, "cannot offer descriptor %d, which is not open", fd);
+    wb_offer *offer = malloc(sizeof *offer);
+    if (!offer)
+        return wb_fail_nomem("offering a descriptor");
+    pthread_mutex_lock(&bootstrap->lock);
+    *offer = (wb_offer){bootstrap->offers, key, fd};
+    bootstrap->offers = offer;
+    const wb_status status = wb_outcome_get(&bootstrap->failure);
+    pthread_mutex_unlock(&bootstrap->lock);
+    return status;
+}
+
+void wb_bootstrap_withdraw_fds(wb_bootstrap *bootstrap)
+{
+    pthread_mutex_lock(&bootstrap->lock);
+    while (bootstrap->offers) {
+        wb_offer *offer = bootstrap->offers;
+        bootstrap->offers = offer->next;
+        free(offer);
+    }
+    pthread_mutex_unlock(&bootstrap->lock);
+}
+
+static const wb_offer *find_offer(const wb_bootstrap *b, uint64_t key)
+{
+    const wb_offer *offer = b->offers;
+    while (offer && offer->key != key)
+        offer = offer->next;
+    return offer;
+}
+
+void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, uint64_t key)
+{
+    const wb_offer *offer = c->door == WB_DOOR_UNIX ? find_offer(b, key) : NULL;
+    if (!offer) {
+        wb_connection_say(b, c, WB_FRAME_REPLY, 0);
+        return;
+    }
+    wb_frame_header reply = {b->directory->secret, WB_FRAME_REPLY, (uint32_t)b->rank, 1, 0};
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
+    const struct msghdr message = {.msg_iov = &(struct iovec){&reply, sizeof reply},
+                                   .msg_iovlen = 1,
+                                   .msg_control = control,
+                                   .msg_controllen = sizeof control};
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    rights->cmsg_len = CMSG_LEN(sizeof(int));
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    memcpy(CMSG_DATA(rights), &offer->fd, sizeof(int));
+    if (sendmsg(c->fd, &message, MSG_NOSIGNAL) != sizeof reply)
+        wb_connection_close(b, c); /* the caller tries again */
+}
+
+static wb_status fetch_own_fd(const wb_bootstrap *b, uint64_t key, int *fd)
+{
+    WB_TRY(wb_outcome_get(&b->failure));
+    const wb_offer *offer = find_offer(b, key);
+    if (!offer)
+        return wb_fail(WB_ERR_ARG, "fetching a descriptor: this rank did not offer it");
+    *fd = fcntl(offer->fd, F_DUPFD_CLOEXEC, 0);
+    return *fd >= 0 ? WB_OK : wb_fail_errno(errno, "cannot duplicate a descriptor");
+}
+
+wb_status wb_bootstrap_fetch_fd(wb_bootstrap *bootstrap, int peer, uint64_t key, int *fd,
+                                int timeout_ms)
+{
+    *fd = -1;
+    pthread_mutex_lock(&bootstrap->lock);
+    wb_frame *frame = wb_frame_new(bootstrap, WB_FRAME_FETCH, key, NULL, 0);
+    const wb_status status = peer == bootstrap->rank ? fetch_own_fd(bootstrap, key, fd)
+                                                     : call(bootstrap, "fetching a descriptor",
+                                                            peer, frame, fd, timeout_ms);
+    wb_frame_drop(frame);
+    pthread_mutex_unlock(&bootstrap->lock);
+    return status;
+}

@@ -1,0 +1,274 @@
+/* Frames over non-blocking sockets. */
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+enum { LARGEST_JOIN = 4096 };
+
+wb_frame *wb_frame_new(wb_bootstrap *b, wb_frame_type type, uint64_t number, const void *payload,
+                       size_t bytes)
+{
+    wb_frame *frame = bytes < PTRDIFF_MAX / 2 ? calloc(1, sizeof *frame + bytes + 1) : NULL;
+    if (!frame) {
+        wb_give_up(b, wb_fail(WB_ERR_NOMEM, "out of host memory for a %zu-byte message", bytes));
+        return NULL;
+    }
+    const bool met = type > WB_FRAME_WELCOME && b->directory;
+    frame->references = 1;
+    frame->header = (wb_frame_header){met ? b->directory->secret : b->venue.secret, type,
+                                      (uint32_t)b->rank, number, bytes};
+    if (payload)
+        memcpy(frame->payload, payload, bytes);
+    return frame;
+}
+
+wb_frame *wb_frame_keep(wb_frame *frame)
+{
+    frame->references++;
+    return frame;
+}
+
+void wb_frame_drop(wb_frame *frame)
+{
+    if (frame && --frame->references == 0)
+        free(frame);
+}
+
+void wb_frames_push(wb_bootstrap *b, wb_frame_queue *queue, wb_frame *frame)
+{
+    wb_frame_node *node = frame ? malloc(sizeof *node) : NULL;
+    if (!node) {
+        wb_give_up(b, wb_fail_nomem("a message"));
+        return;
+    }
+    *node = (wb_frame_node){NULL, wb_frame_keep(frame)};
+    *(queue->first ? &queue->last->next : &queue->first) = node;
+    queue->last = node;
+}
+
+wb_frame *wb_frames_take(wb_frame_queue *queue, wb_frame_node *previous)
+{
+    wb_frame_node **at = previous ? &previous->next : &queue->first, *node = *at;
+    wb_frame *frame = node->frame;
+    *at = node->next;
+    if (queue->last == node)
+        queue->last = previous;
+    free(node);
+    return frame;
+}
+
+void wb_frames_clear(wb_frame_queue *queue)
+{
+    while (queue->first)
+        wb_frame_drop(wb_frames_take(queue, NULL));
+}
+
+/* Owns `fd` from here on. A failure leaves errno set. */
+wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door door, int peer)
+{
+    const int on = 1;
+    if (door != WB_DOOR_UNIX)
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    wb_connection *c = malloc(sizeof *c);
+    struct epoll_event event = {EPOLLIN | EPOLLOUT | EPOLLET, {.ptr = c}};
+    if (!c || epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event)) {
+        free(c);
+        close(fd);
+        errno = ENOMEM;
+        return NULL;
+    }
+    *c = (wb_connection){.next = b->connections,
+                         .fd = fd,
+                         .role = role,
+                         .door = door,
+                         .peer = peer,
+                         .received_fd = -1,
+                         .heard_at = b->awake_ms};
+    b->connections = c;
+    return c;
+}
+
+socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    const int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
+                                "warpbell-%016llx", (unsigned long long)name);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+bool wb_is_same_user(int fd)
+{
+    struct ucred peer;
+    socklen_t bytes = sizeof peer;
+    return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) && peer.uid == geteuid();
+}
+
+/* Returns NULL, with errno set, only if there is no socket to be had. If the peer cannot be
+ * reached the connection ends, now or later, with its `error` set. */
+wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, int peer)
+{
+    const wb_address *tcp =
+        door == WB_DOOR_VENUE ? &b->dialled_venue : &b->directory->contacts[peer].address;
+    const struct sockaddr *target = &tcp->any;
+    socklen_t bytes = wb_address_bytes(tcp);
+    struct sockaddr_un local;
+    if (door == WB_DOOR_UNIX) {
+        bytes = wb_unix_address(b->directory->contacts[peer].unix_name, &local);
+        target = (const struct sockaddr *)&local;
+    }
+    const int fd = socket(target->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return NULL;
+    int error = connect(fd, target, bytes) && errno != EINPROGRESS ? errno : 0;
+    if (!error && door == WB_DOOR_UNIX && !wb_is_same_user(fd))
+        error = EACCES;
+    wb_connection *c = wb_connection_add(b, fd, role, door, peer);
+    if (c && error) {
+        c->error = error;
+        wb_connection_close(b, c);
+    }
+    return c;
+}
+
+/* A failed write ends nothing: what the peer said last may still wait to be read. */
+void wb_connection_flush(wb_bootstrap *b, wb_connection *c)
+{
+    while (c->outgoing.first) {
+        const wb_frame *frame = c->outgoing.first->frame;
+        const size_t total = sizeof frame->header + frame->header.bytes;
+        const char *start = (const char *)frame + offsetof(wb_frame, header);
+        const ssize_t sent =
+            send(c->fd, start + c->bytes_written, total - c->bytes_written, MSG_NOSIGNAL);
+        if (sent < 0) {
+            if (errno != EAGAIN && !c->error)
+                c->error = errno;
+            return;
+        }
+        c->wrote_at = b->awake_ms;
+        c->bytes_written += (size_t)sent;
+        if (c->bytes_written == total) {
+            c->bytes_written = 0;
+            wb_frame_drop(wb_frames_take(&c->outgoing, NULL));
+        }
+    }
+}
+
+void wb_connection_send(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
+{
+    if (c->fd < 0)
+        return;
+    wb_frames_push(b, &c->outgoing, frame);
+    wb_connection_flush(b, c);
+}
+
+void wb_connection_say(wb_bootstrap *b, wb_connection *c, wb_frame_type type, uint64_t number)
+{
+    wb_frame *frame = wb_frame_new(b, type, number, NULL, 0);
+    wb_connection_send(b, c, frame);
+    wb_frame_drop(frame);
+}
+
+static ssize_t receive(wb_connection *c, void *data, size_t bytes)
+{
+    if (c->door != WB_DOOR_UNIX || c->role != WB_ROLE_CALL || c->received_fd >= 0)
+        return recv(c->fd, data, bytes, 0);
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+    struct msghdr message = {.msg_iov = &(struct iovec){data, bytes},
+                             .msg_iovlen = 1,
+                             .msg_control = control,
+                             .msg_controllen = sizeof control};
+    const ssize_t got = recvmsg(c->fd, &message, MSG_CMSG_CLOEXEC);
+    const struct cmsghdr *rights = got > 0 ? CMSG_FIRSTHDR(&message) : NULL;
+    if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len >= CMSG_LEN(sizeof(int)))
+        memcpy(&c->received_fd, CMSG_DATA(rights), sizeof(int));
+    return got;
+}
+
+static bool header_is_genuine(const wb_bootstrap *b, const wb_connection *c)
+{
+    const wb_frame_header *header = &c->header;
+    const bool at_venue = c->door == WB_DOOR_VENUE;
+    const wb_secret *secret = at_venue ? &b->venue.secret : &b->directory->secret;
+    if ((header->secret.words[0] ^ secret->words[0]) | (header->secret.words[1] ^ secret->words[1]))
+        return false;
+    if (!at_venue)
+        return header->type > WB_FRAME_WELCOME && header->rank < (uint32_t)b->nranks;
+    if (c->role == WB_ROLE_CALL)
+        return header->type != WB_FRAME_JOIN && header->type <= WB_FRAME_WELCOME;
+    return header->type == WB_FRAME_JOIN && header->bytes <= LARGEST_JOIN;
+}
+
+/* The next whole frame, or NULL. Nothing is allocated until a header has shown the secret. */
+wb_frame *wb_connection_read(wb_bootstrap *b, wb_connection *c, bool *ended)
+{
+    for (;;) {
+        char *part = c->incoming ? c->incoming->payload : (char *)&c->header;
+        const size_t total = c->incoming ? c->header.bytes : sizeof c->header;
+        while (c->bytes_read < total) {
+            const ssize_t got = receive(c, part + c->bytes_read, total - c->bytes_read);
+            if (got <= 0) {
+                *ended = got == 0 || errno != EAGAIN;
+                if (*ended && got < 0 && !c->error)
+                    c->error = errno;
+                return NULL;
+            }
+            c->bytes_read += (size_t)got;
+            c->heard_at = b->awake_ms;
+        }
+        c->bytes_read = 0;
+        wb_frame *frame = c->incoming;
+        c->incoming = NULL;
+        if (frame)
+            return frame;
+        if (header_is_genuine(b, c))
+            c->incoming = wb_frame_new(b, WB_FRAME_JOIN, 0, NULL, c->header.bytes);
+        if (!c->incoming) {
+            *ended = true;
+            return NULL;
+        }
+        c->incoming->header = c->header;
+        if (c->role == WB_ROLE_STRANGER && c->door != WB_DOOR_VENUE)
+            c->role = WB_ROLE_GUEST;
+    }
+}
+
+void wb_connection_close(wb_bootstrap *b, wb_connection *c)
+{
+    if (c->fd < 0)
+        return;
+    epoll_ctl(b->epoll, EPOLL_CTL_DEL, c->fd, NULL); /* a forked child may hold a copy */
+    close(c->fd);
+    c->fd = -1;
+    wb_frames_clear(&c->outgoing);
+}
+
+/* For when nothing more needs to arrive. It leaves no port in TIME_WAIT. */
+void wb_connection_reset(wb_bootstrap *b, wb_connection *c)
+{
+    const struct linger at_once = {1, 0};
+    if (c->fd >= 0)
+        setsockopt(c->fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    wb_connection_close(b, c);
+}
+
+void wb_connections_sweep(wb_bootstrap *b)
+{
+    for (wb_connection **at = &b->connections; *at;) {
+        wb_connection *c = *at;
+        if (c->fd >= 0 || c->held) {
+            at = &c->next;
+            continue;
+        }
+        *at = c->next;
+        if (c->received_fd >= 0)
+            close(c->received_fd);
+        wb_frame_drop(c->incoming);
+        wb_frame_drop(c->reply);
+        free(c);
+    }
+}

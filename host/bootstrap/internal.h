@@ -1,0 +1,222 @@
+/* What the bootstrap's files share. One lock guards it all, and no socket call ever blocks, so any
+ * thread may write to a connection; only the bootstrap's thread reads. The functions declared here
+ * are called with the lock held. */
+#ifndef WB_HOST_BOOTSTRAP_INTERNAL_H
+#define WB_HOST_BOOTSTRAP_INTERNAL_H
+
+#include <stdatomic.h>
+#include <sys/un.h>
+
+#include "bootstrap.h"
+#include "error.h"
+#include "net.h"
+#include "os.h"
+
+/* The header, the first four types and the start of wb_join stay as they are in every version, so
+ * that ranks can tell each other that their versions differ. */
+typedef enum wb_frame_type {
+    WB_FRAME_JOIN,     /* wb_join */
+    WB_FRAME_ADMITTED, /* rank 0 accepts the secret */
+    WB_FRAME_REFUSAL,  /* number: a status; a sentence */
+    WB_FRAME_WELCOME,  /* wb_directory */
+
+    /* From here on, frames carry the directory's secret instead of the venue's. */
+    WB_FRAME_LINK, /* number: the sender's heartbeat_ms */
+    WB_FRAME_HEARTBEAT,
+    WB_FRAME_LOSS,    /* rank: who; number: a wb_loss_reason */
+    WB_FRAME_ENTRY,   /* number: the round */
+    WB_FRAME_VERDICT, /* number: the round */
+    WB_FRAME_ROUNDS_OVER,
+    WB_FRAME_MESSAGE, /* number: the tag */
+    WB_FRAME_FETCH,   /* number: the key */
+    WB_FRAME_REPLY    /* number: 1 if a descriptor comes with it */
+} wb_frame_type;
+
+typedef struct wb_frame_header {
+    wb_secret secret;
+    uint32_t type;
+    uint32_t rank; /* where it came from */
+    uint64_t number;
+    uint64_t bytes;
+} wb_frame_header;
+
+typedef struct wb_frame {
+    size_t references;
+    wb_frame_header header;
+    char payload[]; /* followed by a zero byte, which is not sent */
+} wb_frame;
+
+typedef struct wb_frame_node {
+    struct wb_frame_node *next;
+    wb_frame *frame;
+} wb_frame_node;
+
+typedef struct wb_frame_queue {
+    wb_frame_node *first, *last;
+} wb_frame_queue;
+
+typedef struct wb_contact {
+    uint64_t unix_name;
+    wb_address address;
+} wb_contact;
+
+typedef struct wb_join {
+    uint32_t version[3], layout;
+    int32_t nranks, patience_ms;
+    wb_contact contact;
+    int32_t status; /* a failure that every rank should hear of */
+    char error[252];
+} wb_join;
+
+typedef struct wb_directory {
+    wb_secret secret; /* fresh, to keep apart communicators that share a token */
+    wb_contact contacts[];
+} wb_directory;
+
+typedef enum wb_role {
+    WB_ROLE_STRANGER, /* accepted; has not shown the secret */
+    WB_ROLE_GUEST,    /* accepted; the other side closes it once it has its answer */
+    WB_ROLE_CALL,     /* dialled, for one request */
+    WB_ROLE_LINK      /* to a neighbour, for good */
+} wb_role;
+
+typedef enum wb_door { WB_DOOR_VENUE, WB_DOOR_TCP, WB_DOOR_UNIX, WB_DOORS } wb_door;
+
+typedef struct wb_connection {
+    struct wb_connection *next;
+    int fd; /* -1 once closed; the thread then frees it, unless it is held */
+    bool held, answered;
+    wb_role role;
+    wb_door door;
+    int peer;  /* -1 if unknown */
+    int error; /* the first errno */
+    int received_fd;
+    int64_t heard_at, wrote_at, silence_limit_ms; /* on the awake clock */
+    wb_frame_header header;
+    wb_frame *incoming, *reply;
+    size_t bytes_read, bytes_written;
+    wb_frame_queue outgoing;
+} wb_connection;
+
+/* Of several losses, a failure names the one that comes last here: the likeliest first cause. */
+typedef enum wb_loss_reason {
+    WB_LOSS_NONE,
+    WB_LOSS_EXPELLED_US,
+    WB_LOSS_UNREACHABLE,
+    WB_LOSS_LEFT,
+    WB_LOSS_ABORTED,
+    WB_LOSS_SILENT,
+    WB_LOSS_CLOSED
+} wb_loss_reason;
+
+typedef struct wb_outcome {
+    wb_status status;
+    char sentence[WB_ERROR_BYTES];
+} wb_outcome;
+
+struct wb_bootstrap {
+    int rank, nranks, timeout_ms, heartbeat_ms;
+    wb_loss_handler on_loss;
+    void *on_loss_arg;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    wb_outcome failure; /* once set, every call returns it and the thread takes its leave */
+
+    pthread_t thread;
+    bool has_thread, leaving;
+    int epoll, wakeup, listeners[WB_DOORS];
+    wb_connection *connections;
+    int64_t awake_ms; /* a clock that skips the time this process was stopped or starved */
+
+    wb_venue venue;
+    wb_join self;
+    wb_address dialled_venue;
+    wb_frame *welcome;
+    wb_directory *directory; /* in `welcome`; NULL until the ranks have met */
+    wb_contact *arrivals;    /* rank 0's, while it admits */
+    int arrived;
+    int64_t admit_until;
+    wb_outcome refusal;
+
+    atomic_uchar *losses; /* a wb_loss_reason for each rank */
+    int culprit;          /* -1 while all live */
+    int64_t heartbeat_at, repair_at;
+
+    uint64_t rounds_entered, rounds_decided;
+    bool rounds_over, arbiter_overdue;
+    wb_frame_queue verdicts;
+    wb_frame *last_verdict;
+    wb_frame **entries; /* rank 0's, for the open round */
+    int entered;
+
+    wb_frame_queue mailbox;
+    struct wb_offer *offers;
+};
+
+/* bootstrap.c */
+void wb_outcome_set(wb_outcome *outcome, wb_status status); /* keeps the first, with its sentence */
+wb_status wb_outcome_get(const wb_outcome *outcome);
+void wb_give_up(wb_bootstrap *b, wb_status status);
+bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms); /* false, at once, if it has passed */
+void wb_pause(wb_bootstrap *b, int milliseconds);
+
+/* connection.c. Where memory runs out these give up, and a NULL frame is ignored. */
+wb_frame *wb_frame_new(wb_bootstrap *b, wb_frame_type type, uint64_t number, const void *payload,
+                       size_t bytes);
+wb_frame *wb_frame_keep(wb_frame *frame);
+void wb_frame_drop(wb_frame *frame);
+void wb_frames_push(wb_bootstrap *b, wb_frame_queue *queue, wb_frame *frame);
+wb_frame *wb_frames_take(wb_frame_queue *queue, wb_frame_node *previous); /* NULL: the first */
+void wb_frames_clear(wb_frame_queue *queue);
+wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door door, int peer);
+wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, int peer);
+void wb_connection_send(wb_bootstrap *b, wb_connection *c, wb_frame *frame);
+void wb_connection_say(wb_bootstrap *b, wb_connection *c, wb_frame_type type, uint64_t number);
+void wb_connection_flush(wb_bootstrap *b, wb_connection *c);
+wb_frame *wb_connection_read(wb_bootstrap *b, wb_connection *c, bool *ended);
+void wb_connection_close(wb_bootstrap *b, wb_connection *c);
+void wb_connection_reset(wb_bootstrap *b, wb_connection *c);
+void wb_connections_sweep(wb_bootstrap *b);
+socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address);
+bool wb_is_same_user(int fd);
+
+/* Steps `*c`, from NULL, through the open connections with one role. */
+static inline bool wb_next_open(const wb_bootstrap *b, wb_role role, wb_connection **c)
+{
+    *c = *c ? (*c)->next : b->connections;
+    while (*c && ((*c)->fd < 0 || (*c)->role != role))
+        *c = (*c)->next;
+    return *c != NULL;
+}
+
+/* serve.c */
+wb_status wb_serve_start(wb_bootstrap *b);
+void wb_serve_door(wb_bootstrap *b, wb_door door);
+void wb_close_door(wb_bootstrap *b, wb_door door);
+
+/* meet.c */
+wb_status wb_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms);
+void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
+void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame);
+void wb_meet_on_hangup(wb_bootstrap *b, int rank);
+void wb_meet_tick(wb_bootstrap *b);
+
+/* links.c */
+void wb_links_dial(wb_bootstrap *b);
+void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
+void wb_links_tick(wb_bootstrap *b);
+void wb_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
+void wb_lose(wb_bootstrap *b, int rank, wb_loss_reason reason);
+wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank);
+
+/* agree.c */
+void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame);
+void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
+void wb_rounds_end(wb_bootstrap *b);
+void wb_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int), char *text,
+                     size_t capacity);
+
+/* calls.c */
+void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, uint64_t key);
+
+#endif

@@ -1,0 +1,281 @@
+/* The meeting: each rank tells rank 0 where it listens, and gets the directory or a refusal. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "internal.h"
+
+enum {
+    STRAGGLER_MS = 500, /* a doomed meeting stays open this long, so that more ranks hear why */
+    ANSWER_GRACE_MS = 1000,
+    LONGEST_RETRY_MS = 64
+};
+
+static wb_status open_unix_door(wb_bootstrap *b)
+{
+    struct sockaddr_un address;
+    WB_TRY(wb_random(&b->self.contact.unix_name, sizeof b->self.contact.unix_name));
+    const socklen_t bytes = wb_unix_address(b->self.contact.unix_name, &address);
+    const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    b->listeners[WB_DOOR_UNIX] = fd;
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, bytes) || listen(fd, WB_MAX_RANKS))
+        return wb_fail_errno(errno, "cannot listen on a Unix socket");
+    return WB_OK;
+}
+
+/* Listens on the chosen interface, or else on the local address of `venue_fd`. */
+static wb_status open_doors(wb_bootstrap *b, const char *ifname, int venue_fd)
+{
+    wb_address *address = &b->self.contact.address;
+    socklen_t bytes = sizeof *address;
+    wb_close_door(b, WB_DOOR_TCP);
+    wb_close_door(b, WB_DOOR_UNIX);
+    if (*ifname)
+        WB_TRY(wb_address_of_interface(ifname, address));
+    if ((!*ifname || b->rank == 0) && getsockname(venue_fd, &address->any, &bytes))
+        return wb_fail_errno(errno, "cannot read a socket's address");
+    *wb_address_port(address) = 0;
+    WB_TRY(wb_listen(address, &b->listeners[WB_DOOR_TCP]));
+    return open_unix_door(b);
+}
+
+void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame)
+{
+    if (frame->header.bytes != sizeof(wb_directory) + (size_t)b->nranks * sizeof(wb_contact))
+        return;
+    b->welcome = wb_frame_keep(frame);
+    b->directory = (wb_directory *)frame->payload;
+    if (b->rank != 0) { /* rank 0 may have bound a wildcard */
+        wb_address *root = &b->directory->contacts[0].address;
+        const in_port_t port = *wb_address_port(root);
+        *root = b->dialled_venue;
+        *wb_address_port(root) = port;
+    }
+    wb_links_dial(b);
+    wb_serve_door(b, WB_DOOR_TCP);
+    wb_serve_door(b, WB_DOOR_UNIX);
+}
+
+static void admit_at_most(wb_bootstrap *b, int milliseconds)
+{
+    const int64_t until = wb_now_ms() + milliseconds;
+    if (until < b->admit_until)
+        b->admit_until = until;
+}
+
+/* The venue closes first: a rank that goes on to its next communicator must not find this one. */
+static void end_meeting(wb_bootstrap *b, wb_frame *answer)
+{
+    wb_close_door(b, WB_DOOR_VENUE);
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_GUEST, &c);)
+        wb_connection_send(b, c, answer);
+    free(b->arrivals);
+    b->arrivals = NULL;
+}
+
+static void welcome_all(wb_bootstrap *b)
+{
+    const size_t bytes = (size_t)b->nranks * sizeof(wb_contact);
+    wb_frame *frame = wb_frame_new(b, WB_FRAME_WELCOME, 0, NULL, sizeof(wb_directory) + bytes);
+    if (!frame)
+        return;
+    wb_directory *directory = (wb_directory *)frame->payload;
+    memcpy(directory->contacts, b->arrivals, bytes);
+    wb_outcome_set(&b->refusal, wb_random(&directory->secret, sizeof directory->secret));
+    if (b->refusal.status == WB_OK) {
+        end_meeting(b, frame);
+        wb_meet_on_welcome(b, frame);
+    }
+    wb_frame_drop(frame);
+}
+
+static bool is_absent(const wb_bootstrap *b, int rank)
+{
+    return b->arrivals[rank].address.any.sa_family == AF_UNSPEC;
+}
+
+static wb_status check_join(const wb_bootstrap *b, uint32_t rank, const wb_join *join)
+{
+    const wb_join *self = &b->self;
+    if (memcmp(join->version, self->version, sizeof self->version) != 0 ||
+        join->layout != self->layout)
+        return wb_fail(WB_ERR_MISMATCH,
+                       "rank %u has Warpbell %u.%u.%u with layout version %u, but rank 0 has "
+                       "%u.%u.%u with layout version %u",
+                       rank, join->version[0], join->version[1], join->version[2], join->layout,
+                       self->version[0], self->version[1], self->version[2], self->layout);
+    if (join->nranks != b->nranks || rank >= (uint32_t)b->nranks)
+        return wb_fail(WB_ERR_MISMATCH, "rank %u has nranks %d, but rank 0 has nranks %d", rank,
+                       join->nranks, b->nranks);
+    if (rank == 0 || !is_absent(b, (int)rank))
+        return wb_fail(WB_ERR_MISMATCH, "two ranks claim to be rank %u", rank);
+    if (join->status != WB_OK)
+        return wb_fail((wb_status)join->status, "rank %u: %.*s", rank, (int)sizeof join->error,
+                       join->error);
+    return WB_OK;
+}
+
+void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
+{
+    if (!b->arrivals || c->role != WB_ROLE_STRANGER) {
+        wb_connection_reset(b, c);
+        return;
+    }
+    wb_join join = {0};
+    memcpy(&join, frame->payload,
+           frame->header.bytes < sizeof join ? frame->header.bytes : sizeof join);
+    c->role = WB_ROLE_GUEST;
+    c->peer = (int)frame->header.rank;
+    wb_connection_say(b, c, WB_FRAME_ADMITTED, 0);
+    admit_at_most(b, join.patience_ms);
+    wb_outcome_set(&b->refusal, check_join(b, frame->header.rank, &join));
+    if (b->refusal.status != WB_OK)
+        return;
+    b->arrivals[c->peer] = join.contact;
+    if (++b->arrived == b->nranks)
+        welcome_all(b);
+}
+
+void wb_meet_on_hangup(wb_bootstrap *b, int rank)
+{
+    if (b->arrivals)
+        wb_outcome_set(&b->refusal,
+                       wb_fail(WB_ERR_PEER, "rank %d closed its connection during set-up", rank));
+}
+
+void wb_meet_tick(wb_bootstrap *b)
+{
+    if (!b->arrivals)
+        return;
+    if (b->refusal.status != WB_OK)
+        admit_at_most(b, STRAGGLER_MS);
+    if (wb_now_ms() < b->admit_until)
+        return;
+    char absent[WB_ERROR_BYTES / 2];
+    wb_format_ranks(b, is_absent, absent, sizeof absent);
+    wb_outcome_set(&b->refusal,
+                   wb_fail(WB_ERR_TIMEOUT, "timed out at %s waiting for %s, which never arrived",
+                           b->venue.name, absent));
+    wb_frame *frame = wb_frame_new(b, WB_FRAME_REFUSAL, b->refusal.status, b->refusal.sentence,
+                                   strlen(b->refusal.sentence));
+    end_meeting(b, frame);
+    wb_frame_drop(frame);
+    wb_give_up(b, wb_outcome_get(&b->refusal));
+}
+
+static wb_status admit(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
+{
+    b->arrivals = calloc((size_t)b->nranks, sizeof *b->arrivals);
+    if (!b->arrivals)
+        return wb_fail_nomem("the ranks' addresses");
+    const wb_status status = open_doors(b, ifname, b->listeners[WB_DOOR_VENUE]);
+    if (status != WB_OK)
+        wb_outcome_set(&b->refusal, wb_fail(status, "rank 0: %s", wb_last_error()));
+    b->arrivals[0] = b->self.contact;
+    b->arrived = 1;
+    b->admit_until = deadline_ms;
+    wb_serve_door(b, WB_DOOR_VENUE);
+    while (!b->directory && b->failure.status == WB_OK)
+        wb_await_change(b, INT64_MAX); /* wb_meet_tick ends it */
+    return wb_outcome_get(&b->failure);
+}
+
+static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname, int64_t deadline_ms)
+{
+    b->self.status = open_doors(b, ifname, c->fd);
+    if (b->self.status != WB_OK)
+        snprintf(b->self.error, sizeof b->self.error, "%s", wb_last_error());
+    b->self.patience_ms = (int32_t)(deadline_ms - wb_now_ms());
+    wb_frame *frame = wb_frame_new(b, WB_FRAME_JOIN, 0, &b->self, sizeof b->self);
+    wb_connection_send(b, c, frame);
+    wb_frame_drop(frame);
+}
+
+/* WB_ERR_TIMEOUT without a refusal means that another attempt may do better. */
+static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, bool *hung_up_on)
+{
+    const char *venue = b->venue.name;
+    if (b->directory || b->failure.status != WB_OK)
+        return wb_outcome_get(&b->failure);
+    if (c->reply) {
+        wb_outcome_set(&b->refusal,
+                       wb_fail((wb_status)c->reply->header.number, "%s", c->reply->payload));
+        return b->refusal.status;
+    }
+    if (c->answered && c->fd < 0)
+        return wb_fail(WB_ERR_PEER, "rank 0 closed its connection during set-up");
+    if (c->answered)
+        return wb_fail(WB_ERR_TIMEOUT, "rank 0 at %s fell silent during set-up", venue);
+    if (c->error == ECONNREFUSED && b->venue.from_id)
+        return wb_fail(WB_ERR_PEER,
+                       "rank 0 no longer listens at %s: the id is used up, or rank 0 gave up or "
+                       "died",
+                       venue);
+    *hung_up_on |= c->fd < 0 && (!c->error || c->error == ECONNRESET || c->error == EPIPE);
+    if (*hung_up_on)
+        return wb_fail(WB_ERR_TIMEOUT,
+                       "timed out: rank 0 at %s hung up on this rank; check that WB_TOKEN is the "
+                       "same on every rank and that the port is not another job's",
+                       venue);
+    if (c->fd >= 0)
+        return wb_fail(WB_ERR_TIMEOUT,
+                       "timed out: rank 0 at %s never answered; it has not arrived, cannot be "
+                       "reached, or another program has the port",
+                       venue);
+    wb_set_errno_error(c->error, "timed out waiting for rank 0 to listen at %s", venue);
+    return WB_ERR_TIMEOUT;
+}
+
+static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline_ms,
+                           bool *hung_up_on)
+{
+    wb_connection *c = wb_connection_dial(b, WB_ROLE_CALL, WB_DOOR_VENUE, -1);
+    if (!c) {
+        const bool other_family = errno == EAFNOSUPPORT;
+        const wb_status status = wb_fail_errno(errno, "cannot open a socket to rank 0");
+        return other_family ? WB_ERR_TIMEOUT : status;
+    }
+    c->held = true;
+    if (c->fd >= 0)
+        send_join(b, c, ifname, deadline_ms);
+    /* Rank 0 knows our deadline, and answers at it with the names of the absent. */
+    while (c->fd >= 0 && wb_await_change(b, deadline_ms + ANSWER_GRACE_MS)) {
+    }
+    const wb_status status = explain_join(b, c, hung_up_on);
+    wb_connection_reset(b, c);
+    c->held = false;
+    return status;
+}
+
+static wb_status join(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
+{
+    bool hung_up_on = false;
+    for (int pause_ms = 1;; pause_ms += pause_ms < LONGEST_RETRY_MS ? pause_ms : 0) {
+        for (int i = 0; i < b->venue.count; i++) {
+            b->dialled_venue = b->venue.addresses[i];
+            const wb_status status = join_once(b, ifname, deadline_ms, &hung_up_on);
+            if (status != WB_ERR_TIMEOUT || b->refusal.status != WB_OK ||
+                wb_now_ms() >= deadline_ms + ANSWER_GRACE_MS)
+                return status;
+        }
+        if (wb_now_ms() >= deadline_ms)
+            return WB_ERR_TIMEOUT;
+        wb_pause(b, pause_ms);
+    }
+}
+
+wb_status wb_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
+{
+    if (b->rank != 0)
+        return join(b, ifname, deadline_ms);
+    if (b->listeners[WB_DOOR_VENUE] >= 0)
+        return admit(b, ifname, deadline_ms);
+
+    /* The venue may be taken because there is another rank 0, whose ranks should hear of this. */
+    wb_outcome taken = {0};
+    wb_outcome_set(&taken, b->venue.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
+    bool hung_up_on = false;
+    b->dialled_venue = b->venue.addresses[0];
+    (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &hung_up_on);
+    return wb_outcome_get(b->refusal.status != WB_OK ? &b->refusal : &taken);
+}

@@ -1,0 +1,170 @@
+#include "net.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "bootstrap.h"
+#include "error.h"
+#include "name_filter.h"
+#include "os.h"
+
+socklen_t wb_address_bytes(const wb_address *address)
+{
+    return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
+}
+
+in_port_t *wb_address_port(wb_address *address)
+{
+    return address->any.sa_family == AF_INET ? &address->v4.sin_port : &address->v6.sin6_port;
+}
+
+void wb_address_format(const wb_address *address, char text[WB_SETTING_TEXT_BYTES])
+{
+    char host[INET6_ADDRSTRLEN + IF_NAMESIZE] = "?", port[8] = "?";
+    getnameinfo(&address->any, wb_address_bytes(address), host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(text, WB_SETTING_TEXT_BYTES, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
+}
+
+/* Higher is better, and 0 is unusable. A link-local address means nothing on another host. */
+static int interface_merit(const struct ifaddrs *interface, const char *filter)
+{
+    const wb_address *address = (const wb_address *)interface->ifa_addr;
+    const char *name = interface->ifa_name;
+    if (!address || !(interface->ifa_flags & IFF_RUNNING) ||
+        !wb_name_filter_accepts(filter, name, 0))
+        return 0;
+    const bool v4 = address->any.sa_family == AF_INET;
+    if (!v4 &&
+        (address->any.sa_family != AF_INET6 || IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr)))
+        return 0;
+    if (interface->ifa_flags & IFF_LOOPBACK)
+        return 2 + v4;
+    if (wb_name_filter_accepts("docker,virbr", name, 0))
+        return 4 + v4;
+    return (wb_name_filter_accepts("ib", name, 0) ? 8 : 6) + v4;
+}
+
+wb_status wb_address_of_interface(const char *filter, wb_address *address)
+{
+    struct ifaddrs *interfaces;
+    if (getifaddrs(&interfaces))
+        return wb_fail_errno(errno, "cannot list the network interfaces");
+    int best = 0;
+    for (const struct ifaddrs *each = interfaces; each; each = each->ifa_next) {
+        const int merit = interface_merit(each, filter);
+        if (merit > best) {
+            best = merit;
+            memset(address, 0, sizeof *address);
+            memcpy(address, each->ifa_addr, wb_address_bytes((wb_address *)each->ifa_addr));
+        }
+    }
+    freeifaddrs(interfaces);
+    if (!best)
+        return wb_fail(WB_ERR_ARG, "no running network interface matches WB_IFNAME=\"%s\"", filter);
+    return WB_OK;
+}
+
+wb_status wb_listen(wb_address *address, int *listener)
+{
+    const int on = 1;
+    socklen_t bytes = wb_address_bytes(address);
+    const int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    /* Without SO_REUSEADDR, a port that the kernel chooses is nobody else's reservation. */
+    if (fd >= 0 && *wb_address_port(address))
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (fd >= 0 && !bind(fd, &address->any, bytes) && !listen(fd, WB_MAX_RANKS) &&
+        !getsockname(fd, &address->any, &bytes)) {
+        *listener = fd;
+        return WB_OK;
+    }
+    const int error = errno;
+    char text[WB_SETTING_TEXT_BYTES];
+    if (fd >= 0)
+        close(fd);
+    wb_address_format(address, text);
+    errno = wb_set_errno_error(error, "cannot listen at %s", text);
+    return WB_ERR_SYSTEM;
+}
+
+void wb_close_listener(int *listener)
+{
+    if (*listener < 0)
+        return;
+    shutdown(*listener, SHUT_RDWR); /* a forked child may hold a copy */
+    close(*listener);
+    *listener = -1;
+}
+
+wb_status wb_random(void *data, size_t bytes)
+{
+    while (getrandom(data, bytes, 0) < 0)
+        if (errno != EINTR)
+            return wb_fail_errno(errno, "cannot get random bytes");
+    return WB_OK;
+}
+
+uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes)
+{
+    uint64_t hash = seed ^ 0xcbf29ce484222325;
+    for (size_t i = 0; i < bytes; i++) {
+        hash = (hash ^ ((const unsigned char *)data)[i]) * 0x9e3779b97f4a7c15;
+        hash ^= hash >> 29;
+    }
+    return hash;
+}
+
+uint64_t wb_machine_id(void)
+{
+    char kernel[256] = "";
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file || !fgets(kernel, sizeof kernel, file))
+        gethostname(kernel, sizeof kernel - 1);
+    if (file)
+        fclose(file);
+    struct stat network;
+    const uint64_t rest[] = {stat("/proc/self/ns/net", &network) ? 0 : network.st_ino, geteuid()};
+    return wb_hash(wb_hash(0, kernel, strlen(kernel)), rest, sizeof rest);
+}
+
+wb_status wb_venue_from_address(const char *text, const char *token, wb_venue *venue)
+{
+    *venue = (wb_venue){
+        .secret = {{wb_hash(1, token, strlen(token)), wb_hash(2, token, strlen(token))}}};
+    snprintf(venue->name, sizeof venue->name, "%s", text);
+
+    char host[WB_SETTING_TEXT_BYTES], port[8], rest;
+    const char *form = *text == '[' ? "[%255[^]]]:%5[0-9]%c" : "%255[^:]:%5[0-9]%c";
+    const long number = sscanf(text, form, host, port, &rest) == 2 ? strtol(port, NULL, 10) : 0;
+    if (number < 1 || number > 65535)
+        return wb_fail(WB_ERR_ARG,
+                       "the address \"%s\" is not host:port or [IPv6]:port with a port of 1 to "
+                       "65535",
+                       text);
+
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *found;
+    const int error = getaddrinfo(host, port, &hints, &found);
+    if (error)
+        return wb_fail(WB_ERR_ARG, "cannot resolve the address %s: %s", text, gai_strerror(error));
+    for (const struct addrinfo *each = found;
+         each && venue->count < (int)WB_COUNT(venue->addresses); each = each->ai_next)
+        memcpy(&venue->addresses[venue->count++], each->ai_addr, each->ai_addrlen);
+    freeaddrinfo(found);
+    return WB_OK;
+}
+
+bool wb_venue_is_loopback(const wb_venue *venue)
+{
+    const wb_address *address = venue->addresses;
+    if (address->any.sa_family == AF_INET)
+        return ntohl(address->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
+}

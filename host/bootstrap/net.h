@@ -1,0 +1,49 @@
+/* Addresses, listeners and ids: what is needed before any rank has been reached. */
+#ifndef WB_HOST_BOOTSTRAP_NET_H
+#define WB_HOST_BOOTSTRAP_NET_H
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include "settings.h"
+
+typedef union wb_address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} wb_address;
+
+typedef struct wb_secret {
+    uint64_t words[2];
+} wb_secret;
+
+/* Where rank 0 waits for the others, and what they must show it. */
+typedef struct wb_venue {
+    wb_address addresses[4]; /* a host name may have several */
+    int count;
+    wb_secret secret;
+    bool from_id;
+    int owner_pid; /* of the process that made the id */
+    char name[WB_SETTING_TEXT_BYTES];
+} wb_venue;
+
+socklen_t wb_address_bytes(const wb_address *address);
+in_port_t *wb_address_port(wb_address *address);
+void wb_address_format(const wb_address *address, char text[WB_SETTING_TEXT_BYTES]);
+wb_status wb_address_of_interface(const char *filter, wb_address *address);
+
+/* Port 0 in `address` becomes the port that the kernel chose. A failure leaves errno set. */
+wb_status wb_listen(wb_address *address, int *listener);
+void wb_close_listener(int *listener);
+
+wb_status wb_random(void *data, size_t bytes);
+uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes);
+
+wb_status wb_venue_from_address(const char *text, const char *token, wb_venue *venue);
+bool wb_venue_is_loopback(const wb_venue *venue);
+wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, wb_venue *venue);
+
+/* For rank 0: takes over the id's listener, or binds the address. */
+wb_status wb_venue_open(const wb_venue *venue, int *listener);
+
+#endif

@@ -1,0 +1,233 @@
+/* The bootstrap's thread: it accepts, reads, hands frames to their owners and keeps time. */
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+enum {
+    LONGEST_TICK_MS = 50,
+    BATCH = 64,
+    SPARE_STRANGERS = 64, /* beyond one for each rank */
+    STRANGER_MS = 10000,
+    FAREWELL_MS = 1000
+};
+
+static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
+{
+    const wb_frame_header *header = &frame->header;
+    if (b->leaving) {
+        if (c->role != WB_ROLE_LINK ||
+            (header->type == WB_FRAME_LOSS && (int)header->rank == c->peer))
+            wb_connection_reset(b, c);
+        return;
+    }
+    switch (header->type) {
+    case WB_FRAME_JOIN:
+        wb_meet_on_join(b, c, frame);
+        break;
+    case WB_FRAME_ADMITTED:
+        c->answered = true;
+        break;
+    case WB_FRAME_WELCOME:
+        wb_connection_reset(b, c);
+        wb_meet_on_welcome(b, frame);
+        break;
+    case WB_FRAME_REFUSAL:
+    case WB_FRAME_REPLY:
+        c->reply = wb_frame_keep(frame);
+        wb_connection_reset(b, c);
+        break;
+    case WB_FRAME_LINK:
+        wb_links_on_link(b, c, frame);
+        break;
+    case WB_FRAME_LOSS:
+        if (header->number > WB_LOSS_NONE && header->number <= WB_LOSS_CLOSED)
+            wb_lose(b, (int)header->rank, (wb_loss_reason)header->number);
+        break;
+    case WB_FRAME_ENTRY:
+        wb_rounds_on_entry(b, frame);
+        if (c->role == WB_ROLE_GUEST)
+            wb_connection_say(b, c, WB_FRAME_REPLY, 0);
+        return;
+    case WB_FRAME_VERDICT:
+        wb_rounds_on_verdict(b, frame, c);
+        return;
+    case WB_FRAME_ROUNDS_OVER:
+        wb_rounds_end(b);
+        break;
+    case WB_FRAME_MESSAGE:
+        wb_frames_push(b, &b->mailbox, frame);
+        wb_connection_say(b, c, WB_FRAME_REPLY, 0);
+        break;
+    case WB_FRAME_FETCH:
+        wb_calls_on_fetch(b, c, header->number);
+        return;
+    default: /* a heartbeat has done its work by arriving */
+        return;
+    }
+    pthread_cond_broadcast(&b->changed);
+}
+
+static void serve_connection(wb_bootstrap *b, wb_connection *c)
+{
+    bool ended = false;
+    wb_connection_flush(b, c);
+    for (wb_frame *frame; c->fd >= 0 && (frame = wb_connection_read(b, c, &ended));) {
+        on_frame(b, c, frame);
+        wb_frame_drop(frame);
+    }
+    if (!ended)
+        return;
+    wb_connection_reset(b, c);
+    if (c->role == WB_ROLE_LINK)
+        wb_lose(b, c->peer, c->answered ? WB_LOSS_CLOSED : WB_LOSS_UNREACHABLE);
+    else if (c->role == WB_ROLE_GUEST && c->door == WB_DOOR_VENUE)
+        wb_meet_on_hangup(b, c->peer);
+    else if (c->held)
+        pthread_cond_broadcast(&b->changed);
+}
+
+/* Sends the oldest stranger away if there are more than `allowed`. */
+static bool evict_stranger(wb_bootstrap *b, int allowed)
+{
+    wb_connection *oldest = NULL;
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_STRANGER, &c);)
+        if (--allowed < 0)
+            oldest = c;
+    if (!oldest)
+        return false;
+    serve_connection(b, oldest); /* its secret may have come by now */
+    if (oldest->role == WB_ROLE_STRANGER)
+        wb_connection_reset(b, oldest);
+    return true;
+}
+
+/* A door reports once, so that one that cannot be served does not spin; each tick arms it again. */
+void wb_serve_door(wb_bootstrap *b, wb_door door)
+{
+    const int fd = b->listeners[door];
+    struct epoll_event event = {EPOLLIN | EPOLLONESHOT, {.u64 = door}};
+    if (fd < 0 || (door != WB_DOOR_VENUE && !b->directory))
+        return;
+    if (epoll_ctl(b->epoll, EPOLL_CTL_MOD, fd, &event))
+        epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event);
+}
+
+void wb_close_door(wb_bootstrap *b, wb_door door)
+{
+    if (b->listeners[door] >= 0)
+        epoll_ctl(b->epoll, EPOLL_CTL_DEL, b->listeners[door], NULL);
+    wb_close_listener(&b->listeners[door]);
+}
+
+static void accept_some(wb_bootstrap *b, wb_door door)
+{
+    for (int i = 0; i < BATCH && b->listeners[door] >= 0; i++) {
+        const int fd = accept4(b->listeners[door], NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        const int error = errno;
+        if (fd < 0 && (error == EMFILE || error == ENFILE) && !evict_stranger(b, 0)) {
+            if (door == WB_DOOR_VENUE)
+                wb_outcome_set(&b->refusal, wb_fail_errno(error, "rank 0 cannot admit every rank"));
+            return;
+        }
+        if (fd < 0)
+            break;
+        if (door == WB_DOOR_UNIX && !wb_is_same_user(fd)) {
+            close(fd);
+            continue;
+        }
+        wb_connection *c = wb_connection_add(b, fd, WB_ROLE_STRANGER, door, -1);
+        if (c)
+            serve_connection(b, c);
+        if (c && c->role == WB_ROLE_STRANGER)
+            evict_stranger(b, b->nranks + SPARE_STRANGERS);
+    }
+    wb_serve_door(b, door);
+}
+
+static void tick(wb_bootstrap *b)
+{
+    for (wb_door door = 0; door < WB_DOORS; door++)
+        wb_serve_door(b, door);
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_STRANGER, &c);)
+        if (b->awake_ms - c->heard_at > STRANGER_MS)
+            wb_connection_reset(b, c);
+    wb_meet_tick(b);
+    if (b->directory)
+        wb_links_tick(b);
+}
+
+static void start_leaving(wb_bootstrap *b)
+{
+    b->leaving = true;
+    for (wb_door door = 0; door < WB_DOORS; door++)
+        wb_close_door(b, door);
+    for (wb_connection *c = b->connections; c; c = c->next) {
+        c->wrote_at = b->awake_ms;
+        if (c->role == WB_ROLE_LINK)
+            wb_connection_say(b, c, WB_FRAME_LOSS, b->losses[b->rank]);
+        else if (c->role != WB_ROLE_GUEST || (c->door == WB_DOOR_VENUE && b->arrivals))
+            wb_connection_reset(b, c);
+    }
+    pthread_cond_broadcast(&b->changed);
+}
+
+/* The other side closes once it has read everything; closing first could discard what we sent. */
+static bool has_left(wb_bootstrap *b)
+{
+    bool waiting = false;
+    for (wb_connection *c = b->connections; c; c = c->next) {
+        if (b->awake_ms - c->wrote_at > FAREWELL_MS)
+            wb_connection_close(b, c);
+        waiting |= c->fd >= 0;
+    }
+    return !waiting;
+}
+
+static void *serve(void *arg)
+{
+    wb_bootstrap *b = arg;
+    const int tick_ms =
+        b->heartbeat_ms / 2 < LONGEST_TICK_MS ? b->heartbeat_ms / 2 + 1 : LONGEST_TICK_MS;
+    int64_t ticked_at = wb_now_ms();
+    for (bool done = false; !done;) {
+        struct epoll_event events[BATCH];
+        const int64_t until_tick = ticked_at + tick_ms - wb_now_ms();
+        const int count = epoll_wait(b->epoll, events, BATCH, until_tick > 0 ? (int)until_tick : 0);
+
+        pthread_mutex_lock(&b->lock);
+        for (int i = 0; i < count; i++) {
+            if (events[i].data.u64 < WB_DOORS)
+                accept_some(b, (wb_door)events[i].data.u64);
+            else if (events[i].data.u64 > WB_DOORS)
+                serve_connection(b, events[i].data.ptr);
+        }
+        if (b->failure.status != WB_OK && !b->leaving)
+            start_leaving(b);
+        const int64_t elapsed = wb_now_ms() - ticked_at;
+        if (elapsed >= tick_ms) {
+            ticked_at += elapsed;
+            b->awake_ms += tick_ms; /* however long it really took */
+            if (!b->leaving)
+                tick(b);
+        }
+        done = b->leaving && has_left(b);
+        wb_connections_sweep(b);
+        pthread_mutex_unlock(&b->lock);
+    }
+    return NULL;
+}
+
+wb_status wb_serve_start(wb_bootstrap *b)
+{
+    struct epoll_event event = {EPOLLIN | EPOLLET, {.u64 = WB_DOORS}};
+    b->epoll = epoll_create1(EPOLL_CLOEXEC);
+    if (b->epoll >= 0)
+        b->wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (b->wakeup < 0 || epoll_ctl(b->epoll, EPOLL_CTL_ADD, b->wakeup, &event))
+        return wb_fail_errno(errno, "cannot set up the bootstrap's event loop");
+    WB_TRY(wb_thread_start(&b->thread, "wb-bootstrap", serve, b));
+    b->has_thread = true;
+    return WB_OK;
+}

@@ -1,0 +1,186 @@
+/* The three ways to find rank 0: an id, an address, and an id spread by the caller's all-gather. */
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "error.h"
+#include "net.h"
+#include "os.h"
+
+typedef struct id_fields {
+    uint64_t checksum; /* of the rest */
+    wb_secret secret;
+    wb_address address;
+    int32_t pid;
+} id_fields;
+_Static_assert(sizeof(id_fields) <= sizeof(wb_id), "an id holds its fields");
+
+typedef struct unused_id {
+    struct unused_id *next;
+    wb_secret secret;
+    int listener;
+} unused_id;
+
+static pthread_mutex_t unused_ids_lock = PTHREAD_MUTEX_INITIALIZER;
+static unused_id *unused_ids;
+
+static uint64_t id_checksum(const wb_id *id)
+{
+    return wb_hash(0, id->opaque + sizeof(uint64_t), sizeof *id - sizeof(uint64_t));
+}
+
+static wb_status make_id(const char *ifname, wb_id *id)
+{
+    id_fields fields = {.pid = getpid()};
+    int listener;
+    WB_TRY(wb_random(&fields.secret, sizeof fields.secret));
+    WB_TRY(wb_address_of_interface(ifname, &fields.address));
+    WB_TRY(wb_listen(&fields.address, &listener));
+    unused_id *entry = malloc(sizeof *entry);
+    if (!entry) {
+        close(listener);
+        return wb_fail_nomem("an id");
+    }
+    pthread_mutex_lock(&unused_ids_lock);
+    *entry = (unused_id){unused_ids, fields.secret, listener};
+    unused_ids = entry;
+    pthread_mutex_unlock(&unused_ids_lock);
+
+    memset(id, 0, sizeof *id);
+    memcpy(id, &fields, sizeof fields);
+    fields.checksum = id_checksum(id);
+    memcpy(id, &fields.checksum, sizeof fields.checksum);
+    return WB_OK;
+}
+
+wb_status wb_id_create(wb_id *id)
+{
+    if (!id)
+        return wb_fail(WB_ERR_ARG, "wb_id_create: id is NULL");
+    const wb_options options = WB_OPTIONS_INIT;
+    wb_settings settings;
+    /* A bad setting is left to wb_comm_create, which can tell every rank about it. */
+    (void)wb_settings_load(&options, &settings);
+    return make_id(settings.ifname, id);
+}
+
+static wb_status venue_from_id(const wb_id *id, wb_venue *venue)
+{
+    id_fields fields;
+    memcpy(&fields, id, sizeof fields);
+    if (fields.checksum != id_checksum(id))
+        return wb_fail(WB_ERR_ARG, "the id is damaged or did not come from wb_id_create");
+    *venue = (wb_venue){.addresses = {fields.address},
+                        .count = 1,
+                        .secret = fields.secret,
+                        .from_id = true,
+                        .owner_pid = fields.pid};
+    wb_address_format(&fields.address, venue->name);
+    return WB_OK;
+}
+
+static wb_status take_id_listener(const wb_venue *venue, int *listener)
+{
+    if (venue->owner_pid != getpid())
+        return wb_fail(WB_ERR_ARG,
+                       "the id was made in another process (%d); call wb_id_create in rank 0's",
+                       venue->owner_pid);
+    pthread_mutex_lock(&unused_ids_lock);
+    unused_id **at = &unused_ids;
+    while (*at && memcmp(&(*at)->secret, &venue->secret, sizeof venue->secret) != 0)
+        at = &(*at)->next;
+    unused_id *entry = *at;
+    if (entry)
+        *at = entry->next;
+    pthread_mutex_unlock(&unused_ids_lock);
+    if (!entry)
+        return wb_fail(WB_ERR_ARG, "the id is used up: each communicator needs a new one");
+    *listener = entry->listener;
+    free(entry);
+    return WB_OK;
+}
+
+wb_status wb_venue_open(const wb_venue *venue, int *listener)
+{
+    if (venue->from_id)
+        return take_id_listener(venue, listener);
+    for (int i = 0; i < venue->count; i++) {
+        wb_address address = venue->addresses[i];
+        if (wb_listen(&address, listener) == WB_OK)
+            return WB_OK;
+        if (errno == EADDRINUSE)
+            break;
+    }
+    return wb_fail(WB_ERR_SYSTEM, "rank 0 %s", wb_last_error());
+}
+
+typedef struct announcement {
+    int32_t rank, status;
+    wb_id id;
+    char error[248];
+} announcement;
+
+static wb_status read_announcements(const announcement *all, int nranks, wb_venue *venue)
+{
+    for (int rank = 0; rank < nranks; rank++)
+        if (all[rank].rank != rank)
+            return wb_fail(WB_ERR_MISMATCH,
+                           "the allgather callback put rank %d in place %d: ranks must be "
+                           "distinct and in the callback's order",
+                           all[rank].rank, rank);
+    if (all->status != WB_OK)
+        return wb_fail((wb_status)all->status, "rank 0: %.*s", (int)sizeof all->error, all->error);
+    return venue_from_id(&all->id, venue);
+}
+
+static wb_status venue_from_allgather(const wb_options *options, const wb_settings *settings,
+                                      wb_venue *venue)
+{
+    announcement mine = {.rank = settings->rank};
+    announcement *all = calloc((size_t)settings->nranks, sizeof *all);
+    if (!all)
+        return wb_fail_nomem("the allgather callback");
+    if (mine.rank == 0)
+        mine.status = make_id(settings->ifname, &mine.id);
+    if (mine.status != WB_OK)
+        snprintf(mine.error, sizeof mine.error, "%s", wb_last_error());
+
+    const int result = options->allgather(&mine, all, sizeof mine, options->allgather_arg);
+    const wb_status status =
+        result ? wb_fail(WB_ERR_SYSTEM, "the allgather callback failed with %d", result)
+               : read_announcements(all, settings->nranks, venue);
+    free(all);
+
+    int listener;
+    if (status != WB_OK && mine.rank == 0 && mine.status == WB_OK &&
+        venue_from_id(&mine.id, venue) == WB_OK && take_id_listener(venue, &listener) == WB_OK)
+        wb_close_listener(&listener);
+    return status;
+}
+
+wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, wb_venue *venue)
+{
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    const bool has_address = options->address && *options->address;
+    if (!!options->id + has_address + !!options->allgather > 1)
+        return wb_fail(WB_ERR_ARG, "set only one of the options id, address and allgather");
+    if (options->id)
+        return venue_from_id(options->id, venue);
+    if (settings->nranks == 1)
+        return WB_OK;
+    if (options->allgather)
+        return venue_from_allgather(options, settings, venue);
+    if (!*settings->address)
+        return wb_fail(WB_ERR_ARG,
+                       "%d ranks need a way to find rank 0: set WB_ADDRESS=host:port, or one of "
+                       "the options id, address and allgather",
+                       settings->nranks);
+    WB_TRY(wb_venue_from_address(settings->address, settings->token, venue));
+    if (settings->rank == 0 && !*settings->token && !wb_venue_is_loopback(venue) &&
+        !atomic_flag_test_and_set(&warned))
+        wb_log(WB_LOG_WARN, "WB_TOKEN is not set, so anyone who can reach %s can join this job",
+               venue->name);
+    return WB_OK;
+}
