@@ -133,7 +133,8 @@ void wb_links_dial(wb_bootstrap *b)
 {
     for (int distance = 1; distance < b->nranks; distance *= 2) {
         const int peer = (b->rank + distance) % b->nranks, back = b->nranks - distance;
-        const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank;
+        /* Links that lead towards rank 0 carry entries at once, so they are never waited for. */
+        const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank && peer != 0;
         if (!peer_dials && !dial_link(b, peer))
             wb_give_up(b, wb_fail_errno(errno, "cannot open a socket to rank %d", peer));
     }
