@@ -46,6 +46,12 @@ bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms)
     return true;
 }
 
+void wb_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms)
+{
+    while (c->fd >= 0 && wb_await_change(b, deadline_ms)) {
+    }
+}
+
 void wb_pause(wb_bootstrap *b, int milliseconds)
 {
     const int64_t deadline_ms = wb_now_ms() + milliseconds;

@@ -36,8 +36,7 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
             return wb_fail_errno(errno, "%s: cannot open a socket to rank %d", what, peer);
         c->held = true;
         wb_connection_send(b, c, request);
-        while (c->fd >= 0 && wb_await_change(b, deadline_ms)) {
-        }
+        wb_await_close(b, c, deadline_ms);
         wb_connection_reset(b, c);
         c->held = false;
         if (c->reply && !fd)

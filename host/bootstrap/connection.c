@@ -170,7 +170,7 @@ void wb_connection_say(wb_bootstrap *b, wb_connection *c, wb_frame_type type, ui
 {
     wb_frame *frame = wb_frame_new(b, type, number, NULL, 0);
     wb_connection_send(b, c, frame);
-    wb_frame_drop(frame);
+    wb_frame_drop(frame); /* NOLINT(clang-analyzer-unix.Malloc): it does not count references */
 }
 
 static ssize_t receive(wb_connection *c, void *data, size_t bytes)

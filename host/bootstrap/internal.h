@@ -15,7 +15,7 @@
 /* The header, the first four types and the start of wb_join stay as they are in every version, so
  * that ranks can tell each other that their versions differ. */
 typedef enum wb_frame_type {
-    WB_FRAME_JOIN,     /* wb_join */
+    WB_FRAME_JOIN,     /* wb_join; a second, empty one says that time is up */
     WB_FRAME_ADMITTED, /* rank 0 accepts the secret */
     WB_FRAME_REFUSAL,  /* number: a status; a sentence */
     WB_FRAME_WELCOME,  /* wb_directory */
@@ -62,7 +62,7 @@ typedef struct wb_contact {
 
 typedef struct wb_join {
     uint32_t version[3], layout;
-    int32_t nranks, patience_ms;
+    int32_t nranks;
     wb_contact contact;
     int32_t status; /* a failure that every rank should hear of */
     char error[252];
@@ -134,8 +134,8 @@ struct wb_bootstrap {
     wb_frame *welcome;
     wb_directory *directory; /* in `welcome`; NULL until the ranks have met */
     wb_contact *arrivals;    /* rank 0's, while it admits */
-    int arrived;
     int64_t admit_until;
+    int arrived;
     wb_outcome refusal;
 
     atomic_uchar *losses; /* a wb_loss_reason for each rank */
@@ -143,11 +143,11 @@ struct wb_bootstrap {
     int64_t heartbeat_at, repair_at;
 
     uint64_t rounds_entered, rounds_decided;
-    bool rounds_over, arbiter_overdue;
     wb_frame_queue verdicts;
     wb_frame *last_verdict;
     wb_frame **entries; /* rank 0's, for the open round */
     int entered;
+    bool rounds_over, arbiter_overdue;
 
     wb_frame_queue mailbox;
     struct wb_offer *offers;
@@ -158,6 +158,7 @@ void wb_outcome_set(wb_outcome *outcome, wb_status status); /* keeps the first, 
 wb_status wb_outcome_get(const wb_outcome *outcome);
 void wb_give_up(wb_bootstrap *b, wb_status status);
 bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms); /* false, at once, if it has passed */
+void wb_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms);
 void wb_pause(wb_bootstrap *b, int milliseconds);
 
 /* connection.c. Where memory runs out these give up, and a NULL frame is ignored. */

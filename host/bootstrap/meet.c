@@ -117,7 +117,11 @@ static wb_status check_join(const wb_bootstrap *b, uint32_t rank, const wb_join 
 
 void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
 {
-    if (!b->arrivals || c->role != WB_ROLE_STRANGER) {
+    if (c->role == WB_ROLE_GUEST) { /* its deadline has passed */
+        admit_at_most(b, 0);
+        return;
+    }
+    if (!b->arrivals) {
         wb_connection_reset(b, c);
         return;
     }
@@ -127,7 +131,6 @@ void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
     c->role = WB_ROLE_GUEST;
     c->peer = (int)frame->header.rank;
     wb_connection_say(b, c, WB_FRAME_ADMITTED, 0);
-    admit_at_most(b, join.patience_ms);
     wb_outcome_set(&b->refusal, check_join(b, frame->header.rank, &join));
     if (b->refusal.status != WB_OK)
         return;
@@ -180,12 +183,11 @@ static wb_status admit(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
     return wb_outcome_get(&b->failure);
 }
 
-static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname, int64_t deadline_ms)
+static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname)
 {
     b->self.status = open_doors(b, ifname, c->fd);
     if (b->self.status != WB_OK)
         snprintf(b->self.error, sizeof b->self.error, "%s", wb_last_error());
-    b->self.patience_ms = (int32_t)(deadline_ms - wb_now_ms());
     wb_frame *frame = wb_frame_new(b, WB_FRAME_JOIN, 0, &b->self, sizeof b->self);
     wb_connection_send(b, c, frame);
     wb_frame_drop(frame);
@@ -237,10 +239,10 @@ static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline
     }
     c->held = true;
     if (c->fd >= 0)
-        send_join(b, c, ifname, deadline_ms);
-    /* Rank 0 knows our deadline, and answers at it with the names of the absent. */
-    while (c->fd >= 0 && wb_await_change(b, deadline_ms + ANSWER_GRACE_MS)) {
-    }
+        send_join(b, c, ifname);
+    wb_await_close(b, c, deadline_ms);
+    wb_connection_say(b, c, WB_FRAME_JOIN, 0); /* asks rank 0 for the names of the absent */
+    wb_await_close(b, c, deadline_ms + ANSWER_GRACE_MS);
     const wb_status status = explain_join(b, c, hung_up_on);
     wb_connection_reset(b, c);
     c->held = false;
