@@ -25,6 +25,7 @@ typedef struct model_profile {
     bool real_time_clock_only;
     bool relaxed_only_keys;
     bool unordered_gpu_writes; /* payload is held back until a DUMP or READ on that adapter */
+    bool no_devx;              /* the process lacks the permission */
 } model_profile;
 
 typedef struct model_config {
@@ -34,7 +35,8 @@ typedef struct model_config {
     bool discard;  /* check and complete WQEs, but move no data */
 } model_config;
 
-/* Makes a sysfs tree, points SYSFS_PATH at it and starts the adapters' thread. */
+/* Makes a sysfs tree, points SYSFS_PATH at it and starts the adapters' thread. libibverbs reads
+ * that variable once, so the first start must come before the process first lists devices. */
 void model_start(const model_config *config);
 void model_stop(void);
 
@@ -50,9 +52,11 @@ typedef struct model_counters {
     uint64_t gpu_rings, gpu_records, gpu_cqs; /* QPs created with that part in GPU memory */
     uint64_t dmabuf_registrations, plain_registrations; /* MRs and umems */
     uint64_t live_objects; /* contexts, PDs, MRs, AHs, UARs, umems, CQs and QPs */
+    uint64_t calls;        /* requests of the kind that model_fail_call() can fail */
 } model_counters;
 
-/* Since model_start(), for one adapter, or summed over all for -1. */
+/* Since model_start(), for one adapter, or summed over all for -1. An object that was left behind
+ * in a closed context stays in live_objects. */
 model_counters model_read_counters(int adapter);
 
 /* A paused adapter takes no WQE off its queues; it still answers its peers. */
@@ -60,6 +64,9 @@ void model_pause(int adapter, bool paused);
 
 /* The `nth` WQE from now (1 is the next) that `adapter` executes fails with `syndrome`. */
 void model_fail_wqe(int adapter, uint64_t nth, uint8_t syndrome);
+
+/* The `nth` request from now to `adapter` fails, once; 0 cancels. Destroying never fails. */
+void model_fail_call(int adapter, uint64_t nth);
 
 /* A descriptor that the model takes as a dma-buf of this host or GPU range. The caller owns it. */
 int model_export_dmabuf(void *address, size_t bytes);

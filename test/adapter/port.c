@@ -1,0 +1,130 @@
+/* Each port's addresses, and whether a QP's path reaches its peer (rule 7). */
+#include <rdma/ib_user_ioctl_verbs.h>
+#include <string.h>
+
+#include "nic.h"
+
+enum { ROCE_GIDS = 4, FIRST_IPV4_GID = 2 };
+
+uint16_t nic_lid(const nic_adapter *adapter)
+{
+    return adapter->profile.roce ? 0 : (uint16_t)(0x107 + 3 * adapter->index);
+}
+
+uint32_t nic_mtu_code(const nic_adapter *adapter)
+{
+    uint32_t code = 5;
+    while (code > 1 && adapter->profile.mtu != 0 && 128 << code > adapter->profile.mtu)
+        code--;
+    return code;
+}
+
+uint32_t nic_eqn(const nic_adapter *adapter)
+{
+    return 4 + (uint32_t)adapter->index;
+}
+
+static void mac_of(const nic_adapter *adapter, uint8_t mac[6])
+{
+    nic_store_be(mac, 6, UINT64_C(0x0242a1b2c310) + (uint64_t)adapter->index);
+}
+
+void nic_guid(const nic_adapter *adapter, uint8_t guid[8])
+{
+    nic_store_be(guid, 8, UINT64_C(0x0042a1fffeb2c310) + (uint64_t)adapter->index);
+}
+
+bool nic_gid_at(const nic_adapter *adapter, uint64_t index, nic_gid *gid)
+{
+    if (index >= (adapter->profile.roce ? ROCE_GIDS : 1))
+        return false;
+    *gid = (nic_gid){.type = IB_UVERBS_GID_TYPE_IB};
+    if (adapter->profile.roce)
+        gid->type = index % 2 ? IB_UVERBS_GID_TYPE_ROCE_V2 : IB_UVERBS_GID_TYPE_ROCE_V1;
+    if (index < FIRST_IPV4_GID) {
+        nic_store_be(gid->raw, 2, 0xfe80);
+        nic_guid(adapter, gid->raw + 8);
+    } else { /* ::ffff:192.0.2.x */
+        nic_store_be(gid->raw + 10, 6, UINT64_C(0xffffc0000201) + (uint64_t)adapter->index);
+    }
+    return true;
+}
+
+static bool answers_to(const nic_adapter *adapter, const nic_gid *source, const uint8_t gid[16])
+{
+    nic_gid own;
+    bool same_family = source->raw[0] == gid[0];
+    for (uint64_t i = 0; same_family && nic_gid_at(adapter, i, &own); i++)
+        if (own.type == source->type && memcmp(own.raw, gid, sizeof own.raw) == 0)
+            return true;
+    return false;
+}
+
+bool nic_resolve_mac(const nic_gid *source, const uint8_t destination[16], uint8_t mac[6])
+{
+    for (int i = 0; i < nic.adapter_count; i++) {
+        if (answers_to(&nic.adapters[i], source, destination)) {
+            mac_of(&nic.adapters[i], mac);
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool path_reaches(const nic_qp *qp, const nic_adapter *to)
+{
+    const nic_adapter *from = qp->object.adapter;
+    const nic_path *path = &qp->path;
+    nic_gid source;
+    bool gid_is_right = nic_gid_at(from, path->gid_index, &source) &&
+                        answers_to(to, &source, path->gid) && path->hop_limit > 0;
+    if (from->profile.roce != to->profile.roce)
+        return false;
+    if (!from->profile.roce) {
+        bool needs_grh = from->profile.grh_required || to->profile.grh_required;
+        return path->lid == nic_lid(to) && (path->grh ? gid_is_right : !needs_grh);
+    }
+    uint8_t mac[6];
+    mac_of(to, mac);
+    return gid_is_right && !path->grh && memcmp(path->mac, mac, sizeof mac) == 0 &&
+           (source.type != IB_UVERBS_GID_TYPE_ROCE_V2 || path->udp_port >= NIC_MIN_UDP_PORT);
+}
+
+static bool is_listening(const nic_qp *qp)
+{
+    return qp->state == NIC_RTR || qp->state == NIC_RTS;
+}
+
+static void trap_on_mismatch(nic_qp *qp, const nic_qp *peer)
+{
+    if (qp->mismatch_trapped)
+        return;
+    if (qp->mtu != peer->mtu)
+        nic_trap(7, "QP 0x%x has MTU %u and its peer %u", qp->object.id, 128u << qp->mtu,
+                 128u << peer->mtu);
+    else if (qp->log_reads_issued > peer->log_reads_served)
+        nic_trap(7, "QP 0x%x may issue %u READs at once and its peer serves %u", qp->object.id,
+                 1u << qp->log_reads_issued, 1u << peer->log_reads_served);
+    else
+        return;
+    qp->mismatch_trapped = true;
+}
+
+nic_qp *nic_reachable_peer(nic_qp *qp)
+{
+    if (qp->peer)
+        return is_listening(qp->peer) ? qp->peer : NULL;
+    nic_qp *peer = nic_find_id(NULL, NIC_QP, qp->remote_qpn);
+    if (!peer || !is_listening(peer) || peer->remote_qpn != qp->object.id ||
+        peer->receive_psn != qp->send_psn || !path_reaches(qp, peer->object.adapter) ||
+        !path_reaches(peer, qp->object.adapter))
+        return NULL;
+    trap_on_mismatch(qp, peer);
+    return qp->peer = peer;
+}
+
+void nic_forget_peers(void)
+{
+    for (nic_qp *qp = nic_first(NIC_QP); qp; qp = nic_after(qp))
+        qp->peer = NULL;
+}
