@@ -85,6 +85,13 @@ WB_EXPORT wb_status wb_comm_barrier(wb_comm *comm);
 /* The first failure that any kernel met. Makes no CUDA call and never blocks. */
 WB_EXPORT wb_status wb_comm_status(wb_comm *comm);
 
+/* Forgets that failure, so that the next one is kept. Links that have failed stay so. */
+WB_EXPORT wb_status wb_comm_clear_status(wb_comm *comm);
+
+/* Changes WB_TIMEOUT_MS and WB_LINK_TIMEOUT_MS for this rank; 0 leaves one as it is. From any
+ * thread, at any time: running kernels and captured graphs follow. */
+WB_EXPORT wb_status wb_comm_set_timeouts(wb_comm *comm, int timeout_ms, int link_timeout_ms);
+
 /* From any thread: releases every local waiter, in kernels and on the host, for good. */
 WB_EXPORT wb_status wb_comm_abort(wb_comm *comm);
 

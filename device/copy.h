@@ -1,0 +1,105 @@
+/* The mapped route's copy, shared among the lanes of a scope. Any size and alignment. */
+#ifndef WARPBELL_COPY_H
+#define WARPBELL_COPY_H
+
+#include "primitives.h"
+
+#ifdef __CUDA_ARCH__
+
+#define WB_LOADS_IN_FLIGHT 4
+
+WB_DEVICE_FN wb_quad wb_load_quad(const char *from)
+{
+    wb_quad quad;
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(quad.x), "=r"(quad.y), "=r"(quad.z), "=r"(quad.w)
+                 : "l"(from)
+                 : "memory");
+    return quad;
+}
+
+/* Reads the aligned words that hold the 16 bytes, and no others. */
+WB_DEVICE_FN wb_quad wb_load_unaligned_quad(const char *from)
+{
+    const uint32_t *word = (const uint32_t *)((uint64_t)from & ~(uint64_t)3);
+    const uint32_t shift = ((uint32_t)(uint64_t)from & 3) * 8;
+    const uint32_t a = word[0], b = word[1], c = word[2], d = word[3], e = shift ? word[4] : 0;
+    const wb_quad quad = {__funnelshift_r(a, b, shift), __funnelshift_r(b, c, shift),
+                          __funnelshift_r(c, d, shift), __funnelshift_r(d, e, shift)};
+    return quad;
+}
+
+/* Both ends are 16-aligned. */
+WB_DEVICE_FN void wb_copy_quads(char *to, const char *from, uint64_t bytes, uint32_t lane,
+                                uint32_t lanes)
+{
+    const uint32_t stride = lanes * 16;
+    to += lane * 16;
+    from += lane * 16;
+#pragma unroll 1
+    for (int64_t left = (int64_t)bytes - lane * 16; left > 0; left -= WB_LOADS_IN_FLIGHT * stride) {
+        wb_quad quads[WB_LOADS_IN_FLIGHT];
+#pragma unroll
+        for (uint32_t i = 0; i < WB_LOADS_IN_FLIGHT; i++)
+            if (i * stride < left)
+                quads[i] = wb_load_quad(from + i * stride);
+#pragma unroll
+        for (uint32_t i = 0; i < WB_LOADS_IN_FLIGHT; i++)
+            if (i * stride < left)
+                wb_store_quad(to + i * stride, quads[i]);
+        to += WB_LOADS_IN_FLIGHT * stride;
+        from += WB_LOADS_IN_FLIGHT * stride;
+    }
+}
+
+/* Bytes up to the destination's first 16-byte boundary, then vectors, then bytes again. */
+WB_COLD_FN void wb_copy_unaligned(char *to, const char *from, uint64_t bytes, uint32_t lane,
+                                  uint32_t lanes)
+{
+    const uint32_t head = (uint32_t)min((uint64_t)((0 - (uint64_t)to) & 15), bytes);
+    const uint64_t body = (bytes - head) & ~(uint64_t)15;
+#pragma unroll 1
+    for (uint32_t i = lane; i < bytes - body; i += lanes) {
+        const uint64_t at = i < head ? i : i + body;
+        to[at] = from[at];
+    }
+    to += head;
+    from += head;
+    if (((uint64_t)from & 15) == 0) {
+        wb_copy_quads(to, from, body, lane, lanes);
+        return;
+    }
+#pragma unroll 1
+    for (uint64_t at = lane * 16; at < body; at += lanes * 16)
+        wb_store_quad(to + at, wb_load_unaligned_quad(from + at));
+}
+
+/* `addresses` is the OR of the two local addresses. A peer's copy is aligned like ours, so the
+ * first load need not wait for the peer's address. */
+WB_DEVICE_FN void wb_copy(char *to, const char *from, uint64_t bytes, uint64_t addresses,
+                          wb_scope scope)
+{
+    const uint32_t lane = wb_scope_lane(scope), lanes = wb_scope_lanes(scope);
+    const uint32_t odd = (uint32_t)(addresses | bytes);
+    if ((odd & 15) == 0) {
+        wb_copy_quads(to, from, bytes, lane, lanes);
+    } else if ((odd & 3) == 0 && bytes <= lanes * 4) {
+        if (lane * 4 < bytes)
+            ((uint32_t *)to)[lane] = ((const uint32_t *)from)[lane];
+    } else {
+        wb_copy_unaligned(to, from, bytes, lane, lanes);
+    }
+}
+
+#else
+
+WB_DEVICE_FN void wb_copy(char *to, const char *from, uint64_t bytes, uint64_t addresses,
+                          wb_scope scope)
+{
+    (void)addresses;
+    (void)scope;
+    __builtin_memmove(to, from, bytes);
+}
+
+#endif
+#endif

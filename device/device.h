@@ -1,0 +1,51 @@
+/* Warpbell's device API, for CUDA kernels and for the threads of CPU ranks. docs/api.md has the
+ * contract. Only the names declared here are API; the other headers hold their bodies.
+ *
+ * Every call returns within a deadline, and none traps. With WB_WARP or WB_BLOCK all threads of the
+ * scope pass the same arguments, synchronise on entry and exit, and get the same status. Calls
+ * without a scope are per thread. A wb_link or wb_ref lasts one kernel. */
+#ifndef WARPBELL_DEVICE_H
+#define WARPBELL_DEVICE_H
+
+#include "flush.h"
+#include "send.h"
+#include "wait.h"
+
+/* NOLINTBEGIN(readability-redundant-declaration): this is the list that users read. */
+
+WB_DEVICE_FN int wb_rank(wb_ctx ctx);
+WB_DEVICE_FN int wb_nranks(wb_ctx ctx);
+WB_DEVICE_FN int wb_channels(wb_ctx ctx);
+
+/* The route to `peer`. `channel` is taken modulo the count. WB_ANY_PEER serves waits only. */
+WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel);
+
+/* The same place on every rank, from an offset or from a pointer into this rank's copy. */
+WB_DEVICE_FN wb_ref wb_at(wb_buffer buf, size_t offset);
+WB_DEVICE_FN wb_ref wb_ref_of(wb_buffer buf, const void *local);
+WB_DEVICE_FN void *wb_local(wb_ref ref);
+
+/* The peer's copy, or NULL if the peer is queued or the link has failed. */
+WB_DEVICE_FN void *wb_peer_ptr(wb_link link, wb_ref ref);
+
+/* WB_OK means accepted: leave the source as it is until a flush, or until the peer has answered. */
+WB_DEVICE_FN wb_status wb_put(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_scope scope);
+
+/* These land after the link's earlier puts, made by any thread that happens before the caller. */
+WB_DEVICE_FN wb_status wb_put_signal(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_ref sig,
+                                     wb_signal_op op, uint64_t value, wb_scope scope);
+WB_DEVICE_FN wb_status wb_signal(wb_link link, wb_ref sig, wb_signal_op op, uint64_t value);
+WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value);
+WB_DEVICE_FN wb_status wb_put64(wb_link link, wb_ref dst, uint64_t value);
+
+/* The caller sees every put that came before the value it is given. `seen` may be NULL. */
+WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen);
+WB_DEVICE_FN wb_status wb_wait(wb_link from, wb_ref sig, uint64_t at_least, uint64_t *seen,
+                               wb_scope scope);
+
+/* Afterwards the link's earlier puts are visible at the target and their sources are free. */
+WB_DEVICE_FN wb_status wb_flush(wb_link link, wb_scope scope);
+
+/* NOLINTEND(readability-redundant-declaration) */
+
+#endif

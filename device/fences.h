@@ -1,0 +1,72 @@
+/* Every fence of the device layer, named for what it orders. */
+#ifndef WARPBELL_FENCES_H
+#define WARPBELL_FENCES_H
+
+#include "primitives.h"
+
+/* Without it a mapped peer could see a signal or a word and then read old payload. It also covers
+ * the stores of every thread that happens before this one. */
+WB_DEVICE_FN void wb_fence_data_before_signal(void)
+{
+    wb_release_system();
+}
+
+/* Without it the payload could be read from a cache line older than the signal. */
+WB_DEVICE_FN void wb_fence_signal_before_data(void)
+{
+    wb_acquire_system();
+}
+
+/* A mapped flush: earlier stores have reached the peer before anything that follows. */
+WB_DEVICE_FN void wb_fence_stores_before_return(void)
+{
+    wb_full_fence_system();
+}
+
+/* What the consumer did before a completion comes before our reuse of its slots and sources. */
+WB_DEVICE_FN void wb_fence_completion_before_reuse(void)
+{
+    wb_acquire_system();
+}
+
+/* Takes over what other posters published in the cursor, the ready bits and `known`. */
+WB_DEVICE_FN void wb_fence_queue_words_before_use(void)
+{
+    wb_acquire_rank();
+}
+
+/* Payload and WQEs come before the ready bit or the record that offers them. An adapter reads GPU
+ * memory through the L2 cache, so only a host thread needs the wider scope. */
+WB_DEVICE_FN void wb_fence_wqes_before_offer(bool host_rung)
+{
+    if (host_rung)
+        wb_release_system();
+    else
+        wb_release_rank();
+}
+
+/* An adapter that recovers from a dropped doorbell reads the record, which must not be behind. */
+WB_DEVICE_FN void wb_fence_record_before_doorbell(void)
+{
+    wb_release_rank();
+}
+
+/* Without it the next leader's record and doorbell could land before ours. */
+WB_DEVICE_FN void wb_fence_ringing_before_handover(void)
+{
+    wb_release_rank();
+}
+
+/* Passes a completion that we saw on to the posters that will only read `known`. */
+WB_DEVICE_FN void wb_fence_completion_before_known(void)
+{
+    wb_release_rank();
+}
+
+/* The host trusts a failure's fields once it sees the epoch. */
+WB_DEVICE_FN void wb_fence_failure_before_epoch(void)
+{
+    wb_release_system();
+}
+
+#endif

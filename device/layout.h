@@ -1,0 +1,150 @@
+/* The memory behind the handles, which the host writes and kernels read. Not part of the API: any
+ * change here raises WB_LAYOUT_VERSION. Parts marked "frozen" never move, so that a kernel built
+ * for another version can still say so. */
+#ifndef WARPBELL_LAYOUT_H
+#define WARPBELL_LAYOUT_H
+
+#include <warpbell/types.h>
+
+#define WB_ALIGNED(bytes) __attribute__((aligned(bytes)))
+
+#define WB_MAX_BUFFERS 1024
+#define WB_MAX_QUEUE_DEPTH 32768
+
+/* Deadlines count ticks of 2^20 ns, about a millisecond, so that 32 bits hold them. */
+#define WB_TICK_SHIFT 20
+
+/* GPU and adapter atomics are not atomic against each other, so each has a word of the signal. */
+enum { WB_SIGNAL_MAPPED_WORD = 0, WB_SIGNAL_ENGINE_WORD = 8 };
+
+/* Buffer 0 is the communicator's own. */
+enum {
+    WB_SCRATCH_SLOT = 0,
+    WB_SCRATCH_SINK = 0,      /* takes the results that nobody wants */
+    WB_SCRATCH_CONSTANT = 64, /* never written: what a flush reads */
+    WB_SCRATCH_FIXED_BYTES = 128
+};
+
+typedef enum wb_operation {
+    WB_OP_LINK,
+    WB_OP_PUT,
+    WB_OP_PUT_SIGNAL,
+    WB_OP_PUT_WORD,
+    WB_OP_SIGNAL,
+    WB_OP_TEST,
+    WB_OP_WAIT,
+    WB_OP_FLUSH
+} wb_operation;
+
+typedef enum wb_cause {
+    WB_CAUSE_NONE,
+    WB_CAUSE_LAYOUT, /* frozen */
+    WB_CAUSE_NO_SUCH_PEER,
+    WB_CAUSE_NO_SUCH_BUFFER,
+    WB_CAUSE_RANGE,
+    WB_CAUSE_ALIGNMENT,
+    WB_CAUSE_SIGNAL_OP,
+    WB_CAUSE_DEADLINE,
+    WB_CAUSE_QUEUE_STALLED,
+    WB_CAUSE_ERROR_COMPLETION,
+    WB_CAUSE_PEER_LOST,
+    WB_CAUSE_ABORTED
+} wb_cause;
+
+/* A status with its reason; 0 is success. Bits 0-7 hold the wb_status, 8-15 the wb_cause, and 16-31
+ * the vendor's and the standard syndrome of an error completion. */
+typedef uint32_t wb_fault;
+#define WB_FAULT(status, cause) ((wb_fault)(status) | (wb_fault)(cause) << 8)
+#define WB_FAULT_STATUS(fault) ((wb_status)((fault)&0xff))
+#define WB_FAULT_CAUSE(fault) ((wb_cause)((fault) >> 8 & 0xff))
+
+/* Frozen. */
+typedef struct wb_failure {
+    uint32_t epoch; /* written last; the rest is valid when it equals wb_control's */
+    wb_fault fault;
+    uint32_t operation;
+    uint32_t route;
+    uint64_t wanted, seen;
+} wb_failure;
+
+/* In host memory, so that the host needs no CUDA call. Kernels look only when they are kept
+ * waiting. A uint32_t for each rank follows: non-zero once that rank is lost. */
+typedef struct wb_control {
+    wb_failure failure; /* frozen */
+    uint32_t epoch;     /* frozen; each epoch keeps its first failure */
+    uint32_t aborted;
+    uint32_t timeout_ticks, link_timeout_ticks;
+} wb_control;
+
+/* What posters to one send queue share. */
+typedef struct wb_queue {
+    WB_ALIGNED(128) uint64_t cursor; /* next free index << 32 | slots reserved but not yet rung */
+    WB_ALIGNED(128) uint64_t known;  /* an index below which all is complete | WB_KNOWN_FLUSHED */
+    WB_ALIGNED(128) uint64_t ready[WB_MAX_QUEUE_DEPTH / 64]; /* a bit a slot, flipped once a lap */
+} wb_queue;
+
+#define WB_KNOWN_FLUSHED ((uint64_t)1 << 32) /* ... and visible at the target */
+
+/* An adapter counts from 0 in 16 bits. Starting just short of 2^32 makes the wrap an early event of
+ * every job instead of a rare one. */
+#define WB_FIRST_INDEX 0xffff0000u
+
+/* The low byte of a link's bits. The communicator's tag and then the peer follow. */
+enum {
+    WB_LINK_MAPPED = 1,
+    WB_LINK_QUEUED = 2,
+    WB_LINK_HOST_RUNG = 4,    /* a host thread watches the record; there is no doorbell */
+    WB_LINK_STRONG_ORDER = 8, /* keys are relaxed, so ordered WQEs must ask for order */
+    WB_LINK_FOREIGN_LAYOUT = 128
+};
+
+/* A live communicator's tag is neither of these, so one comparison vets a link and a ref. */
+enum { WB_TAG_NO_BUFFER = 0, WB_TAG_NO_PEER = 0xff };
+
+/* Where a send queue lies. Fixed while kernels run. */
+typedef struct WB_ALIGNED(16) wb_send_queue {
+    wb_queue *shared;
+    char *ring;
+    uint32_t *record; /* the send counter of the doorbell record */
+    uint64_t *doorbell;
+    const char *cqe;
+    uint32_t qpn, depth;
+} wb_send_queue;
+
+/* One for each peer and channel. */
+typedef struct WB_ALIGNED(64) wb_route_entry {
+    wb_send_queue queue;
+    char *scratch; /* this rank's buffer 0 */
+    uint32_t link_bits;
+    wb_fault fault; /* set once the link has failed for good */
+} wb_route_entry;
+
+enum { WB_ROUTE_NO_PEER, WB_ROUTE_ANY_PEER, WB_ROUTE_FIRST_PEER };
+
+/* How one peer's copy of one buffer is reached. */
+typedef struct WB_ALIGNED(16) wb_window {
+    uint64_t delta;      /* added to a local address, gives the pointer or the WQE's address */
+    uint32_t rkey, lkey; /* big-endian; lkey is for our own copy */
+} wb_window;
+
+/* What a wb_ctx points to. The routes follow it. Below it lie WB_MAX_BUFFERS windows for each peer,
+ * peer 0's nearest, so that a link finds both without a load. All frozen. */
+typedef struct WB_ALIGNED(64) wb_ctx_header {
+    uint32_t layout;
+    int32_t rank, nranks, channels;
+    wb_control *control;
+    uint32_t claimed_epoch; /* in device memory, because PCIe may have no atomics */
+} wb_ctx_header;
+
+/* What a wb_buffer points to. The handle's top 16 bits repeat the generation, which tells a freed
+ * buffer from the next one in its slot. */
+typedef struct WB_ALIGNED(32) wb_buffer_entry {
+    char *local;
+    uint64_t extent; /* bytes << WB_EXTENT_SHIFT | slot << 8 | tag */
+    uint32_t stamp;  /* WB_LAYOUT_VERSION << 16 | generation; 0 when free */
+} wb_buffer_entry;
+
+#define WB_EXTENT_SHIFT 20
+#define WB_GENERATION_SHIFT 48
+
+#endif

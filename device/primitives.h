@@ -1,0 +1,41 @@
+/* What differs between CUDA and C11. Everything above this header is written once.
+ *
+ * Atomics are relaxed on the GPU, where the fences of fences.h give the order. On the CPU the same
+ * loads acquire and the same stores release, because ThreadSanitizer does not model fences. */
+#ifndef WARPBELL_PRIMITIVES_H
+#define WARPBELL_PRIMITIVES_H
+
+#include "layout.h"
+
+/* WB_DEVICE_FN declares a function that serves both GPU ranks and CPU ranks. */
+#if defined(__CUDACC_RTC__)
+#define WB_DEVICE_FN static __device__ __forceinline__
+#define WB_COLD_FN static __device__ __noinline__
+#elif defined(__CUDACC__)
+#define WB_DEVICE_FN static __host__ __device__ __forceinline__
+#define WB_COLD_FN static __host__ __device__ __noinline__ __attribute__((unused))
+#else
+#define WB_DEVICE_FN static inline
+#define WB_COLD_FN static __attribute__((noinline, cold, unused))
+#endif
+
+#define WB_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+typedef enum wb_scope { WB_THREAD = 0, WB_WARP = 1, WB_BLOCK = 2 } wb_scope;
+
+/* Sixteen bytes that move as one. */
+typedef struct WB_ALIGNED(16) wb_quad {
+    uint32_t x, y, z, w;
+} wb_quad;
+
+typedef struct wb_pair {
+    uint64_t low, high;
+} wb_pair;
+
+#ifdef __CUDA_ARCH__
+#include "primitives_cuda.h"
+#else
+#include "primitives_cpu.h"
+#endif
+
+#endif

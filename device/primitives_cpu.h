@@ -1,0 +1,175 @@
+/* The primitives on a CPU rank, where every scope is the calling thread. Include primitives.h
+ * instead; primitives_cuda.h says what each one is for. */
+#ifndef WARPBELL_PRIMITIVES_CPU_H
+#define WARPBELL_PRIMITIVES_CPU_H
+
+/* In libwarpbell, because strict C11 has neither a monotonic clock nor a short sleep. */
+#ifdef __cplusplus
+extern "C" {
+#endif
+WB_EXPORT uint64_t wb_cpu_clock_ns(void);
+WB_EXPORT void wb_cpu_pause(bool waited_long);
+#ifdef __cplusplus
+}
+#endif
+
+/* These order memory for an adapter too, which C11's fences do not promise. */
+#if defined(__x86_64__)
+#define WB_CPU_ORDER() __asm__ volatile("" ::: "memory")
+#define WB_CPU_DRAIN() __asm__ volatile("mfence" ::: "memory")
+#elif defined(__aarch64__)
+#define WB_CPU_ORDER() __asm__ volatile("dmb osh" ::: "memory")
+#define WB_CPU_DRAIN() __asm__ volatile("dsb sy" ::: "memory")
+#else
+#error "Warpbell runs on x86-64 and 64-bit Arm"
+#endif
+
+#define WB_SPINS_PER_CLOCK_READ 1
+
+WB_DEVICE_FN void wb_acquire_rank(void)
+{
+    WB_CPU_ORDER();
+}
+
+WB_DEVICE_FN void wb_release_rank(void)
+{
+    WB_CPU_ORDER();
+}
+
+WB_DEVICE_FN void wb_acquire_system(void)
+{
+    WB_CPU_ORDER();
+}
+
+WB_DEVICE_FN void wb_release_system(void)
+{
+    WB_CPU_ORDER();
+}
+
+WB_DEVICE_FN void wb_full_fence_system(void)
+{
+    WB_CPU_DRAIN();
+}
+
+WB_DEVICE_FN uint32_t wb_load32(const void *word)
+{
+    return __atomic_load_n((const uint32_t *)word, __ATOMIC_ACQUIRE);
+}
+
+WB_DEVICE_FN uint64_t wb_rank_load(const uint64_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+WB_DEVICE_FN wb_pair wb_load_pair(const void *words)
+{
+    const uint64_t *word = (const uint64_t *)words;
+    const wb_pair pair = {wb_rank_load(word), wb_rank_load(word + 1)};
+    return pair;
+}
+
+WB_DEVICE_FN void wb_store32(void *word, uint32_t value)
+{
+    __atomic_store_n((uint32_t *)word, value, __ATOMIC_RELEASE);
+}
+
+WB_DEVICE_FN void wb_store64(void *word, uint64_t value)
+{
+    __atomic_store_n((uint64_t *)word, value, __ATOMIC_RELEASE);
+}
+
+WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
+{
+    __atomic_fetch_add((uint64_t *)word, value, __ATOMIC_RELEASE);
+}
+
+/* A BlueFlame page is write-combining: its stores pass earlier ones, and linger. */
+WB_DEVICE_FN void wb_store_doorbell(uint64_t *doorbell, uint64_t value)
+{
+    WB_CPU_DRAIN();
+    wb_store64(doorbell, value);
+    WB_CPU_DRAIN();
+}
+
+WB_DEVICE_FN uint64_t wb_rank_fetch_add(uint64_t *word, uint64_t value)
+{
+    return __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL);
+}
+
+WB_DEVICE_FN void wb_rank_xor(uint64_t *word, uint64_t bits)
+{
+    __atomic_fetch_xor(word, bits, __ATOMIC_RELEASE);
+}
+
+WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, uint32_t value)
+{
+    __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+    return expected;
+}
+
+WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
+{
+    __builtin_memcpy(to, from, bytes);
+}
+
+WB_DEVICE_FN uint32_t wb_load_stale32(const uint32_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
+WB_DEVICE_FN void wb_store_quad(void *to, wb_quad quad)
+{
+    __builtin_memcpy(to, &quad, sizeof quad);
+}
+
+WB_DEVICE_FN uint32_t wb_big_endian(uint32_t value)
+{
+    return __builtin_bswap32(value);
+}
+
+WB_DEVICE_FN uint32_t wb_trailing_zeros(uint64_t bits)
+{
+    return bits ? (uint32_t)__builtin_ctzll(bits) : 64;
+}
+
+WB_DEVICE_FN uint64_t wb_clock_ns(void)
+{
+    return wb_cpu_clock_ns();
+}
+
+WB_DEVICE_FN void wb_pause(uint32_t nanoseconds, bool waited_long)
+{
+    (void)nanoseconds;
+    wb_cpu_pause(waited_long);
+}
+
+WB_DEVICE_FN uint32_t wb_scope_lane(wb_scope scope)
+{
+    (void)scope;
+    return 0;
+}
+
+WB_DEVICE_FN uint32_t wb_scope_lanes(wb_scope scope)
+{
+    (void)scope;
+    return 1;
+}
+
+WB_DEVICE_FN void wb_scope_sync(wb_scope scope)
+{
+    (void)scope;
+}
+
+WB_DEVICE_FN wb_status wb_scope_share_status(wb_status status, wb_scope scope)
+{
+    (void)scope;
+    return status;
+}
+
+WB_DEVICE_FN uint64_t wb_scope_share_value(uint64_t value, wb_scope scope)
+{
+    (void)scope;
+    return value;
+}
+
+#endif

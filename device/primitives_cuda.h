@@ -1,0 +1,233 @@
+/* The primitives on a GPU. Include primitives.h instead. */
+#ifndef WARPBELL_PRIMITIVES_CUDA_H
+#define WARPBELL_PRIMITIVES_CUDA_H
+
+#if __CUDA_ARCH__ < 800
+#error "Warpbell needs sm_80 or later: compile with -arch=sm_80 or above"
+#endif
+
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define WB_PTX_ACQUIRE "fence.acquire"
+#define WB_PTX_RELEASE "fence.release"
+#else
+#define WB_PTX_ACQUIRE "fence.acq_rel"
+#define WB_PTX_RELEASE "fence.acq_rel"
+#endif
+
+#define WB_SPINS_PER_CLOCK_READ 32
+#define WB_ALL_LANES 0xffffffffu
+
+/* Fences. "Rank" covers this rank's threads; "system" also peers, adapters and the host. */
+
+WB_DEVICE_FN void wb_acquire_rank(void)
+{
+    asm volatile(WB_PTX_ACQUIRE ".gpu;" ::: "memory");
+}
+
+WB_DEVICE_FN void wb_release_rank(void)
+{
+    asm volatile(WB_PTX_RELEASE ".gpu;" ::: "memory");
+}
+
+WB_DEVICE_FN void wb_acquire_system(void)
+{
+    asm volatile(WB_PTX_ACQUIRE ".sys;" ::: "memory");
+}
+
+WB_DEVICE_FN void wb_release_system(void)
+{
+    asm volatile(WB_PTX_RELEASE ".sys;" ::: "memory");
+}
+
+WB_DEVICE_FN void wb_full_fence_system(void)
+{
+    asm volatile("fence.sc.sys;" ::: "memory");
+}
+
+/* Words that peers, adapters or the host share. */
+
+WB_DEVICE_FN uint32_t wb_load32(const void *word)
+{
+    uint32_t value;
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
+WB_DEVICE_FN wb_pair wb_load_pair(const void *words)
+{
+    wb_pair pair;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.low), "=l"(pair.high)
+                 : "l"(words)
+                 : "memory");
+    return pair;
+}
+
+WB_DEVICE_FN void wb_store32(void *word, uint32_t value)
+{
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+WB_DEVICE_FN void wb_store64(void *word, uint64_t value)
+{
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
+{
+    asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+WB_DEVICE_FN void wb_store_doorbell(uint64_t *doorbell, uint64_t value)
+{
+    asm volatile("st.mmio.relaxed.sys.global.u64 [%0], %1;" ::"l"(doorbell), "l"(value) : "memory");
+}
+
+/* Words that only this rank's threads share. */
+
+WB_DEVICE_FN uint64_t wb_rank_load(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+WB_DEVICE_FN uint64_t wb_rank_fetch_add(uint64_t *word, uint64_t value)
+{
+    uint64_t old;
+    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(word), "l"(value)
+                 : "memory");
+    return old;
+}
+
+WB_DEVICE_FN void wb_rank_xor(uint64_t *word, uint64_t bits)
+{
+    asm volatile("red.relaxed.gpu.global.xor.b64 [%0], %1;" ::"l"(word), "l"(bits) : "memory");
+}
+
+/* Returns what the word held. */
+WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, uint32_t value)
+{
+    return atomicCAS(word, expected, value);
+}
+
+/* Memory that stays as it is while the kernel runs; the compiler may merge and hoist these.
+ * `bytes` is a constant multiple of 16. */
+WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
+{
+#pragma unroll
+    for (uint32_t at = 0; at < bytes; at += 16) {
+        wb_pair pair;
+        asm("ld.global.nc.v2.u64 {%0, %1}, [%2];"
+            : "=l"(pair.low), "=l"(pair.high)
+            : "l"((const char *)from + at));
+        memcpy((char *)to + at, &pair, 16);
+    }
+}
+
+/* Any value that the word has held since the kernel began. */
+WB_DEVICE_FN uint32_t wb_load_stale32(const uint32_t *word)
+{
+    uint32_t value;
+    asm("ld.relaxed.cta.global.u32 %0, [%1];" : "=r"(value) : "l"(word));
+    return value;
+}
+
+WB_DEVICE_FN void wb_store_quad(void *to, wb_quad quad)
+{
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(quad.x), "r"(quad.y),
+                 "r"(quad.z), "r"(quad.w)
+                 : "memory");
+}
+
+WB_DEVICE_FN uint32_t wb_big_endian(uint32_t value)
+{
+    return __byte_perm(value, 0, 0x0123);
+}
+
+/* 64 for zero. */
+WB_DEVICE_FN uint32_t wb_trailing_zeros(uint64_t bits)
+{
+    return (uint32_t)__clzll((long long)__brevll(bits));
+}
+
+WB_DEVICE_FN uint64_t wb_clock_ns(void)
+{
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+/* One turn of a spin that expects to last `nanoseconds` more. */
+WB_DEVICE_FN void wb_pause(uint32_t nanoseconds, bool waited_long)
+{
+    (void)waited_long;
+    if (nanoseconds)
+        __nanosleep(nanoseconds);
+}
+
+/* Scopes. */
+
+WB_DEVICE_FN uint32_t wb_thread_in_block(void)
+{
+    return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+}
+
+WB_DEVICE_FN uint32_t wb_scope_lane(wb_scope scope)
+{
+    return scope == WB_BLOCK  ? wb_thread_in_block()
+           : scope == WB_WARP ? wb_thread_in_block() % 32
+                              : 0;
+}
+
+WB_DEVICE_FN uint32_t wb_scope_lanes(wb_scope scope)
+{
+    const uint32_t block = blockDim.x * blockDim.y * blockDim.z;
+    if (scope == WB_WARP) /* a block's last warp may be short */
+        return min(32u, block - (wb_thread_in_block() & ~31u));
+    return scope == WB_BLOCK ? block : 1;
+}
+
+WB_DEVICE_FN void wb_scope_sync(wb_scope scope)
+{
+    if (scope == WB_BLOCK)
+        __syncthreads();
+    else if (scope == WB_WARP)
+        __syncwarp();
+}
+
+/* Synchronises, and gives every lane lane 0's status. */
+WB_DEVICE_FN wb_status wb_scope_share_status(wb_status status, wb_scope scope)
+{
+    if (scope == WB_WARP) {
+        __syncwarp();
+        return (wb_status)__shfl_sync(WB_ALL_LANES, (int)status, 0);
+    }
+    if (scope != WB_BLOCK)
+        return status;
+    /* Bit by bit, so that the call needs no shared memory. */
+    const int mine = wb_thread_in_block() == 0 ? status : 0;
+    int shared = 0;
+    if (WB_UNLIKELY(__syncthreads_or(mine)))
+        for (int bit = 1; bit <= WB_ERR_ABORTED; bit <<= 1)
+            shared |= __syncthreads_or(mine & bit) ? bit : 0;
+    return (wb_status)shared;
+}
+
+/* Gives every lane lane 0's value. The scope must synchronise before the next call. */
+WB_DEVICE_FN uint64_t wb_scope_share_value(uint64_t value, wb_scope scope)
+{
+    if (scope == WB_WARP)
+        return __shfl_sync(WB_ALL_LANES, value, 0);
+    if (scope != WB_BLOCK)
+        return value;
+    __shared__ uint64_t shared;
+    if (wb_thread_in_block() == 0)
+        shared = value;
+    __syncthreads();
+    return shared;
+}
+
+#endif

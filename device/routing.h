@@ -1,0 +1,185 @@
+/* Links and refs: which route leads to a peer, and where a symmetric address lies on it. */
+#ifndef WARPBELL_ROUTING_H
+#define WARPBELL_ROUTING_H
+
+#include "failure.h"
+#include "wqe.h"
+
+/* A place in a buffer. It carries its own bounds, so that vetting it costs no load. */
+typedef struct wb_ref {
+    char *local;
+    uint64_t extent; /* as in wb_buffer_entry, with the bytes that remain from here on */
+} wb_ref;
+
+typedef struct wb_link {
+    wb_ctx_header *ctx;
+    uint32_t route;
+    uint32_t bits; /* peer << 16 | tag << 8 | WB_LINK_ flags */
+} wb_link;
+
+/* The first 16 bytes of wb_ctx_header. */
+typedef struct wb_shape {
+    uint32_t layout;
+    int32_t rank, nranks, channels;
+} wb_shape;
+
+WB_DEVICE_FN wb_shape wb_shape_of(wb_ctx ctx)
+{
+    wb_shape shape;
+    wb_load_fixed(&shape, ctx, sizeof shape);
+    return shape;
+}
+
+WB_DEVICE_FN int wb_rank(wb_ctx ctx)
+{
+    return wb_shape_of(ctx).rank;
+}
+
+WB_DEVICE_FN int wb_nranks(wb_ctx ctx)
+{
+    return wb_shape_of(ctx).nranks;
+}
+
+WB_DEVICE_FN int wb_channels(wb_ctx ctx)
+{
+    return wb_shape_of(ctx).channels;
+}
+
+WB_DEVICE_FN wb_route_entry *wb_route_of(wb_link link)
+{
+    return (wb_route_entry *)(link.ctx + 1) + link.route;
+}
+
+WB_DEVICE_FN uint32_t wb_link_peer(wb_link link)
+{
+    return link.bits >> 16;
+}
+
+WB_DEVICE_FN wb_link wb_link_at(wb_ctx_header *ctx, uint32_t route)
+{
+    wb_link link = {ctx, route, 0};
+    link.bits = wb_load_stale32(&wb_route_of(link)->link_bits);
+    /* Stores to a lost peer's memory may fault, so a failed link is no longer mapped. */
+    if (WB_UNLIKELY(wb_load_stale32(&wb_route_of(link)->fault)))
+        link.bits &= ~(uint32_t)WB_LINK_MAPPED;
+    return link;
+}
+
+WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel)
+{
+    wb_ctx_header *header = (wb_ctx_header *)ctx;
+    const wb_shape shape = wb_shape_of(ctx);
+    if (WB_UNLIKELY(shape.layout != WB_LAYOUT_VERSION)) {
+        const wb_link foreign = {header, 0, WB_TAG_NO_PEER << 8 | WB_LINK_FOREIGN_LAYOUT};
+        wb_record_failure(header, 0, WB_OP_LINK, WB_FAULT(WB_ERR_MISMATCH, WB_CAUSE_LAYOUT),
+                          WB_LAYOUT_VERSION, shape.layout);
+        return foreign;
+    }
+    const uint32_t channels = (uint32_t)shape.channels;
+    uint32_t lane = (uint32_t)channel;
+    if (lane >= channels)
+        lane %= channels;
+    if ((uint32_t)peer < (uint32_t)shape.nranks)
+        return wb_link_at(header, WB_ROUTE_FIRST_PEER + (uint32_t)peer * channels + lane);
+    return wb_link_at(header, peer == WB_ANY_PEER ? WB_ROUTE_ANY_PEER : WB_ROUTE_NO_PEER);
+}
+
+WB_DEVICE_FN wb_buffer_entry wb_entry_of(wb_buffer buf)
+{
+    const uint64_t handle = (uint64_t)buf;
+    const uint64_t address = handle & (((uint64_t)1 << WB_GENERATION_SHIFT) - 1);
+    wb_buffer_entry entry = {0, 0, 0};
+    if (address)
+        wb_load_fixed(&entry, (const void *)address, sizeof entry);
+    if (entry.stamp !=
+        ((uint32_t)WB_LAYOUT_VERSION << 16 | (uint32_t)(handle >> WB_GENERATION_SHIFT))) {
+        entry.local = 0;
+        entry.extent = 0;
+    }
+    return entry;
+}
+
+/* A ref past the buffer's end, or into a freed buffer, is refused by every call. */
+WB_DEVICE_FN wb_ref wb_at(wb_buffer buf, size_t offset)
+{
+    const wb_buffer_entry entry = wb_entry_of(buf);
+    wb_ref ref = {0, 0};
+    if (offset <= entry.extent >> WB_EXTENT_SHIFT) {
+        ref.local = (char *)((uint64_t)entry.local + offset);
+        ref.extent = entry.extent - ((uint64_t)offset << WB_EXTENT_SHIFT);
+    }
+    return ref;
+}
+
+WB_DEVICE_FN wb_ref wb_ref_of(wb_buffer buf, const void *local)
+{
+    return wb_at(buf, (uint64_t)local - (uint64_t)wb_entry_of(buf).local);
+}
+
+WB_DEVICE_FN void *wb_local(wb_ref ref)
+{
+    return ref.local;
+}
+
+WB_DEVICE_FN uint64_t wb_ref_remaining(wb_ref ref)
+{
+    return ref.extent >> WB_EXTENT_SHIFT;
+}
+
+WB_DEVICE_FN uint32_t wb_ref_slot(wb_ref ref)
+{
+    return (uint32_t)ref.extent >> 8 & (WB_MAX_BUFFERS - 1);
+}
+
+/* Whether `ref` lies in a live buffer of the link's communicator. */
+WB_DEVICE_FN bool wb_ref_belongs(wb_link link, wb_ref ref)
+{
+    return (((uint32_t)ref.extent ^ link.bits >> 8) & 0xff) == 0;
+}
+
+WB_DEVICE_FN bool wb_ref_usable(wb_link link, wb_ref ref, uint64_t bytes, uint32_t alignment)
+{
+    return wb_ref_belongs(link, ref) && bytes <= wb_ref_remaining(ref) &&
+           ((uint64_t)ref.local & (alignment - 1)) == 0;
+}
+
+WB_DEVICE_FN wb_window *wb_window_address(wb_ctx_header *ctx, uint32_t peer, uint32_t slot)
+{
+    return (wb_window *)ctx - (peer + 1) * WB_MAX_BUFFERS + slot;
+}
+
+WB_DEVICE_FN wb_window wb_window_of(wb_link link, uint32_t slot)
+{
+    wb_window window;
+    wb_load_fixed(&window, wb_window_address(link.ctx, wb_link_peer(link), slot), sizeof window);
+    return window;
+}
+
+/* The peer's copy of `ref`: a pointer on a mapped link, an address for a WQE on a queued one. */
+WB_DEVICE_FN wb_keyed_address wb_remote_address(wb_link link, wb_ref ref)
+{
+    const wb_window window = wb_window_of(link, wb_ref_slot(ref));
+    const wb_keyed_address remote = {(uint64_t)ref.local + window.delta, window.rkey};
+    return remote;
+}
+
+WB_DEVICE_FN wb_keyed_address wb_local_address(wb_link link, wb_ref ref)
+{
+    const wb_keyed_address local = {(uint64_t)ref.local, wb_window_of(link, wb_ref_slot(ref)).lkey};
+    return local;
+}
+
+WB_DEVICE_FN wb_ref wb_scratch_ref(wb_link link, uint32_t offset)
+{
+    const wb_ref ref = {wb_route_of(link)->scratch + offset, WB_SCRATCH_SLOT << 8};
+    return ref;
+}
+
+WB_DEVICE_FN void *wb_peer_ptr(wb_link link, wb_ref ref)
+{
+    if (!(link.bits & WB_LINK_MAPPED) || !wb_ref_belongs(link, ref))
+        return 0;
+    return (void *)wb_remote_address(link, ref).address;
+}
+
+#endif

@@ -1,0 +1,172 @@
+/* Puts, word writes and signals, on both routes. */
+#ifndef WARPBELL_SEND_H
+#define WARPBELL_SEND_H
+
+#include "copy.h"
+#include "outcome.h"
+#include "queue.h"
+
+typedef enum wb_word_op { WB_WORD_NONE, WB_WORD_SET32, WB_WORD_SET64, WB_WORD_ADD64 } wb_word_op;
+
+/* An update of one remote word, which lands after the link's earlier puts. */
+typedef struct wb_word {
+    wb_word_op op;
+    wb_ref ref;
+    uint64_t value;
+} wb_word;
+
+/* Bytes to move. The local end is the source of a WRITE. */
+typedef struct wb_transfer {
+    uint32_t opcode;
+    wb_ref remote, local;
+    uint64_t bytes;
+} wb_transfer;
+
+WB_DEVICE_FN void wb_mapped_word(char *word, wb_word_op op, uint64_t value)
+{
+    wb_fence_data_before_signal();
+    if (op == WB_WORD_SET32)
+        wb_store32(word, (uint32_t)value);
+    else if (op == WB_WORD_SET64)
+        wb_store64(word, value);
+    else
+        wb_atomic_add64(word, value);
+}
+
+WB_DEVICE_FN wb_fault wb_mapped_send(wb_link link, wb_transfer transfer, wb_word word,
+                                     wb_scope scope)
+{
+    /* Both loads are in flight while the copy runs. */
+    const wb_fault fault = wb_load32(&wb_route_of(link)->fault);
+    char *target = word.op ? (char *)wb_remote_address(link, word.ref).address : 0;
+    if (transfer.opcode)
+        wb_copy((char *)wb_remote_address(link, transfer.remote).address, transfer.local.local,
+                transfer.bytes, (uint64_t)transfer.remote.local | (uint64_t)transfer.local.local,
+                scope);
+    if (word.op) {
+        wb_scope_sync(scope);
+        if (wb_scope_lane(scope) == 0 && !fault)
+            wb_mapped_word(target, word.op, word.value);
+    }
+    return fault;
+}
+
+WB_DEVICE_FN void wb_queued_word(wb_link link, wb_wqe_slot slot, wb_keyed_address target,
+                                 wb_word word)
+{
+    if (word.op == WB_WORD_ADD64)
+        wb_wqe_fetch_add(slot, target, word.value,
+                         wb_local_address(link, wb_scratch_ref(link, WB_SCRATCH_SINK)));
+    else
+        wb_wqe_inline_write(slot, target, word.value, word.op == WB_WORD_SET32 ? 4 : 8);
+}
+
+/* A long transfer goes in parts, each published before the next is reserved. The word shares the
+ * last part's reservation. */
+WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word word)
+{
+    wb_keyed_address remote = {0, 0}, local = {0, 0}, target = {0, 0};
+    if (transfer.opcode) {
+        remote = wb_remote_address(link, transfer.remote);
+        local = wb_local_address(link, transfer.local);
+    }
+    if (word.op)
+        target = wb_remote_address(link, word.ref);
+    else if (WB_UNLIKELY(transfer.bytes == 0))
+        return wb_load32(&wb_route_of(link)->fault);
+    for (uint64_t left = transfer.bytes;; left -= WB_WQE_MAX_TRANSFER) {
+        const bool last = left <= WB_WQE_MAX_TRANSFER, with_word = last && word.op;
+        const uint32_t bytes = last ? (uint32_t)left : WB_WQE_MAX_TRANSFER;
+        wb_post post;
+        wb_fault fault = wb_queue_reserve(link, (uint32_t)(bytes != 0) + with_word, &post);
+        if (WB_UNLIKELY(fault))
+            return fault;
+        if (bytes)
+            wb_wqe_transfer(wb_post_slot(&post, 0, 0), transfer.opcode, remote, local, bytes);
+        if (with_word) {
+            const uint32_t order = link.bits & WB_LINK_STRONG_ORDER ? WB_WQE_STRONG_ORDER : 0;
+            wb_queued_word(link, wb_post_slot(&post, post.count - 1, order), target, word);
+        }
+        fault = wb_queue_publish(link, &post);
+        if (last || fault)
+            return fault;
+        remote.address += WB_WQE_MAX_TRANSFER;
+        local.address += WB_WQE_MAX_TRANSFER;
+    }
+}
+
+/* Sends a transfer (unless its opcode is 0) and then a word (unless its op is WB_WORD_NONE), or
+ * refuses both. `word_bytes` is the size and alignment that the word's ref must have. */
+WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer transfer,
+                               wb_word word, uint32_t word_bytes, wb_scope scope)
+{
+    wb_scope_sync(scope);
+    const bool remote_ok =
+        !transfer.opcode || wb_ref_usable(link, transfer.remote, transfer.bytes, 1);
+    const bool local_ok =
+        !transfer.opcode || wb_ref_usable(link, transfer.local, transfer.bytes, 1);
+    const bool word_ok =
+        !word_bytes || (word.op && wb_ref_usable(link, word.ref, word_bytes, word_bytes));
+    if (WB_UNLIKELY(!(remote_ok && local_ok && word_ok && wb_link_sends(link)))) {
+        const bool blame_word = remote_ok && local_ok && word_bytes;
+        const wb_ref ref = blame_word ? word.ref : remote_ok ? transfer.local : transfer.remote;
+        return wb_scope_share_status(wb_refuse(link, operation, ref,
+                                               blame_word ? word_bytes : transfer.bytes,
+                                               blame_word ? word_bytes : 1),
+                                     scope);
+    }
+    wb_fault fault = 0;
+    if (link.bits & WB_LINK_MAPPED) {
+        fault = wb_mapped_send(link, transfer, word, scope);
+    } else if (wb_scope_lane(scope) == 0) {
+        if (word_bytes == WB_SIGNAL_BYTES)
+            word.ref.local += WB_SIGNAL_ENGINE_WORD;
+        fault = wb_queued_send(link, transfer, word);
+    }
+    return wb_finish(link, operation, fault, 0, 0, scope);
+}
+
+WB_DEVICE_FN wb_status wb_send_word(wb_link link, wb_operation operation, wb_word_op op, wb_ref ref,
+                                    uint64_t value, uint32_t word_bytes)
+{
+    const wb_transfer none = {0, {0, 0}, {0, 0}, 0};
+    const wb_word word = {op, ref, value};
+    return wb_send(link, operation, none, word, word_bytes, WB_THREAD);
+}
+
+WB_DEVICE_FN wb_word_op wb_signal_word_op(wb_signal_op op)
+{
+    return op == WB_SET ? WB_WORD_SET64 : op == WB_ADD ? WB_WORD_ADD64 : WB_WORD_NONE;
+}
+
+WB_DEVICE_FN wb_status wb_put(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_scope scope)
+{
+    const wb_transfer transfer = {WB_WQE_WRITE, dst, src, bytes};
+    const wb_word none = {WB_WORD_NONE, {0, 0}, 0};
+    return wb_send(link, WB_OP_PUT, transfer, none, 0, scope);
+}
+
+WB_DEVICE_FN wb_status wb_put_signal(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_ref sig,
+                                     wb_signal_op op, uint64_t value, wb_scope scope)
+{
+    const wb_transfer transfer = {WB_WQE_WRITE, dst, src, bytes};
+    const wb_word word = {wb_signal_word_op(op), sig, value};
+    return wb_send(link, WB_OP_PUT_SIGNAL, transfer, word, WB_SIGNAL_BYTES, scope);
+}
+
+WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value)
+{
+    return wb_send_word(link, WB_OP_PUT_WORD, WB_WORD_SET32, dst, value, 4);
+}
+
+WB_DEVICE_FN wb_status wb_put64(wb_link link, wb_ref dst, uint64_t value)
+{
+    return wb_send_word(link, WB_OP_PUT_WORD, WB_WORD_SET64, dst, value, 8);
+}
+
+WB_DEVICE_FN wb_status wb_signal(wb_link link, wb_ref sig, wb_signal_op op, uint64_t value)
+{
+    return wb_send_word(link, WB_OP_SIGNAL, wb_signal_word_op(op), sig, value, WB_SIGNAL_BYTES);
+}
+
+#endif

@@ -1,0 +1,117 @@
+/* mlx5 work requests and completions. Every WQE here fits one 64-byte block. */
+#ifndef WARPBELL_WQE_H
+#define WARPBELL_WQE_H
+
+#include "primitives.h"
+
+#define WB_WQE_BYTES 64
+#define WB_WQE_MAX_TRANSFER ((uint32_t)1 << 30)
+#define WB_WQE_INLINE 0x80000000u
+
+enum { WB_WQE_WRITE = 0x08, WB_WQE_READ = 0x10, WB_WQE_FETCH_ADD = 0x12 };
+
+enum { WB_WQE_SIGNALLED = 0x08, WB_WQE_STRONG_ORDER = 0x60 };
+
+/* Bytes 60-63 of the CQE are read as one word, so that counter and opcode belong together. */
+enum { WB_CQE_BYTES = 64, WB_CQE_SYNDROME_WORD = 52, WB_CQE_COUNTER_WORD = 60 };
+enum { WB_CQE_REQUESTER_ERROR = 13, WB_CQE_RESPONDER_ERROR = 14 };
+
+/* A block of the ring, and what its control segment says about it. */
+typedef struct wb_wqe_slot {
+    char *block;
+    uint32_t index, qpn, flags;
+} wb_wqe_slot;
+
+typedef struct wb_keyed_address {
+    uint64_t address;
+    uint32_t key; /* big-endian */
+} wb_keyed_address;
+
+WB_DEVICE_FN void wb_wqe_segment(char *block, int nth, uint32_t x, uint32_t y, uint32_t z,
+                                 uint32_t w)
+{
+    const wb_quad quad = {x, y, z, w};
+    wb_store_quad(block + 16 * nth, quad);
+}
+
+WB_DEVICE_FN uint32_t wb_big_endian_high(uint64_t value)
+{
+    return wb_big_endian((uint32_t)(value >> 32));
+}
+
+WB_DEVICE_FN uint32_t wb_big_endian_low(uint64_t value)
+{
+    return wb_big_endian((uint32_t)value);
+}
+
+WB_DEVICE_FN void wb_wqe_control(wb_wqe_slot slot, uint32_t opcode, uint32_t segments)
+{
+    wb_wqe_segment(slot.block, 0, wb_big_endian((slot.index & 0xffff) << 8 | opcode),
+                   wb_big_endian(slot.qpn << 8 | segments), slot.flags << 24, 0);
+}
+
+WB_DEVICE_FN void wb_wqe_remote(char *block, wb_keyed_address remote)
+{
+    wb_wqe_segment(block, 1, wb_big_endian_high(remote.address), wb_big_endian_low(remote.address),
+                   remote.key, 0);
+}
+
+WB_DEVICE_FN void wb_wqe_data(char *block, int nth, wb_keyed_address local, uint32_t bytes)
+{
+    wb_wqe_segment(block, nth, wb_big_endian(bytes), local.key, wb_big_endian_high(local.address),
+                   wb_big_endian_low(local.address));
+}
+
+/* A WRITE or a READ. `bytes` is never 0, which would mean 2 GiB. */
+WB_DEVICE_FN void wb_wqe_transfer(wb_wqe_slot slot, uint32_t opcode, wb_keyed_address remote,
+                                  wb_keyed_address local, uint32_t bytes)
+{
+    wb_wqe_control(slot, opcode, 3);
+    wb_wqe_remote(slot.block, remote);
+    wb_wqe_data(slot.block, 2, local, bytes);
+}
+
+/* The low 4 or 8 bytes of `value`. */
+WB_DEVICE_FN void wb_wqe_inline_write(wb_wqe_slot slot, wb_keyed_address remote, uint64_t value,
+                                      uint32_t bytes)
+{
+    wb_wqe_control(slot, WB_WQE_WRITE, 3);
+    wb_wqe_remote(slot.block, remote);
+    wb_wqe_segment(slot.block, 2, wb_big_endian(WB_WQE_INLINE | bytes), (uint32_t)value,
+                   (uint32_t)(value >> 32), 0);
+}
+
+/* Every atomic returns the old value, so it needs a sink even when nobody wants it. */
+WB_DEVICE_FN void wb_wqe_fetch_add(wb_wqe_slot slot, wb_keyed_address remote, uint64_t value,
+                                   wb_keyed_address sink)
+{
+    wb_wqe_control(slot, WB_WQE_FETCH_ADD, 4);
+    wb_wqe_remote(slot.block, remote);
+    wb_wqe_segment(slot.block, 2, wb_big_endian_high(value), wb_big_endian_low(value), 0, 0);
+    wb_wqe_data(slot.block, 3, sink, 8);
+}
+
+/* `producer` is the index after the last WQE to run. */
+WB_DEVICE_FN uint32_t wb_record_value(uint32_t producer)
+{
+    return wb_big_endian(producer & 0xffff);
+}
+
+WB_DEVICE_FN uint64_t wb_doorbell_value(uint32_t producer, uint32_t qpn)
+{
+    return (uint64_t)wb_big_endian(qpn << 8) << 32 | wb_big_endian((producer & 0xffff) << 8);
+}
+
+/* The low 16 bits of the last completed index. */
+WB_DEVICE_FN uint32_t wb_cqe_counter(uint32_t counter_word)
+{
+    return wb_big_endian(counter_word) >> 16;
+}
+
+WB_DEVICE_FN bool wb_cqe_failed(uint32_t counter_word)
+{
+    const uint32_t opcode = counter_word >> 28;
+    return opcode == WB_CQE_REQUESTER_ERROR || opcode == WB_CQE_RESPONDER_ERROR;
+}
+
+#endif
