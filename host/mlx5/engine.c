@@ -1,0 +1,148 @@
+/* The mlx5 engine: a ConnectX adapter consumes the queues itself. */
+#include "engine.h"
+
+#include <stdlib.h>
+
+#include "error.h"
+#include "mlx5/queue_pairs.h"
+#include "registration.h"
+
+typedef struct mlx5_engine {
+    wb_engine engine;
+    const wb_job *job;
+    wb_adapter adapter;
+    wb_adapter_card *cards; /* every rank's */
+    wb_queue_pairs queue_pairs;
+    int *first_pair; /* of each queued peer; its channels follow */
+    struct ibv_mr *regions[WB_MAX_BUFFERS];
+} mlx5_engine;
+
+static const char starting[] = "mlx5 engine";
+
+static wb_status open_locally(mlx5_engine *mlx5)
+{
+    const wb_job *job = mlx5->job;
+    mlx5->cards = calloc((size_t)job->nranks, sizeof *mlx5->cards);
+    mlx5->first_pair = calloc((size_t)job->nranks, sizeof *mlx5->first_pair);
+    if (!mlx5->cards || !mlx5->first_pair)
+        return wb_fail_nomem("the peers' adapters");
+    int count = 0;
+    for (int peer = 0; peer < job->nranks; peer++) {
+        mlx5->first_pair[peer] = count;
+        count += wb_job_queues(job, peer) ? job->settings.channels : 0;
+    }
+    wb_port port;
+    WB_TRY(wb_port_choose(job, &port));
+    WB_TRY(wb_adapter_open(&mlx5->adapter, &port));
+    return wb_queue_pairs_create(&mlx5->queue_pairs, count, (uint32_t)job->settings.queue_depth);
+}
+
+static wb_queue_pair *pairs_to(const mlx5_engine *mlx5, int peer)
+{
+    return &mlx5->queue_pairs.pairs[mlx5->first_pair[peer]];
+}
+
+static wb_status send_numbers(const mlx5_engine *mlx5, int peer)
+{
+    const int channels = mlx5->job->settings.channels;
+    uint32_t qpns[WB_MAX_CHANNELS];
+    for (int channel = 0; channel < channels; channel++)
+        qpns[channel] = pairs_to(mlx5, peer)[channel].queue.qpn;
+    return wb_bootstrap_send(mlx5->job->bootstrap, peer, WB_TAG_ENGINE, qpns,
+                             (size_t)channels * sizeof *qpns);
+}
+
+static wb_status connect_peer(const mlx5_engine *mlx5, int peer, const uint32_t *remote_qpns)
+{
+    const wb_adapter_card *card = &mlx5->cards[peer];
+    wb_path path;
+    wb_status status =
+        wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &card->address, &path);
+    for (int channel = 0; status == WB_OK && channel < mlx5->job->settings.channels; channel++)
+        status = wb_queue_pair_connect(&mlx5->adapter, &pairs_to(mlx5, peer)[channel],
+                                       remote_qpns[channel], card, path);
+    return status ? wb_fail(status, "cannot connect to rank %d: %s", peer, wb_last_error()) : WB_OK;
+}
+
+static wb_status connect_peers(const mlx5_engine *mlx5)
+{
+    const wb_job *job = mlx5->job;
+    for (int peer = 0; peer < job->nranks; peer++)
+        if (wb_job_queues(job, peer))
+            WB_TRY(send_numbers(mlx5, peer));
+    /* Receives go on after a failure, or the next engine would find these messages. */
+    wb_status status = WB_OK;
+    for (int peer = 0; peer < job->nranks; peer++) {
+        uint32_t qpns[WB_MAX_CHANNELS];
+        if (!wb_job_queues(job, peer))
+            continue;
+        WB_TRY(wb_bootstrap_recv(job->bootstrap, peer, WB_TAG_ENGINE, qpns,
+                                 (size_t)job->settings.channels * sizeof *qpns,
+                                 wb_job_step_timeout_ms(job)));
+        if (status == WB_OK)
+            status = connect_peer(mlx5, peer, qpns);
+    }
+    return status;
+}
+
+static wb_status start(wb_job *job, wb_engine **engine)
+{
+    mlx5_engine *mlx5 = calloc(1, sizeof *mlx5);
+    if (!mlx5)
+        return wb_job_agree(job, starting, wb_fail_nomem("the engine"), NULL, NULL,
+                            sizeof(wb_adapter_card));
+    *engine = &mlx5->engine;
+    mlx5->engine.ops = &wb_mlx5_engine;
+    mlx5->job = job;
+    mlx5->queue_pairs.adapter = &mlx5->adapter;
+    mlx5->queue_pairs.platform = &job->platform;
+    const wb_status opened = open_locally(mlx5);
+    const wb_adapter_card card = wb_adapter_card_of(&mlx5->adapter);
+    WB_TRY(wb_job_agree(job, starting, opened, &card, mlx5->cards, sizeof card));
+    for (int rank = 0; mlx5->cards && rank < job->nranks; rank++)
+        if (mlx5->cards[rank].relaxed_only_keys)
+            mlx5->engine.link_flags |= WB_LINK_STRONG_ORDER;
+    /* Also the barrier that keeps anyone from posting before its peer is ready to receive. */
+    return wb_job_agree(job, starting, connect_peers(mlx5), NULL, NULL, 0);
+}
+
+static void describe(const wb_engine *engine, int peer, int channel, wb_send_queue *queue)
+{
+    *queue = pairs_to((const mlx5_engine *)engine, peer)[channel].queue;
+}
+
+static wb_status attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
+{
+    mlx5_engine *mlx5 = (mlx5_engine *)engine;
+    WB_TRY(wb_register_buffer(mlx5->adapter.pd, &mlx5->job->platform, memory->local, memory->bytes,
+                              &mlx5->regions[slot]));
+    *keys = (wb_keys){mlx5->regions[slot]->lkey, mlx5->regions[slot]->rkey};
+    return WB_OK;
+}
+
+static void detach(wb_engine *engine, int slot)
+{
+    mlx5_engine *mlx5 = (mlx5_engine *)engine;
+    if (mlx5->regions[slot])
+        wb_verbs.ibv_dereg_mr(mlx5->regions[slot]);
+    mlx5->regions[slot] = NULL;
+}
+
+static void stop(wb_engine *engine)
+{
+    mlx5_engine *mlx5 = (mlx5_engine *)engine;
+    wb_queue_pairs_destroy(&mlx5->queue_pairs);
+    for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
+        detach(engine, slot);
+    wb_adapter_close(&mlx5->adapter);
+    free(mlx5->first_pair);
+    free(mlx5->cards);
+    free(mlx5);
+}
+
+const wb_engine_ops wb_mlx5_engine = {.kind = WB_ENGINE_MLX5,
+                                      .start = start,
+                                      .describe = describe,
+                                      .attach = attach,
+                                      .detach = detach,
+                                      .stop = stop};
