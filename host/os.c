@@ -1,7 +1,9 @@
 #include "os.h"
 
 #include <signal.h>
+#include <sys/random.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "error.h"
 
@@ -21,6 +23,21 @@ void wb_sleep_us(int64_t microseconds)
 {
     const struct timespec span = {microseconds / 1000000, microseconds % 1000000 * 1000};
     nanosleep(&span, NULL);
+}
+
+static uint64_t process_salt;
+
+static void draw_process_salt(void)
+{
+    if (getrandom(&process_salt, sizeof process_salt, 0) != sizeof process_salt)
+        process_salt = (uint64_t)wb_now_us() << 22;
+}
+
+uint64_t wb_process_id(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, draw_process_salt);
+    return process_salt ^ (uint64_t)getpid();
 }
 
 wb_status wb_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg)

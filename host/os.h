@@ -1,4 +1,4 @@
-/* Time and threads. */
+/* Time, threads and processes. */
 #ifndef WB_HOST_OS_H
 #define WB_HOST_OS_H
 
@@ -11,6 +11,9 @@
 int64_t wb_now_us(void); /* monotonic */
 int64_t wb_now_ms(void);
 void wb_sleep_us(int64_t microseconds);
+
+/* Differs between any two processes of a job, on any hosts, a forked child included. */
+uint64_t wb_process_id(void);
 
 /* Starts a library thread. It takes no signals: those belong to the application. */
 wb_status wb_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);

@@ -1,0 +1,133 @@
+# make            the library, the warpbell command and the examples, in $(BUILD)
+# make setup      installs missing distribution packages (Debian, Ubuntu)
+# make run        ping-pong over both routes
+# make test       the test suites; those that need a GPU skip without one
+# make bench      the benchmarks (GPU)
+# make lint       clang-format and clang-tidy
+#
+# CUDA=0 builds for CPU ranks alone. CUDA_ARCHS="80 90" names the GPUs to compile for.
+# SANITIZE=address,undefined or SANITIZE=thread instruments a CUDA=0 build.
+
+BUILD ?= build
+NVCC ?= $(or $(shell command -v nvcc),$(wildcard $(CUDA_HOME)/bin/nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+CUDA ?= $(if $(NVCC),1,0)
+CUDA_ARCHS ?= 80 90
+CFLAGS ?= -O2 -g
+SOVERSION := 0
+
+ifeq ($(filter -j%,$(MAKEFLAGS))$(MAKELEVEL),0)
+MAKEFLAGS += -j$(shell nproc)
+endif
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+WARNINGS := -Wall -Wextra -Wshadow -Wformat-security -Wno-format-truncation $(if $(WERROR),-Werror)
+SANITIZER := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
+PUBLIC := -I$(BUILD)/include
+PRIVATE := -D_GNU_SOURCE -iquote host -iquote test
+C_FLAGS = -std=c11 -pthread -fPIC -fvisibility=hidden $(WARNINGS) $(SANITIZER) $(CPPFLAGS) $(CFLAGS)
+LINK = $(CC) -pthread $(SANITIZER) $(LDFLAGS)
+RPATH := -Wl,-rpath,'$$ORIGIN/../lib'
+SYSTEM_LIBS := -ldl
+
+ifeq ($(CUDA),1)
+ifeq ($(NVCC),)
+$(error CUDA=1, but there is no nvcc: put it on PATH, or set NVCC or CUDA_HOME)
+endif
+TOOLKIT := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+PRIVATE += -DWB_CUDA $(if $(filter /usr,$(TOOLKIT)),,-isystem $(TOOLKIT)/include)
+GENCODE := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+           -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
+NVCC_FLAGS = -O3 $(GENCODE) -Xcompiler -fPIC,-Wall,-Wextra $(if $(WERROR),-Werror all-warnings)
+COMPILE_CU = $(NVCC) $(NVCC_FLAGS)
+CUDART := -L$(TOOLKIT)/lib64 -L$(TOOLKIT)/lib -lcudart_static -lstdc++ -lrt
+else
+# The .cu files that CPU ranks need are written in the common subset of C and CUDA.
+COMPILE_CU = $(CC) -x c $(C_FLAGS)
+endif
+
+objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
+
+HEADERS := $(patsubst include/%,$(BUILD)/include/%,$(wildcard include/*.h include/warpbell/*.h)) \
+           $(patsubst device/%,$(BUILD)/include/warpbell/%,$(wildcard device/*.h))
+CLI_SOURCES := $(wildcard host/cli/*.c)
+LIB_SOURCES := $(filter-out $(CLI_SOURCES),$(wildcard host/*.c host/*/*.c))
+EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/bin/%,$(wildcard examples/*.cu))
+SHARED := $(BUILD)/lib/libwarpbell.so
+STATIC := $(BUILD)/lib/libwarpbell.a
+
+.PHONY: all setup run lint format clean FORCE
+
+all: $(HEADERS) $(SHARED) $(STATIC) $(BUILD)/bin/warpbell $(EXAMPLES)
+ifneq ($(CUDA),1)
+	@echo "Built without a CUDA toolkit: CPU ranks only."
+endif
+
+# In `make setup run`, nothing is built before the packages are there.
+AFTER_SETUP := $(filter setup,$(MAKECMDGOALS))
+
+setup:
+	@sh .ci/install-packages build-essential libibverbs-dev ibverbs-providers libnuma-dev libcmocka-dev
+
+# Rewritten only when the flags change, so that a change of flags rebuilds.
+$(BUILD)/flags: FORCE | $(AFTER_SETUP)
+	@mkdir -p $(@D)
+	@flags='$(CC) $(C_FLAGS) $(PRIVATE) $(COMPILE_CU)'; \
+	    [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || echo "$$flags" >$@
+
+$(BUILD)/include/%.h: include/%.h
+	@install -D -m 644 $< $@
+
+$(BUILD)/include/warpbell/%.h: device/%.h
+	@install -D -m 644 $< $@
+
+$(BUILD)/obj/%.c.o: %.c $(BUILD)/flags | $(HEADERS)
+	@mkdir -p $(@D); echo "CC   $<"
+	@$(CC) $(C_FLAGS) $(PUBLIC) $(PRIVATE) -MMD -MP -c $< -o $@
+
+$(BUILD)/obj/%.cu.o: %.cu $(BUILD)/flags | $(HEADERS)
+	@mkdir -p $(@D); echo "CU   $<"
+	@$(COMPILE_CU) $(PUBLIC) $(CU_EXTRA) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+
+$(STATIC): $(call objects,$(LIB_SOURCES))
+	@mkdir -p $(@D); rm -f $@
+	@$(AR) rcs $@ $^
+
+$(SHARED): $(call objects,$(LIB_SOURCES))
+	@mkdir -p $(@D); echo "LINK $@"
+	@$(LINK) -shared -Wl,-soname,$(@F).$(SOVERSION) -Wl,-z,defs $^ $(SYSTEM_LIBS) -o $@.$(SOVERSION)
+	@ln -sf $(@F).$(SOVERSION) $@
+
+$(BUILD)/bin/warpbell: $(call objects,$(CLI_SOURCES)) $(STATIC)
+	@mkdir -p $(@D); echo "LINK $@"
+	@$(LINK) $^ $(SYSTEM_LIBS) -o $@
+
+$(EXAMPLES): $(BUILD)/bin/%: $(BUILD)/obj/examples/%.cu.o $(SHARED)
+	@mkdir -p $(@D); echo "LINK $@"
+	@$(LINK) $< -L$(BUILD)/lib -lwarpbell $(RPATH) $(CUDART) -ldl -lm -o $@
+
+run: all
+	$(BUILD)/bin/pingpong
+	WB_P2P=0 $(BUILD)/bin/pingpong
+
+include test/rules.mk
+
+FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)
+# clang-tidy reads the .cu files as C, which leaves out those that are CUDA alone.
+TIDIED = $(addprefix tidy/,$(filter-out $(CUDA_CXX),$(filter %.c %.cu,$(FORMATTED))))
+
+format:
+	@clang-format -i $(FORMATTED)
+
+lint: $(TIDIED)
+	@clang-format --dry-run -Werror $(FORMATTED)
+
+tidy/%: % | $(HEADERS)
+	@echo "TIDY $<"
+	@clang-tidy --quiet --extra-arg-before=-xc $< -- -std=c11 $(PUBLIC) $(PRIVATE) -fno-caret-diagnostics
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

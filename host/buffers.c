@@ -1,0 +1,138 @@
+/* Symmetric buffers: their slots, keys and handles. */
+#include <stdlib.h>
+
+#include "comm.h"
+#include "error.h"
+
+#define MAX_BUFFER_BYTES (((size_t)1 << (64 - WB_EXTENT_SHIFT)) - 1)
+
+void wb_slot_empty(wb_comm *comm, int slot)
+{
+    wb_context_remove_buffer(&comm->context, slot);
+    if (comm->engine)
+        comm->engine->ops->detach(comm->engine, slot);
+    wb_symmetric_release(&comm->slots[slot].memory);
+    comm->slots[slot].live = false;
+}
+
+static wb_status exchange_keys(wb_comm *comm, int slot, const char *what)
+{
+    wb_job *job = &comm->job;
+    const wb_slot *filled = &comm->slots[slot];
+    wb_keys mine = {0}, *keys = calloc((size_t)job->nranks, sizeof *keys);
+    wb_status status = keys ? WB_OK : wb_fail_nomem("the keys");
+    if (status == WB_OK && comm->engine)
+        status = comm->engine->ops->attach(comm->engine, slot, &filled->memory, &mine);
+    status = wb_job_agree(job, what, status, &mine, keys, sizeof mine);
+    if (status == WB_OK) {
+        status =
+            wb_context_add_buffer(&comm->context, slot, filled->generation, &filled->memory, keys);
+        status = wb_job_agree(job, what, status, NULL, NULL, 0);
+    }
+    free(keys);
+    return status;
+}
+
+wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
+{
+    request.platform = &comm->job.platform;
+    request.map_queued_peers = comm->engine && comm->engine->ops->maps_queued_peers;
+    wb_symmetric memory;
+    wb_status status = wb_symmetric_create(&comm->job, &request, &memory);
+    if (status != WB_OK) {
+        wb_symmetric_release(&memory);
+        return status;
+    }
+    comm->slots[slot] = (wb_slot){memory, (uint16_t)(comm->slots[slot].generation + 1), true};
+    status = exchange_keys(comm, slot, request.what);
+    if (status != WB_OK)
+        wb_slot_empty(comm, slot);
+    return status;
+}
+
+/* Slots are taken in turn, so that a freed handle stays recognisable for as long as possible. */
+static wb_status find_free_slot(const wb_comm *comm, int *slot)
+{
+    for (int step = 1; step <= WB_MAX_BUFFERS; step++) {
+        *slot = (comm->last_slot + step) % WB_MAX_BUFFERS;
+        if (!comm->slots[*slot].live)
+            return WB_OK;
+    }
+    return wb_fail(WB_ERR_NOMEM, "a communicator holds at most %d buffers at a time",
+                   WB_MAX_BUFFERS - 1);
+}
+
+/* -1 unless `buf` is one of the user's live buffers. */
+static int slot_of(const wb_comm *comm, wb_buffer buf)
+{
+    const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WB_GENERATION_SHIFT) - 1);
+    const uint64_t slot = (address - (uint64_t)comm->context.buffers) / sizeof(wb_buffer_entry);
+    if (slot == WB_SCRATCH_SLOT || slot >= WB_MAX_BUFFERS || !comm->slots[slot].live)
+        return -1;
+    const uint16_t generation = comm->slots[slot].generation;
+    return buf == wb_context_buffer_handle(&comm->context, (int)slot, generation) ? (int)slot : -1;
+}
+
+wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf)
+{
+    WB_REQUIRE(comm);
+    wb_symmetric_request request = {.what = __func__, .first_step = true, .bytes = bytes};
+    int slot = 0;
+    if (buf)
+        *buf = NULL;
+    if (!buf)
+        request.status = wb_fail(WB_ERR_ARG, "wb_alloc: `buf` is NULL");
+    else if (bytes == 0)
+        request.status = wb_fail(WB_ERR_ARG, "wb_alloc: a buffer cannot have 0 bytes");
+    else if (bytes > MAX_BUFFER_BYTES)
+        request.status =
+            wb_fail(WB_ERR_NOMEM, "cannot allocate %zu bytes: a buffer is under 16 TiB", bytes);
+    else
+        request.status = find_free_slot(comm, &slot);
+    wb_comm_enter(comm);
+    const wb_status status = wb_slot_fill(comm, slot, request);
+    wb_comm_leave(comm);
+    if (status == WB_OK && buf) {
+        comm->last_slot = slot;
+        *buf = wb_context_buffer_handle(&comm->context, slot, comm->slots[slot].generation);
+    }
+    return status;
+}
+
+static wb_status agree_on_slot(wb_job *job, int slot)
+{
+    int *slots = calloc((size_t)job->nranks, sizeof *slots);
+    wb_status status = slots ? WB_OK : wb_fail_nomem("the list of buffers");
+    if (slot < 0)
+        status = wb_fail(WB_ERR_ARG,
+                         "wb_free: the buffer is freed already, or is not this communicator's");
+    status = wb_job_meet(job, "wb_free", status, &slot, slots, sizeof slot);
+    for (int rank = 1; status == WB_OK && slots && rank < job->nranks; rank++)
+        if (slots[rank] != slots[0])
+            status =
+                wb_fail(WB_ERR_MISMATCH, "wb_free: ranks 0 and %d named different buffers", rank);
+    free(slots);
+    return status;
+}
+
+wb_status wb_free(wb_comm *comm, wb_buffer buf)
+{
+    WB_REQUIRE(comm);
+    const int slot = slot_of(comm, buf);
+    wb_comm_enter(comm);
+    /* A put still on its way to a freed buffer would fail its whole link. */
+    wb_context_drain(&comm->context, comm->job.timeout_ms);
+    wb_status status = agree_on_slot(&comm->job, slot);
+    if (status == WB_ERR_PEER || status == WB_ERR_ABORTED)
+        status = slot < 0 ? wb_fail(WB_ERR_ARG, "wb_free: no such buffer") : WB_OK;
+    if (status == WB_OK)
+        wb_slot_empty(comm, slot);
+    wb_comm_leave(comm);
+    return status;
+}
+
+void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
+{
+    const int slot = comm ? slot_of(comm, buf) : -1;
+    return slot < 0 ? NULL : comm->slots[slot].memory.local;
+}

@@ -1,0 +1,195 @@
+#include "context.h"
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <warpbell/queue.h>
+
+#include "error.h"
+#include "os.h"
+
+_Static_assert(sizeof(wb_ctx_header) == 64 && sizeof(wb_route_entry) == 64 &&
+                   sizeof(wb_send_queue) == 48 && sizeof(wb_window) == 16 &&
+                   sizeof(wb_buffer_entry) == 32 && sizeof(wb_control) == 48,
+               "a change of layout needs a new WB_LAYOUT_VERSION");
+_Static_assert(sizeof(wb_ref) == 16 && sizeof(wb_link) == 16, "refs and links travel in registers");
+
+static wb_status copy(const wb_context *context, void *to, const void *from, size_t bytes)
+{
+    const wb_platform *platform = &context->job->platform;
+    return platform->ops->copy(platform, to, from, bytes);
+}
+
+/* Tags catch a buffer used with another communicator's link, unless 254 were made in between. */
+static uint8_t next_tag(void)
+{
+    static atomic_uint made;
+    return (uint8_t)(WB_TAG_NO_BUFFER + 1 + made++ % (WB_TAG_NO_PEER - 1));
+}
+
+wb_status wb_context_open(wb_context *context, wb_job *job)
+{
+    const size_t nranks = (size_t)job->nranks, channels = (size_t)job->settings.channels;
+    const size_t ready_bytes = wb_round_up((size_t)job->settings.queue_depth / 8, 128);
+    *context = (wb_context){.job = job,
+                            .tag = next_tag(),
+                            .route_count = WB_ROUTE_FIRST_PEER + nranks * channels,
+                            .queue_stride = offsetof(wb_queue, ready) + ready_bytes};
+    const size_t route_bytes = context->route_count * sizeof(wb_route_entry);
+    const size_t header_at = nranks * WB_MAX_BUFFERS * sizeof(wb_window);
+    const size_t buffers_at = wb_round_up(header_at + sizeof(wb_ctx_header) + route_bytes, 128);
+    const size_t queues_at = buffers_at + WB_MAX_BUFFERS * sizeof(wb_buffer_entry);
+
+    context->route_copies = aligned_alloc(_Alignof(wb_route_entry), route_bytes);
+    if (!context->route_copies)
+        return wb_fail_nomem("the routes");
+    memset(context->route_copies, 0, route_bytes);
+    void *control;
+    WB_TRY(job->platform.ops->allocate_pinned(sizeof(wb_control) + nranks * sizeof(uint32_t),
+                                              &control));
+    job->control = context->control = control;
+    context->control->epoch = 1;
+    wb_context_set_timeouts(context, job->settings.timeout_ms, job->settings.link_timeout_ms);
+
+    WB_TRY(wb_memory_create(&job->platform,
+                            queues_at + context->route_count * context->queue_stride,
+                            &context->memory));
+    char *base = context->memory->mapping.base;
+    context->header = (wb_ctx_header *)(base + header_at);
+    context->routes = (wb_route_entry *)(context->header + 1);
+    context->buffers = (wb_buffer_entry *)(base + buffers_at);
+    context->queues = base + queues_at;
+    const wb_ctx_header header = {WB_LAYOUT_VERSION,      job->rank,        job->nranks,
+                                  job->settings.channels, context->control, 0};
+    return copy(context, context->header, &header, sizeof header);
+}
+
+void wb_context_close(wb_context *context)
+{
+    if (context->control)
+        context->job->platform.ops->free_pinned(context->control);
+    wb_memory_release(context->memory);
+    free(context->route_copies);
+}
+
+static void describe_route(wb_context *context, const wb_engine *engine, int peer, int channel,
+                           char *queue_image)
+{
+    const size_t index = wb_context_route(context, peer, channel);
+    wb_route_entry *route = &context->route_copies[index];
+    route->link_bits |= (uint32_t)peer << 16;
+    if (!wb_job_queues(context->job, peer)) {
+        route->link_bits |= WB_LINK_MAPPED;
+        return;
+    }
+    route->link_bits |= WB_LINK_QUEUED | engine->link_flags;
+    engine->ops->describe(engine, peer, channel, &route->queue);
+    route->queue.shared = (wb_queue *)(context->queues + index * context->queue_stride);
+    const uint64_t cursor = (uint64_t)WB_FIRST_INDEX << 32,
+                   known = WB_KNOWN_FLUSHED | WB_FIRST_INDEX;
+    char *queue = queue_image + index * context->queue_stride;
+    memcpy(queue + offsetof(wb_queue, cursor), &cursor, sizeof cursor);
+    memcpy(queue + offsetof(wb_queue, known), &known, sizeof known);
+}
+
+wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch)
+{
+    char *queue_image = calloc(context->route_count, context->queue_stride);
+    if (!queue_image)
+        return wb_fail_nomem("the queues");
+    for (size_t i = 0; i < context->route_count; i++) {
+        const uint32_t tag = i == WB_ROUTE_NO_PEER ? WB_TAG_NO_PEER : context->tag;
+        context->route_copies[i] = (wb_route_entry){.scratch = scratch, .link_bits = tag << 8};
+    }
+    for (int peer = 0; peer < context->job->nranks; peer++)
+        for (int channel = 0; channel < context->job->settings.channels; channel++)
+            describe_route(context, engine, peer, channel, queue_image);
+    const wb_status status =
+        copy(context, context->queues, queue_image, context->route_count * context->queue_stride);
+    free(queue_image);
+    WB_TRY(status);
+    return copy(context, context->routes, context->route_copies,
+                context->route_count * sizeof(wb_route_entry));
+}
+
+wb_status wb_context_add_buffer(wb_context *context, int slot, uint16_t generation,
+                                const wb_symmetric *memory, const wb_keys *keys)
+{
+    const wb_job *job = context->job;
+    for (int peer = 0; peer < job->nranks; peer++) {
+        const wb_copy_of *theirs = &memory->copies[peer];
+        const uint64_t address =
+            wb_job_queues(job, peer) ? theirs->address : (uint64_t)theirs->mapped;
+        const wb_window window = {address - (uint64_t)memory->local, htobe32(keys[peer].rkey),
+                                  htobe32(keys[job->rank].lkey)};
+        WB_TRY(copy(context, wb_window_address(context->header, (uint32_t)peer, (uint32_t)slot),
+                    &window, sizeof window));
+    }
+    const wb_buffer_entry entry = {memory->local,
+                                   (uint64_t)memory->bytes << WB_EXTENT_SHIFT |
+                                       (uint64_t)slot << 8 | context->tag,
+                                   (uint32_t)WB_LAYOUT_VERSION << 16 | generation};
+    return copy(context, &context->buffers[slot], &entry, sizeof entry);
+}
+
+wb_status wb_context_remove_buffer(wb_context *context, int slot)
+{
+    const uint32_t free_stamp = 0;
+    return copy(context, &context->buffers[slot].stamp, &free_stamp, sizeof free_stamp);
+}
+
+wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t generation)
+{
+    return (wb_buffer)((uint64_t)&context->buffers[slot] | (uint64_t)generation
+                                                               << WB_GENERATION_SHIFT);
+}
+
+/* Rounds up: a deadline is never early. */
+static uint32_t ticks_of(int milliseconds)
+{
+    return (uint32_t)(((uint64_t)milliseconds * 1000000 >> WB_TICK_SHIFT) + 1);
+}
+
+void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms)
+{
+    if (timeout_ms)
+        wb_store32(&context->control->timeout_ticks, ticks_of(timeout_ms));
+    if (link_timeout_ms)
+        wb_store32(&context->control->link_timeout_ticks, ticks_of(link_timeout_ms));
+}
+
+void wb_context_fail_links(wb_context *context, int peer, wb_fault fault)
+{
+    const bool all = peer == WB_ANY_PEER;
+    const size_t end = all ? context->route_count : wb_context_route(context, peer + 1, 0);
+    /* A copy fails only once the CUDA context is lost, and then no kernel is left to tell. */
+    for (size_t i = all ? WB_ROUTE_ANY_PEER : wb_context_route(context, peer, 0); i < end; i++)
+        copy(context, &context->routes[i].fault, &fault, sizeof fault);
+}
+
+static void drain_route(const wb_context *context, size_t index, int64_t deadline_ms)
+{
+    const wb_send_queue *queue = &context->route_copies[index].queue;
+    const int peer = (int)(context->route_copies[index].link_bits >> 16);
+    uint64_t cursor;
+    uint32_t word;
+    wb_fault fault;
+    if (copy(context, &cursor, &queue->shared->cursor, sizeof cursor) != WB_OK)
+        return;
+    const uint32_t last = wb_cursor_next(cursor) - 1;
+    while (copy(context, &word, queue->cqe + WB_CQE_COUNTER_WORD, sizeof word) == WB_OK &&
+           !wb_cqe_failed(word) && !wb_has_completed(last, cursor, word, queue->depth) &&
+           !wb_job_has_lost(context->job, peer) && wb_now_ms() < deadline_ms &&
+           copy(context, &fault, &context->routes[index].fault, sizeof fault) == WB_OK && !fault &&
+           copy(context, &cursor, &queue->shared->cursor, sizeof cursor) == WB_OK)
+        wb_sleep_us(100);
+}
+
+void wb_context_drain(const wb_context *context, int timeout_ms)
+{
+    const int64_t deadline_ms = wb_now_ms() + timeout_ms;
+    for (size_t i = WB_ROUTE_FIRST_PEER; i < context->route_count; i++)
+        if (context->route_copies[i].link_bits & WB_LINK_QUEUED)
+            drain_route(context, i, deadline_ms);
+}

@@ -1,0 +1,49 @@
+/* The routing context: the tables that kernels read, as warpbell/layout.h lays them out. */
+#ifndef WB_HOST_CONTEXT_H
+#define WB_HOST_CONTEXT_H
+
+#include "engine.h"
+
+typedef struct wb_context {
+    const wb_job *job;
+    wb_memory *memory;
+    wb_control *control; /* pinned */
+    uint8_t tag;
+    size_t route_count, queue_stride;
+    wb_route_entry *route_copies; /* the host's; faults are not kept current */
+
+    /* In `memory`, so on the GPU for a GPU rank. */
+    wb_ctx_header *header;
+    wb_route_entry *routes;
+    wb_buffer_entry *buffers;
+    char *queues;
+} wb_context;
+
+/* Close it whatever the outcome. */
+wb_status wb_context_open(wb_context *context, wb_job *job);
+void wb_context_close(wb_context *context);
+
+/* Writes every route, with fresh queues. `engine` is NULL if all peers are mapped. */
+wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch);
+
+/* `keys` has each rank's. */
+wb_status wb_context_add_buffer(wb_context *context, int slot, uint16_t generation,
+                                const wb_symmetric *memory, const wb_keys *keys);
+wb_status wb_context_remove_buffer(wb_context *context, int slot);
+wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t generation);
+
+void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms);
+
+/* Fails the links to `peer`, or to all for WB_ANY_PEER, also under running kernels. */
+void wb_context_fail_links(wb_context *context, int peer, wb_fault fault);
+
+/* Gives what has been posted so far up to `timeout_ms` to complete. Skips failed links. */
+void wb_context_drain(const wb_context *context, int timeout_ms);
+
+static inline size_t wb_context_route(const wb_context *context, int peer, int channel)
+{
+    return WB_ROUTE_FIRST_PEER + (size_t)peer * (size_t)context->job->settings.channels +
+           (size_t)channel;
+}
+
+#endif

@@ -1,0 +1,42 @@
+/* An engine consumes the send queues of a job's queued peers. */
+#ifndef WB_HOST_ENGINE_H
+#define WB_HOST_ENGINE_H
+
+#include <warpbell/layout.h>
+
+#include "p2p/symmetric.h"
+
+typedef struct wb_engine_ops wb_engine_ops;
+
+/* The first member of each engine's own state. */
+typedef struct wb_engine {
+    const wb_engine_ops *ops;
+    uint32_t link_flags; /* WB_LINK_ flags of its links, beside WB_LINK_QUEUED */
+} wb_engine;
+
+typedef struct wb_keys {
+    uint32_t lkey, rkey;
+} wb_keys;
+
+struct wb_engine_ops {
+    wb_engine_kind kind;
+    bool maps_queued_peers;
+
+    /* Collective, all or none. If it sets *engine, that needs `stop` whatever the outcome. */
+    wb_status (*start)(wb_job *job, wb_engine **engine);
+
+    /* Fills in all but `shared`. */
+    void (*describe)(const wb_engine *engine, int peer, int channel, wb_send_queue *queue);
+
+    /* Local. WQEs address each copy as its owner does. `memory` stays until `detach`, which also
+     * follows a failed or missing `attach`. */
+    wb_status (*attach)(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys);
+    void (*detach)(wb_engine *engine, int slot);
+
+    /* Local. Detaches what is left. */
+    void (*stop)(wb_engine *engine);
+};
+
+extern const wb_engine_ops wb_mlx5_engine, wb_copy_engine;
+
+#endif

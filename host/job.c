@@ -1,0 +1,175 @@
+#include "job.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <warpbell/patience.h>
+
+#include "error.h"
+#include "os.h"
+
+enum {
+    SHORTEST_STEP_TIMEOUT_MS = 60000,
+    /* How long a rank with a bad setting looks for the others, to tell them. */
+    BAD_NEWS_TIMEOUT_MS = 3000
+};
+
+static const char creating[] = "wb_comm_create";
+
+int wb_job_step_timeout_ms(const wb_job *job)
+{
+    const int timeout_ms = job->timeout_ms;
+    return timeout_ms > SHORTEST_STEP_TIMEOUT_MS ? timeout_ms : SHORTEST_STEP_TIMEOUT_MS;
+}
+
+static wb_status agree_within(wb_job *job, const char *what, wb_status status, const void *mine,
+                              void *all, size_t bytes, int timeout_ms)
+{
+    const wb_status agreed =
+        wb_bootstrap_agree(job->bootstrap, what, status, mine, all, bytes, timeout_ms);
+    return agreed != WB_OK ? agreed : status;
+}
+
+wb_status wb_job_meet(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
+                      size_t bytes)
+{
+    return agree_within(job, what, status, mine, all, bytes, job->timeout_ms);
+}
+
+wb_status wb_job_agree(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
+                       size_t bytes)
+{
+    return agree_within(job, what, status, mine, all, bytes, wb_job_step_timeout_ms(job));
+}
+
+int wb_job_queued_peers(const wb_job *job)
+{
+    int count = 0;
+    for (int peer = 0; peer < job->nranks; peer++)
+        count += wb_job_queues(job, peer);
+    return count;
+}
+
+bool wb_job_has_lost(const wb_job *job, int rank)
+{
+    return wb_load32(wb_lost_words(job->control) + rank) != 0;
+}
+
+/* Always fails, with the sentence that the settings left. */
+static wb_status spread_bad_settings(wb_job *job, const wb_options *options, wb_status status,
+                                     wb_loss_handler on_loss, void *arg)
+{
+    char sentence[WB_ERROR_BYTES];
+    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    if (job->settings.timeout_ms > BAD_NEWS_TIMEOUT_MS)
+        job->settings.timeout_ms = BAD_NEWS_TIMEOUT_MS;
+    if (job->settings.can_meet &&
+        wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap) == WB_OK) {
+        wb_set_error("%s", sentence);
+        agree_within(job, creating, status, NULL, NULL, sizeof(wb_facts), BAD_NEWS_TIMEOUT_MS);
+    }
+    return wb_fail(status, "%s", sentence);
+}
+
+static uint64_t mix_text(uint64_t hash, const char *text)
+{
+    for (; *text; text++)
+        hash = (hash ^ (unsigned char)*text) * 0x100000001b3u; /* FNV-1a */
+    return hash;
+}
+
+/* In two rounds: a rank's GPU depends on how many ranks of its machine come before it. */
+static wb_status exchange_facts(wb_job *job)
+{
+    const wb_settings *settings = &job->settings;
+    const uint64_t machine = wb_machine_id();
+    wb_facts mine = {.process = wb_process_id(),
+                     .machine = machine,
+                     .host = mix_text(machine, settings->host_id),
+                     .p2p = settings->p2p,
+                     .engine = settings->engine,
+                     .channels = settings->channels};
+    wb_facts *all = job->cluster.facts = calloc((size_t)job->nranks, sizeof *all);
+    if (!all)
+        return wb_job_agree(job, creating, wb_fail_nomem("the ranks' facts"), NULL, NULL,
+                            sizeof mine);
+    WB_TRY(wb_job_agree(job, creating, WB_OK, &mine, all, sizeof mine));
+    WB_TRY(wb_check_agreement(&job->cluster));
+
+    for (int rank = 0; rank < job->rank; rank++)
+        mine.local_rank += all[rank].machine == machine;
+    const wb_status opened = wb_platform_open(settings->device, mine.local_rank, &job->platform);
+    mine.is_gpu = wb_platform_is_gpu(&job->platform);
+    mine.under_mps = job->platform.under_mps;
+    mine.gpu = job->platform.gpu;
+    return wb_job_agree(job, creating, opened, &mine, all, sizeof mine);
+}
+
+static wb_status exchange_reach(wb_job *job)
+{
+    wb_cluster *cluster = &job->cluster;
+    const wb_facts *mine = &cluster->facts[job->rank];
+    for (int rank = 0; rank < job->nranks; rank++)
+        if (cluster->facts[rank].local_rank >= cluster->width)
+            cluster->width = cluster->facts[rank].local_rank + 1;
+    const size_t width = (size_t)cluster->width;
+    cluster->reach = calloc((size_t)job->nranks + 1, width);
+    if (!cluster->reach)
+        return wb_job_agree(job, creating, wb_fail_nomem("the routes"), NULL, NULL, width);
+    uint8_t *row = cluster->reach + (size_t)job->nranks * width;
+    for (int rank = 0; rank < job->nranks; rank++) {
+        const wb_facts *peer = &cluster->facts[rank];
+        if (peer->machine == mine->machine && peer->is_gpu == mine->is_gpu)
+            row[peer->local_rank] = (uint8_t)job->platform.ops->reach(&job->platform, &peer->gpu);
+    }
+    return wb_job_agree(job, creating, WB_OK, row, cluster->reach, width);
+}
+
+static void warn_of_time_slicing(const wb_job *job)
+{
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    int pair[2];
+    if (job->rank == 0 && wb_find_time_sliced_pair(&job->cluster, pair) &&
+        !atomic_flag_test_and_set(&warned))
+        wb_log(WB_LOG_WARN,
+               "ranks %d and %d are processes on one GPU without MPS, so their kernels "
+               "take turns and a round trip costs milliseconds; start them with "
+               "`warpbell run --mps`, or give each a GPU",
+               pair[0], pair[1]);
+}
+
+wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
+{
+    job->platform = wb_cpu_platform();
+    wb_status loaded = wb_settings_load(options, &job->settings);
+    if (options->layout != WB_LAYOUT_VERSION)
+        loaded =
+            wb_fail(WB_ERR_MISMATCH,
+                    "the program was compiled for layout version %u, but "
+                    "libwarpbell %s has layout version %d: rebuild it with this library's headers",
+                    options->layout, wb_version(), WB_LAYOUT_VERSION);
+    if (loaded != WB_OK)
+        return spread_bad_settings(job, options, loaded, on_loss, arg);
+    job->rank = job->settings.rank;
+    job->nranks = job->cluster.nranks = job->settings.nranks;
+    job->timeout_ms = job->settings.timeout_ms;
+    WB_TRY(wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap));
+    WB_TRY(exchange_facts(job));
+    WB_TRY(exchange_reach(job));
+    warn_of_time_slicing(job);
+    return WB_OK;
+}
+
+void wb_job_leave(wb_job *job)
+{
+    if (job->bootstrap)
+        wb_bootstrap_destroy(job->bootstrap);
+    job->bootstrap = NULL;
+}
+
+void wb_job_close(wb_job *job)
+{
+    job->platform.ops->close(&job->platform);
+    free(job->cluster.facts);
+    free(job->cluster.reach);
+}

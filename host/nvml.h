@@ -1,0 +1,10 @@
+/* What only the driver's management library knows: GPUs that CUDA hides from this process. */
+#ifndef WB_HOST_NVML_H
+#define WB_HOST_NVML_H
+
+#include "platform.h"
+
+/* WB_REACH_NONE also where the library is absent. */
+wb_reach wb_nvml_reach(const wb_gpu_identity *from, const wb_gpu_identity *to);
+
+#endif

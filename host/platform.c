@@ -1,0 +1,45 @@
+#include "platform.h"
+
+#include "error.h"
+
+#ifdef WB_CUDA
+#include "cuda_driver.h"
+#endif
+
+static wb_status find_driver(void)
+{
+#ifdef WB_CUDA
+    return wb_cuda_load();
+#else
+    return wb_fail(WB_ERR_UNSUPPORTED, "this libwarpbell was built without a CUDA toolkit");
+#endif
+}
+
+wb_status wb_platform_open(int device, int local_rank, wb_platform *platform)
+{
+    *platform = wb_cpu_platform();
+    if (device == WB_DEVICE_CPU)
+        return WB_OK;
+    const wb_status driver = find_driver();
+#ifdef WB_CUDA
+    if (driver == WB_OK)
+        return wb_cuda_platform_open(device, local_rank, platform);
+#else
+    (void)local_rank;
+#endif
+    if (device != WB_DEVICE_AUTO)
+        return wb_fail(driver, "cannot use GPU %d: %s", device, wb_last_error());
+    wb_log(driver == WB_ERR_UNSUPPORTED ? WB_LOG_INFO : WB_LOG_WARN, "running as a CPU rank: %s",
+           wb_last_error());
+    return WB_OK;
+}
+
+void wb_platform_adopt_thread(const wb_platform *platform)
+{
+    platform->ops->enter(platform);
+#ifdef WB_CUDA
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    if (wb_platform_is_gpu(platform))
+        wb_cuda.cuThreadExchangeStreamCaptureMode(&mode);
+#endif
+}

@@ -1,0 +1,62 @@
+#include "poller.h"
+
+#include <sched.h>
+
+#include "error.h"
+
+enum { STAY_HOT_US = 2000, NAP_US = 400 };
+
+static void *poll_until_stopped(void *arg)
+{
+    wb_poller *poller = arg;
+    wb_platform_adopt_thread(poller->platform);
+    int64_t idle_since = 0;
+    while (!poller->stopping) {
+        bool busy = false;
+        if (!poller->pausers) { /* a mutex alone would starve them */
+            pthread_mutex_lock(&poller->sweeping);
+            busy = poller->sweep(poller->arg);
+            pthread_mutex_unlock(&poller->sweeping);
+        }
+        if (busy)
+            idle_since = 0;
+        else if (!idle_since)
+            idle_since = wb_now_us();
+        if (idle_since && wb_now_us() - idle_since > STAY_HOT_US)
+            wb_sleep_us(NAP_US);
+        else
+            sched_yield();
+    }
+    poller->platform->ops->leave(poller->platform);
+    return NULL;
+}
+
+wb_status wb_poller_start(wb_poller *poller, const char *name)
+{
+    pthread_mutex_init(&poller->sweeping, NULL);
+    WB_TRY(wb_thread_start(&poller->thread, name, poll_until_stopped, poller));
+    poller->running = true;
+    return WB_OK;
+}
+
+void wb_poller_stop(wb_poller *poller)
+{
+    if (!poller->running)
+        return;
+    poller->stopping = true;
+    pthread_join(poller->thread, NULL);
+    pthread_mutex_destroy(&poller->sweeping);
+    poller->running = false;
+}
+
+void wb_poller_pause(wb_poller *poller)
+{
+    poller->pausers++;
+    pthread_mutex_lock(&poller->sweeping);
+}
+
+void wb_poller_resume(wb_poller *poller)
+{
+    pthread_mutex_unlock(&poller->sweeping);
+    poller->pausers--;
+}

@@ -1,0 +1,30 @@
+/* A thread that watches words which kernels write, and backs off when they stay as they are. */
+#ifndef WB_HOST_POLLER_H
+#define WB_HOST_POLLER_H
+
+#include <stdatomic.h>
+
+#include "os.h"
+#include "platform.h"
+
+typedef struct wb_poller {
+    const wb_platform *platform;
+    bool (*sweep)(void *arg); /* true if there was work, or some is under way */
+    void *arg;
+
+    pthread_t thread;
+    pthread_mutex_t sweeping;
+    atomic_int pausers;
+    atomic_bool stopping;
+    bool running;
+} wb_poller;
+
+/* Set the first three fields and zero the rest. */
+wb_status wb_poller_start(wb_poller *poller, const char *name);
+void wb_poller_stop(wb_poller *poller); /* also if it never started */
+
+/* No sweep runs between these two. */
+void wb_poller_pause(wb_poller *poller);
+void wb_poller_resume(wb_poller *poller);
+
+#endif

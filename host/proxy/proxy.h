@@ -1,0 +1,51 @@
+/* The proxy: a host thread that consumes send queues as an adapter would, and hands each request to
+ * a transport. Rings, records and CQEs are in pinned host memory. */
+#ifndef WB_HOST_PROXY_PROXY_H
+#define WB_HOST_PROXY_PROXY_H
+
+#include "poller.h"
+#include "proxy/request.h"
+
+typedef struct wb_proxy wb_proxy;
+
+typedef struct wb_proxy_queue {
+    wb_send_queue memory;
+    int peer;
+    /* Indices: reported <= finished <= taken. */
+    uint32_t taken, finished, reported;
+    wb_syndrome syndrome; /* once set, the queue is dead */
+} wb_proxy_queue;
+
+/* A transport runs each queue's requests in order, and never blocks. It fails a queue by setting
+ * its syndrome. */
+typedef struct wb_transport {
+    /* False means "not now": the same request is offered again. */
+    bool (*submit)(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request);
+    /* Raises queue->finished. Called while requests are unfinished. */
+    void (*progress)(wb_proxy *proxy, wb_proxy_queue *queue);
+} wb_transport;
+
+/* The first member of a proxy engine's state. */
+struct wb_proxy {
+    wb_engine engine;
+    const wb_job *job;
+    const wb_transport *transport;
+    wb_poller poller;
+    void *pinned;
+    wb_proxy_queue *queues; /* by peer, then channel, for queued peers only */
+    int queue_count;
+    int *first_queue; /* of each peer */
+    wb_proxy_buffer buffers[WB_MAX_BUFFERS];
+};
+
+/* `proxy` is zeroed. Close it whatever the outcome, after wb_poller_stop. */
+wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
+                        const wb_transport *transport);
+wb_status wb_proxy_run(wb_proxy *proxy);
+void wb_proxy_close(wb_proxy *proxy);
+
+void wb_proxy_describe(const wb_engine *engine, int peer, int channel, wb_send_queue *queue);
+wb_status wb_proxy_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys);
+void wb_proxy_detach(wb_engine *engine, int slot);
+
+#endif

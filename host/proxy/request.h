@@ -1,0 +1,34 @@
+/* A WQE, decoded and checked against the buffers that exist. */
+#ifndef WB_HOST_PROXY_REQUEST_H
+#define WB_HOST_PROXY_REQUEST_H
+
+#include "engine.h"
+#include "syndrome.h"
+
+typedef enum wb_request_kind {
+    WB_REQUEST_WRITE,
+    WB_REQUEST_READ,
+    WB_REQUEST_SET, /* an aligned word of 4 or 8 bytes, stored whole */
+    WB_REQUEST_ADD  /* likewise; the old value is not returned */
+} wb_request_kind;
+
+typedef struct wb_request {
+    wb_request_kind kind;
+    uint32_t bytes;
+    int remote_slot, local_slot;
+    uint64_t remote_offset;
+    char *local;    /* WRITE and READ */
+    uint64_t value; /* SET and ADD */
+} wb_request;
+
+/* A key's low bits are its slot, and the rest tell it from that slot's earlier buffers. */
+typedef struct wb_proxy_buffer {
+    const wb_symmetric *memory; /* NULL when the slot is free */
+    uint32_t key;
+} wb_proxy_buffer;
+
+/* `buffers` has WB_MAX_BUFFERS entries. Reads each byte of `wqe` once, whatever it holds. */
+wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_buffer *buffers,
+                              int peer, wb_request *request);
+
+#endif
