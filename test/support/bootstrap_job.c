@@ -1,6 +1,5 @@
 #include "bootstrap_job.h"
 
-#include <dirent.h>
 #include <netinet/in.h>
 #include <signal.h>
 #include <stdio.h>
@@ -157,42 +156,4 @@ void job_free(bootstrap_job *job)
 wb_status job_barrier(job_rank *self)
 {
     return wb_bootstrap_agree(self->bootstrap, "barrier", WB_OK, NULL, NULL, 0, JOB_PATIENCE_MS);
-}
-
-int job_count_entries(const char *directory)
-{
-    int count = 0;
-    DIR *listing = opendir(directory);
-    if (!listing)
-        return -1;
-    while (readdir(listing))
-        count++;
-    closedir(listing);
-    return count;
-}
-
-static int descriptors_before, threads_before;
-
-static void *do_nothing(void *arg)
-{
-    return arg;
-}
-
-int job_note_resources(void **state)
-{
-    pthread_t first; /* ThreadSanitizer starts a thread of its own along with the first */
-    if (pthread_create(&first, NULL, do_nothing, state) || pthread_join(first, NULL))
-        return -1;
-    descriptors_before = job_count_entries("/proc/self/fd");
-    threads_before = job_count_entries("/proc/self/task");
-    return 0;
-}
-
-int job_check_resources(void **state)
-{
-    (void)state;
-    JOB_AWAIT(job_count_entries("/proc/self/task") <= threads_before);
-    assert_true(job_count_entries("/proc/self/task") <= threads_before);
-    assert_int_equal(job_count_entries("/proc/self/fd"), descriptors_before);
-    return 0;
 }

@@ -8,6 +8,7 @@
 #include "bootstrap/bootstrap.h"
 #include "error.h"
 #include "os.h"
+#include "support/resources.h"
 
 enum { JOB_MAX_RANKS = 40, JOB_PATIENCE_MS = 20000 };
 
@@ -52,13 +53,6 @@ void job_free(bootstrap_job *job);
 wb_status job_barrier(job_rank *self);
 int job_reserve_port(int *port); /* bound, not listening */
 int job_connect(int port);       /* waits for a listener */
-int job_count_entries(const char *directory);
-
-/* cmocka fixtures: a test must leave no descriptor and no thread. */
-int job_note_resources(void **state);
-int job_check_resources(void **state);
-#define job_test(name) \
-    cmocka_unit_test_setup_teardown(name, job_note_resources, job_check_resources)
 
 /* For ranks, which cannot assert. */
 #define JOB_CHECK(condition)                                                                 \

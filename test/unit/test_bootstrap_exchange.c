@@ -276,16 +276,16 @@ static void connections_are_few_and_close_on_exec(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        job_test(a_round_succeeds_although_ranks_leave_right_after),
-        job_test(a_failure_reaches_all_although_ranks_leave_right_after),
-        job_test(different_calls_are_a_mismatch),
-        job_test(a_timeout_fails_one_round_for_latecomers_too),
-        job_test(all_ranks_see_one_outcome_when_deadlines_race),
-        job_test(delayed_and_fragmented_rounds_do_not_swap),
-        job_test(messages_keep_their_order_within_a_tag),
-        job_test(a_large_message_survives_signals_and_its_sender),
-        job_test(descriptors_cross_processes_until_withdrawn),
-        job_test(connections_are_few_and_close_on_exec),
+        leak_checked_test(a_round_succeeds_although_ranks_leave_right_after),
+        leak_checked_test(a_failure_reaches_all_although_ranks_leave_right_after),
+        leak_checked_test(different_calls_are_a_mismatch),
+        leak_checked_test(a_timeout_fails_one_round_for_latecomers_too),
+        leak_checked_test(all_ranks_see_one_outcome_when_deadlines_race),
+        leak_checked_test(delayed_and_fragmented_rounds_do_not_swap),
+        leak_checked_test(messages_keep_their_order_within_a_tag),
+        leak_checked_test(a_large_message_survives_signals_and_its_sender),
+        leak_checked_test(descriptors_cross_processes_until_withdrawn),
+        leak_checked_test(connections_are_few_and_close_on_exec),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

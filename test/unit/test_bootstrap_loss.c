@@ -229,13 +229,13 @@ static void the_last_two_ranks_still_watch_each_other(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        job_test(every_survivor_notices_a_killed_rank),
-        job_test(a_stopped_rank_falls_silent_and_learns_it),
-        job_test(a_job_stopped_as_a_whole_condemns_nobody),
-        job_test(a_stopped_relay_gets_nobody_else_blamed),
-        job_test(a_stopped_rank_0_is_given_up_after_a_grace),
-        job_test(an_abort_releases_local_and_remote_waiters),
-        job_test(the_last_two_ranks_still_watch_each_other),
+        leak_checked_test(every_survivor_notices_a_killed_rank),
+        leak_checked_test(a_stopped_rank_falls_silent_and_learns_it),
+        leak_checked_test(a_job_stopped_as_a_whole_condemns_nobody),
+        leak_checked_test(a_stopped_relay_gets_nobody_else_blamed),
+        leak_checked_test(a_stopped_rank_0_is_given_up_after_a_grace),
+        leak_checked_test(an_abort_releases_local_and_remote_waiters),
+        leak_checked_test(the_last_two_ranks_still_watch_each_other),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -364,22 +364,22 @@ int main(void)
 {
     setenv("WB_IFNAME", "lo", 1);
     const struct CMUnitTest tests[] = {
-        job_test(ranks_meet_in_all_three_ways),
-        job_test(an_address_may_be_a_name_or_ipv6),
-        job_test(bad_addresses_are_explained),
-        job_test(exactly_one_way_to_meet_is_needed),
-        job_test(bad_ids_are_explained),
-        job_test(allgather_failures_reach_every_rank),
-        job_test(absent_ranks_are_named_at_the_earliest_deadline),
-        job_test(a_late_rank_0_is_not_blamed_for_an_absent_rank),
-        job_test(conflicts_are_named_on_every_rank),
-        job_test(a_straggler_hears_of_both_versions),
-        job_test(a_death_during_set_up_is_named),
-        job_test(a_rank_0_that_never_listens_is_named),
-        job_test(a_port_in_use_is_named),
-        job_test(a_wrong_token_is_hinted_at_and_disturbs_nothing),
-        job_test(strangers_learn_nothing_and_disturb_nothing),
-        job_test(every_shortage_of_descriptors_fails_cleanly),
+        leak_checked_test(ranks_meet_in_all_three_ways),
+        leak_checked_test(an_address_may_be_a_name_or_ipv6),
+        leak_checked_test(bad_addresses_are_explained),
+        leak_checked_test(exactly_one_way_to_meet_is_needed),
+        leak_checked_test(bad_ids_are_explained),
+        leak_checked_test(allgather_failures_reach_every_rank),
+        leak_checked_test(absent_ranks_are_named_at_the_earliest_deadline),
+        leak_checked_test(a_late_rank_0_is_not_blamed_for_an_absent_rank),
+        leak_checked_test(conflicts_are_named_on_every_rank),
+        leak_checked_test(a_straggler_hears_of_both_versions),
+        leak_checked_test(a_death_during_set_up_is_named),
+        leak_checked_test(a_rank_0_that_never_listens_is_named),
+        leak_checked_test(a_port_in_use_is_named),
+        leak_checked_test(a_wrong_token_is_hinted_at_and_disturbs_nothing),
+        leak_checked_test(strangers_learn_nothing_and_disturb_nothing),
+        leak_checked_test(every_shortage_of_descriptors_fails_cleanly),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,43 @@
+# Tests and benchmarks. They link the library statically, to reach its insides, and the model
+# adapter, which stays out of the way until a test starts it.
+
+SUPPORT := $(call objects,$(wildcard test/adapter/*.c)) $(BUILD)/obj/libsupport.a
+UNIT_TESTS := $(patsubst test/unit/%.c,$(BUILD)/test/%,$(wildcard test/unit/test_*.c))
+TESTS := $(UNIT_TESTS) $(BUILD)/test/conformance
+BENCHMARKS := $(patsubst test/bench/%.cu,$(BUILD)/test/bench_%,$(wildcard test/bench/*.cu))
+CUDA_CXX := $(wildcard test/bench/*.cu)
+TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libverbs -lmlx5 $(SYSTEM_LIBS) -lm $(RPATH)
+
+.PHONY: test tests bench benchmarks
+
+$(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE -Itest $(if $(filter 1,$(CUDA)),-std=c++20 \
+                                     -Xcompiler -Wno-missing-field-initializers $(if $(NCCL_HOME),-isystem $(NCCL_HOME)/include))
+
+$(BUILD)/obj/libsupport.a: $(call objects,$(wildcard test/support/*.c test/support/*.cu))
+	@rm -f $@; $(AR) rcs $@ $^
+
+$(UNIT_TESTS): $(BUILD)/test/%: $(BUILD)/obj/test/unit/%.c.o
+$(BUILD)/test/conformance: $(call objects,$(wildcard test/conformance/*.c test/conformance/*.cu))
+
+$(TESTS): $(SUPPORT) $(STATIC)
+	@mkdir -p $(@D); echo "LINK $@"
+	@$(TEST_LINK) -lcmocka -o $@
+
+$(BENCHMARKS): $(BUILD)/test/bench_%: $(BUILD)/obj/test/bench/%.cu.o $(SUPPORT) $(STATIC)
+	@mkdir -p $(@D); echo "LINK $@"
+	@$(TEST_LINK) -o $@
+
+tests: all $(TESTS)
+
+test: tests
+	@sh test/run.sh $(TESTS)
+
+ifeq ($(CUDA),1)
+benchmarks: all $(BENCHMARKS)
+
+bench: benchmarks
+	@for benchmark in $(BENCHMARKS); do $$benchmark || exit; done
+else
+benchmarks bench:
+	@echo "The benchmarks need a CUDA toolkit and a GPU." >&2; exit 1
+endif

@@ -1,0 +1,63 @@
+#include "support/boundary.h"
+
+#include <unistd.h>
+
+#include "adapter/adapter.h"
+#include "error.h"
+#include "platform.h"
+
+#ifdef WB_CUDA
+#include "cuda_driver.h"
+
+static __typeof__(wb_cuda.cuMemHostRegister) real_host_register;
+
+static CUresult register_as_ordinary_memory(void *page, size_t bytes, unsigned flags)
+{
+    if (!(flags & CU_MEMHOSTREGISTER_IOMEMORY)) /* a real doorbell page would be refused */
+        return CUDA_ERROR_INVALID_VALUE;
+    return real_host_register(page, bytes, flags & ~(unsigned)CU_MEMHOSTREGISTER_IOMEMORY);
+}
+#endif
+
+static wb_platform_ops *bent, real;
+
+static wb_status export_to_model(const wb_platform *platform, void *pages, size_t bytes, int *fd)
+{
+    if (wb_platform_is_gpu(platform)) {
+        WB_TRY(real.export_dmabuf(platform, pages, bytes, fd));
+        close(*fd);
+    }
+    *fd = model_export_dmabuf(pages, bytes);
+    return WB_OK;
+}
+
+static void unmap_in_sight_of_model(const wb_mapping *mapping)
+{
+    model_memory_freed(mapping->base, mapping->bytes);
+    real.unmap(mapping);
+}
+
+void boundary_install(bool gpu)
+{
+    bent = &wb_cpu_platform_ops;
+#ifdef WB_CUDA
+    if (gpu && wb_cuda_load() == WB_OK) {
+        bent = &wb_cuda_platform_ops;
+        real_host_register = wb_cuda.cuMemHostRegister;
+        wb_cuda.cuMemHostRegister = register_as_ordinary_memory;
+    }
+#endif
+    (void)gpu;
+    real = *bent;
+    bent->export_dmabuf = export_to_model;
+    bent->unmap = unmap_in_sight_of_model;
+}
+
+void boundary_remove(void)
+{
+#ifdef WB_CUDA
+    if (bent == &wb_cuda_platform_ops)
+        wb_cuda.cuMemHostRegister = real_host_register;
+#endif
+    *bent = real;
+}

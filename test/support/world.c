@@ -1,0 +1,288 @@
+#include "support/world.h"
+
+#include <setjmp.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "comm.h"
+#include "error.h"
+#include "os.h"
+#include "proxy/proxy.h"
+#include "support/boundary.h"
+
+enum { HANG_SECONDS = 240, DEADLINE_MS = 20000 };
+
+/* Shared with forked ranks. */
+typedef struct shared_state {
+    atomic_bool failed, has_id;
+    char failure[sizeof((world_outcome *)0)->failure];
+    wb_id id;
+    atomic_int meetings[WORLD_MAX_RANKS];
+    atomic_bool meant_to_die[WORLD_MAX_RANKS];
+} shared_state;
+
+typedef struct rank_state {
+    world_rank rank;
+    void (*rank_main)(world_rank *rank);
+    char texts[3][32];
+    bool engine_paused;
+    jmp_buf way_out;
+    pthread_t thread;
+    pid_t process;
+} rank_state;
+
+static shared_state *shared;
+static _Thread_local rank_state *current;
+
+static void record(const char *failure)
+{
+    if (!atomic_exchange(&shared->failed, true))
+        snprintf(shared->failure, sizeof shared->failure, "%s", failure);
+}
+
+void world_fail(const char *file, int line, const char *format, ...)
+{
+    char failure[sizeof shared->failure];
+    const int used =
+        snprintf(failure, sizeof failure, "%s:%d: rank %d: ", file, line, current->rank.rank);
+    va_list args;
+    va_start(args, format);
+    vsnprintf(failure + used, sizeof failure - (size_t)used, format, args);
+    va_end(args);
+    record(failure);
+    longjmp(current->way_out, 1);
+}
+
+void world_expect_status(const char *file, int line, const char *call, wb_status got,
+                         wb_status wanted, const char *words)
+{
+    if (got != wanted)
+        world_fail(file, line, "%s gave %s, not %s: %s", call, wb_status_name(got),
+                   wb_status_name(wanted), wb_last_error());
+    if (!strstr(wb_last_error(), words))
+        world_fail(file, line, "%s: \"%s\" does not contain \"%s\"", call, wb_last_error(), words);
+}
+
+bool world_keep_waiting(int64_t *started_ms)
+{
+    if (!*started_ms)
+        *started_ms = wb_now_ms();
+    wb_sleep_us(200);
+    return wb_now_ms() - *started_ms < DEADLINE_MS && !shared->failed;
+}
+
+void world_meet(world_rank *rank)
+{
+    const int meeting = ++shared->meetings[rank->rank];
+    for (int other = 0; other < rank->nranks; other++)
+        expect_eventually(shared->meetings[other] >= meeting);
+}
+
+void world_die(world_rank *rank)
+{
+    shared->meant_to_die[rank->rank] = true;
+    shared->meetings[rank->rank] = INT32_MAX;
+    raise(SIGKILL);
+    abort();
+}
+
+void world_add_setting(world_rank *rank, const char *setting)
+{
+    const size_t name_length = strcspn(setting, "=") + 1;
+    size_t at = 0;
+    while (rank->settings[at] && strncmp(rank->settings[at], setting, name_length) != 0)
+        at++;
+    expect(at + 1 < WB_COUNT(rank->settings));
+    rank->settings[at] = setting;
+}
+
+void world_copy(world_rank *rank, void *to, const void *from, size_t bytes)
+{
+    const wb_platform *platform = &rank->comm->job.platform;
+    wb_comm_enter(rank->comm);
+    const wb_status status = platform->ops->copy(platform, to, from, bytes);
+    wb_comm_leave(rank->comm);
+    expect_ok(status);
+}
+
+void world_pause_engine(world_rank *rank, bool paused)
+{
+    rank_state *state = (rank_state *)rank;
+    if (state->engine_paused == paused)
+        return;
+    state->engine_paused = paused;
+    wb_engine *engine = rank->comm->engine;
+    if (engine->ops == &wb_mlx5_engine)
+        model_pause(rank->rank % rank->setup->model->adapters, paused);
+    else
+        (paused ? wb_poller_pause : wb_poller_resume)(&((wb_proxy *)engine)->poller);
+}
+
+uint32_t world_pending_slots(world_rank *rank, int peer, int channel)
+{
+    const wb_context *context = &rank->comm->context;
+    const wb_queue *queue =
+        context->route_copies[wb_context_route(context, peer, channel)].queue.shared;
+    uint64_t cursor = 0;
+    world_copy(rank, &cursor, &queue->cursor, sizeof cursor);
+    return (uint32_t)cursor;
+}
+
+static void prepare_options(rank_state *state)
+{
+    world_rank *rank = &state->rank;
+    const world *setup = rank->setup;
+    if (rank->rank == 0) {
+        expect_ok(wb_id_create(&shared->id));
+        shared->has_id = true;
+    }
+    expect_eventually(shared->has_id);
+    rank->options = (wb_options)WB_OPTIONS_INIT;
+    rank->options.rank = rank->rank;
+    rank->options.nranks = rank->nranks;
+    rank->options.device = setup->gpu ? 0 : WB_DEVICE_CPU;
+    rank->options.channels = setup->channels;
+    rank->options.queue_depth = setup->queue_depth;
+    rank->options.timeout_ms = DEADLINE_MS;
+    rank->options.id = &shared->id;
+    rank->options.settings = rank->settings;
+
+    world_add_setting(rank, "WB_LINK_TIMEOUT_MS=20000");
+    world_add_setting(rank, setup->engine && !setup->hosts ? "WB_P2P=0" : "WB_P2P=1");
+    snprintf(state->texts[0], sizeof state->texts[0], "WB_ENGINE=%s",
+             setup->engine ? setup->engine : "auto");
+    world_add_setting(rank, state->texts[0]);
+    if (setup->hosts) {
+        snprintf(state->texts[1], sizeof state->texts[1], "WB_HOST_ID=%c",
+                 setup->hosts[rank->rank]);
+        world_add_setting(rank, state->texts[1]);
+    }
+    if (setup->model && setup->model->adapters) {
+        snprintf(state->texts[2], sizeof state->texts[2], "WB_HCA==mlx5_%d",
+                 rank->rank % setup->model->adapters);
+        world_add_setting(rank, state->texts[2]);
+    }
+    for (int i = 0; i < WORLD_MAX_SETTINGS && setup->settings[i]; i++)
+        world_add_setting(rank, setup->settings[i]);
+}
+
+static void *run_rank(void *arg)
+{
+    current = arg;
+    world_rank *rank = &current->rank;
+    if (setjmp(current->way_out) == 0) {
+        prepare_options(current);
+        if (!rank->setup->bare) {
+            expect_ok(wb_comm_create(&rank->options, &rank->comm));
+            if (rank->setup->buffer_bytes)
+                expect_ok(wb_alloc(rank->comm, rank->setup->buffer_bytes, &rank->buffer));
+        }
+        current->rank_main(rank);
+        world_meet(rank); /* so that no rank sees another leave */
+    } else if (rank->comm) {
+        wb_comm_abort(rank->comm);
+    }
+    shared->meetings[rank->rank] = INT32_MAX;
+    if (rank->launcher)
+        rank->close_launcher(rank);
+    if (rank->comm)
+        world_pause_engine(rank, false);
+    wb_comm_destroy(rank->comm);
+    return NULL;
+}
+
+static void start_rank(rank_state *state)
+{
+    if (!state->rank.setup->processes) {
+        pthread_create(&state->thread, NULL, run_rank, state);
+        return;
+    }
+    fflush(NULL);
+    state->process = fork();
+    if (state->process == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        static const int caught_by_cmocka[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGSYS};
+        for (size_t i = 0; i < WB_COUNT(caught_by_cmocka); i++)
+            signal(caught_by_cmocka[i], SIG_DFL);
+        run_rank(state);
+        exit(0);
+    }
+}
+
+static void finish_rank(const rank_state *state)
+{
+    if (!state->rank.setup->processes) {
+        pthread_join(state->thread, NULL);
+        return;
+    }
+    int status = -1;
+    waitpid(state->process, &status, 0);
+    if (status != 0 && !shared->meant_to_die[state->rank.rank]) {
+        char failure[64];
+        snprintf(failure, sizeof failure, "rank %d ended with wait status 0x%x", state->rank.rank,
+                 status);
+        record(failure);
+    }
+}
+
+static void check_model(world_outcome *outcome)
+{
+    outcome->counters = model_read_counters(-1);
+    if (model_trap_count())
+        record(model_first_trap());
+    if (outcome->counters.live_objects)
+        record("objects are left in the model adapter");
+}
+
+world_outcome world_run(const world *setup, void (*rank_main)(world_rank *rank))
+{
+    static rank_state states[WORLD_MAX_RANKS];
+    world_outcome outcome = {0};
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    setenv("WB_IFNAME", "lo", 1);
+    setenv("CUDA_MODULE_LOADING", "EAGER", 0); /* a lazy load would wait for spinning kernels */
+    alarm(HANG_SECONDS);
+    if (setup->model) {
+        model_start(setup->model);
+        boundary_install(setup->gpu);
+    }
+    for (int rank = 0; rank < setup->nranks; rank++) {
+        states[rank] = (rank_state){.rank = {.setup = setup, .rank = rank, .nranks = setup->nranks},
+                                    .rank_main = rank_main};
+        start_rank(&states[rank]);
+    }
+    for (int rank = 0; rank < setup->nranks; rank++)
+        finish_rank(&states[rank]);
+    if (setup->model) {
+        check_model(&outcome);
+        boundary_remove();
+        model_stop();
+    }
+    alarm(0);
+    memcpy(outcome.failure, shared->failure, sizeof outcome.failure);
+    munmap(shared, sizeof *shared);
+    return outcome;
+}
+
+bool world_has_gpu(void)
+{
+    static int known = -1;
+    if (known < 0) {
+        fflush(NULL);
+        const pid_t child = fork();
+        if (child == 0) {
+            wb_platform platform;
+            _exit(wb_platform_open(0, 0, &platform) != WB_OK);
+        }
+        int status = -1;
+        waitpid(child, &status, 0);
+        known = status == 0;
+    }
+    return known;
+}

@@ -1,0 +1,104 @@
+/* Runs one function on every rank of a small job, on a chosen route and kind of rank. */
+#ifndef WB_TEST_WORLD_H
+#define WB_TEST_WORLD_H
+
+#include <string.h>
+
+#include <warpbell.h>
+
+#include "adapter/adapter.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define WORLD_MAX_RANKS 16
+#define WORLD_MAX_SETTINGS 4
+
+typedef struct world_rank world_rank;
+
+typedef struct world {
+    int nranks;
+    bool gpu;
+    bool processes; /* forked, so a GPU world's caller must not have used CUDA */
+    /* NULL maps every peer. Otherwise peers on other hosts are queued; without `hosts`, all are. */
+    const char *engine;
+    const char *hosts;         /* a letter for each rank */
+    const model_config *model; /* rank r uses adapter r modulo their number */
+    int channels, queue_depth;
+    size_t buffer_bytes; /* of the buffer that every rank starts with */
+    const char *settings[WORLD_MAX_SETTINGS];
+
+    /* The function then makes its own communicator from rank->options, and may leave it to us. */
+    bool bare;
+    void *arg;
+} world;
+
+typedef struct world_outcome {
+    char failure[2048]; /* the first expectation that failed, or "" */
+    model_counters counters;
+} world_outcome;
+
+struct world_rank {
+    const world *setup;
+    int rank, nranks;
+    wb_options options;
+    const char *settings[WORLD_MAX_SETTINGS + 12]; /* behind options.settings */
+    wb_comm *comm;
+    wb_buffer buffer;
+    void *launcher; /* kernels.h's state */
+    void (*close_launcher)(world_rank *rank);
+};
+
+/* A trap of the model, an object left in it, and a rank that crashes or hangs are failures too. */
+world_outcome world_run(const world *setup, void (*rank_main)(world_rank *rank));
+
+/* Answered by a child process, which leaves this one free to fork. */
+bool world_has_gpu(void);
+
+/* Records the failure and ends the calling rank. */
+void world_fail(const char *file, int line, const char *format, ...)
+    __attribute__((noreturn, format(printf, 3, 4)));
+
+/* A barrier that needs no communicator. Ranks that have ended count as there. */
+void world_meet(world_rank *rank);
+
+/* Ends this rank's process with SIGKILL, which is then no failure. */
+void world_die(world_rank *rank) __attribute__((noreturn));
+
+void world_add_setting(world_rank *rank, const char *setting);
+
+/* Copies to or from the rank's memory, also while its kernels run. */
+void world_copy(world_rank *rank, void *to, const void *from, size_t bytes);
+
+/* Stops or resumes whatever consumes this rank's queues. */
+void world_pause_engine(world_rank *rank, bool paused);
+
+/* Slots of one queue that are reserved and not yet rung. */
+uint32_t world_pending_slots(world_rank *rank, int peer, int channel);
+
+/* Polls `condition` for up to 20 s. */
+bool world_keep_waiting(int64_t *started_ms);
+#define expect_eventually(condition)          \
+    for (int64_t started_ = 0; !(condition);) \
+        if (!world_keep_waiting(&started_))   \
+    world_fail(__FILE__, __LINE__, "never came true: %s", #condition)
+
+#define expect(condition) \
+    ((condition) ? (void)0 : world_fail(__FILE__, __LINE__, "not true: %s", #condition))
+
+void world_expect_status(const char *file, int line, const char *call, wb_status got,
+                         wb_status wanted, const char *words);
+#define expect_ok(call) world_expect_status(__FILE__, __LINE__, #call, call, WB_OK, "")
+
+/* `words` must appear in wb_last_error(). */
+#define expect_error(call, wanted, words) \
+    world_expect_status(__FILE__, __LINE__, #call, call, wanted, words)
+#define expect_words(words) \
+    world_expect_status(__FILE__, __LINE__, "the error", WB_OK, WB_OK, words)
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,40 @@
+#include "support/worlds.h"
+
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+model_counters assert_world(world setup, void (*rank_main)(world_rank *rank))
+{
+    const world_outcome outcome = world_run(&setup, rank_main);
+    if (*outcome.failure)
+        fail_msg("%s", outcome.failure);
+    return outcome.counters;
+}
+
+void assert_world_everywhere(world setup, void (*rank_main)(world_rank *rank))
+{
+    assert_world(setup, rank_main);
+    if (!world_has_gpu())
+        return;
+    fflush(NULL);
+    const pid_t child = fork();
+    if (child == 0) {
+        setup.gpu = true;
+        const world_outcome outcome = world_run(&setup, rank_main);
+        printf("             on the GPU: %s\n", *outcome.failure ? outcome.failure : "passed");
+        fflush(NULL);
+        _exit(*outcome.failure != 0);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    assert_int_equal(status, 0);
+}
+
+void skip_unless_gpu(void)
+{
+    if (world_has_gpu())
+        return;
+    print_message("This test needs a GPU and a build with CUDA.\n");
+    skip();
+}

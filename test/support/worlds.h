@@ -1,0 +1,17 @@
+/* Worlds inside cmocka tests. */
+#ifndef WB_TEST_WORLDS_H
+#define WB_TEST_WORLDS_H
+
+#include "support/cmocka_all.h"
+#include "support/world.h"
+
+/* Fails the test with the first rank's failure. */
+model_counters assert_world(world setup, void (*rank_main)(world_rank *rank));
+
+/* On CPU ranks, and then on a GPU if there is one. The GPU run is in a child process, so that
+ * CUDA's own threads and descriptors stay out of this one. */
+void assert_world_everywhere(world setup, void (*rank_main)(world_rank *rank));
+
+void skip_unless_gpu(void);
+
+#endif

@@ -1,0 +1,304 @@
+/* Communicators and buffers: when one rank goes wrong, all hear why and nothing is left. */
+#include <stdlib.h>
+#include <sys/resource.h>
+
+#include "comm.h"
+#include "error.h"
+#include "os.h"
+#include "support/resources.h"
+#include "support/worlds.h"
+
+#define SHORT_MS 300
+
+static wb_status create(world_rank *rank)
+{
+    return wb_comm_create(&rank->options, &rank->comm);
+}
+
+typedef struct spoiler {
+    const char *setting; /* for rank 1 */
+    size_t field;        /* or an int of its options ... */
+    int value;           /* ... and its value */
+    wb_status status;
+    const char *words;
+} spoiler;
+
+static void create_with_one_rank_spoilt(world_rank *rank)
+{
+    const spoiler *bad = rank->setup->arg;
+    if (rank->rank == 1 && bad->setting)
+        world_add_setting(rank, bad->setting);
+    else if (rank->rank == 1)
+        *(int *)((char *)&rank->options + bad->field) = bad->value;
+    expect_error(create(rank), bad->status, bad->words);
+    expect(!rank->comm);
+}
+
+static void a_bad_option_on_one_rank_is_named_on_all(void **state)
+{
+    (void)state;
+#define FIELD(name, value) NULL, offsetof(wb_options, name), value
+    static spoiler spoilers[] = {
+        {FIELD(queue_depth, 12), WB_ERR_ARG, "a power of two"},
+        {FIELD(channels, -3), WB_ERR_ARG, "channels"},
+        {FIELD(timeout_ms, -1), WB_ERR_ARG, "timeout_ms"},
+        {FIELD(device, -7), WB_ERR_ARG, "device"},
+        {FIELD(channels, 7), WB_ERR_MISMATCH, "rank 0 has 4, rank 1 has 7"},
+        {FIELD(layout, 99), WB_ERR_MISMATCH, "layout version 99"},
+        {"WB_ENGINE=warp", 0, 0, WB_ERR_ARG, "mlx5"},
+        {"WB_ENGINE=copy", 0, 0, WB_ERR_MISMATCH, "rank 0 has auto, rank 1 has copy"},
+    };
+    for (size_t i = 0; i < WB_COUNT(spoilers); i++)
+        assert_world((world){.nranks = 3, .bare = true, .processes = i % 2, .arg = &spoilers[i]},
+                     create_with_one_rank_spoilt);
+}
+
+static void create_with_a_missing_gpu(world_rank *rank)
+{
+    if (rank->rank == 2)
+        rank->options.device = 99;
+    expect(create(rank) != WB_OK);
+    expect_words("GPU 99");
+}
+
+static void a_gpu_that_is_not_there_is_named_on_all(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 3, .bare = true, .processes = true}, create_with_a_missing_gpu);
+}
+
+static void null_and_unstamped_arguments_are_refused(void **state)
+{
+    (void)state;
+    wb_comm *comm = (wb_comm *)&comm;
+    wb_buffer buffer;
+    const wb_options unstamped = {0};
+    assert_int_equal(wb_comm_create(&unstamped, &comm), WB_ERR_ARG);
+    assert_contains(wb_last_error(), "WB_OPTIONS_INIT");
+    assert_null(comm);
+    assert_int_equal(wb_comm_create(NULL, NULL), WB_ERR_ARG);
+    assert_int_equal(wb_alloc(NULL, 1, &buffer), WB_ERR_ARG);
+    assert_contains(wb_last_error(), "wb_alloc: `comm` is NULL");
+    assert_null(wb_buffer_ptr(NULL, NULL));
+    wb_comm_destroy(NULL);
+}
+
+static void options_from_a_newer_header_work_unless_they_set_a_new_field(void **state)
+{
+    (void)state;
+    struct {
+        wb_options known;
+        uint64_t newer;
+    } options = {WB_OPTIONS_INIT, 0};
+    options.known.size = sizeof options;
+    options.known.device = WB_DEVICE_CPU;
+    wb_comm *comm;
+    assert_int_equal(wb_comm_create(&options.known, &comm), WB_OK);
+    assert_true(wb_comm_rank(comm) == 0 && wb_comm_nranks(comm) == 1);
+    wb_comm_destroy(comm);
+    options.newer = 1;
+    assert_int_equal(wb_comm_create(&options.known, &comm), WB_ERR_UNSUPPORTED);
+}
+
+static void create_without_rank_2(world_rank *rank)
+{
+    world_meet(rank);
+    rank->options.timeout_ms = SHORT_MS;
+    if (rank->rank != 2)
+        expect_error(create(rank), WB_ERR_TIMEOUT, "rank 2, which never arrived");
+}
+
+static void a_rank_that_never_arrives_is_named_on_all(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 4, .bare = true}, create_without_rank_2);
+}
+
+static void create_with_rank_1_twice(world_rank *rank)
+{
+    if (rank->rank == 2)
+        rank->options.rank = 1;
+    expect_error(create(rank), WB_ERR_MISMATCH, "two ranks claim to be rank 1");
+}
+
+static void two_ranks_with_one_number_are_named_on_all(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 4, .bare = true}, create_with_rank_1_twice);
+}
+
+static void expect_usable(world_rank *rank)
+{
+    wb_buffer buffer;
+    uint64_t word = 1;
+    expect_ok(wb_alloc(rank->comm, 4099, &buffer));
+    char *memory = wb_buffer_ptr(rank->comm, buffer);
+    expect((uintptr_t)memory % 4096 == 0);
+    world_copy(rank, &word, memory + 4088, sizeof word);
+    expect(word == 0);
+    word = ~word;
+    world_copy(rank, memory + 4088, &word, sizeof word);
+    expect_ok(wb_free(rank->comm, buffer));
+    expect(!wb_buffer_ptr(rank->comm, buffer));
+}
+
+static void allocate_badly(world_rank *rank)
+{
+    wb_buffer buffer, other;
+    const bool odd_one = rank->rank == 2;
+    expect_error(wb_alloc(rank->comm, odd_one ? 8192 : 4096, &buffer), WB_ERR_MISMATCH,
+                 "rank 0 gave 4096 bytes, rank 2 gave 8192");
+    expect(!buffer);
+    expect_error(wb_alloc(rank->comm, odd_one ? 0 : 4096, &buffer), WB_ERR_ARG,
+                 "rank 2: wb_alloc: a buffer cannot have 0 bytes");
+    expect_error(wb_alloc(rank->comm, 4096, odd_one ? NULL : &buffer), WB_ERR_ARG, "`buf` is NULL");
+    expect_error(wb_alloc(rank->comm, (size_t)1 << 43, &buffer), WB_ERR_NOMEM, "cannot allocate");
+    expect_error(wb_alloc(rank->comm, SIZE_MAX, &buffer), WB_ERR_NOMEM, "cannot allocate");
+    expect_error(odd_one ? wb_comm_barrier(rank->comm) : wb_alloc(rank->comm, 64, &buffer),
+                 WB_ERR_MISMATCH, "wb_comm_barrier");
+
+    expect_ok(wb_alloc(rank->comm, 64, &buffer));
+    expect_ok(wb_alloc(rank->comm, 64, &other));
+    expect_error(wb_free(rank->comm, odd_one ? other : buffer), WB_ERR_MISMATCH,
+                 "different buffers");
+    expect_ok(wb_free(rank->comm, buffer));
+    expect_error(wb_free(rank->comm, odd_one ? buffer : other), WB_ERR_ARG, "freed already");
+    expect(wb_buffer_ptr(rank->comm, other));
+    expect_usable(rank);
+}
+
+static void unequal_sizes_and_other_bad_calls_fail_on_all_and_lose_nothing(void **state)
+{
+    (void)state;
+    assert_world_everywhere((world){.nranks = 3}, allocate_badly);
+    assert_world((world){.nranks = 3, .processes = true, .engine = "copy"}, allocate_badly);
+}
+
+static _Thread_local int failing_step; /* 1: allocating; 2: mapping a peer's copy */
+static wb_platform_ops real_ops;
+
+static wb_status allocate_or_fail(const wb_platform *platform, size_t bytes, wb_mapping *mapping)
+{
+    return failing_step == 1 ? wb_fail(WB_ERR_NOMEM, "no room")
+                             : real_ops.allocate(platform, bytes, mapping);
+}
+
+static wb_status grant_or_fail(const wb_platform *platform, const wb_mapping *mapping)
+{
+    return failing_step == 2 ? wb_fail(WB_ERR_SYSTEM, "no way") : real_ops.grant(platform, mapping);
+}
+
+static void allocate_failing_on_rank_1(world_rank *rank)
+{
+    wb_platform_ops *ops = (wb_platform_ops *)rank->comm->job.platform.ops;
+    wb_buffer buffer;
+    world_meet(rank);
+    if (rank->rank == 1) {
+        real_ops = *ops;
+        ops->allocate = allocate_or_fail;
+        ops->grant = grant_or_fail;
+    }
+    world_meet(rank);
+    failing_step = rank->rank == 1;
+    expect_error(wb_alloc(rank->comm, 4096, &buffer), WB_ERR_NOMEM,
+                 "rank 1: cannot allocate 4096 bytes: no room");
+    failing_step *= 2;
+    expect_error(wb_alloc(rank->comm, 4096, &buffer), WB_ERR_SYSTEM,
+                 "rank 1: cannot map rank 0's memory: no way");
+    failing_step = 0;
+    world_meet(rank);
+    if (rank->rank == 1) {
+        ops->allocate = real_ops.allocate;
+        ops->grant = real_ops.grant;
+    }
+    world_meet(rank);
+    expect_usable(rank);
+}
+
+static void an_allocation_that_fails_on_one_rank_fails_on_all(void **state)
+{
+    (void)state;
+    assert_world_everywhere((world){.nranks = 3}, allocate_failing_on_rank_1);
+    assert_world((world){.nranks = 3, .processes = true}, allocate_failing_on_rank_1);
+}
+
+static void allocate_while_rank_1_dawdles(world_rank *rank)
+{
+    wb_buffer buffer;
+    expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+    if (rank->rank != 1)
+        expect_error(wb_alloc(rank->comm, 64, &buffer), WB_ERR_TIMEOUT, "rank 1");
+    world_meet(rank);
+    expect_ok(wb_comm_set_timeouts(rank->comm, 20000, 0));
+    if (rank->rank == 1)
+        expect_error(wb_alloc(rank->comm, 64, &buffer), WB_ERR_TIMEOUT, "rank 1");
+    expect_usable(rank);
+}
+
+static void a_collective_that_times_out_fails_for_the_latecomer_too(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 3}, allocate_while_rank_1_dawdles);
+}
+
+static void use_every_slot(world_rank *rank)
+{
+    wb_buffer first = NULL, buffer;
+    for (int made = 1; made < WB_MAX_BUFFERS; made++)
+        expect_ok(wb_alloc(rank->comm, 64, made == 1 ? &first : &buffer));
+    expect_error(wb_alloc(rank->comm, 64, &buffer), WB_ERR_NOMEM, "at most 1023 buffers");
+    expect_ok(wb_free(rank->comm, first));
+    expect_ok(wb_alloc(rank->comm, 64, &buffer));
+    expect(wb_buffer_ptr(rank->comm, buffer) && !wb_buffer_ptr(rank->comm, first));
+}
+
+static void a_slot_used_again_does_not_revive_its_old_handle(void **state)
+{
+    (void)state;
+    struct rlimit files; /* a CPU rank keeps a descriptor for each buffer */
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);
+    files.rlim_cur = files.rlim_max;
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &files), 0);
+    assert_world((world){.nranks = 1}, use_every_slot);
+}
+
+static void create_without_adapters(world_rank *rank)
+{
+    expect_error(create(rank), WB_ERR_UNSUPPORTED, "the mlx5 engine cannot start");
+}
+
+static void create_with_any_engine(world_rank *rank)
+{
+    expect(strcmp(wb_comm_engine(rank->comm), "copy") == 0);
+}
+
+static void without_an_adapter_the_job_steps_down_unless_the_engine_is_forced(void **state)
+{
+    (void)state;
+    const model_config one_adapter = {.adapters = 1};
+    const world setup = {
+        .nranks = 2, .engine = "auto", .model = &one_adapter, .settings = {"WB_HCA=none"}};
+    assert_world(setup, create_with_any_engine);
+    world forced = setup;
+    forced.engine = "mlx5";
+    forced.bare = true;
+    assert_world(forced, create_without_adapters);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        leak_checked_test(a_bad_option_on_one_rank_is_named_on_all),
+        leak_checked_test(a_gpu_that_is_not_there_is_named_on_all),
+        leak_checked_test(null_and_unstamped_arguments_are_refused),
+        leak_checked_test(options_from_a_newer_header_work_unless_they_set_a_new_field),
+        leak_checked_test(a_rank_that_never_arrives_is_named_on_all),
+        leak_checked_test(two_ranks_with_one_number_are_named_on_all),
+        leak_checked_test(unequal_sizes_and_other_bad_calls_fail_on_all_and_lose_nothing),
+        leak_checked_test(an_allocation_that_fails_on_one_rank_fails_on_all),
+        leak_checked_test(a_collective_that_times_out_fails_for_the_latecomer_too),
+        leak_checked_test(a_slot_used_again_does_not_revive_its_old_handle),
+        leak_checked_test(without_an_adapter_the_job_steps_down_unless_the_engine_is_forced),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
