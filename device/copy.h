@@ -53,8 +53,8 @@ WB_DEVICE_FN void wb_copy_quads(char *to, const char *from, uint64_t bytes, uint
 }
 
 /* Bytes up to the destination's first 16-byte boundary, then vectors, then bytes again. */
-WB_COLD_FN void wb_copy_unaligned(char *to, const char *from, uint64_t bytes, uint32_t lane,
-                                  uint32_t lanes)
+WB_DEVICE_FN void wb_copy_unaligned(char *to, const char *from, uint64_t bytes, uint32_t lane,
+                                    uint32_t lanes)
 {
     const uint32_t head = (uint32_t)min((uint64_t)((0 - (uint64_t)to) & 15), bytes);
     const uint64_t body = (bytes - head) & ~(uint64_t)15;

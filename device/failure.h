@@ -4,8 +4,8 @@
 
 #include "fences.h"
 
-WB_COLD_FN void wb_record_failure(wb_ctx_header *ctx, uint32_t route, wb_operation operation,
-                                  wb_fault fault, uint64_t wanted, uint64_t seen)
+WB_DEVICE_FN void wb_record_failure(wb_ctx_header *ctx, uint32_t route, wb_operation operation,
+                                    wb_fault fault, uint64_t wanted, uint64_t seen)
 {
     wb_control *control = ctx->control;
     const uint32_t claimed = wb_load32(&ctx->claimed_epoch), epoch = wb_load32(&control->epoch);

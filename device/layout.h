@@ -89,7 +89,7 @@ typedef struct wb_queue {
  * every job instead of a rare one. */
 #define WB_FIRST_INDEX 0xffff0000u
 
-/* The low byte of a link's bits. The communicator's tag and then the peer follow. */
+/* The low byte of a link's bits. The communicator's tag follows. */
 enum {
     WB_LINK_MAPPED = 1,
     WB_LINK_QUEUED = 2,
@@ -101,22 +101,28 @@ enum {
 /* A live communicator's tag is neither of these, so one comparison vets a link and a ref. */
 enum { WB_TAG_NO_BUFFER = 0, WB_TAG_NO_PEER = 0xff };
 
-/* Where a send queue lies. Fixed while kernels run. */
-typedef struct WB_ALIGNED(16) wb_send_queue {
-    wb_queue *shared;
-    char *ring;
+/* What a poster needs of a send queue. */
+typedef struct WB_ALIGNED(16) wb_ring {
+    char *blocks;
+    uint32_t qpn, depth;
+} wb_ring;
+
+/* What its leader needs as well. */
+typedef struct WB_ALIGNED(16) wb_bell {
     uint32_t *record; /* the send counter of the doorbell record */
     uint64_t *doorbell;
-    const char *cqe;
-    uint32_t qpn, depth;
-} wb_send_queue;
+} wb_bell;
 
-/* One for each peer and channel. */
+/* One for each peer and channel. All but the fault is fixed while kernels run. The first 32 bytes
+ * are one cache sector, so making a link also fetches what its first post needs. */
 typedef struct WB_ALIGNED(64) wb_route_entry {
-    wb_send_queue queue;
-    char *scratch; /* this rank's buffer 0 */
     uint32_t link_bits;
     wb_fault fault; /* set once the link has failed for good */
+    wb_queue *queue;
+    wb_ring ring;
+    wb_bell bell;
+    const char *cqe;
+    char *scratch; /* this rank's buffer 0 */
 } wb_route_entry;
 
 enum { WB_ROUTE_NO_PEER, WB_ROUTE_ANY_PEER, WB_ROUTE_FIRST_PEER };

@@ -13,9 +13,9 @@ typedef struct wb_patience {
 } wb_patience;
 
 /* One turn of a spin. True when it is time to look for a reason to stop. */
-WB_DEVICE_FN bool wb_spin(wb_patience *patience, uint32_t expected_ns)
+WB_DEVICE_FN bool wb_spin(wb_patience *patience, uint32_t naps)
 {
-    wb_pause(expected_ns, patience->checked - patience->started > 1);
+    wb_pause(naps, patience->checked - patience->started > 1);
     if (++patience->spins < WB_SPINS_PER_CLOCK_READ)
         return false;
     patience->spins = 0;
@@ -39,8 +39,13 @@ WB_DEVICE_FN const uint32_t *wb_lost_words(const wb_control *control)
     return (const uint32_t *)(control + 1);
 }
 
+WB_DEVICE_FN uint32_t wb_cqe_word(const wb_route_entry *route)
+{
+    return wb_load32(route->cqe + WB_CQE_COUNTER_WORD);
+}
+
 /* Why the link can no longer be used, or 0. */
-WB_COLD_FN wb_fault wb_link_fault(wb_link link)
+WB_DEVICE_FN wb_fault wb_link_fault(wb_link link)
 {
     const wb_route_entry *route = wb_route_of(link);
     const wb_control *control = link.ctx->control;
@@ -51,11 +56,10 @@ WB_COLD_FN wb_fault wb_link_fault(wb_link link)
         return wb_fail_link(link, WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
     if (link.route >= WB_ROUTE_FIRST_PEER && wb_load32(wb_lost_words(control) + wb_link_peer(link)))
         return wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
-    if (!(link.bits & WB_LINK_QUEUED) ||
-        !wb_cqe_failed(wb_load32(route->queue.cqe + WB_CQE_COUNTER_WORD)))
+    if (!(link.bits & WB_LINK_QUEUED) || !wb_cqe_failed(wb_cqe_word(route)))
         return 0;
     wb_fence_completion_before_reuse();
-    const uint32_t syndromes = wb_load32(route->queue.cqe + WB_CQE_SYNDROME_WORD) & 0xffff0000u;
+    const uint32_t syndromes = wb_load32(route->cqe + WB_CQE_SYNDROME_WORD) & 0xffff0000u;
     return wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_ERROR_COMPLETION) | syndromes);
 }
 

@@ -10,13 +10,16 @@
 /* WB_DEVICE_FN declares a function that serves both GPU ranks and CPU ranks. */
 #if defined(__CUDACC_RTC__)
 #define WB_DEVICE_FN static __device__ __forceinline__
-#define WB_COLD_FN static __device__ __noinline__
 #elif defined(__CUDACC__)
 #define WB_DEVICE_FN static __host__ __device__ __forceinline__
-#define WB_COLD_FN static __host__ __device__ __noinline__ __attribute__((unused))
 #else
 #define WB_DEVICE_FN static inline
-#define WB_COLD_FN static __attribute__((noinline, cold, unused))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define WB_NO_UNROLL _Pragma("unroll 1")
+#else
+#define WB_NO_UNROLL
 #endif
 
 #define WB_UNLIKELY(condition) __builtin_expect(!!(condition), 0)

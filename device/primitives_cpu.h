@@ -25,6 +25,7 @@ WB_EXPORT void wb_cpu_pause(bool waited_long);
 #endif
 
 #define WB_SPINS_PER_CLOCK_READ 1
+#define WB_EAGER_POLLS 1
 
 WB_DEVICE_FN void wb_acquire_rank(void)
 {
@@ -112,6 +113,11 @@ WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
     __builtin_memcpy(to, from, bytes);
 }
 
+WB_DEVICE_FN void wb_load_here(void *to, const void *from, uint32_t bytes)
+{
+    __builtin_memcpy(to, from, bytes);
+}
+
 WB_DEVICE_FN uint32_t wb_load_stale32(const uint32_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
@@ -137,9 +143,9 @@ WB_DEVICE_FN uint64_t wb_clock_ns(void)
     return wb_cpu_clock_ns();
 }
 
-WB_DEVICE_FN void wb_pause(uint32_t nanoseconds, bool waited_long)
+WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
 {
-    (void)nanoseconds;
+    (void)naps;
     wb_cpu_pause(waited_long);
 }
 
@@ -158,6 +164,12 @@ WB_DEVICE_FN uint32_t wb_scope_lanes(wb_scope scope)
 WB_DEVICE_FN void wb_scope_sync(wb_scope scope)
 {
     (void)scope;
+}
+
+WB_DEVICE_FN bool wb_scope_all(bool condition, wb_scope scope)
+{
+    (void)scope;
+    return condition;
 }
 
 WB_DEVICE_FN wb_status wb_scope_share_status(wb_status status, wb_scope scope)

@@ -15,6 +15,7 @@
 #endif
 
 #define WB_SPINS_PER_CLOCK_READ 32
+#define WB_EAGER_POLLS 1024
 #define WB_ALL_LANES 0xffffffffu
 
 /* Fences. "Rank" covers this rank's threads; "system" also peers, adapters and the host. */
@@ -127,6 +128,20 @@ WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
     }
 }
 
+/* The same for one word or 16 bytes, but done where it stands: hoisting the queued route's many
+ * operands out of a caller's loop would cost it dozens of registers. */
+WB_DEVICE_FN void wb_load_here(void *to, const void *from, uint32_t bytes)
+{
+    wb_pair pair = {0, 0};
+    if (bytes == 8)
+        asm volatile("ld.global.nc.u64 %0, [%1];" : "=l"(pair.low) : "l"(from));
+    else
+        asm volatile("ld.global.nc.v2.u64 {%0, %1}, [%2];"
+                     : "=l"(pair.low), "=l"(pair.high)
+                     : "l"(from));
+    memcpy(to, &pair, bytes);
+}
+
 /* Any value that the word has held since the kernel began. */
 WB_DEVICE_FN uint32_t wb_load_stale32(const uint32_t *word)
 {
@@ -160,12 +175,13 @@ WB_DEVICE_FN uint64_t wb_clock_ns(void)
     return now;
 }
 
-/* One turn of a spin that expects to last `nanoseconds` more. */
-WB_DEVICE_FN void wb_pause(uint32_t nanoseconds, bool waited_long)
+/* One turn of a spin. Naps are short because each holds up the other lanes of the warp. */
+WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
 {
     (void)waited_long;
-    if (nanoseconds)
-        __nanosleep(nanoseconds);
+#pragma unroll 1
+    for (; naps; naps--)
+        __nanosleep(200);
 }
 
 /* Scopes. */
@@ -196,6 +212,17 @@ WB_DEVICE_FN void wb_scope_sync(wb_scope scope)
         __syncthreads();
     else if (scope == WB_WARP)
         __syncwarp();
+}
+
+/* Synchronises, and tells whether the condition holds in every lane. */
+WB_DEVICE_FN bool wb_scope_all(bool condition, wb_scope scope)
+{
+    if (scope == WB_BLOCK)
+        return __syncthreads_and(condition);
+    if (scope != WB_WARP)
+        return condition;
+    __syncwarp();
+    return __all_sync(WB_ALL_LANES, condition);
 }
 
 /* Synchronises, and gives every lane lane 0's status. */

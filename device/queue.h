@@ -9,7 +9,8 @@
 
 /* Reserved slots. Between wb_queue_reserve and wb_queue_publish, wait for nothing else. */
 typedef struct wb_post {
-    wb_send_queue queue;
+    wb_queue *queue;
+    wb_ring ring;
     uint32_t index, count;
     bool idle; /* nothing was pending, so ringing is up to us */
 } wb_post;
@@ -31,23 +32,20 @@ WB_DEVICE_FN uint32_t wb_segment_span(uint32_t depth)
 }
 
 /* Changes whenever the queue is rung or completes something. */
-WB_COLD_FN uint32_t wb_queue_progress(wb_link link)
+WB_DEVICE_FN uint32_t wb_queue_progress(const wb_route_entry *route)
 {
-    const wb_send_queue *queue = &wb_route_of(link)->queue;
-    return wb_cursor_head(wb_rank_load(&queue->shared->cursor)) +
-           wb_cqe_counter(wb_load32(queue->cqe + WB_CQE_COUNTER_WORD));
+    return wb_cursor_head(wb_rank_load(&route->queue->cursor)) + wb_cqe_counter(wb_cqe_word(route));
 }
 
 /* One turn of a spin that holds slots. They cannot be given back, so giving up fails the link. */
-WB_DEVICE_FN wb_fault wb_spin_holding_slots(wb_link link, wb_patience *patience,
-                                            uint32_t expected_ns)
+WB_DEVICE_FN wb_fault wb_spin_holding_slots(wb_link link, wb_patience *patience, uint32_t naps)
 {
-    if (!wb_spin(patience, expected_ns))
+    if (!wb_spin(patience, naps))
         return 0;
     const wb_fault fault = wb_link_fault(link);
     if (fault)
         return fault;
-    const uint32_t progress = wb_queue_progress(link);
+    const uint32_t progress = wb_queue_progress(wb_route_of(link));
     if (progress != patience->progress) {
         patience->progress = progress;
         patience->started = patience->checked;
@@ -60,38 +58,33 @@ WB_DEVICE_FN wb_fault wb_spin_holding_slots(wb_link link, wb_patience *patience,
 }
 
 /* Posters far back in line sleep, or their polling would slow the leader that they wait for. */
-WB_DEVICE_FN uint32_t wb_backoff_ns(uint32_t slots_ahead, uint32_t depth)
+WB_DEVICE_FN uint32_t wb_naps_for(uint32_t slots_ahead, uint32_t depth)
 {
-    const uint32_t rings_ahead = slots_ahead >> wb_trailing_zeros(wb_segment_span(depth));
-    return rings_ahead < 512 ? rings_ahead * 256 : 512 * 256;
+    return slots_ahead >> wb_trailing_zeros(wb_segment_span(depth));
 }
 
 /* The CQE counts in 16 bits, so it is read only once the head is within a ring of our slots. */
 WB_DEVICE_FN wb_fault wb_queue_wait_for_room(wb_link link, const wb_post *post, uint32_t head)
 {
-    const uint32_t depth = post->queue.depth, end = post->index + post->count;
+    const uint32_t depth = post->ring.depth, end = post->index + post->count;
     wb_patience patience = {0, 0, 0, 0};
     for (;;) {
-        uint32_t expected_ns = 0;
-        if (end - head <= depth) {
+        if (end - head > depth)
+            head = wb_cursor_head(wb_rank_load(&post->queue->cursor));
+        const bool near = end - head <= depth;
+        if (near) {
             wb_fence_queue_words_before_use();
-            const uint32_t word = wb_load32(post->queue.cqe + WB_CQE_COUNTER_WORD);
-            if (WB_UNLIKELY(wb_cqe_failed(word)))
-                return wb_link_fault(link);
+            const uint32_t word = wb_cqe_word(wb_route_of(link));
             const uint32_t in_flight = (post->index - 1 - wb_cqe_counter(word)) & 0xffff;
-            if (in_flight <= depth - post->count) {
+            if (!wb_cqe_failed(word) && in_flight <= depth - post->count) {
                 wb_fence_completion_before_reuse();
                 wb_fence_completion_before_known();
-                wb_store64(&post->queue.shared->known, post->index - in_flight);
+                wb_store64(&post->queue->known, post->index - in_flight);
                 return 0;
             }
-        } else {
-            head = wb_cursor_head(wb_rank_load(&post->queue.shared->cursor));
-            if (end - head <= depth)
-                continue;
-            expected_ns = wb_backoff_ns(end - head - depth, depth);
         }
-        const wb_fault fault = wb_spin_holding_slots(link, &patience, expected_ns);
+        const wb_fault fault = wb_spin_holding_slots(
+            link, &patience, near ? 0 : wb_naps_for(end - head - depth, depth));
         if (fault)
             return fault;
     }
@@ -101,18 +94,17 @@ WB_DEVICE_FN wb_fault wb_queue_wait_for_room(wb_link link, const wb_post *post, 
 WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, uint32_t count, wb_post *post)
 {
     const wb_route_entry *route = wb_route_of(link);
-    wb_load_fixed(&post->queue, &route->queue, sizeof post->queue);
+    wb_load_here(&post->queue, &route->queue, sizeof post->queue);
+    wb_load_here(&post->ring, &route->ring, sizeof post->ring);
+    /* These three travel together. Slots taken on a failed link are never written or rung, and
+     * `known` spares most posts the CQE, which may lie across PCIe. */
     wb_fault fault = wb_load32(&route->fault);
-    if (WB_UNLIKELY(fault))
-        return fault;
-    wb_queue *shared = post->queue.shared;
-    /* `known` spares most posts the CQE, which may lie across PCIe. */
-    const uint32_t complete = (uint32_t)wb_rank_load(&shared->known);
-    const uint64_t cursor = wb_rank_fetch_add(&shared->cursor, (uint64_t)count << 32 | count);
+    const uint32_t complete = (uint32_t)wb_rank_load(&post->queue->known);
+    const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, (uint64_t)count << 32 | count);
     post->index = wb_cursor_next(cursor);
     post->count = count;
     post->idle = (uint32_t)cursor == 0;
-    if (WB_UNLIKELY(post->index + count - complete > post->queue.depth))
+    if (WB_UNLIKELY(!fault && post->index + count - complete > post->ring.depth))
         fault = wb_queue_wait_for_room(link, post, wb_cursor_head(cursor));
     wb_fence_queue_words_before_use();
     return fault;
@@ -122,85 +114,94 @@ WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, uint32_t count, wb_post *po
 WB_DEVICE_FN wb_wqe_slot wb_post_slot(const wb_post *post, uint32_t nth, uint32_t flags)
 {
     const uint32_t index = post->index + nth;
-    const wb_wqe_slot slot = {post->queue.ring + (index & (post->queue.depth - 1)) * WB_WQE_BYTES,
-                              index, post->queue.qpn,
+    const wb_wqe_slot slot = {post->ring.blocks + (index & (post->ring.depth - 1)) * WB_WQE_BYTES,
+                              index, post->ring.qpn,
                               flags | (nth + 1 == post->count ? WB_WQE_SIGNALLED : 0)};
     return slot;
 }
 
 /* The first index from `from` on whose WQE is not yet written, or the end of the segment. */
-WB_DEVICE_FN uint32_t wb_queue_scan(const wb_send_queue *queue, uint32_t from)
+WB_DEVICE_FN uint32_t wb_queue_scan(const wb_queue *queue, uint32_t depth, uint32_t from)
 {
-    const uint32_t slot = from & (queue->depth - 1), bit = slot % WB_SEGMENT_SLOTS;
-    const wb_pair ready = wb_load_pair(queue->shared->ready + slot / WB_SEGMENT_SLOTS * 2);
-    const uint64_t written = from & queue->depth ? 0 : ~(uint64_t)0; /* what this lap flips to */
+    const uint32_t slot = from & (depth - 1), bit = slot % WB_SEGMENT_SLOTS;
+    const wb_pair ready = wb_load_pair(queue->ready + slot / WB_SEGMENT_SLOTS * 2);
+    const uint64_t written = from & depth ? 0 : ~(uint64_t)0; /* what this lap flips to */
     uint32_t run = wb_trailing_zeros(((bit < 64 ? ready.low : ready.high) ^ written) >> bit % 64);
     if (bit < 64 && run == 64)
         run = 64 - bit + wb_trailing_zeros(ready.high ^ written);
-    const uint32_t left = wb_segment_span(queue->depth) - bit;
+    const uint32_t left = wb_segment_span(depth) - bit;
     return from + (run < left ? run : left);
 }
 
 /* Offers the consumer everything below `to`. */
-WB_DEVICE_FN void wb_queue_ring(const wb_send_queue *queue, uint32_t to, bool host_rung)
+WB_DEVICE_FN void wb_queue_ring(wb_bell bell, uint32_t qpn, uint32_t to, bool host_rung)
 {
-    wb_store32(queue->record, wb_record_value(to));
+    wb_store32(bell.record, wb_record_value(to));
     if (!host_rung) {
         wb_fence_record_before_doorbell();
-        wb_store_doorbell(queue->doorbell, wb_doorbell_value(to, queue->qpn));
+        wb_store_doorbell(bell.doorbell, wb_doorbell_value(to, qpn));
     }
 }
 
-/* Rings from `from` on until nothing is pending or a run ends on a segment's boundary. [from, to)
- * is ours and may be rung at once; if it is empty, we wait for the head to reach `from`. */
-WB_DEVICE_FN wb_fault wb_queue_lead(wb_link link, const wb_send_queue *queue, uint32_t from,
-                                    uint32_t to)
+/* Waits until the head is at `from` and some WQEs from there on are written; `*to` ends them. */
+WB_DEVICE_FN wb_fault wb_queue_next_run(wb_link link, const wb_post *post, bool at_head,
+                                        uint32_t from, uint32_t *to)
 {
-    const bool host_rung = link.bits & WB_LINK_HOST_RUNG;
-    bool at_head = to != from;
     wb_patience patience = {0, 0, 0, 0};
     for (;;) {
-        while (to == from) {
-            uint32_t ahead = 0;
-            if (!at_head) {
-                ahead = from - wb_cursor_head(wb_rank_load(&queue->shared->cursor));
-                at_head = ahead == 0;
-                if (at_head) /* until now the bits may have been an earlier lap's */
-                    wb_fence_queue_words_before_use();
-            }
-            if (at_head && (to = wb_queue_scan(queue, from)) != from) {
+        uint32_t naps = 0;
+        if (!at_head) {
+            const uint32_t ahead = from - wb_cursor_head(wb_rank_load(&post->queue->cursor));
+            at_head = ahead == 0;
+            if (at_head) /* until now the bits may have been an earlier lap's */
                 wb_fence_queue_words_before_use();
-                wb_fence_wqes_before_offer(host_rung);
-                break;
-            }
-            const uint32_t expected_ns = ahead ? wb_backoff_ns(ahead - 1, queue->depth) : 0;
-            const wb_fault fault = wb_spin_holding_slots(link, &patience, expected_ns);
+            else
+                naps = wb_naps_for(ahead - 1, post->ring.depth);
+        }
+        if (at_head && (*to = wb_queue_scan(post->queue, post->ring.depth, from)) != from) {
+            wb_fence_queue_words_before_use();
+            wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
+            return 0;
+        }
+        const wb_fault fault = wb_spin_holding_slots(link, &patience, naps);
+        if (fault)
+            return fault;
+    }
+}
+
+/* Rings until nothing is pending or a run ends on a segment's boundary. An idle poster starts with
+ * its own WQEs; any other starts at the boundary `from`, which it holds. */
+WB_DEVICE_FN wb_fault wb_queue_lead(wb_link link, const wb_post *post, wb_bell bell, uint32_t from)
+{
+    bool at_head = post->idle;
+    for (uint32_t to = post->idle ? from + post->count : from;; from = to, at_head = true) {
+        if (to == from) {
+            const wb_fault fault = wb_queue_next_run(link, post, at_head, from, &to);
             if (WB_UNLIKELY(fault))
                 return fault;
         }
-        wb_queue_ring(queue, to, host_rung);
+        wb_queue_ring(bell, post->ring.qpn, to, link.bits & WB_LINK_HOST_RUNG);
         wb_fence_ringing_before_handover();
         const uint32_t rung = to - from;
-        const uint64_t cursor = wb_rank_fetch_add(&queue->shared->cursor, 0 - (uint64_t)rung);
-        if ((uint32_t)cursor == rung || (to & (wb_segment_span(queue->depth) - 1)) == 0)
+        const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, 0 - (uint64_t)rung);
+        if ((uint32_t)cursor == rung || (to & (wb_segment_span(post->ring.depth) - 1)) == 0)
             return 0;
-        from = to;
     }
 }
 
 WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, const wb_post *post)
 {
-    const wb_send_queue *queue = &post->queue;
+    wb_bell bell;
+    wb_load_here(&bell, &wb_route_of(link)->bell, sizeof bell); /* arrives during the fence */
     wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
     for (uint32_t nth = 0; nth < post->count; nth++) {
-        const uint32_t slot = (post->index + nth) & (queue->depth - 1);
-        wb_rank_xor(queue->shared->ready + slot / 64, (uint64_t)1 << slot % 64);
+        const uint32_t slot = (post->index + nth) & (post->ring.depth - 1);
+        wb_rank_xor(post->queue->ready + slot / 64, (uint64_t)1 << slot % 64);
     }
-    const uint32_t to_boundary = (0 - post->index) & (wb_segment_span(queue->depth) - 1);
+    const uint32_t to_boundary = (0 - post->index) & (wb_segment_span(post->ring.depth) - 1);
     if (!post->idle && to_boundary >= post->count)
         return 0; /* whoever is ringing will cover us */
-    const uint32_t from = post->idle ? post->index : post->index + to_boundary;
-    return wb_queue_lead(link, queue, from, post->idle ? from + post->count : from);
+    return wb_queue_lead(link, post, bell, post->index + (post->idle ? 0 : to_boundary));
 }
 
 /* Whether the WQE at `index` has completed, from a cursor and a CQE read in that order. Once rung,
@@ -217,14 +218,12 @@ WB_DEVICE_FN bool wb_has_completed(uint32_t index, uint64_t cursor, uint32_t cou
 /* Waits, holding no slot, until the WQE at `index` has completed. */
 WB_DEVICE_FN wb_fault wb_queue_await(wb_link link, uint32_t index, wb_patience *patience)
 {
-    const wb_send_queue *queue = &wb_route_of(link)->queue;
+    const wb_route_entry *route = wb_route_of(link);
     for (;;) {
-        const uint64_t cursor = wb_rank_load(&queue->shared->cursor);
+        const uint64_t cursor = wb_rank_load(&route->queue->cursor);
         wb_fence_queue_words_before_use();
-        const uint32_t word = wb_load32(queue->cqe + WB_CQE_COUNTER_WORD);
-        if (wb_cqe_failed(word))
-            return wb_link_fault(link);
-        if (wb_has_completed(index, cursor, word, queue->depth)) {
+        const uint32_t word = wb_cqe_word(route);
+        if (!wb_cqe_failed(word) && wb_has_completed(index, cursor, word, route->ring.depth)) {
             wb_fence_completion_before_reuse();
             return 0;
         }

@@ -55,13 +55,14 @@ WB_DEVICE_FN uint32_t wb_link_peer(wb_link link)
     return link.bits >> 16;
 }
 
-WB_DEVICE_FN wb_link wb_link_at(wb_ctx_header *ctx, uint32_t route)
+WB_DEVICE_FN wb_link wb_link_at(wb_ctx_header *ctx, uint32_t route, uint32_t peer)
 {
-    wb_link link = {ctx, route, 0};
-    link.bits = wb_load_stale32(&wb_route_of(link)->link_bits);
-    /* Stores to a lost peer's memory may fault, so a failed link is no longer mapped. */
-    if (WB_UNLIKELY(wb_load_stale32(&wb_route_of(link)->fault)))
-        link.bits &= ~(uint32_t)WB_LINK_MAPPED;
+    wb_link link = {ctx, route, peer << 16};
+    const wb_route_entry *entry = wb_route_of(link);
+    /* A failed link sends nothing: stores to a lost peer's memory might even fault. */
+    const uint32_t kept =
+        wb_load_stale32(&entry->fault) ? 0xffff ^ (WB_LINK_MAPPED | WB_LINK_QUEUED) : 0xffff;
+    link.bits |= wb_load_stale32(&entry->link_bits) & kept;
     return link;
 }
 
@@ -79,9 +80,11 @@ WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel)
     uint32_t lane = (uint32_t)channel;
     if (lane >= channels)
         lane %= channels;
-    if ((uint32_t)peer < (uint32_t)shape.nranks)
-        return wb_link_at(header, WB_ROUTE_FIRST_PEER + (uint32_t)peer * channels + lane);
-    return wb_link_at(header, peer == WB_ANY_PEER ? WB_ROUTE_ANY_PEER : WB_ROUTE_NO_PEER);
+    const uint32_t route = (uint32_t)peer < (uint32_t)shape.nranks
+                               ? WB_ROUTE_FIRST_PEER + (uint32_t)peer * channels + lane
+                           : peer == WB_ANY_PEER ? (uint32_t)WB_ROUTE_ANY_PEER
+                                                 : (uint32_t)WB_ROUTE_NO_PEER;
+    return wb_link_at(header, route, (uint32_t)peer);
 }
 
 WB_DEVICE_FN wb_buffer_entry wb_entry_of(wb_buffer buf)
@@ -148,38 +151,46 @@ WB_DEVICE_FN wb_window *wb_window_address(wb_ctx_header *ctx, uint32_t peer, uin
     return (wb_window *)ctx - (peer + 1) * WB_MAX_BUFFERS + slot;
 }
 
-WB_DEVICE_FN wb_window wb_window_of(wb_link link, uint32_t slot)
+WB_DEVICE_FN const wb_window *wb_window_for(wb_link link, wb_ref ref)
 {
-    wb_window window;
-    wb_load_fixed(&window, wb_window_address(link.ctx, wb_link_peer(link), slot), sizeof window);
-    return window;
+    return wb_window_address(link.ctx, wb_link_peer(link), wb_ref_slot(ref));
 }
 
-/* The peer's copy of `ref`: a pointer on a mapped link, an address for a WQE on a queued one. */
+WB_DEVICE_FN char *wb_mapped_address(wb_link link, wb_ref ref)
+{
+    wb_window window;
+    wb_load_fixed(&window, wb_window_for(link, ref), sizeof window);
+    return (char *)((uint64_t)ref.local + window.delta);
+}
+
 WB_DEVICE_FN wb_keyed_address wb_remote_address(wb_link link, wb_ref ref)
 {
-    const wb_window window = wb_window_of(link, wb_ref_slot(ref));
+    wb_window window;
+    wb_load_here(&window, wb_window_for(link, ref), sizeof window);
     const wb_keyed_address remote = {(uint64_t)ref.local + window.delta, window.rkey};
     return remote;
 }
 
 WB_DEVICE_FN wb_keyed_address wb_local_address(wb_link link, wb_ref ref)
 {
-    const wb_keyed_address local = {(uint64_t)ref.local, wb_window_of(link, wb_ref_slot(ref)).lkey};
+    uint32_t keys[2]; /* rkey, lkey */
+    wb_load_here(keys, &wb_window_for(link, ref)->rkey, sizeof keys);
+    const wb_keyed_address local = {(uint64_t)ref.local, keys[1]};
     return local;
 }
 
 WB_DEVICE_FN wb_ref wb_scratch_ref(wb_link link, uint32_t offset)
 {
-    const wb_ref ref = {wb_route_of(link)->scratch + offset, WB_SCRATCH_SLOT << 8};
+    wb_ref ref = {0, WB_SCRATCH_SLOT << 8};
+    wb_load_here(&ref.local, &wb_route_of(link)->scratch, sizeof ref.local);
+    ref.local += offset;
     return ref;
 }
 
 WB_DEVICE_FN void *wb_peer_ptr(wb_link link, wb_ref ref)
 {
-    if (!(link.bits & WB_LINK_MAPPED) || !wb_ref_belongs(link, ref))
-        return 0;
-    return (void *)wb_remote_address(link, ref).address;
+    return link.bits & WB_LINK_MAPPED && wb_ref_belongs(link, ref) ? wb_mapped_address(link, ref)
+                                                                   : 0;
 }
 
 #endif

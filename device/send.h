@@ -24,7 +24,6 @@ typedef struct wb_transfer {
 
 WB_DEVICE_FN void wb_mapped_word(char *word, wb_word_op op, uint64_t value)
 {
-    wb_fence_data_before_signal();
     if (op == WB_WORD_SET32)
         wb_store32(word, (uint32_t)value);
     else if (op == WB_WORD_SET64)
@@ -33,22 +32,20 @@ WB_DEVICE_FN void wb_mapped_word(char *word, wb_word_op op, uint64_t value)
         wb_atomic_add64(word, value);
 }
 
-WB_DEVICE_FN wb_fault wb_mapped_send(wb_link link, wb_transfer transfer, wb_word word,
-                                     wb_scope scope)
+WB_DEVICE_FN void wb_mapped_send(wb_link link, wb_transfer transfer, wb_word word, wb_scope scope)
 {
-    /* Both loads are in flight while the copy runs. */
-    const wb_fault fault = wb_load32(&wb_route_of(link)->fault);
-    char *target = word.op ? (char *)wb_remote_address(link, word.ref).address : 0;
+    char *target = word.op ? wb_mapped_address(link, word.ref) : 0;
     if (transfer.opcode)
-        wb_copy((char *)wb_remote_address(link, transfer.remote).address, transfer.local.local,
-                transfer.bytes, (uint64_t)transfer.remote.local | (uint64_t)transfer.local.local,
-                scope);
-    if (word.op) {
-        wb_scope_sync(scope);
-        if (wb_scope_lane(scope) == 0 && !fault)
-            wb_mapped_word(target, word.op, word.value);
-    }
-    return fault;
+        wb_copy(wb_mapped_address(link, transfer.remote), transfer.local.local, transfer.bytes,
+                (uint64_t)transfer.remote.local | (uint64_t)transfer.local.local, scope);
+    if (!word.op)
+        return;
+    wb_scope_sync(scope);
+    /* A whole warp fences as cheaply as one lane, and so stays converged. */
+    if (wb_scope_lane(scope) < 32)
+        wb_fence_data_before_signal();
+    if (wb_scope_lane(scope) == 0)
+        wb_mapped_word(target, word.op, word.value);
 }
 
 WB_DEVICE_FN void wb_queued_word(wb_link link, wb_wqe_slot slot, wb_keyed_address target,
@@ -107,23 +104,27 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
         !transfer.opcode || wb_ref_usable(link, transfer.local, transfer.bytes, 1);
     const bool word_ok =
         !word_bytes || (word.op && wb_ref_usable(link, word.ref, word_bytes, word_bytes));
-    if (WB_UNLIKELY(!(remote_ok && local_ok && word_ok && wb_link_sends(link)))) {
-        const bool blame_word = remote_ok && local_ok && word_bytes;
-        const wb_ref ref = blame_word ? word.ref : remote_ok ? transfer.local : transfer.remote;
-        return wb_scope_share_status(wb_refuse(link, operation, ref,
-                                               blame_word ? word_bytes : transfer.bytes,
-                                               blame_word ? word_bytes : 1),
-                                     scope);
-    }
+    const bool usable = remote_ok && local_ok && word_ok;
     wb_fault fault = 0;
-    if (link.bits & WB_LINK_MAPPED) {
-        fault = wb_mapped_send(link, transfer, word, scope);
-    } else if (wb_scope_lane(scope) == 0) {
+    uint64_t wanted = 0, remaining = 0;
+    if (usable && link.bits & WB_LINK_MAPPED) {
+        fault = wb_load32(&wb_route_of(link)->fault); /* in flight while the copy runs */
+        wb_mapped_send(link, transfer, word, scope);
+        if (wb_scope_all(!fault, scope))
+            return WB_OK;
+    } else if (usable && link.bits & WB_LINK_QUEUED) {
         if (word_bytes == WB_SIGNAL_BYTES)
             word.ref.local += WB_SIGNAL_ENGINE_WORD;
-        fault = wb_queued_send(link, transfer, word);
+        if (wb_scope_lane(scope) == 0)
+            fault = wb_queued_send(link, transfer, word);
+    } else {
+        const bool blame_word = remote_ok && local_ok && word_bytes;
+        const wb_ref ref = blame_word ? word.ref : remote_ok ? transfer.local : transfer.remote;
+        wanted = blame_word ? word_bytes : transfer.bytes;
+        remaining = wb_ref_remaining(ref);
+        fault = wb_refusal(link, false, ref, wanted, blame_word ? word_bytes : 1);
     }
-    return wb_finish(link, operation, fault, 0, 0, scope);
+    return wb_finish(link, operation, fault, wanted, remaining, scope);
 }
 
 WB_DEVICE_FN wb_status wb_send_word(wb_link link, wb_operation operation, wb_word_op op, wb_ref ref,

@@ -11,30 +11,54 @@ WB_DEVICE_FN uint64_t wb_signal_value(wb_ref sig)
     return words.low + words.high;
 }
 
+/* The common case, with nothing else in the loop. A warp polls together and so stays converged. */
+WB_DEVICE_FN uint64_t wb_poll_eagerly(wb_ref sig, uint64_t at_least)
+{
+    uint64_t value;
+    uint32_t polls = WB_EAGER_POLLS;
+    WB_NO_UNROLL
+    do
+        value = wb_signal_value(sig);
+    while (value < at_least && --polls);
+    return value;
+}
+
+WB_DEVICE_FN wb_fault wb_poll_patiently(wb_link from, wb_ref sig, uint64_t at_least,
+                                        uint64_t *value)
+{
+    wb_patience patience = {0, 0, 0, 0};
+    wb_fault fault = 0;
+    /* The signal is read once more after a fault: a peer may signal and then leave. */
+    while ((*value = wb_signal_value(sig)) < at_least && !fault)
+        fault = wb_spin_until_deadline(from, &patience);
+    wb_fence_signal_before_data();
+    return *value < at_least ? fault : 0;
+}
+
 WB_DEVICE_FN wb_status wb_watch(wb_link from, wb_operation operation, wb_ref sig, uint64_t at_least,
                                 uint64_t *seen, wb_scope scope)
 {
     wb_scope_sync(scope);
-    if (WB_UNLIKELY(!wb_ref_usable(from, sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES))) {
-        if (seen)
-            *seen = 0;
-        return wb_scope_share_status(
-            wb_refuse(from, operation, sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES), scope);
-    }
-    wb_fault fault = 0;
-    uint64_t value = 0;
-    if (wb_scope_lane(scope) == 0) {
-        wb_patience patience = {0, 0, 0, 0};
-        /* The signal is read once more after a fault: a peer may signal and then leave. */
-        while ((value = wb_signal_value(sig)) < at_least && !fault)
-            fault = wb_spin_until_deadline(from, &patience);
-        if (value >= at_least)
-            fault = 0;
+    const bool usable = wb_ref_usable(from, sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES);
+    uint64_t value = at_least;
+    if (usable && wb_scope_lane(scope) < 32) {
+        value = wb_poll_eagerly(sig, at_least);
         wb_fence_signal_before_data();
     }
+    if (wb_scope_all(usable && value >= at_least, scope)) {
+        if (seen)
+            *seen = wb_scope_share_value(value, scope);
+        return WB_OK;
+    }
+    wb_fault fault = 0;
+    if (!usable)
+        fault = wb_refusal(from, true, sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES);
+    else if (wb_scope_lane(scope) == 0)
+        fault = wb_poll_patiently(from, sig, at_least, &value);
     if (seen)
-        *seen = wb_scope_share_value(value, scope);
-    return wb_finish(from, operation, fault, at_least, value, scope);
+        *seen = wb_scope_share_value(usable ? value : 0, scope);
+    return wb_finish(from, operation, fault, usable ? at_least : WB_SIGNAL_BYTES,
+                     usable ? value : wb_ref_remaining(sig), scope);
 }
 
 WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen)

@@ -10,8 +10,8 @@
 #include "os.h"
 
 _Static_assert(sizeof(wb_ctx_header) == 64 && sizeof(wb_route_entry) == 64 &&
-                   sizeof(wb_send_queue) == 48 && sizeof(wb_window) == 16 &&
-                   sizeof(wb_buffer_entry) == 32 && sizeof(wb_control) == 48,
+                   sizeof(wb_window) == 16 && sizeof(wb_buffer_entry) == 32 &&
+                   sizeof(wb_control) == 48,
                "a change of layout needs a new WB_LAYOUT_VERSION");
 _Static_assert(sizeof(wb_ref) == 16 && sizeof(wb_link) == 16, "refs and links travel in registers");
 
@@ -78,14 +78,17 @@ static void describe_route(wb_context *context, const wb_engine *engine, int pee
 {
     const size_t index = wb_context_route(context, peer, channel);
     wb_route_entry *route = &context->route_copies[index];
-    route->link_bits |= (uint32_t)peer << 16;
+
     if (!wb_job_queues(context->job, peer)) {
         route->link_bits |= WB_LINK_MAPPED;
         return;
     }
     route->link_bits |= WB_LINK_QUEUED | engine->link_flags;
-    engine->ops->describe(engine, peer, channel, &route->queue);
-    route->queue.shared = (wb_queue *)(context->queues + index * context->queue_stride);
+    const wb_send_queue memory = engine->ops->queue(engine, peer, channel);
+    route->ring = memory.ring;
+    route->bell = memory.bell;
+    route->cqe = memory.cqe;
+    route->queue = (wb_queue *)(context->queues + index * context->queue_stride);
     const uint64_t cursor = (uint64_t)WB_FIRST_INDEX << 32,
                    known = WB_KNOWN_FLUSHED | WB_FIRST_INDEX;
     char *queue = queue_image + index * context->queue_stride;
@@ -170,19 +173,19 @@ void wb_context_fail_links(wb_context *context, int peer, wb_fault fault)
 
 static void drain_route(const wb_context *context, size_t index, int64_t deadline_ms)
 {
-    const wb_send_queue *queue = &context->route_copies[index].queue;
-    const int peer = (int)(context->route_copies[index].link_bits >> 16);
+    const wb_route_entry *route = &context->route_copies[index];
+    const int peer = (int)(index - WB_ROUTE_FIRST_PEER) / context->job->settings.channels;
     uint64_t cursor;
     uint32_t word;
     wb_fault fault;
-    if (copy(context, &cursor, &queue->shared->cursor, sizeof cursor) != WB_OK)
+    if (copy(context, &cursor, &route->queue->cursor, sizeof cursor) != WB_OK)
         return;
     const uint32_t last = wb_cursor_next(cursor) - 1;
-    while (copy(context, &word, queue->cqe + WB_CQE_COUNTER_WORD, sizeof word) == WB_OK &&
-           !wb_cqe_failed(word) && !wb_has_completed(last, cursor, word, queue->depth) &&
+    while (copy(context, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word) == WB_OK &&
+           !wb_cqe_failed(word) && !wb_has_completed(last, cursor, word, route->ring.depth) &&
            !wb_job_has_lost(context->job, peer) && wb_now_ms() < deadline_ms &&
            copy(context, &fault, &context->routes[index].fault, sizeof fault) == WB_OK && !fault &&
-           copy(context, &cursor, &queue->shared->cursor, sizeof cursor) == WB_OK)
+           copy(context, &cursor, &route->queue->cursor, sizeof cursor) == WB_OK)
         wb_sleep_us(100);
 }
 

@@ -14,6 +14,13 @@ typedef struct wb_engine {
     uint32_t link_flags; /* WB_LINK_ flags of its links, beside WB_LINK_QUEUED */
 } wb_engine;
 
+/* Where an engine keeps one send queue. */
+typedef struct wb_send_queue {
+    wb_ring ring;
+    wb_bell bell;
+    char *cqe;
+} wb_send_queue;
+
 typedef struct wb_keys {
     uint32_t lkey, rkey;
 } wb_keys;
@@ -25,8 +32,7 @@ struct wb_engine_ops {
     /* Collective, all or none. If it sets *engine, that needs `stop` whatever the outcome. */
     wb_status (*start)(wb_job *job, wb_engine **engine);
 
-    /* Fills in all but `shared`. */
-    void (*describe)(const wb_engine *engine, int peer, int channel, wb_send_queue *queue);
+    wb_send_queue (*queue)(const wb_engine *engine, int peer, int channel);
 
     /* Local. WQEs address each copy as its owner does. `memory` stays until `detach`, which also
      * follows a failed or missing `attach`. */

@@ -47,7 +47,7 @@ static wb_status send_numbers(const mlx5_engine *mlx5, int peer)
     const int channels = mlx5->job->settings.channels;
     uint32_t qpns[WB_MAX_CHANNELS];
     for (int channel = 0; channel < channels; channel++)
-        qpns[channel] = pairs_to(mlx5, peer)[channel].queue.qpn;
+        qpns[channel] = pairs_to(mlx5, peer)[channel].queue.ring.qpn;
     return wb_bootstrap_send(mlx5->job->bootstrap, peer, WB_TAG_ENGINE, qpns,
                              (size_t)channels * sizeof *qpns);
 }
@@ -106,9 +106,9 @@ static wb_status start(wb_job *job, wb_engine **engine)
     return wb_job_agree(job, starting, connect_peers(mlx5), NULL, NULL, 0);
 }
 
-static void describe(const wb_engine *engine, int peer, int channel, wb_send_queue *queue)
+static wb_send_queue send_queue(const wb_engine *engine, int peer, int channel)
 {
-    *queue = pairs_to((const mlx5_engine *)engine, peer)[channel].queue;
+    return pairs_to((const mlx5_engine *)engine, peer)[channel].queue;
 }
 
 static wb_status attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
@@ -142,7 +142,7 @@ static void stop(wb_engine *engine)
 
 const wb_engine_ops wb_mlx5_engine = {.kind = WB_ENGINE_MLX5,
                                       .start = start,
-                                      .describe = describe,
+                                      .queue = send_queue,
                                       .attach = attach,
                                       .detach = detach,
                                       .stop = stop};

@@ -64,11 +64,10 @@ static wb_status create_pair(wb_queue_pairs *set, int index, memory_plan plan, u
     const size_t record_at = plan.records_at + (size_t)index * RECORD_STRIDE;
     char *base = set->memory->mapping.base;
     wb_queue_pair *pair = &set->pairs[index];
-    pair->queue = (wb_send_queue){.ring = base + ring_at,
-                                  .record = (uint32_t *)(base + record_at + SEND_COUNTER),
-                                  .doorbell = bell->for_kernels,
-                                  .cqe = base + cq_at,
-                                  .depth = depth};
+    pair->queue =
+        (wb_send_queue){.ring = {.blocks = base + ring_at, .depth = depth},
+                        .bell = {(uint32_t *)(base + record_at + SEND_COUNTER), bell->for_kernels},
+                        .cqe = base + cq_at};
     const wb_cq_spec cq = {.entries = {umem, cq_at},
                            .record = {umem, record_at + RECORD_STRIDE / 2},
                            .log_size = log_size,
@@ -81,7 +80,7 @@ static wb_status create_pair(wb_queue_pairs *set, int index, memory_plan plan, u
                      .pdn = adapter->pdn,
                      .default_timestamps = adapter->caps.default_timestamps};
     WB_TRY(wb_adapter_create(adapter, wb_command_create_cq(&cq), &pair->cq, &qp.cqn));
-    return wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.qpn);
+    return wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.ring.qpn);
 }
 
 wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth)
@@ -111,7 +110,7 @@ void wb_queue_pairs_destroy(wb_queue_pairs *set)
     for (int index = 0; index < set->count; index++) {
         const wb_queue_pair *pair = &set->pairs[index];
         if (pair->qp) {
-            wb_adapter_modify(set->adapter, pair->qp, wb_command_to_error(pair->queue.qpn));
+            wb_adapter_modify(set->adapter, pair->qp, wb_command_to_error(pair->queue.ring.qpn));
             wb_mlx5.mlx5dv_devx_obj_destroy(pair->qp);
         }
         if (pair->cq)
@@ -138,7 +137,7 @@ wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *
                                 uint32_t remote_qpn, const wb_adapter_card *remote, wb_path path)
 {
     const wb_capabilities *caps = &adapter->caps;
-    const uint32_t qpn = pair->queue.qpn;
+    const uint32_t qpn = pair->queue.ring.qpn;
     const uint32_t log_reads = caps->log_reads_issued < remote->log_reads_served
                                    ? caps->log_reads_issued
                                    : remote->log_reads_served;

@@ -3,8 +3,8 @@
 #ifndef WB_HOST_MLX5_QUEUE_PAIRS_H
 #define WB_HOST_MLX5_QUEUE_PAIRS_H
 
+#include "engine.h"
 #include "mlx5/doorbells.h"
-#include "p2p/memory.h"
 
 typedef struct wb_queue_pair {
     struct mlx5dv_devx_obj *cq, *qp;

@@ -96,7 +96,7 @@ static void stop(wb_engine *engine)
 const wb_engine_ops wb_copy_engine = {.kind = WB_ENGINE_COPY,
                                       .maps_queued_peers = true,
                                       .start = start,
-                                      .describe = wb_proxy_describe,
+                                      .queue = wb_proxy_send_queue,
                                       .attach = wb_proxy_attach,
                                       .detach = detach,
                                       .stop = stop};

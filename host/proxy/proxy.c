@@ -15,7 +15,7 @@ enum {
 
 static void report(wb_proxy_queue *queue)
 {
-    char *cqe = (char *)queue->memory.cqe;
+    char *cqe = queue->memory.cqe;
     uint32_t index = queue->finished - 1, opcode = 0;
     if (queue->syndrome) {
         index = queue->finished;
@@ -28,12 +28,12 @@ static void report(wb_proxy_queue *queue)
 
 static void take(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered)
 {
-    const wb_send_queue *memory = &queue->memory;
-    if (offered + (queue->taken - queue->reported) > memory->depth)
+    const wb_ring *ring = &queue->memory.ring;
+    if (offered + (queue->taken - queue->reported) > ring->depth)
         queue->syndrome = WB_SYNDROME_BAD_WQE;
     for (uint32_t left = offered < BATCH ? offered : BATCH; left && !queue->syndrome; left--) {
         wb_request request;
-        const char *wqe = memory->ring + (queue->taken & (memory->depth - 1)) * WB_WQE_BYTES;
+        const char *wqe = ring->blocks + (queue->taken & (ring->depth - 1)) * WB_WQE_BYTES;
         queue->syndrome =
             wb_request_decode(wqe, queue->taken, proxy->buffers, queue->peer, &request);
         if (queue->syndrome || !proxy->transport->submit(proxy, queue, &request))
@@ -44,7 +44,8 @@ static void take(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered)
 
 static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
 {
-    const uint32_t offered = (be32toh(wb_load32(queue->memory.record)) - queue->taken) & 0xffff;
+    const uint32_t offered =
+        (be32toh(wb_load32(queue->memory.bell.record)) - queue->taken) & 0xffff;
     if (queue->syndrome || (!offered && queue->finished == queue->taken))
         return false;
     take(proxy, queue, offered);
@@ -85,12 +86,9 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
              channel++) {
             char *record = (char *)proxy->pinned + (size_t)proxy->queue_count * stride;
             char *cqe = memset(record + RECORD_BYTES, 0xff, WB_CQE_BYTES);
-            proxy->queues[proxy->queue_count++] =
-                (wb_proxy_queue){.memory = {.ring = cqe + WB_CQE_BYTES,
-                                            .record = (uint32_t *)record,
-                                            .cqe = cqe,
-                                            .depth = depth},
-                                 .peer = peer};
+            proxy->queues[proxy->queue_count++] = (wb_proxy_queue){
+                .memory = {{cqe + WB_CQE_BYTES, 0, depth}, {(uint32_t *)record, NULL}, cqe},
+                .peer = peer};
         }
     }
     return WB_OK;
@@ -110,10 +108,10 @@ void wb_proxy_close(wb_proxy *proxy)
     free(proxy->queues);
 }
 
-void wb_proxy_describe(const wb_engine *engine, int peer, int channel, wb_send_queue *queue)
+wb_send_queue wb_proxy_send_queue(const wb_engine *engine, int peer, int channel)
 {
     const wb_proxy *proxy = (const wb_proxy *)engine;
-    *queue = proxy->queues[proxy->first_queue[peer] + channel].memory;
+    return proxy->queues[proxy->first_queue[peer] + channel].memory;
 }
 
 wb_status wb_proxy_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)

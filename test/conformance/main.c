@@ -106,11 +106,13 @@ static int run_variant(const char *name, const char *wanted)
         for (const scenario *test = lists[list]; test->name; test++) {
             if (count == MAX_SCENARIOS)
                 abort();
-            if (applies(test) && fnmatch(wanted, test->name, 0) == 0)
+            if (applies(test) && fnmatch(wanted, test->name, FNM_EXTMATCH) == 0)
                 tests[count++] =
                     (struct CMUnitTest){test->name, run_scenario, NULL, NULL, (void *)test};
         }
-    return _cmocka_run_group_tests(name, tests, count, NULL, NULL);
+    if (!count)
+        print_error("No scenario matches.\n");
+    return !count || _cmocka_run_group_tests(name, tests, count, NULL, NULL);
 }
 
 /* In a process of its own: one that has used CUDA cannot fork ranks. */

@@ -20,7 +20,8 @@ enum { HANG_SECONDS = 240, DEADLINE_MS = 20000 };
 
 /* Shared with forked ranks. */
 typedef struct shared_state {
-    atomic_bool failed, has_id;
+    atomic_bool has_id;
+    atomic_size_t failure_bytes;
     char failure[sizeof((world_outcome *)0)->failure];
     wb_id id;
     atomic_int meetings[WORLD_MAX_RANKS];
@@ -40,15 +41,20 @@ typedef struct rank_state {
 static shared_state *shared;
 static _Thread_local rank_state *current;
 
+/* Every rank's, because the first to notice is often not the cause. */
 static void record(const char *failure)
 {
-    if (!atomic_exchange(&shared->failed, true))
-        snprintf(shared->failure, sizeof shared->failure, "%s", failure);
+    const size_t length = strlen(failure),
+                 at = atomic_fetch_add(&shared->failure_bytes, length + 1);
+    if (at + length + 1 < sizeof shared->failure) {
+        memcpy(shared->failure + at, failure, length);
+        shared->failure[at + length] = '\n';
+    }
 }
 
 void world_fail(const char *file, int line, const char *format, ...)
 {
-    char failure[sizeof shared->failure];
+    char failure[sizeof shared->failure / 2];
     const int used =
         snprintf(failure, sizeof failure, "%s:%d: rank %d: ", file, line, current->rank.rank);
     va_list args;
@@ -74,7 +80,7 @@ bool world_keep_waiting(int64_t *started_ms)
     if (!*started_ms)
         *started_ms = wb_now_ms();
     wb_sleep_us(200);
-    return wb_now_ms() - *started_ms < DEADLINE_MS && !shared->failed;
+    return wb_now_ms() - *started_ms < DEADLINE_MS && !shared->failure_bytes;
 }
 
 void world_meet(world_rank *rank)
@@ -127,8 +133,7 @@ void world_pause_engine(world_rank *rank, bool paused)
 uint32_t world_pending_slots(world_rank *rank, int peer, int channel)
 {
     const wb_context *context = &rank->comm->context;
-    const wb_queue *queue =
-        context->route_copies[wb_context_route(context, peer, channel)].queue.shared;
+    const wb_queue *queue = context->route_copies[wb_context_route(context, peer, channel)].queue;
     uint64_t cursor = 0;
     world_copy(rank, &cursor, &queue->cursor, sizeof cursor);
     return (uint32_t)cursor;

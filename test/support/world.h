@@ -35,7 +35,7 @@ typedef struct world {
 } world;
 
 typedef struct world_outcome {
-    char failure[2048]; /* the first expectation that failed, or "" */
+    char failure[4096]; /* a line for each rank that failed, or "" */
     model_counters counters;
 } world_outcome;
 

@@ -5,7 +5,7 @@
 #include "support/cmocka_all.h"
 #include "support/world.h"
 
-/* Fails the test with the first rank's failure. */
+/* Fails the test with the ranks' failures. */
 model_counters assert_world(world setup, void (*rank_main)(world_rank *rank));
 
 /* On CPU ranks, and then on a GPU if there is one. The GPU run is in a child process, so that
