@@ -29,7 +29,8 @@ WB_DEVICE_FN void wb_fence_completion_before_reuse(void)
     wb_acquire_system();
 }
 
-/* Takes over what other posters published in the cursor, the ready bits and `known`. */
+/* Takes over what other posters published in the cursor, the ready bits, `known` and the lookout.
+ */
 WB_DEVICE_FN void wb_fence_queue_words_before_use(void)
 {
     wb_acquire_rank();
@@ -63,8 +64,14 @@ WB_DEVICE_FN void wb_fence_completion_before_known(void)
     wb_release_rank();
 }
 
-/* The host trusts a failure's fields once it sees the epoch. */
-WB_DEVICE_FN void wb_fence_failure_before_epoch(void)
+/* Waiters trust the lookout's findings to be as recent as its time stamp. */
+WB_DEVICE_FN void wb_fence_findings_before_stamp(void)
+{
+    wb_release_rank();
+}
+
+/* The host trusts a failure's fields once it is marked valid. */
+WB_DEVICE_FN void wb_fence_failure_before_valid(void)
 {
     wb_release_system();
 }

@@ -60,26 +60,34 @@ typedef uint32_t wb_fault;
 
 /* Frozen. */
 typedef struct wb_failure {
-    uint32_t epoch; /* written last; the rest is valid when it equals wb_control's */
+    uint32_t valid; /* written last */
     wb_fault fault;
     uint32_t operation;
     uint32_t route;
     uint64_t wanted, seen;
 } wb_failure;
 
-/* In host memory, so that the host needs no CUDA call. Kernels look only when they are kept
- * waiting. A uint32_t for each rank follows: non-zero once that rank is lost. */
+/* In host memory, so that the host needs no CUDA call. A uint32_t for each rank follows: non-zero
+ * once that rank is lost. */
 typedef struct wb_control {
     wb_failure failure; /* frozen */
-    uint32_t epoch;     /* frozen; each epoch keeps its first failure */
     uint32_t aborted;
     uint32_t timeout_ticks, link_timeout_ticks;
 } wb_control;
 
-/* What posters to one send queue share. */
+/* A GPU's reads of one host word queue up behind each other, a microsecond or two apiece. So the
+ * waiters of a link choose one lookout at a time, who reads the host's words for all of them. */
+typedef struct wb_lookout {
+    uint32_t claimed, refreshed; /* ticks */
+    uint32_t timeout_ticks, link_timeout_ticks;
+    uint32_t progress; /* changes whenever the queue is rung or completes something */
+} wb_lookout;
+
+/* What a link's users share. Mapped links use the lookout alone. */
 typedef struct wb_queue {
     WB_ALIGNED(128) uint64_t cursor; /* next free index << 32 | slots reserved but not yet rung */
     WB_ALIGNED(128) uint64_t known;  /* an index below which all is complete | WB_KNOWN_FLUSHED */
+    wb_lookout lookout;
     WB_ALIGNED(128) uint64_t ready[WB_MAX_QUEUE_DEPTH / 64]; /* a bit a slot, flipped once a lap */
 } wb_queue;
 
@@ -139,7 +147,7 @@ typedef struct WB_ALIGNED(64) wb_ctx_header {
     uint32_t layout;
     int32_t rank, nranks, channels;
     wb_control *control;
-    uint32_t claimed_epoch; /* in device memory, because PCIe may have no atomics */
+    uint32_t failure_claimed; /* in device memory, because PCIe may have no atomics */
 } wb_ctx_header;
 
 /* What a wb_buffer points to. The handle's top 16 bits repeat the generation, which tells a freed

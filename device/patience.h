@@ -4,8 +4,10 @@
 
 #include "routing.h"
 
-/* Starts zeroed. A short spin never reads the clock, and a long one looks at the host's words once
- * a tick, so the deadline can change under it. */
+#define WB_LOOKOUT_TICKS 4
+
+/* Starts zeroed. A short spin never reads the clock, and a long one consults the lookout once a
+ * tick, so the deadline can change under it. */
 typedef struct wb_patience {
     uint32_t spins;
     uint32_t started, checked; /* in ticks; 0 until the clock is first read */
@@ -27,11 +29,10 @@ WB_DEVICE_FN bool wb_spin(wb_patience *patience, uint32_t naps)
     return due;
 }
 
-/* Fails the link for good, and returns the fault that it keeps: the first. */
-WB_DEVICE_FN wb_fault wb_fail_link(wb_link link, wb_fault fault)
+/* For good. The link keeps its first fault. */
+WB_DEVICE_FN void wb_fail_link(wb_link link, wb_fault fault)
 {
-    const wb_fault earlier = wb_rank_compare_swap(&wb_route_of(link)->fault, 0, fault);
-    return earlier ? earlier : fault;
+    wb_rank_compare_swap(&wb_route_of(link)->fault, 0, fault);
 }
 
 WB_DEVICE_FN const uint32_t *wb_lost_words(const wb_control *control)
@@ -44,37 +45,91 @@ WB_DEVICE_FN uint32_t wb_cqe_word(const wb_route_entry *route)
     return wb_load32(route->cqe + WB_CQE_COUNTER_WORD);
 }
 
-/* Why the link can no longer be used, or 0. */
-WB_DEVICE_FN wb_fault wb_link_fault(wb_link link)
+WB_DEVICE_FN uint32_t wb_cursor_next(uint64_t cursor)
+{
+    return (uint32_t)(cursor >> 32);
+}
+
+/* The first index not yet rung. */
+WB_DEVICE_FN uint32_t wb_cursor_head(uint64_t cursor)
+{
+    return wb_cursor_next(cursor) - (uint32_t)cursor;
+}
+
+/* At once, because the completions of flushed WQEs will overwrite the syndrome that matters. */
+WB_DEVICE_FN void wb_fail_link_by_cqe(wb_link link)
+{
+    wb_fence_completion_before_reuse();
+    const uint32_t syndromes =
+        wb_load32(wb_route_of(link)->cqe + WB_CQE_SYNDROME_WORD) & 0xffff0000u;
+    wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_ERROR_COMPLETION) | syndromes);
+}
+
+WB_DEVICE_FN void wb_look_out(wb_link link, uint32_t now)
 {
     const wb_route_entry *route = wb_route_of(link);
     const wb_control *control = link.ctx->control;
-    const wb_fault known = wb_load32(&route->fault);
-    if (known)
-        return known;
+    wb_lookout *lookout = &route->queue->lookout;
     if (wb_load32(&control->aborted))
-        return wb_fail_link(link, WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
+        wb_fail_link(link, WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
     if (link.route >= WB_ROUTE_FIRST_PEER && wb_load32(wb_lost_words(control) + wb_link_peer(link)))
-        return wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
-    if (!(link.bits & WB_LINK_QUEUED) || !wb_cqe_failed(wb_cqe_word(route)))
+        wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
+    if (link.bits & WB_LINK_QUEUED) {
+        const uint32_t word = wb_cqe_word(route);
+        if (wb_cqe_failed(word))
+            wb_fail_link_by_cqe(link);
+        wb_store32(&lookout->progress,
+                   wb_cursor_head(wb_rank_load(&route->queue->cursor)) + wb_cqe_counter(word));
+    }
+    wb_store32(&lookout->timeout_ticks, wb_load32(&control->timeout_ticks));
+    wb_store32(&lookout->link_timeout_ticks, wb_load32(&control->link_timeout_ticks));
+    wb_fence_findings_before_stamp();
+    wb_store32(&lookout->refreshed, now);
+}
+
+/* Why a spin must end, or 0. One that holds slots has until the queue has stood still for the link
+ * timeout; any other has the plain timeout. */
+WB_DEVICE_FN wb_fault wb_reason_to_stop(wb_link link, wb_patience *patience, bool holds_slots)
+{
+    const wb_route_entry *route = wb_route_of(link);
+    wb_lookout *lookout = &route->queue->lookout;
+    const uint32_t now = patience->checked, claimed = wb_load32(&lookout->claimed);
+    if (claimed / WB_LOOKOUT_TICKS != now / WB_LOOKOUT_TICKS &&
+        wb_rank_compare_swap(&lookout->claimed, claimed, now) == claimed)
+        wb_look_out(link, now);
+    const uint32_t refreshed = wb_load32(&lookout->refreshed);
+    wb_fence_queue_words_before_use();
+    const wb_fault fault = wb_load32(&route->fault);
+    if (fault)
+        return fault;
+    if (holds_slots) {
+        const uint32_t progress = wb_load32(&lookout->progress);
+        if (progress != patience->progress)
+            patience->started = now;
+        patience->progress = progress;
+    }
+    /* The limit counts only if it was read after it had passed: the host may have raised it. */
+    const uint32_t limit =
+        wb_load32(holds_slots ? &lookout->link_timeout_ticks : &lookout->timeout_ticks);
+    if (now - patience->started <= limit ||
+        (int32_t)(refreshed - patience->started) <= (int32_t)limit)
         return 0;
-    wb_fence_completion_before_reuse();
-    const uint32_t syndromes = wb_load32(route->cqe + WB_CQE_SYNDROME_WORD) & 0xffff0000u;
-    return wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_ERROR_COMPLETION) | syndromes);
+    if (!holds_slots)
+        return WB_FAULT(WB_ERR_TIMEOUT, WB_CAUSE_DEADLINE);
+    /* Slots cannot be given back. Later calls must not be invited to try again. */
+    wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_QUEUE_STALLED));
+    return WB_FAULT(WB_ERR_TIMEOUT, WB_CAUSE_QUEUE_STALLED);
 }
 
 /* One turn of a wait that holds nothing, and so may time out and be tried again. */
 WB_DEVICE_FN wb_fault wb_spin_until_deadline(wb_link link, wb_patience *patience)
 {
-    if (!wb_spin(patience, 0))
-        return 0;
-    const wb_fault fault = wb_link_fault(link);
-    if (fault)
-        return fault;
-    const uint32_t limit = wb_load32(&link.ctx->control->timeout_ticks);
-    return patience->checked - patience->started > limit
-               ? WB_FAULT(WB_ERR_TIMEOUT, WB_CAUSE_DEADLINE)
-               : 0;
+    return wb_spin(patience, 0) ? wb_reason_to_stop(link, patience, false) : 0;
+}
+
+WB_DEVICE_FN wb_fault wb_spin_holding_slots(wb_link link, wb_patience *patience, uint32_t naps)
+{
+    return wb_spin(patience, naps) ? wb_reason_to_stop(link, patience, true) : 0;
 }
 
 #endif

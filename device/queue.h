@@ -15,77 +15,57 @@ typedef struct wb_post {
     bool idle; /* nothing was pending, so ringing is up to us */
 } wb_post;
 
-WB_DEVICE_FN uint32_t wb_cursor_next(uint64_t cursor)
-{
-    return (uint32_t)(cursor >> 32);
-}
-
-/* The first index not yet rung. */
-WB_DEVICE_FN uint32_t wb_cursor_head(uint64_t cursor)
-{
-    return wb_cursor_next(cursor) - (uint32_t)cursor;
-}
-
 WB_DEVICE_FN uint32_t wb_segment_span(uint32_t depth)
 {
     return depth < WB_SEGMENT_SLOTS ? depth : WB_SEGMENT_SLOTS;
 }
 
-/* Changes whenever the queue is rung or completes something. */
-WB_DEVICE_FN uint32_t wb_queue_progress(const wb_route_entry *route)
+/* How far the post's first slot is from the next segment; less than `count` if it holds one. */
+WB_DEVICE_FN uint32_t wb_slots_to_boundary(const wb_post *post)
 {
-    return wb_cursor_head(wb_rank_load(&route->queue->cursor)) + wb_cqe_counter(wb_cqe_word(route));
-}
-
-/* One turn of a spin that holds slots. They cannot be given back, so giving up fails the link. */
-WB_DEVICE_FN wb_fault wb_spin_holding_slots(wb_link link, wb_patience *patience, uint32_t naps)
-{
-    if (!wb_spin(patience, naps))
-        return 0;
-    const wb_fault fault = wb_link_fault(link);
-    if (fault)
-        return fault;
-    const uint32_t progress = wb_queue_progress(wb_route_of(link));
-    if (progress != patience->progress) {
-        patience->progress = progress;
-        patience->started = patience->checked;
-    }
-    if (patience->checked - patience->started <= wb_load32(&link.ctx->control->link_timeout_ticks))
-        return 0;
-    /* Only this call timed out. Later ones must not be invited to try again. */
-    wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_QUEUE_STALLED));
-    return WB_FAULT(WB_ERR_TIMEOUT, WB_CAUSE_QUEUE_STALLED);
+    return (0 - post->index) & (wb_segment_span(post->ring.depth) - 1);
 }
 
 /* Posters far back in line sleep, or their polling would slow the leader that they wait for. */
 WB_DEVICE_FN uint32_t wb_naps_for(uint32_t slots_ahead, uint32_t depth)
 {
-    return slots_ahead >> wb_trailing_zeros(wb_segment_span(depth));
+    const uint32_t segments_ahead = slots_ahead >> wb_trailing_zeros(wb_segment_span(depth));
+    return segments_ahead < 256 ? segments_ahead : 256;
 }
 
-/* The CQE counts in 16 bits, so it is read only once the head is within a ring of our slots. */
+WB_DEVICE_FN bool wb_known_room(const wb_post *post, uint64_t known)
+{
+    return post->index + post->count - (uint32_t)known <= post->ring.depth;
+}
+
+/* The CQE counts in 16 bits, so it is read only once the head is within a ring of our slots. It may
+ * lie across PCIe, so only the poster at the head and those on a boundary read it, for all. */
 WB_DEVICE_FN wb_fault wb_queue_wait_for_room(wb_link link, const wb_post *post, uint32_t head)
 {
-    const uint32_t depth = post->ring.depth, end = post->index + post->count;
+    const uint32_t depth = post->ring.depth;
     wb_patience patience = {0, 0, 0, 0};
     for (;;) {
-        if (end - head > depth)
-            head = wb_cursor_head(wb_rank_load(&post->queue->cursor));
-        const bool near = end - head <= depth;
-        if (near) {
+        const uint32_t ahead = post->index + post->count - head;
+        const bool reads_cqe =
+            ahead == post->count || (ahead <= depth && wb_slots_to_boundary(post) < post->count);
+        if (reads_cqe) {
             wb_fence_queue_words_before_use();
             const uint32_t word = wb_cqe_word(wb_route_of(link));
             const uint32_t in_flight = (post->index - 1 - wb_cqe_counter(word)) & 0xffff;
-            if (!wb_cqe_failed(word) && in_flight <= depth - post->count) {
+            if (WB_UNLIKELY(wb_cqe_failed(word))) {
+                wb_fail_link_by_cqe(link);
+            } else if (in_flight <= depth - post->count) {
                 wb_fence_completion_before_reuse();
                 wb_fence_completion_before_known();
                 wb_store64(&post->queue->known, post->index - in_flight);
                 return 0;
             }
         }
-        const wb_fault fault = wb_spin_holding_slots(
-            link, &patience, near ? 0 : wb_naps_for(end - head - depth, depth));
-        if (fault)
+        const uint32_t naps =
+            reads_cqe ? 0 : 1 + wb_naps_for(ahead > depth ? ahead - depth : 0, depth);
+        const wb_fault fault = wb_spin_holding_slots(link, &patience, naps);
+        head = wb_cursor_head(wb_rank_load(&post->queue->cursor));
+        if (fault || wb_known_room(post, wb_rank_load(&post->queue->known)))
             return fault;
     }
 }
@@ -96,15 +76,14 @@ WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, uint32_t count, wb_post *po
     const wb_route_entry *route = wb_route_of(link);
     wb_load_here(&post->queue, &route->queue, sizeof post->queue);
     wb_load_here(&post->ring, &route->ring, sizeof post->ring);
-    /* These three travel together. Slots taken on a failed link are never written or rung, and
-     * `known` spares most posts the CQE, which may lie across PCIe. */
+    /* These three travel together. Slots taken on a failed link are never written or rung. */
     wb_fault fault = wb_load32(&route->fault);
-    const uint32_t complete = (uint32_t)wb_rank_load(&post->queue->known);
+    const uint64_t known = wb_rank_load(&post->queue->known);
     const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, (uint64_t)count << 32 | count);
     post->index = wb_cursor_next(cursor);
     post->count = count;
     post->idle = (uint32_t)cursor == 0;
-    if (WB_UNLIKELY(!fault && post->index + count - complete > post->ring.depth))
+    if (WB_UNLIKELY(!fault && !wb_known_room(post, known)))
         fault = wb_queue_wait_for_room(link, post, wb_cursor_head(cursor));
     wb_fence_queue_words_before_use();
     return fault;
@@ -198,7 +177,7 @@ WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, const wb_post *post)
         const uint32_t slot = (post->index + nth) & (post->ring.depth - 1);
         wb_rank_xor(post->queue->ready + slot / 64, (uint64_t)1 << slot % 64);
     }
-    const uint32_t to_boundary = (0 - post->index) & (wb_segment_span(post->ring.depth) - 1);
+    const uint32_t to_boundary = wb_slots_to_boundary(post);
     if (!post->idle && to_boundary >= post->count)
         return 0; /* whoever is ringing will cover us */
     return wb_queue_lead(link, post, bell, post->index + (post->idle ? 0 : to_boundary));
@@ -221,11 +200,18 @@ WB_DEVICE_FN wb_fault wb_queue_await(wb_link link, uint32_t index, wb_patience *
     const wb_route_entry *route = wb_route_of(link);
     for (;;) {
         const uint64_t cursor = wb_rank_load(&route->queue->cursor);
+        const uint32_t known = (uint32_t)wb_rank_load(&route->queue->known);
         wb_fence_queue_words_before_use();
-        const uint32_t word = wb_cqe_word(route);
-        if (!wb_cqe_failed(word) && wb_has_completed(index, cursor, word, route->ring.depth)) {
-            wb_fence_completion_before_reuse();
+        if ((int32_t)(known - index) > 0)
             return 0;
+        if ((int32_t)(wb_cursor_head(cursor) - index) > 0) {
+            const uint32_t word = wb_cqe_word(route);
+            if (WB_UNLIKELY(wb_cqe_failed(word))) {
+                wb_fail_link_by_cqe(link);
+            } else if (wb_has_completed(index, cursor, word, route->ring.depth)) {
+                wb_fence_completion_before_reuse();
+                return 0;
+            }
         }
         const wb_fault fault = wb_spin_until_deadline(link, patience);
         if (fault)

@@ -49,7 +49,7 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
     WB_TRY(job->platform.ops->allocate_pinned(sizeof(wb_control) + nranks * sizeof(uint32_t),
                                               &control));
     job->control = context->control = control;
-    context->control->epoch = 1;
+
     wb_context_set_timeouts(context, job->settings.timeout_ms, job->settings.link_timeout_ms);
 
     WB_TRY(wb_memory_create(&job->platform,
@@ -88,7 +88,6 @@ static void describe_route(wb_context *context, const wb_engine *engine, int pee
     route->ring = memory.ring;
     route->bell = memory.bell;
     route->cqe = memory.cqe;
-    route->queue = (wb_queue *)(context->queues + index * context->queue_stride);
     const uint64_t cursor = (uint64_t)WB_FIRST_INDEX << 32,
                    known = WB_KNOWN_FLUSHED | WB_FIRST_INDEX;
     char *queue = queue_image + index * context->queue_stride;
@@ -103,7 +102,10 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
         return wb_fail_nomem("the queues");
     for (size_t i = 0; i < context->route_count; i++) {
         const uint32_t tag = i == WB_ROUTE_NO_PEER ? WB_TAG_NO_PEER : context->tag;
-        context->route_copies[i] = (wb_route_entry){.scratch = scratch, .link_bits = tag << 8};
+        context->route_copies[i] =
+            (wb_route_entry){.link_bits = tag << 8,
+                             .queue = (wb_queue *)(context->queues + i * context->queue_stride),
+                             .scratch = scratch};
     }
     for (int peer = 0; peer < context->job->nranks; peer++)
         for (int channel = 0; channel < context->job->settings.channels; channel++)

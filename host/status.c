@@ -83,7 +83,7 @@ wb_status wb_comm_status(wb_comm *comm)
 {
     WB_REQUIRE(comm);
     const wb_control *control = comm->context.control;
-    if (wb_load32(&control->failure.epoch) != wb_load32(&control->epoch))
+    if (!wb_load32(&control->failure.valid))
         return wb_load32(&control->aborted)
                    ? wb_fail(WB_ERR_ABORTED, "this rank called wb_comm_abort")
                    : WB_OK;
@@ -107,9 +107,15 @@ wb_status wb_comm_status(wb_comm *comm)
 wb_status wb_comm_clear_status(wb_comm *comm)
 {
     WB_REQUIRE(comm);
-    wb_control *control = comm->context.control;
-    /* Only past a finished record: a kernel that is still writing one has claimed this epoch. */
-    const uint32_t epoch = wb_load32(&control->failure.epoch);
-    wb_rank_compare_swap(&control->epoch, epoch, epoch + 1);
-    return WB_OK;
+    wb_failure *failure = &comm->context.control->failure;
+    if (!wb_load32(&failure->valid)) /* a kernel may be writing one right now */
+        return WB_OK;
+    wb_store32(&failure->valid, 0);
+    const wb_platform *platform = &comm->job.platform;
+    const uint32_t unclaimed = 0;
+    wb_comm_enter(comm);
+    const wb_status status = platform->ops->copy(platform, &comm->context.header->failure_claimed,
+                                                 &unclaimed, sizeof unclaimed);
+    wb_comm_leave(comm);
+    return status;
 }
