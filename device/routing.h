@@ -79,7 +79,7 @@ WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel)
     const uint32_t channels = (uint32_t)shape.channels;
     uint32_t lane = (uint32_t)channel;
     if (lane >= channels)
-        lane %= channels;
+        lane %= channels; /* NOLINT(clang-analyzer-core.DivideZero): there is at least one */
     const uint32_t route = (uint32_t)peer < (uint32_t)shape.nranks
                                ? WB_ROUTE_FIRST_PEER + (uint32_t)peer * channels + lane
                            : peer == WB_ANY_PEER ? (uint32_t)WB_ROUTE_ANY_PEER

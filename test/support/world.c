@@ -31,11 +31,12 @@ typedef struct shared_state {
 typedef struct rank_state {
     world_rank rank;
     void (*rank_main)(world_rank *rank);
-    char texts[3][32];
-    bool engine_paused;
+
     jmp_buf way_out;
     pthread_t thread;
     pid_t process;
+    char texts[3][32];
+    bool engine_paused;
 } rank_state;
 
 static shared_state *shared;
