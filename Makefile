@@ -29,7 +29,7 @@ PRIVATE := -D_GNU_SOURCE -iquote host -iquote test
 C_FLAGS = -std=c11 -pthread -fPIC -fvisibility=hidden $(WARNINGS) $(SANITIZER) $(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) -pthread $(SANITIZER) $(LDFLAGS)
 RPATH := -Wl,-rpath,'$$ORIGIN/../lib'
-SYSTEM_LIBS := -ldl
+SYSTEM_LIBS := -lnuma -ldl
 
 ifeq ($(CUDA),1)
 ifeq ($(NVCC),)

@@ -55,6 +55,7 @@ static wb_status find_port(struct ibv_device *device, const wb_settings *setting
             wb_verbs_query_port(context, number, &state) || state.state != IBV_PORT_ACTIVE)
             continue;
         *port = (wb_port){.number = number,
+                          .numa_node = -1,
                           .address = {.lid = state.lid,
                                       .mtu = (uint8_t)state.active_mtu,
                                       .roce = state.link_layer == IBV_LINK_LAYER_ETHERNET,

@@ -18,6 +18,7 @@ typedef struct wb_port {
     char adapter[IBV_SYSFS_NAME_MAX];
     int number;
     int gid_index;
+    int numa_node; /* -1 if unknown */
     wb_port_address address;
 } wb_port;
 
