@@ -2,6 +2,7 @@
 # make setup      installs missing distribution packages (Debian, Ubuntu)
 # make run        ping-pong over both routes
 # make test       the test suites; those that need a GPU skip without one
+# make test-hardware  the conformance suite on this host's ConnectX adapters
 # make bench      the benchmarks (GPU)
 # make lint       clang-format and clang-tidy
 #
@@ -51,8 +52,8 @@ objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 
 HEADERS := $(patsubst include/%,$(BUILD)/include/%,$(wildcard include/*.h include/warpbell/*.h)) \
            $(patsubst device/%,$(BUILD)/include/warpbell/%,$(wildcard device/*.h))
-CLI_SOURCES := $(wildcard host/cli/*.c)
-LIB_SOURCES := $(filter-out $(CLI_SOURCES),$(wildcard host/*.c host/*/*.c))
+CLI_SOURCES := $(wildcard host/cli/*.c host/cli/*.cu)
+LIB_SOURCES := $(filter-out $(CLI_SOURCES),$(wildcard host/*.c host/*.cu host/*/*.c))
 EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/bin/%,$(wildcard examples/*.cu))
 SHARED := $(BUILD)/lib/libwarpbell.so
 STATIC := $(BUILD)/lib/libwarpbell.a
@@ -89,6 +90,17 @@ $(BUILD)/obj/%.c.o: %.c $(BUILD)/flags | $(HEADERS)
 $(BUILD)/obj/%.cu.o: %.cu $(BUILD)/flags | $(HEADERS)
 	@mkdir -p $(@D); echo "CU   $<"
 	@$(COMPILE_CU) $(PUBLIC) $(CU_EXTRA) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+
+# Kernels inside the library: an image for GPUs, embedded in the same file compiled as C.
+$(BUILD)/obj/host/%.fatbin: host/%.cu $(BUILD)/flags | $(HEADERS)
+	@mkdir -p $(@D); echo "CU   $<"
+	@$(NVCC) $(NVCC_FLAGS) $(PUBLIC) -Ihost -MMD -MP -MT $@ -MF $@.d -fatbin $< -o $@
+
+$(call objects,$(filter %.cu,$(LIB_SOURCES) $(CLI_SOURCES))): $(BUILD)/obj/host/%.cu.o: host/%.cu \
+        $(if $(filter 1,$(CUDA)),$(BUILD)/obj/host/%.fatbin) $(BUILD)/flags | $(HEADERS)
+	@mkdir -p $(@D); echo "CC   $<"
+	@$(CC) -x c $(C_FLAGS) $(PUBLIC) $(PRIVATE) $(foreach image,$(filter %.fatbin,$^),-DWB_IMAGE_FILE='"$(image)"') \
+	    -MMD -MP -c $< -o $@
 
 $(STATIC): $(call objects,$(LIB_SOURCES))
 	@mkdir -p $(@D); rm -f $@

@@ -25,7 +25,7 @@ WB_DEVICE_FN wb_ref wb_at(wb_buffer buf, size_t offset);
 WB_DEVICE_FN wb_ref wb_ref_of(wb_buffer buf, const void *local);
 WB_DEVICE_FN void *wb_local(wb_ref ref);
 
-/* The peer's copy, or NULL if the peer is queued or the link has failed. */
+/* The peer's copy, or NULL if the peer is queued or the link had failed when it was made. */
 WB_DEVICE_FN void *wb_peer_ptr(wb_link link, wb_ref ref);
 
 /* WB_OK means accepted: leave the source as it is until a flush, or until the peer has answered. */
@@ -38,7 +38,8 @@ WB_DEVICE_FN wb_status wb_signal(wb_link link, wb_ref sig, wb_signal_op op, uint
 WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value);
 WB_DEVICE_FN wb_status wb_put64(wb_link link, wb_ref dst, uint64_t value);
 
-/* The caller sees every put that came before the value it is given. `seen` may be NULL. */
+/* The caller sees every put that came before the value it is given. `seen` may be NULL. On a failed
+ * link wb_test still sets `seen`, but returns the failure, so that a polling loop can end. */
 WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen);
 WB_DEVICE_FN wb_status wb_wait(wb_link from, wb_ref sig, uint64_t at_least, uint64_t *seen,
                                wb_scope scope);

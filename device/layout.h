@@ -101,8 +101,9 @@ typedef struct wb_queue {
 enum {
     WB_LINK_MAPPED = 1,
     WB_LINK_QUEUED = 2,
-    WB_LINK_HOST_RUNG = 4,    /* a host thread watches the record; there is no doorbell */
-    WB_LINK_STRONG_ORDER = 8, /* keys are relaxed, so ordered WQEs must ask for order */
+    WB_LINK_HOST_RUNG = 4,       /* a host thread watches the record; there is no doorbell */
+    WB_LINK_STRONG_ORDER = 8,    /* keys are relaxed, so ordered WQEs must ask for order */
+    WB_LINK_FLUSH_ARRIVALS = 16, /* this GPU shows an adapter's writes in order only when made to */
     WB_LINK_FOREIGN_LAYOUT = 128
 };
 
@@ -133,7 +134,7 @@ typedef struct WB_ALIGNED(64) wb_route_entry {
     char *scratch; /* this rank's buffer 0 */
 } wb_route_entry;
 
-enum { WB_ROUTE_NO_PEER, WB_ROUTE_ANY_PEER, WB_ROUTE_FIRST_PEER };
+enum { WB_ROUTE_NO_PEER, WB_ROUTE_ANY_PEER, WB_ROUTE_LOOPBACK, WB_ROUTE_FIRST_PEER };
 
 /* How one peer's copy of one buffer is reached. */
 typedef struct WB_ALIGNED(16) wb_window {

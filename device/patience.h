@@ -111,7 +111,7 @@ WB_DEVICE_FN wb_fault wb_reason_to_stop(wb_link link, wb_patience *patience, boo
     /* The limit counts only if it was read after it had passed: the host may have raised it. */
     const uint32_t limit =
         wb_load32(holds_slots ? &lookout->link_timeout_ticks : &lookout->timeout_ticks);
-    if (now - patience->started <= limit ||
+    if (!refreshed || now - patience->started <= limit ||
         (int32_t)(refreshed - patience->started) <= (int32_t)limit)
         return 0;
     if (!holds_slots)

@@ -114,6 +114,11 @@ WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, ui
     return atomicCAS(word, expected, value);
 }
 
+WB_DEVICE_FN bool wb_rank_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    return atomicCAS((unsigned long long *)word, expected, value) == expected;
+}
+
 /* Memory that stays as it is while the kernel runs; the compiler may merge and hoist these.
  * `bytes` is a constant multiple of 16. */
 WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)

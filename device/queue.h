@@ -70,23 +70,45 @@ WB_DEVICE_FN wb_fault wb_queue_wait_for_room(wb_link link, const wb_post *post, 
     }
 }
 
+WB_DEVICE_FN uint64_t wb_cursor_step(uint32_t count)
+{
+    return (uint64_t)count << 32 | count;
+}
+
+/* Takes up the slots that moved the cursor on from `cursor`. */
+WB_DEVICE_FN void wb_post_begin(wb_post *post, uint64_t cursor, uint32_t count)
+{
+    post->index = wb_cursor_next(cursor);
+    post->count = count;
+    post->idle = (uint32_t)cursor == 0;
+}
+
+WB_DEVICE_FN void wb_post_locate(wb_post *post, const wb_route_entry *route)
+{
+    wb_load_here(&post->queue, &route->queue, sizeof post->queue);
+    wb_load_here(&post->ring, &route->ring, sizeof post->ring);
+}
+
 /* `count` is at most 8, the shortest segment. */
 WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, uint32_t count, wb_post *post)
 {
     const wb_route_entry *route = wb_route_of(link);
-    wb_load_here(&post->queue, &route->queue, sizeof post->queue);
-    wb_load_here(&post->ring, &route->ring, sizeof post->ring);
+    wb_post_locate(post, route);
     /* These three travel together. Slots taken on a failed link are never written or rung. */
     wb_fault fault = wb_load32(&route->fault);
     const uint64_t known = wb_rank_load(&post->queue->known);
-    const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, (uint64_t)count << 32 | count);
-    post->index = wb_cursor_next(cursor);
-    post->count = count;
-    post->idle = (uint32_t)cursor == 0;
+    const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, wb_cursor_step(count));
+    wb_post_begin(post, cursor, count);
     if (WB_UNLIKELY(!fault && !wb_known_room(post, known)))
         fault = wb_queue_wait_for_room(link, post, wb_cursor_head(cursor));
     wb_fence_queue_words_before_use();
     return fault;
+}
+
+/* For a WQE that must not pass the link's earlier writes. */
+WB_DEVICE_FN uint32_t wb_order_flags(wb_link link)
+{
+    return link.bits & WB_LINK_STRONG_ORDER ? WB_WQE_STRONG_ORDER : 0;
 }
 
 /* The post's `nth` slot. The last one asks for a completion, so every wait for room has one. */
@@ -181,42 +203,6 @@ WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, const wb_post *post)
     if (!post->idle && to_boundary >= post->count)
         return 0; /* whoever is ringing will cover us */
     return wb_queue_lead(link, post, bell, post->index + (post->idle ? 0 : to_boundary));
-}
-
-/* Whether the WQE at `index` has completed, from a cursor and a CQE read in that order. Once rung,
- * it is less than a ring ahead of the CQE, so 16 bits can tell. A head more than a ring further on
- * means that its slot has been used again. */
-WB_DEVICE_FN bool wb_has_completed(uint32_t index, uint64_t cursor, uint32_t counter_word,
-                                   uint32_t depth)
-{
-    const int32_t past = (int32_t)(wb_cursor_head(cursor) - index);
-    return past > (int32_t)depth ||
-           (past > 0 && ((index - 1 - wb_cqe_counter(counter_word)) & 0xffff) >= depth);
-}
-
-/* Waits, holding no slot, until the WQE at `index` has completed. */
-WB_DEVICE_FN wb_fault wb_queue_await(wb_link link, uint32_t index, wb_patience *patience)
-{
-    const wb_route_entry *route = wb_route_of(link);
-    for (;;) {
-        const uint64_t cursor = wb_rank_load(&route->queue->cursor);
-        const uint32_t known = (uint32_t)wb_rank_load(&route->queue->known);
-        wb_fence_queue_words_before_use();
-        if ((int32_t)(known - index) > 0)
-            return 0;
-        if ((int32_t)(wb_cursor_head(cursor) - index) > 0) {
-            const uint32_t word = wb_cqe_word(route);
-            if (WB_UNLIKELY(wb_cqe_failed(word))) {
-                wb_fail_link_by_cqe(link);
-            } else if (wb_has_completed(index, cursor, word, route->ring.depth)) {
-                wb_fence_completion_before_reuse();
-                return 0;
-            }
-        }
-        const wb_fault fault = wb_spin_until_deadline(link, patience);
-        if (fault)
-            return fault;
-    }
 }
 
 #endif

@@ -80,10 +80,9 @@ WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word
             return fault;
         if (bytes)
             wb_wqe_transfer(wb_post_slot(&post, 0, 0), transfer.opcode, remote, local, bytes);
-        if (with_word) {
-            const uint32_t order = link.bits & WB_LINK_STRONG_ORDER ? WB_WQE_STRONG_ORDER : 0;
-            wb_queued_word(link, wb_post_slot(&post, post.count - 1, order), target, word);
-        }
+        if (with_word)
+            wb_queued_word(link, wb_post_slot(&post, post.count - 1, wb_order_flags(link)), target,
+                           word);
         fault = wb_queue_publish(link, &post);
         if (last || fault)
             return fault;

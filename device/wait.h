@@ -2,8 +2,7 @@
 #ifndef WARPBELL_WAIT_H
 #define WARPBELL_WAIT_H
 
-#include "outcome.h"
-#include "patience.h"
+#include "flush.h"
 
 WB_DEVICE_FN uint64_t wb_signal_value(wb_ref sig)
 {
@@ -32,6 +31,14 @@ WB_DEVICE_FN wb_fault wb_poll_patiently(wb_link from, wb_ref sig, uint64_t at_le
     while ((*value = wb_signal_value(sig)) < at_least && !fault)
         fault = wb_spin_until_deadline(from, &patience);
     wb_fence_signal_before_data();
+    const bool by_adapter = !(from.bits & WB_LINK_MAPPED) || wb_load_pair(sig.local).high;
+    if (from.bits & WB_LINK_FLUSH_ARRIVALS && by_adapter) {
+        const wb_fault unflushed = wb_flush_arrivals(from);
+        if (unflushed) {
+            *value = 0;
+            return unflushed;
+        }
+    }
     return *value < at_least ? fault : 0;
 }
 
@@ -40,12 +47,13 @@ WB_DEVICE_FN wb_status wb_watch(wb_link from, wb_operation operation, wb_ref sig
 {
     wb_scope_sync(scope);
     const bool usable = wb_ref_usable(from, sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES);
+    const bool eager = usable && !(from.bits & WB_LINK_FLUSH_ARRIVALS);
     uint64_t value = at_least;
-    if (usable && wb_scope_lane(scope) < 32) {
+    if (eager && wb_scope_lane(scope) < 32) {
         value = wb_poll_eagerly(sig, at_least);
         wb_fence_signal_before_data();
     }
-    if (wb_scope_all(usable && value >= at_least, scope)) {
+    if (wb_scope_all(eager && value >= at_least, scope)) {
         if (seen)
             *seen = wb_scope_share_value(value, scope);
         return WB_OK;
@@ -63,7 +71,13 @@ WB_DEVICE_FN wb_status wb_watch(wb_link from, wb_operation operation, wb_ref sig
 
 WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen)
 {
-    return wb_watch(from, WB_OP_TEST, sig, 0, seen, WB_THREAD);
+    /* The fault first: then `seen` is final once a lost peer is reported. */
+    const wb_fault fault =
+        from.bits & WB_LINK_FOREIGN_LAYOUT ? 0 : wb_load32(&wb_route_of(from)->fault);
+    if (WB_UNLIKELY(fault))
+        wb_fence_signal_before_data();
+    const wb_status status = wb_watch(from, WB_OP_TEST, sig, 0, seen, WB_THREAD);
+    return status ? status : wb_finish(from, WB_OP_TEST, fault, 0, 0, WB_THREAD);
 }
 
 WB_DEVICE_FN wb_status wb_wait(wb_link from, wb_ref sig, uint64_t at_least, uint64_t *seen,

@@ -8,9 +8,9 @@
 #define WB_WQE_MAX_TRANSFER ((uint32_t)1 << 30)
 #define WB_WQE_INLINE 0x80000000u
 
-enum { WB_WQE_WRITE = 0x08, WB_WQE_READ = 0x10, WB_WQE_FETCH_ADD = 0x12 };
+enum { WB_WQE_WRITE = 0x08, WB_WQE_READ = 0x10, WB_WQE_FETCH_ADD = 0x12, WB_WQE_DUMP = 0x23 };
 
-enum { WB_WQE_SIGNALLED = 0x08, WB_WQE_STRONG_ORDER = 0x60 };
+enum { WB_WQE_SIGNALLED = 0x08, WB_WQE_AFTER_READS = 0x40, WB_WQE_STRONG_ORDER = 0x60 };
 
 /* Bytes 60-63 of the CQE are read as one word, so that counter and opcode belong together. */
 enum { WB_CQE_BYTES = 64, WB_CQE_SYNDROME_WORD = 52, WB_CQE_COUNTER_WORD = 60 };
@@ -89,6 +89,13 @@ WB_DEVICE_FN void wb_wqe_fetch_add(wb_wqe_slot slot, wb_keyed_address remote, ui
     wb_wqe_remote(slot.block, remote);
     wb_wqe_segment(slot.block, 2, wb_big_endian_high(value), wb_big_endian_low(value), 0, 0);
     wb_wqe_data(slot.block, 3, sink, 8);
+}
+
+/* Makes the adapter read one byte of local memory, and nothing else. */
+WB_DEVICE_FN void wb_wqe_dump(wb_wqe_slot slot, wb_keyed_address local)
+{
+    wb_wqe_control(slot, WB_WQE_DUMP, 2);
+    wb_wqe_data(slot.block, 1, local, 1);
 }
 
 /* `producer` is the index after the last WQE to run. */

@@ -110,7 +110,11 @@ static double run(wb_comm *comm, rally game)
 static void *run_rank(void *arg)
 {
     wb_options *options = (wb_options *)arg;
-#ifndef __CUDACC__
+#ifdef __CUDACC__
+    if (options->id) /* as threads, both ranks take the first GPU: that works on every host */
+        cudaSetDevice(0);
+    cudaGetLastError();
+#else
     options->device = WB_DEVICE_CPU;
 #endif
     wb_comm *comm;

@@ -120,9 +120,14 @@ wb_status wb_free(wb_comm *comm, wb_buffer buf)
     WB_REQUIRE(comm);
     const int slot = slot_of(comm, buf);
     wb_comm_enter(comm);
-    /* A put still on its way to a freed buffer would fail its whole link. */
-    wb_context_drain(&comm->context, comm->job.timeout_ms);
     wb_status status = agree_on_slot(&comm->job, slot);
+    /* A put still on its way to a freed buffer would fail its whole link. */
+    if (status == WB_OK && comm->engine)
+        status =
+            wb_job_agree(&comm->job, __func__,
+                         wb_context_drain(&comm->context, comm->job.timeout_ms), NULL, NULL, 0);
+    else if (status == WB_ERR_PEER)
+        wb_context_drain(&comm->context, comm->job.timeout_ms);
     if (status == WB_ERR_PEER || status == WB_ERR_ABORTED)
         status = slot < 0 ? wb_fail(WB_ERR_ARG, "wb_free: no such buffer") : WB_OK;
     if (status == WB_OK)

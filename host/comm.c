@@ -6,6 +6,7 @@
 
 #include "error.h"
 #include "library.h"
+#include "probe.h"
 
 /* Time for a kernel's last puts to leave before their queues go. */
 enum { DESTROY_DRAIN_MS = 1000 };
@@ -37,13 +38,20 @@ static wb_status adopt_options(const wb_options *given, wb_options *options)
     return WB_OK;
 }
 
+static wb_status prepare(wb_comm *comm)
+{
+    WB_TRY(wb_context_open(&comm->context, &comm->job));
+    WB_TRY(wb_program_load(&wb_probe_program, &comm->job.platform));
+    return wb_loss_watch_start(comm);
+}
+
 static wb_status start(wb_comm *comm)
 {
     wb_job *job = &comm->job;
-    WB_TRY(
-        wb_job_agree(job, "wb_comm_create", wb_context_open(&comm->context, job), NULL, NULL, 0));
+    WB_TRY(wb_job_agree(job, "wb_comm_create", prepare(comm), NULL, NULL, 0));
     WB_TRY(wb_routes_start(comm));
-    return wb_job_agree(job, "wb_comm_create", wb_loss_watch_start(comm), NULL, NULL, 0);
+    comm->started = true;
+    return WB_OK;
 }
 
 static void release(wb_comm *comm)

@@ -31,6 +31,7 @@ struct wb_comm {
     wb_loss_watch watch;
     wb_slot slots[WB_MAX_BUFFERS];
     int last_slot;
+    bool started; /* wb_comm_create has returned it */
 };
 
 /* Every public call that may reach the driver runs between these two. */
@@ -57,6 +58,12 @@ void wb_slot_empty(wb_comm *comm, int slot);
 /* startup.c. Collective: starts the first engine that every rank can, and writes the routes. */
 wb_status wb_routes_start(wb_comm *comm);
 void wb_routes_stop(wb_comm *comm);
+
+/* probe.c. Collective; WB_ERR_SYSTEM if any link does not work. */
+wb_status wb_probe(wb_comm *comm);
+
+/* status.c. wb_comm_status without the rank's number in front. */
+wb_status wb_describe_failure(const wb_comm *comm);
 
 /* loss.c */
 void wb_on_loss(void *comm, int rank);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <warpbell/queue.h>
+#include <warpbell/completion.h>
 
 #include "error.h"
 #include "os.h"
@@ -73,16 +73,10 @@ void wb_context_close(wb_context *context)
     free(context->route_copies);
 }
 
-static void describe_route(wb_context *context, const wb_engine *engine, int peer, int channel,
-                           char *queue_image)
+static void give_queue(wb_context *context, size_t index, const wb_engine *engine, int peer,
+                       int channel, char *queue_image)
 {
-    const size_t index = wb_context_route(context, peer, channel);
     wb_route_entry *route = &context->route_copies[index];
-
-    if (!wb_job_queues(context->job, peer)) {
-        route->link_bits |= WB_LINK_MAPPED;
-        return;
-    }
     route->link_bits |= WB_LINK_QUEUED | engine->link_flags;
     const wb_send_queue memory = engine->ops->queue(engine, peer, channel);
     route->ring = memory.ring;
@@ -100,16 +94,24 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
     char *queue_image = calloc(context->route_count, context->queue_stride);
     if (!queue_image)
         return wb_fail_nomem("the queues");
+    const uint32_t arrivals = engine ? engine->link_flags & WB_LINK_FLUSH_ARRIVALS : 0;
     for (size_t i = 0; i < context->route_count; i++) {
         const uint32_t tag = i == WB_ROUTE_NO_PEER ? WB_TAG_NO_PEER : context->tag;
         context->route_copies[i] =
-            (wb_route_entry){.link_bits = tag << 8,
+            (wb_route_entry){.link_bits = tag << 8 | arrivals,
                              .queue = (wb_queue *)(context->queues + i * context->queue_stride),
                              .scratch = scratch};
     }
     for (int peer = 0; peer < context->job->nranks; peer++)
-        for (int channel = 0; channel < context->job->settings.channels; channel++)
-            describe_route(context, engine, peer, channel, queue_image);
+        for (int channel = 0; channel < context->job->settings.channels; channel++) {
+            const size_t index = wb_context_route(context, peer, channel);
+            if (engine && wb_job_queues(context->job, peer))
+                give_queue(context, index, engine, peer, channel, queue_image);
+            else
+                context->route_copies[index].link_bits |= WB_LINK_MAPPED;
+        }
+    if (arrivals)
+        give_queue(context, WB_ROUTE_LOOPBACK, engine, context->job->rank, 0, queue_image);
     const wb_status status =
         copy(context, context->queues, queue_image, context->route_count * context->queue_stride);
     free(queue_image);
@@ -173,28 +175,35 @@ void wb_context_fail_links(wb_context *context, int peer, wb_fault fault)
         copy(context, &context->routes[i].fault, &fault, sizeof fault);
 }
 
-static void drain_route(const wb_context *context, size_t index, int64_t deadline_ms)
+/* Nothing more will happen on a link that has failed, so that counts as drained. */
+static wb_status drain_route(const wb_context *context, size_t index, int64_t deadline_ms)
 {
     const wb_route_entry *route = &context->route_copies[index];
-    const int peer = (int)(index - WB_ROUTE_FIRST_PEER) / context->job->settings.channels;
+    const int channels = context->job->settings.channels, link = (int)index - WB_ROUTE_FIRST_PEER;
     uint64_t cursor;
-    uint32_t word;
-    wb_fault fault;
-    if (copy(context, &cursor, &route->queue->cursor, sizeof cursor) != WB_OK)
-        return;
-    const uint32_t last = wb_cursor_next(cursor) - 1;
-    while (copy(context, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word) == WB_OK &&
-           !wb_cqe_failed(word) && !wb_has_completed(last, cursor, word, route->ring.depth) &&
-           !wb_job_has_lost(context->job, peer) && wb_now_ms() < deadline_ms &&
-           copy(context, &fault, &context->routes[index].fault, sizeof fault) == WB_OK && !fault &&
-           copy(context, &cursor, &route->queue->cursor, sizeof cursor) == WB_OK)
-        wb_sleep_us(100);
+    WB_TRY(copy(context, &cursor, &route->queue->cursor, sizeof cursor));
+    for (const uint32_t last = wb_cursor_next(cursor) - 1;; wb_sleep_us(100)) {
+        uint32_t word;
+        wb_fault fault;
+        WB_TRY(copy(context, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word));
+        if (wb_cqe_failed(word) || wb_has_completed(last, cursor, word, route->ring.depth))
+            return WB_OK;
+        WB_TRY(copy(context, &fault, &context->routes[index].fault, sizeof fault));
+        if (fault || wb_job_has_lost(context->job, link / channels))
+            return WB_OK;
+        if (wb_now_ms() >= deadline_ms)
+            return wb_fail(WB_ERR_TIMEOUT,
+                           "timed out waiting for the puts to rank %d on channel %d",
+                           link / channels, link % channels);
+        WB_TRY(copy(context, &cursor, &route->queue->cursor, sizeof cursor));
+    }
 }
 
-void wb_context_drain(const wb_context *context, int timeout_ms)
+wb_status wb_context_drain(const wb_context *context, int timeout_ms)
 {
     const int64_t deadline_ms = wb_now_ms() + timeout_ms;
     for (size_t i = WB_ROUTE_FIRST_PEER; i < context->route_count; i++)
         if (context->route_copies[i].link_bits & WB_LINK_QUEUED)
-            drain_route(context, i, deadline_ms);
+            WB_TRY(drain_route(context, i, deadline_ms));
+    return WB_OK;
 }

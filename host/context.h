@@ -38,7 +38,7 @@ void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeo
 void wb_context_fail_links(wb_context *context, int peer, wb_fault fault);
 
 /* Gives what has been posted so far up to `timeout_ms` to complete. Skips failed links. */
-void wb_context_drain(const wb_context *context, int timeout_ms);
+wb_status wb_context_drain(const wb_context *context, int timeout_ms);
 
 static inline size_t wb_context_route(const wb_context *context, int peer, int channel)
 {

@@ -50,7 +50,11 @@
     F(cuMemFreeHost) \
     F(cuMemHostRegister) \
     F(cuMemHostUnregister) \
-    F(cuMemHostGetDevicePointer)
+    F(cuMemHostGetDevicePointer) \
+    F(cuLibraryLoadData) \
+    F(cuLibraryGetKernel) \
+    F(cuKernelGetFunction) \
+    F(cuLaunchKernel)
 /* clang-format on */
 
 typedef struct wb_cuda_driver {

@@ -11,7 +11,11 @@ typedef struct wb_engine_ops wb_engine_ops;
 /* The first member of each engine's own state. */
 typedef struct wb_engine {
     const wb_engine_ops *ops;
-    uint32_t link_flags; /* WB_LINK_ flags of its links, beside WB_LINK_QUEUED */
+    /* WB_LINK_ flags of its links, beside WB_LINK_QUEUED. With WB_LINK_FLUSH_ARRIVALS, channel 0 to
+     * this rank itself is a queue too. */
+    uint32_t link_flags;
+    bool cpu_doorbells_may_help; /* the same on every rank */
+    char summary[256];           /* what it runs on, for people */
 } wb_engine;
 
 /* Where an engine keeps one send queue. */
@@ -30,7 +34,7 @@ struct wb_engine_ops {
     bool maps_queued_peers;
 
     /* Collective, all or none. If it sets *engine, that needs `stop` whatever the outcome. */
-    wb_status (*start)(wb_job *job, wb_engine **engine);
+    wb_status (*start)(wb_job *job, bool cpu_doorbells, wb_engine **engine);
 
     wb_send_queue (*queue)(const wb_engine *engine, int peer, int channel);
 

@@ -75,3 +75,23 @@ void wb_log(wb_log_level level, const char *format, ...)
     va_end(args);
     fprintf(stderr, "warpbell: %s%s\n", level == WB_LOG_WARN ? "warning: " : "", line);
 }
+
+uint64_t wb_hash_text(uint64_t hash, const char *text)
+{
+    for (; *text; text++)
+        hash = (hash ^ (unsigned char)*text) * 0x100000001b3u;
+    return hash;
+}
+
+void wb_warn_once(const char *format, ...)
+{
+    static _Atomic uint64_t warned[64];
+    char line[WB_ERROR_BYTES];
+    va_list args;
+    va_start(args, format);
+    format_line(line, format, args);
+    va_end(args);
+    const uint64_t hash = wb_hash_text(0xcbf29ce484222325u, line);
+    if (atomic_exchange(&warned[hash % 64], hash) != hash)
+        wb_log(WB_LOG_WARN, "%s", line);
+}

@@ -34,4 +34,10 @@ typedef enum wb_log_level { WB_LOG_NONE, WB_LOG_WARN, WB_LOG_INFO, WB_LOG_DEBUG 
 void wb_log_set_level(wb_log_level level); /* for the whole process */
 void wb_log(wb_log_level level, const char *format, ...) WB_PRINTF(2);
 
+/* A warning that other ranks and later communicators of this process do not repeat. */
+void wb_warn_once(const char *format, ...) WB_PRINTF(1);
+
+/* FNV-1a. */
+uint64_t wb_hash_text(uint64_t hash, const char *text);
+
 #endif

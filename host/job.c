@@ -71,13 +71,6 @@ static wb_status spread_bad_settings(wb_job *job, const wb_options *options, wb_
     return wb_fail(status, "%s", sentence);
 }
 
-static uint64_t mix_text(uint64_t hash, const char *text)
-{
-    for (; *text; text++)
-        hash = (hash ^ (unsigned char)*text) * 0x100000001b3u; /* FNV-1a */
-    return hash;
-}
-
 /* In two rounds: a rank's GPU depends on how many ranks of its machine come before it. */
 static wb_status exchange_facts(wb_job *job)
 {
@@ -85,7 +78,7 @@ static wb_status exchange_facts(wb_job *job)
     const uint64_t machine = wb_machine_id();
     wb_facts mine = {.process = wb_process_id(),
                      .machine = machine,
-                     .host = mix_text(machine, settings->host_id),
+                     .host = wb_hash_text(machine, settings->host_id),
                      .p2p = settings->p2p,
                      .engine = settings->engine,
                      .channels = settings->channels};
@@ -127,15 +120,12 @@ static wb_status exchange_reach(wb_job *job)
 
 static void warn_of_time_slicing(const wb_job *job)
 {
-    static atomic_flag warned = ATOMIC_FLAG_INIT;
     int pair[2];
-    if (job->rank == 0 && wb_find_time_sliced_pair(&job->cluster, pair) &&
-        !atomic_flag_test_and_set(&warned))
-        wb_log(WB_LOG_WARN,
-               "ranks %d and %d are processes on one GPU without MPS, so their kernels "
-               "take turns and a round trip costs milliseconds; start them with "
-               "`warpbell run --mps`, or give each a GPU",
-               pair[0], pair[1]);
+    if (job->rank == 0 && wb_find_time_sliced_pair(&job->cluster, pair))
+        wb_warn_once("ranks %d and %d are processes on one GPU without MPS, so their kernels "
+                     "take turns and a round trip costs milliseconds; start them with "
+                     "`warpbell run --mps`, or give each a GPU",
+                     pair[0], pair[1]);
 }
 
 wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)

@@ -20,17 +20,19 @@ wb_status wb_platform_open(int device, int local_rank, wb_platform *platform)
     *platform = wb_cpu_platform();
     if (device == WB_DEVICE_CPU)
         return WB_OK;
-    const wb_status driver = find_driver();
+    wb_status status = find_driver();
+    const bool no_gpu = status == WB_ERR_UNSUPPORTED;
 #ifdef WB_CUDA
-    if (driver == WB_OK)
-        return wb_cuda_platform_open(device, local_rank, platform);
+    /* A GPU that is merely too old is no reason to fail either. */
+    if (status == WB_OK &&
+        (status = wb_cuda_platform_open(device, local_rank, platform)) != WB_ERR_UNSUPPORTED)
+        return status;
 #else
     (void)local_rank;
 #endif
     if (device != WB_DEVICE_AUTO)
-        return wb_fail(driver, "cannot use GPU %d: %s", device, wb_last_error());
-    wb_log(driver == WB_ERR_UNSUPPORTED ? WB_LOG_INFO : WB_LOG_WARN, "running as a CPU rank: %s",
-           wb_last_error());
+        return wb_fail(status, "cannot use GPU %d: %s", device, wb_last_error());
+    wb_log(no_gpu ? WB_LOG_INFO : WB_LOG_WARN, "running as a CPU rank: %s", wb_last_error());
     return WB_OK;
 }
 

@@ -47,6 +47,9 @@ typedef struct wb_platform_ops {
     wb_status (*export_dmabuf)(const wb_platform *platform, void *pages, size_t bytes, int *fd);
     wb_status (*map_doorbells)(void *page, size_t bytes, void **for_kernels);
     void (*unmap_doorbells)(void *page);
+
+    /* Whether a running kernel sees an adapter's writes in their order. Not before Hopper. */
+    bool (*orders_adapter_writes)(const wb_platform *platform);
 } wb_platform_ops;
 
 struct wb_platform {

@@ -157,6 +157,12 @@ static void unmap_doorbells(void *page)
     (void)page;
 }
 
+static bool orders_adapter_writes(const wb_platform *platform)
+{
+    (void)platform;
+    return true;
+}
+
 wb_platform_ops wb_cpu_platform_ops = {
     .close = close_nothing,
     .enter = keep_context,
@@ -174,6 +180,7 @@ wb_platform_ops wb_cpu_platform_ops = {
     .export_dmabuf = export_dmabuf,
     .map_doorbells = map_doorbells,
     .unmap_doorbells = unmap_doorbells,
+    .orders_adapter_writes = orders_adapter_writes,
 };
 
 wb_platform wb_cpu_platform(void)

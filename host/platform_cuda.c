@@ -189,6 +189,12 @@ static wb_status map_doorbells(void *page, size_t bytes, void **for_kernels)
     return status;
 }
 
+static bool orders_adapter_writes(const wb_platform *platform)
+{
+    return attribute(platform->device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+           CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+}
+
 wb_platform_ops wb_cuda_platform_ops = {
     .close = close_platform,
     .enter = enter,
@@ -206,6 +212,7 @@ wb_platform_ops wb_cuda_platform_ops = {
     .export_dmabuf = export_dmabuf,
     .map_doorbells = map_doorbells,
     .unmap_doorbells = unmap_doorbells,
+    .orders_adapter_writes = orders_adapter_writes,
 };
 
 static wb_status choose_device(int wanted, int local_rank, CUdevice *device)
@@ -218,9 +225,7 @@ static wb_status choose_device(int wanted, int local_rank, CUdevice *device)
         WB_TRY(WB_CUDA_CALL(cuDeviceGet, device, wanted >= 0 ? wanted : local_rank % count));
     const int major = attribute(*device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     if (major < 8)
-        return wb_fail(WB_ERR_UNSUPPORTED,
-                       "GPU %d has compute capability %d.x; Warpbell needs 8.0, "
-                       "or WB_DEVICE=cpu",
+        return wb_fail(WB_ERR_UNSUPPORTED, "GPU %d has compute capability %d.x; Warpbell needs 8.0",
                        *device, major);
     return WB_OK;
 }

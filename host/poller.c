@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "error.h"
+#include "numa_node.h"
 
 enum { STAY_HOT_US = 2000, NAP_US = 400 };
 
@@ -10,6 +11,7 @@ static void *poll_until_stopped(void *arg)
 {
     wb_poller *poller = arg;
     wb_platform_adopt_thread(poller->platform);
+    wb_numa_bind_thread(poller->numa_node);
     int64_t idle_since = 0;
     while (!poller->stopping) {
         bool busy = false;

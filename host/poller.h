@@ -9,6 +9,7 @@
 
 typedef struct wb_poller {
     const wb_platform *platform;
+    int numa_node;            /* or -1 */
     bool (*sweep)(void *arg); /* true if there was work, or some is under way */
     void *arg;
 
@@ -19,7 +20,7 @@ typedef struct wb_poller {
     bool running;
 } wb_poller;
 
-/* Set the first three fields and zero the rest. */
+/* Set the first four fields and zero the rest. */
 wb_status wb_poller_start(wb_poller *poller, const char *name);
 void wb_poller_stop(wb_poller *poller); /* also if it never started */
 

@@ -1,12 +1,19 @@
-/* Chooses the job's engine: the first that every rank can start. */
+/* Chooses the job's engine: the first that every rank can start and that passes the probe. */
 #include <stdio.h>
 #include <string.h>
 
 #include "comm.h"
 #include "error.h"
 #include "os.h"
+#include "probe.h"
 
-static const wb_engine_ops *const engines[] = {&wb_mlx5_engine, &wb_copy_engine};
+typedef struct attempt {
+    const wb_engine_ops *engine;
+    bool cpu_doorbells; /* tried only after kernels' doorbells have failed the probe */
+} attempt;
+
+static const attempt attempts[] = {
+    {&wb_mlx5_engine, false}, {&wb_mlx5_engine, true}, {&wb_copy_engine, false}};
 
 void wb_routes_stop(wb_comm *comm)
 {
@@ -18,52 +25,58 @@ void wb_routes_stop(wb_comm *comm)
             wb_slot_empty(comm, slot);
 }
 
-static wb_status start_with(wb_comm *comm, const wb_engine_ops *engine)
+static wb_status connect_with(wb_comm *comm, attempt how)
 {
-    if (engine)
-        WB_TRY(engine->start(&comm->job, &comm->engine));
+    if (how.engine)
+        WB_TRY(how.engine->start(&comm->job, how.cpu_doorbells, &comm->engine));
     const wb_symmetric_request scratch = {.what = "wb_comm_create",
-                                          .bytes = WB_SCRATCH_FIXED_BYTES};
+                                          .bytes = WB_PROBE_OFFSET(1 + comm->job.nranks)};
     WB_TRY(wb_slot_fill(comm, WB_SCRATCH_SLOT, scratch));
     const wb_status written = wb_context_set_routes(&comm->context, comm->engine,
                                                     comm->slots[WB_SCRATCH_SLOT].memory.local);
     return wb_job_agree(&comm->job, "wb_comm_create", written, NULL, NULL, 0);
 }
 
-/* Programs that make many communicators would otherwise repeat the same line. */
-static void log_step_down(const char *reasons, const char *engine)
+static void announce(const wb_comm *comm, attempt how, const char *reasons)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static char logged[WB_ERROR_BYTES];
-    pthread_mutex_lock(&lock);
-    if (strcmp(logged, reasons) != 0)
-        wb_log(WB_LOG_WARN, "using the %s engine (WB_ENGINE=%s hides this): %s", engine, engine,
-               reasons);
-    snprintf(logged, sizeof logged, "%s", reasons);
-    pthread_mutex_unlock(&lock);
+    const char *name = wb_comm_engine(comm);
+    wb_log(WB_LOG_INFO, "rank %d uses the %s engine: %s", comm->job.rank, name,
+           comm->engine->summary);
+    if (*reasons && comm->job.rank == 0 && how.cpu_doorbells)
+        wb_warn_once("host threads ring the doorbells (WB_DOORBELL=cpu hides this): %s", reasons);
+    else if (*reasons && comm->job.rank == 0)
+        wb_warn_once("using the %s engine (WB_ENGINE=%s hides this): %s", name, name, reasons);
 }
 
 wb_status wb_routes_start(wb_comm *comm)
 {
     const wb_job *job = &comm->job;
     int pair[2];
-    if (!wb_find_queued_pair(&job->cluster, WB_REACH_ATOMIC, pair))
-        return start_with(comm, NULL);
-
+    if (!wb_find_queued_pair(&job->cluster, WB_REACH_ATOMIC, pair)) {
+        WB_TRY(connect_with(comm, (attempt){NULL, false}));
+        return wb_probe(comm);
+    }
     char reasons[WB_ERROR_BYTES] = "";
+    bool cpu_doorbells_may_help = false;
     wb_status status = WB_ERR_UNSUPPORTED;
-    for (size_t i = 0; i < WB_COUNT(engines); i++) {
-        const char *name = wb_engine_name(engines[i]->kind);
-        if (job->settings.engine != WB_ENGINE_AUTO && job->settings.engine != (int)engines[i]->kind)
+    for (const attempt *how = attempts; how < attempts + WB_COUNT(attempts); how++) {
+        const int kind = (int)how->engine->kind;
+        if ((job->settings.engine != WB_ENGINE_AUTO && job->settings.engine != kind) ||
+            (how->cpu_doorbells && !cpu_doorbells_may_help))
             continue;
-        status = start_with(comm, engines[i]);
-        if (status == WB_OK && *reasons && job->rank == 0)
-            log_step_down(reasons, name);
+        status = connect_with(comm, *how);
+        if (status == WB_OK) {
+            cpu_doorbells_may_help = comm->engine->cpu_doorbells_may_help;
+            status = wb_probe(comm);
+        }
+        if (status == WB_OK)
+            announce(comm, *how, reasons);
         if (status == WB_OK || status == WB_ERR_PEER || status == WB_ERR_TIMEOUT)
             return status;
         const size_t used = strlen(reasons);
-        snprintf(reasons + used, sizeof reasons - used, "%sthe %s engine cannot start: %s",
-                 used ? "; " : "", name, wb_last_error());
+        snprintf(reasons + used, sizeof reasons - used, "%sthe %s engine cannot start%s: %s",
+                 used ? "; " : "", wb_engine_name(kind),
+                 how->cpu_doorbells ? " with CPU doorbells" : "", wb_last_error());
         wb_routes_stop(comm);
     }
     return wb_fail(status, "ranks %d and %d are queued, but %s", pair[0], pair[1], reasons);

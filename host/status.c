@@ -59,7 +59,7 @@ static void describe_cause(const wb_comm *comm, const wb_failure *failure)
         wb_set_error("the signal's op is neither WB_SET nor WB_ADD");
         break;
     case WB_CAUSE_DEADLINE:
-        wb_set_error("timed out (WB_TIMEOUT_MS)");
+        wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");
         break;
     case WB_CAUSE_QUEUE_STALLED:
         wb_set_error(
@@ -79,9 +79,8 @@ static void describe_cause(const wb_comm *comm, const wb_failure *failure)
     }
 }
 
-wb_status wb_comm_status(wb_comm *comm)
+wb_status wb_describe_failure(const wb_comm *comm)
 {
-    WB_REQUIRE(comm);
     const wb_control *control = comm->context.control;
     if (!wb_load32(&control->failure.valid))
         return wb_load32(&control->aborted)
@@ -100,8 +99,15 @@ wb_status wb_comm_status(wb_comm *comm)
         snprintf(values, sizeof values, "; wanted %" PRIu64 ", seen %" PRIu64, failure.wanted,
                  failure.seen);
     describe_cause(comm, &failure);
-    return wb_fail(status, "rank %d: %s%s: %s%s", comm->job.rank, operation_name(failure.operation),
-                   link, wb_last_error(), values);
+    return wb_fail(status, "%s%s: %s%s", operation_name(failure.operation), link, wb_last_error(),
+                   values);
+}
+
+wb_status wb_comm_status(wb_comm *comm)
+{
+    WB_REQUIRE(comm);
+    const wb_status status = wb_describe_failure(comm);
+    return status ? wb_fail(status, "rank %d: %s", comm->job.rank, wb_last_error()) : WB_OK;
 }
 
 wb_status wb_comm_clear_status(wb_comm *comm)

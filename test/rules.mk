@@ -8,7 +8,7 @@ BENCHMARKS := $(patsubst test/bench/%.cu,$(BUILD)/test/bench_%,$(wildcard test/b
 CUDA_CXX := $(wildcard test/bench/*.cu)
 TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libverbs -lmlx5 $(SYSTEM_LIBS) -lm $(RPATH)
 
-.PHONY: test tests bench benchmarks
+.PHONY: test tests test-hardware bench benchmarks
 
 $(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE -Itest $(if $(filter 1,$(CUDA)),-std=c++20 \
                                      -Xcompiler -Wno-missing-field-initializers $(if $(NCCL_HOME),-isystem $(NCCL_HOME)/include))
@@ -31,6 +31,9 @@ tests: all $(TESTS)
 
 test: tests
 	@sh test/run.sh $(TESTS)
+
+test-hardware: tests
+	@$(BUILD)/test/conformance --hardware
 
 ifeq ($(CUDA),1)
 benchmarks: all $(BENCHMARKS)

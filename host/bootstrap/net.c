@@ -158,6 +158,8 @@ wb_status wb_venue_from_address(const char *text, const char *token, wb_venue *v
          each && venue->count < (int)WB_COUNT(venue->addresses); each = each->ai_next)
         memcpy(&venue->addresses[venue->count++], each->ai_addr, each->ai_addrlen);
     freeaddrinfo(found);
+    const bool literal = *text == '[' || !host[strspn(host, "0123456789.")];
+    venue->own_name = !literal && !strcasestr(host, "localhost") && wb_venue_is_loopback(venue);
     return WB_OK;
 }
 

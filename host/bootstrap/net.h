@@ -23,6 +23,7 @@ typedef struct wb_venue {
     int count;
     wb_secret secret;
     bool from_id;
+    bool own_name; /* this host's name, which it resolves to loopback although others do not */
     int owner_pid; /* of the process that made the id */
     char name[WB_SETTING_TEXT_BYTES];
 } wb_venue;

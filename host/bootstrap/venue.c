@@ -160,6 +160,19 @@ static wb_status venue_from_allgather(const wb_options *options, const wb_settin
     return status;
 }
 
+/* Debian resolves a host's own name to 127.0.1.1, where other hosts would find nobody. So rank 0
+ * listens on every address, and its neighbours dial, and so advertise, a real interface. */
+static wb_status leave_loopback(const wb_settings *settings, wb_venue *venue)
+{
+    const in_port_t port = *wb_address_port(venue->addresses);
+    WB_TRY(wb_address_of_interface(settings->ifname, venue->addresses));
+    venue->count = 1;
+    if (settings->rank == 0 && !wb_venue_is_loopback(venue))
+        venue->addresses[0] = (wb_address){.v6.sin6_family = venue->addresses->any.sa_family};
+    *wb_address_port(venue->addresses) = port;
+    return WB_OK;
+}
+
 wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, wb_venue *venue)
 {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
@@ -178,6 +191,8 @@ wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, 
                        "the options id, address and allgather",
                        settings->nranks);
     WB_TRY(wb_venue_from_address(settings->address, settings->token, venue));
+    if (venue->own_name)
+        WB_TRY(leave_loopback(settings, venue));
     if (settings->rank == 0 && !*settings->token && !wb_venue_is_loopback(venue) &&
         !atomic_flag_test_and_set(&warned))
         wb_log(WB_LOG_WARN, "WB_TOKEN is not set, so anyone who can reach %s can join this job",

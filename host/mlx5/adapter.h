@@ -18,7 +18,7 @@ typedef struct wb_adapter_card {
     wb_port_address address;
     uint8_t log_reads_served;
     bool relaxed_only_keys, masked_add32;
-    uint8_t unused;
+    bool may_leave_ringing_to_cpu;
 } wb_adapter_card;
 
 /* `adapter` is zeroed. Close it whatever the outcome. */

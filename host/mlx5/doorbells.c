@@ -10,14 +10,19 @@
 
 wb_status wb_doorbells_allocate(wb_doorbells *doorbells, const wb_adapter *adapter, int wanted)
 {
-    static const uint32_t kinds[] = {UNCACHED_DEDICATED, MLX5DV_UAR_ALLOC_TYPE_BF,
-                                     MLX5DV_UAR_ALLOC_TYPE_NC};
+    static const struct {
+        uint32_t flags;
+        int most; /* a context has one plain uncached register, however often it asks */
+        const char *name;
+    } kinds[] = {{UNCACHED_DEDICATED, WB_MAX_DOORBELLS, "dedicated uncached"},
+                 {MLX5DV_UAR_ALLOC_TYPE_BF, WB_MAX_DOORBELLS, "BlueFlame"},
+                 {MLX5DV_UAR_ALLOC_TYPE_NC, 1, "shared uncached"}};
     int error = 0;
     for (size_t i = 0; i < WB_COUNT(kinds) && doorbells->count == 0; i++) {
-        /* A context has one plain uncached register, however often it asks. */
-        const int most = kinds[i] == MLX5DV_UAR_ALLOC_TYPE_NC ? 1 : WB_MAX_DOORBELLS;
-        while (doorbells->count < wanted && doorbells->count < most) {
-            struct mlx5dv_devx_uar *uar = wb_mlx5.mlx5dv_devx_alloc_uar(adapter->context, kinds[i]);
+        doorbells->kind = kinds[i].name;
+        while (doorbells->count < wanted && doorbells->count < kinds[i].most) {
+            struct mlx5dv_devx_uar *uar =
+                wb_mlx5.mlx5dv_devx_alloc_uar(adapter->context, kinds[i].flags);
             error = errno;
             if (!uar)
                 break;

@@ -16,6 +16,7 @@ typedef struct wb_doorbell_register {
 typedef struct wb_doorbells {
     wb_doorbell_register registers[WB_MAX_DOORBELLS];
     int count;
+    const char *kind;
 } wb_doorbells;
 
 /* Takes up to `wanted`, and at least one. Free them whatever the outcome. */

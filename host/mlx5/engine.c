@@ -1,10 +1,11 @@
 /* The mlx5 engine: a ConnectX adapter consumes the queues itself. */
 #include "engine.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "error.h"
-#include "mlx5/queue_pairs.h"
+#include "mlx5/ringer.h"
 #include "registration.h"
 
 typedef struct mlx5_engine {
@@ -13,13 +14,14 @@ typedef struct mlx5_engine {
     wb_adapter adapter;
     wb_adapter_card *cards; /* every rank's */
     wb_queue_pairs queue_pairs;
+    wb_poller ringer;
     int *first_pair; /* of each queued peer; its channels follow */
     struct ibv_mr *regions[WB_MAX_BUFFERS];
 } mlx5_engine;
 
 static const char starting[] = "mlx5 engine";
 
-static wb_status open_locally(mlx5_engine *mlx5)
+static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
 {
     const wb_job *job = mlx5->job;
     mlx5->cards = calloc((size_t)job->nranks, sizeof *mlx5->cards);
@@ -31,10 +33,27 @@ static wb_status open_locally(mlx5_engine *mlx5)
         mlx5->first_pair[peer] = count;
         count += wb_job_queues(job, peer) ? job->settings.channels : 0;
     }
+    if (count && !job->platform.ops->orders_adapter_writes(&job->platform)) {
+        mlx5->engine.link_flags |= WB_LINK_FLUSH_ARRIVALS;
+        mlx5->first_pair[job->rank] = count++;
+    }
     wb_port port;
+    wb_queue_pairs *set = &mlx5->queue_pairs;
     WB_TRY(wb_port_choose(job, &port));
     WB_TRY(wb_adapter_open(&mlx5->adapter, &port));
-    return wb_queue_pairs_create(&mlx5->queue_pairs, count, (uint32_t)job->settings.queue_depth);
+    WB_TRY(wb_queue_pairs_create(set, count, (uint32_t)job->settings.queue_depth, doorbell));
+    snprintf(mlx5->engine.summary, sizeof mlx5->engine.summary,
+             "%s port %d (%s, GID %d, MTU %d); %s ring %s doorbells; queues in %s%s", port.adapter,
+             port.number, port.address.roce ? "RoCE" : "InfiniBand", port.gid_index,
+             128 << port.address.mtu, set->host_rung ? "host threads" : "kernels",
+             count ? set->doorbells.kind : "no",
+             set->queues.on_device && wb_platform_is_gpu(&job->platform) ? "GPU memory"
+                                                                         : "host memory",
+             set->queues.as_dmabuf ? " as a dma-buf" : "");
+    if (!set->host_rung)
+        return WB_OK;
+    mlx5->engine.link_flags |= WB_LINK_HOST_RUNG;
+    return wb_ringer_start(&mlx5->ringer, set);
 }
 
 static wb_queue_pair *pairs_to(const mlx5_engine *mlx5, int peer)
@@ -52,13 +71,14 @@ static wb_status send_numbers(const mlx5_engine *mlx5, int peer)
                              (size_t)channels * sizeof *qpns);
 }
 
-static wb_status connect_peer(const mlx5_engine *mlx5, int peer, const uint32_t *remote_qpns)
+static wb_status connect_peer(const mlx5_engine *mlx5, int peer, const uint32_t *remote_qpns,
+                              int channels)
 {
     const wb_adapter_card *card = &mlx5->cards[peer];
     wb_path path;
     wb_status status =
         wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &card->address, &path);
-    for (int channel = 0; status == WB_OK && channel < mlx5->job->settings.channels; channel++)
+    for (int channel = 0; status == WB_OK && channel < channels; channel++)
         status = wb_queue_pair_connect(&mlx5->adapter, &pairs_to(mlx5, peer)[channel],
                                        remote_qpns[channel], card, path);
     return status ? wb_fail(status, "cannot connect to rank %d: %s", peer, wb_last_error()) : WB_OK;
@@ -80,12 +100,14 @@ static wb_status connect_peers(const mlx5_engine *mlx5)
                                  (size_t)job->settings.channels * sizeof *qpns,
                                  wb_job_step_timeout_ms(job)));
         if (status == WB_OK)
-            status = connect_peer(mlx5, peer, qpns);
+            status = connect_peer(mlx5, peer, qpns, job->settings.channels);
     }
+    if (status == WB_OK && mlx5->engine.link_flags & WB_LINK_FLUSH_ARRIVALS)
+        status = connect_peer(mlx5, job->rank, &pairs_to(mlx5, job->rank)->queue.ring.qpn, 1);
     return status;
 }
 
-static wb_status start(wb_job *job, wb_engine **engine)
+static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
 {
     mlx5_engine *mlx5 = calloc(1, sizeof *mlx5);
     if (!mlx5)
@@ -96,12 +118,16 @@ static wb_status start(wb_job *job, wb_engine **engine)
     mlx5->job = job;
     mlx5->queue_pairs.adapter = &mlx5->adapter;
     mlx5->queue_pairs.platform = &job->platform;
-    const wb_status opened = open_locally(mlx5);
-    const wb_adapter_card card = wb_adapter_card_of(&mlx5->adapter);
+    const bool automatic = job->settings.doorbell == WB_DOORBELL_AUTO;
+    const wb_status opened =
+        open_locally(mlx5, automatic && cpu_doorbells ? WB_DOORBELL_CPU : job->settings.doorbell);
+    wb_adapter_card card = wb_adapter_card_of(&mlx5->adapter);
+    card.may_leave_ringing_to_cpu = automatic && !mlx5->queue_pairs.host_rung;
     WB_TRY(wb_job_agree(job, starting, opened, &card, mlx5->cards, sizeof card));
-    for (int rank = 0; mlx5->cards && rank < job->nranks; rank++)
-        if (mlx5->cards[rank].relaxed_only_keys)
-            mlx5->engine.link_flags |= WB_LINK_STRONG_ORDER;
+    for (int rank = 0; mlx5->cards && rank < job->nranks; rank++) {
+        mlx5->engine.link_flags |= mlx5->cards[rank].relaxed_only_keys ? WB_LINK_STRONG_ORDER : 0;
+        mlx5->engine.cpu_doorbells_may_help |= mlx5->cards[rank].may_leave_ringing_to_cpu;
+    }
     /* Also the barrier that keeps anyone from posting before its peer is ready to receive. */
     return wb_job_agree(job, starting, connect_peers(mlx5), NULL, NULL, 0);
 }
@@ -131,6 +157,7 @@ static void detach(wb_engine *engine, int slot)
 static void stop(wb_engine *engine)
 {
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
+    wb_poller_stop(&mlx5->ringer);
     wb_queue_pairs_destroy(&mlx5->queue_pairs);
     for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
         detach(engine, slot);

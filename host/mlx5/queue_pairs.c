@@ -1,80 +1,87 @@
 #include "mlx5/queue_pairs.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include <warpbell/wqe.h>
 
 #include "error.h"
 #include "os.h"
-#include "registration.h"
 
 enum {
-    /* With larger pages the adapter would want every ring at offset 0 of its own registration. */
-    UMEM_PAGE = 4096,
-    RECORD_STRIDE = 128, /* the QP's record, and the CQ's in the second half */
-    SEND_COUNTER = 4,    /* in the QP's record */
+    /* Each QP has three cache lines: its record, its CQ's record, and the ringer's offer. */
+    RECORD_STRIDE = 192,
+    SEND_COUNTER = 4,
+    CQ_RECORD = 64,
+    OFFER = 128,
     FIRST_UDP_PORT = 0xc000
 };
 
-/* All the CQs, then all the rings, then all the records. */
-typedef struct memory_plan {
-    size_t stride, rings_at, records_at, bytes;
-} memory_plan;
-
-static memory_plan plan_memory(size_t count, uint32_t depth)
+/* All the CQs, then all the rings, then all the records unless they are on the host. */
+static size_t queue_stride(uint32_t depth)
 {
-    const size_t stride = wb_round_up((size_t)depth * WB_WQE_BYTES, UMEM_PAGE);
-    return (memory_plan){stride, count * stride, 2 * count * stride,
-                         count * (2 * stride + RECORD_STRIDE)};
+    return wb_round_up((size_t)depth * WB_WQE_BYTES, WB_UMEM_PAGE);
 }
 
-static void *register_umem(void *context, const wb_registration *what)
+/* Returns WB_OK, with the doorbell left to a host thread, if the setting allows that. */
+static wb_status fall_back_to_host(wb_queue_pairs *set, wb_doorbell doorbell, wb_status status)
 {
-    const bool dmabuf = what->dmabuf >= 0;
-    struct mlx5dv_devx_umem_in request = {.addr =
-                                              dmabuf ? (void *)what->dmabuf_offset : what->address,
-                                          .size = what->bytes,
-                                          .access = IBV_ACCESS_LOCAL_WRITE,
-                                          .pgsz_bitmap = UMEM_PAGE,
-                                          .comp_mask = dmabuf ? MLX5DV_UMEM_MASK_DMABUF : 0,
-                                          .dmabuf_fd = what->dmabuf};
-    return wb_mlx5.mlx5dv_devx_umem_reg_ex(context, &request);
+    if (status == WB_OK || doorbell == WB_DOORBELL_GPU)
+        return status;
+    wb_warn_once("a host thread rings the doorbells (WB_DOORBELL=cpu hides this): %s",
+                 wb_last_error());
+    set->host_rung = true;
+    return WB_OK;
 }
 
-static wb_status prepare_memory(wb_queue_pairs *set, memory_plan plan)
+static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell doorbell)
 {
-    const wb_platform *platform = set->platform;
-    WB_TRY(wb_memory_create(platform, plan.bytes, &set->memory));
-    const wb_mapping *mapping = &set->memory->mapping;
+    const size_t cq_bytes = (size_t)set->count * queue_stride(depth),
+                 record_bytes = (size_t)set->count * RECORD_STRIDE;
+    const size_t bytes = 2 * cq_bytes + record_bytes;
+    /* Kernels before Linux 6.1 register a dma-buf for data, but not for queues. */
+    const wb_status on_device =
+        wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, false);
+    if (on_device != WB_OK) {
+        WB_TRY(fall_back_to_host(
+            set, doorbell,
+            wb_fail(on_device, "queues cannot be in GPU memory: %s", wb_last_error())));
+        WB_TRY(wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, true));
+    }
+    if (set->host_rung)
+        WB_TRY(wb_queue_memory_create(&set->host_records, set->adapter, set->platform, record_bytes,
+                                      true));
     /* A counter of -1 and an invalid opcode; zeros would claim that WQE 0 has succeeded. */
-    WB_TRY(platform->ops->fill(platform, mapping->base, 0xff, plan.rings_at));
-    void *umem = NULL;
-    const wb_status status = wb_register_with(register_umem, set->adapter->context, platform,
-                                              mapping->base, mapping->bytes, &umem);
-    set->umem = umem;
-    return status;
+    if (set->queues.on_device)
+        return set->platform->ops->fill(set->platform, set->queues.base, 0xff, cq_bytes);
+    memset(set->queues.base, 0xff, cq_bytes);
+    return WB_OK;
 }
 
-static wb_status create_pair(wb_queue_pairs *set, int index, memory_plan plan, uint32_t depth)
+static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
 {
     const wb_adapter *adapter = set->adapter;
     const wb_doorbell_register *bell = &set->doorbells.registers[index % set->doorbells.count];
-    const uint32_t umem = set->umem->umem_id, log_size = wb_trailing_zeros(depth);
-    const size_t cq_at = (size_t)index * plan.stride, ring_at = plan.rings_at + cq_at;
-    const size_t record_at = plan.records_at + (size_t)index * RECORD_STRIDE;
-    char *base = set->memory->mapping.base;
+    const wb_queue_memory *records = set->host_rung ? &set->host_records : &set->queues;
+    const uint32_t umem = set->queues.umem->umem_id, log_size = wb_trailing_zeros(depth);
+    const size_t cq_bytes = (size_t)set->count * queue_stride(depth);
+    const size_t cq_at = (size_t)index * queue_stride(depth), ring_at = cq_bytes + cq_at;
+    const size_t record_at = (set->host_rung ? 0 : 2 * cq_bytes) + (size_t)index * RECORD_STRIDE;
+    uint32_t *counter = (uint32_t *)(records->base + record_at + SEND_COUNTER);
     wb_queue_pair *pair = &set->pairs[index];
-    pair->queue =
-        (wb_send_queue){.ring = {.blocks = base + ring_at, .depth = depth},
-                        .bell = {(uint32_t *)(base + record_at + SEND_COUNTER), bell->for_kernels},
-                        .cqe = base + cq_at};
+    pair->real_bell = (wb_bell){counter, bell->uar->reg_addr};
+    pair->queue = (wb_send_queue){.ring = {.blocks = set->queues.base + ring_at, .depth = depth},
+                                  .bell = {counter, bell->for_kernels},
+                                  .cqe = set->queues.base + cq_at};
+    if (set->host_rung)
+        pair->queue.bell = (wb_bell){(uint32_t *)(records->base + record_at + OFFER), NULL};
     const wb_cq_spec cq = {.entries = {umem, cq_at},
-                           .record = {umem, record_at + RECORD_STRIDE / 2},
+                           .record = {records->umem->umem_id, record_at + CQ_RECORD},
                            .log_size = log_size,
                            .uar_page = bell->uar->page_id,
                            .eqn = adapter->eqn};
     wb_qp_spec qp = {.ring = {umem, ring_at},
-                     .record = {umem, record_at},
+                     .record = {records->umem->umem_id, record_at},
                      .log_size = log_size,
                      .uar_page = bell->uar->page_id,
                      .pdn = adapter->pdn,
@@ -83,7 +90,8 @@ static wb_status create_pair(wb_queue_pairs *set, int index, memory_plan plan, u
     return wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.ring.qpn);
 }
 
-wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth)
+wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
+                                wb_doorbell doorbell)
 {
     const wb_adapter *adapter = set->adapter;
     if (count == 0)
@@ -96,12 +104,13 @@ wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth)
     if (!set->pairs)
         return wb_fail_nomem("the queue pairs");
     set->count = count;
-    const memory_plan plan = plan_memory((size_t)count, depth);
-    WB_TRY(prepare_memory(set, plan));
+    set->host_rung = doorbell == WB_DOORBELL_CPU;
     WB_TRY(wb_doorbells_allocate(&set->doorbells, adapter, count));
-    WB_TRY(wb_doorbells_map(&set->doorbells, set->platform));
+    if (!set->host_rung)
+        WB_TRY(fall_back_to_host(set, doorbell, wb_doorbells_map(&set->doorbells, set->platform)));
+    WB_TRY(prepare_memory(set, depth, doorbell));
     for (int index = 0; index < count; index++)
-        WB_TRY(create_pair(set, index, plan, depth));
+        WB_TRY(create_pair(set, index, depth));
     return WB_OK;
 }
 
@@ -117,9 +126,8 @@ void wb_queue_pairs_destroy(wb_queue_pairs *set)
             wb_mlx5.mlx5dv_devx_obj_destroy(pair->cq);
     }
     wb_doorbells_free(&set->doorbells, set->platform);
-    if (set->umem)
-        wb_mlx5.mlx5dv_devx_umem_dereg(set->umem);
-    wb_memory_release(set->memory);
+    wb_queue_memory_destroy(&set->queues, set->platform);
+    wb_queue_memory_destroy(&set->host_records, set->platform);
     free(set->pairs);
 }
 

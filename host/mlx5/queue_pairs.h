@@ -1,28 +1,32 @@
-/* A rank's RC queue pairs, each with a collapsed CQ. Rings, CQs and records are in the platform's
- * memory, where kernels reach them fastest. */
+/* A rank's RC queue pairs, each with a collapsed CQ. */
 #ifndef WB_HOST_MLX5_QUEUE_PAIRS_H
 #define WB_HOST_MLX5_QUEUE_PAIRS_H
 
 #include "engine.h"
 #include "mlx5/doorbells.h"
+#include "mlx5/queue_memory.h"
 
 typedef struct wb_queue_pair {
     struct mlx5dv_devx_obj *cq, *qp;
-    wb_send_queue queue;
+    wb_send_queue queue; /* as kernels see it */
+    wb_bell real_bell;   /* for the ringer */
+    uint32_t rung;
 } wb_queue_pair;
 
 typedef struct wb_queue_pairs {
     const wb_adapter *adapter;
     const wb_platform *platform;
     wb_doorbells doorbells;
-    wb_memory *memory;
-    struct mlx5dv_devx_umem *umem;
+    bool host_rung;
+    wb_queue_memory queues, host_records;
     wb_queue_pair *pairs;
     int count;
 } wb_queue_pairs;
 
-/* `set` has its first two fields and is otherwise zeroed. Destroy it whatever the outcome. */
-wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth);
+/* `set` has its first two fields and is otherwise zeroed. Destroy it whatever the outcome. With
+ * WB_DOORBELL_AUTO, what a kernel cannot be given moves to the host. */
+wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
+                                wb_doorbell doorbell);
 void wb_queue_pairs_destroy(wb_queue_pairs *set);
 
 /* From reset to ready-to-send. */

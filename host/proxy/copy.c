@@ -58,13 +58,15 @@ static wb_status check_reach(const wb_cluster *cluster)
                                             : "have GPUs without peer access");
 }
 
-static wb_status start(wb_job *job, wb_engine **engine)
+static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
 {
+    (void)cpu_doorbells;
     WB_TRY(check_reach(&job->cluster));
     wb_copier *copier = calloc(1, sizeof *copier);
     if (!copier)
         return wb_job_agree(job, "copy engine", wb_fail_nomem("the proxy"), NULL, NULL, 0);
     *engine = &copier->proxy.engine;
+    copier->proxy.numa_node = -1;
     const wb_status opened =
         wb_proxy_open(&copier->proxy, job, &wb_copy_engine, transport_for(&job->platform));
     WB_TRY(wb_job_agree(job, "copy engine", opened, NULL, NULL, 0));

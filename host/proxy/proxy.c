@@ -7,6 +7,7 @@
 #include <warpbell/wqe.h>
 
 #include "error.h"
+#include "numa_node.h"
 
 enum {
     RECORD_BYTES = 64, /* a cache line of its own */
@@ -71,14 +72,16 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
     const uint32_t depth = (uint32_t)job->settings.queue_depth;
     const size_t count = (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels;
     const size_t stride = RECORD_BYTES + WB_CQE_BYTES + depth * WB_WQE_BYTES;
-    proxy->engine = (wb_engine){ops, WB_LINK_HOST_RUNG};
+    proxy->engine =
+        (wb_engine){.ops = ops, .link_flags = WB_LINK_HOST_RUNG, .summary = "a proxy thread"};
     proxy->job = job;
     proxy->transport = transport;
     proxy->queues = calloc(count + 1, sizeof *proxy->queues);
     proxy->first_queue = calloc((size_t)job->nranks, sizeof *proxy->first_queue);
     if (!proxy->queues || !proxy->first_queue)
         return wb_fail_nomem("the proxy's queues");
-    WB_TRY(job->platform.ops->allocate_pinned(count * stride + 1, &proxy->pinned));
+    WB_TRY(wb_numa_allocate_pinned(&job->platform, proxy->numa_node, count * stride + 1,
+                                   &proxy->pinned));
 
     for (int peer = 0; peer < job->nranks; peer++) {
         proxy->first_queue[peer] = proxy->queue_count;
@@ -96,7 +99,10 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
 
 wb_status wb_proxy_run(wb_proxy *proxy)
 {
-    proxy->poller = (wb_poller){.platform = &proxy->job->platform, .sweep = sweep, .arg = proxy};
+    proxy->poller = (wb_poller){.platform = &proxy->job->platform,
+                                .numa_node = proxy->numa_node,
+                                .sweep = sweep,
+                                .arg = proxy};
     return wb_poller_start(&proxy->poller, "wb-proxy");
 }
 

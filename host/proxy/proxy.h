@@ -30,6 +30,7 @@ struct wb_proxy {
     wb_engine engine;
     const wb_job *job;
     const wb_transport *transport;
+    int numa_node; /* of its thread and queues */
     wb_poller poller;
     void *pinned;
     wb_proxy_queue *queues; /* by peer, then channel, for queued peers only */
@@ -38,7 +39,7 @@ struct wb_proxy {
     wb_proxy_buffer buffers[WB_MAX_BUFFERS];
 };
 
-/* `proxy` is zeroed. Close it whatever the outcome, after wb_poller_stop. */
+/* `proxy` is zeroed but for its numa_node. Close it whatever the outcome, after wb_poller_stop. */
 wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
                         const wb_transport *transport);
 wb_status wb_proxy_run(wb_proxy *proxy);

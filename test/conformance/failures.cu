@@ -168,11 +168,48 @@ static void a_flush_times_out_even_on_a_full_queue_and_can_be_tried_again(world_
     }
     world_pause_engine(rank, true);
     expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
-    RUN(rank, put_and_flush, 1, 1, 6, 4, WB_ERR_TIMEOUT);
+    RUN(rank, put_and_flush, 1, 1, 6, 0, WB_OK);
+    RUN(rank, put_and_flush, 6, 32, 0, 2, WB_ERR_TIMEOUT); /* far more flushes than free slots */
     expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wb_flush with rank 1");
     expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
     world_pause_engine(rank, false);
     RUN(rank, put_and_flush, 1, 1, 0, 1, WB_OK);
+}
+
+static void a_buffer_is_not_freed_under_puts_that_are_still_queued(world_rank *rank)
+{
+    if (rank->rank == 0) {
+        world_pause_engine(rank, true);
+        RUN(rank, put_and_flush, 1, 1, 3, 0, WB_OK);
+    }
+    world_meet(rank);
+    expect_ok(wb_comm_set_timeouts(rank->comm, 10 * SHORT_MS, 0));
+    expect_error(wb_free(rank->comm, rank->buffer), WB_ERR_TIMEOUT,
+                 "rank 0: timed out waiting for the puts to rank 1 on channel 0");
+    expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
+    world_pause_engine(rank, false);
+    if (rank->rank == 1)
+        RUN(rank, expect_signal, 1, 1, 3);
+    expect_ok(wb_free(rank->comm, rank->buffer));
+}
+
+/* A second waiter comes while the link's first lookout is still reading, at any time of the clock.
+ */
+KERNEL(consult_a_lookout_that_has_not_reported)
+{
+    const wb_link link = wb_link_to(k.ctx, 1, 0);
+    for (uint32_t quarter = 0; quarter < 4; quarter++) {
+        const uint32_t now = (quarter << 30) + 1000;
+        wb_patience patience = {0, now - 2, now, 0};
+        wb_route_of(link)->queue->lookout.claimed = now;
+        CHECK(!wb_reason_to_stop(link, &patience, false) &&
+              !wb_reason_to_stop(link, &patience, true));
+    }
+}
+
+static void no_deadline_passes_before_the_host_has_been_asked(world_rank *rank)
+{
+    RUN(rank, consult_a_lookout_that_has_not_reported, 1, 1, 0);
 }
 
 /* Every kind of call on channel 0 must now give WB_ERR_PEER. */
@@ -183,6 +220,7 @@ KERNEL(find_link_failed)
     CHECK(wb_flush(link, WB_BLOCK) == WB_ERR_PEER);
     CHECK(wb_put(link, data, data, 8, WB_WARP) == WB_ERR_PEER);
     CHECK(wb_put64(link, data, 1) == WB_ERR_PEER);
+    CHECK(wb_test(link, signal_ref(k, 5), NULL) == WB_ERR_PEER);
     CHECK(wb_wait(link, signal_ref(k, 5), 1, NULL, WB_BLOCK) == WB_ERR_PEER);
 }
 
@@ -253,6 +291,9 @@ const scenario failure_scenarios[] = {
     SCENARIO(a_wait_times_out_is_reported_at_once_and_can_be_tried_again, 2, BYTES, 0, 0),
     SCENARIO(a_flush_times_out_even_on_a_full_queue_and_can_be_tried_again, 2, BYTES, 8,
              NEEDS_QUEUES | NEEDS_PAUSE),
+    SCENARIO(a_buffer_is_not_freed_under_puts_that_are_still_queued, 2, BYTES, 0,
+             NEEDS_QUEUES | NEEDS_PAUSE),
+    SCENARIO(no_deadline_passes_before_the_host_has_been_asked, 2, BYTES, 0, SENDS_NOTHING),
     SCENARIO(a_queue_that_stays_full_fails_its_link_alone, 3, BYTES, 8, NEEDS_QUEUES | NEEDS_PAUSE),
     SCENARIO(an_error_completion_fails_its_link_alone, 3, BYTES, 0, NEEDS_QUEUES),
     END_OF_SCENARIOS};

@@ -130,8 +130,9 @@ KERNEL(poll_words)
         wb_fault fault = 0;
         while (k.lane == 0 && !fault && wb_load32(bytes_at(k, SIGNAL(FLAG + round % 2))) != round)
             fault = wb_spin_until_deadline(link, &patience);
-        wb_acquire_system();
         CHECK(!fault);
+        if (k.lane == 0) /* acquires, on every kind of GPU */
+            CHECK_OK(wb_test(link, signal_ref(k, ARRIVED), NULL));
         if (wb_scope_share_status(WB_FAULT_STATUS(fault), WB_BLOCK))
             return;
         CHECK(words_match(k, INBOX(0), WORDS, round));

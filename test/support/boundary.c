@@ -37,7 +37,26 @@ static void unmap_in_sight_of_model(const wb_mapping *mapping)
     real.unmap(mapping);
 }
 
-void boundary_install(bool gpu)
+static _Thread_local bool doorbells_refused;
+
+void boundary_refuse_doorbells(bool refuse)
+{
+    doorbells_refused = refuse;
+}
+
+static wb_status map_doorbells_unless_refused(void *page, size_t bytes, void **for_kernels)
+{
+    return doorbells_refused ? wb_fail(WB_ERR_SYSTEM, "operation not permitted")
+                             : real.map_doorbells(page, bytes, for_kernels);
+}
+
+static bool never_ordered(const wb_platform *platform)
+{
+    (void)platform;
+    return false;
+}
+
+void boundary_install(bool gpu, bool unordered_writes)
 {
     bent = &wb_cpu_platform_ops;
 #ifdef WB_CUDA
@@ -51,6 +70,9 @@ void boundary_install(bool gpu)
     real = *bent;
     bent->export_dmabuf = export_to_model;
     bent->unmap = unmap_in_sight_of_model;
+    bent->map_doorbells = map_doorbells_unless_refused;
+    if (unordered_writes)
+        bent->orders_adapter_writes = never_ordered;
 }
 
 void boundary_remove(void)

@@ -5,7 +5,12 @@
 
 #include <stdbool.h>
 
-void boundary_install(bool gpu);
+/* `unordered_writes` makes the platform say what a GPU before Hopper would. */
+void boundary_install(bool gpu, bool unordered_writes);
+
+/* For the calling thread's rank: the driver refuses to map doorbell pages. */
+void boundary_refuse_doorbells(bool refuse);
+
 void boundary_remove(void);
 
 #endif

@@ -24,6 +24,8 @@ typedef struct shared_state {
     atomic_size_t failure_bytes;
     char failure[sizeof((world_outcome *)0)->failure];
     wb_id id;
+    model_counters at_start;
+    atomic_int host_rung_ranks;
     atomic_int meetings[WORLD_MAX_RANKS];
     atomic_bool meant_to_die[WORLD_MAX_RANKS];
 } shared_state;
@@ -184,10 +186,18 @@ static void *run_rank(void *arg)
     world_rank *rank = &current->rank;
     if (setjmp(current->way_out) == 0) {
         prepare_options(current);
+        boundary_refuse_doorbells(rank->setup->unmappable_doorbells >> rank->rank & 1);
         if (!rank->setup->bare) {
             expect_ok(wb_comm_create(&rank->options, &rank->comm));
             if (rank->setup->buffer_bytes)
                 expect_ok(wb_alloc(rank->comm, rank->setup->buffer_bytes, &rank->buffer));
+            if (rank->setup->model) {
+                if (rank->rank == 0)
+                    shared->at_start = model_read_counters(-1);
+                world_meet(rank);
+            }
+            shared->host_rung_ranks +=
+                rank->comm->engine && rank->comm->engine->link_flags & WB_LINK_HOST_RUNG;
         }
         current->rank_main(rank);
         world_meet(rank); /* so that no rank sees another leave */
@@ -240,6 +250,8 @@ static void finish_rank(const rank_state *state)
 static void check_model(world_outcome *outcome)
 {
     outcome->counters = model_read_counters(-1);
+    outcome->at_start = shared->at_start;
+    outcome->host_rung_ranks = shared->host_rung_ranks;
     if (model_trap_count())
         record(model_first_trap());
     if (outcome->counters.live_objects)
@@ -256,7 +268,7 @@ world_outcome world_run(const world *setup, void (*rank_main)(world_rank *rank))
     alarm(HANG_SECONDS);
     if (setup->model) {
         model_start(setup->model);
-        boundary_install(setup->gpu);
+        boundary_install(setup->gpu, setup->model->profiles[0].unordered_gpu_writes);
     }
     for (int rank = 0; rank < setup->nranks; rank++) {
         states[rank] = (rank_state){.rank = {.setup = setup, .rank = rank, .nranks = setup->nranks},

@@ -26,7 +26,8 @@ typedef struct world {
     const char *hosts;         /* a letter for each rank */
     const model_config *model; /* rank r uses adapter r modulo their number */
     int channels, queue_depth;
-    size_t buffer_bytes; /* of the buffer that every rank starts with */
+    unsigned unmappable_doorbells; /* a bit for each rank whose GPU may not map them */
+    size_t buffer_bytes;           /* of the buffer that every rank starts with */
     const char *settings[WORLD_MAX_SETTINGS];
 
     /* The function then makes its own communicator from rank->options, and may leave it to us. */
@@ -35,8 +36,9 @@ typedef struct world {
 } world;
 
 typedef struct world_outcome {
-    char failure[4096]; /* a line for each rank that failed, or "" */
-    model_counters counters;
+    char failure[4096];                /* a line for each rank that failed, or "" */
+    model_counters at_start, counters; /* when the ranks' function began, and in the end */
+    int host_rung_ranks;
 } world_outcome;
 
 struct world_rank {

@@ -1,0 +1,28 @@
+#include "mlx5/ringer.h"
+
+#include <warpbell/queue.h>
+
+static bool ring_for_kernels(void *arg)
+{
+    wb_queue_pairs *set = arg;
+    bool rang = false;
+    for (wb_queue_pair *pair = set->pairs; pair < set->pairs + set->count; pair++) {
+        const uint32_t offered = wb_big_endian(wb_load32(pair->queue.bell.record));
+        if (offered == pair->rung)
+            continue;
+        wb_fence_wqes_before_offer(true);
+        wb_queue_ring(pair->real_bell, pair->queue.ring.qpn, offered, false);
+        pair->rung = offered;
+        rang = true;
+    }
+    return rang;
+}
+
+wb_status wb_ringer_start(wb_poller *poller, wb_queue_pairs *set)
+{
+    *poller = (wb_poller){.platform = set->platform,
+                          .numa_node = set->adapter->port.numa_node,
+                          .sweep = ring_for_kernels,
+                          .arg = set};
+    return wb_poller_start(poller, "wb-ringer");
+}

@@ -1,0 +1,26 @@
+/* The start-up probe: a real put and signal, from a kernel, over every link. */
+#ifndef WB_HOST_PROBE_H
+#define WB_HOST_PROBE_H
+
+#include "program.h"
+
+/* In the scratch buffer, after its fixed part: ours, and then one for each sender. */
+typedef struct WB_ALIGNED(WB_SIGNAL_BYTES) wb_probe_slot {
+    char signal[WB_SIGNAL_BYTES];
+    uint64_t payload[3];
+    uint32_t damaged_by; /* in ours: the rank + 1 whose payload was wrong */
+} wb_probe_slot;
+
+#define WB_PROBE_OFFSET(slot) (WB_SCRATCH_FIXED_BYTES + (size_t)(slot) * sizeof(wb_probe_slot))
+
+typedef struct wb_probe_args {
+    wb_ctx ctx;
+    wb_buffer scratch;
+    bool checking;
+} wb_probe_args;
+
+#ifndef __CUDACC__
+extern wb_program wb_probe_program;
+#endif
+
+#endif

@@ -1,0 +1,120 @@
+/* The conformance suite on physical adapters, and what its result says about the questions that no
+ * model can answer. Ranks are threads of this host, so traffic loops back through its adapters. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "comm.h"
+#include "conformance/variants.h"
+#include "error.h"
+
+typedef struct findings {
+    bool started, kernels_ring, flushes_arrivals, strong_order;
+    char text[WB_ERROR_BYTES]; /* the engine's summary, or why it did not start */
+} findings;
+
+static void start_and_look(world_rank *rank)
+{
+    const wb_status status = wb_comm_create(&rank->options, &rank->comm);
+    findings *found = rank->setup->arg;
+    if (rank->rank != 0)
+        return;
+    const wb_engine *engine = status == WB_OK ? rank->comm->engine : NULL;
+    const uint32_t flags = engine ? engine->link_flags : WB_LINK_HOST_RUNG;
+    *found = (findings){engine != NULL, !(flags & WB_LINK_HOST_RUNG),
+                        flags & WB_LINK_FLUSH_ARRIVALS, flags & WB_LINK_STRONG_ORDER, ""};
+    snprintf(found->text, sizeof found->text, "%s", engine ? engine->summary : wb_last_error());
+}
+
+static findings look(bool gpu, bool model)
+{
+    static const model_config adapters = {.adapters = 2};
+    findings *shared =
+        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    const world setup = {.nranks = 2,
+                         .gpu = gpu,
+                         .engine = "mlx5",
+                         .model = model ? &adapters : NULL,
+                         .bare = true,
+                         .arg = shared};
+    fflush(NULL);
+    const pid_t child = fork();
+    if (child == 0) {
+        world_run(&setup, start_and_look);
+        _exit(0);
+    }
+    waitpid(child, NULL, 0);
+    const findings found = *shared;
+    munmap(shared, sizeof *shared);
+    return found;
+}
+
+typedef struct results {
+    bool order, queues, errors, rest;
+} results;
+
+static bool run_mode(const variant *on, bool gpu, bool cpu_doorbells, results *so_far)
+{
+#define ORDER "*covers*|*after*|*implies*"
+#define QUEUES "*posters*|*indices*"
+#define ERRORS "*error_completion*"
+    pass which = {on, gpu, cpu_doorbells, ""};
+    snprintf(which.name, sizeof which.name, "%s/hardware/%s", gpu ? "gpu" : "cpu",
+             cpu_doorbells ? "host-rung" : "kernel-rung");
+    so_far->order &= pass_succeeds(which, "@(" ORDER ")");
+    so_far->queues &= pass_succeeds(which, "@(" QUEUES ")");
+    so_far->errors &= pass_succeeds(which, ERRORS);
+    so_far->rest &= pass_succeeds(which, "!(" ORDER "|" QUEUES "|" ERRORS ")");
+    return so_far->order && so_far->queues && so_far->errors && so_far->rest;
+}
+
+static void say(const char *question, const char *answer)
+{
+    printf("  %-44s %s\n", question, answer);
+}
+
+static void report(const findings *found, results seen, bool gpu)
+{
+    const char *const held = "no failure seen, which is evidence and not proof",
+                      *const broke = "A SCENARIO FAILED";
+    const char *const needs_gpu = "not settled: needs a GPU";
+    printf("\nWhat this run settled, on %s:\n", found->text);
+    say("Firmware accepts our commands", "yes");
+    say("A GPU may map and ring the doorbell page", !gpu                  ? needs_gpu
+                                                    : found->kernels_ring ? "yes"
+                                                                          : "no");
+    say("GPU-scope fences suffice for the adapter", !gpu || !found->kernels_ring
+                                                        ? "not settled: needs a GPU that rings"
+                                                    : seen.queues ? held
+                                                                  : broke);
+    say("Doorbells and records under load", seen.queues ? held : broke);
+    say("A collapsed CQ shows an error's syndrome", seen.errors ? "yes" : broke);
+    say("Signals stay behind their data", seen.order ? held : broke);
+    say("  with relaxed-only keys",
+        found->strong_order ? "so it ran" : "not settled: this firmware has strict keys");
+    say("  on a GPU that needs the arrival flush",
+        found->flushes_arrivals ? "so it ran" : "not settled: not needed here");
+    say("Atomics and every other call", seen.rest ? "passed" : broke);
+    say("GPU memory can be registered", gpu ? "yes" : needs_gpu);
+    say("Switches, routing, congestion", "not settled: run `warpbell check` across hosts");
+    say("Speed", "not settled: see `warpbell check`");
+}
+
+int hardware_main(bool model)
+{
+    const variant on = {"hardware", "mlx5", .gigabytes = !model, .model = model, .in_order = true};
+    const bool gpu = world_has_gpu();
+    const findings found = look(gpu, model);
+    if (!found.started) {
+        fprintf(stderr, "There is no adapter to test: %s\n", found.text);
+        return 1;
+    }
+    results seen = {true, true, true, true};
+    if (found.kernels_ring)
+        run_mode(&on, gpu, false, &seen);
+    const bool passed = run_mode(&on, gpu, true, &seen);
+    report(&found, seen, gpu);
+    return !passed;
+}

@@ -1,0 +1,135 @@
+/* Runs the scenarios on one variant, as a cmocka group. */
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "conformance/variants.h"
+#include "os.h"
+#include "support/worlds.h"
+
+#define MAX_SCENARIOS 64
+
+#if defined(__SANITIZE_THREAD__)
+#define SHADOW_MEMORY true /* gigabytes would take tens of gigabytes */
+#else
+#define SHADOW_MEMORY false
+#endif
+
+static pass running;
+
+static bool applies(const scenario *test)
+{
+    const variant *on = running.variant;
+    const bool physical = on->engine && strcmp(on->engine, "mlx5") == 0 && !on->model;
+    const unsigned lacking =
+        (on->engine ? 0 : NEEDS_QUEUES) | (physical ? NEEDS_PAUSE : 0) |
+        (running.gpu ? 0 : NEEDS_GPU) |
+        (on->gigabytes && !running.cpu_doorbells && !SHADOW_MEMORY ? 0 : NEEDS_GIGABYTES);
+    return !(test->traits & lacking);
+}
+
+/* Shows who rang, and that the queues were where they belong. */
+static void check_counters(const scenario *test, const world_outcome *outcome)
+{
+    const model_counters *counters = &outcome->counters;
+    const int host_rung = running.cpu_doorbells
+                              ? test->nranks
+                              : __builtin_popcount(running.variant->unmappable_doorbells);
+    const uint64_t in_gpu_memory = running.gpu ? counters->qps_created : 0;
+    assert_int_equal(outcome->host_rung_ranks, host_rung);
+    assert_true(counters->qps_created > 0);
+    assert_int_equal(counters->gpu_rings, in_gpu_memory);
+    assert_int_equal(counters->gpu_cqs, in_gpu_memory);
+    assert_int_equal(counters->gpu_records,
+                     in_gpu_memory / test->nranks * (test->nranks - host_rung));
+    assert_int_equal(counters->doorbells > outcome->at_start.doorbells,
+                     !(test->traits & SENDS_NOTHING));
+    assert_int_equal(counters->dumps > 0, running.variant->profile.unordered_gpu_writes);
+}
+
+static void run_scenario(void **state)
+{
+    const scenario *test = *state;
+    const variant *on = running.variant;
+    model_config model = {
+        .adapters = test->nranks,
+        .seed = on->in_order ? 0 : (uint64_t)(on - variants) * 2 + running.cpu_doorbells};
+    for (int adapter = 0; adapter < model.adapters; adapter++) {
+        model.profiles[adapter] = on->profile;
+        if (adapter % 2 && on->odd_ranks_mtu)
+            model.profiles[adapter].mtu = on->odd_ranks_mtu;
+    }
+    const world setup = {.nranks = test->nranks,
+                         .gpu = running.gpu,
+                         .processes = on->processes,
+                         .engine = on->engine,
+                         .model = on->model ? &model : NULL,
+                         .queue_depth = test->queue_depth,
+                         .unmappable_doorbells = on->unmappable_doorbells,
+                         .buffer_bytes = test->buffer_bytes,
+                         .settings = {running.cpu_doorbells      ? "WB_DOORBELL=cpu"
+                                      : on->unmappable_doorbells ? "WB_DOORBELL=auto"
+                                                                 : "WB_DOORBELL=gpu"}};
+    const int64_t started_ms = wb_now_ms();
+    const world_outcome outcome = world_run(&setup, test->run);
+    const model_counters *counters = &outcome.counters;
+    print_message("             %" PRId64 " ms", wb_now_ms() - started_ms);
+    if (on->model)
+        print_message(", %" PRIu64 " doorbells, %d ranks host-rung, %" PRIu64 " of %" PRIu64
+                      " rings in GPU memory",
+                      counters->doorbells - outcome.at_start.doorbells, outcome.host_rung_ranks,
+                      counters->gpu_rings, counters->qps_created);
+    print_message("\n");
+    if (*outcome.failure)
+        fail_msg("%s", outcome.failure);
+    if (on->model)
+        check_counters(test, &outcome);
+}
+
+static void skip_variant(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+}
+
+static int run_group(const char *pattern)
+{
+    static const scenario *const lists[] = {transfer_scenarios, order_scenarios, queue_scenarios,
+                                            failure_scenarios};
+    struct CMUnitTest tests[MAX_SCENARIOS] = {{.name = running.name, .test_func = skip_variant}};
+    size_t count = 0;
+    print_message("\n%s\n", running.name);
+    if (running.gpu && !world_has_gpu())
+        return _cmocka_run_group_tests(running.name, tests, 1, NULL, NULL);
+    for (size_t list = 0; list < WB_COUNT(lists); list++)
+        for (const scenario *test = lists[list]; test->name; test++) {
+            if (count == MAX_SCENARIOS)
+                abort();
+            if (applies(test) && fnmatch(pattern, test->name, FNM_EXTMATCH) == 0)
+                tests[count++] =
+                    (struct CMUnitTest){test->name, run_scenario, NULL, NULL, (void *)test};
+        }
+    if (!count)
+        print_error("No scenario matches.\n");
+    return !count || _cmocka_run_group_tests(running.name, tests, count, NULL, NULL);
+}
+
+/* A process that has used CUDA cannot fork ranks, so each pass has its own. */
+bool pass_succeeds(pass which, const char *pattern)
+{
+    running = which;
+    if (which.gpu)
+        world_has_gpu(); /* asks once for all children */
+    fflush(NULL);
+    const pid_t child = fork();
+    if (child == 0)
+        exit(run_group(pattern) != 0);
+    int status = -1;
+    waitpid(child, &status, 0);
+    if (status != 0)
+        print_error("FAILED: %s (wait status 0x%x)\n", which.name, status);
+    return status == 0;
+}

@@ -1,0 +1,39 @@
+/* The routes, engines and adapters on which the scenarios run. */
+#ifndef WB_TEST_VARIANTS_H
+#define WB_TEST_VARIANTS_H
+
+#include "conformance/scenario.h"
+
+typedef struct variant {
+    const char *name;
+    const char *engine;
+    bool processes;
+    bool gigabytes; /* also runs the scenarios that move them */
+    bool cpu_only;  /* nothing in it depends on GPU memory */
+
+    /* With the model, a variant runs once with kernels' doorbells and once with host threads'. */
+    bool model;
+    model_profile profile;
+    int odd_ranks_mtu;
+    unsigned unmappable_doorbells;
+    bool in_order; /* the model neither delays nor reorders */
+} variant;
+
+/* Ended by one without a name. */
+extern const variant variants[];
+
+/* One variant on one kind of rank. */
+typedef struct pass {
+    const variant *variant;
+    bool gpu, cpu_doorbells;
+    char name[96];
+} pass;
+
+/* Runs the scenarios that match `pattern` in a child process, and returns whether all passed. */
+bool pass_succeeds(pass which, const char *pattern);
+
+/* `conformance --hardware`. With `model`, the same on the model adapter. Returns the exit status.
+ */
+int hardware_main(bool model);
+
+#endif
