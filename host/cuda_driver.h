@@ -10,6 +10,8 @@
 /* clang-format off */
 #define WB_CUDA_FUNCTIONS(F) \
     F(cuInit) \
+    F(cuDriverGetVersion) \
+    F(cuDeviceGetName) \
     F(cuGetErrorName) \
     F(cuGetErrorString) \
     F(cuDeviceGet) \

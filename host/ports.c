@@ -1,82 +1,71 @@
 #include "ports.h"
 
-#include <netinet/in.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "error.h"
-#include "name_filter.h"
+#include "pairing.h"
 
-/* Higher is better: only RoCE v2 with an address that routers forward works across subnets. */
-static int gid_merit(const struct ibv_gid_entry *entry)
+/* Pairs all the machine's GPUs and not only the job's: a process may see just its own, and another
+ * job may have the rest. Returns this rank's index in `seats`. */
+static int fill_seats(const char *pci, int local_rank, wb_place *seats, int *count)
 {
-    struct in6_addr address;
-    memcpy(&address, entry->gid.raw, sizeof address);
-    if (entry->gid_type != IBV_GID_TYPE_ROCE_V2)
-        return 0;
-    return IN6_IS_ADDR_V4MAPPED(&address) ? 3 : IN6_IS_ADDR_LINKLOCAL(&address) ? 1 : 2;
+    *count = wb_machine_gpus(seats);
+    for (int gpu = 0; *pci && gpu < *count; gpu++)
+        if (strcmp(seats[gpu].pci, pci) == 0)
+            return gpu;
+    for (int rank = 0; rank <= local_rank; rank++)
+        seats[(*count)++] = WB_NOWHERE;
+    return *count - 1;
 }
 
-static wb_status choose_gid(struct ibv_context *context, int table_length, int wanted,
-                            wb_port *port)
+wb_status wb_port_for(const wb_port_list *list, bool mlx5_only, const char *pci, int local_rank,
+                      const wb_listed_port **port)
 {
-    int best = 0;
-    if (wanted < 0 && !port->address.roce)
-        wanted = 0;
-    for (int index = 0; index < table_length; index++) {
-        struct ibv_gid_entry entry;
-        if ((wanted >= 0 && index != wanted) ||
-            wb_verbs._ibv_query_gid_ex(context, (uint32_t)port->number, (uint32_t)index, &entry, 0,
-                                       sizeof entry))
-            continue;
-        const int merit = wanted >= 0 ? 1 : gid_merit(&entry);
-        if (merit > best) {
-            best = merit;
-            port->gid_index = index;
-            memcpy(port->address.gid, entry.gid.raw, sizeof port->address.gid);
-        }
-    }
-    return best ? WB_OK
-                : wb_fail(WB_ERR_UNSUPPORTED, "%s port %d has no usable GID", port->adapter,
-                          port->number);
+    const size_t room = WB_MAX_MACHINE_GPUS + (size_t)local_rank + 1;
+    wb_place *seats = calloc(room, sizeof *seats);
+    int *chosen = calloc(room, sizeof *chosen), count = 0;
+    const int mine = seats ? fill_seats(pci, local_rank, seats, &count) : 0;
+    const wb_status status = seats && chosen ? wb_pair(seats, count, list, mlx5_only, chosen)
+                                             : wb_fail_nomem("the choice of a port");
+    if (status == WB_OK)
+        *port = &list->ports[chosen[mine]];
+    free(seats);
+    free(chosen);
+    return status;
 }
 
-static wb_status find_port(struct ibv_device *device, const wb_settings *settings, wb_port *port)
+static void log_choice(int rank, const char *pci, const wb_listed_port *listed)
 {
-    struct ibv_context *context = wb_verbs.ibv_open_device(device);
-    if (!context)
-        return wb_fail_errno(errno, "cannot open %s", device->name);
-    struct ibv_device_attr adapter = {0};
-    wb_verbs.ibv_query_device(context, &adapter);
-    wb_status status = wb_fail(WB_ERR_UNSUPPORTED, "no active port that WB_HCA allows");
-    for (int number = 1; status != WB_OK && number <= adapter.phys_port_cnt; number++) {
-        struct ibv_port_attr state;
-        if (!wb_name_filter_accepts(settings->hca, device->name, number) ||
-            wb_verbs_query_port(context, number, &state) || state.state != IBV_PORT_ACTIVE)
-            continue;
-        *port = (wb_port){.number = number,
-                          .numa_node = -1,
-                          .address = {.lid = state.lid,
-                                      .mtu = (uint8_t)state.active_mtu,
-                                      .roce = state.link_layer == IBV_LINK_LAYER_ETHERNET,
-                                      .grh_required = state.flags & IBV_QPF_GRH_REQUIRED}};
-        snprintf(port->adapter, sizeof port->adapter, "%s", device->name);
-        status = choose_gid(context, state.gid_tbl_len, settings->gid_index, port);
+    const wb_port *port = &listed->port;
+    const wb_place gpu = wb_place_of_pci(pci);
+    char gid[INET6_ADDRSTRLEN];
+    wb_log(WB_LOG_INFO, "rank %d (%s%s) uses %s:%d, GID %d (%s; %s), PCI distance: %s", rank,
+           *pci ? "GPU " : "CPU", pci, port->adapter, port->number, port->gid_index,
+           wb_gid_text(port->address.gid, gid), wb_gid_kind_name(listed->fabric),
+           wb_distance_name(wb_distance_between(&gpu, &listed->place)));
+}
+
+wb_status wb_port_choose_among(const wb_job *job, bool mlx5_only, wb_port *port)
+{
+    if (mlx5_only)
+        WB_TRY(wb_mlx5_load());
+    const wb_facts *facts = &job->cluster.facts[job->rank];
+    const char *pci = facts->is_gpu ? facts->gpu.pci : "";
+    wb_port_list list;
+    const wb_listed_port *chosen = NULL;
+    wb_status status = wb_port_list_read(&job->settings, false, &list);
+    if (status == WB_OK)
+        status = wb_port_for(&list, mlx5_only, pci, facts->local_rank, &chosen);
+    if (status == WB_OK) {
+        *port = chosen->port;
+        log_choice(job->rank, pci, chosen);
     }
-    wb_verbs.ibv_close_device(context);
+    wb_port_list_free(&list);
     return status;
 }
 
 wb_status wb_port_choose(const wb_job *job, wb_port *port)
 {
-    WB_TRY(wb_mlx5_load());
-    int count = 0;
-    struct ibv_device **devices = wb_verbs.ibv_get_device_list(&count);
-    wb_status status = wb_fail(WB_ERR_UNSUPPORTED, "this host has no ConnectX adapter");
-    for (int i = 0; devices && i < count && status != WB_OK; i++)
-        if (wb_mlx5.mlx5dv_is_supported(devices[i]))
-            status = find_port(devices[i], &job->settings, port);
-    if (devices)
-        wb_verbs.ibv_free_device_list(devices);
-    return status;
+    return wb_port_choose_among(job, true, port);
 }

@@ -1,28 +1,19 @@
-/* The RDMA ports of this host, and the choice among them. */
+/* The RDMA port that a rank uses. */
 #ifndef WB_HOST_PORTS_H
 #define WB_HOST_PORTS_H
 
 #include "job.h"
-#include "rdma_library.h"
+#include "port_list.h"
 
-/* What a peer needs to reach a port. */
-typedef struct wb_port_address {
-    uint8_t gid[16];
-    uint16_t lid;
-    uint8_t mtu; /* as enum ibv_mtu */
-    bool roce, grh_required;
-    uint8_t unused;
-} wb_port_address;
-
-typedef struct wb_port {
-    char adapter[IBV_SYSFS_NAME_MAX];
-    int number;
-    int gid_index;
-    int numa_node; /* -1 if unknown */
-    wb_port_address address;
-} wb_port;
-
-/* An active port of an mlx5 adapter that the settings allow. */
+/* An active port of an mlx5 adapter that the settings allow, near the rank's GPU. */
 wb_status wb_port_choose(const wb_job *job, wb_port *port);
+
+/* The same among all makers' adapters, unless `mlx5_only`. */
+wb_status wb_port_choose_among(const wb_job *job, bool mlx5_only, wb_port *port);
+
+/* The port of `list` for the GPU at `pci`. `local_rank` decides where sysfs shows no such GPU, as
+ * for a CPU rank's "". */
+wb_status wb_port_for(const wb_port_list *list, bool mlx5_only, const char *pci, int local_rank,
+                      const wb_listed_port **port);
 
 #endif

@@ -26,6 +26,15 @@ typedef struct model_profile {
     bool relaxed_only_keys;
     bool unordered_gpu_writes; /* payload is held back until a DUMP or READ on that adapter */
     bool no_devx;              /* the process lacks the permission */
+
+    const char *pci_path; /* as for model_add_pci_device; NULL: sysfs has no PCI tree for it */
+    int numa_node;        /* only with a pci_path */
+    bool port_down, port_unmanaged;
+    bool quarter_speed;
+    /* NULL, or the whole RoCE table: "v1 fe80::1", "v2 ::ffff:10.0.0.1", "" for a gap, then NULL.
+     */
+    const char *const *gids;
+    uint64_t subnet_prefix; /* InfiniBand; 0 is fe80::. Paths between subnets need a GRH. */
 } model_profile;
 
 typedef struct model_config {
@@ -39,6 +48,10 @@ typedef struct model_config {
  * that variable once, so the first start must come before the process first lists devices. */
 void model_start(const model_config *config);
 void model_stop(void);
+
+/* Adds a device to the running model's sysfs. `path` runs from the host bridge to the device, as in
+ * "pci0000:3a/0000:3a:00.0/0000:3b:00.0". */
+void model_add_pci_device(const char *path, unsigned vendor, unsigned class_code, int numa_node);
 
 /* A trap is a use that hardware would answer by hanging, corrupting or happening to work. */
 unsigned model_trap_count(void);

@@ -1,4 +1,5 @@
 /* Each port's addresses, and whether a QP's path reaches its peer (rule 7). */
+#include <arpa/inet.h>
 #include <rdma/ib_user_ioctl_verbs.h>
 #include <string.h>
 
@@ -34,15 +35,32 @@ void nic_guid(const nic_adapter *adapter, uint8_t guid[8])
     nic_store_be(guid, 8, UINT64_C(0x0042a1fffeb2c310) + (uint64_t)adapter->index);
 }
 
+static uint64_t subnet_of(const nic_adapter *adapter)
+{
+    return adapter->profile.subnet_prefix ? adapter->profile.subnet_prefix : UINT64_C(0xfe80) << 48;
+}
+
+static bool listed_gid_at(const char *const *table, uint64_t index, nic_gid *gid)
+{
+    for (; *table && index; index--)
+        table++;
+    if (!*table || !**table)
+        return false;
+    gid->type = (*table)[1] == '2' ? IB_UVERBS_GID_TYPE_ROCE_V2 : IB_UVERBS_GID_TYPE_ROCE_V1;
+    return inet_pton(AF_INET6, *table + strlen("v2 "), gid->raw) == 1;
+}
+
 bool nic_gid_at(const nic_adapter *adapter, uint64_t index, nic_gid *gid)
 {
+    if (adapter->profile.gids)
+        return listed_gid_at(adapter->profile.gids, index, gid);
     if (index >= (adapter->profile.roce ? ROCE_GIDS : 1))
         return false;
     *gid = (nic_gid){.type = IB_UVERBS_GID_TYPE_IB};
     if (adapter->profile.roce)
         gid->type = index % 2 ? IB_UVERBS_GID_TYPE_ROCE_V2 : IB_UVERBS_GID_TYPE_ROCE_V1;
     if (index < FIRST_IPV4_GID) {
-        nic_store_be(gid->raw, 2, 0xfe80);
+        nic_store_be(gid->raw, 8, subnet_of(adapter));
         nic_guid(adapter, gid->raw + 8);
     } else { /* ::ffff:192.0.2.x */
         nic_store_be(gid->raw + 10, 6, UINT64_C(0xffffc0000201) + (uint64_t)adapter->index);
@@ -50,12 +68,19 @@ bool nic_gid_at(const nic_adapter *adapter, uint64_t index, nic_gid *gid)
     return true;
 }
 
+/* IPv4, link-local IPv6 or routable IPv6: no packet goes from one to another. */
+static int family_of(const uint8_t gid[16])
+{
+    return gid[0] == 0 ? 0 : gid[0] == 0xfe ? 1 : 2;
+}
+
 static bool answers_to(const nic_adapter *adapter, const nic_gid *source, const uint8_t gid[16])
 {
     nic_gid own;
-    bool same_family = source->raw[0] == gid[0];
-    for (uint64_t i = 0; same_family && nic_gid_at(adapter, i, &own); i++)
-        if (own.type == source->type && memcmp(own.raw, gid, sizeof own.raw) == 0)
+    bool same_family = !adapter->profile.roce || family_of(source->raw) == family_of(gid);
+    for (uint64_t i = 0; same_family && i < NIC_GID_TABLE_LENGTH; i++)
+        if (nic_gid_at(adapter, i, &own) && own.type == source->type &&
+            memcmp(own.raw, gid, sizeof own.raw) == 0)
             return true;
     return false;
 }
@@ -78,10 +103,12 @@ static bool path_reaches(const nic_qp *qp, const nic_adapter *to)
     nic_gid source;
     bool gid_is_right = nic_gid_at(from, path->gid_index, &source) &&
                         answers_to(to, &source, path->gid) && path->hop_limit > 0;
-    if (from->profile.roce != to->profile.roce)
+    if (from->profile.roce != to->profile.roce || to->profile.port_down ||
+        to->profile.port_unmanaged)
         return false;
     if (!from->profile.roce) {
-        bool needs_grh = from->profile.grh_required || to->profile.grh_required;
+        bool needs_grh = from->profile.grh_required || to->profile.grh_required ||
+                         subnet_of(from) != subnet_of(to);
         return path->lid == nic_lid(to) && (path->grh ? gid_is_right : !needs_grh);
     }
     uint8_t mac[6];

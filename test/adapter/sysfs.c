@@ -1,4 +1,4 @@
-/* The files by which libibverbs finds the adapters. */
+/* The files by which libibverbs finds the adapters, and the PCI tree around them. */
 #include <errno.h>
 #include <ftw.h>
 #include <limits.h>
@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "nic.h"
 
@@ -21,33 +22,65 @@ static void require(bool done, const char *path)
     abort();
 }
 
-static void write_file(const char *folder, const char *name, const char *text)
+static void make_parents(char *path)
 {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/class/%s/%s", root, folder, name);
     for (char *slash = strchr(path + sizeof root, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         require(mkdir(path, 0700) == 0 || errno == EEXIST, path);
         *slash = '/';
     }
+}
+
+static void write_file(const char *folder, const char *name, const char *text)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s/%s", root, folder, name);
+    make_parents(path);
     FILE *file = fopen(path, "we");
     require(file && fprintf(file, "%s\n", text) > 0 && fclose(file) == 0, path);
+}
+
+static void link_to_device(const char *folder, const char *name, const char *pci_path)
+{
+    char path[PATH_MAX], target[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s/%s", root, folder, name);
+    snprintf(target, sizeof target, "%s/devices/%s", root, pci_path);
+    make_parents(path);
+    require(symlink(target, path) == 0, path);
+}
+
+void model_add_pci_device(const char *path, unsigned vendor, unsigned class_code, int numa_node)
+{
+    char folder[PATH_MAX], text[16];
+    snprintf(folder, sizeof folder, "devices/%s", path);
+    snprintf(text, sizeof text, "0x%04x", vendor);
+    write_file(folder, "vendor", text);
+    snprintf(text, sizeof text, "0x%06x", class_code);
+    write_file(folder, "class", text);
+    snprintf(text, sizeof text, "%d", numa_node);
+    write_file(folder, "numa_node", text);
+    link_to_device("bus/pci/devices", basename(path), path);
 }
 
 void nic_sysfs_create(int adapters)
 {
     require(root_is_named ? mkdir(root, 0700) == 0 : mkdtemp(root) != NULL, root);
     root_is_named = true;
-    write_file("infiniband_verbs", "abi_version", "6");
+    write_file("class/infiniband_verbs", "abi_version", "6");
     for (int i = 0; i < adapters; i++) {
         char name[32], folder[64];
         snprintf(name, sizeof name, "mlx5_%d", i);
-        snprintf(folder, sizeof folder, "infiniband_verbs/uverbs%d", i);
+        snprintf(folder, sizeof folder, "class/infiniband_verbs/uverbs%d", i);
         write_file(folder, "ibdev", name);
         write_file(folder, "abi_version", "1");
         write_file(folder, "dev", "0:0"); /* with any other, a failed open waits for /dev/char */
-        snprintf(folder, sizeof folder, "infiniband/%s", name);
+        snprintf(folder, sizeof folder, "class/infiniband/%s", name);
         write_file(folder, "node_type", "1: CA");
+        const model_profile *profile = &nic.adapters[i].profile;
+        if (profile->pci_path) {
+            model_add_pci_device(profile->pci_path, 0x15b3, 0x020700, profile->numa_node);
+            link_to_device(folder, "device", profile->pci_path);
+        }
         write_file(folder, "device/modalias",
                    "pci:v000015B3d00001021sv000015B3sd00000041bc02sc07i00");
     }

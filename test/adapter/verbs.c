@@ -7,7 +7,8 @@
 #include "request.h"
 
 enum { PORT_ACTIVE = 4, LINK_UP = 5, LINK_INFINIBAND = 1, LINK_ETHERNET = 2, ATOMIC_HCA = 1 };
-enum { MTU_4096 = 5, WIDTH_4X = 2, SPEED_NDR = 128 };
+enum { MTU_4096 = 5, WIDTH_4X = 2, SPEED_EDR = 32, SPEED_NDR = 128 };
+enum { PORT_DOWN = 1, PORT_INIT = 2, LINK_POLLING = 2 };
 
 static nic_adapter *adapter_of(const nic_request *request)
 {
@@ -102,12 +103,14 @@ int nic_query_port(const nic_request *request)
         .pkey_tbl_len = 1,
         .lid = nic_lid(adapter),
         .sm_lid = !profile->roce,
-        .state = PORT_ACTIVE,
+        .state = profile->port_down        ? PORT_DOWN
+                 : profile->port_unmanaged ? PORT_INIT
+                                           : PORT_ACTIVE,
         .max_mtu = MTU_4096,
         .active_mtu = (uint8_t)nic_mtu_code(adapter),
         .active_width = WIDTH_4X,
-        .active_speed = SPEED_NDR,
-        .phys_state = LINK_UP,
+        .active_speed = profile->quarter_speed ? SPEED_EDR : SPEED_NDR,
+        .phys_state = profile->port_down ? LINK_POLLING : LINK_UP,
         .link_layer = profile->roce ? LINK_ETHERNET : LINK_INFINIBAND,
         .flags = profile->roce || profile->grh_required ? IB_UVERBS_QPF_GRH_REQUIRED : 0,
     };
@@ -147,8 +150,8 @@ int nic_query_gid_table(const nic_request *request)
 {
     struct ib_uverbs_gid_entry entries[NIC_GID_TABLE_LENGTH];
     uint64_t count = 0;
-    while (describe_gid(adapter_of(request), count, &entries[count]))
-        count++;
+    for (uint64_t index = 0; index < NIC_GID_TABLE_LENGTH; index++)
+        count += describe_gid(adapter_of(request), index, &entries[count]);
     const struct ib_uverbs_attr *room =
         nic_attribute(request, UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES);
     if (!room || room->len < count * sizeof entries[0] ||

@@ -1,0 +1,92 @@
+/* `warpbell info`. */
+#include "info.h"
+
+#include <string.h>
+
+#include "cli.h"
+#include "ports.h"
+
+static const char usage[] = "usage: warpbell info [--json]\n";
+static const char help[] =
+    "\nLists this host's GPUs, RDMA ports and GIDs, the port each GPU would use, and the "
+    "settings.\n\n"
+    "  --json  print one JSON object\n";
+
+static bool note(wb_status status, char problem[WB_ERROR_BYTES])
+{
+    if (status != WB_OK && !*problem)
+        snprintf(problem, WB_ERROR_BYTES, "%s", wb_last_error());
+    return status == WB_OK;
+}
+
+static void add_gpu(host_info *info, int ordinal, const char *name, const char *pci)
+{
+    info_gpu *gpu = &info->gpus[info->gpu_count++];
+    *gpu = (info_gpu){.ordinal = ordinal, .name = name, .place = wb_place_of_pci(pci)};
+    snprintf(gpu->pci, sizeof gpu->pci, "%s", pci);
+}
+
+/* Hidden GPUs are listed too, since they take their share of the ports. */
+static void gather_gpus(host_info *info)
+{
+    const wb_gpu_list *visible = &info->visible;
+    note(wb_gpu_list_read(&info->visible), info->gpu_problem);
+    for (int i = 0; i < visible->count; i++)
+        add_gpu(info, i, visible->gpus[i].name, visible->gpus[i].pci);
+    wb_place machine[WB_MAX_MACHINE_GPUS];
+    const int count = wb_machine_gpus(machine);
+    for (int m = 0; m < count; m++) {
+        bool hidden = machine[m].pci[0];
+        for (int i = 0; i < visible->count; i++)
+            hidden &= strcmp(visible->gpus[i].pci, machine[m].pci) != 0;
+        if (hidden)
+            add_gpu(info, -1, NULL, machine[m].pci);
+    }
+}
+
+void info_gather(host_info *info)
+{
+    memset(info, 0, sizeof *info);
+    note(wb_settings_load(&(wb_options)WB_OPTIONS_INIT, &info->settings), info->settings_problem);
+    gather_gpus(info);
+    const wb_port_list *ports = &info->ports;
+    if (!note(wb_port_list_read(&info->settings, true, &info->ports), info->port_problem) ||
+        !note(wb_mlx5_load(), info->port_problem) ||
+        !note(wb_port_for(ports, true, "", 0, &info->cpu_port), info->port_problem))
+        return;
+    for (int i = 0; i < info->gpu_count; i++)
+        note(wb_port_for(ports, true, info->gpus[i].pci, i, &info->gpus[i].port),
+             info->port_problem);
+}
+
+void info_free(host_info *info)
+{
+    wb_port_list_free(&info->ports);
+}
+
+int info_main(int argc, char **argv)
+{
+    bool json = false;
+    for (int i = 1; i < argc; i++) {
+        if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) {
+            printf("%s%s", usage, help);
+            return 0;
+        }
+        if (strcmp(argv[i], "--json") != 0) {
+            complain("info does not take \"%s\"", argv[i]);
+            fputs(usage, stderr);
+            return EXIT_USAGE;
+        }
+        json = true;
+    }
+    static host_info info;
+    info_gather(&info);
+    (json ? info_print_json : info_print_text)(&info, stdout);
+    info_free(&info);
+    const bool written = fflush(stdout) == 0 && !ferror(stdout);
+    if (!written)
+        complain("cannot write the listing: %s", strerror(errno));
+    if (*info.settings_problem)
+        complain("%s", info.settings_problem);
+    return !written || *info.settings_problem;
+}
