@@ -2,6 +2,7 @@
 
 #include <numa.h>
 #include <numaif.h>
+#include <pthread.h>
 #include <sched.h>
 
 static bool exists(int node)
@@ -15,9 +16,13 @@ void wb_numa_bind_thread(int node)
     if (!exists(node) || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
         return;
     CPU_ZERO(&near);
+    /* Older libnuma fills its table of each node's CPUs on first use, without a lock. */
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
     for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
         if (CPU_ISSET(cpu, &allowed) && numa_node_of_cpu(cpu) == node)
             CPU_SET(cpu, &near);
+    pthread_mutex_unlock(&lock);
     if (CPU_COUNT(&near))
         sched_setaffinity(0, sizeof near, &near);
 }

@@ -25,7 +25,7 @@ static const char *variable_behind(const wb_settings *settings, const char *name
 
 static void reject_as_filtered(wb_listed_port *listed, const wb_settings *settings)
 {
-    reject(listed, WB_PORT_FILTERED, "is filtered by %s=\"%.90s%s\"",
+    reject(listed, WB_PORT_FILTERED, "filtered by %s=\"%.90s%s\"",
            variable_behind(settings, "WB_HCA"), settings->hca,
            strlen(settings->hca) > 90 ? "..." : "");
 }
@@ -57,17 +57,17 @@ static void judge(wb_listed_port *listed, enum ibv_port_state state, const wb_se
         memcpy(listed->port.address.gid, gid->raw, sizeof gid->raw);
     }
     if (state == IBV_PORT_INIT || state == IBV_PORT_ARMED)
-        reject(listed, WB_PORT_UNMANAGED, "has a link but is not active");
+        reject(listed, WB_PORT_UNMANAGED, "linked but not active");
     else if (state != IBV_PORT_ACTIVE)
-        reject(listed, WB_PORT_DOWN, "is down");
+        reject(listed, WB_PORT_DOWN, "down");
     else if (wanted >= listed->gids.length)
-        reject(listed, WB_PORT_BAD_GID_INDEX, "has no usable GID: %s=%d is beyond its table of %d",
+        reject(listed, WB_PORT_BAD_GID_INDEX, "no usable GID: %s=%d is beyond its table of %d",
                variable_behind(settings, "WB_GID_INDEX"), wanted, listed->gids.length);
     else if (!gid && wanted >= 0)
-        reject(listed, WB_PORT_BAD_GID_INDEX, "has no usable GID: %s=%d is an empty entry",
+        reject(listed, WB_PORT_BAD_GID_INDEX, "no usable GID: %s=%d is an empty entry",
                variable_behind(settings, "WB_GID_INDEX"), wanted);
     else if (!gid)
-        reject(listed, WB_PORT_NO_GID, "has no usable GID");
+        reject(listed, WB_PORT_NO_GID, "no usable GID");
 }
 
 static void examine(struct ibv_context *context, const wb_settings *settings,
@@ -213,7 +213,7 @@ static void explain_verdict(const wb_port_list *list, wb_port_verdict verdict, b
         if (next < end && strcmp(next->reason, listed->reason) == 0)
             wb_set_error("%s,", wb_last_error());
         else
-            wb_set_error("%s %s (%s);", wb_last_error(), listed->reason, cures[verdict]);
+            wb_set_error("%s: %s (%s);", wb_last_error(), listed->reason, cures[verdict]);
     }
 }
 

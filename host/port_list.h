@@ -42,7 +42,7 @@ typedef struct wb_listed_port {
     wb_gid_table gids;
     wb_gid_kind fabric; /* of the chosen GID */
     wb_port_verdict verdict;
-    char reason[128]; /* "is down"; empty if usable */
+    char reason[128]; /* "down"; empty if usable */
 } wb_listed_port;
 
 typedef struct wb_port_list {

@@ -44,3 +44,5 @@ else
 benchmarks bench:
 	@echo "The benchmarks need a CUDA toolkit and a GPU." >&2; exit 1
 endif
+
+$(BUILD)/test/test_info: $(call objects,$(wildcard host/cli/info*.c) host/cli/json.c)

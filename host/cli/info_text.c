@@ -53,7 +53,7 @@ static void print_port(const wb_listed_port *listed, FILE *to)
         fprintf(to, ", LID %d", port->address.lid);
     fputs(listed->mlx5 ? "\n" : "  (not a ConnectX)\n", to);
     if (listed->verdict != WB_PORT_USABLE) {
-        fputs("    skipped: it ", to);
+        fputs("    skipped: ", to);
         print_plainly(to, listed->reason, 0);
         fputc('\n', to);
     }
