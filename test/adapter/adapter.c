@@ -1,4 +1,5 @@
 /* Starting and stopping, the adapters' thread, the lock, traps and counters. */
+#include <errno.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdarg.h>
@@ -190,7 +191,27 @@ void model_fail_wqe(int adapter, uint64_t nth, uint8_t syndrome)
 
 void model_fail_call(int adapter, uint64_t nth)
 {
+    model_fail_call_with(adapter, nth, EPERM);
+}
+
+void model_fail_call_with(int adapter, uint64_t nth, int error)
+{
     nic_lock();
     nic.adapters[adapter].calls_until_failure = nth;
+    nic.adapters[adapter].failure_errno = error;
+    nic_unlock();
+}
+
+int nic_injected_error(nic_adapter *adapter)
+{
+    adapter->counters.calls++;
+    bool fails = adapter->calls_until_failure > 0 && --adapter->calls_until_failure == 0;
+    return fails ? adapter->failure_errno : 0;
+}
+
+void model_ignore_doorbells(int adapter, unsigned contexts)
+{
+    nic_lock();
+    nic.adapters[adapter].contexts_to_deafen = contexts;
     nic_unlock();
 }

@@ -20,10 +20,12 @@ typedef struct model_profile {
     int mtu; /* bytes */
     bool grh_required;
     bool no_dedicated_uar, no_blueflame_uar;
+    unsigned max_uar_pages;     /* per context, with the one libmlx5 takes at open; 0 is no limit */
     bool no_dmabuf, no_peermem; /* the two ways to register GPU memory */
     bool big_endian_atomic_results, no_masked_atomics;
     bool real_time_clock_only;
     bool relaxed_only_keys;
+    bool force_relaxed_keys;   /* likewise, but the capabilities do not admit it */
     bool unordered_gpu_writes; /* payload is held back until a DUMP or READ on that adapter */
     bool no_devx;              /* the process lacks the permission */
 
@@ -64,6 +66,7 @@ typedef struct model_counters {
     uint64_t qps_created;
     uint64_t gpu_rings, gpu_records, gpu_cqs; /* QPs created with that part in GPU memory */
     uint64_t dmabuf_registrations, plain_registrations; /* MRs and umems */
+    uint64_t relaxed_registrations;                     /* MRs that asked for relaxed ordering */
     uint64_t live_objects; /* contexts, PDs, MRs, AHs, UARs, umems, CQs and QPs */
     uint64_t calls;        /* requests of the kind that model_fail_call() can fail */
 } model_counters;
@@ -78,8 +81,26 @@ void model_pause(int adapter, bool paused);
 /* The `nth` WQE from now (1 is the next) that `adapter` executes fails with `syndrome`. */
 void model_fail_wqe(int adapter, uint64_t nth, uint8_t syndrome);
 
-/* The `nth` request from now to `adapter` fails, once; 0 cancels. Destroying never fails. */
+/* The `nth` request from now to `adapter` fails, once, with EPERM or with `error`; 0 cancels.
+ * Opening the device counts; destroying never fails. With EREMOTEIO a DEVX command also returns
+ * the status and syndrome below. */
+enum { MODEL_FAILED_STATUS = 0x0f, MODEL_FAILED_SYNDROME = 0xfa11ed };
 void model_fail_call(int adapter, uint64_t nth);
+void model_fail_call_with(int adapter, uint64_t nth, int error);
+
+/* The next `contexts` contexts to create their first QP on `adapter` are set up as usual, but none
+ * of their doorbells is ever noticed or counted. */
+void model_ignore_doorbells(int adapter, unsigned contexts);
+
+/* WQEs on which a wait would never end. */
+typedef struct model_stranded {
+    uint64_t unrung;      /* written, but beyond the last doorbell */
+    uint64_t unsignalled; /* rung, but neither they nor a rung successor ask for a CQE */
+} model_stranded;
+
+/* Looks at the QPs in RTS of one adapter, or of all for -1. Call it while nobody posts. It is no
+ * trap, since only the caller knows whether anyone waits. */
+model_stranded model_find_stranded(int adapter);
 
 /* A descriptor that the model takes as a dma-buf of this host or GPU range. The caller owns it. */
 int model_export_dmabuf(void *address, size_t bytes);

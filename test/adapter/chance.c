@@ -1,4 +1,6 @@
 /* The seeded choices. Delays are counted in sweeps over all queues, so they cost little time. */
+#include <time.h>
+
 #include "nic.h"
 
 enum { SHORT_DELAY = 8, LONG_DELAY = 128, LONG_DELAY_ODDS = 32, DELAY_ODDS = 8 };
@@ -25,4 +27,11 @@ uint64_t nic_some_sweeps_later(void)
 uint64_t nic_now_or_later(void)
 {
     return nic_one_in(DELAY_ODDS) ? nic_some_sweeps_later() : nic.sweep;
+}
+
+uint64_t nic_clock_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }

@@ -43,12 +43,23 @@ static void take_doorbell(const nic_uar *uar, const uint64_t *doorbell_register,
 void nic_poll_doorbells(void)
 {
     for (nic_uar *uar = nic_first(NIC_UAR); uar; uar = nic_after(uar)) {
+        if (uar->object.context->deaf)
+            continue;
         for (size_t i = 0; i < REGISTERS; i++) {
             uint64_t *word = (uint64_t *)(uar->page + FIRST_REGISTER + i * REGISTER_STRIDE);
             if (__atomic_load_n(word, __ATOMIC_ACQUIRE) != 0)
                 take_doorbell(uar, word, __atomic_exchange_n(word, 0, __ATOMIC_ACQUIRE));
         }
     }
+}
+
+/* On the host the send word is loaded alone: ThreadSanitizer pairs an acquire only with a release
+ * at the same address. */
+void nic_read_record(nic_qp *qp)
+{
+    size_t step = qp->record.on_gpu ? NIC_RECORD_BYTES : 4;
+    for (size_t at = 0; at < NIC_RECORD_BYTES; at += step)
+        nic_memory_read(qp->sq.record_bytes + at, nic_slice(qp->record, at, step));
 }
 
 static bool accept_record(nic_qp *qp)

@@ -2,15 +2,16 @@
  * since either may be destroyed while the WQE waits. */
 #include <rdma/ib_user_ioctl_verbs.h>
 #include <string.h>
-#include <time.h>
 
 #include "wqe.h"
 
 enum { RETRY_NS = 20 * 1000 * 1000, MASKED_ATOMIC_MODE = 3, SPLIT_ATOMIC_ODDS = 8 };
+enum { SAMPLE_BYTES = 16 << 10 };
 
 /* A WQE's keys and addresses, turned into memory. */
 typedef struct resolved {
     nic_adapter *target; /* NULL when nothing leaves the adapter */
+    nic_qp *refuser;     /* the responder, if the failure is its answer */
     nic_span remote;
     bool relaxed; /* may pass earlier relaxed writes, and be passed */
     nic_span local[NIC_MAX_SEGMENTS];
@@ -84,6 +85,7 @@ static uint8_t resolve_at_responder(const nic_qp *peer, const nic_wqe *wqe, reso
 static uint8_t resolve(nic_qp *qp, const nic_wqe *wqe, resolved *to)
 {
     to->target = NULL;
+    to->refuser = NULL;
     to->remote = to->local[0] = (nic_span){0};
     to->relaxed = false;
     uint8_t syndrome = resolve_local(qp, wqe, to);
@@ -94,15 +96,13 @@ static uint8_t resolve(nic_qp *qp, const nic_wqe *wqe, resolved *to)
         return NIC_SYNDROME_RETRIES_EXHAUSTED;
     syndrome = resolve_at_responder(peer, wqe, to);
     if (syndrome && peer != qp) /* its own failure stops a QP that is its own peer */
-        peer->state = NIC_ERR;
+        to->refuser = peer;
     return syndrome;
 }
 
 static bool keeps_retrying(nic_next_wqe *next)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    uint64_t now_ns = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    uint64_t now_ns = nic_clock_ns();
     if (next->give_up_ns == 0)
         next->give_up_ns = now_ns + RETRY_NS;
     return now_ns < next->give_up_ns;
@@ -114,22 +114,29 @@ static void read_now(void *to, nic_span from)
     nic_memory_sync();
 }
 
-/* Rule 19, on a sample: a WRITE may be 1 GiB long. */
-static void sample_source(nic_next_wqe *next, nic_span source)
+static uint64_t digest_sample(const nic_next_wqe *next, const resolved *at)
 {
-    next->sample_bytes = source.bytes < sizeof next->sample ? source.bytes : sizeof next->sample;
-    next->sample_offset = nic_random_below(source.bytes - next->sample_bytes + 1);
-    read_now(next->sample, nic_slice(source, next->sample_offset, next->sample_bytes));
+    static uint64_t words[SAMPLE_BYTES / sizeof(uint64_t)];
+    size_t count = (next->sample_bytes + sizeof words[0] - 1) / sizeof words[0];
+    words[count - 1] = 0;
+    read_now(words,
+             nic_slice(at->local[next->sample_segment], next->sample_offset, next->sample_bytes));
+    uint64_t digest = 0;
+    for (size_t i = 0; i < count; i++) {
+        digest = (digest ^ words[i]) * 0x9e3779b97f4a7c15;
+        digest ^= digest >> 32;
+    }
+    return digest;
 }
 
-static void compare_source(const nic_qp *qp, nic_span source)
+/* Rule 19, on a sample: a WRITE may be 1 GiB long. */
+static void sample_source(nic_next_wqe *next, const nic_wqe *wqe, const resolved *at)
 {
-    const nic_next_wqe *next = &qp->sq.next;
-    uint8_t now[sizeof next->sample];
-    read_now(now, nic_slice(source, next->sample_offset, next->sample_bytes));
-    if (memcmp(now, next->sample, next->sample_bytes) != 0)
-        nic_trap(19, "the source of WQE %u of QP 0x%x changed before it was sent",
-                 (uint16_t)qp->sq.started, qp->object.id);
+    next->sample_segment = (unsigned)nic_random_below(wqe->segment_count);
+    uint64_t bytes = at->local[next->sample_segment].bytes;
+    next->sample_bytes = bytes < SAMPLE_BYTES ? bytes : SAMPLE_BYTES;
+    next->sample_offset = nic_random_below(bytes - next->sample_bytes + 1);
+    next->sample_digest = digest_sample(next, at);
 }
 
 static void admit(nic_qp *qp, const nic_wqe *wqe, const resolved *at, bool is_valid)
@@ -140,21 +147,33 @@ static void admit(nic_qp *qp, const nic_wqe *wqe, const resolved *at, bool is_va
     next->due = nic_now_or_later();
     if (adapter->wqes_until_failure > 0 && --adapter->wqes_until_failure == 0)
         next->injected_syndrome = adapter->failure_syndrome;
-    if (is_valid && next->due > nic.sweep && !nic.discard && wqe->opcode == NIC_OP_WRITE &&
-        wqe->segment_count > 0)
-        sample_source(next, at->local[0]);
+    if (!is_valid || nic.discard || wqe->opcode != NIC_OP_WRITE || wqe->segment_count == 0)
+        return;
+    for (unsigned i = 0; i < wqe->segment_count; i++) /* an adapter sees its own writes */
+        nic_flush_overlapping(adapter, at->local[i]);
+    if (next->due > nic.sweep)
+        sample_source(next, wqe, at);
 }
 
 static void send_write(nic_qp *qp, const nic_wqe *wqe, const resolved *at)
 {
-    if (qp->sq.next.sample_bytes > 0)
-        compare_source(qp, at->local[0]);
+    const nic_next_wqe *next = &qp->sq.next;
+    if (next->sample_bytes > 0 && digest_sample(next, at) != next->sample_digest)
+        nic_trap(19, "the source of WQE %u of QP 0x%x changed before it was sent",
+                 (uint16_t)qp->sq.started, qp->object.id);
+    nic_write write = {.target = at->target,
+                       .destination = at->remote,
+                       .bytes = wqe->inline_data,
+                       .relaxed = at->relaxed,
+                       .is_payload = wqe->bytes > sizeof(uint64_t)};
     if (wqe->inline_data && wqe->bytes > 0)
-        nic_deliver_write(qp, at->target, at->remote, NULL, wqe->inline_data, at->relaxed);
+        nic_deliver_write(qp, write);
     uint64_t offset = 0;
-    for (unsigned i = 0; i < wqe->segment_count; offset += at->local[i++].bytes)
-        nic_deliver_write(qp, at->target, nic_slice(at->remote, offset, at->local[i].bytes),
-                          &at->local[i], NULL, at->relaxed);
+    for (unsigned i = 0; i < wqe->segment_count; offset += at->local[i++].bytes) {
+        write.source = at->local[i];
+        write.destination = nic_slice(at->remote, offset, write.source.bytes);
+        nic_deliver_write(qp, write);
+    }
 }
 
 /* A load and a later store, with only the same adapter's atomics kept out between (rule 18). */
@@ -165,7 +184,7 @@ static bool try_atomic(nic_qp *qp, const nic_wqe *wqe, const resolved *at)
         if (nic.sweep < at->target->atomics_resume_at)
             return false;
         nic_land_earlier_writes(qp, at->relaxed);
-        nic_flush_if_overlapping(at->target, at->remote);
+        nic_flush_overlapping(at->target, at->remote);
         read_now(&next->old_value, at->remote);
         next->atomic_loaded = true;
         if (nic_one_in(SPLIT_ATOMIC_ODDS)) {
@@ -208,6 +227,11 @@ bool nic_try_to_start(nic_qp *qp, const nic_wqe *wqe, nic_operation *operation)
         syndrome = next->injected_syndrome;
     else if (syndrome == NIC_SYNDROME_RETRIES_EXHAUSTED && keeps_retrying(next))
         return false;
+    if (at.refuser) {
+        if (awaited > 0) /* it answers earlier requests before it stops */
+            return false;
+        at.refuser->state = NIC_ERR;
+    }
     operation->completion.syndrome = syndrome;
     if (syndrome)
         return true;
@@ -220,7 +244,7 @@ bool nic_try_to_start(nic_qp *qp, const nic_wqe *wqe, nic_operation *operation)
         if (wqe->opcode == NIC_OP_WRITE)
             send_write(qp, wqe, &at);
         else if (wqe->opcode == NIC_OP_DUMP)
-            nic_flush_adapter(qp->object.adapter);
+            nic_flush_by_reading(qp->object.adapter, at.local[0]);
     }
     count(&qp->object.adapter->counters, wqe);
     operation->old_value = next->old_value;
@@ -239,6 +263,7 @@ static uint8_t take_atomic_result(const nic_qp *qp, const nic_wqe *wqe, uint64_t
     memcpy(result, &old_value, sizeof result);
     if (wqe->bytes == 4 || qp->object.adapter->profile.big_endian_atomic_results)
         nic_store_be(result, wqe->bytes, old_value);
+    nic_flush_overlapping(qp->object.adapter, at.local[0]);
     nic_memory_write(at.local[0], result);
     return 0;
 }
@@ -248,11 +273,13 @@ static uint8_t take_read_result(nic_qp *qp, const nic_wqe *wqe)
 {
     resolved at;
     uint8_t syndrome = resolve(qp, wqe, &at);
+    if (at.refuser)
+        at.refuser->state = NIC_ERR;
     if (syndrome)
         return syndrome;
     nic_land_earlier_writes(qp, false);
     if (wqe->bytes > 0) /* an empty one never reaches memory, so it flushes nothing */
-        nic_flush_adapter(at.target);
+        nic_flush_by_reading(at.target, at.remote);
     uint64_t offset = 0;
     for (unsigned i = 0; i < wqe->segment_count; offset += at.local[i++].bytes)
         nic_deliver_read(qp->object.adapter, at.local[i],

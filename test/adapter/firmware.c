@@ -4,7 +4,7 @@
 #include "command.h"
 #include "request.h"
 
-enum { REPLY_HEADER_BYTES = 16, INJECTED_SYNDROME = 0xfa11ed };
+enum { REPLY_HEADER_BYTES = 16 };
 enum { PAGE_GENERAL = 0, PAGE_ATOMIC = 3, PAGE_ROCE = 4 };
 
 typedef enum devx_call { GENERAL, CREATE, MODIFY, QUERY } devx_call;
@@ -172,9 +172,12 @@ static int receive(const nic_request *request, devx_call call, uint16_t handle_i
         }
     }
 
+    int injected = nic_injected_error(request->context->object.adapter);
+    if (injected && injected != EREMOTEIO)
+        return injected;
     nic_status status = NIC_NO_RESOURCES;
-    if (nic_call_must_fail(request))
-        nic_reply(&command, 0x20, 32, INJECTED_SYNDROME);
+    if (injected)
+        nic_reply(&command, 0x20, 32, MODEL_FAILED_SYNDROME);
     else
         status = run(&command, form, in_bytes, out->len);
     nic_reply(&command, 0, 8, status);

@@ -139,9 +139,10 @@ static int open_path(const char *path, int flags, va_list arguments)
         return real(OPEN).open(path, flags, has_mode ? va_arg(arguments, mode_t) : 0);
     }
     nic_lock();
-    int fd = nic_open_context(adapter);
+    int error = nic_injected_error(adapter);
+    int fd = error ? -1 : nic_open_context(adapter);
     nic_unlock();
-    return fd;
+    return error ? fail(error) : fd;
 }
 
 int nic_open(const char *path, int flags, ...)

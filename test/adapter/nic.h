@@ -37,6 +37,8 @@ typedef struct nic_adapter {
     bool paused;
     uint64_t wqes_until_failure, calls_until_failure;
     uint8_t failure_syndrome;
+    int failure_errno;
+    unsigned contexts_to_deafen;
     uint64_t atomics_resume_at; /* a sweep: until then one atomic is between load and store */
     nic_held_list unflushed;
 } nic_adapter;
@@ -72,7 +74,7 @@ typedef struct nic_object {
 struct nic_context {
     nic_object object;
     int fd;
-    bool devx, has_shared_uar;
+    bool devx, has_shared_uar, has_made_qp, deaf;
     uint8_t *uar_pages;
     size_t uar_pages_used;
 };
@@ -129,8 +131,8 @@ typedef struct nic_next_wqe {
     bool admitted, atomic_loaded;
     uint8_t injected_syndrome;
     uint64_t due, give_up_ns, old_value;
-    size_t sample_offset, sample_bytes;
-    uint8_t sample[32];
+    unsigned sample_segment;
+    uint64_t sample_offset, sample_bytes, sample_digest;
 } nic_next_wqe;
 
 /* Block indices never wrap: record >= rung >= fetched >= started >= reported >= compared. */
@@ -198,13 +200,15 @@ bool nic_running(void); /* needs no lock */
 void nic_lock(void);
 void nic_unlock(void);
 void nic_trap(int rule, const char *format, ...) __attribute__((format(printf, 2, 3)));
-void *nic_allocate(size_t bytes); /* zeroed; a model without memory ends the test */
+void *nic_allocate(size_t bytes);             /* zeroed; a model without memory ends the test */
+int nic_injected_error(nic_adapter *adapter); /* counts a request; 0 lets it go ahead */
 
 /* chance.c: without a seed there is no chance and no delay. */
 uint64_t nic_random_below(uint64_t limit);
 bool nic_one_in(unsigned n);
 uint64_t nic_some_sweeps_later(void);
 uint64_t nic_now_or_later(void);
+uint64_t nic_clock_ns(void);
 
 /* sysfs.c */
 void nic_sysfs_create(int adapters);
@@ -244,6 +248,7 @@ void nic_forget_exports(void);
 
 /* doorbell.c */
 void nic_poll_doorbells(void);
+void nic_read_record(nic_qp *qp);
 void nic_follow_record(nic_qp *qp);
 
 /* send_queue.c */
@@ -256,14 +261,21 @@ void nic_report_if_due(nic_qp *qp);
 void nic_compare_reported_wqes(nic_qp *qp);
 void nic_read_ring(const nic_qp *qp, uint8_t *copy, uint64_t from, uint64_t to);
 
-/* delivery.c: `payload` is used when `source` is NULL. */
-void nic_deliver_write(nic_qp *qp, nic_adapter *target, nic_span destination,
-                       const nic_span *source, const void *payload, bool relaxed);
+/* delivery.c */
+typedef struct nic_write {
+    nic_adapter *target;
+    nic_span destination, source;
+    const uint8_t *bytes; /* stands in for `source` unless NULL */
+    bool relaxed;
+    bool is_payload; /* not a flag, so rule 23 applies */
+} nic_write;
+
+void nic_deliver_write(nic_qp *qp, nic_write write);
 void nic_deliver_read(nic_adapter *requester, nic_span destination, nic_span source);
 void nic_land_earlier_writes(nic_qp *qp, bool may_pass_relaxed);
 void nic_land_due_writes(nic_qp *qp);
-void nic_flush_adapter(nic_adapter *adapter);
-void nic_flush_if_overlapping(nic_adapter *adapter, nic_span memory);
+void nic_flush_by_reading(nic_adapter *adapter, nic_span memory);
+void nic_flush_overlapping(nic_adapter *adapter, nic_span memory);
 void nic_land_writes_into(nic_adapter *adapter, nic_span memory);
 
 #endif

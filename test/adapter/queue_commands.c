@@ -123,6 +123,16 @@ static const char *take_qp_kind(nic_command *command)
     return NULL;
 }
 
+static void deafen_if_asked(nic_context *context)
+{
+    nic_adapter *adapter = context->object.adapter;
+    if (!context->has_made_qp && adapter->contexts_to_deafen > 0) {
+        adapter->contexts_to_deafen--;
+        context->deaf = true;
+    }
+    context->has_made_qp = true;
+}
+
 nic_status nic_create_qp(nic_command *command)
 {
     nic_take(command, 0x743, 1); /* dbr_umem_valid */
@@ -165,6 +175,7 @@ nic_status nic_create_qp(nic_command *command)
     if (receive_cq)
         nic_depend(&qp->object, receive_cq);
     finish_creation(command, &qp->object, &at, uar);
+    deafen_if_asked(command->context);
 
     model_counters *counters = &qp->object.adapter->counters;
     counters->qps_created++;
@@ -174,7 +185,7 @@ nic_status nic_create_qp(nic_command *command)
     return NIC_OK;
 }
 
-static void take_access(nic_command *command, uint64_t which)
+static nic_status take_access(nic_command *command, uint64_t which)
 {
     nic_qp *qp = command->qp;
     if (which & OPTIONAL_READ)
@@ -185,6 +196,9 @@ static void take_access(nic_command *command, uint64_t which)
         qp->allows_atomic = nic_take(command, 0x552, 1);
         qp->atomic_mode = take32(command, 0x54c, 4);
     }
+    if (qp->atomic_mode > ATOMICS_UP_TO_8_BYTES)
+        return nic_refuse(command, 5, NIC_OVER_LIMIT, "atomic_mode is over the limit");
+    return NIC_OK;
 }
 
 static nic_status refuse_state(nic_command *command)
@@ -200,9 +214,9 @@ nic_status nic_qp_to_init(nic_command *command)
         return nic_refuse(command, 5, NIC_BAD_PARAMETER, "pm_state is not 3");
     if (take32(command, 0x2a8, 8) != 1 || take32(command, 0x190, 16) != 0)
         return nic_refuse(command, 5, NIC_BAD_PARAMETER, "no such port or pkey_index");
-    take_access(command, OPTIONAL_READ | OPTIONAL_WRITE | OPTIONAL_ATOMIC);
-    if (command->qp->atomic_mode > ATOMICS_UP_TO_8_BYTES)
-        return nic_refuse(command, 5, NIC_OVER_LIMIT, "atomic_mode is over the limit");
+    nic_status status = take_access(command, OPTIONAL_READ | OPTIONAL_WRITE | OPTIONAL_ATOMIC);
+    if (status != NIC_OK)
+        return status;
     command->qp->state = NIC_INIT;
     return NIC_OK;
 }
@@ -240,7 +254,9 @@ nic_status nic_qp_to_rtr(nic_command *command)
     qp->receive_psn = take32(command, 0x568, 24);
     nic_take(command, 0x563, 5); /* min_rnr_nak */
     take_path(command, &qp->path);
-    take_access(command, nic_take(command, 0x9c, 3) << 1); /* opt_param_mask */
+    nic_status status = take_access(command, nic_take(command, 0x9c, 3) << 1); /* opt_param_mask */
+    if (status != NIC_OK)
+        return status;
     if (take32(command, 0x2a8, 8) > 1)
         return nic_refuse(command, 5, NIC_BAD_PARAMETER, "no such port");
     if (qp->mtu == 0 || qp->mtu > nic_mtu_code(qp->object.adapter))
@@ -262,7 +278,9 @@ nic_status nic_qp_to_rts(nic_command *command)
     nic_take(command, 0x450, 3); /* rnr_retry */
     qp->log_reads_issued = take32(command, 0x448, 3);
     qp->send_psn = take32(command, 0x488, 24);
-    take_access(command, nic_take(command, 0x9c, 3) << 1); /* opt_param_mask */
+    nic_status status = take_access(command, nic_take(command, 0x9c, 3) << 1); /* opt_param_mask */
+    if (status != NIC_OK)
+        return status;
     if (qp->log_reads_issued > NIC_LOG_MAX_READS)
         return nic_refuse(command, 5, NIC_OVER_LIMIT, "log_sra_max is too large");
     qp->state = NIC_RTS;

@@ -146,7 +146,9 @@ static nic_mr *create_mr(const nic_request *request, uint64_t pd_handle, nic_spa
     mr->memory = memory;
     mr->iova = iova;
     mr->access = access;
-    if (mr->object.adapter->profile.relaxed_only_keys)
+    nic_adapter *adapter = mr->object.adapter;
+    adapter->counters.relaxed_registrations += (access & IB_UVERBS_ACCESS_RELAXED_ORDERING) != 0;
+    if (adapter->profile.relaxed_only_keys || adapter->profile.force_relaxed_keys)
         mr->access |= IB_UVERBS_ACCESS_RELAXED_ORDERING;
     mr->lkey = mr->object.id << 8 | 0x5a;
     mr->rkey = mr->object.id << 8 | 0xc3;

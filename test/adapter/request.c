@@ -21,7 +21,7 @@ static const struct {
     {MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_QUERY_EQN, nic_query_eqn},
 };
 
-/* These fail the way firmware does, so they consult nic_call_must_fail() themselves. */
+/* These fail the way firmware does, so they consult nic_injected_error() themselves. */
 static const struct {
     uint16_t object, method;
     handler answer;
@@ -105,13 +105,6 @@ void nic_output_handle(const nic_request *request, uint16_t id, uint64_t handle)
         attribute->data = handle;
 }
 
-bool nic_call_must_fail(const nic_request *request)
-{
-    nic_adapter *adapter = request->context->object.adapter;
-    adapter->counters.calls++;
-    return adapter->calls_until_failure > 0 && --adapter->calls_until_failure == 0;
-}
-
 static bool calls(const nic_request *request, uint16_t object, uint16_t method)
 {
     return request->header->object_id == object && request->header->method_id == method;
@@ -119,7 +112,8 @@ static bool calls(const nic_request *request, uint16_t object, uint16_t method)
 
 static int answer_or_fail(const nic_request *request, handler answer)
 {
-    return nic_call_must_fail(request) ? ENOMEM : answer(request);
+    int error = nic_injected_error(request->context->object.adapter);
+    return error ? error : answer(request);
 }
 
 static int answer_write_command(const nic_request *request)

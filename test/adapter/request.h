@@ -24,7 +24,6 @@ uint64_t nic_number(const nic_request *request, uint16_t id); /* also handles an
 size_t nic_input(const nic_request *request, uint16_t id, void *to, size_t bytes);
 void nic_output(const nic_request *request, uint16_t id, const void *from, size_t bytes);
 void nic_output_handle(const nic_request *request, uint16_t id, uint64_t handle);
-bool nic_call_must_fail(const nic_request *request);
 
 /* verbs.c */
 int nic_get_context(const nic_request *request);

@@ -9,7 +9,7 @@
 
 enum { RIG_LOG_DEPTH = 4, RIG_DEPTH = 1 << RIG_LOG_DEPTH, RIG_DATA_BYTES = 1 << 16 };
 enum { RIG_SIGNALLED = 0x08, RIG_FENCE = 0x40, RIG_STRONG_ORDER = 0x60 };
-enum { RIG_TIMED_OUT = -1 };
+enum { RIG_TIMED_OUT = -1, RIG_PATIENCE_MS = 20000 };
 
 /* Offsets in an end's umem. */
 enum { RIG_CQ = 0, RIG_RING = 0x1000, RIG_CQ_RECORD = 0x2040, RIG_RECORD = 0x2080 };
@@ -28,7 +28,7 @@ typedef struct rig_end {
     struct mlx5dv_devx_obj *cq, *qp;
     uint32_t pdn, eqn, cqn, qpn;
     uint8_t *queues, *data;
-    uint64_t posted;
+    uint64_t posted, last_wqe; /* block indices */
 } rig_end;
 
 typedef struct rig_command {
@@ -80,6 +80,7 @@ rig_wqe rig_masked_add32(const rig_end *end, size_t result, const rig_end *peer,
 rig_wqe rig_with_flags(rig_wqe wqe, uint8_t flags);
 
 uint8_t *rig_place(rig_end *end, rig_wqe wqe); /* stamps index and qpn; returns its slot */
+void rig_place_long(rig_end *end, const rig_wqe *blocks, size_t count);
 void rig_write_record(rig_end *end, uint64_t index);
 void rig_ring(rig_end *end, uint64_t index);
 void rig_post(rig_end *end, rig_wqe wqe); /* all three */
@@ -87,5 +88,7 @@ void rig_post(rig_end *end, rig_wqe wqe); /* all three */
 /* Waits for a CQE that covers all that was placed. Returns its syndrome or RIG_TIMED_OUT. */
 int rig_wait(rig_end *end, int timeout_ms);
 int rig_run(rig_end *end, rig_wqe wqe); /* posts and waits */
+
+int64_t rig_now_ms(void);
 
 #endif

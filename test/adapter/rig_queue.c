@@ -5,7 +5,7 @@
 
 #include "rig.h"
 
-enum { PATIENCE_MS = 20000, NOT_WRITTEN = 15 };
+enum { NOT_WRITTEN = 15 };
 
 static rig_wqe control(uint8_t opcode, uint8_t units)
 {
@@ -83,12 +83,25 @@ rig_wqe rig_with_flags(rig_wqe wqe, uint8_t flags)
     return wqe;
 }
 
+static uint8_t *place_block(rig_end *end, const rig_wqe *block)
+{
+    uint8_t *slot = end->queues + RIG_RING + end->posted++ % RIG_DEPTH * sizeof *block;
+    return memcpy(slot, block->bytes, sizeof *block);
+}
+
 uint8_t *rig_place(rig_end *end, rig_wqe wqe)
 {
     rig_store(wqe.bytes + 1, 2, end->posted);
     rig_store(wqe.bytes + 4, 3, end->qpn);
-    uint8_t *slot = end->queues + RIG_RING + end->posted++ % RIG_DEPTH * sizeof wqe;
-    return memcpy(slot, wqe.bytes, sizeof wqe);
+    end->last_wqe = end->posted;
+    return place_block(end, &wqe);
+}
+
+void rig_place_long(rig_end *end, const rig_wqe *blocks, size_t count)
+{
+    rig_place(end, blocks[0]);
+    for (size_t i = 1; i < count; i++)
+        place_block(end, &blocks[i]);
 }
 
 void rig_write_record(rig_end *end, uint64_t index)
@@ -110,7 +123,7 @@ void rig_post(rig_end *end, rig_wqe wqe)
     rig_ring(end, end->posted);
 }
 
-static int64_t now_ms(void)
+int64_t rig_now_ms(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -125,9 +138,9 @@ static uint32_t cqe_word(const rig_end *end, size_t byte)
 
 int rig_wait(rig_end *end, int timeout_ms)
 {
-    for (int64_t deadline = now_ms() + timeout_ms; now_ms() <= deadline; sched_yield()) {
+    for (int64_t deadline = rig_now_ms() + timeout_ms; rig_now_ms() <= deadline; sched_yield()) {
         uint32_t last = cqe_word(end, 60), opcode = last >> 4 & 0xf;
-        if (opcode != NOT_WRITTEN && last >> 16 == (uint16_t)(end->posted - 1))
+        if (opcode != NOT_WRITTEN && last >> 16 == (uint16_t)end->last_wqe)
             return opcode == 0 ? 0 : (int)(cqe_word(end, 52) & 0xff);
     }
     return RIG_TIMED_OUT;
@@ -136,5 +149,5 @@ int rig_wait(rig_end *end, int timeout_ms)
 int rig_run(rig_end *end, rig_wqe wqe)
 {
     rig_post(end, wqe);
-    return rig_wait(end, PATIENCE_MS);
+    return rig_wait(end, RIG_PATIENCE_MS);
 }

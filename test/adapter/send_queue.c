@@ -10,15 +10,6 @@ static bool window_is_empty(const nic_send_queue *sq)
     return sq->window_head == sq->window_tail;
 }
 
-/* On the host the send word is loaded alone: ThreadSanitizer pairs an acquire only with a release
- * at the same address. */
-static void read_record(nic_qp *qp)
-{
-    size_t step = qp->record.on_gpu ? NIC_RECORD_BYTES : 4;
-    for (size_t at = 0; at < NIC_RECORD_BYTES; at += step)
-        nic_memory_read(qp->sq.record_bytes + at, nic_slice(qp->record, at, step));
-}
-
 static bool fetch(nic_qp *qp)
 {
     nic_send_queue *sq = &qp->sq;
@@ -64,6 +55,8 @@ static bool start_next(nic_qp *qp)
     operation.completion.end = sq->started;
     if (operation.awaits_response)
         operation.due = nic_one_in(2) ? nic_some_sweeps_later() : nic.sweep;
+    else if (!qp->cq->collapsed) /* a collapsed CQ has its own delay, in which it skips values */
+        operation.due = nic_now_or_later();
     sq->responses_awaited += operation.awaits_response;
     sq->halted = operation.completion.syndrome != 0;
     sq->window[sq->window_tail++ % NIC_WINDOW] = operation;
@@ -134,7 +127,7 @@ nic_activity nic_sweep(void)
     nic_poll_doorbells();
     for (nic_qp *qp = nic_first(NIC_QP); qp; qp = nic_after(qp)) {
         if (qp->sq.record_wanted)
-            read_record(qp);
+            nic_read_record(qp);
         waiting |= qp->sq.record_wanted || has_work(qp);
     }
     if (!waiting)

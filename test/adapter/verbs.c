@@ -207,7 +207,8 @@ int nic_alloc_uar(const nic_request *request)
     /* libmlx5 takes the first uncached page for the shared register, as it opens the device. */
     if (uncached ? context->has_shared_uar && profile->no_dedicated_uar : profile->no_blueflame_uar)
         return EOPNOTSUPP;
-    if (context->uar_pages_used == NIC_UAR_PAGES)
+    if (context->uar_pages_used == NIC_UAR_PAGES ||
+        (profile->max_uar_pages > 0 && context->uar_pages_used == profile->max_uar_pages))
         return ENOMEM;
     context->has_shared_uar |= uncached;
 

@@ -12,6 +12,17 @@ static unsigned units_of(const nic_wqe *wqe)
     return wqe->raw[7] & 0x3f;
 }
 
+unsigned nic_blocks_of(const uint8_t *control)
+{
+    unsigned units = control[7] & 0x3f;
+    return units > 4 ? (units + 3) / 4 : 1;
+}
+
+bool nic_is_signalled(const uint8_t *control)
+{
+    return control[11] & SIGNALLED;
+}
+
 static void copy_block(const nic_qp *qp, uint64_t index, uint8_t *to)
 {
     memcpy(to, qp->snapshot + index % qp->depth * NIC_BLOCK_BYTES, NIC_BLOCK_BYTES);
@@ -22,8 +33,8 @@ void nic_copy_wqe(const nic_qp *qp, uint64_t index, nic_wqe *wqe)
     copy_block(qp, index, wqe->raw);
     wqe->opcode = wqe->raw[3];
     wqe->fence = wqe->raw[11] & FENCE_BITS;
-    wqe->signalled = wqe->raw[11] & SIGNALLED;
-    wqe->blocks = units_of(wqe) > 4 ? (units_of(wqe) + 3) / 4 : 1;
+    wqe->signalled = nic_is_signalled(wqe->raw);
+    wqe->blocks = nic_blocks_of(wqe->raw);
     for (size_t block = 1; block < wqe->blocks; block++)
         copy_block(qp, index + block, wqe->raw + block * NIC_BLOCK_BYTES);
 }

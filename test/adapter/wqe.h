@@ -47,6 +47,8 @@ typedef struct nic_wqe {
 } nic_wqe;
 
 /* wqe.c */
+unsigned nic_blocks_of(const uint8_t *control);
+bool nic_is_signalled(const uint8_t *control);
 void nic_copy_wqe(const nic_qp *qp, uint64_t index, nic_wqe *wqe); /* sets the first four fields */
 bool nic_decode_wqe(const nic_qp *qp, uint64_t index, nic_wqe *wqe); /* traps if malformed */
 uint64_t nic_apply_atomic(const nic_wqe *wqe, uint64_t old_value);
