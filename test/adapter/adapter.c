@@ -174,6 +174,13 @@ model_counters model_read_counters(int adapter)
     return counters;
 }
 
+void model_peek(void *to, const void *from, size_t bytes)
+{
+    nic_lock();
+    memcpy(to, from, bytes);
+    nic_unlock();
+}
+
 void model_pause(int adapter, bool paused)
 {
     nic_lock();

@@ -102,6 +102,10 @@ typedef struct model_stranded {
  * trap, since only the caller knows whether anyone waits. */
 model_stranded model_find_stranded(int adapter);
 
+/* Copies host memory between two of the adapters' steps. A test that looks for a late write this
+ * way does not race with it. */
+void model_peek(void *to, const void *from, size_t bytes);
+
 /* A descriptor that the model takes as a dma-buf of this host or GPU range. The caller owns it. */
 int model_export_dmabuf(void *address, size_t bytes);
 

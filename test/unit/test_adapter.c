@@ -4,47 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "adapter/rig.h"
-#include "support/cmocka_all.h"
+#include "adapter/fixture.h"
 
-enum { BRIEF_MS = 30, PATIENT_MS = 20000, RTS = 3, ERR = 6 };
 enum { GENERAL_PAGE = 0x1, ATOMIC_PAGE = 0x7, ROCE_PAGE = 0x9 };
-
-static rig_end a, b, c;
-
-static void start(model_profile profile, uint64_t seed)
-{
-    model_start(&(model_config){.adapters = 2, .profiles = {profile, profile}, .seed = seed});
-}
-
-static void start_pair(model_profile profile, uint64_t seed)
-{
-    start(profile, seed);
-    assert_true(rig_open_pair(&a, 0, &b, 1));
-}
-
-static int stop(void **state)
-{
-    (void)state;
-    assert_true(rig_close(&a));
-    assert_true(rig_close(&b));
-    assert_true(rig_close(&c));
-    model_stop();
-    assert_string_equal(model_first_trap(), "");
-    assert_int_equal(model_read_counters(-1).live_objects, 0);
-    return 0;
-}
-
-static uint64_t word_at(const rig_end *end, size_t offset)
-{
-    return __atomic_load_n((uint64_t *)(end->data + offset), __ATOMIC_ACQUIRE);
-}
-
-static void connect_to_itself(rig_end *end)
-{
-    assert_true(rig_create_queues(end));
-    assert_true(rig_connect(end, end));
-}
 
 static void each_start_lists_its_own_adapters(void **state)
 {
@@ -193,13 +155,13 @@ static void paused_adapter_answers_but_does_not_send(void **state)
     assert_int_equal(rig_wait(&a, BRIEF_MS), RIG_TIMED_OUT);
     assert_int_equal(rig_run(&b, rig_fetch_add(&b, 0, &a, 8, 1)), 0);
     model_pause(0, false);
-    assert_int_equal(rig_wait(&a, PATIENT_MS), 0);
+    assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
 
     model_pause(0, true);
     rig_post(&a, rig_fetch_add(&a, 0, &b, 8, 1));
     assert_int_equal(rig_modify(&a, rig_error_command(&a)), 0);
     model_pause(0, false);
-    assert_int_equal(rig_wait(&a, PATIENT_MS), 0x05);
+    assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0x05);
     assert_int_equal(word_at(&b, 8), 1);
 }
 
@@ -211,7 +173,7 @@ static void record_alone_starts_nothing(void **state)
     rig_write_record(&a, a.posted);
     assert_int_equal(rig_wait(&a, BRIEF_MS), RIG_TIMED_OUT);
     rig_ring(&a, a.posted);
-    assert_int_equal(rig_wait(&a, PATIENT_MS), 0);
+    assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
 }
 
 static void shared_register_loses_no_doorbell(void **state)
@@ -230,7 +192,7 @@ static void shared_register_loses_no_doorbell(void **state)
     for (int i = 0; i < 1000; i++) {
         rig_post(&a, rig_nop());
         assert_int_equal(rig_run(&twin, rig_nop()), 0);
-        assert_int_equal(rig_wait(&a, PATIENT_MS), 0);
+        assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
     }
     assert_int_equal(mlx5dv_devx_obj_destroy(twin.qp), 0);
     assert_int_equal(mlx5dv_devx_obj_destroy(twin.cq), 0);
@@ -363,8 +325,6 @@ static void relaxed_keys_need_the_strong_fence(void **state)
         late = count_late_writes(RIG_SIGNALLED);
     assert_int_not_equal(late, 0);
 }
-
-#define TEST(name) cmocka_unit_test_teardown(name, stop)
 
 int main(void)
 {
