@@ -2,8 +2,9 @@
 # adapter, which stays out of the way until a test starts it.
 
 SUPPORT := $(call objects,$(wildcard test/adapter/*.c)) $(BUILD)/obj/libsupport.a
-UNIT_TESTS := $(patsubst test/unit/%.c,$(BUILD)/test/%,$(wildcard test/unit/test_*.c))
-TESTS := $(UNIT_TESTS) $(BUILD)/test/conformance
+C_TESTS := $(patsubst test/unit/%.c,$(BUILD)/test/%,$(wildcard test/unit/test_*.c))
+KERNEL_TESTS := $(patsubst test/unit/%.cu,$(BUILD)/test/%,$(wildcard test/unit/test_*.cu))
+TESTS := $(C_TESTS) $(KERNEL_TESTS) $(BUILD)/test/conformance
 BENCHMARKS := $(patsubst test/bench/%.cu,$(BUILD)/test/bench_%,$(wildcard test/bench/*.cu))
 CUDA_CXX := $(wildcard test/bench/*.cu)
 TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libverbs -lmlx5 $(SYSTEM_LIBS) -lm $(RPATH)
@@ -16,7 +17,8 @@ $(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE -Itest $(if $(filter 1,$(CUDA
 $(BUILD)/obj/libsupport.a: $(call objects,$(wildcard test/support/*.c test/support/*.cu))
 	@rm -f $@; $(AR) rcs $@ $^
 
-$(UNIT_TESTS): $(BUILD)/test/%: $(BUILD)/obj/test/unit/%.c.o
+$(C_TESTS): $(BUILD)/test/%: $(BUILD)/obj/test/unit/%.c.o
+$(KERNEL_TESTS): $(BUILD)/test/%: $(BUILD)/obj/test/unit/%.cu.o
 $(BUILD)/test/conformance: $(call objects,$(wildcard test/conformance/*.c test/conformance/*.cu))
 
 $(TESTS): $(SUPPORT) $(STATIC)

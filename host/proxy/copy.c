@@ -6,6 +6,7 @@
 #include <warpbell/primitives.h>
 
 #include "error.h"
+#include "topology.h"
 
 static bool submit_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
 {
@@ -66,7 +67,7 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     if (!copier)
         return wb_job_agree(job, "copy engine", wb_fail_nomem("the proxy"), NULL, NULL, 0);
     *engine = &copier->proxy.engine;
-    copier->proxy.numa_node = -1;
+    copier->proxy.numa_node = wb_gpu_numa_node(&job->platform.gpu);
     const wb_status opened =
         wb_proxy_open(&copier->proxy, job, &wb_copy_engine, transport_for(&job->platform));
     WB_TRY(wb_job_agree(job, "copy engine", opened, NULL, NULL, 0));

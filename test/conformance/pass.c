@@ -41,6 +41,7 @@ static void check_counters(const scenario *test, const world_outcome *outcome)
     const uint64_t in_gpu_memory = running.gpu ? counters->qps_created : 0;
     assert_int_equal(outcome->host_rung_ranks, host_rung);
     assert_true(counters->qps_created > 0);
+    assert_int_equal(counters->relaxed_registrations, 0);
     assert_int_equal(counters->gpu_rings, in_gpu_memory);
     assert_int_equal(counters->gpu_cqs, in_gpu_memory);
     assert_int_equal(counters->gpu_records,

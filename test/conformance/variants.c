@@ -15,6 +15,7 @@ const variant variants[] = {
     {MODEL("no-blueflame-uar"), .profile.no_blueflame_uar = true, .cpu_only = true},
     {MODEL("one-shared-uar"), .profile = {.no_dedicated_uar = true, .no_blueflame_uar = true}},
     {MODEL("unmappable-uar"), .unmappable_doorbells = 1},
+    {MODEL("few-uar-pages"), .profile.max_uar_pages = 2},
     {MODEL("peermem-only"), .profile.no_dmabuf = true},
     {MODEL("dmabuf-only"), .profile.no_peermem = true},
     {MODEL("big-endian-results"), .profile.big_endian_atomic_results = true, .cpu_only = true},

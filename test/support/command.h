@@ -6,6 +6,10 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 #define COMMAND_OUTPUT_BYTES 32768
 #define COMMAND_TIMED_OUT (-1)
 #define COMMAND_NOT_STARTED (-2)
@@ -32,5 +36,9 @@ int command_finish(command *c, int timeout_ms);
 
 /* The path of a file such as "bin/warpbell", for a test one folder below the build folder. */
 const char *build_path(char path[PATH_MAX], const char *relative);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

@@ -111,6 +111,11 @@ void world_add_setting(world_rank *rank, const char *setting)
     rank->settings[at] = setting;
 }
 
+bool world_is_host_rung(const world_rank *rank)
+{
+    return rank->comm->engine && rank->comm->engine->link_flags & WB_LINK_HOST_RUNG;
+}
+
 void world_copy(world_rank *rank, void *to, const void *from, size_t bytes)
 {
     const wb_platform *platform = &rank->comm->job.platform;
@@ -180,6 +185,12 @@ static void prepare_options(rank_state *state)
         world_add_setting(rank, setup->settings[i]);
 }
 
+static bool nothing_is_stranded(const world_rank *rank)
+{
+    const model_stranded stranded = model_find_stranded(rank->rank % rank->setup->model->adapters);
+    return !stranded.unrung && !stranded.unsignalled;
+}
+
 static void *run_rank(void *arg)
 {
     current = arg;
@@ -196,10 +207,11 @@ static void *run_rank(void *arg)
                     shared->at_start = model_read_counters(-1);
                 world_meet(rank);
             }
-            shared->host_rung_ranks +=
-                rank->comm->engine && rank->comm->engine->link_flags & WB_LINK_HOST_RUNG;
+            shared->host_rung_ranks += world_is_host_rung(rank);
         }
         current->rank_main(rank);
+        if (rank->setup->model && !rank->setup->bare && wb_comm_status(rank->comm) == WB_OK)
+            expect_eventually(nothing_is_stranded(rank));
         world_meet(rank); /* so that no rank sees another leave */
     } else if (rank->comm) {
         wb_comm_abort(rank->comm);

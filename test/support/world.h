@@ -70,6 +70,9 @@ void world_die(world_rank *rank) __attribute__((noreturn));
 
 void world_add_setting(world_rank *rank, const char *setting);
 
+/* Whether a host thread stands between this rank's kernels and its queues' consumer. */
+bool world_is_host_rung(const world_rank *rank);
+
 /* Copies to or from the rank's memory, also while its kernels run. */
 void world_copy(world_rank *rank, void *to, const void *from, size_t bytes);
 

@@ -12,9 +12,8 @@ model_counters assert_world(world setup, void (*rank_main)(world_rank *rank))
     return outcome.counters;
 }
 
-void assert_world_everywhere(world setup, void (*rank_main)(world_rank *rank))
+void assert_world_on_gpu(world setup, void (*rank_main)(world_rank *rank))
 {
-    assert_world(setup, rank_main);
     if (!world_has_gpu())
         return;
     fflush(NULL);
@@ -29,6 +28,12 @@ void assert_world_everywhere(world setup, void (*rank_main)(world_rank *rank))
     int status = -1;
     waitpid(child, &status, 0);
     assert_int_equal(status, 0);
+}
+
+void assert_world_everywhere(world setup, void (*rank_main)(world_rank *rank))
+{
+    assert_world(setup, rank_main);
+    assert_world_on_gpu(setup, rank_main);
 }
 
 void skip_unless_gpu(void)

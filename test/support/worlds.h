@@ -5,13 +5,24 @@
 #include "support/cmocka_all.h"
 #include "support/world.h"
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 /* Fails the test with the ranks' failures. */
 model_counters assert_world(world setup, void (*rank_main)(world_rank *rank));
 
-/* On CPU ranks, and then on a GPU if there is one. The GPU run is in a child process, so that
- * CUDA's own threads and descriptors stay out of this one. */
+/* Does nothing without a GPU. Runs in a child process, so that CUDA's own threads and descriptors
+ * stay out of this one. */
+void assert_world_on_gpu(world setup, void (*rank_main)(world_rank *rank));
+
+/* On CPU ranks, and then on a GPU. */
 void assert_world_everywhere(world setup, void (*rank_main)(world_rank *rank));
 
 void skip_unless_gpu(void);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif
