@@ -162,6 +162,14 @@ static void other_makers_serve_only_when_allowed(void **state)
     assert_string_equal(refusal(NULL), "this host has no ConnectX adapter");
 }
 
+static struct ibv_context *(*real_open)(struct ibv_device *device);
+
+static struct ibv_context *open_all_but_mlx5_4(struct ibv_device *device)
+{
+    errno = EACCES;
+    return strcmp(device->name, "mlx5_4") == 0 ? NULL : real_open(device);
+}
+
 static void a_refusal_names_every_port_and_cure(void **state)
 {
     (void)state;
@@ -170,11 +178,15 @@ static void a_refusal_names_every_port_and_cure(void **state)
                                              {.roce = true, .gids = STRINGS("v1 fe80::1")},
                                              {.port_down = true},
                                              {.port_unmanaged = true}}});
-    model_fail_call(4, 4);
+    assert_int_equal(wb_verbs_load(), WB_OK);
+    real_open = wb_verbs.ibv_open_device;
+    wb_verbs.ibv_open_device = open_all_but_mlx5_4;
+    const char *sentence = refusal("WB_HCA=^mlx5_5,mlx5_6:1");
+    wb_verbs.ibv_open_device = real_open;
     assert_string_equal(
-        refusal("WB_HCA=^mlx5_5,mlx5_6:1"),
+        sentence,
         "no RDMA port can be used: "
-        "mlx5_4: cannot be opened: Cannot allocate memory "
+        "mlx5_4: cannot be opened: Permission denied "
         "(check that this process may use /dev/infiniband); "
         "mlx5_0:1, mlx5_2:1: down "
         "(check the cable, the switch port and that the interface is up); "
