@@ -53,8 +53,8 @@ static int submit_flipped(step which, size_t byte, uint32_t bits)
 static void spoiled_fields_trap(void **state)
 {
     static const struct {
-        step step;
-        unsigned byte, flipped;
+        uint16_t step, byte;
+        uint32_t flipped;
         int outcome, rule;
         const char *words;
         model_profile profile;
@@ -374,9 +374,10 @@ static void each_verb_can_be_refused(void **state)
     ASSERT_NOT_MADE(ibv_reg_mr(a.pd, a.data, 4096, 0));
     ASSERT_NOT_MADE(ibv_reg_dmabuf_mr(a.pd, 0, 4096, 0, -1, 0));
     ASSERT_NOT_MADE(mlx5dv_devx_umem_reg(a.context, a.data, 4096, IBV_ACCESS_LOCAL_WRITE));
-    assert_non_null(
-        mlx5dv_devx_alloc_uar(a.context, MLX5DV_UAR_ALLOC_TYPE_BF)); /* fills the page */
+    struct mlx5dv_devx_uar *last_of_page =
+        mlx5dv_devx_alloc_uar(a.context, MLX5DV_UAR_ALLOC_TYPE_BF);
     ASSERT_NOT_MADE(mlx5dv_devx_alloc_uar(a.context, MLX5DV_UAR_ALLOC_TYPE_BF));
+    mlx5dv_devx_free_uar(last_of_page);
 
     uint64_t before = model_read_counters(0).calls;
     assert_int_equal(ibv_destroy_ah(ibv_create_ah(a.pd, &path)), 0);

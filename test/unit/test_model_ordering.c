@@ -73,9 +73,9 @@ static sighting look_for(uint8_t mark, size_t bytes)
 
 typedef struct delivery {
     model_profile profile;
+    uint32_t bytes;
     bool relaxed_key, signal_is_write, signal_on_other_qp, read_first, dump_after;
     uint8_t fence;
-    uint32_t bytes;
     bool safe;
 } delivery;
 
@@ -226,6 +226,20 @@ static void reused_result_slot_flushes_nothing_else(void **state)
     assert_int_equal(word_at(&a, SINK), 0);
 }
 
+static void acknowledged_write_lands_before_its_key_goes(void **state)
+{
+    (void)state;
+    start_pair((model_profile){0}, 16);
+    for (int round = 1; round <= ROUNDS; round++) {
+        uint8_t bytes[28];
+        for (size_t i = 0; i < sizeof bytes; i++)
+            bytes[i] = (uint8_t)(round + i);
+        assert_int_equal(rig_run(&a, rig_write_inline(&b, 0, bytes, sizeof bytes)), 0);
+        register_again(&b, b.data, ALL_ACCESS);
+        assert_memory_equal(b.data, bytes, sizeof bytes);
+    }
+}
+
 static void enlarge(rig_end *end, size_t bytes)
 {
     assert_int_equal(ibv_dereg_mr(end->mr), 0);
@@ -271,6 +285,7 @@ int main(void)
         TEST(forced_relaxation_is_not_in_the_capabilities),
         TEST(read_results_need_a_fenced_dump),
         TEST(reused_result_slot_flushes_nothing_else),
+        TEST(acknowledged_write_lands_before_its_key_goes),
         TEST(long_writes_are_held_in_part),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
