@@ -48,3 +48,4 @@ benchmarks bench:
 endif
 
 $(BUILD)/test/test_info: $(call objects,$(wildcard host/cli/info*.c) host/cli/json.c)
+$(BUILD)/test/test_check: $(call objects,$(wildcard host/cli/check*.c host/cli/check*.cu) host/cli/json.c)

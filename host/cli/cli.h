@@ -13,6 +13,7 @@
     (wb_set_error(__VA_ARGS__), fprintf(stderr, "warpbell: %s\n", wb_last_error()))
 
 /* argv[0] is the subcommand's name. Each returns the exit status. */
+int check_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int run_main(int argc, char **argv);
 

@@ -9,6 +9,7 @@ static const struct {
     int (*run)(int argc, char **argv);
     const char *help;
 } subcommands[] = {
+    {"check", check_main, "try the prerequisites, then verify and time every pair of ranks"},
     {"info", info_main, "list the GPUs, RDMA ports, their pairing and the settings"},
     {"run", run_main, "start the ranks of a job on this machine"},
 };

@@ -1,0 +1,265 @@
+/* Tries, with the engine's own functions, each thing that the mlx5 engine needs of a host. */
+#include <linux/capability.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <warpbell/wqe.h>
+
+#include "check.h"
+#include "gpu_list.h"
+#include "mlx5/doorbells.h"
+#include "mlx5/queue_memory.h"
+#include "registration.h"
+
+enum {
+    TRIAL_BYTES = 64 << 10,
+    PINNED_BESIDE_QUEUES = 4 << 20 /* an allowance for libmlx5 and for our buffers */
+};
+
+/* Returns whether it is a pass. */
+static WB_PRINTF(3) bool find(check_finding *finding, check_verdict verdict, const char *format,
+                              ...)
+{
+    va_list args;
+    va_start(args, format);
+    vsnprintf(finding->detail, sizeof finding->detail, format, args);
+    va_end(args);
+    finding->verdict = verdict;
+    return verdict == CHECK_PASS;
+}
+
+static bool fail(check_finding *finding)
+{
+    return find(finding, CHECK_FAIL, "%s", wb_last_error());
+}
+
+static bool skip_from(check_finding *findings, check_item first, const char *reason)
+{
+    for (int item = first; item < CHECK_ITEMS; item++)
+        find(&findings[item], CHECK_SKIPPED, "%s", reason);
+    return false;
+}
+
+static bool try_driver(const wb_settings *settings, const wb_platform *platform,
+                       check_finding *finding)
+{
+    if (settings->device == WB_DEVICE_CPU)
+        return find(finding, CHECK_SKIPPED, "WB_DEVICE asks for a CPU rank");
+    wb_gpu_list list;
+    const wb_status status = wb_gpu_list_read(&list);
+    if (status == WB_ERR_UNSUPPORTED)
+        return find(finding, CHECK_SKIPPED, "%s", wb_last_error());
+    if (status != WB_OK)
+        return find(finding, CHECK_FAIL,
+                    "%s; install a driver for CUDA 12.3 or later whose libcuda matches its kernel "
+                    "module, and give this process /dev/nvidia*",
+                    wb_last_error());
+    if (!wb_platform_is_gpu(platform))
+        return find(finding, CHECK_FAIL,
+                    "the driver works, but this rank got no GPU; WB_DEVICE must name a free one of "
+                    "compute capability 8.0 or later");
+    return find(finding, CHECK_PASS, "CUDA %d.%d, %s", list.driver_version / 1000,
+                list.driver_version % 1000 / 10, list.gpus[platform->device].name);
+}
+
+static bool lacks_gid(const wb_listed_port *listed)
+{
+    return listed->verdict == WB_PORT_NO_GID || listed->verdict == WB_PORT_BAD_GID_INDEX;
+}
+
+/* The last error says what is wrong with each port. */
+static bool blame_ports(const wb_port_list *list, check_finding *findings)
+{
+    const wb_listed_port *active = NULL;
+    bool has_adapter = false;
+    for (int i = 0; i < list->count; i++) {
+        has_adapter |= list->ports[i].mlx5;
+        if (!active && list->ports[i].mlx5 && lacks_gid(&list->ports[i]))
+            active = &list->ports[i];
+    }
+    skip_from(findings, CHECK_PORT, has_adapter ? "needs a usable port" : wb_last_error());
+    if (active)
+        find(&findings[CHECK_PORT], CHECK_PASS, "%s:%d is active", active->port.adapter,
+             active->port.number);
+    return has_adapter && fail(&findings[active ? CHECK_GID : CHECK_PORT]);
+}
+
+/* A spare port that is down is normal, but a GPU that has lost its own is slow. */
+static void blame_nearer_port(const wb_port_list *list, const wb_listed_port *chosen,
+                              const char *pci, check_finding *findings)
+{
+    const wb_place gpu = wb_place_of_pci(pci);
+    for (wb_listed_port *listed = list->ports; listed < list->ports + list->count; listed++) {
+        if (!listed->mlx5 || listed->verdict == WB_PORT_USABLE ||
+            listed->verdict == WB_PORT_FILTERED ||
+            wb_distance_between(&gpu, &listed->place) >= wb_distance_between(&gpu, &chosen->place))
+            continue;
+        wb_port_list_explain(&(wb_port_list){1, listed}, true);
+        find(&findings[lacks_gid(listed) ? CHECK_GID : CHECK_PORT], CHECK_FAIL,
+             "%s:%d stands in, since nearer to the GPU %s", chosen->port.adapter,
+             chosen->port.number, wb_last_error());
+        return;
+    }
+}
+
+static bool choose_port(const wb_port_list *list, const char *pci, int local_rank,
+                        check_finding *findings, wb_port *port)
+{
+    const wb_listed_port *chosen = NULL;
+    if (list->count && wb_mlx5_load() != WB_OK) {
+        skip_from(findings, CHECK_PORT, "needs libmlx5");
+        return fail(&findings[CHECK_PORT]);
+    }
+    if (wb_port_for(list, true, pci, local_rank, &chosen) != WB_OK)
+        return blame_ports(list, findings);
+    *port = chosen->port;
+    find(&findings[CHECK_PORT], CHECK_PASS, "%s:%d is active, %g Gb/s, MTU %d", port->adapter,
+         port->number, chosen->megabits / 1000.0, 128 << port->address.mtu);
+    find(&findings[CHECK_GID], CHECK_PASS, "index %d (%s)", port->gid_index,
+         wb_gid_kind_name(chosen->fabric));
+    blame_nearer_port(list, chosen, pci, findings);
+    return true;
+}
+
+static bool try_port(const wb_settings *settings, const char *pci, int local_rank,
+                     check_finding *findings, wb_port *port)
+{
+    wb_port_list list;
+    const bool found = wb_port_list_read(settings, false, &list) == WB_OK
+                           ? choose_port(&list, pci, local_rank, findings, port)
+                           : skip_from(findings, CHECK_PORT, wb_last_error());
+    wb_port_list_free(&list);
+    return found;
+}
+
+static bool may_exceed_memlock(void)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
+    return syscall(SYS_capget, &header, sets) == 0 && sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK);
+}
+
+static bool try_memlock(const wb_settings *settings, check_finding *finding)
+{
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    if (limit.rlim_cur == RLIM_INFINITY)
+        return find(finding, CHECK_PASS, "unlimited");
+    if (may_exceed_memlock())
+        return find(finding, CHECK_PASS, "lifted by CAP_IPC_LOCK");
+    /* The worst case: a ring and a CQ in host memory for every channel to every peer. */
+    const size_t queues = (size_t)(settings->nranks - 1) * (size_t)settings->channels;
+    const size_t needed =
+        queues * 2 * (size_t)settings->queue_depth * WB_WQE_BYTES + PINNED_BESIDE_QUEUES;
+    const bool enough = limit.rlim_cur >= needed;
+    return find(finding, enough ? CHECK_PASS : CHECK_FAIL,
+                "%zu KiB, and this job may pin %zu KiB a rank%s", (size_t)limit.rlim_cur >> 10,
+                needed >> 10,
+                enough ? ""
+                       : "; raise it with `ulimit -l unlimited`, or a container's with "
+                         "`--ulimit memlock=-1`");
+}
+
+static wb_status offer_no_dmabuf(const wb_platform *platform, void *pages, size_t bytes, int *fd)
+{
+    (void)platform, (void)pages, (void)bytes, (void)fd;
+    return wb_fail(WB_ERR_UNSUPPORTED, "not tried");
+}
+
+static bool registers(const wb_adapter *adapter, const wb_platform *platform,
+                      const wb_mapping *mapping)
+{
+    struct ibv_mr *region;
+    if (wb_register_buffer(adapter->pd, platform, mapping->base, mapping->bytes, &region) != WB_OK)
+        return false;
+    wb_verbs.ibv_dereg_mr(region);
+    return true;
+}
+
+static bool pass_memory(check_finding *finding, const wb_platform *platform, bool as_dmabuf)
+{
+    const bool gpu = wb_platform_is_gpu(platform);
+    return find(finding, CHECK_PASS, "%s memory registers %s%s", gpu ? "GPU" : "a CPU rank's",
+                as_dmabuf ? "as a dma-buf" : "by address",
+                gpu && !as_dmabuf ? " (nvidia-peermem)" : "");
+}
+
+static bool try_data_memory(const wb_adapter *adapter, const wb_platform *platform,
+                            check_finding *finding)
+{
+    wb_memory *memory;
+    if (wb_memory_create(platform, TRIAL_BYTES, &memory) != WB_OK)
+        return fail(finding);
+    /* The engine does not say which way it took, so the second way is tried by itself. */
+    wb_platform_ops ops = *platform->ops;
+    wb_platform by_address = *platform;
+    ops.export_dmabuf = offer_no_dmabuf;
+    by_address.ops = &ops;
+    const bool passed =
+        registers(adapter, platform, &memory->mapping)
+            ? pass_memory(finding, platform, !registers(adapter, &by_address, &memory->mapping))
+            : fail(finding);
+    wb_memory_release(memory);
+    return passed;
+}
+
+static bool try_queue_memory(const wb_adapter *adapter, const wb_platform *platform,
+                             check_finding *finding)
+{
+    wb_queue_memory memory;
+    if (wb_queue_memory_create(&memory, adapter, platform, TRIAL_BYTES, false) != WB_OK)
+        return fail(finding);
+    const bool as_dmabuf = memory.as_dmabuf;
+    wb_queue_memory_destroy(&memory, platform);
+    return pass_memory(finding, platform, as_dmabuf);
+}
+
+static void try_doorbell(const wb_adapter *adapter, const wb_platform *platform,
+                         check_finding *finding)
+{
+    wb_doorbells doorbells = {0};
+    if (wb_doorbells_allocate(&doorbells, adapter, 1) == WB_OK &&
+        wb_doorbells_map(&doorbells, platform) == WB_OK)
+        find(finding, CHECK_PASS, "%s maps a %s page",
+             wb_platform_is_gpu(platform) ? "the GPU" : "a CPU rank", doorbells.kind);
+    else
+        fail(finding);
+    wb_doorbells_free(&doorbells, platform);
+}
+
+static void try_adapter(const wb_port *port, const wb_platform *platform, check_finding *findings)
+{
+    wb_adapter adapter = {0};
+    if (wb_adapter_open(&adapter, port) == WB_OK) {
+        find(&findings[CHECK_DEVX], CHECK_PASS, "the adapter takes our commands");
+        try_data_memory(&adapter, platform, &findings[CHECK_DATA_MEMORY]);
+        try_queue_memory(&adapter, platform, &findings[CHECK_QUEUE_MEMORY]);
+        try_doorbell(&adapter, platform, &findings[CHECK_DOORBELL]);
+    } else {
+        skip_from(findings, CHECK_DEVX, "needs DEVX");
+        fail(&findings[CHECK_DEVX]);
+    }
+    wb_adapter_close(&adapter);
+}
+
+void check_prerequisites(const wb_settings *settings, const wb_platform *platform, int local_rank,
+                         check_finding findings[CHECK_ITEMS])
+{
+    wb_platform own = wb_cpu_platform();
+    if (!platform) { /* if this fails, `own` is the CPU and try_driver says so */
+        wb_platform_open(settings->device, local_rank, &own);
+        platform = &own;
+    }
+    platform->ops->enter(platform);
+    try_driver(settings, platform, &findings[CHECK_DRIVER]);
+    wb_port port;
+    if (try_port(settings, platform->gpu.pci, local_rank, findings, &port)) {
+        try_memlock(settings, &findings[CHECK_MEMLOCK]);
+        try_adapter(&port, platform, findings);
+    }
+    platform->ops->leave(platform);
+    own.ops->close(&own);
+}
