@@ -52,7 +52,8 @@ WB_DEVICE_FN void send_patterns(check_args args, const pair_end *end)
         for (size_t i = wb_scope_lane(WB_BLOCK); i < words_of(number);
              i += wb_scope_lanes(WB_BLOCK))
             words[i] = pattern(rank, args.peer, number, i);
-        if (ask(end, number, words_of(number) * 8, WB_BLOCK))
+        /* The answer frees the outbox too, but ThreadSanitizer cannot see another process's. */
+        if (ask(end, number, words_of(number) * 8, WB_BLOCK) || wb_flush(end->link, WB_BLOCK))
             return;
     }
 }

@@ -38,6 +38,11 @@ static bool is_first(const check_report *report, int item, int rank)
     return report->ranks[rank].known;
 }
 
+static int gathered_ranks(const check_report *report)
+{
+    return report->ranks && report->gathered ? report->nranks : 0;
+}
+
 static bool has_pairs(const check_report *report)
 {
     return report->pairs && !*report->problem;
@@ -96,7 +101,7 @@ static bool print_pairs(const check_report *report, FILE *to)
 {
     fprintf(to, "Pairs%s%s\n", report->setting ? " with " : "",
             report->setting ? report->setting : "");
-    for (int rank = 0; report->gathered && rank < report->nranks; rank++) {
+    for (int rank = 0; rank < gathered_ranks(report); rank++) {
         const check_rank *its = &report->ranks[rank];
         fprintf(to, "  rank %d: %s", rank, its->device);
         if (*its->summary)
@@ -175,7 +180,7 @@ static void write_report(json_writer *json, const check_report *report)
     json_string(json, "engine", report->engine);
     json_string(json, "problem", *report->problem ? report->problem : NULL);
     json_begin_array(json, "ranks");
-    for (int rank = 0; report->gathered && rank < report->nranks; rank++) {
+    for (int rank = 0; rank < gathered_ranks(report); rank++) {
         const check_rank *its = &report->ranks[rank];
         json_begin_object(json, NULL);
         json_string(json, "device", its->device);

@@ -49,7 +49,7 @@ static void assert_script(int status, const char *script)
     char path[PATH_MAX];
     if (command_run(&run, STRINGS("sh", "-c", script, build_path(path, "bin/warpbell")),
                     STRINGS("SYSFS_PATH=/nonexistent"), TIMEOUT_MS) != status)
-        fail_msg("%s gave %d:\n%s%s", script, run.status, run.out, run.err);
+        fail_msg("%s gave %d:\n%s%s", script, run.status, run.err, run.out);
 }
 
 static void alone_it_verifies_both_routes(void **state)
