@@ -23,7 +23,8 @@ const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank)
     };
     if (rank < 0 || rank >= bootstrap->nranks || rank == bootstrap->rank)
         return NULL;
-    return reasons[bootstrap->losses[rank]];
+    return reasons[atomic_load(
+        &bootstrap->losses[rank])]; /* gcc would load a bare subscript plainly */
 }
 
 wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank)

@@ -265,25 +265,71 @@ KERNEL(spoil_key)
         0x00550000;
 }
 
-/* The put is accepted; its failure ends a wait that would otherwise run to its deadline. */
+enum { NOTICED_BY_WAIT, NOTICED_BY_FLUSH, NOTICED_BY_FULL_QUEUE };
+
+/* The put is accepted. Its failure ends whatever waits next, and is never taken for progress. */
 KERNEL(put_with_bad_key)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
-    CHECK_OK(wb_put(link, wb_at((wb_buffer)k.values[0], 0), wb_at(k.buffer, DATA), 64, WB_THREAD));
-    CHECK(wb_wait(link, signal_ref(k, 5), 1, NULL, WB_THREAD) == WB_ERR_PEER);
+    const wb_ref data = wb_at(k.buffer, DATA);
+    CHECK_OK(wb_put(link, wb_at((wb_buffer)k.values[0], 0), data, 64, WB_THREAD));
+    wb_status status = WB_OK;
+    if (k.values[1] == NOTICED_BY_WAIT)
+        status = wb_wait(link, signal_ref(k, 5), 1, NULL, WB_THREAD);
+    else if (k.values[1] == NOTICED_BY_FLUSH)
+        status = wb_flush(link, WB_THREAD);
+    for (int i = 0; k.values[1] == NOTICED_BY_FULL_QUEUE && i < 8 && !status; i++)
+        status = wb_put64(link, data, 1);
+    CHECK(status == WB_ERR_PEER);
 }
 
-static void an_error_completion_fails_its_link_alone(world_rank *rank)
+static void fail_a_put(world_rank *rank, uint64_t noticed_by)
 {
     wb_buffer spoilt;
     expect_ok(wb_alloc(rank->comm, DATA, &spoilt));
     if (rank->rank == 0) {
         RUN(rank, spoil_key, 1, 1, (uint64_t)spoilt);
-        RUN(rank, put_with_bad_key, 1, 1, (uint64_t)spoilt);
+        RUN(rank, put_with_bad_key, 1, 1, (uint64_t)spoilt, noticed_by);
         expect_error(wb_comm_status(rank->comm), WB_ERR_PEER, "with rank 1 on channel 0");
-        expect_words("remote access error (syndrome 0x13");
+        /* Later WQEs are flushed, and their completions overwrite the first. */
+        expect_words(noticed_by == NOTICED_BY_WAIT ? "remote access error (syndrome 0x13"
+                                                   : "(syndrome 0x");
     }
     only_that_link_has_failed(rank);
+}
+
+static void an_error_completion_ends_a_wait_and_fails_its_link_alone(world_rank *rank)
+{
+    fail_a_put(rank, NOTICED_BY_WAIT);
+}
+
+static void an_error_completion_fails_a_flush(world_rank *rank)
+{
+    fail_a_put(rank, NOTICED_BY_FLUSH);
+}
+
+static void an_error_completion_is_never_room(world_rank *rank)
+{
+    fail_a_put(rank, NOTICED_BY_FULL_QUEUE);
+}
+
+/* As if 65536 slots were reserved before ours: the CQE's 16 bits then look like an empty queue. */
+KERNEL(wait_a_whole_counter_ahead)
+{
+    const wb_link link = wb_link_to(k.ctx, 1, 0);
+    wb_post post;
+    wb_post_locate(&post, wb_route_of(link));
+    const uint64_t cursor = wb_rank_load(&post.queue->cursor);
+    wb_post_begin(&post, cursor + wb_cursor_step(65536), 1);
+    CHECK(WB_FAULT_CAUSE(wb_queue_wait_for_room(link, &post, wb_cursor_head(cursor))) ==
+          WB_CAUSE_QUEUE_STALLED);
+}
+
+static void a_counter_that_aliases_is_never_room(world_rank *rank)
+{
+    expect_ok(wb_comm_set_timeouts(rank->comm, 0, SHORT_MS));
+    if (rank->rank == 0)
+        RUN(rank, wait_a_whole_counter_ahead, 1, 1, 0);
 }
 
 const scenario failure_scenarios[] = {
@@ -295,5 +341,8 @@ const scenario failure_scenarios[] = {
              NEEDS_QUEUES | NEEDS_PAUSE),
     SCENARIO(no_deadline_passes_before_the_host_has_been_asked, 2, BYTES, 0, SENDS_NOTHING),
     SCENARIO(a_queue_that_stays_full_fails_its_link_alone, 3, BYTES, 8, NEEDS_QUEUES | NEEDS_PAUSE),
-    SCENARIO(an_error_completion_fails_its_link_alone, 3, BYTES, 0, NEEDS_QUEUES),
+    SCENARIO(an_error_completion_ends_a_wait_and_fails_its_link_alone, 3, BYTES, 0, NEEDS_QUEUES),
+    SCENARIO(an_error_completion_fails_a_flush, 3, BYTES, 0, NEEDS_QUEUES),
+    SCENARIO(an_error_completion_is_never_room, 3, BYTES, 8, NEEDS_QUEUES),
+    SCENARIO(a_counter_that_aliases_is_never_room, 2, BYTES, 8, NEEDS_QUEUES | SENDS_NOTHING),
     END_OF_SCENARIOS};

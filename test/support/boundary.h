@@ -1,5 +1,5 @@
 /* Joins the model adapter to the library's platforms. The model's doorbell page is ordinary memory
- * and it cannot read a real dma-buf, so those two calls are bent here; the engine is not. */
+ * and it cannot read a real dma-buf, so the calls for those are bent here; the engine is not. */
 #ifndef WB_TEST_BOUNDARY_H
 #define WB_TEST_BOUNDARY_H
 
