@@ -7,15 +7,16 @@
 #ifndef WARPBELL_DEVICE_H
 #define WARPBELL_DEVICE_H
 
-#include "flush.h"
-#include "send.h"
-#include "wait.h"
+#include "barrier.h"
 
 /* NOLINTBEGIN(readability-redundant-declaration): this is the list that users read. */
 
 WB_DEVICE_FN int wb_rank(wb_ctx ctx);
 WB_DEVICE_FN int wb_nranks(wb_ctx ctx);
 WB_DEVICE_FN int wb_channels(wb_ctx ctx);
+
+/* False once the rank is known to be lost. */
+WB_DEVICE_FN bool wb_alive(wb_ctx ctx, int peer);
 
 /* The route to `peer`. `channel` is taken modulo the count. WB_ANY_PEER serves waits only. */
 WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel);
@@ -31,6 +32,9 @@ WB_DEVICE_FN void *wb_peer_ptr(wb_link link, wb_ref ref);
 /* WB_OK means accepted: leave the source as it is until a flush, or until the peer has answered. */
 WB_DEVICE_FN wb_status wb_put(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_scope scope);
 
+/* `src` is the peer's. The bytes have landed after a flush. */
+WB_DEVICE_FN wb_status wb_get(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_scope scope);
+
 /* These land after the link's earlier puts, made by any thread that happens before the caller. */
 WB_DEVICE_FN wb_status wb_put_signal(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_ref sig,
                                      wb_signal_op op, uint64_t value, wb_scope scope);
@@ -38,14 +42,27 @@ WB_DEVICE_FN wb_status wb_signal(wb_link link, wb_ref sig, wb_signal_op op, uint
 WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value);
 WB_DEVICE_FN wb_status wb_put64(wb_link link, wb_ref dst, uint64_t value);
 
+/* Likewise. Atomic only among senders on one route. wb_add32 owns its aligned 8 bytes. */
+WB_DEVICE_FN wb_status wb_add32(wb_link link, wb_ref dst, uint32_t value);
+WB_DEVICE_FN wb_status wb_add64(wb_link link, wb_ref dst, uint64_t value);
+
 /* The caller sees every put that came before the value it is given. `seen` may be NULL. On a failed
  * link wb_test still sets `seen`, but returns the failure, so that a polling loop can end. */
 WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen);
 WB_DEVICE_FN wb_status wb_wait(wb_link from, wb_ref sig, uint64_t at_least, uint64_t *seen,
                                wb_scope scope);
 
-/* Afterwards the link's earlier puts are visible at the target and their sources are free. */
+/* Back to zero, only while nothing is in flight to it. */
+WB_DEVICE_FN void wb_signal_reset(wb_ref sig);
+
+/* Afterwards the link's earlier puts are visible at the target, their sources are free, and its
+ * gets have landed. */
 WB_DEVICE_FN wb_status wb_flush(wb_link link, wb_scope scope);
+WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope);
+
+/* Flushes the links to the team first, and leaves out lost members. One caller a rank. After a
+ * timeout the next call resumes the same round. */
+WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope);
 
 /* NOLINTEND(readability-redundant-declaration) */
 

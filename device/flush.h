@@ -7,12 +7,12 @@
 
 /* Posts one WQE that reads the scratch buffer, the peer's or on the loopback link our own, and
  * waits for it. `*index` is where it went. */
-WB_DEVICE_FN wb_fault wb_read_scratch(wb_link link, bool loopback, uint32_t *index)
+WB_DEVICE_FN wb_fault wb_read_scratch(wb_link link, bool loopback, uint32_t *index,
+                                      wb_patience *patience)
 {
     const wb_ref constant = wb_scratch_ref(link, WB_SCRATCH_CONSTANT);
-    wb_patience patience = {0, 0, 0, 0};
     wb_post post;
-    wb_fault fault = wb_queue_reserve_with_room(link, &post, &patience);
+    wb_fault fault = wb_queue_reserve_with_room(link, &post, patience);
     if (fault)
         return fault;
     if (loopback)
@@ -23,21 +23,23 @@ WB_DEVICE_FN wb_fault wb_read_scratch(wb_link link, bool loopback, uint32_t *ind
                         wb_local_address(link, wb_scratch_ref(link, WB_SCRATCH_SINK)), 8);
     *index = post.index;
     fault = wb_queue_publish(link, &post);
-    return fault ? fault : wb_queue_await(link, post.index, &patience);
+    return fault ? fault : wb_queue_await(link, post.index, patience);
 }
 
 /* Before Hopper a kernel can see an adapter's flag before its data, and no fence helps. A read of
  * this GPU's memory by the same adapter pushes its earlier writes through. */
 WB_DEVICE_FN wb_fault wb_flush_arrivals(wb_link link)
 {
+    wb_patience patience = {0, 0, 0, 0};
     uint32_t index;
     return wb_read_scratch(
-        wb_link_at(link.ctx, WB_ROUTE_LOOPBACK, (uint32_t)wb_rank((wb_ctx)link.ctx)), true, &index);
+        wb_link_at(link.ctx, WB_ROUTE_LOOPBACK, (uint32_t)wb_rank((wb_ctx)link.ctx)), true, &index,
+        &patience);
 }
 
 /* A WRITE's completion only says that the far adapter has it. A READ behind it cannot be answered
  * before the data has landed. */
-WB_DEVICE_FN wb_fault wb_queued_flush(wb_link link)
+WB_DEVICE_FN wb_fault wb_queued_flush(wb_link link, wb_patience *patience)
 {
     const wb_route_entry *route = wb_route_of(link);
     wb_queue *queue = route->queue;
@@ -47,7 +49,7 @@ WB_DEVICE_FN wb_fault wb_queued_flush(wb_link link)
         wb_fence_queue_words_before_use();
         return fault;
     }
-    fault = wb_read_scratch(link, false, &index);
+    fault = wb_read_scratch(link, false, &index, patience);
     if (!fault && link.bits & WB_LINK_FLUSH_ARRIVALS) /* what gets have fetched */
         fault = wb_flush_arrivals(link);
     if (!fault) {
@@ -57,21 +59,50 @@ WB_DEVICE_FN wb_fault wb_queued_flush(wb_link link)
     return fault;
 }
 
+/* Mapped links need only wb_fence_stores_before_return, once for them all. */
+WB_DEVICE_FN wb_fault wb_flush_unless_mapped(wb_link link, wb_patience *patience)
+{
+    const wb_ref none = {0, 0};
+    if (link.bits & WB_LINK_MAPPED)
+        return wb_load32(&wb_route_of(link)->fault);
+    return link.bits & WB_LINK_QUEUED ? wb_queued_flush(link, patience)
+                                      : wb_refusal(link, false, none, 0, 1);
+}
+
 WB_DEVICE_FN wb_status wb_flush(wb_link link, wb_scope scope)
 {
     wb_scope_sync(scope);
-    const wb_ref none = {0, 0};
     wb_fault fault = 0;
     if (wb_scope_lane(scope) == 0) {
-        if (link.bits & WB_LINK_MAPPED) {
-            fault = wb_load32(&wb_route_of(link)->fault);
+        wb_patience patience = {0, 0, 0, 0};
+        fault = wb_flush_unless_mapped(link, &patience);
+        if (link.bits & WB_LINK_MAPPED)
             wb_fence_stores_before_return();
-        } else {
-            fault = link.bits & WB_LINK_QUEUED ? wb_queued_flush(link)
-                                               : wb_refusal(link, false, none, 0, 1);
-        }
     }
     return wb_finish(link, WB_OP_FLUSH, fault, 0, 0, scope);
+}
+
+/* The lanes share out the links. A failed link does not stop the others' flush. */
+WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope)
+{
+    wb_scope_sync(scope);
+    const uint32_t channels = (uint32_t)wb_channels(ctx),
+                   links = (uint32_t)wb_nranks(ctx) * channels;
+    wb_patience patience = {0, 0, 0, 0};
+    wb_status status = WB_OK;
+    bool timed_out = false;
+    WB_NO_UNROLL
+    for (uint32_t i = wb_scope_lane(scope); i < links && !timed_out; i += wb_scope_lanes(scope)) {
+        const wb_link link = wb_link_to(ctx, (int)(i / channels), (int)(i % channels));
+        const wb_status flushed = wb_finish(
+            link, WB_OP_FLUSH_ALL, wb_flush_unless_mapped(link, &patience), 0, 0, WB_THREAD);
+        timed_out = flushed == WB_ERR_TIMEOUT;
+        status = flushed ? flushed : status;
+    }
+    if (wb_scope_lane(scope) == 0)
+        wb_fence_stores_before_return();
+    /* A timeout comes first: WB_ERR_PEER says that every other link is flushed. */
+    return wb_scope_all(!timed_out, scope) ? wb_scope_worst_status(status, scope) : WB_ERR_TIMEOUT;
 }
 
 #endif

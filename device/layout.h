@@ -14,8 +14,9 @@
 /* Deadlines count ticks of 2^20 ns, about a millisecond, so that 32 bits hold them. */
 #define WB_TICK_SHIFT 20
 
-/* GPU and adapter atomics are not atomic against each other, so each has a word of the signal. */
-enum { WB_SIGNAL_MAPPED_WORD = 0, WB_SIGNAL_ENGINE_WORD = 8 };
+/* GPU and adapter atomics are not atomic against each other, so each has a word of the signal.
+ * The third is what stream-ordered waits have taken. */
+enum { WB_SIGNAL_MAPPED_WORD = 0, WB_SIGNAL_ENGINE_WORD = 8, WB_SIGNAL_TAKEN_WORD = 16 };
 
 /* Buffer 0 is the communicator's own. */
 enum {
@@ -33,7 +34,11 @@ typedef enum wb_operation {
     WB_OP_SIGNAL,
     WB_OP_TEST,
     WB_OP_WAIT,
-    WB_OP_FLUSH
+    WB_OP_FLUSH,
+    WB_OP_FLUSH_ALL,
+    WB_OP_GET,
+    WB_OP_ADD,
+    WB_OP_BARRIER
 } wb_operation;
 
 typedef enum wb_cause {
@@ -44,6 +49,7 @@ typedef enum wb_cause {
     WB_CAUSE_RANGE,
     WB_CAUSE_ALIGNMENT,
     WB_CAUSE_SIGNAL_OP,
+    WB_CAUSE_NOT_A_MEMBER,
     WB_CAUSE_DEADLINE,
     WB_CAUSE_QUEUE_STALLED,
     WB_CAUSE_ERROR_COMPLETION,
@@ -88,6 +94,7 @@ typedef struct wb_queue {
     WB_ALIGNED(128) uint64_t cursor; /* next free index << 32 | slots reserved but not yet rung */
     WB_ALIGNED(128) uint64_t known;  /* an index below which all is complete | WB_KNOWN_FLUSHED */
     wb_lookout lookout;
+    uint32_t peer_lost;                                      /* on channel 0 */
     WB_ALIGNED(128) uint64_t ready[WB_MAX_QUEUE_DEPTH / 64]; /* a bit a slot, flipped once a lap */
 } wb_queue;
 
@@ -104,6 +111,7 @@ enum {
     WB_LINK_HOST_RUNG = 4,       /* a host thread watches the record; there is no doorbell */
     WB_LINK_STRONG_ORDER = 8,    /* keys are relaxed, so ordered WQEs must ask for order */
     WB_LINK_FLUSH_ARRIVALS = 16, /* this GPU shows an adapter's writes in order only when made to */
+    WB_LINK_MASKED_ADD = 32,     /* the engine has a 32-bit add */
     WB_LINK_FOREIGN_LAYOUT = 128
 };
 
@@ -161,5 +169,16 @@ typedef struct WB_ALIGNED(32) wb_buffer_entry {
 
 #define WB_EXTENT_SHIFT 20
 #define WB_GENERATION_SHIFT 48
+
+/* A team is a buffer: this, room for nranks members' numbers, and then a signal for each rank. */
+typedef struct wb_team_state {
+    wb_ctx ctx;
+    uint64_t rounds; /* of the barrier, completed */
+    int32_t size;    /* 0 on a rank that is no member */
+} wb_team_state;
+
+#define wb_team_members(state) ((const int32_t *)((state) + 1))
+#define WB_TEAM_SIGNAL_OFFSET(nranks, rank) \
+    (((size_t)(nranks) / 8 + 2 + (size_t)(rank)) * WB_SIGNAL_BYTES)
 
 #endif

@@ -30,4 +30,16 @@ WB_DEVICE_FN wb_status wb_finish(wb_link link, wb_operation operation, wb_fault 
     return wb_scope_share_status(WB_FAULT_STATUS(fault), scope);
 }
 
+/* Synchronises, and gives every lane one of the failures, if any lane has one. */
+WB_DEVICE_FN wb_status wb_scope_worst_status(wb_status status, wb_scope scope)
+{
+    if (wb_scope_all(status == WB_OK, scope))
+        return WB_OK;
+    int worst = WB_ERR_ABORTED;
+    WB_NO_UNROLL
+    while (worst > WB_ERR_ARG && wb_scope_all((int)status != worst, scope))
+        worst--;
+    return (wb_status)worst;
+}
+
 #endif

@@ -72,8 +72,12 @@ WB_DEVICE_FN void wb_look_out(wb_link link, uint32_t now)
     wb_lookout *lookout = &route->queue->lookout;
     if (wb_load32(&control->aborted))
         wb_fail_link(link, WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
-    if (link.route >= WB_ROUTE_FIRST_PEER && wb_load32(wb_lost_words(control) + wb_link_peer(link)))
+    if (link.route >= WB_ROUTE_FIRST_PEER &&
+        wb_load32(wb_lost_words(control) + wb_link_peer(link))) {
+        wb_store32(wb_peer_lost_word((wb_ctx)link.ctx, wb_link_peer(link)), 1);
+        wb_fence_findings_before_stamp();
         wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
+    }
     if (link.bits & WB_LINK_QUEUED) {
         const uint32_t word = wb_cqe_word(route);
         if (wb_cqe_failed(word))

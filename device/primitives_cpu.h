@@ -79,6 +79,11 @@ WB_DEVICE_FN void wb_store64(void *word, uint64_t value)
     __atomic_store_n((uint64_t *)word, value, __ATOMIC_RELEASE);
 }
 
+WB_DEVICE_FN void wb_atomic_add32(void *word, uint32_t value)
+{
+    __atomic_fetch_add((uint32_t *)word, value, __ATOMIC_RELEASE);
+}
+
 WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
 {
     __atomic_fetch_add((uint64_t *)word, value, __ATOMIC_RELEASE);

@@ -74,6 +74,11 @@ WB_DEVICE_FN void wb_store64(void *word, uint64_t value)
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+WB_DEVICE_FN void wb_atomic_add32(void *word, uint32_t value)
+{
+    asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
 WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
 {
     asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");

@@ -87,6 +87,20 @@ WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel)
     return wb_link_at(header, route, (uint32_t)peer);
 }
 
+WB_DEVICE_FN uint32_t *wb_peer_lost_word(wb_ctx ctx, uint32_t peer)
+{
+    const wb_link first = {(wb_ctx_header *)ctx,
+                           WB_ROUTE_FIRST_PEER + peer * (uint32_t)wb_channels(ctx), 0};
+    return &wb_route_of(first)->queue->peer_lost;
+}
+
+WB_DEVICE_FN bool wb_alive(wb_ctx ctx, int peer)
+{
+    const wb_shape shape = wb_shape_of(ctx);
+    return shape.layout == WB_LAYOUT_VERSION && (uint32_t)peer < (uint32_t)shape.nranks &&
+           !wb_load32(wb_peer_lost_word(ctx, (uint32_t)peer));
+}
+
 WB_DEVICE_FN wb_buffer_entry wb_entry_of(wb_buffer buf)
 {
     const uint64_t handle = (uint64_t)buf;

@@ -1,4 +1,4 @@
-/* Puts, word writes and signals, on both routes. */
+/* Puts, gets, word updates and signals, on both routes. */
 #ifndef WARPBELL_SEND_H
 #define WARPBELL_SEND_H
 
@@ -6,7 +6,13 @@
 #include "outcome.h"
 #include "queue.h"
 
-typedef enum wb_word_op { WB_WORD_NONE, WB_WORD_SET32, WB_WORD_SET64, WB_WORD_ADD64 } wb_word_op;
+typedef enum wb_word_op {
+    WB_WORD_NONE,
+    WB_WORD_SET32,
+    WB_WORD_SET64,
+    WB_WORD_ADD32,
+    WB_WORD_ADD64
+} wb_word_op;
 
 /* An update of one remote word, which lands after the link's earlier puts. */
 typedef struct wb_word {
@@ -15,7 +21,7 @@ typedef struct wb_word {
     uint64_t value;
 } wb_word;
 
-/* Bytes to move. The local end is the source of a WRITE. */
+/* Bytes to move. The local end is the source of a WRITE and the destination of a READ. */
 typedef struct wb_transfer {
     uint32_t opcode;
     wb_ref remote, local;
@@ -28,6 +34,8 @@ WB_DEVICE_FN void wb_mapped_word(char *word, wb_word_op op, uint64_t value)
         wb_store32(word, (uint32_t)value);
     else if (op == WB_WORD_SET64)
         wb_store64(word, value);
+    else if (op == WB_WORD_ADD32)
+        wb_atomic_add32(word, (uint32_t)value);
     else
         wb_atomic_add64(word, value);
 }
@@ -35,9 +43,12 @@ WB_DEVICE_FN void wb_mapped_word(char *word, wb_word_op op, uint64_t value)
 WB_DEVICE_FN void wb_mapped_send(wb_link link, wb_transfer transfer, wb_word word, wb_scope scope)
 {
     char *target = word.op ? wb_mapped_address(link, word.ref) : 0;
-    if (transfer.opcode)
-        wb_copy(wb_mapped_address(link, transfer.remote), transfer.local.local, transfer.bytes,
-                (uint64_t)transfer.remote.local | (uint64_t)transfer.local.local, scope);
+    if (transfer.opcode) {
+        char *remote = wb_mapped_address(link, transfer.remote), *local = transfer.local.local;
+        const bool gets = transfer.opcode == WB_WQE_READ;
+        wb_copy(gets ? local : remote, gets ? remote : local, transfer.bytes,
+                (uint64_t)transfer.remote.local | (uint64_t)local, scope);
+    }
     if (!word.op)
         return;
     wb_scope_sync(scope);
@@ -51,11 +62,20 @@ WB_DEVICE_FN void wb_mapped_send(wb_link link, wb_transfer transfer, wb_word wor
 WB_DEVICE_FN void wb_queued_word(wb_link link, wb_wqe_slot slot, wb_keyed_address target,
                                  wb_word word)
 {
-    if (word.op == WB_WORD_ADD64)
-        wb_wqe_fetch_add(slot, target, word.value,
-                         wb_local_address(link, wb_scratch_ref(link, WB_SCRATCH_SINK)));
-    else
+    if (word.op == WB_WORD_SET32 || word.op == WB_WORD_SET64) {
         wb_wqe_inline_write(slot, target, word.value, word.op == WB_WORD_SET32 ? 4 : 8);
+        return;
+    }
+    const wb_keyed_address sink = wb_local_address(link, wb_scratch_ref(link, WB_SCRATCH_SINK));
+    if (word.op == WB_WORD_ADD32 && link.bits & WB_LINK_MASKED_ADD) {
+        wb_wqe_masked_add32(slot, target, (uint32_t)word.value, sink);
+        return;
+    }
+    if (word.op == WB_WORD_ADD32) { /* as a 64-bit add, whose carry the word's 8 bytes absorb */
+        word.value <<= (target.address & 4) * 8;
+        target.address &= ~(uint64_t)4;
+    }
+    wb_wqe_fetch_add(slot, target, word.value, sink);
 }
 
 /* A long transfer goes in parts, each published before the next is reserved. The word shares the
@@ -101,8 +121,10 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
         !transfer.opcode || wb_ref_usable(link, transfer.remote, transfer.bytes, 1);
     const bool local_ok =
         !transfer.opcode || wb_ref_usable(link, transfer.local, transfer.bytes, 1);
+    const uint32_t word_span =
+        word.op == WB_WORD_ADD32 ? 8 - ((uint32_t)(uint64_t)word.ref.local & 4) : word_bytes;
     const bool word_ok =
-        !word_bytes || (word.op && wb_ref_usable(link, word.ref, word_bytes, word_bytes));
+        !word_bytes || (word.op && wb_ref_usable(link, word.ref, word_span, word_bytes));
     const bool usable = remote_ok && local_ok && word_ok;
     wb_fault fault = 0;
     uint64_t wanted = 0, remaining = 0;
@@ -119,7 +141,7 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
     } else {
         const bool blame_word = remote_ok && local_ok && word_bytes;
         const wb_ref ref = blame_word ? word.ref : remote_ok ? transfer.local : transfer.remote;
-        wanted = blame_word ? word_bytes : transfer.bytes;
+        wanted = blame_word ? word_span : transfer.bytes;
         remaining = wb_ref_remaining(ref);
         fault = wb_refusal(link, false, ref, wanted, blame_word ? word_bytes : 1);
     }
@@ -154,6 +176,13 @@ WB_DEVICE_FN wb_status wb_put_signal(wb_link link, wb_ref dst, wb_ref src, size_
     return wb_send(link, WB_OP_PUT_SIGNAL, transfer, word, WB_SIGNAL_BYTES, scope);
 }
 
+WB_DEVICE_FN wb_status wb_get(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_scope scope)
+{
+    const wb_transfer transfer = {WB_WQE_READ, src, dst, bytes};
+    const wb_word none = {WB_WORD_NONE, {0, 0}, 0};
+    return wb_send(link, WB_OP_GET, transfer, none, 0, scope);
+}
+
 WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value)
 {
     return wb_send_word(link, WB_OP_PUT_WORD, WB_WORD_SET32, dst, value, 4);
@@ -162,6 +191,16 @@ WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value)
 WB_DEVICE_FN wb_status wb_put64(wb_link link, wb_ref dst, uint64_t value)
 {
     return wb_send_word(link, WB_OP_PUT_WORD, WB_WORD_SET64, dst, value, 8);
+}
+
+WB_DEVICE_FN wb_status wb_add32(wb_link link, wb_ref dst, uint32_t value)
+{
+    return wb_send_word(link, WB_OP_ADD, WB_WORD_ADD32, dst, value, 4);
+}
+
+WB_DEVICE_FN wb_status wb_add64(wb_link link, wb_ref dst, uint64_t value)
+{
+    return wb_send_word(link, WB_OP_ADD, WB_WORD_ADD64, dst, value, 8);
 }
 
 WB_DEVICE_FN wb_status wb_signal(wb_link link, wb_ref sig, wb_signal_op op, uint64_t value)

@@ -23,13 +23,12 @@ WB_DEVICE_FN uint64_t wb_poll_eagerly(wb_ref sig, uint64_t at_least)
 }
 
 WB_DEVICE_FN wb_fault wb_poll_patiently(wb_link from, wb_ref sig, uint64_t at_least,
-                                        uint64_t *value)
+                                        uint64_t *value, wb_patience *patience)
 {
-    wb_patience patience = {0, 0, 0, 0};
     wb_fault fault = 0;
     /* The signal is read once more after a fault: a peer may signal and then leave. */
     while ((*value = wb_signal_value(sig)) < at_least && !fault)
-        fault = wb_spin_until_deadline(from, &patience);
+        fault = wb_spin_until_deadline(from, patience);
     wb_fence_signal_before_data();
     const bool by_adapter = !(from.bits & WB_LINK_MAPPED) || wb_load_pair(sig.local).high;
     if (from.bits & WB_LINK_FLUSH_ARRIVALS && by_adapter) {
@@ -58,11 +57,12 @@ WB_DEVICE_FN wb_status wb_watch(wb_link from, wb_operation operation, wb_ref sig
             *seen = wb_scope_share_value(value, scope);
         return WB_OK;
     }
+    wb_patience patience = {0, 0, 0, 0};
     wb_fault fault = 0;
     if (!usable)
         fault = wb_refusal(from, true, sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES);
     else if (wb_scope_lane(scope) == 0)
-        fault = wb_poll_patiently(from, sig, at_least, &value);
+        fault = wb_poll_patiently(from, sig, at_least, &value, &patience);
     if (seen)
         *seen = wb_scope_share_value(usable ? value : 0, scope);
     return wb_finish(from, operation, fault, usable ? at_least : WB_SIGNAL_BYTES,
@@ -84,6 +84,14 @@ WB_DEVICE_FN wb_status wb_wait(wb_link from, wb_ref sig, uint64_t at_least, uint
                                wb_scope scope)
 {
     return wb_watch(from, WB_OP_WAIT, sig, at_least, seen, scope);
+}
+
+WB_DEVICE_FN void wb_signal_reset(wb_ref sig)
+{
+    if (wb_ref_remaining(sig) < WB_SIGNAL_BYTES || (uint64_t)sig.local % WB_SIGNAL_BYTES)
+        return;
+    for (int word = 0; word < WB_SIGNAL_BYTES; word += 8)
+        wb_store64(sig.local + word, 0);
 }
 
 #endif

@@ -8,7 +8,13 @@
 #define WB_WQE_MAX_TRANSFER ((uint32_t)1 << 30)
 #define WB_WQE_INLINE 0x80000000u
 
-enum { WB_WQE_WRITE = 0x08, WB_WQE_READ = 0x10, WB_WQE_FETCH_ADD = 0x12, WB_WQE_DUMP = 0x23 };
+enum {
+    WB_WQE_WRITE = 0x08,
+    WB_WQE_READ = 0x10,
+    WB_WQE_FETCH_ADD = 0x12,
+    WB_WQE_DUMP = 0x23,
+    WB_WQE_MASKED_ADD32 = 0x08000015 /* with its modifier */
+};
 
 enum { WB_WQE_SIGNALLED = 0x08, WB_WQE_AFTER_READS = 0x40, WB_WQE_STRONG_ORDER = 0x60 };
 
@@ -89,6 +95,16 @@ WB_DEVICE_FN void wb_wqe_fetch_add(wb_wqe_slot slot, wb_keyed_address remote, ui
     wb_wqe_remote(slot.block, remote);
     wb_wqe_segment(slot.block, 2, wb_big_endian_high(value), wb_big_endian_low(value), 0, 0);
     wb_wqe_data(slot.block, 3, sink, 8);
+}
+
+/* No boundary bits: the carry runs through all 32. */
+WB_DEVICE_FN void wb_wqe_masked_add32(wb_wqe_slot slot, wb_keyed_address remote, uint32_t value,
+                                      wb_keyed_address sink)
+{
+    wb_wqe_control(slot, WB_WQE_MASKED_ADD32, 4);
+    wb_wqe_remote(slot.block, remote);
+    wb_wqe_segment(slot.block, 2, wb_big_endian(value), 0, 0, 0);
+    wb_wqe_data(slot.block, 3, sink, 4);
 }
 
 /* Makes the adapter read one byte of local memory, and nothing else. */

@@ -62,8 +62,7 @@ static wb_status find_free_slot(const wb_comm *comm, int *slot)
                    WB_MAX_BUFFERS - 1);
 }
 
-/* -1 unless `buf` is one of the user's live buffers. */
-static int slot_of(const wb_comm *comm, wb_buffer buf)
+int wb_slot_of(const wb_comm *comm, wb_buffer buf)
 {
     const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WB_GENERATION_SHIFT) - 1);
     const uint64_t slot = (address - (uint64_t)comm->context.buffers) / sizeof(wb_buffer_entry);
@@ -73,21 +72,24 @@ static int slot_of(const wb_comm *comm, wb_buffer buf)
     return buf == wb_context_buffer_handle(&comm->context, (int)slot, generation) ? (int)slot : -1;
 }
 
-wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf)
+static wb_status check_request(const wb_symmetric_request *request, const wb_buffer *buf)
 {
-    WB_REQUIRE(comm);
-    wb_symmetric_request request = {.what = __func__, .first_step = true, .bytes = bytes};
+    if (!buf)
+        return wb_fail(WB_ERR_ARG, "%s: `buf` is NULL", request->what);
+    if (request->bytes == 0)
+        return wb_fail(WB_ERR_ARG, "%s: a buffer cannot have 0 bytes", request->what);
+    if (request->bytes > MAX_BUFFER_BYTES)
+        return wb_fail(WB_ERR_NOMEM, "cannot allocate %zu bytes: a buffer is under 16 TiB",
+                       request->bytes);
+    return WB_OK;
+}
+
+wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf)
+{
     int slot = 0;
     if (buf)
         *buf = NULL;
-    if (!buf)
-        request.status = wb_fail(WB_ERR_ARG, "wb_alloc: `buf` is NULL");
-    else if (bytes == 0)
-        request.status = wb_fail(WB_ERR_ARG, "wb_alloc: a buffer cannot have 0 bytes");
-    else if (bytes > MAX_BUFFER_BYTES)
-        request.status =
-            wb_fail(WB_ERR_NOMEM, "cannot allocate %zu bytes: a buffer is under 16 TiB", bytes);
-    else
+    if (request.status == WB_OK && (request.status = check_request(&request, buf)) == WB_OK)
         request.status = find_free_slot(comm, &slot);
     wb_comm_enter(comm);
     const wb_status status = wb_slot_fill(comm, slot, request);
@@ -97,6 +99,25 @@ wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf)
         *buf = wb_context_buffer_handle(&comm->context, slot, comm->slots[slot].generation);
     }
     return status;
+}
+
+wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf)
+{
+    WB_REQUIRE(comm);
+    return wb_buffer_create(
+        comm, (wb_symmetric_request){.what = __func__, .first_step = true, .bytes = bytes}, buf);
+}
+
+wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf)
+{
+    WB_REQUIRE(comm);
+    wb_symmetric_request request = {
+        .what = __func__, .first_step = true, .bytes = bytes, .borrowed = ptr};
+    if (!ptr || (uintptr_t)ptr % WB_SIGNAL_BYTES)
+        request.status =
+            wb_fail(WB_ERR_ARG,
+                    "wb_register: `ptr` must be non-NULL and aligned to 32 bytes, and is %p", ptr);
+    return wb_buffer_create(comm, request, buf);
 }
 
 static wb_status agree_on_slot(wb_job *job, int slot)
@@ -118,7 +139,7 @@ static wb_status agree_on_slot(wb_job *job, int slot)
 wb_status wb_free(wb_comm *comm, wb_buffer buf)
 {
     WB_REQUIRE(comm);
-    const int slot = slot_of(comm, buf);
+    const int slot = wb_slot_of(comm, buf);
     wb_comm_enter(comm);
     wb_status status = agree_on_slot(&comm->job, slot);
     /* A put still on its way to a freed buffer would fail its whole link. */
@@ -130,14 +151,19 @@ wb_status wb_free(wb_comm *comm, wb_buffer buf)
         wb_context_drain(&comm->context, comm->job.timeout_ms);
     if (status == WB_ERR_PEER || status == WB_ERR_ABORTED)
         status = slot < 0 ? wb_fail(WB_ERR_ARG, "wb_free: no such buffer") : WB_OK;
-    if (status == WB_OK)
+    if (status == WB_OK) {
+        const bool borrowed = comm->slots[slot].memory.borrowed;
         wb_slot_empty(comm, slot);
+        /* The caller may free its memory next, so every peer's mapping must be gone by then. */
+        if (borrowed)
+            wb_job_agree(&comm->job, __func__, WB_OK, NULL, NULL, 0);
+    }
     wb_comm_leave(comm);
     return status;
 }
 
 void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
 {
-    const int slot = comm ? slot_of(comm, buf) : -1;
+    const int slot = comm ? wb_slot_of(comm, buf) : -1;
     return slot < 0 ? NULL : comm->slots[slot].memory.local;
 }

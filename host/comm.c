@@ -7,6 +7,7 @@
 #include "error.h"
 #include "library.h"
 #include "probe.h"
+#include "stream_calls.h"
 
 /* Time for a kernel's last puts to leave before their queues go. */
 enum { DESTROY_DRAIN_MS = 1000 };
@@ -42,6 +43,7 @@ static wb_status prepare(wb_comm *comm)
 {
     WB_TRY(wb_context_open(&comm->context, &comm->job));
     WB_TRY(wb_program_load(&wb_probe_program, &comm->job.platform));
+    WB_TRY(wb_program_load(&wb_stream_program, &comm->job.platform));
     return wb_loss_watch_start(comm);
 }
 
@@ -102,12 +104,6 @@ void wb_comm_destroy(wb_comm *comm)
     wb_context_drain(&comm->context, DESTROY_DRAIN_MS);
     wb_comm_leave(comm);
     release(comm);
-}
-
-wb_status wb_comm_barrier(wb_comm *comm)
-{
-    WB_REQUIRE(comm);
-    return wb_job_meet(&comm->job, __func__, WB_OK, NULL, NULL, 0);
 }
 
 wb_status wb_comm_set_timeouts(wb_comm *comm, int timeout_ms, int link_timeout_ms)

@@ -54,6 +54,8 @@ static inline void wb_comm_leave(const wb_comm *comm)
 /* buffers.c. Filling is collective; `request` needs no platform and no map_queued_peers. */
 wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request);
 void wb_slot_empty(wb_comm *comm, int slot);
+wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf);
+int wb_slot_of(const wb_comm *comm, wb_buffer buf); /* -1 unless it is live and the user's */
 
 /* startup.c. Collective: starts the first engine that every rank can, and writes the routes. */
 wb_status wb_routes_start(wb_comm *comm);
@@ -64,6 +66,7 @@ wb_status wb_probe(wb_comm *comm);
 
 /* status.c. wb_comm_status without the rank's number in front. */
 wb_status wb_describe_failure(const wb_comm *comm);
+void wb_describe_fault(const wb_comm *comm, const wb_failure *failure); /* its cause alone */
 
 /* loss.c */
 void wb_on_loss(void *comm, int rank);

@@ -97,10 +97,9 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
     const uint32_t arrivals = engine ? engine->link_flags & WB_LINK_FLUSH_ARRIVALS : 0;
     for (size_t i = 0; i < context->route_count; i++) {
         const uint32_t tag = i == WB_ROUTE_NO_PEER ? WB_TAG_NO_PEER : context->tag;
-        context->route_copies[i] =
-            (wb_route_entry){.link_bits = tag << 8 | arrivals,
-                             .queue = (wb_queue *)(context->queues + i * context->queue_stride),
-                             .scratch = scratch};
+        context->route_copies[i] = (wb_route_entry){.link_bits = tag << 8 | arrivals,
+                                                    .queue = wb_context_queue(context, i),
+                                                    .scratch = scratch};
     }
     for (int peer = 0; peer < context->job->nranks; peer++)
         for (int channel = 0; channel < context->job->settings.channels; channel++) {
@@ -166,13 +165,27 @@ void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeo
         wb_store32(&context->control->link_timeout_ticks, ticks_of(link_timeout_ms));
 }
 
-void wb_context_fail_links(wb_context *context, int peer, wb_fault fault)
+/* A copy fails only once the CUDA context is lost, and then no kernel is left to tell. */
+static void fail_routes(wb_context *context, size_t first, size_t end, wb_fault fault)
 {
-    const bool all = peer == WB_ANY_PEER;
-    const size_t end = all ? context->route_count : wb_context_route(context, peer + 1, 0);
-    /* A copy fails only once the CUDA context is lost, and then no kernel is left to tell. */
-    for (size_t i = all ? WB_ROUTE_ANY_PEER : wb_context_route(context, peer, 0); i < end; i++)
+    for (size_t i = first; i < end; i++)
         copy(context, &context->routes[i].fault, &fault, sizeof fault);
+}
+
+void wb_context_lose_peer(wb_context *context, int peer)
+{
+    const size_t first = wb_context_route(context, peer, 0);
+    const uint32_t lost = 1;
+    copy(context, &wb_context_queue(context, first)->peer_lost, &lost, sizeof lost);
+    if (!wb_load32(&context->control->aborted))
+        fail_routes(context, first, wb_context_route(context, peer + 1, 0),
+                    WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
+}
+
+void wb_context_abort(wb_context *context)
+{
+    fail_routes(context, WB_ROUTE_ANY_PEER, context->route_count,
+                WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
 }
 
 /* Nothing more will happen on a link that has failed, so that counts as drained. */

@@ -34,8 +34,9 @@ wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t
 
 void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms);
 
-/* Fails the links to `peer`, or to all for WB_ANY_PEER, also under running kernels. */
-void wb_context_fail_links(wb_context *context, int peer, wb_fault fault);
+/* These fail the links to one peer, or to all, also under running kernels. */
+void wb_context_lose_peer(wb_context *context, int peer);
+void wb_context_abort(wb_context *context);
 
 /* Gives what has been posted so far up to `timeout_ms` to complete. Skips failed links. */
 wb_status wb_context_drain(const wb_context *context, int timeout_ms);
@@ -44,6 +45,11 @@ static inline size_t wb_context_route(const wb_context *context, int peer, int c
 {
     return WB_ROUTE_FIRST_PEER + (size_t)peer * (size_t)context->job->settings.channels +
            (size_t)channel;
+}
+
+static inline wb_queue *wb_context_queue(const wb_context *context, size_t route)
+{
+    return (wb_queue *)(context->queues + route * context->queue_stride);
 }
 
 #endif

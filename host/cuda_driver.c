@@ -45,6 +45,12 @@ wb_status wb_cuda_check(CUresult result, const char *call)
                    "%s failed: %s (%s)", call, text ? text : "unknown error", name ? name : "?");
 }
 
+int wb_cuda_attribute(int device, CUdevice_attribute which)
+{
+    int value = 0;
+    return wb_cuda.cuDeviceGetAttribute(&value, which, device) == CUDA_SUCCESS ? value : 0;
+}
+
 wb_status wb_cuda_stream_create(CUstream *stream)
 {
     int lowest, highest;

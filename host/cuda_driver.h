@@ -48,6 +48,15 @@
     F(cuMemExportToShareableHandle) \
     F(cuMemImportFromShareableHandle) \
     F(cuMemGetHandleForAddressRange) \
+    F(cuMemGetAddressRange) \
+    F(cuMemRetainAllocationHandle) \
+    F(cuMemGetAllocationPropertiesFromHandle) \
+    F(cuPointerGetAttribute) \
+    F(cuPointerSetAttribute) \
+    F(cuIpcGetMemHandle) \
+    F(cuIpcOpenMemHandle) \
+    F(cuIpcCloseMemHandle) \
+    F(cuCtxEnablePeerAccess) \
     F(cuMemHostAlloc) \
     F(cuMemFreeHost) \
     F(cuMemHostRegister) \
@@ -71,6 +80,8 @@ wb_status wb_cuda_load(void);
 
 wb_status wb_cuda_check(CUresult result, const char *call);
 #define WB_CUDA_CALL(function, ...) wb_cuda_check(wb_cuda.function(__VA_ARGS__), #function)
+
+int wb_cuda_attribute(int device, CUdevice_attribute which); /* 0 if the driver knows none */
 
 /* Non-blocking and of the highest priority, so that it does not queue behind waiting kernels. */
 wb_status wb_cuda_stream_create(CUstream *stream);

@@ -95,6 +95,7 @@ static wb_status exchange_facts(wb_job *job)
     mine.is_gpu = wb_platform_is_gpu(&job->platform);
     mine.under_mps = job->platform.under_mps;
     mine.gpu = job->platform.gpu;
+    mine.fabric = job->platform.fabric;
     return wb_job_agree(job, creating, opened, &mine, all, sizeof mine);
 }
 
@@ -146,6 +147,7 @@ wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on
     WB_TRY(wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap));
     WB_TRY(exchange_facts(job));
     WB_TRY(exchange_reach(job));
+    job->platform.uses_fabric = wb_maps_across_machines(&job->cluster, job->rank);
     warn_of_time_slicing(job);
     return WB_OK;
 }

@@ -33,9 +33,7 @@ static void *watch_for_losses(void *arg)
                                        wb_bootstrap_loss(comm->job.bootstrap, rank)))
                 continue;
             mark_lost(watch->control, rank);
-            if (!wb_load32(&watch->control->aborted))
-                wb_context_fail_links(&comm->context, rank,
-                                      WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
+            wb_context_lose_peer(&comm->context, rank);
             watch->told[rank] = true;
         }
         sem_wait(&watch->news);
@@ -73,7 +71,12 @@ wb_status wb_comm_abort(wb_comm *comm)
     wb_store32(&comm->context.control->aborted, 1);
     wb_bootstrap_abort(comm->job.bootstrap);
     wb_comm_enter(comm);
-    wb_context_fail_links(&comm->context, WB_ANY_PEER, WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
+    wb_context_abort(&comm->context);
     wb_comm_leave(comm);
     return WB_OK;
+}
+
+bool wb_comm_alive(const wb_comm *comm, int peer)
+{
+    return wb_comm_route(comm, peer) != WB_ROUTE_NONE && !comm->watch.told[peer];
 }

@@ -1,4 +1,4 @@
-/* What only the driver's management library knows: GPUs that CUDA hides from this process. */
+/* What only the driver's management library knows: GPUs that CUDA hides, and NVLink domains. */
 #ifndef WB_HOST_NVML_H
 #define WB_HOST_NVML_H
 
@@ -6,5 +6,8 @@
 
 /* WB_REACH_NONE also where the library is absent. */
 wb_reach wb_nvml_reach(const wb_gpu_identity *from, const wb_gpu_identity *to);
+
+/* Names the GPU's multi-host NVLink domain; 0 if it is in none. */
+uint64_t wb_nvml_fabric(const wb_gpu_identity *gpu);
 
 #endif

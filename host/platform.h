@@ -14,12 +14,28 @@ typedef struct wb_gpu_identity {
     char pci[16]; /* "0000:3b:00.0" */
 } wb_gpu_identity;
 
+typedef enum wb_mapping_kind {
+    WB_MAPPING_OURS,
+    WB_MAPPING_BORROWED,
+    WB_MAPPING_IPC
+} wb_mapping_kind;
+
 /* Physical memory, mapped into this process. */
 typedef struct wb_mapping {
+    wb_mapping_kind kind;
     char *base;
     size_t bytes;
-    uint64_t handle;
+    int fd; /* of shared host memory that we made, or -1 */
 } wb_mapping;
+
+typedef enum wb_piece_kind { WB_PIECE_FD, WB_PIECE_FABRIC, WB_PIECE_IPC } wb_piece_kind;
+
+/* One physical allocation, in the form in which it goes to another process. */
+typedef struct wb_piece {
+    uint64_t bytes;
+    int32_t kind, fd;
+    unsigned char handle[64];
+} wb_piece;
 
 /* All but `close` need `enter` first. Copies and fills have finished when they return. */
 typedef struct wb_platform_ops {
@@ -30,8 +46,12 @@ typedef struct wb_platform_ops {
 
     /* Zeroed memory that other processes and adapters can reach. Rounds the size up. */
     wb_status (*allocate)(const wb_platform *platform, size_t bytes, wb_mapping *mapping);
-    wb_status (*export_fd)(const wb_mapping *mapping, int *fd);
-    wb_status (*import_fd)(int fd, size_t bytes, wb_mapping *mapping);
+    /* The caller's whole allocations around a range. Unmapping them does nothing. */
+    wb_status (*borrow)(const wb_platform *platform, char *ptr, size_t bytes, wb_mapping *mapping);
+    /* The piece that begins `at` bytes in. The caller closes its descriptor. */
+    wb_status (*export_piece)(const wb_platform *platform, const wb_mapping *mapping, size_t at,
+                              wb_piece *piece);
+    wb_status (*import)(const wb_piece *pieces, int count, wb_mapping *mapping);
     wb_status (*grant)(const wb_platform *platform, const wb_mapping *mapping);
     void (*unmap)(const wb_mapping *mapping);
 
@@ -56,6 +76,8 @@ struct wb_platform {
     const wb_platform_ops *ops;
     int device; /* an ordinal or WB_DEVICE_CPU */
     wb_gpu_identity gpu;
+    uint64_t fabric;  /* equal for GPUs that NVLink joins across hosts; else 0 */
+    bool uses_fabric; /* the job has such peers, so memory travels as fabric handles */
     bool under_mps;
     void *context, *stream;
 };

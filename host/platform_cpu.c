@@ -51,7 +51,7 @@ static wb_status map_file(int fd, size_t bytes, wb_mapping *mapping)
         close(fd);
         return wb_fail_errno(error, "cannot map %zu bytes of shared memory", bytes);
     }
-    *mapping = (wb_mapping){base, bytes, (uint64_t)fd};
+    *mapping = (wb_mapping){WB_MAPPING_OURS, base, bytes, fd};
     return WB_OK;
 }
 
@@ -80,18 +80,35 @@ static wb_status duplicate(int original, int *fd)
     return *fd < 0 ? wb_fail_errno(errno, "cannot duplicate a memory descriptor") : WB_OK;
 }
 
-static wb_status export_fd(const wb_mapping *mapping, int *fd)
+static wb_status borrow(const wb_platform *platform, char *ptr, size_t bytes, wb_mapping *mapping)
 {
-    return duplicate((int)mapping->handle, fd);
+    (void)platform;
+    const size_t skew = (size_t)ptr % (size_t)getpagesize();
+    if (msync(ptr - skew, bytes + skew, MS_ASYNC) != 0)
+        return wb_fail(WB_ERR_ARG, "%zu bytes from %p are not all mapped", bytes, (void *)ptr);
+    *mapping = (wb_mapping){WB_MAPPING_BORROWED, ptr, bytes, -1};
+    return WB_OK;
 }
 
-static wb_status import_fd(int fd, size_t bytes, wb_mapping *mapping)
+static wb_status export_piece(const wb_platform *platform, const wb_mapping *mapping, size_t at,
+                              wb_piece *piece)
 {
+    (void)platform, (void)at;
+    if (mapping->fd < 0)
+        return wb_fail(WB_ERR_UNSUPPORTED,
+                       "a CPU rank's own memory serves only threads; use wb_alloc");
+    *piece = (wb_piece){.bytes = mapping->bytes, .kind = WB_PIECE_FD};
+    return duplicate(mapping->fd, &piece->fd);
+}
+
+static wb_status import(const wb_piece *pieces, int count, wb_mapping *mapping)
+{
+    (void)count;
     int own;
-    WB_TRY(duplicate(fd, &own));
-    WB_TRY(map_file(own, bytes, mapping));
+    WB_TRY(duplicate(pieces->fd, &own));
+    WB_TRY(map_file(own, pieces->bytes, mapping));
     close(own); /* an import is never exported, and descriptors are scarce */
-    mapping->handle = (uint64_t)-1;
+    mapping->fd = -1;
     return WB_OK;
 }
 
@@ -103,9 +120,10 @@ static wb_status grant(const wb_platform *platform, const wb_mapping *mapping)
 
 static void unmap(const wb_mapping *mapping)
 {
-    munmap(mapping->base, mapping->bytes);
-    if ((int)mapping->handle >= 0)
-        close((int)mapping->handle);
+    if (mapping->kind == WB_MAPPING_OURS)
+        munmap(mapping->base, mapping->bytes);
+    if (mapping->fd >= 0)
+        close(mapping->fd);
 }
 
 static wb_status allocate_pinned(size_t bytes, void **memory)
@@ -169,8 +187,9 @@ wb_platform_ops wb_cpu_platform_ops = {
     .leave = keep_context,
     .reach = reach,
     .allocate = allocate,
-    .export_fd = export_fd,
-    .import_fd = import_fd,
+    .borrow = borrow,
+    .export_piece = export_piece,
+    .import = import,
     .grant = grant,
     .unmap = unmap,
     .allocate_pinned = allocate_pinned,

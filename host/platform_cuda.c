@@ -5,15 +5,9 @@
 #include <string.h>
 
 #include "cuda_driver.h"
+#include "cuda_memory.h"
 #include "nvml.h"
-#include "os.h"
 #include "platform.h"
-
-static int attribute(int device, CUdevice_attribute which)
-{
-    int value = 0;
-    return wb_cuda.cuDeviceGetAttribute(&value, which, device) == CUDA_SUCCESS ? value : 0;
-}
 
 static wb_status identify(int device, wb_gpu_identity *gpu)
 {
@@ -65,38 +59,6 @@ static wb_reach reach(const wb_platform *platform, const wb_gpu_identity *peer)
     return wb_nvml_reach(&platform->gpu, peer); /* hidden by CUDA_VISIBLE_DEVICES */
 }
 
-static void unmap(const wb_mapping *mapping)
-{
-    wb_cuda.cuMemUnmap((CUdeviceptr)mapping->base, mapping->bytes);
-    wb_cuda.cuMemAddressFree((CUdeviceptr)mapping->base, mapping->bytes);
-    wb_cuda.cuMemRelease(mapping->handle);
-}
-
-/* The mapping owns `handle` from here on. */
-static wb_status map_handle(CUmemGenericAllocationHandle handle, size_t bytes, wb_mapping *mapping)
-{
-    CUdeviceptr base = 0;
-    wb_status status = WB_CUDA_CALL(cuMemAddressReserve, &base, bytes, 0, 0, 0);
-    if (status == WB_OK && (status = WB_CUDA_CALL(cuMemMap, base, bytes, 0, handle, 0)) != WB_OK)
-        wb_cuda.cuMemAddressFree(base, bytes);
-    if (status != WB_OK)
-        wb_cuda.cuMemRelease(handle);
-    *mapping = (wb_mapping){(char *)base, bytes, handle};
-    return status;
-}
-
-static wb_status grant(const wb_platform *platform, const wb_mapping *mapping)
-{
-    const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, platform->device},
-                                    CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    unsigned long long granted = 0;
-    const CUdeviceptr base = (CUdeviceptr)mapping->base;
-    if (wb_cuda.cuMemGetAccess(&granted, &access.location, base) == CUDA_SUCCESS &&
-        granted == access.flags)
-        return WB_OK;
-    return WB_CUDA_CALL(cuMemSetAccess, base, mapping->bytes, &access, 1);
-}
-
 static wb_status copy(const wb_platform *platform, void *to, const void *from, size_t bytes)
 {
     WB_TRY(
@@ -109,44 +71,6 @@ static wb_status fill(const wb_platform *platform, void *to, int byte, size_t by
     WB_TRY(WB_CUDA_CALL(cuMemsetD8Async, (CUdeviceptr)to, (unsigned char)byte, bytes,
                         platform->stream));
     return WB_CUDA_CALL(cuStreamSynchronize, platform->stream);
-}
-
-static wb_status allocate(const wb_platform *platform, size_t bytes, wb_mapping *mapping)
-{
-    const CUmemAllocationProp properties = {
-        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-        .location = {CU_MEM_LOCATION_TYPE_DEVICE, platform->device},
-        .allocFlags.gpuDirectRDMACapable = (unsigned char)attribute(
-            platform->device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
-    };
-    size_t unit;
-    CUmemGenericAllocationHandle handle;
-    WB_TRY(WB_CUDA_CALL(cuMemGetAllocationGranularity, &unit, &properties,
-                        CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
-    bytes = wb_round_up(bytes, unit);
-    WB_TRY(WB_CUDA_CALL(cuMemCreate, &handle, bytes, &properties, 0));
-    WB_TRY(map_handle(handle, bytes, mapping));
-    wb_status status = grant(platform, mapping);
-    if (status == WB_OK)
-        status = fill(platform, mapping->base, 0, bytes);
-    if (status != WB_OK)
-        unmap(mapping);
-    return status;
-}
-
-static wb_status export_fd(const wb_mapping *mapping, int *fd)
-{
-    return WB_CUDA_CALL(cuMemExportToShareableHandle, fd, mapping->handle,
-                        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-}
-
-static wb_status import_fd(int fd, size_t bytes, wb_mapping *mapping)
-{
-    CUmemGenericAllocationHandle handle;
-    WB_TRY(WB_CUDA_CALL(cuMemImportFromShareableHandle, &handle, (void *)(intptr_t)fd,
-                        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
-    return map_handle(handle, bytes, mapping);
 }
 
 static wb_status allocate_pinned(size_t bytes, void **memory)
@@ -165,7 +89,7 @@ static void free_pinned(void *memory)
 
 static wb_status export_dmabuf(const wb_platform *platform, void *pages, size_t bytes, int *fd)
 {
-    if (!attribute(platform->device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED))
+    if (!wb_cuda_attribute(platform->device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED))
         return wb_fail(WB_ERR_UNSUPPORTED, "the GPU's driver offers none");
     return WB_CUDA_CALL(cuMemGetHandleForAddressRange, fd, (CUdeviceptr)pages, bytes,
                         CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
@@ -191,7 +115,8 @@ static wb_status map_doorbells(void *page, size_t bytes, void **for_kernels)
 
 static bool orders_adapter_writes(const wb_platform *platform)
 {
-    return attribute(platform->device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+    return wb_cuda_attribute(platform->device,
+                             CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
            CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
 }
 
@@ -200,11 +125,12 @@ wb_platform_ops wb_cuda_platform_ops = {
     .enter = enter,
     .leave = leave,
     .reach = reach,
-    .allocate = allocate,
-    .export_fd = export_fd,
-    .import_fd = import_fd,
-    .grant = grant,
-    .unmap = unmap,
+    .allocate = wb_cuda_allocate,
+    .borrow = wb_cuda_borrow,
+    .export_piece = wb_cuda_export_piece,
+    .import = wb_cuda_import,
+    .grant = wb_cuda_grant,
+    .unmap = wb_cuda_unmap,
     .allocate_pinned = allocate_pinned,
     .free_pinned = free_pinned,
     .copy = copy,
@@ -223,7 +149,7 @@ static wb_status choose_device(int wanted, int local_rank, CUdevice *device)
         return wb_fail(WB_ERR_ARG, "there is no GPU %d: this process sees %d", wanted, count);
     if (wanted != WB_DEVICE_AUTO || wb_cuda.cuCtxGetDevice(device) != CUDA_SUCCESS)
         WB_TRY(WB_CUDA_CALL(cuDeviceGet, device, wanted >= 0 ? wanted : local_rank % count));
-    const int major = attribute(*device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    const int major = wb_cuda_attribute(*device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     if (major < 8)
         return wb_fail(WB_ERR_UNSUPPORTED, "GPU %d has compute capability %d.x; Warpbell needs 8.0",
                        *device, major);
@@ -239,9 +165,10 @@ wb_status wb_cuda_platform_open(int device, int local_rank, wb_platform *platfor
     WB_TRY(identify(gpu.device, &gpu.gpu));
     WB_TRY(WB_CUDA_CALL(cuDevicePrimaryCtxRetain, &context, gpu.device));
     gpu.context = context;
-    gpu.under_mps = attribute(gpu.device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
+    gpu.under_mps = wb_cuda_attribute(gpu.device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
     enter(&gpu);
     const wb_status status = wb_cuda_stream_create(&stream);
+    gpu.fabric = wb_cuda_has_fabric_handles(gpu.device) ? wb_nvml_fabric(&gpu.gpu) : 0;
     leave(&gpu);
     gpu.stream = stream;
     if (status == WB_OK)

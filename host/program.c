@@ -42,7 +42,7 @@ wb_status wb_program_load(wb_program *program, const wb_platform *platform)
     return WB_OK;
 }
 
-wb_status wb_program_launch(wb_program *program, const wb_platform *platform, unsigned threads,
+wb_status wb_program_launch(wb_program *program, const wb_platform *platform, wb_launch_shape shape,
                             const void *args, void *stream)
 {
 #ifdef WB_CUDA
@@ -50,11 +50,11 @@ wb_status wb_program_launch(wb_program *program, const wb_platform *platform, un
         CUfunction function;
         void *parameters[] = {(void *)args};
         WB_TRY(find_function(program, &function));
-        return WB_CUDA_CALL(cuLaunchKernel, function, 1, 1, 1, threads, 1, 1, 0, stream, parameters,
-                            NULL);
+        return WB_CUDA_CALL(cuLaunchKernel, function, shape.blocks, 1, 1, shape.threads, 1, 1, 0,
+                            stream, parameters, NULL);
     }
 #endif
-    (void)platform, (void)threads, (void)stream;
+    (void)platform, (void)shape, (void)stream;
     program->on_cpu(args);
     return WB_OK;
 }
@@ -62,7 +62,8 @@ wb_status wb_program_launch(wb_program *program, const wb_platform *platform, un
 wb_status wb_program_run(wb_program *program, const wb_platform *platform, unsigned threads,
                          const void *args)
 {
-    WB_TRY(wb_program_launch(program, platform, threads, args, platform->stream));
+    WB_TRY(wb_program_launch(program, platform, (wb_launch_shape){1, threads}, args,
+                             platform->stream));
 #ifdef WB_CUDA
     if (wb_platform_is_gpu(platform))
         return WB_CUDA_CALL(cuStreamSynchronize, platform->stream);

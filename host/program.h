@@ -5,6 +5,15 @@
 
 #include <warpbell/device.h>
 
+WB_DEVICE_FN uint32_t wb_program_block(void)
+{
+#ifdef __CUDA_ARCH__
+    return blockIdx.x;
+#else
+    return 0;
+#endif
+}
+
 #ifdef __CUDACC__
 
 /* `body` is a WB_DEVICE_FN that takes a `type`. */
@@ -44,11 +53,15 @@ typedef struct wb_program {
 /* Loading waits for the GPU's running kernels, so do it before any that wait for this rank. */
 wb_status wb_program_load(wb_program *program, const wb_platform *platform);
 
-/* Starts one block on `stream`. On a CPU rank the program has run when this returns. */
-wb_status wb_program_launch(wb_program *program, const wb_platform *platform, unsigned threads,
+typedef struct wb_launch_shape {
+    unsigned blocks, threads;
+} wb_launch_shape;
+
+/* On a CPU rank the program is one thread, and has run when this returns. */
+wb_status wb_program_launch(wb_program *program, const wb_platform *platform, wb_launch_shape shape,
                             const void *args, void *stream);
 
-/* The same on the platform's stream, to its end. */
+/* One block on the platform's stream, to its end. */
 wb_status wb_program_run(wb_program *program, const wb_platform *platform, unsigned threads,
                          const void *args);
 

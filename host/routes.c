@@ -23,9 +23,21 @@ wb_reach wb_mutual_reach(const wb_cluster *cluster, int a, int b)
 wb_route wb_choose_route(const wb_cluster *cluster, int a, int b)
 {
     const wb_facts *first = &cluster->facts[a], *second = &cluster->facts[b];
-    const bool mapped = a == b || (first->p2p && second->p2p && first->host == second->host &&
-                                   wb_mutual_reach(cluster, a, b) == WB_REACH_ATOMIC);
-    return mapped ? WB_ROUTE_MAPPED : WB_ROUTE_QUEUED;
+    const bool within_reach =
+        first->machine == second->machine
+            ? first->host == second->host && wb_mutual_reach(cluster, a, b) == WB_REACH_ATOMIC
+            : first->fabric && first->fabric == second->fabric;
+    return a == b || (first->p2p && second->p2p && within_reach) ? WB_ROUTE_MAPPED
+                                                                 : WB_ROUTE_QUEUED;
+}
+
+bool wb_maps_across_machines(const wb_cluster *cluster, int rank)
+{
+    for (int peer = 0; peer < cluster->nranks; peer++)
+        if (cluster->facts[peer].machine != cluster->facts[rank].machine &&
+            wb_choose_route(cluster, rank, peer) == WB_ROUTE_MAPPED)
+            return true;
+    return false;
 }
 
 bool wb_find_queued_pair(const wb_cluster *cluster, wb_reach reach, int pair[2])

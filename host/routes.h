@@ -8,6 +8,7 @@ typedef struct wb_facts {
     uint64_t process;
     uint64_t machine; /* equal where descriptors can be passed */
     uint64_t host;    /* the machine and WB_HOST_ID */
+    uint64_t fabric;  /* as in wb_platform */
     int32_t p2p, engine, channels;
     int32_t is_gpu, under_mps;
     int32_t local_rank; /* among the ranks of this machine */
@@ -22,13 +23,16 @@ typedef struct wb_cluster {
     int width;
 } wb_cluster;
 
-/* What `a` and `b` can both do to each other's memory. */
+/* What `a` and `b` can both do to each other's memory, if they are on one machine. */
 wb_reach wb_mutual_reach(const wb_cluster *cluster, int a, int b);
 
 wb_route wb_choose_route(const wb_cluster *cluster, int a, int b);
 
 /* Finds the first pair of ranks that is queued and whose reach is at most `reach`. */
 bool wb_find_queued_pair(const wb_cluster *cluster, wb_reach reach, int pair[2]);
+
+/* Whether `rank` has a mapped peer on another machine. */
+bool wb_maps_across_machines(const wb_cluster *cluster, int rank);
 
 /* WB_ERR_MISMATCH unless all ranks have the settings that must be equal. */
 wb_status wb_check_agreement(const wb_cluster *cluster);

@@ -42,6 +42,7 @@ static const word engines[] =
 static const word doorbells[] =
     {{"auto", WB_DOORBELL_AUTO}, {"gpu", WB_DOORBELL_GPU}, {"cpu", WB_DOORBELL_CPU}, {0}};
 static const word gid_indices[] = {{"auto", -1}, {"-1", -1}, {0}};
+static const word no_chaos[] = {{"off", -1}, {0}};
 static const word log_levels[] =
     {{"none", WB_LOG_NONE}, {"warn", WB_LOG_WARN}, {"info", WB_LOG_INFO}, {"debug", WB_LOG_DEBUG}, {0}};
 
@@ -91,6 +92,8 @@ static const setting table[] = {
      .help = "The time between heartbeats; a rank is lost after 5 missed"},
     {"WB_LOG", FIELD(log, WORD), .initial = WB_LOG_WARN, .words = log_levels,
      .help = "How much goes to stderr"},
+    {"WB_CHAOS", FIELD(chaos, NUMBER), RANGE(0, INT_MAX), .initial = -1, .words = no_chaos,
+     .help = "A seed; the proxy then delays and reorders all that the contract allows"},
     {"WB_HOST_ID", FIELD(host_id, TEXT),
      .help = "A label; ranks whose labels differ count as being on different hosts"},
 };

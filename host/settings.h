@@ -5,7 +5,7 @@
 #include <warpbell.h>
 
 #define WB_SETTING_TEXT_BYTES 256
-#define WB_SETTING_COUNT 20
+#define WB_SETTING_COUNT 21
 
 typedef enum wb_doorbell { WB_DOORBELL_AUTO, WB_DOORBELL_GPU, WB_DOORBELL_CPU } wb_doorbell;
 typedef enum wb_engine_kind { WB_ENGINE_AUTO, WB_ENGINE_MLX5, WB_ENGINE_COPY } wb_engine_kind;
@@ -28,7 +28,8 @@ typedef struct wb_settings {
     int traffic_class, service_level;
     int channels, queue_depth;
     int timeout_ms, link_timeout_ms, heartbeat_ms;
-    int log; /* wb_log_level */
+    int chaos; /* a seed, or -1 */
+    int log;   /* wb_log_level */
 
     /* Empty when unset. */
     char address[WB_SETTING_TEXT_BYTES];

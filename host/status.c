@@ -20,6 +20,10 @@ static const char *operation_name(uint32_t operation)
         [WB_OP_TEST] = "wb_test",
         [WB_OP_WAIT] = "wb_wait",
         [WB_OP_FLUSH] = "wb_flush",
+        [WB_OP_FLUSH_ALL] = "wb_flush_all",
+        [WB_OP_GET] = "wb_get",
+        [WB_OP_ADD] = "wb_add32/64",
+        [WB_OP_BARRIER] = "wb_barrier",
     };
     return operation < WB_COUNT(names) ? names[operation] : "a call";
 }
@@ -36,7 +40,7 @@ static void describe_link(const wb_comm *comm, uint32_t route, char *text, size_
              queued ? "queued, " : "mapped", queued ? wb_comm_engine(comm) : "");
 }
 
-static void describe_cause(const wb_comm *comm, const wb_failure *failure)
+void wb_describe_fault(const wb_comm *comm, const wb_failure *failure)
 {
     const int peer = ((int)failure->route - WB_ROUTE_FIRST_PEER) / comm->job.settings.channels;
     const unsigned syndrome = failure->fault >> 24, vendor = failure->fault >> 16 & 0xff;
@@ -53,10 +57,13 @@ static void describe_cause(const wb_comm *comm, const wb_failure *failure)
                      failure->wanted, failure->seen);
         break;
     case WB_CAUSE_ALIGNMENT:
-        wb_set_error("the signal or word is not aligned to %" PRIu64 " bytes", failure->wanted);
+        wb_set_error("a signal must be aligned to 32 bytes, and a word to its size");
         break;
     case WB_CAUSE_SIGNAL_OP:
         wb_set_error("the signal's op is neither WB_SET nor WB_ADD");
+        break;
+    case WB_CAUSE_NOT_A_MEMBER:
+        wb_set_error("this rank is not in the team");
         break;
     case WB_CAUSE_DEADLINE:
         wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");
@@ -95,10 +102,12 @@ wb_status wb_describe_failure(const wb_comm *comm)
                        failure.wanted, wb_version(), failure.seen);
     char link[96], values[96] = "";
     describe_link(comm, failure.route, link, sizeof link);
-    if (failure.operation == WB_OP_WAIT && status != WB_ERR_ARG)
+    if ((failure.operation == WB_OP_WAIT ||
+         (failure.operation == WB_OP_BARRIER && failure.wanted)) &&
+        status != WB_ERR_ARG)
         snprintf(values, sizeof values, "; wanted %" PRIu64 ", seen %" PRIu64, failure.wanted,
                  failure.seen);
-    describe_cause(comm, &failure);
+    wb_describe_fault(comm, &failure);
     return wb_fail(status, "%s%s: %s%s", operation_name(failure.operation), link, wb_last_error(),
                    values);
 }

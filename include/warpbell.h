@@ -5,6 +5,8 @@
 #ifndef WARPBELL_H
 #define WARPBELL_H
 
+#include <stdio.h>
+
 #include <warpbell/types.h>
 
 #ifdef __cplusplus
@@ -51,6 +53,14 @@ typedef struct wb_options {
     {sizeof(wb_options), WB_LAYOUT_VERSION, WB_RANK_AUTO, 0, WB_DEVICE_AUTO, 0, 0, 0, 0, 0, 0, 0, 0}
 /* clang-format on */
 
+#define WB_ALL_RANKS (-1) /* as wb_team_create's count */
+
+/* The host's form of a wb_ref. */
+typedef struct wb_location {
+    wb_buffer buffer;
+    size_t offset;
+} wb_location;
+
 typedef enum wb_route { WB_ROUTE_NONE = 0, WB_ROUTE_MAPPED = 1, WB_ROUTE_QUEUED = 2 } wb_route;
 
 /* Call in rank 0's process and hand the bytes to every rank. An id makes one communicator. */
@@ -70,14 +80,49 @@ WB_EXPORT int wb_comm_device(const wb_comm *comm);               /* an ordinal o
 WB_EXPORT wb_route wb_comm_route(const wb_comm *comm, int peer); /* NONE: no such rank */
 WB_EXPORT const char *wb_comm_engine(const wb_comm *comm);       /* "none" if all are mapped */
 
+/* False once a rank has died, fallen silent, aborted or left. Kernels launched later agree. */
+WB_EXPORT bool wb_comm_alive(const wb_comm *comm, int peer);
+
+/* The ranks of this host, and those with this rank's position on their hosts, in rising order and
+ * with this one. Both return how many there are, and write at most `capacity`. */
+WB_EXPORT int wb_comm_host_ranks(const wb_comm *comm, int *ranks, int capacity);
+WB_EXPORT int wb_comm_rail_ranks(const wb_comm *comm, int *ranks, int capacity);
+
 /* Collective, with the same size on every rank. The memory is zeroed and aligned to a page. */
 WB_EXPORT wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf);
+
+/* Collective, with the same size on every rank: makes the caller's memory a buffer. It is aligned
+ * to 32 bytes, may lie inside a larger allocation, and must stay until wb_free has returned. */
+WB_EXPORT wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf);
 
 /* Collective. Once a rank has died it releases the buffer locally. */
 WB_EXPORT wb_status wb_free(wb_comm *comm, wb_buffer buf);
 
 /* This rank's copy; NULL unless `buf` is a live buffer of `comm`. */
 WB_EXPORT void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf);
+
+/* Collective over the whole communicator. Each rank lists its team, so one call can make several
+ * that do not overlap. A rank that is not in its own list gets a handle that is only to destroy. */
+WB_EXPORT wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *team);
+WB_EXPORT wb_status wb_team_destroy(wb_comm *comm, wb_team team);
+
+/* Stream-ordered calls; CUDA graphs may capture them. `stream` is a cudaStream_t, and a CPU rank
+ * runs them at once. Later failures show in wb_comm_status.
+ *
+ * The put adds 1 to `sig`, and has freed its source before the stream goes on. The wait is for
+ * `count` more than the earlier stream waits on that signal took. */
+WB_EXPORT wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location dst,
+                                         wb_location src, size_t bytes, wb_location sig,
+                                         void *stream);
+WB_EXPORT wb_status wb_stream_wait(wb_comm *comm, int peer, wb_location sig, uint64_t count,
+                                   void *stream);
+WB_EXPORT wb_status wb_stream_barrier(wb_comm *comm, wb_team team, void *stream);
+
+/* Host memory over sockets, for set-up. The all-gather is collective. Messages with one sender and
+ * tag (0 or more) arrive in order, and a send does not wait for its receive. */
+WB_EXPORT wb_status wb_comm_allgather(wb_comm *comm, const void *mine, void *all, size_t bytes);
+WB_EXPORT wb_status wb_comm_send(wb_comm *comm, int peer, int tag, const void *data, size_t bytes);
+WB_EXPORT wb_status wb_comm_recv(wb_comm *comm, int peer, int tag, void *data, size_t bytes);
 
 /* Collective. Meets the other ranks' host threads; it does not wait for kernels. */
 WB_EXPORT wb_status wb_comm_barrier(wb_comm *comm);
@@ -91,6 +136,10 @@ WB_EXPORT wb_status wb_comm_clear_status(wb_comm *comm);
 /* Changes WB_TIMEOUT_MS and WB_LINK_TIMEOUT_MS for this rank; 0 leaves one as it is. From any
  * thread, at any time: running kernels and captured graphs follow. */
 WB_EXPORT wb_status wb_comm_set_timeouts(wb_comm *comm, int timeout_ms, int link_timeout_ms);
+
+/* From any thread, also while a kernel is stuck: prints the first failure, the lost ranks, and how
+ * far each queue is reserved, rung and completed. */
+WB_EXPORT wb_status wb_comm_report(wb_comm *comm, FILE *to);
 
 /* From any thread: releases every local waiter, in kernels and on the host, for good. */
 WB_EXPORT wb_status wb_comm_abort(wb_comm *comm);

@@ -124,10 +124,15 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     wb_adapter_card card = wb_adapter_card_of(&mlx5->adapter);
     card.may_leave_ringing_to_cpu = automatic && !mlx5->queue_pairs.host_rung;
     WB_TRY(wb_job_agree(job, starting, opened, &card, mlx5->cards, sizeof card));
+    bool masked_add = true;
     for (int rank = 0; mlx5->cards && rank < job->nranks; rank++) {
+        masked_add &= mlx5->cards[rank].masked_add32;
         mlx5->engine.link_flags |= mlx5->cards[rank].relaxed_only_keys ? WB_LINK_STRONG_ORDER : 0;
         mlx5->engine.cpu_doorbells_may_help |= mlx5->cards[rank].may_leave_ringing_to_cpu;
     }
+    mlx5->engine.link_flags |= masked_add ? WB_LINK_MASKED_ADD : 0;
+    if (job->settings.chaos >= 0)
+        wb_warn_once("WB_CHAOS does nothing to the mlx5 engine; choose another with WB_ENGINE");
     /* Also the barrier that keeps anyone from posting before its peer is ready to receive. */
     return wb_job_agree(job, starting, connect_peers(mlx5), NULL, NULL, 0);
 }

@@ -8,79 +8,119 @@
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
 static wb_memory *registry;
-static atomic_uint_fast64_t last_serial;
+static uint64_t last_serial;
 
-static wb_memory *find_and_hold(const wb_memory_name *name)
-{
-    for (wb_memory *memory = registry; memory; memory = memory->next)
-        if (memory->name.process == name->process && memory->name.serial == name->serial) {
-            memory->users++;
-            return memory;
-        }
-    return NULL;
-}
-
-/* Takes over `mapping`. The lock is held. */
-static wb_status add(const wb_platform_ops *ops, wb_mapping mapping, wb_memory_name name,
+/* Takes over `mapping`, with no holder yet. The lock is held. */
+static wb_status add(const wb_platform *platform, wb_mapping mapping, wb_memory_name name,
                      wb_memory **memory)
 {
     *memory = malloc(sizeof **memory);
     if (!*memory) {
-        ops->unmap(&mapping);
+        platform->ops->unmap(&mapping);
         return wb_fail_nomem("a mapping");
     }
-    **memory = (wb_memory){mapping, name, ops, 1, registry};
+    **memory = (wb_memory){mapping, name, platform->ops, platform->device, 0, 0, registry};
     registry = *memory;
     return WB_OK;
+}
+
+static wb_memory *find_owned(const wb_mapping *range)
+{
+    for (wb_memory *memory = registry; memory; memory = memory->next)
+        if (memory->owners && memory->name.process == wb_process_id() &&
+            memory->mapping.base <= range->base &&
+            range->base + range->bytes <= memory->mapping.base + memory->mapping.bytes)
+            return memory;
+    return NULL;
+}
+
+static wb_status own(const wb_platform *platform, wb_mapping mapping, wb_memory **memory)
+{
+    pthread_mutex_lock(&registry_lock);
+    *memory = mapping.kind == WB_MAPPING_BORROWED ? find_owned(&mapping) : NULL;
+    const wb_status status =
+        *memory ? WB_OK
+                : add(platform, mapping, (wb_memory_name){wb_process_id(), ++last_serial}, memory);
+    if (status == WB_OK) {
+        (*memory)->holders++;
+        (*memory)->owners++;
+    }
+    pthread_mutex_unlock(&registry_lock);
+    return status;
 }
 
 wb_status wb_memory_create(const wb_platform *platform, size_t bytes, wb_memory **memory)
 {
     wb_mapping mapping;
-    wb_status status = platform->ops->allocate(platform, bytes, &mapping);
+    const wb_status status = platform->ops->allocate(platform, bytes, &mapping);
     if (status != WB_OK)
         return wb_fail(status, "cannot allocate %zu bytes: %s", bytes, wb_last_error());
-    const wb_memory_name name = {wb_process_id(), ++last_serial, mapping.bytes};
-    pthread_mutex_lock(&registry_lock);
-    status = add(platform->ops, mapping, name, memory);
-    pthread_mutex_unlock(&registry_lock);
-    return status;
+    return own(platform, mapping, memory);
+}
+
+wb_status wb_memory_borrow(const wb_platform *platform, char *ptr, size_t bytes, wb_memory **memory)
+{
+    wb_mapping mapping;
+    const wb_status status = platform->ops->borrow(platform, ptr, bytes, &mapping);
+    if (status != WB_OK)
+        return wb_fail(status, "cannot register the memory: %s", wb_last_error());
+    return own(platform, mapping, memory);
+}
+
+static wb_memory *find_named(wb_memory_name name, int device)
+{
+    for (wb_memory *memory = registry; memory; memory = memory->next)
+        if (memory->name.process == name.process && memory->name.serial == name.serial &&
+            (memory->mapping.kind != WB_MAPPING_IPC ||
+             memory->device == device)) /* those serve one GPU */
+            return memory;
+    return NULL;
 }
 
 static wb_status import(const wb_job *job, const wb_platform *platform, int peer,
-                        const wb_memory_name *name, wb_memory **memory)
+                        wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory)
 {
-    int fd;
+    wb_status status = count ? WB_OK : wb_fail(WB_ERR_PEER, "its owner has let go of it");
+    for (int i = 0; i < count; i++) {
+        pieces[i].fd = -1;
+        if (status == WB_OK && pieces[i].kind == WB_PIECE_FD)
+            status = wb_bootstrap_fetch_fd(job->bootstrap, peer, wb_piece_key(name, i),
+                                           &pieces[i].fd, wb_job_step_timeout_ms(job));
+    }
     wb_mapping mapping;
-    WB_TRY(wb_bootstrap_fetch_fd(job->bootstrap, peer, name->serial, &fd,
-                                 wb_job_step_timeout_ms(job)));
-    const wb_status status = platform->ops->import_fd(fd, name->bytes, &mapping);
-    close(fd);
-    return status != WB_OK ? status : add(platform->ops, mapping, *name, memory);
+    if (status == WB_OK && (status = platform->ops->import(pieces, count, &mapping)) == WB_OK)
+        status = add(platform, mapping, name, memory);
+    for (int i = 0; i < count; i++)
+        if (pieces[i].fd >= 0)
+            close(pieces[i].fd);
+    return status;
 }
 
 wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
-                         const wb_memory_name *name, wb_memory **memory)
+                         wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory)
 {
     pthread_mutex_lock(&registry_lock);
-    *memory = find_and_hold(name);
-    wb_status status = *memory ? WB_OK : import(job, platform, peer, name, memory);
-    if (status == WB_OK)
+    *memory = find_named(name, platform->device);
+    wb_status status = *memory ? WB_OK : import(job, platform, peer, name, pieces, count, memory);
+    if (*memory) {
+        (*memory)->holders++;
         status = platform->ops->grant(platform, &(*memory)->mapping);
+    }
     pthread_mutex_unlock(&registry_lock);
     if (status == WB_OK)
         return WB_OK;
-    wb_memory_release(*memory);
+    wb_memory_close(*memory);
     *memory = NULL;
     return wb_fail(status, "cannot map rank %d's memory: %s", peer, wb_last_error());
 }
 
-void wb_memory_release(wb_memory *memory)
+static void let_go(wb_memory *memory, bool as_owner)
 {
     if (!memory)
         return;
     pthread_mutex_lock(&registry_lock);
-    const bool last = --memory->users == 0;
+    memory->owners -= as_owner;
+    const bool last = --memory->holders == 0;
     if (last) {
         wb_memory **link = &registry;
         while (*link != memory)
@@ -92,4 +132,14 @@ void wb_memory_release(wb_memory *memory)
         memory->ops->unmap(&memory->mapping);
         free(memory);
     }
+}
+
+void wb_memory_release(wb_memory *memory)
+{
+    let_go(memory, true);
+}
+
+void wb_memory_close(wb_memory *memory)
+{
+    let_go(memory, false);
 }

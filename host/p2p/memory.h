@@ -1,31 +1,40 @@
-/* Counted mappings. A process maps each piece of memory once, whichever of its ranks ask, and the
- * memory stays until the last of them lets go: no rank can pull it from under another's kernel. */
+/* Counted mappings. A process maps each piece of memory once, whichever of its ranks and buffers
+ * ask, and unmaps it when the last lets go: no rank can pull it from under another's kernel. */
 #ifndef WB_HOST_P2P_MEMORY_H
 #define WB_HOST_P2P_MEMORY_H
 
 #include "job.h"
 
-/* Names a piece of memory to other ranks. Never used twice. */
+/* Names memory to other ranks. Once its owners have let go, the same addresses get a new name, so
+ * a mapping that a peer still holds is never taken for the new memory. */
 typedef struct wb_memory_name {
     uint64_t process, serial;
-    uint64_t bytes;
 } wb_memory_name;
 
 typedef struct wb_memory {
     wb_mapping mapping;
     wb_memory_name name;
     const wb_platform_ops *ops;
-    int users;
+    int device;  /* that mapped it first */
+    int holders; /* owners and peers */
+    int owners;
     struct wb_memory *next;
 } wb_memory;
 
+/* As an owner. Borrowing takes the whole allocations around the range. */
 wb_status wb_memory_create(const wb_platform *platform, size_t bytes, wb_memory **memory);
-
-/* Memory of `peer`, which holds it and, if it is another process, offers its descriptor under the
- * name's serial. */
-wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
-                         const wb_memory_name *name, wb_memory **memory);
-
+wb_status wb_memory_borrow(const wb_platform *platform, char *ptr, size_t bytes,
+                           wb_memory **memory);
 void wb_memory_release(wb_memory *memory); /* or NULL */
+
+/* As a peer. If the owner is another process, it offers each piece's descriptor under its key. */
+wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
+                         wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory);
+void wb_memory_close(wb_memory *memory); /* or NULL */
+
+static inline uint64_t wb_piece_key(wb_memory_name name, int piece)
+{
+    return name.serial << 24 | (uint64_t)piece;
+}
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "error.h"
@@ -9,90 +10,152 @@
 typedef struct offer {
     uint64_t bytes, address;
     wb_memory_name name;
+    uint64_t offset; /* of the buffer in that memory */
+    uint64_t pieces; /* 0 if no other process maps it */
 } offer;
 
-static bool maps(const wb_job *job, const wb_symmetric_request *request, int peer)
+typedef struct exchange {
+    wb_job *job;
+    const wb_symmetric_request *request;
+    wb_symmetric *symmetric;
+    offer mine, *offers;
+    wb_piece *my_pieces, *all_pieces;
+} exchange;
+
+static bool maps(const exchange *x, int peer)
 {
-    return peer != job->rank && (request->map_queued_peers || !wb_job_queues(job, peer));
+    return peer != x->job->rank && (x->request->map_queued_peers || !wb_job_queues(x->job, peer));
 }
 
-static bool other_processes_map(const wb_job *job, const wb_symmetric_request *request)
+static bool other_processes_map(const exchange *x)
 {
-    const wb_facts *facts = job->cluster.facts;
-    for (int peer = 0; peer < job->nranks; peer++)
-        if (maps(job, request, peer) && facts[peer].process != facts[job->rank].process)
+    const wb_facts *facts = x->job->cluster.facts;
+    for (int peer = 0; peer < x->job->nranks; peer++)
+        if (maps(x, peer) && facts[peer].process != facts[x->job->rank].process)
             return true;
     return false;
 }
 
-static wb_status make_own_copy(wb_job *job, const wb_symmetric_request *request,
-                               wb_symmetric *symmetric, offer *mine, int *fd)
+static wb_status export_pieces(exchange *x, const wb_mapping *mapping)
 {
-    wb_copy_of *own = &symmetric->copies[job->rank];
-    WB_TRY(wb_memory_create(request->platform, request->bytes, &own->memory));
-    symmetric->local = own->mapped = own->memory->mapping.base;
-    *mine = (offer){request->bytes, (uint64_t)own->mapped, own->memory->name};
-    if (!other_processes_map(job, request))
-        return WB_OK;
-    WB_TRY(request->platform->ops->export_fd(&own->memory->mapping, fd));
-    return wb_bootstrap_offer_fd(job->bootstrap, mine->name.serial, *fd);
+    const wb_platform *platform = x->request->platform;
+    for (size_t at = 0; at < mapping->bytes;) {
+        wb_piece *grown = realloc(x->my_pieces, (x->mine.pieces + 1) * sizeof *grown);
+        if (!grown)
+            return wb_fail_nomem("the memory's pieces");
+        x->my_pieces = grown;
+        wb_piece *piece = &grown[x->mine.pieces];
+        const wb_status status = platform->ops->export_piece(platform, mapping, at, piece);
+        if (status != WB_OK)
+            return wb_fail(status, "the memory cannot be shared with other processes: %s",
+                           wb_last_error());
+        const uint64_t key = wb_piece_key(x->mine.name, (int)x->mine.pieces++);
+        if (piece->kind == WB_PIECE_FD)
+            WB_TRY(wb_bootstrap_offer_fd(x->job->bootstrap, key, piece->fd));
+        at += piece->bytes;
+    }
+    return WB_OK;
 }
 
-static wb_status check_sizes(const char *what, const offer *offers, int nranks)
+static wb_status make_own_copy(exchange *x)
 {
-    for (int rank = 1; rank < nranks; rank++)
-        if (offers[rank].bytes != offers[0].bytes)
+    const wb_symmetric_request *request = x->request;
+    wb_copy_of *own = &x->symmetric->copies[x->job->rank];
+    if (request->borrowed)
+        WB_TRY(
+            wb_memory_borrow(request->platform, request->borrowed, request->bytes, &own->memory));
+    else
+        WB_TRY(wb_memory_create(request->platform, request->bytes, &own->memory));
+    const wb_mapping *mapping = &own->memory->mapping;
+    x->symmetric->local = own->mapped = request->borrowed ? request->borrowed : mapping->base;
+    x->mine = (offer){request->bytes, (uint64_t)own->mapped, own->memory->name,
+                      (uint64_t)(own->mapped - mapping->base), 0};
+    return other_processes_map(x) ? export_pieces(x, mapping) : WB_OK;
+}
+
+static wb_status check_sizes(const exchange *x)
+{
+    for (int rank = 1; rank < x->job->nranks; rank++)
+        if (x->offers[rank].bytes != x->offers[0].bytes)
             return wb_fail(WB_ERR_MISMATCH,
                            "%s needs one size on every rank: rank 0 gave %" PRIu64
                            " bytes, rank %d gave %" PRIu64,
-                           what, offers[0].bytes, rank, offers[rank].bytes);
+                           x->request->what, x->offers[0].bytes, rank, x->offers[rank].bytes);
     return WB_OK;
 }
 
-static wb_status map_peers(const wb_job *job, const wb_symmetric_request *request,
-                           const offer *offers, wb_symmetric *symmetric)
+/* Every rank's list is padded to `longest`. */
+static wb_status gather_pieces(exchange *x, size_t longest)
 {
-    for (int peer = 0; peer < job->nranks; peer++) {
-        wb_copy_of *copy = &symmetric->copies[peer];
-        copy->address = offers[peer].address;
-        if (maps(job, request, peer)) {
-            WB_TRY(wb_memory_open(job, request->platform, peer, &offers[peer].name, &copy->memory));
-            copy->mapped = copy->memory->mapping.base;
-        }
+    const size_t nranks = (size_t)x->job->nranks, bytes = longest * sizeof(wb_piece);
+    x->all_pieces = calloc(nranks + 1, bytes);
+    if (!x->all_pieces)
+        return wb_job_agree(x->job, x->request->what, wb_fail_nomem("the peers' pieces"), NULL,
+                            NULL, bytes);
+    wb_piece *padded = x->all_pieces + nranks * longest;
+    if (x->my_pieces)
+        memcpy(padded, x->my_pieces, x->mine.pieces * sizeof *padded);
+    return wb_job_agree(x->job, x->request->what, WB_OK, padded, x->all_pieces, bytes);
+}
+
+static wb_status map_peers(const exchange *x, size_t longest)
+{
+    for (int peer = 0; peer < x->job->nranks; peer++) {
+        const offer *theirs = &x->offers[peer];
+        wb_copy_of *copy = &x->symmetric->copies[peer];
+        copy->address = theirs->address;
+        if (!maps(x, peer))
+            continue;
+        WB_TRY(wb_memory_open(x->job, x->request->platform, peer, theirs->name,
+                              longest ? x->all_pieces + (size_t)peer * longest : NULL,
+                              (int)theirs->pieces, &copy->memory));
+        copy->mapped = copy->memory->mapping.base + theirs->offset;
     }
     return WB_OK;
+}
+
+static wb_status share(exchange *x)
+{
+    WB_TRY(check_sizes(x));
+    size_t longest = 0;
+    for (int rank = 0; rank < x->job->nranks; rank++)
+        longest = x->offers[rank].pieces > longest ? x->offers[rank].pieces : longest;
+    if (longest)
+        WB_TRY(gather_pieces(x, longest));
+    return wb_job_agree(x->job, x->request->what, map_peers(x, longest), NULL, NULL, 0);
 }
 
 wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
                               wb_symmetric *symmetric)
 {
     const size_t nranks = (size_t)job->nranks;
-    *symmetric =
-        (wb_symmetric){request->bytes, NULL, calloc(nranks, sizeof(wb_copy_of)), job->nranks};
-    offer mine = {0}, *offers = calloc(nranks, sizeof *offers);
-    int fd = -1;
+    *symmetric = (wb_symmetric){request->bytes, NULL,        calloc(nranks, sizeof(wb_copy_of)),
+                                job->rank,      job->nranks, request->borrowed != NULL};
+    exchange x = {job, request, symmetric, .offers = calloc(nranks, sizeof(offer))};
+    const bool has_lists = x.offers && symmetric->copies;
     wb_status status = request->status;
     if (status == WB_OK)
-        status = offers && symmetric->copies ? make_own_copy(job, request, symmetric, &mine, &fd)
-                                             : wb_fail_nomem("the list of copies");
+        status = has_lists ? make_own_copy(&x) : wb_fail_nomem("the list of copies");
+    const offer mine = x.mine;
     status = (request->first_step ? wb_job_meet : wb_job_agree)(job, request->what, status, &mine,
-                                                                offers, sizeof mine);
-    if (status == WB_OK && offers && symmetric->copies &&
-        (status = check_sizes(request->what, offers, job->nranks)) == WB_OK)
-        status = wb_job_agree(job, request->what, map_peers(job, request, offers, symmetric), NULL,
-                              NULL, 0);
-    if (fd >= 0) {
-        wb_bootstrap_withdraw_fds(job->bootstrap);
-        close(fd);
-    }
-    free(offers);
+                                                                x.offers, sizeof mine);
+    if (status == WB_OK && has_lists)
+        status = share(&x);
+    wb_bootstrap_withdraw_fds(job->bootstrap);
+    for (size_t i = 0; x.my_pieces && i < mine.pieces; i++)
+        if (x.my_pieces[i].fd >= 0)
+            close(x.my_pieces[i].fd);
+    free(x.my_pieces);
+    free(x.all_pieces);
+    free(x.offers);
     return status;
 }
 
 void wb_symmetric_release(wb_symmetric *symmetric)
 {
     for (int rank = 0; symmetric->copies && rank < symmetric->nranks; rank++)
-        wb_memory_release(symmetric->copies[rank].memory);
+        (rank == symmetric->rank ? wb_memory_release
+                                 : wb_memory_close)(symmetric->copies[rank].memory);
     free(symmetric->copies);
     *symmetric = (wb_symmetric){0};
 }

@@ -14,7 +14,8 @@ typedef struct wb_symmetric {
     size_t bytes;
     char *local;
     wb_copy_of *copies; /* one a rank */
-    int nranks;
+    int rank, nranks;
+    bool borrowed;
 } wb_symmetric;
 
 typedef struct wb_symmetric_request {
@@ -23,6 +24,7 @@ typedef struct wb_symmetric_request {
     bool first_step;  /* of its collective call */
     const wb_platform *platform;
     size_t bytes;
+    char *borrowed;        /* the caller's memory, or NULL to allocate */
     bool map_queued_peers; /* mapped ones always are */
 } wb_symmetric_request;
 

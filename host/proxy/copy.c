@@ -25,7 +25,10 @@ static bool submit_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue, const wb_reque
             wb_store64(target, request->value);
         break;
     case WB_REQUEST_ADD:
-        wb_atomic_add64(target, request->value);
+        if (request->bytes == 4)
+            wb_atomic_add32(target, (uint32_t)request->value);
+        else
+            wb_atomic_add64(target, request->value);
     }
     return true;
 }
@@ -33,7 +36,7 @@ static bool submit_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue, const wb_reque
 static void progress_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     (void)proxy;
-    queue->finished = queue->taken;
+    queue->finished = queue->submitted;
 }
 
 static const wb_transport *transport_for(const wb_platform *platform)

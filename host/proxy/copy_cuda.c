@@ -90,13 +90,13 @@ static bool submit_add(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
     char *target = wb_copy_target(proxy, queue->peer, request);
     if (!peer->adder && try_lock(proxy, queue->peer)) {
         peer->adder = queue;
-        peer->add_end = queue->taken + 1;
-        wb_store32(&marks->fetched, queue->taken);
+        peer->add_end = queue->submitted + 1;
+        wb_store32(&marks->fetched, queue->submitted);
         if (succeeded(proxy, queue, copy(peer->stream, &marks->old_value, target, request->bytes)))
             succeeded(proxy, queue, write_word(peer->stream, &marks->fetched, peer->add_end, 4));
         return false;
     }
-    if (peer->adder != queue || wb_load32(&marks->fetched) != queue->taken + 1)
+    if (peer->adder != queue || wb_load32(&marks->fetched) != queue->submitted + 1)
         return false;
     const uint64_t sum = marks->old_value + request->value;
     return succeeded(proxy, queue, write_word(peer->stream, target, sum, request->bytes));
@@ -106,7 +106,7 @@ static bool submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *req
 {
     CUstream stream = streams_of(proxy)->peers[queue->peer].stream;
     char *target = wb_copy_target(proxy, queue->peer, request);
-    if (queue->taken - queue->finished >= MAX_UNFINISHED)
+    if (queue->submitted - queue->finished >= MAX_UNFINISHED)
         return false;
     switch (request->kind) {
     case WB_REQUEST_WRITE:
@@ -124,9 +124,9 @@ static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     peer_stream *peer = &streams_of(proxy)->peers[queue->peer];
     queue_marks *marks = &streams_of(proxy)->marks[queue - proxy->queues];
-    if (marks->marked != queue->taken &&
-        succeeded(proxy, queue, write_word(peer->stream, &marks->reached, queue->taken, 4)))
-        marks->marked = queue->taken;
+    if (marks->marked != queue->submitted &&
+        succeeded(proxy, queue, write_word(peer->stream, &marks->reached, queue->submitted, 4)))
+        marks->marked = queue->submitted;
     queue->finished = wb_load32(&marks->reached);
     if (peer->adder == queue &&
         ((int32_t)(queue->finished - peer->add_end) >= 0 || queue->syndrome))

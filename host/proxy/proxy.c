@@ -14,47 +14,103 @@ enum {
     BATCH = 256        /* from one queue before the next has its turn */
 };
 
-static void report(wb_proxy_queue *queue)
+/* The WQEs below `done` have completed; after an error, the next one has failed. */
+static void report(wb_proxy_queue *queue, uint32_t done)
 {
     char *cqe = queue->memory.cqe;
-    uint32_t index = queue->finished - 1, opcode = 0;
+    uint32_t index = done - 1, opcode = 0;
     if (queue->syndrome) {
-        index = queue->finished;
+        index = done;
         opcode = WB_CQE_REQUESTER_ERROR;
         wb_store32(cqe + WB_CQE_SYNDROME_WORD, htobe32(queue->syndrome));
     }
     wb_store32(cqe + WB_CQE_COUNTER_WORD, htobe32(index << 16 | opcode << 4));
-    queue->reported = queue->finished;
+    queue->reported = done;
 }
 
-static void take(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered)
+static bool decode_next(const wb_proxy *proxy, wb_proxy_queue *queue, wb_request *request)
 {
     const wb_ring *ring = &queue->memory.ring;
-    if (offered + (queue->taken - queue->reported) > ring->depth)
-        queue->syndrome = WB_SYNDROME_BAD_WQE;
-    for (uint32_t left = offered < BATCH ? offered : BATCH; left && !queue->syndrome; left--) {
-        wb_request request;
-        const char *wqe = ring->blocks + (queue->taken & (ring->depth - 1)) * WB_WQE_BYTES;
-        queue->syndrome =
-            wb_request_decode(wqe, queue->taken, proxy->buffers, queue->peer, &request);
-        if (queue->syndrome || !proxy->transport->submit(proxy, queue, &request))
-            return;
+    const char *wqe = ring->blocks + (queue->taken & (ring->depth - 1)) * WB_WQE_BYTES;
+    queue->syndrome = wb_request_decode(wqe, queue->taken, proxy->buffers, queue->peer, request);
+    return !queue->syndrome;
+}
+
+static bool submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
+{
+    const bool accepted = proxy->transport->submit(proxy, queue, request);
+    queue->submitted += accepted;
+    return accepted;
+}
+
+static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
+{
+    if (queue->finished != queue->submitted)
+        proxy->transport->progress(proxy, queue);
+}
+
+/* Both return the index below which all WQEs have completed. */
+static uint32_t serve_in_order(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered)
+{
+    wb_request request;
+    for (uint32_t left = offered < BATCH ? offered : BATCH;
+         left && decode_next(proxy, queue, &request) && submit(proxy, queue, &request); left--)
         queue->taken++;
+    progress(proxy, queue);
+    return queue->finished;
+}
+
+static uint32_t serve_in_chaos(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered)
+{
+    wb_chaos *chaos = queue->chaos;
+    wb_request request;
+    if (queue->taken == queue->reported && !wb_chaos_hesitates(chaos)) {
+        chaos->count = chaos->next = 0;
+        for (uint32_t left = offered < WB_CHAOS_WQES ? offered : WB_CHAOS_WQES;
+             left && decode_next(proxy, queue, &request); left--, queue->taken++)
+            wb_chaos_add(chaos, &request);
     }
+    for (; !queue->syndrome && chaos->next < chaos->count && !wb_chaos_hesitates(chaos);
+         chaos->next++) {
+        const wb_request *next = &chaos->requests[chaos->next];
+        if (!wb_request_buffers_live(next, proxy->buffers))
+            queue->syndrome = WB_SYNDROME_REMOTE_ACCESS;
+        if (queue->syndrome || !submit(proxy, queue, next))
+            break;
+    }
+    progress(proxy, queue);
+    const bool batch_done = chaos->next == chaos->count && queue->finished == queue->submitted;
+    return batch_done ? queue->taken : queue->reported;
 }
 
 static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     const uint32_t offered =
         (be32toh(wb_load32(queue->memory.bell.record)) - queue->taken) & 0xffff;
-    if (queue->syndrome || (!offered && queue->finished == queue->taken))
+    if (queue->syndrome || (!offered && queue->reported == queue->taken))
         return false;
-    take(proxy, queue, offered);
-    if (queue->finished != queue->taken)
-        proxy->transport->progress(proxy, queue);
-    if (queue->syndrome || queue->finished != queue->reported)
-        report(queue);
+    uint32_t done = queue->reported;
+    if (offered + (queue->taken - done) > queue->memory.ring.depth)
+        queue->syndrome = WB_SYNDROME_BAD_WQE;
+    else
+        done = (queue->chaos ? serve_in_chaos : serve_in_order)(proxy, queue, offered);
+    if (queue->syndrome || done != queue->reported)
+        report(queue, done);
     return true;
+}
+
+static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
+{
+    proxy->chaos = calloc((size_t)proxy->queue_count + 1, sizeof *proxy->chaos);
+    if (!proxy->chaos)
+        return wb_fail_nomem("WB_CHAOS");
+    for (int i = 0; i < proxy->queue_count; i++) {
+        proxy->chaos[i].random =
+            (seed * WB_MAX_RANKS + (uint64_t)proxy->job->rank) << 20 ^ (uint64_t)i;
+        proxy->queues[i].chaos = &proxy->chaos[i];
+    }
+    proxy->engine.link_flags &= ~(uint32_t)WB_LINK_MASKED_ADD; /* a carry may leave a 32-bit word */
+    return WB_OK;
 }
 
 static bool sweep(void *arg)
@@ -72,8 +128,9 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
     const uint32_t depth = (uint32_t)job->settings.queue_depth;
     const size_t count = (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels;
     const size_t stride = RECORD_BYTES + WB_CQE_BYTES + depth * WB_WQE_BYTES;
-    proxy->engine =
-        (wb_engine){.ops = ops, .link_flags = WB_LINK_HOST_RUNG, .summary = "a proxy thread"};
+    proxy->engine = (wb_engine){.ops = ops,
+                                .link_flags = WB_LINK_HOST_RUNG | WB_LINK_MASKED_ADD,
+                                .summary = "a proxy thread"};
     proxy->job = job;
     proxy->transport = transport;
     proxy->queues = calloc(count + 1, sizeof *proxy->queues);
@@ -94,7 +151,7 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
                 .peer = peer};
         }
     }
-    return WB_OK;
+    return job->settings.chaos < 0 ? WB_OK : start_chaos(proxy, (uint64_t)job->settings.chaos);
 }
 
 wb_status wb_proxy_run(wb_proxy *proxy)
@@ -110,6 +167,7 @@ void wb_proxy_close(wb_proxy *proxy)
 {
     if (proxy->pinned)
         proxy->job->platform.ops->free_pinned(proxy->pinned);
+    free(proxy->chaos);
     free(proxy->first_queue);
     free(proxy->queues);
 }

@@ -4,15 +4,16 @@
 #define WB_HOST_PROXY_PROXY_H
 
 #include "poller.h"
-#include "proxy/request.h"
+#include "proxy/chaos.h"
 
 typedef struct wb_proxy wb_proxy;
 
 typedef struct wb_proxy_queue {
     wb_send_queue memory;
     int peer;
-    /* Indices: reported <= finished <= taken. */
-    uint32_t taken, finished, reported;
+    uint32_t taken, reported;     /* WQEs */
+    uint32_t submitted, finished; /* the transport's requests */
+    wb_chaos *chaos;
     wb_syndrome syndrome; /* once set, the queue is dead */
 } wb_proxy_queue;
 
@@ -36,6 +37,7 @@ struct wb_proxy {
     wb_proxy_queue *queues; /* by peer, then channel, for queued peers only */
     int queue_count;
     int *first_queue; /* of each peer */
+    wb_chaos *chaos;  /* one a queue, or NULL */
     wb_proxy_buffer buffers[WB_MAX_BUFFERS];
 };
 

@@ -21,6 +21,9 @@ typedef struct wqe_block {
             unsigned char payload[12];
         } inlined;
         uint64_t addend;
+        struct {
+            uint32_t addend, boundaries;
+        } masked;
     };
 } wqe_block;
 
@@ -68,6 +71,11 @@ static wb_syndrome decode_operands(const wqe_block *block, const wb_proxy_buffer
     if (opcode == WB_WQE_FETCH_ADD && segments == 4) {
         *request =
             (wb_request){.kind = WB_REQUEST_ADD, .bytes = 8, .value = be64toh(block->addend)};
+        return WB_SYNDROME_NONE;
+    }
+    if (opcode == WB_WQE_MASKED_ADD32 && segments == 4 && !block->masked.boundaries) {
+        *request = (wb_request){
+            .kind = WB_REQUEST_ADD, .bytes = 4, .value = be32toh(block->masked.addend)};
         return WB_SYNDROME_NONE;
     }
     return WB_SYNDROME_BAD_WQE;

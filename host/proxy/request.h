@@ -31,4 +31,11 @@ typedef struct wb_proxy_buffer {
 wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_buffer *buffers,
                               int peer, wb_request *request);
 
+/* For a request that was decoded in an earlier sweep. */
+static inline bool wb_request_buffers_live(const wb_request *request,
+                                           const wb_proxy_buffer *buffers)
+{
+    return buffers[request->remote_slot].memory && buffers[request->local_slot].memory;
+}
+
 #endif

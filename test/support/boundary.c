@@ -33,7 +33,8 @@ static wb_status export_to_model(const wb_platform *platform, void *pages, size_
 
 static void unmap_in_sight_of_model(const wb_mapping *mapping)
 {
-    model_memory_freed(mapping->base, mapping->bytes);
+    if (mapping->kind != WB_MAPPING_BORROWED)
+        model_memory_freed(mapping->base, mapping->bytes);
     real.unmap(mapping);
 }
 

@@ -65,6 +65,17 @@ static void p2p_off_or_another_kind_of_rank_queues_all_but_self(void **state)
     assert_true(pair[0] == 0 && pair[1] == 3);
 }
 
+static void an_nvlink_domain_maps_its_ranks_across_hosts(void **state)
+{
+    (void)state;
+    const wb_cluster cluster = cluster_of("aabbcd");
+    facts[0].fabric = facts[1].fabric = facts[2].fabric = facts[3].fabric = 7;
+    facts[4].fabric = 8;
+    assert_islands(&cluster, "xxxxcd");
+    assert_true(wb_maps_across_machines(&cluster, 1));
+    assert_false(wb_maps_across_machines(&cluster, 4));
+}
+
 static void only_processes_on_one_gpu_without_mps_take_turns(void **state)
 {
     (void)state;
@@ -87,6 +98,7 @@ int main(void)
         cmocka_unit_test(hosts_of_any_size_and_order_map_their_own_ranks),
         cmocka_unit_test(one_side_without_atomics_queues_the_pair_both_ways),
         cmocka_unit_test(p2p_off_or_another_kind_of_rank_queues_all_but_self),
+        cmocka_unit_test(an_nvlink_domain_maps_its_ranks_across_hosts),
         cmocka_unit_test(only_processes_on_one_gpu_without_mps_take_turns),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

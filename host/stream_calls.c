@@ -1,0 +1,85 @@
+#include "stream_calls.h"
+
+#include "comm.h"
+#include "error.h"
+#include "os.h"
+
+enum { COPY_THREADS = 512, BARRIER_THREADS = 128, SMALLEST_PART = 128 << 10, MOST_PARTS = 128 };
+
+static wb_status launch(wb_comm *comm, wb_stream_args args, wb_launch_shape shape, void *stream)
+{
+    args.ctx = wb_comm_ctx(comm);
+    wb_comm_enter(comm);
+    const wb_status status =
+        wb_program_launch(&wb_stream_program, &comm->job.platform, shape, &args, stream);
+    wb_comm_leave(comm);
+    return status;
+}
+
+static wb_status check_location(const wb_comm *comm, const char *call, const char *name,
+                                wb_location location, size_t bytes, size_t alignment)
+{
+    const int slot = wb_slot_of(comm, location.buffer);
+    if (slot < 0)
+        return wb_fail(WB_ERR_ARG, "%s: `%s` is not in a live buffer of this communicator", call,
+                       name);
+    const size_t size = comm->slots[slot].memory.bytes;
+    if (location.offset > size || bytes > size - location.offset)
+        return wb_fail(WB_ERR_ARG, "%s: `%s` needs %zu bytes at offset %zu, but its buffer has %zu",
+                       call, name, bytes, location.offset, size);
+    if (location.offset % alignment)
+        return wb_fail(WB_ERR_ARG, "%s: `%s` is not aligned to %zu bytes", call, name, alignment);
+    return WB_OK;
+}
+
+static wb_status check_peer(const wb_comm *comm, const char *call, int peer)
+{
+    return wb_comm_route(comm, peer) ? WB_OK
+                                     : wb_fail(WB_ERR_ARG, "%s: %d is not a rank from 0 to %d",
+                                               call, peer, comm->job.nranks - 1);
+}
+
+wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location dst,
+                               wb_location src, size_t bytes, wb_location sig, void *stream)
+{
+    WB_REQUIRE(comm);
+    WB_TRY(check_peer(comm, __func__, peer));
+    WB_TRY(check_location(comm, __func__, "dst", dst, bytes, 1));
+    WB_TRY(check_location(comm, __func__, "src", src, bytes, 1));
+    WB_TRY(check_location(comm, __func__, "sig", sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES));
+    wb_stream_args args = {.step = WB_STEP_PUT_PARTS,
+                           .peer = peer,
+                           .channel = channel,
+                           .dst = dst,
+                           .src = src,
+                           .sig = sig,
+                           .bytes = bytes};
+    /* One block cannot fill a link with stores, so a long mapped put gets a kernel of its own. */
+    if (bytes > SMALLEST_PART && wb_platform_is_gpu(&comm->job.platform) &&
+        wb_comm_route(comm, peer) == WB_ROUTE_MAPPED) {
+        args.part_bytes = wb_round_up(bytes / MOST_PARTS + 1, SMALLEST_PART);
+        const unsigned parts = (unsigned)((bytes + args.part_bytes - 1) / args.part_bytes);
+        WB_TRY(launch(comm, args, (wb_launch_shape){parts, COPY_THREADS}, stream));
+        args.bytes = 0;
+    }
+    args.step = WB_STEP_PUT_SIGNAL;
+    return launch(comm, args, (wb_launch_shape){1, COPY_THREADS}, stream);
+}
+
+wb_status wb_stream_wait(wb_comm *comm, int peer, wb_location sig, uint64_t count, void *stream)
+{
+    WB_REQUIRE(comm);
+    if (peer != WB_ANY_PEER)
+        WB_TRY(check_peer(comm, __func__, peer));
+    WB_TRY(check_location(comm, __func__, "sig", sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES));
+    const wb_stream_args args = {.step = WB_STEP_WAIT, .peer = peer, .sig = sig, .count = count};
+    return launch(comm, args, (wb_launch_shape){1, 1}, stream);
+}
+
+wb_status wb_stream_barrier(wb_comm *comm, wb_team team, void *stream)
+{
+    WB_REQUIRE(comm);
+    WB_TRY(check_location(comm, __func__, "team", (wb_location){(wb_buffer)team, 0}, 0, 1));
+    const wb_stream_args args = {.step = WB_STEP_BARRIER, .team = team};
+    return launch(comm, args, (wb_launch_shape){1, BARRIER_THREADS}, stream);
+}
