@@ -28,13 +28,12 @@ WB_DEVICE_FN wb_fault wb_read_scratch(wb_link link, bool loopback, uint32_t *ind
 
 /* Before Hopper a kernel can see an adapter's flag before its data, and no fence helps. A read of
  * this GPU's memory by the same adapter pushes its earlier writes through. */
-WB_DEVICE_FN wb_fault wb_flush_arrivals(wb_link link)
+WB_DEVICE_FN wb_fault wb_flush_arrivals(wb_link link, wb_patience *patience)
 {
-    wb_patience patience = {0, 0, 0, 0};
     uint32_t index;
     return wb_read_scratch(
         wb_link_at(link.ctx, WB_ROUTE_LOOPBACK, (uint32_t)wb_rank((wb_ctx)link.ctx)), true, &index,
-        &patience);
+        patience);
 }
 
 /* A WRITE's completion only says that the far adapter has it. A READ behind it cannot be answered
@@ -51,7 +50,7 @@ WB_DEVICE_FN wb_fault wb_queued_flush(wb_link link, wb_patience *patience)
     }
     fault = wb_read_scratch(link, false, &index, patience);
     if (!fault && link.bits & WB_LINK_FLUSH_ARRIVALS) /* what gets have fetched */
-        fault = wb_flush_arrivals(link);
+        fault = wb_flush_arrivals(link, patience);
     if (!fault) {
         wb_fence_completion_before_known();
         wb_store64(&queue->known, WB_KNOWN_FLUSHED | (uint32_t)(index + 1));

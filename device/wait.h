@@ -4,6 +4,8 @@
 
 #include "flush.h"
 
+#define WB_ARRIVALS_GRACE_TICKS 64
+
 WB_DEVICE_FN uint64_t wb_signal_value(wb_ref sig)
 {
     const wb_pair words = wb_load_pair(sig.local);
@@ -32,7 +34,9 @@ WB_DEVICE_FN wb_fault wb_poll_patiently(wb_link from, wb_ref sig, uint64_t at_le
     wb_fence_signal_before_data();
     const bool by_adapter = !(from.bits & WB_LINK_MAPPED) || wb_load_pair(sig.local).high;
     if (from.bits & WB_LINK_FLUSH_ARRIVALS && by_adapter) {
-        const wb_fault unflushed = wb_flush_arrivals(from);
+        if (fault) /* a little longer, so that what was seen can be trusted */
+            patience->started += WB_ARRIVALS_GRACE_TICKS;
+        const wb_fault unflushed = wb_flush_arrivals(from, patience);
         if (unflushed) {
             *value = 0;
             return unflushed;

@@ -12,7 +12,7 @@ TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libve
 .PHONY: test tests test-hardware bench benchmarks
 
 $(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE -Itest $(if $(filter 1,$(CUDA)),-std=c++20 \
-                                     -Xcompiler -Wno-missing-field-initializers $(if $(NCCL_HOME),-isystem $(NCCL_HOME)/include))
+    $(if $(NCCL_HOME),-isystem $(NCCL_HOME)/include) -Xcompiler) -Wno-missing-field-initializers
 
 $(BUILD)/obj/libsupport.a: $(call objects,$(wildcard test/support/*.c test/support/*.cu))
 	@rm -f $@; $(AR) rcs $@ $^

@@ -44,8 +44,9 @@ static void check_counters(const scenario *test, const world_outcome *outcome)
     assert_int_equal(counters->relaxed_registrations, 0);
     assert_int_equal(counters->gpu_rings, in_gpu_memory);
     assert_int_equal(counters->gpu_cqs, in_gpu_memory);
-    assert_int_equal(counters->gpu_records,
-                     in_gpu_memory / test->nranks * (test->nranks - host_rung));
+    assert_int_equal(counters->gpu_records == in_gpu_memory, !running.gpu || host_rung == 0);
+    assert_int_equal(counters->gpu_records == 0, !running.gpu || host_rung == test->nranks);
+    assert_true(!counters->masked_atomics || !running.variant->profile.no_masked_atomics);
     assert_int_equal(counters->doorbells > outcome->at_start.doorbells,
                      !(test->traits & SENDS_NOTHING));
     assert_int_equal(counters->dumps > 0, running.variant->profile.unordered_gpu_writes);
@@ -67,13 +68,15 @@ static void run_scenario(void **state)
                          .gpu = running.gpu,
                          .processes = on->processes,
                          .engine = on->engine,
+                         .hosts = test->hosts,
                          .model = on->model ? &model : NULL,
                          .queue_depth = test->queue_depth,
                          .unmappable_doorbells = on->unmappable_doorbells,
                          .buffer_bytes = test->buffer_bytes,
                          .settings = {running.cpu_doorbells      ? "WB_DOORBELL=cpu"
                                       : on->unmappable_doorbells ? "WB_DOORBELL=auto"
-                                                                 : "WB_DOORBELL=gpu"}};
+                                                                 : "WB_DOORBELL=gpu",
+                                      on->setting}};
     const int64_t started_ms = wb_now_ms();
     const world_outcome outcome = world_run(&setup, test->run);
     const model_counters *counters = &outcome.counters;
@@ -98,8 +101,9 @@ static void skip_variant(void **state)
 
 static int run_group(const char *pattern)
 {
-    static const scenario *const lists[] = {transfer_scenarios, order_scenarios, queue_scenarios,
-                                            failure_scenarios};
+    static const scenario *const lists[] = {transfer_scenarios,    order_scenarios,
+                                            queue_scenarios,       failure_scenarios,
+                                            get_and_add_scenarios, barrier_scenarios};
     struct CMUnitTest tests[MAX_SCENARIOS] = {{.name = running.name, .test_func = skip_variant}};
     size_t count = 0;
     print_message("\n%s\n", running.name);

@@ -23,19 +23,20 @@ typedef struct scenario {
     size_t buffer_bytes;
     int queue_depth; /* 0: the default */
     unsigned traits;
+    const char *hosts; /* a letter a rank; NULL: one host each, if there is an engine */
 } scenario;
 
 #define SCENARIO(run, ...)     \
     {                          \
 #run, run, __VA_ARGS__ \
     }
-#define END_OF_SCENARIOS       \
-    {                          \
-        NULL, NULL, 0, 0, 0, 0 \
+#define END_OF_SCENARIOS \
+    {                    \
+        NULL             \
     }
 
 extern const scenario transfer_scenarios[], order_scenarios[], queue_scenarios[],
-    failure_scenarios[];
+    failure_scenarios[], get_and_add_scenarios[], barrier_scenarios[];
 
 /* Buffers begin with signals; data starts at DATA. */
 #define SIGNAL(nth) ((size_t)(nth)*WB_SIGNAL_BYTES)

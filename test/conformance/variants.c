@@ -7,6 +7,7 @@ const variant variants[] = {
     {"mapped/processes", NULL, .processes = true},
     {"copy/threads", "copy", .gigabytes = true},
     {"copy/processes", "copy", .processes = true},
+    {"copy/chaos", "copy", .setting = "WB_CHAOS=7"},
     {MODEL("infiniband"), .gigabytes = true, .in_order = true},
     {MODEL("routed-infiniband"), .profile.grh_required = true, .cpu_only = true},
     {MODEL("roce-1024"), .profile = {.roce = true, .mtu = 1024}},

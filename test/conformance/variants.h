@@ -8,6 +8,7 @@ typedef struct variant {
     const char *name;
     const char *engine;
     bool processes;
+    const char *setting;
     bool gigabytes; /* also runs the scenarios that move them */
     bool cpu_only;  /* nothing in it depends on GPU memory */
 

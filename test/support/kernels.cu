@@ -47,8 +47,9 @@ static void start_on_gpu(launcher *state, const kernel *code, kernel_args args)
 
 static void finish_on_gpu(launcher *state)
 {
-    while (state->running)
-        expect_cuda(cudaStreamSynchronize((cudaStream_t)state->streams[--state->running]));
+    state->running = 0;
+    for (int i = 0; i < MAX_STREAMS; i++)
+        expect_cuda(cudaStreamSynchronize((cudaStream_t)state->streams[i]));
 }
 
 static void close_on_gpu(world_rank *rank)
@@ -99,6 +100,11 @@ static launcher *launcher_of(world_rank *rank)
 kernel_report *kernels_report(world_rank *rank)
 {
     return launcher_of(rank)->report;
+}
+
+void *kernels_stream(world_rank *rank)
+{
+    return launcher_of(rank)->streams[0];
 }
 
 static void *run_block(void *arg)

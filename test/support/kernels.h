@@ -114,6 +114,9 @@ void kernel_start(world_rank *rank, const kernel *code, kernel_launch launch);
 void kernels_finish(world_rank *rank);
 kernel_report *kernels_report(world_rank *rank);
 
+/* The stream of the first kernel started; NULL on a CPU rank. kernels_finish waits for it too. */
+void *kernels_stream(world_rank *rank);
+
 /* START(rank, kernel, blocks, lanes, values...) */
 #define START(rank, code, blocks, lanes, ...)                         \
     do {                                                              \

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "comm.h"
+#include "cuda_memory.h"
 #include "error.h"
 #include "os.h"
 #include "proxy/proxy.h"
@@ -114,6 +115,15 @@ void world_add_setting(world_rank *rank, const char *setting)
 bool world_is_host_rung(const world_rank *rank)
 {
     return rank->comm->engine && rank->comm->engine->link_flags & WB_LINK_HOST_RUNG;
+}
+
+bool world_use_fabric_handles(world_rank *rank)
+{
+    wb_platform *platform = &rank->comm->job.platform;
+#ifdef WB_CUDA
+    platform->uses_fabric = wb_cuda_has_fabric_handles(platform->device);
+#endif
+    return platform->uses_fabric;
 }
 
 void world_copy(world_rank *rank, void *to, const void *from, size_t bytes)

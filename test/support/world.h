@@ -73,6 +73,9 @@ void world_add_setting(world_rank *rank, const char *setting);
 /* Whether a host thread stands between this rank's kernels and its queues' consumer. */
 bool world_is_host_rung(const world_rank *rank);
 
+/* From now on, as if peers were on other hosts. False if the driver does not allow it. */
+bool world_use_fabric_handles(world_rank *rank);
+
 /* Copies to or from the rank's memory, also while its kernels run. */
 void world_copy(world_rank *rank, void *to, const void *from, size_t bytes);
 

@@ -262,6 +262,31 @@ static void a_slot_used_again_does_not_revive_its_old_handle(void **state)
     assert_world((world){.nranks = 1}, use_every_slot);
 }
 
+static void gather_send_and_receive(world_rank *rank)
+{
+    const int next = (rank->rank + 1) % rank->nranks,
+              previous = (rank->rank + rank->nranks - 1) % rank->nranks;
+    int all[3], got = 0;
+    expect_ok(wb_comm_allgather(rank->comm, &next, all, sizeof next));
+    expect(all[0] == 1 && all[1] == 2 && all[2] == 0);
+    expect_error(wb_comm_allgather(rank->comm, rank->rank ? &next : NULL, all, sizeof next),
+                 WB_ERR_ARG, "rank 0: ");
+    for (int tag = 0; tag < 2; tag++)
+        expect_ok(wb_comm_send(rank->comm, next, tag, &(int){rank->rank * 10 + tag}, sizeof(int)));
+    for (int tag = 1; tag >= 0; tag--) {
+        expect_ok(wb_comm_recv(rank->comm, previous, tag, &got, sizeof got));
+        expect(got == previous * 10 + tag);
+    }
+    expect_error(wb_comm_send(rank->comm, next, -1, &got, sizeof got), WB_ERR_ARG, "negative");
+    expect_error(wb_comm_recv(rank->comm, 3, 0, &got, sizeof got), WB_ERR_ARG, "3 is not a rank");
+}
+
+static void programs_can_use_the_bootstrap(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 3, .processes = true}, gather_send_and_receive);
+}
+
 static void create_without_adapters(world_rank *rank)
 {
     expect_error(create(rank), WB_ERR_UNSUPPORTED, "the mlx5 engine cannot start");
@@ -298,6 +323,7 @@ int main(void)
         leak_checked_test(an_allocation_that_fails_on_one_rank_fails_on_all),
         leak_checked_test(a_collective_that_times_out_fails_for_the_latecomer_too),
         leak_checked_test(a_slot_used_again_does_not_revive_its_old_handle),
+        leak_checked_test(programs_can_use_the_bootstrap),
         leak_checked_test(without_an_adapter_the_job_steps_down_unless_the_engine_is_forced),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

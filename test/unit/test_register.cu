@@ -1,0 +1,256 @@
+/* wb_register: the caller's memory as a buffer, and the life of its peers' mappings. */
+#include <stdlib.h>
+
+#include "support/kernels.h"
+#include "support/resources.h"
+#include "support/worlds.h"
+
+#define MIB ((size_t)1 << 20)
+#define BYTES (3 * MIB + 40)
+#define HALF (BYTES / 64 * 32)
+#define WORDS ((HALF - 64) / 8)
+
+/* Puts most of the first half into the next rank's second. values: the buffer, a seed. */
+KERNEL(pass_on)
+{
+    k.buffer = (wb_buffer)k.values[0];
+    for (size_t i = k.lane; i < WORDS; i += k.lanes)
+        words_at(k, 64)[i] = pattern(k.values[1] + (uint64_t)k.rank, i);
+    CHECK_OK(wb_put_signal(wb_link_to(k.ctx, next_rank(k), 0), wb_at(k.buffer, HALF),
+                           wb_at(k.buffer, 64), WORDS * 8, wb_at(k.buffer, 0), WB_ADD, 1,
+                           WB_BLOCK));
+    CHECK_OK(
+        wb_wait(wb_link_to(k.ctx, previous_rank(k), 0), wb_at(k.buffer, 0), 1, NULL, WB_BLOCK));
+    for (size_t i = k.lane; i < WORDS; i += k.lanes)
+        CHECK(words_at(k, HALF)[i] == pattern(k.values[1] + (uint64_t)previous_rank(k), i));
+    CHECK_OK(wb_flush(wb_link_to(k.ctx, next_rank(k), 0), WB_BLOCK));
+}
+
+/* values: a freed buffer, a live one. */
+KERNEL(use_freed_buffer)
+{
+    const wb_link link = wb_link_to(k.ctx, next_rank(k), 0);
+    const wb_ref freed = wb_at((wb_buffer)k.values[0], 0), live = wb_at((wb_buffer)k.values[1], 0);
+    CHECK(!wb_local(freed) && !wb_peer_ptr(link, freed));
+    CHECK(wb_put(link, freed, live, 8, WB_THREAD) == WB_ERR_ARG);
+    CHECK(wb_put(link, live, wb_at((wb_buffer)k.values[1], BYTES - 7), 8, WB_THREAD) == WB_ERR_ARG);
+}
+
+typedef struct allocator {
+    char *(*allocate)(size_t bytes); /* of 8 MiB */
+    void (*release)(char *memory);
+    const char *refusal; /* when other processes are to map it */
+} allocator;
+
+static wb_buffer register_zeroed(world_rank *rank, char *at)
+{
+    const char zeros[WB_SIGNAL_BYTES] = {0};
+    wb_buffer buffer;
+    world_copy(rank, at, zeros, sizeof zeros);
+    expect_ok(wb_register(rank->comm, at, BYTES, &buffer));
+    expect(wb_buffer_ptr(rank->comm, buffer) == at);
+    return buffer;
+}
+
+/* Two buffers in one allocation, at offsets that differ between ranks. Then the memory is freed and
+ * taken again, usually at the same address, and peers must reach the new one. */
+static void register_free_and_reuse(world_rank *rank)
+{
+    const allocator *memory = (const allocator *)rank->setup->arg;
+    wb_buffer first = NULL;
+    for (uint64_t life = 0; life < 3; life++) {
+        char *block = memory->allocate(8 * MIB);
+        expect(block);
+        const wb_buffer earlier = first;
+        if (memory->refusal && rank->setup->processes) {
+            expect_error(wb_register(rank->comm, block, BYTES, &first), WB_ERR_UNSUPPORTED,
+                         memory->refusal);
+            memory->release(block);
+            continue;
+        }
+        first = register_zeroed(rank, block + 32 * (rank->rank + 1));
+        const wb_buffer second = register_zeroed(rank, block + 4 * MIB + 4096 * rank->rank);
+        if (earlier)
+            RUN(rank, use_freed_buffer, 1, 1, (uint64_t)earlier, (uint64_t)first);
+        RUN(rank, pass_on, 1, 512, (uint64_t)first, life * 16);
+        expect_ok(wb_free(rank->comm, first));
+        RUN(rank, pass_on, 1, 512, (uint64_t)second, life * 16 + 8);
+        expect_ok(wb_free(rank->comm, second));
+        memory->release(block);
+        world_meet(rank); /* freeing waits for the GPU's running kernels */
+    }
+}
+
+static void on_every_route(const allocator *memory, bool gpu)
+{
+    static const model_config model = {.adapters = 2};
+    for (int route = 0; route < 5; route++) {
+        const world setup = {.nranks = 2,
+                             .processes = route >= 3,
+                             .engine = route == 2  ? "mlx5"
+                                       : route % 3 ? "copy"
+                                                   : NULL,
+                             .model = route == 2 ? &model : NULL,
+                             .arg = (void *)memory};
+        if (gpu)
+            assert_world_on_gpu(setup, register_free_and_reuse);
+        else
+            assert_world(setup, register_free_and_reuse);
+    }
+}
+
+static char *from_heap(size_t bytes)
+{
+    return (char *)aligned_alloc(32, bytes);
+}
+
+static void to_heap(char *memory)
+{
+    free(memory);
+}
+
+static void a_cpu_ranks_memory_serves_threads_and_says_why_not_processes(void **state)
+{
+    (void)state;
+    const allocator heap = {from_heap, to_heap, "serves only threads; use wb_alloc"};
+    on_every_route(&heap, false);
+}
+
+static void register_badly(world_rank *rank)
+{
+    wb_buffer buffer, inner;
+    char *own = (char *)wb_buffer_ptr(rank->comm, rank->buffer);
+    const bool odd_one = rank->rank == 1;
+    expect_error(wb_register(rank->comm, odd_one ? NULL : own, 64, &buffer), WB_ERR_ARG,
+                 "rank 1: wb_register: `ptr`");
+    expect_error(wb_register(rank->comm, own + (odd_one ? 8 : 0), 64, &buffer), WB_ERR_ARG,
+                 "aligned to 32");
+    expect_error(wb_register(rank->comm, own, odd_one ? 96 : 64, &buffer), WB_ERR_MISMATCH,
+                 "rank 1 gave 96");
+    expect_error(wb_register(rank->comm, own, (size_t)1 << 40, &buffer), WB_ERR_ARG,
+                 "cannot register the memory");
+    if (rank->setup->gpu) {
+        char *host = from_heap(64);
+        const wb_status status = wb_register(rank->comm, host, 64, &buffer);
+        free(host);
+        expect_error(status, WB_ERR_ARG, "is not GPU memory");
+    }
+    /* A range of another buffer keeps that memory for as long as it needs it. */
+    inner = register_zeroed(rank, own + 4096);
+    expect_ok(wb_free(rank->comm, rank->buffer));
+    RUN(rank, pass_on, 1, 512, (uint64_t)inner, 0);
+}
+
+static void bad_memory_is_refused_on_every_rank(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = 2, .processes = true, .buffer_bytes = 4 * MIB};
+    assert_world_everywhere(setup, register_badly);
+}
+
+#ifdef __CUDACC__
+#include <cuda.h>
+#include <dlfcn.h>
+
+#define DRIVER(name) ((decltype(&name))dlsym(dlopen("libcuda.so.1", RTLD_NOW), #name))
+
+static char *from_cuda_malloc(size_t bytes)
+{
+    void *memory = NULL;
+    cudaMalloc(&memory, bytes);
+    return (char *)memory;
+}
+
+static char *from_pool(size_t bytes)
+{
+    void *memory = NULL;
+    cudaMallocAsync(&memory, bytes, cudaStreamPerThread);
+    cudaStreamSynchronize(cudaStreamPerThread);
+    return (char *)memory;
+}
+
+static void to_cuda(char *memory)
+{
+    cudaFree(memory);
+}
+
+/* In pieces of 2 MiB, as PyTorch's expandable segments are. */
+template <CUmemAllocationHandleType type> static char *from_pieces(size_t bytes)
+{
+    CUmemAllocationProp properties = {
+        CU_MEM_ALLOCATION_TYPE_PINNED, type, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+    properties.allocFlags.gpuDirectRDMACapable = 1;
+    const CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUdeviceptr base;
+    cudaSetDevice(0);
+    expect(DRIVER(cuMemAddressReserve)(&base, bytes, 0, 0, 0) == CUDA_SUCCESS);
+    for (size_t at = 0; at < bytes; at += 2 * MIB) {
+        CUmemGenericAllocationHandle handle;
+        expect(DRIVER(cuMemCreate)(&handle, 2 * MIB, &properties, 0) == CUDA_SUCCESS);
+        expect(DRIVER(cuMemMap)(base + at, 2 * MIB, 0, handle, 0) == CUDA_SUCCESS);
+        expect(DRIVER(cuMemRelease)(handle) == CUDA_SUCCESS);
+    }
+    expect(DRIVER(cuMemSetAccess)(base, bytes, &access, 1) == CUDA_SUCCESS);
+    return (char *)base;
+}
+
+static void to_pieces(char *memory)
+{
+    expect(DRIVER(cuMemUnmap)((CUdeviceptr)memory, 8 * MIB) == CUDA_SUCCESS);
+    expect(DRIVER(cuMemAddressFree)((CUdeviceptr)memory, 8 * MIB) == CUDA_SUCCESS);
+}
+
+static const allocator gpu_allocators[] = {
+    {from_cuda_malloc, to_cuda, NULL},
+    {from_pieces<CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR>, to_pieces, NULL},
+    {from_pieces<CU_MEM_HANDLE_TYPE_NONE>, to_pieces, "was not asked for CU_MEM_HANDLE_TYPE_POSIX"},
+    {from_pool, to_cuda, "use cudaMalloc or wb_alloc"},
+};
+#endif
+
+static void gpu_memory_of_each_kind_serves_or_says_why_not(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+#ifdef __CUDACC__
+    for (const allocator &memory : gpu_allocators) {
+        const world setup = {.nranks = 2, .processes = true, .arg = (void *)&memory};
+        if (memory.refusal)
+            assert_world_on_gpu(setup, register_free_and_reuse);
+        else
+            on_every_route(&memory, true);
+    }
+#endif
+}
+
+static void pass_on_by_fabric_handles(world_rank *rank)
+{
+    wb_buffer buffer;
+    if (!world_use_fabric_handles(rank)) {
+        if (rank->rank == 0)
+            printf(
+                "             Not run: this driver gives no fabric handles (no IMEX channel).\n");
+        return;
+    }
+    expect_ok(wb_alloc(rank->comm, BYTES, &buffer));
+    RUN(rank, pass_on, 1, 512, (uint64_t)buffer, 0);
+}
+
+static void fabric_handles_map_peers(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+    const world setup = {.nranks = 2, .processes = true};
+    assert_world_on_gpu(setup, pass_on_by_fabric_handles);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        leak_checked_test(a_cpu_ranks_memory_serves_threads_and_says_why_not_processes),
+        leak_checked_test(bad_memory_is_refused_on_every_rank),
+        cmocka_unit_test(gpu_memory_of_each_kind_serves_or_says_why_not),
+        cmocka_unit_test(fabric_handles_map_peers),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
