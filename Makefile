@@ -40,7 +40,7 @@ TOOLKIT := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
 PRIVATE += -DWB_CUDA $(if $(filter /usr,$(TOOLKIT)),,-isystem $(TOOLKIT)/include)
 GENCODE := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
            -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
-NVCC_FLAGS = -O3 $(GENCODE) -Xcompiler -fPIC,-Wall,-Wextra $(if $(WERROR),-Werror all-warnings)
+NVCC_FLAGS = -O3 $(GENCODE) -Xcompiler -fPIC,-fvisibility=hidden,-Wall,-Wextra $(if $(WERROR),-Werror all-warnings)
 COMPILE_CU = $(NVCC) $(NVCC_FLAGS)
 CUDART := -L$(TOOLKIT)/lib64 -L$(TOOLKIT)/lib -lcudart_static -lstdc++ -lrt
 else
@@ -57,10 +57,13 @@ LIB_SOURCES := $(filter-out $(CLI_SOURCES),$(wildcard host/*.c host/*.cu host/*/
 EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/bin/%,$(wildcard examples/*.cu))
 SHARED := $(BUILD)/lib/libwarpbell.so
 STATIC := $(BUILD)/lib/libwarpbell.a
+MOE_OBJECTS := $(call objects,$(wildcard lib/moe/*.c lib/moe/*.cu))
+MOE_SHARED := $(BUILD)/lib/libwarpbell_moe.so
+MOE_STATIC := $(BUILD)/lib/libwarpbell_moe.a
 
 .PHONY: all setup run lint format clean FORCE
 
-all: $(HEADERS) $(SHARED) $(STATIC) $(BUILD)/bin/warpbell $(EXAMPLES)
+all: $(HEADERS) $(SHARED) $(STATIC) $(MOE_SHARED) $(MOE_STATIC) $(BUILD)/bin/warpbell $(EXAMPLES)
 ifneq ($(CUDA),1)
 	@echo "Built without a CUDA toolkit: CPU ranks only."
 endif
@@ -102,13 +105,23 @@ $(call objects,$(filter %.cu,$(LIB_SOURCES) $(CLI_SOURCES))): $(BUILD)/obj/host/
 	@$(CC) -x c $(C_FLAGS) $(PUBLIC) $(PRIVATE) $(foreach image,$(filter %.fatbin,$^),-DWB_IMAGE_FILE='"$(image)"') \
 	    -MMD -MP -c $< -o $@
 
-$(STATIC): $(call objects,$(LIB_SOURCES))
+# Libraries in lib/ see the public headers alone.
+$(BUILD)/obj/lib/%.c.o: private PRIVATE =
+
+$(STATIC) $(SHARED): $(call objects,$(LIB_SOURCES))
+$(MOE_STATIC) $(MOE_SHARED): $(MOE_OBJECTS)
+$(MOE_SHARED): $(SHARED)
+$(SHARED): private NEEDS = $(SYSTEM_LIBS)
+$(MOE_SHARED): private NEEDS = -L$(BUILD)/lib -lwarpbell -Wl,-rpath,'$$ORIGIN' $(CUDART) -ldl -lm
+
+$(STATIC) $(MOE_STATIC):
 	@mkdir -p $(@D); rm -f $@
 	@$(AR) rcs $@ $^
 
-$(SHARED): $(call objects,$(LIB_SOURCES))
+$(SHARED) $(MOE_SHARED):
 	@mkdir -p $(@D); echo "LINK $@"
-	@$(LINK) -shared -Wl,-soname,$(@F).$(SOVERSION) -Wl,-z,defs $^ $(SYSTEM_LIBS) -o $@.$(SOVERSION)
+	@$(LINK) -shared -Wl,-soname,$(@F).$(SOVERSION),-z,defs,--exclude-libs,ALL $(filter %.o,$^) $(NEEDS) \
+	    -o $@.$(SOVERSION)
 	@ln -sf $(@F).$(SOVERSION) $@
 
 $(BUILD)/bin/warpbell: $(call objects,$(CLI_SOURCES)) $(STATIC)

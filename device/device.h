@@ -64,6 +64,27 @@ WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope);
  * timeout the next call resumes the same round. */
 WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope);
 
+/* For protocols of your own that serve GPU ranks and CPU ranks alike.
+ *
+ * Loads and stores of aligned words that peers write too, and of words that only this rank's
+ * threads share. They order nothing on a GPU: the fences do, for the same two scopes. */
+WB_DEVICE_FN uint32_t wb_load32(const void *word);
+WB_DEVICE_FN uint64_t wb_load64(const void *word);
+WB_DEVICE_FN void wb_store32(void *word, uint32_t value);
+WB_DEVICE_FN void wb_store64(void *word, uint64_t value);
+WB_DEVICE_FN uint64_t wb_rank_load(const uint64_t *word);
+WB_DEVICE_FN uint64_t wb_rank_fetch_add(uint64_t *word, uint64_t value);
+WB_DEVICE_FN void wb_acquire_system(void);
+WB_DEVICE_FN void wb_release_system(void);
+WB_DEVICE_FN void wb_acquire_rank(void);
+WB_DEVICE_FN void wb_release_rank(void);
+
+WB_DEVICE_FN void wb_scope_sync(wb_scope scope);
+WB_DEVICE_FN uint64_t wb_clock_ns(void);
+
+/* One turn of a spin. A GPU sleeps 200 ns a nap; a CPU rank yields, or sleeps if `waited_long`. */
+WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long);
+
 /* NOLINTEND(readability-redundant-declaration) */
 
 #endif

@@ -57,6 +57,11 @@ WB_DEVICE_FN uint32_t wb_load32(const void *word)
     return __atomic_load_n((const uint32_t *)word, __ATOMIC_ACQUIRE);
 }
 
+WB_DEVICE_FN uint64_t wb_load64(const void *word)
+{
+    return __atomic_load_n((const uint64_t *)word, __ATOMIC_ACQUIRE);
+}
+
 WB_DEVICE_FN uint64_t wb_rank_load(const uint64_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);

@@ -54,6 +54,13 @@ WB_DEVICE_FN uint32_t wb_load32(const void *word)
     return value;
 }
 
+WB_DEVICE_FN uint64_t wb_load64(const void *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
 WB_DEVICE_FN wb_pair wb_load_pair(const void *words)
 {
     wb_pair pair;

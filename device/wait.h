@@ -75,12 +75,18 @@ WB_DEVICE_FN wb_status wb_watch(wb_link from, wb_operation operation, wb_ref sig
 
 WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen)
 {
-    /* The fault first: then `seen` is final once a lost peer is reported. */
-    const wb_fault fault =
-        from.bits & WB_LINK_FOREIGN_LAYOUT ? 0 : wb_load32(&wb_route_of(from)->fault);
-    if (WB_UNLIKELY(fault))
-        wb_fence_signal_before_data();
-    const wb_status status = wb_watch(from, WB_OP_TEST, sig, 0, seen, WB_THREAD);
+    const bool foreign = from.bits & WB_LINK_FOREIGN_LAYOUT;
+    wb_fault fault = 0;
+    wb_status status;
+    /* Once a fault shows, the signal is read again: `seen` is then final. */
+    WB_NO_UNROLL
+    for (bool again = false;; again = true) {
+        if (!again && !foreign)
+            fault = wb_load32(&wb_route_of(from)->fault);
+        status = wb_watch(from, WB_OP_TEST, sig, 0, seen, WB_THREAD);
+        if (!fault || again)
+            break;
+    }
     return status ? status : wb_finish(from, WB_OP_TEST, fault, 0, 0, WB_THREAD);
 }
 

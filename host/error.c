@@ -17,14 +17,28 @@ static void format_line(char line[WB_ERROR_BYTES], const char *format, va_list a
             *c = '?';
 }
 
-void wb_set_error(const char *format, ...)
+static void set_error(const char *format, va_list args)
 {
     char line[WB_ERROR_BYTES];
+    format_line(line, format, args);
+    memcpy(last_error, line, strlen(line) + 1);
+}
+
+void wb_set_error(const char *format, ...)
+{
     va_list args;
     va_start(args, format);
-    format_line(line, format, args);
+    set_error(format, args);
     va_end(args);
-    memcpy(last_error, line, strlen(line) + 1);
+}
+
+wb_status wb_error(wb_status status, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    set_error(format, args);
+    va_end(args);
+    return status;
 }
 
 int wb_set_errno_error(int error, const char *format, ...)

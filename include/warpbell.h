@@ -144,6 +144,10 @@ WB_EXPORT wb_status wb_comm_report(wb_comm *comm, FILE *to);
 /* From any thread: releases every local waiter, in kernels and on the host, for good. */
 WB_EXPORT wb_status wb_comm_abort(wb_comm *comm);
 
+/* For libraries on top of this one: sets wb_last_error(), and returns `status`. */
+WB_EXPORT wb_status wb_error(wb_status status, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
 WB_EXPORT const char *wb_status_name(wb_status status);
 WB_EXPORT const char *wb_last_error(void); /* this thread's last failure */
 WB_EXPORT const char *wb_version(void);    /* of the library, as "major.minor.patch" */

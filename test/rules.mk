@@ -21,11 +21,11 @@ $(C_TESTS): $(BUILD)/test/%: $(BUILD)/obj/test/unit/%.c.o
 $(KERNEL_TESTS): $(BUILD)/test/%: $(BUILD)/obj/test/unit/%.cu.o
 $(BUILD)/test/conformance: $(call objects,$(wildcard test/conformance/*.c test/conformance/*.cu))
 
-$(TESTS): $(SUPPORT) $(STATIC)
+$(TESTS): $(SUPPORT) $(MOE_STATIC) $(STATIC)
 	@mkdir -p $(@D); echo "LINK $@"
 	@$(TEST_LINK) -lcmocka -o $@
 
-$(BENCHMARKS): $(BUILD)/test/bench_%: $(BUILD)/obj/test/bench/%.cu.o $(SUPPORT) $(STATIC)
+$(BENCHMARKS): $(BUILD)/test/bench_%: $(BUILD)/obj/test/bench/%.cu.o $(SUPPORT) $(MOE_STATIC) $(STATIC)
 	@mkdir -p $(@D); echo "LINK $@"
 	@$(TEST_LINK) -o $@
 

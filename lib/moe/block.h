@@ -1,0 +1,121 @@
+/* A thread's place in its kernel. A CPU rank is one block with one warp of one lane. */
+#ifndef WB_MOE_BLOCK_H
+#define WB_MOE_BLOCK_H
+
+#include "plan.h"
+
+#define MOE_THREADS 512
+
+#ifdef __CUDA_ARCH__
+#define MOE_WARP 32u
+#define MOE_BLOCK_THREADS ((uint32_t)MOE_THREADS)
+#else
+#define MOE_WARP 1u
+#define MOE_BLOCK_THREADS 1u
+#endif
+#define MOE_BLOCK_WARPS (MOE_BLOCK_THREADS / MOE_WARP)
+
+typedef struct moe_block {
+    uint32_t index, count, thread;
+    moe_scratch *scratch;
+} moe_block;
+
+#define FOR_THREADS(i, count, block) \
+    for (uint32_t i = (block).thread; (i) < (count); (i) += MOE_BLOCK_THREADS)
+#define FOR_LANES(i, count, block) \
+    for (uint32_t i = (block).thread % MOE_WARP; (i) < (count); (i) += MOE_WARP)
+
+/* Neighbouring numbers are in different blocks, so that a little work spreads over many SMs. */
+WB_DEVICE_FN uint32_t moe_warp(moe_block block)
+{
+    return block.thread / MOE_WARP * block.count + block.index;
+}
+
+WB_DEVICE_FN uint32_t moe_warps(moe_block block)
+{
+    return MOE_BLOCK_WARPS * block.count;
+}
+
+WB_DEVICE_FN uint64_t *moe_rank_words(moe_block block)
+{
+    return (uint64_t *)(block.scratch + 1);
+}
+
+WB_DEVICE_FN void moe_count_in_block(uint32_t *counter)
+{
+#ifdef __CUDA_ARCH__
+    atomicAdd(counter, 1);
+#else
+    ++*counter;
+#endif
+}
+
+WB_DEVICE_FN uint32_t moe_warp_sum(uint32_t value)
+{
+#ifdef __CUDA_ARCH__
+    return __reduce_add_sync(~0u, value);
+#else
+    return value;
+#endif
+}
+
+/* The sum over the lanes below the caller's. */
+WB_DEVICE_FN uint32_t moe_warp_sum_before(uint32_t value, moe_block block)
+{
+    uint32_t sum = value;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+    for (uint32_t apart = 1; apart < 32; apart *= 2) {
+        const uint32_t below = __shfl_up_sync(~0u, sum, apart);
+        sum += block.thread % 32 >= apart ? below : 0;
+    }
+#endif
+    (void)block;
+    return sum - value;
+}
+
+/* A bit for each lane in which `condition` holds. */
+WB_DEVICE_FN uint32_t moe_warp_ballot(bool condition)
+{
+#ifdef __CUDA_ARCH__
+    return __ballot_sync(~0u, condition);
+#else
+    return condition;
+#endif
+}
+
+WB_DEVICE_FN uint32_t moe_warp_take(uint32_t value, uint32_t lane)
+{
+#ifdef __CUDA_ARCH__
+    return __shfl_sync(~0u, value, (int)lane);
+#else
+    (void)lane;
+    return value;
+#endif
+}
+
+WB_DEVICE_FN uint32_t moe_lowest_bit(uint32_t bits)
+{
+#ifdef __CUDA_ARCH__
+    return (uint32_t)__ffs((int)bits) - 1;
+#else
+    return (uint32_t)__builtin_ctz(bits);
+#endif
+}
+
+/* Starts a fetch into the L2 cache, which is coherent, so it is safe before the data has come. */
+WB_DEVICE_FN void moe_prefetch(const void *address)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#else
+    (void)address;
+#endif
+}
+
+WB_DEVICE_FN uint32_t moe_min(uint32_t a, uint32_t b)
+{
+    return a < b ? a : b;
+}
+
+#endif

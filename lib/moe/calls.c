@@ -1,0 +1,95 @@
+/* Dispatch and combine on the host: checking arguments and launching. */
+#include "block.h"
+#include "moe.h"
+
+#define DEFAULT_TIMEOUT_US 100000000u
+
+static wb_status check_array(const char *name, const void *array, bool needed, size_t alignment)
+{
+    if (needed && !array)
+        return wb_error(WB_ERR_ARG, "`%s` is NULL", name);
+    return (uintptr_t)array % alignment
+               ? wb_error(WB_ERR_ARG, "`%s` is not aligned to %zu bytes", name, alignment)
+               : WB_OK;
+}
+
+static wb_status begin_call(const wb_moe *moe, wb_moe_phases phases, int tokens, int *top_k,
+                            void *handle, uint64_t timeout_us, moe_call *call)
+{
+    const moe_plan *plan = &moe->call.plan;
+    if (phases < WB_MOE_SEND || phases > WB_MOE_BOTH)
+        return wb_error(WB_ERR_ARG,
+                        "the phases must be WB_MOE_SEND, WB_MOE_RECEIVE or WB_MOE_BOTH");
+    if (tokens < 0 || (uint32_t)tokens > plan->max_tokens)
+        return wb_error(WB_ERR_ARG, "%d tokens, but max_tokens is %u", tokens, plan->max_tokens);
+    if (*top_k < 0 || (uint32_t)*top_k > plan->top_k)
+        return wb_error(WB_ERR_ARG, "top_k is %d, but the config's is %u", *top_k, plan->top_k);
+    *top_k = *top_k ? *top_k : (int)plan->top_k;
+    timeout_us = timeout_us ? timeout_us : DEFAULT_TIMEOUT_US;
+    call->timeout_ns = timeout_us < UINT64_MAX / 1000 ? timeout_us * 1000 : UINT64_MAX;
+    call->handle = handle;
+    return check_array("handle", handle, true, 16);
+}
+
+/* `wanted` blocks for the send and for the receive, as far as the SMs go. */
+static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, const moe_call *call,
+                        const uint32_t wanted[2], void *stream)
+{
+    /* Graphs are replayed unseen, so only eager calls can be counted. */
+    const bool counted = phases != WB_MOE_BOTH || moe->unreceived[kind];
+    const bool eager = counted && !moe_is_capturing(&moe->launcher, stream);
+    if (eager && phases & WB_MOE_SEND && moe->unreceived[kind] == 2)
+        return wb_error(WB_ERR_ARG, "two %s are in flight already: receive one first",
+                        kind == MOE_DISPATCH ? "dispatches" : "combines");
+    for (int half = 0; half < 2; half++)
+        if (phases & (half ? WB_MOE_RECEIVE : WB_MOE_SEND))
+            MOE_TRY(moe_launch(&moe->launcher, (moe_step)(2 * kind + half), call,
+                               moe_min(wanted[half], moe->launcher.sms), stream));
+    if (eager && phases == WB_MOE_SEND)
+        moe->unreceived[kind]++;
+    else if (eager && phases == WB_MOE_RECEIVE && moe->unreceived[kind])
+        moe->unreceived[kind]--;
+    return WB_OK;
+}
+
+wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_phases phases,
+                          void *stream)
+{
+    if (!moe)
+        return wb_error(WB_ERR_ARG, "wb_moe_dispatch: `moe` is NULL");
+    moe_call call = moe->call;
+    wb_moe_dispatch_args *own = &call.dispatch;
+    MOE_TRY(moe_adopt("wb_moe_dispatch_args", args, own, sizeof *own));
+    MOE_TRY(begin_call(moe, phases, own->tokens, &own->top_k, own->handle, own->timeout_us, &call));
+    if ((unsigned)own->format > WB_MOE_FP8_UE8M0)
+        return wb_error(WB_ERR_ARG, "%d is no wb_moe_format", (int)own->format);
+    const bool reads = phases & WB_MOE_SEND && own->tokens, writes = phases & WB_MOE_RECEIVE;
+    MOE_TRY(check_array("x", own->x, reads, 16));
+    MOE_TRY(check_array("topk_idx", own->topk_idx, reads, 8));
+    MOE_TRY(check_array("recv_x", own->recv_x, writes, 16));
+    MOE_TRY(check_array("recv_scales", own->recv_scales, writes && own->format != WB_MOE_BF16, 4));
+    MOE_TRY(check_array("recv_count", own->recv_count, writes, 4));
+    MOE_TRY(check_array("src_info", own->src_info, false, 4));
+    MOE_TRY(check_array("layout_range", own->layout_range, false, 8));
+    MOE_TRY(check_array("cumulative_count", own->cumulative_count, false, 4));
+    return launch(moe, MOE_DISPATCH, phases, &call,
+                  (uint32_t[]){(uint32_t)own->tokens + 1, UINT32_MAX}, stream);
+}
+
+wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_phases phases,
+                         void *stream)
+{
+    if (!moe)
+        return wb_error(WB_ERR_ARG, "wb_moe_combine: `moe` is NULL");
+    moe_call call = moe->call;
+    wb_moe_combine_args *own = &call.combine;
+    MOE_TRY(moe_adopt("wb_moe_combine_args", args, own, sizeof *own));
+    MOE_TRY(begin_call(moe, phases, own->tokens, &own->top_k, own->handle, own->timeout_us, &call));
+    const bool sums = phases & WB_MOE_RECEIVE && own->tokens;
+    MOE_TRY(check_array("x", own->x, phases & WB_MOE_SEND, 16));
+    MOE_TRY(check_array("topk_weights", own->topk_weights, sums, 4));
+    MOE_TRY(check_array("out", own->out, sums, 16));
+    const uint32_t summing_blocks = (uint32_t)own->tokens * (call.plan.hidden / 1024 + 1) + 1;
+    return launch(moe, MOE_COMBINE, phases, &call, (uint32_t[]){UINT32_MAX, summing_blocks},
+                  stream);
+}

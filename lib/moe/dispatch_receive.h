@@ -1,0 +1,204 @@
+/* Dispatch, second half. A warp takes part of an arrived token and stores it in the row of each
+ * local expert that chose it. The ranks' words hold their token counts + 1. */
+#ifndef WB_MOE_DISPATCH_RECEIVE_H
+#define WB_MOE_DISPATCH_RECEIVE_H
+
+#include "dispatch_send.h"
+
+/* How many of `sender`'s tokens go to one of our experts. */
+WB_DEVICE_FN uint32_t moe_count_from(const moe_call *call, moe_block block, moe_turn turn,
+                                     uint32_t sender, uint32_t local_expert)
+{
+    const moe_plan *plan = &call->plan;
+    const uint16_t *counts =
+        (const uint16_t *)(call->base + moe_message_at(plan, turn, sender) + plan->counts_at);
+    return moe_rank_words(block)[sender] ? counts[call->rank * plan->local_experts + local_expert]
+                                         : 0;
+}
+
+/* An expert's rows from the ranks below `sender`, summed by a warp. */
+WB_DEVICE_FN uint32_t moe_rows_before(const moe_call *call, moe_block block, moe_turn turn,
+                                      uint32_t sender, uint32_t local_expert)
+{
+    uint32_t rows = 0;
+    FOR_LANES (rank, sender, block)
+        rows += moe_count_from(call, block, turn, rank, local_expert);
+    return moe_warp_sum(rows);
+}
+
+WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe_turn turn,
+                                      uint32_t expert)
+{
+    const moe_plan *plan = &call->plan;
+    const wb_moe_dispatch_args *args = &call->dispatch;
+    const uint32_t capacity = plan->nranks * plan->max_tokens;
+    const uint32_t rows = moe_rows_before(call, block, turn, plan->nranks, expert);
+    if (block.thread % MOE_WARP == 0) {
+        args->recv_count[expert] = (int32_t)rows;
+        if (args->cumulative_count)
+            args->cumulative_count[expert] += (int32_t)rows;
+    }
+    uint32_t first_row = 0;
+    for (uint32_t first = 0; args->layout_range && first < plan->nranks; first += MOE_WARP) {
+        const uint32_t sender = first + block.thread % MOE_WARP;
+        const uint32_t count =
+            sender < plan->nranks ? moe_count_from(call, block, turn, sender, expert) : 0;
+        const uint32_t begin = first_row + moe_warp_sum_before(count, block);
+        if (sender < plan->nranks)
+            args->layout_range[expert * plan->nranks + sender] = (int64_t)begin << 32 | count;
+        first_row += moe_warp_sum(count);
+    }
+    if (args->src_info)
+        FOR_LANES (unused, capacity - rows, block)
+            args->src_info[(size_t)expert * capacity + rows + unused] = -1;
+}
+
+WB_DEVICE_FN void moe_store_scales(const moe_call *call, moe_block block, const float *scales,
+                                   uint32_t expert, uint32_t row)
+{
+    const moe_plan *plan = &call->plan;
+    const bool packed = call->dispatch.format == WB_MOE_FP8_UE8M0;
+    const uint32_t words = packed ? (plan->groups + 3) / 4 : plan->groups,
+                   capacity = plan->nranks * plan->max_tokens;
+    FOR_LANES (word, words, block) {
+        uint32_t bits = packed ? 0 : moe_bits_of(scales[word]);
+        for (uint32_t byte = 0; packed && byte < moe_min(4, plan->groups - 4 * word); byte++)
+            bits |= moe_bits_of(scales[4 * word + byte]) >> 23 << 8 * byte;
+        ((uint32_t *)call->dispatch.recv_scales)[((size_t)expert * words + word) * capacity + row] =
+            bits;
+    }
+}
+
+/* Items go by token, then sender, then part, so that a short batch uses the first warps. */
+typedef struct moe_item {
+    uint32_t token, sender, part, parts;
+    uint32_t row_bytes, offset, bytes; /* the part's */
+    const char *values;
+    const moe_choice *choices;
+} moe_item;
+
+WB_DEVICE_FN moe_item moe_item_at(const moe_call *call, moe_turn turn, uint32_t index)
+{
+    const moe_plan *plan = &call->plan;
+    moe_item item;
+    item.row_bytes = plan->hidden * (call->dispatch.format == WB_MOE_BF16 ? 2 : 1);
+    item.parts = (item.row_bytes + MOE_PART_BYTES - 1) / MOE_PART_BYTES;
+    item.part = index % item.parts;
+    item.sender = index / item.parts % plan->nranks;
+    item.token = index / item.parts / plan->nranks;
+    item.offset = item.part * MOE_PART_BYTES;
+    item.bytes = moe_min(MOE_PART_BYTES, item.row_bytes - item.offset);
+    const char *message = call->base + moe_message_at(plan, turn, item.sender);
+    item.values = message + plan->tokens_at + item.token * plan->token_bytes;
+    item.choices = (const moe_choice *)(message + sizeof(moe_header)) + item.token * plan->top_k;
+    return item;
+}
+
+WB_DEVICE_FN void moe_deliver(const moe_call *call, moe_block block, moe_turn turn, moe_item item,
+                              const moe_part *part, uint32_t k, uint32_t expert, uint32_t position)
+{
+    const moe_plan *plan = &call->plan;
+    const wb_moe_dispatch_args *args = &call->dispatch;
+    const uint32_t in_expert = moe_rows_before(call, block, turn, item.sender, expert) + position;
+    const uint32_t row = expert * plan->nranks * plan->max_tokens + in_expert;
+    const bool keeps_books = item.part == 0 && block.thread % MOE_WARP == 0;
+    const uint64_t nth_return = keeps_books ? wb_rank_fetch_add(&call->handle->returns, 1) : 0;
+    moe_store_part(block, part, (char *)args->recv_x + (size_t)row * item.row_bytes + item.offset,
+                   item.bytes);
+    if (item.part == item.parts - 1 && args->format != WB_MOE_BF16)
+        moe_store_scales(call, block, (const float *)(item.values + moe_scales_at(plan->hidden)),
+                         expert, in_expert);
+    if (keeps_books && args->src_info)
+        args->src_info[row] = (int32_t)item.token;
+    if (keeps_books && nth_return < plan->most_returns) {
+        const moe_return way_back = {row, item.sender, item.token * plan->top_k + k, 0};
+        ((moe_return *)((char *)call->handle + plan->returns_at))[nth_return] = way_back;
+    }
+}
+
+WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn turn, moe_item item)
+{
+    const moe_plan *plan = &call->plan;
+    for (uint32_t first = 0; first < plan->top_k; first += MOE_WARP) {
+        const uint32_t k = first + block.thread % MOE_WARP;
+        const moe_choice none = {MOE_NO_EXPERT, 0},
+                         choice = k < plan->top_k ? item.choices[k] : none;
+        const uint32_t expert = choice.expert - call->rank * plan->local_experts;
+        uint32_t ours = moe_warp_ballot(expert < plan->local_experts);
+        if (!ours)
+            continue;
+        moe_part part;
+        moe_load_part(block, &part, item.values + item.offset, item.bytes);
+        for (; ours; ours &= ours - 1) {
+            const uint32_t lane = moe_lowest_bit(ours);
+            moe_deliver(call, block, turn, item, &part, first + lane, moe_warp_take(expert, lane),
+                        moe_warp_take(choice.position, lane));
+        }
+    }
+}
+
+WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_turn turn, uint32_t sender)
+{
+    const moe_header *header =
+        (const moe_header *)(call->base + moe_message_at(&call->plan, turn, sender));
+    moe_prefetch(header);
+    if (!moe_has_arrived(call, sender, turn))
+        return 0;
+    const moe_header arrived = *header;
+    if (arrived.format == (uint32_t)call->dispatch.format)
+        return arrived.tokens + 1;
+    moe_fail(call, MOE_OTHER_FORMAT, sender, arrived.format);
+    moe_mask(call, sender);
+    return 0;
+}
+
+/* While block 0 waits: if the message is in already, as when the halves are launched apart, this
+ * hides its way from memory. What is read here is only a hint, since it may be half written. */
+WB_DEVICE_FN void moe_prefetch_item(const moe_call *call, moe_block block, moe_turn turn,
+                                    moe_item item)
+{
+#ifdef __CUDA_ARCH__
+    const moe_plan *plan = &call->plan;
+    if (item.token >= plan->max_tokens)
+        return;
+    const char *message = call->base + moe_message_at(plan, turn, item.sender);
+    const uint32_t lane = block.thread % MOE_WARP, first_expert = call->rank * plan->local_experts;
+    moe_prefetch(message + plan->counts_at + 2 * (first_expert + lane % plan->local_experts));
+    const uint32_t tokens = wb_load32(message),
+                   choice = wb_load32(item.choices + lane % plan->top_k);
+    if (moe_warp_ballot(item.token < tokens &&
+                        (choice & 0xffff) - first_expert < plan->local_experts))
+        FOR_LANES (sector, item.bytes / 64 + (item.part == item.parts - 1 ? 4 : 0), block)
+            moe_prefetch(item.values + item.offset + sector * 64);
+#else
+    (void)call, (void)block, (void)turn, (void)item;
+#endif
+}
+
+WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
+{
+    const moe_plan *plan = &call->plan;
+    moe_turn turn;
+    if (!moe_begin_receive(call, block, MOE_DISPATCH, &turn))
+        return;
+    if (block.index == 0)
+        FOR_THREADS (sender, plan->nranks, block)
+            moe_give_verdict(call, block, sender, turn, moe_examine_sender(call, turn, sender));
+    else
+        moe_prefetch_item(call, block, turn, moe_item_at(call, turn, moe_warp(block)));
+    moe_take_verdicts(call, block, turn);
+
+    /* The last warps have the least else to do. */
+    for (uint32_t expert = moe_warps(block) - 1 - moe_warp(block); expert < plan->local_experts;
+         expert += moe_warps(block))
+        moe_describe_expert(call, block, turn, expert);
+    for (uint32_t index = moe_warp(block);; index += moe_warps(block)) {
+        const moe_item item = moe_item_at(call, turn, index);
+        if (item.token >= plan->max_tokens)
+            return;
+        if (item.token + 1 < moe_rank_words(block)[item.sender])
+            moe_unpack(call, block, turn, item);
+    }
+}
+
+#endif

@@ -1,0 +1,200 @@
+/* Dispatch, first half. A block takes a token, encodes it once, and stores it once at each rank
+ * that has one of its experts. It also works out the token's position among ours for each expert,
+ * which is what makes the receiver's row order the same on every run. */
+#ifndef WB_MOE_DISPATCH_SEND_H
+#define WB_MOE_DISPATCH_SEND_H
+
+#include "exchange.h"
+#include "rows.h"
+
+/* Where `sender`'s message lies in any rank's buffer. */
+WB_DEVICE_FN uint64_t moe_message_at(const moe_plan *plan, moe_turn turn, uint32_t sender)
+{
+    return plan->dispatch_inbox_at + (turn.side * plan->nranks + sender) * plan->message_bytes;
+}
+
+/* One copy of our message serves every queued rank. */
+WB_DEVICE_FN uint64_t moe_outbox_at(const moe_plan *plan, moe_turn turn)
+{
+    return plan->dispatch_outbox_at + turn.side * plan->message_bytes;
+}
+
+/* Where to write our message for `rank`, or for nranks the outbox; NULL for nowhere. */
+WB_DEVICE_FN char *moe_message_for(const moe_call *call, moe_block block, moe_turn turn,
+                                   uint32_t rank)
+{
+    if (rank == call->plan.nranks)
+        return call->any_queued ? call->base + moe_outbox_at(&call->plan, turn) : NULL;
+    const uint64_t word = moe_rank_words(block)[rank];
+    return word > MOE_QUEUED ? (char *)word + moe_message_at(&call->plan, turn, call->rank) : NULL;
+}
+
+/* An id that is out of range, or that its token has named before, counts as -1. */
+WB_DEVICE_FN uint32_t moe_expert_of(const moe_call *call, uint32_t token, uint32_t k)
+{
+    const int64_t *ids = call->dispatch.topk_idx + (size_t)token * (size_t)call->dispatch.top_k;
+    const int64_t id = ids[k];
+    bool usable = (uint64_t)id < call->plan.experts;
+    for (uint32_t earlier = 0; earlier < k; earlier++)
+        usable &= ids[earlier] != id;
+    return usable ? (uint32_t)id : MOE_NO_EXPERT;
+}
+
+WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_turn turn,
+                                  uint64_t exchange)
+{
+    const moe_plan *plan = &call->plan;
+    const uint32_t tokens = (uint32_t)call->dispatch.tokens, top_k = (uint32_t)call->dispatch.top_k;
+    uint32_t *counts = (uint32_t *)(moe_rank_words(block) + plan->nranks);
+    FOR_THREADS (expert, plan->experts, block)
+        counts[expert] = 0;
+    wb_scope_sync(WB_BLOCK);
+    FOR_THREADS (entry, tokens * top_k, block) {
+        const uint32_t expert = moe_expert_of(call, entry / top_k, entry % top_k);
+        const int64_t id = call->dispatch.topk_idx[entry];
+        if (expert != MOE_NO_EXPERT)
+            moe_count_in_block(&counts[expert]);
+        else if (id != -1)
+            moe_fail(call, (uint64_t)id < plan->experts ? MOE_REPEATED_EXPERT : MOE_BAD_EXPERT,
+                     entry / top_k, (uint64_t)id);
+    }
+    wb_scope_sync(WB_BLOCK);
+    FOR_THREADS (expert, plan->experts, block) {
+        const uint32_t rank = expert / plan->local_experts;
+        char *message = moe_message_for(
+            call, block, turn, moe_rank_words(block)[rank] == MOE_QUEUED ? plan->nranks : rank);
+        if (message)
+            ((uint16_t *)(message + plan->counts_at))[expert] = (uint16_t)counts[expert];
+    }
+    FOR_THREADS (rank, plan->nranks + 1, block) {
+        moe_header *header = (moe_header *)moe_message_for(call, block, turn, rank);
+        if (header) {
+            header->tokens = tokens;
+            header->format = call->dispatch.format;
+        }
+    }
+    if (block.thread == 0) {
+        const moe_handle handle = {
+            (uint64_t)call->buffer, {exchange, 0}, 0, tokens, top_k, {0, 0, 0}};
+        *call->handle = handle;
+    }
+}
+
+/* The rank that needs the token for its k-th expert, or nranks if it has it from an earlier k. */
+WB_DEVICE_FN uint32_t moe_first_rank(const moe_call *call, const uint32_t *experts, uint32_t k)
+{
+    const uint32_t local_experts = call->plan.local_experts, rank = experts[k] / local_experts;
+    bool first = experts[k] != MOE_NO_EXPERT;
+    for (uint32_t earlier = 0; earlier < k; earlier++)
+        first &= experts[earlier] - rank * local_experts >= local_experts;
+    return first ? rank : call->plan.nranks;
+}
+
+WB_DEVICE_FN void moe_prepare_token(const moe_call *call, moe_block block, uint32_t token)
+{
+    FOR_THREADS (k, call->plan.top_k, block) {
+        block.scratch->experts[k] =
+            k < (uint32_t)call->dispatch.top_k ? moe_expert_of(call, token, k) : MOE_NO_EXPERT;
+        block.scratch->positions[k] = 0;
+    }
+}
+
+WB_DEVICE_FN void moe_find_positions(const moe_call *call, moe_block block, uint32_t token)
+{
+    const uint32_t top_k = (uint32_t)call->dispatch.top_k;
+    FOR_THREADS (entry, token * top_k, block) {
+        const int64_t id = call->dispatch.topk_idx[entry];
+        uint32_t same = top_k;
+        for (uint32_t k = 0; k < top_k; k++)
+            same = id == block.scratch->experts[k] ? k : same;
+        if (same < top_k && moe_expert_of(call, entry / top_k, entry % top_k) != MOE_NO_EXPERT)
+            moe_count_in_block(&block.scratch->positions[same]);
+    }
+}
+
+WB_DEVICE_FN void moe_send_token(const moe_call *call, moe_block block, moe_turn turn,
+                                 uint32_t token)
+{
+    const moe_plan *plan = &call->plan;
+    const wb_moe_dispatch_args *args = &call->dispatch;
+    moe_scratch *scratch = block.scratch;
+    const uint64_t token_at = plan->tokens_at + token * plan->token_bytes;
+    FOR_THREADS (k, plan->top_k + 1, block) {
+        const uint32_t rank =
+            k < plan->top_k ? moe_first_rank(call, scratch->experts, k) : plan->nranks;
+        char *message = rank < plan->nranks || k == plan->top_k
+                            ? moe_message_for(call, block, turn, rank)
+                            : NULL;
+        scratch->targets[k] = message ? message + token_at : NULL;
+    }
+    wb_scope_sync(WB_BLOCK);
+    moe_encode_token(block, scratch->targets, plan->top_k + 1,
+                     (const uint16_t *)args->x + (size_t)token * plan->hidden, plan->hidden,
+                     args->format);
+    moe_find_positions(call, block, token);
+    wb_scope_sync(WB_BLOCK);
+
+    FOR_THREADS (i, (plan->nranks + 1) * WB_MOE_MAX_TOP_K, block) {
+        const uint32_t k = i % WB_MOE_MAX_TOP_K;
+        char *message = moe_message_for(call, block, turn, i / WB_MOE_MAX_TOP_K);
+        if (k < plan->top_k && message) {
+            const moe_choice choice = {(uint16_t)scratch->experts[k],
+                                       (uint16_t)scratch->positions[k]};
+            ((moe_choice *)(message + sizeof(moe_header)))[token * plan->top_k + k] = choice;
+        }
+    }
+    FOR_THREADS (k, plan->top_k, block) {
+        ((uint16_t *)(call->handle + 1))[token * plan->top_k + k] = (uint16_t)scratch->experts[k];
+        const uint32_t rank =
+            call->any_queued ? moe_first_rank(call, scratch->experts, k) : plan->nranks;
+        if (rank < plan->nranks && moe_rank_words(block)[rank] == MOE_QUEUED)
+            moe_put(call, rank, moe_message_at(plan, turn, call->rank) + token_at,
+                    moe_outbox_at(plan, turn) + token_at,
+                    args->format == WB_MOE_BF16 ? 2 * plan->hidden
+                                                : moe_scales_at(plan->hidden) + 4 * plan->groups);
+    }
+}
+
+WB_DEVICE_FN void moe_close_queued_messages(const moe_call *call, moe_block block, moe_turn turn)
+{
+    const moe_plan *plan = &call->plan;
+    const uint64_t to = moe_message_at(plan, turn, call->rank), from = moe_outbox_at(plan, turn);
+    FOR_THREADS (rank, plan->nranks, block) {
+        if (!moe_awaits_signal(call, block, rank))
+            continue;
+        const uint64_t counts_at = plan->counts_at + rank * plan->local_experts * sizeof(uint16_t);
+        moe_put(call, rank, to, from,
+                sizeof(moe_header) +
+                    (uint32_t)call->dispatch.tokens * plan->top_k * sizeof(moe_choice));
+        moe_put(call, rank, to + counts_at, from + counts_at,
+                plan->local_experts * sizeof(uint16_t));
+        moe_signal_queued(call, rank, turn.slot);
+    }
+}
+
+/* Item 0 is the counts, and the tokens follow. */
+WB_DEVICE_FN void moe_dispatch_send(const moe_call *call, moe_block block)
+{
+    const uint32_t tokens = (uint32_t)call->dispatch.tokens, row_bytes = 2 * call->plan.hidden;
+    FOR_THREADS (line, (tokens * (uint32_t)call->dispatch.top_k * 8 + 127) / 128, block)
+        moe_prefetch((const char *)call->dispatch.topk_idx + line * 128);
+    if (block.index != 0)
+        FOR_THREADS (sector, row_bytes / 64, block)
+            moe_prefetch((const char *)call->dispatch.x + (size_t)(block.index - 1) * row_bytes +
+                         sector * 64);
+    uint64_t exchange;
+    const moe_turn turn = moe_begin_send(call, block, MOE_DISPATCH, &exchange);
+    if (block.index == 0)
+        moe_send_counts(call, block, turn, exchange);
+    for (uint32_t item = block.index ? block.index : block.count; item <= tokens;
+         item += block.count) {
+        wb_scope_sync(WB_BLOCK);
+        moe_prepare_token(call, block, item - 1);
+        wb_scope_sync(WB_BLOCK);
+        moe_send_token(call, block, turn, item - 1);
+    }
+    if (moe_end_block(call, block, turn))
+        moe_close_queued_messages(call, block, turn);
+}
+
+#endif

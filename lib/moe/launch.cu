@@ -1,0 +1,123 @@
+#include "launch.h"
+
+#include <string.h>
+
+#include "combine.h"
+#include "dispatch_receive.h"
+
+WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
+{
+    if (step == MOE_DISPATCH_SEND)
+        moe_dispatch_send(call, block);
+    else if (step == MOE_DISPATCH_RECEIVE)
+        moe_dispatch_receive(call, block);
+    else if (step == MOE_COMBINE_SEND)
+        moe_combine_send(call, block);
+    else if (step == MOE_COMBINE_RECEIVE)
+        moe_combine_receive(call, block);
+    else
+        wb_flush_all(call->ctx, WB_BLOCK);
+}
+
+#ifdef __CUDACC__
+template <moe_step step>
+static __global__ void __launch_bounds__(MOE_THREADS, 1)
+    moe_kernel(const __grid_constant__ moe_call call)
+{
+    extern __shared__ uint64_t scratch[];
+    run_step(step, &call, {blockIdx.x, gridDim.x, threadIdx.x, (moe_scratch *)scratch});
+}
+
+static void (*const kernels[MOE_STEPS])(moe_call) = {
+    moe_kernel<MOE_DISPATCH_SEND>, moe_kernel<MOE_DISPATCH_RECEIVE>, moe_kernel<MOE_COMBINE_SEND>,
+    moe_kernel<MOE_COMBINE_RECEIVE>, moe_kernel<MOE_FLUSH>};
+
+/* Runs `work` on `device`, and leaves the caller's current device as it was. */
+template <class Work> static wb_status on_device(int device, const char *what, Work work)
+{
+    int callers = device;
+    cudaError_t error = cudaGetDevice(&callers);
+    if (error == cudaSuccess && callers != device)
+        error = cudaSetDevice(device);
+    if (error == cudaSuccess)
+        error = work();
+    if (callers != device)
+        cudaSetDevice(callers);
+    return error == cudaSuccess
+               ? WB_OK
+               : wb_error(WB_ERR_SYSTEM, "cannot %s: %s", what, cudaGetErrorString(error));
+}
+#endif
+
+wb_status moe_launcher_open(moe_launcher *launcher)
+{
+    launcher->sms = 1;
+    if (launcher->device == WB_DEVICE_CPU)
+        return WB_OK;
+#ifdef __CUDACC__
+    return on_device(launcher->device, "load the MoE kernels", [&] {
+        cudaError_t error = cudaDeviceGetAttribute(
+            (int *)&launcher->sms, cudaDevAttrMultiProcessorCount, launcher->device);
+        cudaFuncAttributes attributes;
+        for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
+            error = cudaFuncGetAttributes(&attributes, kernels[step]);
+        for (int step = 0;
+             step < MOE_STEPS && error == cudaSuccess && launcher->scratch_bytes > 48 << 10; step++)
+            error = cudaFuncSetAttribute(kernels[step], cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         (int)launcher->scratch_bytes);
+        return error;
+    });
+#else
+    return wb_error(WB_ERR_UNSUPPORTED, "this libwarpbell_moe was built without a CUDA toolkit");
+#endif
+}
+
+wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call *call,
+                     unsigned blocks, void *stream)
+{
+#ifdef __CUDACC__
+    void *parameters[] = {(void *)call};
+    if (launcher->device != WB_DEVICE_CPU)
+        return on_device(launcher->device, "launch a MoE kernel", [&] {
+            return cudaLaunchKernel(kernels[step], blocks, MOE_THREADS, parameters,
+                                    launcher->scratch_bytes, (cudaStream_t)stream);
+        });
+#endif
+    (void)blocks, (void)stream;
+    const moe_block block = {0, 1, 0, launcher->cpu_scratch};
+    run_step(step, call, block);
+    return WB_OK;
+}
+
+wb_status moe_copy(const moe_launcher *launcher, void *to, const void *from, size_t bytes,
+                   void *stream)
+{
+#ifdef __CUDACC__
+    if (launcher->device != WB_DEVICE_CPU)
+        return on_device(launcher->device, "reach the MoE state", [&] {
+            const cudaError_t error =
+                from ? cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, (cudaStream_t)stream)
+                     : cudaMemsetAsync(to, 0, bytes, (cudaStream_t)stream);
+            return error == cudaSuccess ? cudaStreamSynchronize((cudaStream_t)stream) : error;
+        });
+#endif
+    (void)launcher, (void)stream;
+    if (from)
+        memcpy(to, from, bytes);
+    else
+        memset(to, 0, bytes);
+    return WB_OK;
+}
+
+bool moe_is_capturing(const moe_launcher *launcher, void *stream)
+{
+#ifdef __CUDACC__
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    if (launcher->device != WB_DEVICE_CPU)
+        cudaStreamIsCapturing((cudaStream_t)stream, &status);
+    return status != cudaStreamCaptureStatusNone;
+#else
+    (void)launcher, (void)stream;
+    return false;
+#endif
+}

@@ -1,0 +1,34 @@
+/* The boundary to the CUDA runtime. For WB_DEVICE_CPU everything runs at once, on the caller. */
+#ifndef WB_MOE_LAUNCH_H
+#define WB_MOE_LAUNCH_H
+
+#include "plan.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct moe_launcher {
+    int device;
+    unsigned sms;
+    size_t scratch_bytes;
+    moe_scratch *cpu_scratch;
+} moe_launcher;
+
+/* Loads the kernels, which must not wait until a peer's are running, and counts the SMs. */
+wb_status moe_launcher_open(moe_launcher *launcher);
+
+wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call *call,
+                     unsigned blocks, void *stream);
+
+/* Copies, or zeroes if `from` is NULL, in stream order, and waits. */
+wb_status moe_copy(const moe_launcher *launcher, void *to, const void *from, size_t bytes,
+                   void *stream);
+
+bool moe_is_capturing(const moe_launcher *launcher, void *stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

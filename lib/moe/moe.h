@@ -1,0 +1,26 @@
+/* The host's state, shared by the files of libwarpbell_moe. */
+#ifndef WB_MOE_MOE_H
+#define WB_MOE_MOE_H
+
+#include "launch.h"
+
+struct wb_moe {
+    wb_comm *comm;
+    moe_call call; /* all but a call's own arguments */
+    moe_launcher launcher;
+    int unreceived[2]; /* sends of each kind, as far as the host has seen them */
+};
+
+#define MOE_TRY(call)                    \
+    do {                                 \
+        const wb_status tried_ = (call); \
+        if (tried_ != WB_OK)             \
+            return tried_;               \
+    } while (0)
+
+/* Copies a struct that begins with its size, and may come from a newer header, into `ours`. */
+wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size);
+
+wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan);
+
+#endif

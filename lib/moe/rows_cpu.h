@@ -1,0 +1,90 @@
+/* The vector code as plain loops. Include rows.h instead. */
+#ifndef WB_MOE_ROWS_CPU_H
+#define WB_MOE_ROWS_CPU_H
+
+#include <math.h>
+#include <string.h>
+
+WB_DEVICE_FN float moe_widen(uint16_t bf16)
+{
+    return moe_float((uint32_t)bf16 << 16);
+}
+
+WB_DEVICE_FN uint16_t moe_to_bf16(float real)
+{
+    const uint32_t bits = moe_bits_of(real);
+    return isnan(real) ? 0x7fff : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+/* To nearest even, saturating. */
+WB_DEVICE_FN uint8_t moe_to_e4m3(float real)
+{
+    if (isnan(real))
+        return 0x7f;
+    const float magnitude = fabsf(real) < MOE_FP8_MAX ? fabsf(real) : MOE_FP8_MAX;
+    const uint32_t bits = moe_bits_of(magnitude), sign = moe_bits_of(real) >> 31 << 7;
+    if (magnitude < 0x1p-6f) /* steps of 2^-9, which the addition rounds to */
+        return (uint8_t)(sign | (moe_bits_of(magnitude + 0x1p14f) & 0xf));
+    return (uint8_t)(sign | (((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)));
+}
+
+/* The block writes one token to each of `count` targets, some of which may be NULL. */
+WB_DEVICE_FN void moe_encode_token(moe_block block, char *const *targets, uint32_t count,
+                                   const uint16_t *token, uint32_t hidden, wb_moe_format format)
+{
+    (void)block;
+    const char *encoded = format == WB_MOE_BF16 ? (const char *)token : NULL;
+    const uint32_t groups = (hidden + MOE_SCALE_GROUP - 1) / MOE_SCALE_GROUP;
+    for (uint32_t target = 0; target < count; target++) {
+        char *to = targets[target];
+        if (to && encoded)
+            memcpy(to, encoded,
+                   format == WB_MOE_BF16 ? 2 * hidden : moe_scales_at(hidden) + 4 * groups);
+        if (!to || encoded)
+            continue;
+        for (uint32_t first = 0; first < hidden; first += MOE_SCALE_GROUP) {
+            const uint32_t end = moe_min(first + MOE_SCALE_GROUP, hidden);
+            float magnitude = MOE_SMALLEST_MAGNITUDE;
+            for (uint32_t i = first; i < end; i++)
+                magnitude =
+                    fabsf(moe_widen(token[i])) > magnitude ? fabsf(moe_widen(token[i])) : magnitude;
+            const moe_scale scale = moe_scale_for(magnitude, format);
+            for (uint32_t i = first; i < end; i++)
+                to[i] = (char)moe_to_e4m3(moe_widen(token[i]) * scale.encode);
+            ((float *)(to + moe_scales_at(hidden)))[first / MOE_SCALE_GROUP] = scale.decode;
+        }
+        encoded = to;
+    }
+}
+
+/* Up to MOE_PART_BYTES, held by a warp between its load and its stores. Sizes and addresses are
+ * multiples of 8, and a source can be read to the next multiple of 16. */
+typedef struct moe_part {
+    const char *from;
+} moe_part;
+
+WB_DEVICE_FN void moe_load_part(moe_block block, moe_part *part, const char *from, uint32_t bytes)
+{
+    (void)block, (void)bytes;
+    part->from = from;
+}
+
+WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to, uint32_t bytes)
+{
+    (void)block;
+    memcpy(to, part->from, bytes);
+}
+
+/* One thread sums 8 channels of the rows whose bits are set in `present`, in FP32, in order. */
+WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, uint32_t hidden,
+                                   const float *weights, uint32_t top_k, uint32_t present)
+{
+    float sums[8] = {0};
+    for (uint32_t k = 0; k < top_k; k++)
+        for (int i = 0; i < 8 && present >> k & 1; i++)
+            sums[i] += weights[k] * moe_widen(first_row[(size_t)k * hidden + (size_t)i]);
+    for (int i = 0; i < 8; i++)
+        out[i] = moe_to_bf16(sums[i]);
+}
+
+#endif

@@ -1,0 +1,139 @@
+/* The vector code on a GPU. Include rows.h instead. */
+#ifndef WB_MOE_ROWS_CUDA_H
+#define WB_MOE_ROWS_CUDA_H
+
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+
+#define MOE_PART_VECTORS (MOE_PART_BYTES / 16 / 32)
+
+/* Rows pass through once, so they stay out of the L1 cache. */
+WB_DEVICE_FN uint4 moe_load(const void *from)
+{
+    return __ldcg((const uint4 *)from);
+}
+
+WB_DEVICE_FN float2 moe_widen(uint32_t pair)
+{
+    return make_float2(moe_float(pair << 16), moe_float(pair & 0xffff0000u));
+}
+
+WB_DEVICE_FN uint32_t moe_to_e4m3(uint32_t first_pair, uint32_t second_pair, float scale)
+{
+    const float2 a = moe_widen(first_pair), b = moe_widen(second_pair);
+    const uint32_t low =
+        __nv_cvt_float2_to_fp8x2(make_float2(a.x * scale, a.y * scale), __NV_SATFINITE, __NV_E4M3);
+    const uint32_t high =
+        __nv_cvt_float2_to_fp8x2(make_float2(b.x * scale, b.y * scale), __NV_SATFINITE, __NV_E4M3);
+    return low | high << 16;
+}
+
+WB_DEVICE_FN float moe_magnitude(uint4 values, float so_far)
+{
+    const uint32_t pairs[] = {values.x, values.y, values.z, values.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        so_far = fmaxf(so_far, fmaxf(fabsf(moe_widen(pairs[i]).x), fabsf(moe_widen(pairs[i]).y)));
+    return so_far;
+}
+
+/* A thread takes 16 channels, so 8 threads share a scale. */
+WB_DEVICE_FN void moe_encode_token(moe_block block, char *const *targets, uint32_t count,
+                                   const uint16_t *token, uint32_t hidden, wb_moe_format format)
+{
+    const bool plain = format == WB_MOE_BF16;
+    const uint32_t step = plain ? 8 : 16, lane_channel = block.thread % 32 * step;
+#pragma unroll 1
+    for (uint32_t first = block.thread * step; first - lane_channel < hidden;
+         first += MOE_THREADS * step) {
+        const uint4 zero = {0, 0, 0, 0};
+        uint4 out = first < hidden ? moe_load(token + first) : zero;
+        moe_scale scale = {0, 0};
+        if (!plain) {
+            const uint4 a = out, b = first + 8 < hidden ? moe_load(token + first + 8) : zero;
+            float magnitude = moe_magnitude(b, moe_magnitude(a, MOE_SMALLEST_MAGNITUDE));
+#pragma unroll
+            for (int apart = 1; apart < 8; apart *= 2)
+                magnitude = fmaxf(magnitude, __shfl_xor_sync(~0u, magnitude, apart));
+            scale = moe_scale_for(magnitude, format);
+            out = make_uint4(
+                moe_to_e4m3(a.x, a.y, scale.encode), moe_to_e4m3(a.z, a.w, scale.encode),
+                moe_to_e4m3(b.x, b.y, scale.encode), moe_to_e4m3(b.z, b.w, scale.encode));
+        }
+#pragma unroll 4
+        for (uint32_t target = 0; target < count; target++) {
+            char *to = targets[target];
+            if (to && first < hidden)
+                __stcg((uint4 *)to + first / step, out);
+            if (to && first < hidden && !plain && first % MOE_SCALE_GROUP == 0)
+                __stcg((float *)(to + moe_scales_at(hidden)) + first / MOE_SCALE_GROUP,
+                       scale.decode);
+        }
+    }
+}
+
+typedef struct moe_part {
+    uint4 vectors[MOE_PART_VECTORS];
+} moe_part;
+
+WB_DEVICE_FN void moe_load_part(moe_block block, moe_part *part, const char *from, uint32_t bytes)
+{
+#pragma unroll
+    for (uint32_t i = 0, at = block.thread % 32 * 16; i < MOE_PART_VECTORS; i++, at += 512)
+        if (at < bytes)
+            part->vectors[i] = moe_load(from + at);
+}
+
+WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to, uint32_t bytes)
+{
+    if (((uint64_t)to | bytes) % 16 == 0) {
+#pragma unroll
+        for (uint32_t i = 0, at = block.thread % 32 * 16; i < MOE_PART_VECTORS; i++, at += 512)
+            if (at < bytes)
+                __stcg((uint4 *)(to + at), part->vectors[i]);
+        return;
+    }
+#pragma unroll
+    for (uint32_t i = 0, at = block.thread % 32 * 16; i < MOE_PART_VECTORS; i++, at += 512) {
+        if (at < bytes)
+            __stcg((uint2 *)(to + at), make_uint2(part->vectors[i].x, part->vectors[i].y));
+        if (at + 8 < bytes)
+            __stcg((uint2 *)(to + at + 8), make_uint2(part->vectors[i].z, part->vectors[i].w));
+    }
+}
+
+WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, uint32_t hidden,
+                                   const float *weights, uint32_t top_k, uint32_t present)
+{
+    float2 sums[4] = {};
+#pragma unroll 1
+    for (uint32_t first = 0; first < top_k; first += 8) {
+        uint4 rows[8];
+        float factors[8];
+#pragma unroll
+        for (uint32_t i = 0; i < 8; i++) {
+            const bool in = present >> (first + i) & 1;
+            rows[i] =
+                in ? moe_load(first_row + (size_t)(first + i) * hidden) : make_uint4(0, 0, 0, 0);
+            factors[i] = in ? __ldg(weights + first + i) : 0;
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < 8; i++) {
+            const uint32_t pairs[] = {rows[i].x, rows[i].y, rows[i].z, rows[i].w};
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                sums[j].x += factors[i] * moe_widen(pairs[j]).x;
+                sums[j].y += factors[i] * moe_widen(pairs[j]).y;
+            }
+        }
+    }
+    uint32_t packed[4];
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+        const __nv_bfloat162_raw pair = __float22bfloat162_rn(sums[j]);
+        packed[j] = pair.x | (uint32_t)pair.y << 16;
+    }
+    *(uint4 *)out = make_uint4(packed[0], packed[1], packed[2], packed[3]);
+}
+
+#endif
