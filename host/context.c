@@ -166,13 +166,13 @@ void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeo
 }
 
 /* A copy fails only once the CUDA context is lost, and then no kernel is left to tell. */
-static void fail_routes(wb_context *context, size_t first, size_t end, wb_fault fault)
+static void fail_routes(const wb_context *context, size_t first, size_t end, wb_fault fault)
 {
     for (size_t i = first; i < end; i++)
         copy(context, &context->routes[i].fault, &fault, sizeof fault);
 }
 
-void wb_context_lose_peer(wb_context *context, int peer)
+void wb_context_lose_peer(const wb_context *context, int peer)
 {
     const size_t first = wb_context_route(context, peer, 0);
     const uint32_t lost = 1;

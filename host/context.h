@@ -35,7 +35,7 @@ wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t
 void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms);
 
 /* These fail the links to one peer, or to all, also under running kernels. */
-void wb_context_lose_peer(wb_context *context, int peer);
+void wb_context_lose_peer(const wb_context *context, int peer);
 void wb_context_abort(wb_context *context);
 
 /* Gives what has been posted so far up to `timeout_ms` to complete. Skips failed links. */

@@ -22,20 +22,29 @@ void wb_on_loss(void *comm, int rank)
     sem_post(&watch->news);
 }
 
+static bool has_untold_loss(const wb_comm *comm, int rank)
+{
+    return !comm->watch.told[rank] &&
+           (wb_job_has_lost(&comm->job, rank) || wb_bootstrap_loss(comm->job.bootstrap, rank));
+}
+
+/* Several threads may do this at once: they write the same words. */
+static void tell_kernels(const wb_comm *comm, int rank)
+{
+    mark_lost(comm->watch.control, rank);
+    wb_context_lose_peer(&comm->context, rank);
+    comm->watch.told[rank] = true;
+}
+
 static void *watch_for_losses(void *arg)
 {
     wb_comm *comm = arg;
     wb_loss_watch *watch = &comm->watch;
     wb_platform_adopt_thread(&comm->job.platform);
     while (!watch->stopping) {
-        for (int rank = 0; rank < comm->job.nranks; rank++) {
-            if (watch->told[rank] || !(wb_job_has_lost(&comm->job, rank) ||
-                                       wb_bootstrap_loss(comm->job.bootstrap, rank)))
-                continue;
-            mark_lost(watch->control, rank);
-            wb_context_lose_peer(&comm->context, rank);
-            watch->told[rank] = true;
-        }
+        for (int rank = 0; rank < comm->job.nranks; rank++)
+            if (has_untold_loss(comm, rank))
+                tell_kernels(comm, rank);
         sem_wait(&watch->news);
     }
     wb_comm_leave(comm);
@@ -78,5 +87,13 @@ wb_status wb_comm_abort(wb_comm *comm)
 
 bool wb_comm_alive(const wb_comm *comm, int peer)
 {
-    return wb_comm_route(comm, peer) != WB_ROUTE_NONE && !comm->watch.told[peer];
+    if (wb_comm_route(comm, peer) == WB_ROUTE_NONE)
+        return false;
+    /* A kernel or a collective call may have reported the loss before the watch has run. */
+    if (has_untold_loss(comm, peer)) {
+        wb_comm_enter(comm);
+        tell_kernels(comm, peer);
+        wb_comm_leave(comm);
+    }
+    return !comm->watch.told[peer];
 }
