@@ -64,12 +64,23 @@ WB_DEVICE_FN wb_fault wb_barrier_arrive(wb_link link, wb_ref sig, uint64_t round
     return wb_load32(&wb_route_of(link)->fault);
 }
 
+/* A team that is gone has no communicator to tell. One of another layout has. */
+WB_DEVICE_FN wb_status wb_refuse_team(wb_team team)
+{
+    const wb_buffer_entry entry = wb_unvetted_entry_of((wb_buffer)team);
+    if (!entry.stamp || entry.stamp >> 16 == WB_LAYOUT_VERSION)
+        return WB_ERR_ARG;
+    if ((uint16_t)entry.stamp == (uint64_t)team >> WB_GENERATION_SHIFT)
+        wb_link_to(((const wb_team_state *)entry.local)->ctx, 0, 0); /* records both versions */
+    return WB_ERR_MISMATCH;
+}
+
 WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
 {
     wb_scope_sync(scope);
     wb_team_state *state = (wb_team_state *)wb_local(wb_at((wb_buffer)team, 0));
-    if (!state) /* with no communicator to tell */
-        return WB_ERR_ARG;
+    if (!state)
+        return wb_refuse_team(team);
     const wb_ctx ctx = state->ctx;
     const int rank = wb_rank(ctx);
     if (!state->size)

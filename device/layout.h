@@ -160,7 +160,7 @@ typedef struct WB_ALIGNED(64) wb_ctx_header {
 } wb_ctx_header;
 
 /* What a wb_buffer points to. The handle's top 16 bits repeat the generation, which tells a freed
- * buffer from the next one in its slot. */
+ * buffer from the next one in its slot. Frozen, but for the extent. */
 typedef struct WB_ALIGNED(32) wb_buffer_entry {
     char *local;
     uint64_t extent; /* bytes << WB_EXTENT_SHIFT | slot << 8 | tag */
@@ -172,7 +172,7 @@ typedef struct WB_ALIGNED(32) wb_buffer_entry {
 
 /* A team is a buffer: this, room for nranks members' numbers, and then a signal for each rank. */
 typedef struct wb_team_state {
-    wb_ctx ctx;
+    wb_ctx ctx;      /* frozen */
     uint64_t rounds; /* of the barrier, completed */
     int32_t size;    /* 0 on a rank that is no member */
 } wb_team_state;

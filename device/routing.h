@@ -101,13 +101,19 @@ WB_DEVICE_FN bool wb_alive(wb_ctx ctx, int peer)
            !wb_load32(wb_peer_lost_word(ctx, (uint32_t)peer));
 }
 
-WB_DEVICE_FN wb_buffer_entry wb_entry_of(wb_buffer buf)
+WB_DEVICE_FN wb_buffer_entry wb_unvetted_entry_of(wb_buffer buf)
 {
-    const uint64_t handle = (uint64_t)buf;
-    const uint64_t address = handle & (((uint64_t)1 << WB_GENERATION_SHIFT) - 1);
+    const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WB_GENERATION_SHIFT) - 1);
     wb_buffer_entry entry = {0, 0, 0};
     if (address)
         wb_load_fixed(&entry, (const void *)address, sizeof entry);
+    return entry;
+}
+
+WB_DEVICE_FN wb_buffer_entry wb_entry_of(wb_buffer buf)
+{
+    const uint64_t handle = (uint64_t)buf;
+    wb_buffer_entry entry = wb_unvetted_entry_of(buf);
     if (entry.stamp !=
         ((uint32_t)WB_LAYOUT_VERSION << 16 | (uint32_t)(handle >> WB_GENERATION_SHIFT))) {
         entry.local = 0;
