@@ -56,7 +56,8 @@ static step draw_step(reference *ref, uint32_t rank, uint32_t thread, uint32_t a
 {
     step s = {.data = draw(ref)};
     s.kind = (uint8_t)draw_kind(ref);
-    s.peer = (uint8_t)below(ref, RANKS);
+    /* Seldom itself, since a rank is always mapped to itself. */
+    s.peer = (uint8_t)(below(ref, 64) ? (rank + 1 + below(ref, RANKS - 1)) % RANKS : rank);
     s.channel = (uint8_t)((thread + s.peer) % CHANNELS); /* threads 0 and 2 share their queues */
     const uint32_t route = ref->queued[rank][s.peer], word = below(ref, WORDS);
     if (s.kind <= GET)
