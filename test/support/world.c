@@ -148,6 +148,13 @@ void world_pause_engine(world_rank *rank, bool paused)
         (paused ? wb_poller_pause : wb_poller_resume)(&((wb_proxy *)engine)->poller);
 }
 
+bool world_step_proxy(world_rank *rank)
+{
+    const wb_poller *poller = &((wb_proxy *)rank->comm->engine)->poller;
+    expect(((rank_state *)rank)->engine_paused);
+    return poller->sweep(poller->arg);
+}
+
 uint32_t world_pending_slots(world_rank *rank, int peer, int channel)
 {
     const wb_context *context = &rank->comm->context;

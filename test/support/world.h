@@ -82,6 +82,9 @@ void world_copy(world_rank *rank, void *to, const void *from, size_t bytes);
 /* Stops or resumes whatever consumes this rank's queues. */
 void world_pause_engine(world_rank *rank, bool paused);
 
+/* Runs one sweep of a CPU rank's paused proxy in this thread. False if it had nothing to do. */
+bool world_step_proxy(world_rank *rank);
+
 /* Slots of one queue that are reserved and not yet rung. */
 uint32_t world_pending_slots(world_rank *rank, int peer, int channel);
 
