@@ -6,6 +6,7 @@
 #include <semaphore.h>
 
 #include "context.h"
+#include "error.h"
 
 typedef struct wb_slot {
     wb_symmetric memory;
@@ -27,7 +28,8 @@ typedef struct wb_loss_watch {
 struct wb_comm {
     wb_job job;
     wb_context context;
-    wb_engine *engine; /* NULL if all peers are mapped */
+    wb_engine *engine;               /* NULL if all peers are mapped */
+    char step_downs[WB_ERROR_BYTES]; /* why each better way did not start, or "" */
     wb_loss_watch watch;
     wb_slot slots[WB_MAX_BUFFERS];
     int last_slot;

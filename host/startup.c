@@ -56,7 +56,7 @@ wb_status wb_routes_start(wb_comm *comm)
         WB_TRY(connect_with(comm, (attempt){NULL, false}));
         return wb_probe(comm);
     }
-    char reasons[WB_ERROR_BYTES] = "";
+    char *const reasons = comm->step_downs;
     bool cpu_doorbells_may_help = false;
     wb_status status = WB_ERR_UNSUPPORTED;
     for (const attempt *how = attempts; how < attempts + WB_COUNT(attempts); how++) {
@@ -74,8 +74,8 @@ wb_status wb_routes_start(wb_comm *comm)
         if (status == WB_OK || status == WB_ERR_PEER || status == WB_ERR_TIMEOUT)
             return status;
         const size_t used = strlen(reasons);
-        snprintf(reasons + used, sizeof reasons - used, "%sthe %s engine cannot start%s: %s",
-                 used ? "; " : "", wb_engine_name(kind),
+        snprintf(reasons + used, sizeof comm->step_downs - used,
+                 "%sthe %s engine cannot start%s: %s", used ? "; " : "", wb_engine_name(kind),
                  how->cpu_doorbells ? " with CPU doorbells" : "", wb_last_error());
         wb_routes_stop(comm);
     }

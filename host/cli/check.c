@@ -13,7 +13,8 @@ static const char usage[] = "usage: warpbell check [--json]\n";
 static const char help[] =
     "\nTries each prerequisite of the mlx5 engine, then verifies and times every pair of ranks.\n"
     "Alone it runs two ranks as threads; under a launcher it is one rank, and rank 0 prints.\n"
-    "Exits with 1 if a prerequisite or a pair fails. A missing GPU or adapter is no failure.\n\n"
+    "Exits with 1 if a prerequisite or a pair fails, or if the job steps down although it has a\n"
+    "ConnectX port. A missing GPU or adapter is no failure.\n\n"
     "  --json  print one JSON object\n";
 static const char checking[] = "warpbell check";
 
@@ -44,6 +45,16 @@ static wb_status share_ranks(const wb_job *job, check_rank *ranks)
     return WB_OK;
 }
 
+static void keep_step_down(const wb_comm *comm, check_report *report)
+{
+    snprintf(report->step_down, sizeof report->step_down, "%s", comm->step_downs);
+    for (int rank = 0; rank < report->nranks && !*report->step_down; rank++)
+        if (report->ranks[rank].fell_back)
+            snprintf(report->step_down, sizeof report->step_down,
+                     "a host thread rings rank %d's doorbells; its start-up warning says why",
+                     rank);
+}
+
 static wb_status check_job(wb_comm *comm, check_report *report)
 {
     wb_job *job = &comm->job;
@@ -54,9 +65,13 @@ static wb_status check_job(wb_comm *comm, check_report *report)
     snprintf(mine->device, sizeof mine->device, "%s%s",
              wb_platform_is_gpu(&job->platform) ? "GPU " : "CPU", job->platform.gpu.pci);
     snprintf(mine->summary, sizeof mine->summary, "%s", comm->engine ? comm->engine->summary : "");
+    mine->fell_back = comm->engine && comm->engine->ops == &wb_mlx5_engine &&
+                      comm->engine->link_flags & WB_LINK_HOST_RUNG &&
+                      job->settings.doorbell != WB_DOORBELL_CPU;
     report->engine = wb_comm_engine(comm);
     WB_TRY(wb_job_agree(job, checking, share_ranks(job, report->ranks), NULL, NULL, 0));
     report->gathered = true;
+    keep_step_down(comm, report);
     shorten_deadline(comm);
     return check_pairs(comm, report);
 }
@@ -98,11 +113,21 @@ void check_free(check_results *results)
         free_report(&results->reports[i]);
 }
 
+/* Without a ConnectX port, the next engine is the best there is. */
+const char *check_step_down(const check_results *results, const check_report *report)
+{
+    const check_report *first = &results->reports[0];
+    for (int rank = 0; *report->step_down && first->ranks && rank < first->nranks; rank++)
+        if (first->ranks[rank].findings[CHECK_PORT].verdict == CHECK_PASS)
+            return report->step_down;
+    return NULL;
+}
+
 bool check_passed(const check_results *results)
 {
     bool failed = false;
     for (const check_report *r = results->reports; r < results->reports + results->count; r++) {
-        failed |= *r->problem != 0;
+        failed |= *r->problem || check_step_down(results, r);
         for (int i = 0; r->ranks && i < r->nranks * CHECK_ITEMS; i++)
             failed |= r->ranks[i / CHECK_ITEMS].findings[i % CHECK_ITEMS].verdict == CHECK_FAIL;
         for (int i = 0; r->pairs && i < r->nranks * r->nranks; i++)

@@ -29,6 +29,7 @@ typedef struct check_finding {
 
 typedef struct check_rank {
     bool known;
+    bool fell_back; /* a host thread rings its adapter's doorbells, unasked */
     check_finding findings[CHECK_ITEMS];
     char device[32]; /* "CPU" or "GPU 0000:3b:00.0" */
     char summary[sizeof((wb_engine *)0)->summary];
@@ -52,8 +53,9 @@ typedef struct check_report {
     int rank, nranks;
     const char *setting; /* the one that we added to the user's, or NULL */
     const char *engine;
-    bool gathered;                /* rank 0 has every rank's prerequisites */
-    char problem[WB_ERROR_BYTES]; /* why there are no pairs */
+    bool gathered;                  /* rank 0 has every rank's prerequisites */
+    char problem[WB_ERROR_BYTES];   /* why there are no pairs */
+    char step_down[WB_ERROR_BYTES]; /* why the job does not run in the best way, or "" */
     check_rank *ranks;
     check_pair *pairs; /* [from * nranks + to], or NULL */
 } check_report;
@@ -77,6 +79,8 @@ int check_partner(int nranks, int round, int rank);
 
 /* Runs two ranks as threads. */
 void check_alone(check_results *results);
+/* The step-down of `report` if that is a failure, else NULL. */
+const char *check_step_down(const check_results *results, const check_report *report);
 bool check_passed(const check_results *results);
 void check_free(check_results *results);
 

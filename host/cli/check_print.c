@@ -97,7 +97,7 @@ static void print_pair(const check_report *report, int from, int peer, FILE *to)
 }
 
 /* Returns whether any figure has a caveat. */
-static bool print_pairs(const check_report *report, FILE *to)
+static bool print_pairs(const check_report *report, const char *step_down, FILE *to)
 {
     fprintf(to, "Pairs%s%s\n", report->setting ? " with " : "",
             report->setting ? report->setting : "");
@@ -108,6 +108,8 @@ static bool print_pairs(const check_report *report, FILE *to)
             fprintf(to, ", %s engine: %s", report->engine, its->summary);
         fputc('\n', to);
     }
+    if (step_down)
+        fprintf(to, "  fail: the job stepped down: %s\n", step_down);
     if (!has_pairs(report)) {
         fprintf(to, "  fail: %s\n\n", report->problem);
         return false;
@@ -130,7 +132,8 @@ void check_print_text(const check_results *results, FILE *to)
         print_prerequisites(&results->reports[0], to);
     bool caveats = false;
     for (int i = 0; i < results->count; i++)
-        caveats |= print_pairs(&results->reports[i], to);
+        caveats |=
+            print_pairs(&results->reports[i], check_step_down(results, &results->reports[i]), to);
     if (has_pairs(&results->reports[0]))
         fputs("A round trip is 8 bytes and a signal each way; bandwidth is one block's 1 MiB puts "
               "on one channel.\n",
@@ -173,12 +176,13 @@ static void write_pair(json_writer *json, const check_report *report, int from, 
     json_end_object(json);
 }
 
-static void write_report(json_writer *json, const check_report *report)
+static void write_report(json_writer *json, const check_report *report, const char *step_down)
 {
     json_begin_object(json, NULL);
     json_string(json, "setting", report->setting);
     json_string(json, "engine", report->engine);
     json_string(json, "problem", *report->problem ? report->problem : NULL);
+    json_string(json, "step_down", step_down);
     json_begin_array(json, "ranks");
     for (int rank = 0; rank < gathered_ranks(report); rank++) {
         const check_rank *its = &report->ranks[rank];
@@ -212,7 +216,7 @@ void check_print_json(const check_results *results, FILE *to)
     json_end_array(&json);
     json_begin_array(&json, "runs");
     for (int i = 0; i < results->count; i++)
-        write_report(&json, &results->reports[i]);
+        write_report(&json, &results->reports[i], check_step_down(results, &results->reports[i]));
     json_end_array(&json);
     json_end_object(&json);
 }

@@ -9,6 +9,7 @@
 
 #include "cli/check.h"
 #include "cli/check_kernel.h"
+#include "rdma_library.h"
 #include "support/boundary.h"
 #include "support/command.h"
 #include "support/worlds.h"
@@ -20,7 +21,7 @@ enum { TIMEOUT_MS = 120000 };
 #define TWO_HOSTS "WB_HOST_ID=$((WB_RANK / 2))"
 
 static command run;
-static char printed[1 << 16];
+static char printed[1 << 16], printed_json[1 << 16];
 
 static int count_of(const char *text, const char *part)
 {
@@ -158,6 +159,8 @@ static int stop_model(void **state)
     model_stop();
     unsetenv("WB_DEVICE");
     unsetenv("WB_TIMEOUT_MS");
+    unsetenv("WB_LINK_TIMEOUT_MS");
+    unsetenv("WB_DOORBELL");
     return !clean;
 }
 
@@ -167,6 +170,9 @@ static bool passes_alone(void)
     FILE *to = fmemopen(printed, sizeof printed, "w");
     check_alone(&results);
     check_print_text(&results, to);
+    fclose(to);
+    to = fmemopen(printed_json, sizeof printed_json, "w");
+    check_print_json(&results, to);
     fclose(to);
     const bool passed = check_passed(&results);
     check_free(&results);
@@ -194,7 +200,60 @@ static void a_step_down_still_fails(void **state)
     assert_contains(printed, "doorbell mapping  fail     rank 0: ");
     assert_contains(printed, "PeerMappingOverride=1");
     assert_contains(printed, "doorbell mapping  pass     rank 1: ");
+    assert_contains(printed, "stepped down: a host thread rings rank 0's doorbells");
     assert_int_equal(count_of(printed, "queued, mlx5  verified"), 2);
+}
+
+/* No prerequisite shows these faults. */
+static void assert_stepped_down(bool passed, const char *reason, const char *pairs)
+{
+    assert_false(passed);
+    assert_int_equal(count_of(printed, " pass     ranks 0-1: "), CHECK_ITEMS - 1);
+    assert_contains(printed, "fail: the job stepped down: the mlx5 engine cannot start: ");
+    assert_contains(printed, reason);
+    assert_int_equal(count_of(printed, pairs), 2);
+    assert_contains(printed_json, "\"step_down\": \"the mlx5 engine cannot start: ");
+}
+
+static void ignored_doorbells_fail(void **state)
+{
+    (void)state;
+    start_model((model_profile){0});
+    setenv("WB_LINK_TIMEOUT_MS", "2000", 1);
+    model_ignore_doorbells(0, 2);
+    assert_stepped_down(passes_alone(), "the start-up probe failed", "queued, mlx5  verified");
+    model_ignore_doorbells(0, 4);
+    assert_stepped_down(passes_alone(), "with CPU doorbells", "queued, copy  verified");
+}
+
+static struct mlx5dv_devx_obj *refuse_object(struct ibv_context *context, const void *in,
+                                             size_t in_bytes, void *out, size_t out_bytes)
+{
+    (void)context, (void)in, (void)in_bytes, (void)out, (void)out_bytes;
+    errno = EPERM;
+    return NULL;
+}
+
+static void a_refused_queue_fails(void **state)
+{
+    (void)state;
+    start_model((model_profile){0});
+    assert_int_equal(wb_mlx5_load(), WB_OK);
+    const __typeof__(wb_mlx5.mlx5dv_devx_obj_create) real = wb_mlx5.mlx5dv_devx_obj_create;
+    wb_mlx5.mlx5dv_devx_obj_create = refuse_object;
+    const bool passed = passes_alone();
+    wb_mlx5.mlx5dv_devx_obj_create = real;
+    assert_stepped_down(passed, "CREATE_CQ", "queued, copy  verified");
+}
+
+static void host_doorbells_that_were_asked_for_pass(void **state)
+{
+    (void)state;
+    start_model((model_profile){0});
+    setenv("WB_DOORBELL", "cpu", 1);
+    if (!passes_alone())
+        fail_msg("%s", printed);
+    assert_contains(printed, "host threads ring");
 }
 
 /* `verdicts` has a letter for each item: pass, fail or skipped. */
@@ -374,6 +433,9 @@ int main(void)
         cmocka_unit_test(every_pair_meets_once),
         MODEL_TEST(a_sound_adapter_passes),
         MODEL_TEST(a_step_down_still_fails),
+        MODEL_TEST(ignored_doorbells_fail),
+        MODEL_TEST(a_refused_queue_fails),
+        MODEL_TEST(host_doorbells_that_were_asked_for_pass),
         MODEL_TEST(a_port_that_is_down_fails),
         MODEL_TEST(only_the_gpus_own_port_must_be_up),
         MODEL_TEST(no_gid_fails),
