@@ -35,11 +35,18 @@ int wb_gid_table_read(struct ibv_context *context, int port, int length, wb_gid_
     return 0;
 }
 
+static bool is_better(const wb_gid *gid, const wb_gid *best)
+{
+    if (best && best->kind == WB_GID_INFINIBAND && gid->kind == WB_GID_INFINIBAND)
+        return wb_gid_forwarding_lid(gid->raw) && !wb_gid_forwarding_lid(best->raw);
+    return gid->kind < (best ? best->kind : WB_GID_ROCE_V1);
+}
+
 const wb_gid *wb_gid_choose(const wb_gid_table *table, int wanted)
 {
     const wb_gid *best = NULL;
     for (const wb_gid *gid = table->entries; gid < table->entries + table->count; gid++)
-        if (wanted >= 0 ? gid->index == wanted : gid->kind < (best ? best->kind : WB_GID_ROCE_V1))
+        if (wanted >= 0 ? gid->index == wanted : is_better(gid, best))
             best = gid;
     return best;
 }

@@ -37,6 +37,17 @@ int wb_gid_table_read(struct ibv_context *context, int port, int length, wb_gid_
 /* The entry whose index is `wanted`, or the best for -1. NULL if there is none. */
 const wb_gid *wb_gid_choose(const wb_gid_table *table, int wanted);
 
+/* Parts of an InfiniBand GID. Routers forward by the second, which is 0 if the port has none. */
+static inline uint16_t wb_gid_subnet(const uint8_t raw[16])
+{
+    return (uint16_t)(raw[6] << 8 | raw[7]);
+}
+
+static inline uint16_t wb_gid_forwarding_lid(const uint8_t raw[16])
+{
+    return (uint16_t)(raw[4] << 8 | raw[5]);
+}
+
 const char *wb_gid_kind_name(wb_gid_kind kind);
 const char *wb_gid_text(const uint8_t raw[16], char text[INET6_ADDRSTRLEN]);
 

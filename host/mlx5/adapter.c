@@ -114,7 +114,10 @@ wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *set
     if (local->roce != remote->roce)
         return wb_fail(WB_ERR_UNSUPPORTED, "one port is InfiniBand and the other Ethernet; choose "
                                            "ports of one fabric with WB_HCA");
-    const bool other_subnet = memcmp(local->gid, remote->gid, 8) != 0;
+    const bool other_subnet =
+        !local->roce && wb_gid_subnet(local->gid) != wb_gid_subnet(remote->gid);
+    /* A LID means something only in its own subnet. */
+    const uint16_t forwarding_lid = other_subnet ? wb_gid_forwarding_lid(remote->gid) : 0;
     *path = (wb_path){.port = (uint8_t)adapter->port.number,
                       .mtu = local->mtu < remote->mtu ? local->mtu : remote->mtu,
                       .log_reads_served = (uint8_t)adapter->caps.log_reads_served,
@@ -123,7 +126,7 @@ wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *set
                       .gid_index = (uint8_t)adapter->port.gid_index,
                       .roce = local->roce,
                       .routed = local->grh_required || remote->grh_required || other_subnet,
-                      .lid = remote->lid};
+                      .lid = forwarding_lid ? forwarding_lid : remote->lid};
     memcpy(path->gid, remote->gid, sizeof path->gid);
     return path->roce ? resolve_mac(adapter, path) : WB_OK;
 }

@@ -36,7 +36,10 @@ typedef struct model_profile {
     /* NULL, or the whole RoCE table: "v1 fe80::1", "v2 ::ffff:10.0.0.1", "" for a gap, then NULL.
      */
     const char *const *gids;
-    uint64_t subnet_prefix; /* InfiniBand; 0 is fe80::. Paths between subnets need a GRH. */
+    /* InfiniBand; 0 is fe80::. Its low 16 bits name the subnet. Paths between subnets need a GRH.
+     */
+    uint64_t subnet_prefix;
+    uint16_t forwarding_lid; /* if not 0: in GID 1, and the only LID that other subnets reach */
 } model_profile;
 
 typedef struct model_config {

@@ -54,13 +54,15 @@ bool nic_gid_at(const nic_adapter *adapter, uint64_t index, nic_gid *gid)
 {
     if (adapter->profile.gids)
         return listed_gid_at(adapter->profile.gids, index, gid);
-    if (index >= (adapter->profile.roce ? ROCE_GIDS : 1))
+    if (index >= (adapter->profile.roce ? ROCE_GIDS : adapter->profile.forwarding_lid ? 2 : 1))
         return false;
     *gid = (nic_gid){.type = IB_UVERBS_GID_TYPE_IB};
     if (adapter->profile.roce)
         gid->type = index % 2 ? IB_UVERBS_GID_TYPE_ROCE_V2 : IB_UVERBS_GID_TYPE_ROCE_V1;
     if (index < FIRST_IPV4_GID) {
         nic_store_be(gid->raw, 8, subnet_of(adapter));
+        if (index == 1 && !adapter->profile.roce)
+            nic_store_be(gid->raw + 4, 2, adapter->profile.forwarding_lid);
         nic_guid(adapter, gid->raw + 8);
     } else { /* ::ffff:192.0.2.x */
         nic_store_be(gid->raw + 10, 6, UINT64_C(0xffffc0000201) + (uint64_t)adapter->index);
@@ -107,9 +109,11 @@ static bool path_reaches(const nic_qp *qp, const nic_adapter *to)
         to->profile.port_unmanaged)
         return false;
     if (!from->profile.roce) {
-        bool needs_grh = from->profile.grh_required || to->profile.grh_required ||
-                         subnet_of(from) != subnet_of(to);
-        return path->lid == nic_lid(to) && (path->grh ? gid_is_right : !needs_grh);
+        bool routed = (uint16_t)subnet_of(from) != (uint16_t)subnet_of(to);
+        bool needs_grh = from->profile.grh_required || to->profile.grh_required || routed;
+        uint16_t lid =
+            routed && to->profile.forwarding_lid ? to->profile.forwarding_lid : nic_lid(to);
+        return path->lid == lid && (path->grh ? gid_is_right : !needs_grh);
     }
     uint8_t mac[6];
     mac_of(to, mac);

@@ -68,12 +68,24 @@ static void two_infiniband_subnets(void **state)
                                                  {.subnet_prefix = 0xfec0000000000002}}});
 }
 
+/* Ranks 0 and 1 share a subnet, and so use each other's own LIDs. */
+static void routers_need_the_forwarding_lid(void **state)
+{
+    (void)state;
+    assert_exchange(&(model_config){
+        .adapters = 3,
+        .profiles = {{.subnet_prefix = 0xfec0000000000001, .forwarding_lid = 0xa001},
+                     {.subnet_prefix = 0xfec0000000000001, .forwarding_lid = 0xa002},
+                     {.subnet_prefix = 0xfec0000000000002, .forwarding_lid = 0xb003}}});
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ipv4_at_differing_indices),
         cmocka_unit_test(ipv6_only),
         cmocka_unit_test(two_infiniband_subnets),
+        cmocka_unit_test(routers_need_the_forwarding_lid),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
