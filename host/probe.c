@@ -3,8 +3,9 @@
 #include "comm.h"
 #include "error.h"
 
-/* Long enough for an adapter to send a lost packet again, unless links are to fail sooner. */
-enum { LONGEST_PROBE_MS = 5000, SHORTEST_PROBE_MS = 1000, PROBE_THREADS = 256 };
+/* An adapter sends a lost packet again after 4.3 s or more (ack timeout 20). The probe allows for
+ * that, unless links are to fail sooner. */
+enum { LONGEST_PROBE_MS = 10000, SHORTEST_PROBE_MS = 1000, PROBE_THREADS = 256 };
 
 static wb_status run_half(wb_comm *comm, bool checking)
 {

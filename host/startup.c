@@ -43,7 +43,11 @@ static void announce(const wb_comm *comm, attempt how, const char *reasons)
     wb_log(WB_LOG_INFO, "rank %d uses the %s engine: %s", comm->job.rank, name,
            comm->engine->summary);
     if (*reasons && comm->job.rank == 0 && how.cpu_doorbells)
-        wb_warn_once("host threads ring the doorbells (WB_DOORBELL=cpu hides this): %s", reasons);
+        wb_warn_once(
+            "host threads ring the doorbells (WB_DOORBELL=cpu hides this), since the probe "
+            "passed that way after failing with kernels' doorbells; lost packets can cause that "
+            "too: %s",
+            reasons);
     else if (*reasons && comm->job.rank == 0)
         wb_warn_once("using the %s engine (WB_ENGINE=%s hides this): %s", name, name, reasons);
 }

@@ -188,6 +188,13 @@ void model_pause(int adapter, bool paused)
     nic_unlock();
 }
 
+void model_set_discard(bool discard)
+{
+    nic_lock();
+    nic.discard = discard;
+    nic_unlock();
+}
+
 void model_fail_wqe(int adapter, uint64_t nth, uint8_t syndrome)
 {
     nic_lock();

@@ -78,6 +78,9 @@ typedef struct model_counters {
  * in a closed context stays in live_objects. */
 model_counters model_read_counters(int adapter);
 
+/* Changes model_config.discard, which no start-up probe survives. Call it while nobody posts. */
+void model_set_discard(bool discard);
+
 /* A paused adapter takes no WQE off its queues; it still answers its peers. */
 void model_pause(int adapter, bool paused);
 

@@ -159,6 +159,7 @@ static double gpunetio_rate(row shape)
 static void measure(world_rank *rank)
 {
     if (rank->rank == 0) {
+        model_set_discard(true); /* only now, since the start-up probe needs its data */
         print_title("Posting 7168-byte puts, million a second");
         printf("%-26s %9s %9s %9s %7s\n", "posters, queues", "puts each", "Warpbell", "GPUNetIO",
                "ratio");
@@ -179,7 +180,7 @@ static void measure(world_rank *rank)
 
 int main()
 {
-    static const model_config model = {.adapters = 2, .discard = true};
+    static const model_config model = {.adapters = 2};
     const world setup = {.nranks = 2,
                          .gpu = true,
                          .engine = "mlx5",

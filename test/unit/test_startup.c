@@ -13,6 +13,10 @@
 #include "support/worlds.h"
 
 #define SHORT_PROBE "WB_LINK_TIMEOUT_MS=1000"
+#define ENDLESS_LINKS "WB_LINK_TIMEOUT_MS=3600000"
+
+/* Beyond the harness's alarm, so that only the probe's own deadline can end a wait. */
+enum { ENDLESS_MS = 3600000 };
 
 static wb_status create(world_rank *rank)
 {
@@ -24,12 +28,14 @@ typedef struct expectation {
     const char *engine;
     unsigned host_rung;     /* a bit for each rank */
     unsigned deaf_contexts; /* of adapter 1 */
+    bool discard;
     const char *error;
 } expectation;
 
 static void start_as_expected(world_rank *rank)
 {
     const expectation *expected = rank->setup->arg;
+    rank->options.timeout_ms = ENDLESS_MS;
     if (rank->rank == 1)
         model_ignore_doorbells(1, expected->deaf_contexts);
     if (expected->error) {
@@ -46,7 +52,8 @@ static void start_as_expected(world_rank *rank)
 /* Three ranks, of which rank 1 has the odd adapter. Returns the log. */
 static const char *start_job(world setup, model_profile odd, expectation expected, bool also_on_gpu)
 {
-    const model_config model = {.adapters = 3, .profiles = {[1] = odd}};
+    const model_config model = {
+        .adapters = 3, .profiles = {[1] = odd}, .discard = expected.discard};
     setup.nranks = 3;
     setup.model = &model;
     setup.bare = true;
@@ -79,13 +86,24 @@ static void the_probe_notices_ignored_doorbells_and_all_ranks_step_down_together
     const char *log =
         start_job(setup, (model_profile){0}, (expectation){"mlx5", 7, .deaf_contexts = 1}, true);
     assert_contains(log, "host threads ring the doorbells");
+    assert_contains(log, "lost packets can cause that too");
     assert_contains(log, "rank 1: the start-up probe failed: wb_flush with rank");
     log = start_job(setup, (model_profile){0}, (expectation){"copy", 7, .deaf_contexts = 2}, true);
     assert_int_equal(count_occurrences(log, "\n"), 1);
     assert_contains(log, "the mlx5 engine cannot start with CPU doorbells");
-    start_job(
-        (world){.engine = "mlx5", .settings = {SHORT_PROBE, "WB_DOORBELL=gpu"}}, (model_profile){0},
-        (expectation){.deaf_contexts = 1, .error = "rank 1: the start-up probe failed"}, false);
+    start_job((world){.engine = "mlx5", .settings = {ENDLESS_LINKS, "WB_DOORBELL=gpu"}},
+              (model_profile){0},
+              (expectation){.deaf_contexts = 1, .error = "rank 1: the start-up probe failed"},
+              false);
+}
+
+static void the_probe_notices_wqes_that_complete_without_their_data(void **state)
+{
+    (void)state;
+    const char *log =
+        start_job((world){.engine = "auto", .settings = {SHORT_PROBE}}, (model_profile){0},
+                  (expectation){"copy", 7, .discard = true}, false);
+    assert_contains(log, "the start-up probe failed: wb_wait with rank");
 }
 
 static void one_rank_without_a_capability_moves_the_whole_job_down(void **state)
@@ -242,6 +260,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         leak_checked_test(an_unmappable_doorbell_costs_one_line_and_only_that_ranks_speed),
         leak_checked_test(the_probe_notices_ignored_doorbells_and_all_ranks_step_down_together),
+        leak_checked_test(the_probe_notices_wqes_that_complete_without_their_data),
         leak_checked_test(one_rank_without_a_capability_moves_the_whole_job_down),
         leak_checked_test(adapters_that_differ_still_connect),
         leak_checked_test(failing_any_one_set_up_call_ends_alike_on_all_ranks_and_leaves_nothing),
