@@ -22,6 +22,7 @@ typedef struct model_profile {
     bool no_dedicated_uar, no_blueflame_uar;
     unsigned max_uar_pages;     /* per context, with the one libmlx5 takes at open; 0 is no limit */
     bool no_dmabuf, no_peermem; /* the two ways to register GPU memory */
+    bool no_umem_dmabuf;        /* a dma-buf serves MRs only, as before Linux 6.1 */
     bool big_endian_atomic_results, no_masked_atomics;
     bool real_time_clock_only;
     bool relaxed_only_keys;

@@ -209,6 +209,8 @@ int nic_register_umem(const nic_request *request)
         nic_trap(4, "the umem at 0x%" PRIx64 " is not writable", address);
 
     bool is_dmabuf = nic_attribute(request, MLX5_IB_ATTR_DEVX_UMEM_REG_DMABUF_FD);
+    if (is_dmabuf && request->context->object.adapter->profile.no_umem_dmabuf)
+        return EOPNOTSUPP;
     int fd = (int)nic_number(request, MLX5_IB_ATTR_DEVX_UMEM_REG_DMABUF_FD);
     nic_span memory;
     int error = is_dmabuf ? pin_dmabuf(request, fd, address, bytes, 0, &memory)

@@ -35,17 +35,18 @@ static bool applies(const scenario *test)
 static void check_counters(const scenario *test, const world_outcome *outcome)
 {
     const model_counters *counters = &outcome->counters;
-    const int host_rung = running.cpu_doorbells
+    const int host_rung = running.cpu_doorbells || running.variant->host_queues
                               ? test->nranks
                               : __builtin_popcount(running.variant->unmappable_doorbells);
-    const uint64_t in_gpu_memory = running.gpu ? counters->qps_created : 0;
+    const bool on_gpu = running.gpu && !running.variant->host_queues;
+    const uint64_t in_gpu_memory = on_gpu ? counters->qps_created : 0;
     assert_int_equal(outcome->host_rung_ranks, host_rung);
     assert_true(counters->qps_created > 0);
     assert_int_equal(counters->relaxed_registrations, 0);
     assert_int_equal(counters->gpu_rings, in_gpu_memory);
     assert_int_equal(counters->gpu_cqs, in_gpu_memory);
-    assert_int_equal(counters->gpu_records == in_gpu_memory, !running.gpu || host_rung == 0);
-    assert_int_equal(counters->gpu_records == 0, !running.gpu || host_rung == test->nranks);
+    assert_int_equal(counters->gpu_records == in_gpu_memory, !on_gpu || host_rung == 0);
+    assert_int_equal(counters->gpu_records == 0, !on_gpu || host_rung == test->nranks);
     assert_true(!counters->masked_atomics || !running.variant->profile.no_masked_atomics);
     assert_int_equal(counters->doorbells > outcome->at_start.doorbells,
                      !(test->traits & SENDS_NOTHING));
@@ -73,9 +74,10 @@ static void run_scenario(void **state)
                          .queue_depth = test->queue_depth,
                          .unmappable_doorbells = on->unmappable_doorbells,
                          .buffer_bytes = test->buffer_bytes,
-                         .settings = {running.cpu_doorbells      ? "WB_DOORBELL=cpu"
-                                      : on->unmappable_doorbells ? "WB_DOORBELL=auto"
-                                                                 : "WB_DOORBELL=gpu",
+                         .settings = {running.cpu_doorbells ? "WB_DOORBELL=cpu"
+                                      : on->unmappable_doorbells || on->host_queues
+                                          ? "WB_DOORBELL=auto"
+                                          : "WB_DOORBELL=gpu",
                                       on->setting}};
     const int64_t started_ms = wb_now_ms();
     const world_outcome outcome = world_run(&setup, test->run);

@@ -26,5 +26,7 @@ const variant variants[] = {
      .cpu_only = true},
     {MODEL("relaxed-only-keys"), .profile.relaxed_only_keys = true},
     {MODEL("unordered-gpu-writes"), .profile.unordered_gpu_writes = true},
+    {MODEL("host-queues"), .profile = {.no_umem_dmabuf = true, .no_peermem = true},
+     .host_queues = true},
     {0},
 };

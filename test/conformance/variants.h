@@ -17,7 +17,8 @@ typedef struct variant {
     model_profile profile;
     int odd_ranks_mtu;
     unsigned unmappable_doorbells;
-    bool in_order; /* the model neither delays nor reorders */
+    bool host_queues; /* the profile leaves no way to put queues in GPU memory */
+    bool in_order;    /* the model neither delays nor reorders */
 } variant;
 
 /* Ended by one without a name. */
