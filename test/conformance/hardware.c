@@ -9,11 +9,26 @@
 #include "comm.h"
 #include "conformance/variants.h"
 #include "error.h"
+#include "ports.h"
 
 typedef struct findings {
+    bool no_port;
     bool started, kernels_ring, flushes_arrivals, strong_order;
     char text[WB_ERROR_BYTES]; /* the engine's summary, or why it did not start */
 } findings;
+
+static bool no_port_qualifies(const wb_options *options)
+{
+    wb_settings settings;
+    wb_port_list list;
+    const wb_listed_port *port;
+    if (wb_settings_load(options, &settings) != WB_OK)
+        return false;
+    const bool none = wb_port_list_read(&settings, false, &list) != WB_OK ||
+                      wb_port_for(&list, true, "", 0, &port) != WB_OK;
+    wb_port_list_free(&list);
+    return none;
+}
 
 static void start_and_look(world_rank *rank)
 {
@@ -23,9 +38,14 @@ static void start_and_look(world_rank *rank)
         return;
     const wb_engine *engine = status == WB_OK ? rank->comm->engine : NULL;
     const uint32_t flags = engine ? engine->link_flags : WB_LINK_HOST_RUNG;
-    *found = (findings){engine != NULL, !(flags & WB_LINK_HOST_RUNG),
-                        flags & WB_LINK_FLUSH_ARRIVALS, flags & WB_LINK_STRONG_ORDER, ""};
+    *found = (findings){false,
+                        engine != NULL,
+                        !(flags & WB_LINK_HOST_RUNG),
+                        flags & WB_LINK_FLUSH_ARRIVALS,
+                        flags & WB_LINK_STRONG_ORDER,
+                        ""};
     snprintf(found->text, sizeof found->text, "%s", engine ? engine->summary : wb_last_error());
+    found->no_port = !engine && no_port_qualifies(&rank->options);
 }
 
 static findings look(bool gpu, bool model)
@@ -108,7 +128,10 @@ int hardware_main(bool model)
     const bool gpu = world_has_gpu();
     const findings found = look(gpu, model);
     if (!found.started) {
-        fprintf(stderr, "There is no adapter to test: %s\n", found.text);
+        fprintf(stderr, "%s: %s\n",
+                found.no_port ? "There is no adapter to test"
+                              : "The engine did not start on the adapter",
+                *found.text ? found.text : "the ranks ended without a result");
         return 1;
     }
     results seen = {true, true, true, true};

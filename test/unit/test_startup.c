@@ -250,6 +250,11 @@ static void the_hardware_suite_reports_on_the_model_and_fails_without_an_adapter
                                  STRINGS("SYSFS_PATH", "WB_HCA==absent"), 60000),
                      1);
     assert_contains(run.err, "There is no adapter to test");
+    assert_int_equal(command_run(&run, STRINGS(conformance, "--hardware", "--on-the-model"),
+                                 STRINGS("WB_QUEUE_DEPTH=3"), 60000),
+                     1);
+    assert_contains(run.err, "The engine did not start on the adapter: ");
+    assert_contains(run.err, "WB_QUEUE_DEPTH");
     assert_int_equal(
         command_run(&run, STRINGS(conformance, "--hardware", "--on-the-model"), NULL, 200000), 0);
     assert_contains(run.out, "What this run settled, on mlx5_0 port 1 (InfiniBand");
