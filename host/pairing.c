@@ -21,7 +21,7 @@ typedef struct pairing {
 
 /* Lower is better, and earlier terms outweigh later ones. */
 typedef struct cost {
-    int terms[5];
+    double terms[5];
 } cost;
 
 static bool is_cheaper(cost a, cost b)
@@ -111,8 +111,9 @@ static int take_port(pairing *p, int gpu)
     cost least = {0};
     for (int port = 0; port < p->list->count; port++) {
         const port_use *use = &p->uses[port];
-        const cost its = {{(int)distance(p, gpu, port), !use->is_home, -ports[port].megabits,
-                           use->gpus, use->gpus_on_card}};
+        const double speed = ports[port].megabits > 0 ? ports[port].megabits : 1; /* 0: unknown */
+        const cost its = {{distance(p, gpu, port), !use->is_home, (use->gpus + 1) / speed, -speed,
+                           use->gpus_on_card}};
         if (use->open_to_choice && (best < 0 || is_cheaper(its, least))) {
             best = port;
             least = its;

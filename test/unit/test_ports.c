@@ -128,6 +128,13 @@ static void a_host_lands_on_one_fabric(void **state)
     assert_string_equal(gpu_map(NULL), "02345689");
 }
 
+static void a_faster_port_takes_only_its_share(void **state)
+{
+    (void)state;
+    m = (machine){.config = {.adapters = 2, .profiles = {{.quarter_speed = true}}}};
+    assert_string_equal(rank_map("", 10), "1111011110");
+}
+
 static void filters_follow_nccl(void **state)
 {
     (void)state;
@@ -251,6 +258,7 @@ int main(void)
         MACHINE_TEST(without_a_tree_ranks_take_turns),
         MACHINE_TEST(two_cards_beat_two_ports_of_one),
         MACHINE_TEST(a_host_lands_on_one_fabric),
+        MACHINE_TEST(a_faster_port_takes_only_its_share),
         MACHINE_TEST(filters_follow_nccl),
         MACHINE_TEST(other_makers_serve_only_when_allowed),
         MACHINE_TEST(a_refusal_names_every_port_and_cure),
