@@ -76,8 +76,7 @@ static wb_status check_job(wb_comm *comm, check_report *report)
     return check_pairs(comm, report);
 }
 
-/* Returns the communicator, or NULL. A report with a `setting` gets no prerequisites. */
-static wb_comm *run_rank(const wb_options *options, check_report *report)
+wb_comm *check_run_rank(const wb_options *options, int local_rank, check_report *report)
 {
     wb_settings settings;
     wb_settings_load(options, &settings); /* wb_comm_create tells all ranks of a bad one */
@@ -94,8 +93,8 @@ static wb_comm *run_rank(const wb_options *options, check_report *report)
     wb_comm *comm;
     if (wb_comm_create(options, &comm) != WB_OK || check_job(comm, report) != WB_OK)
         keep_problem(report);
-    if (!comm && !report->setting)
-        check_prerequisites(&settings, NULL, settings.rank, mine->findings);
+    if (!comm && !report->setting) /* rank 0 is the first of its machine under any launcher */
+        check_prerequisites(&settings, NULL, settings.rank ? local_rank : 0, mine->findings);
     return comm;
 }
 
@@ -144,7 +143,7 @@ typedef struct thread_rank {
 static void *run_thread(void *arg)
 {
     thread_rank *rank = arg;
-    wb_comm_destroy(run_rank(&rank->options, &rank->report));
+    wb_comm_destroy(check_run_rank(&rank->options, rank->options.rank, &rank->report));
     return NULL;
 }
 
@@ -197,7 +196,7 @@ static bool print(const check_results *results, bool json)
 static bool run_as_rank(check_results *results, bool json)
 {
     check_report *report = &results->reports[results->count++];
-    wb_comm *comm = run_rank(&(wb_options)WB_OPTIONS_INIT, report);
+    wb_comm *comm = check_run_rank(&(wb_options)WB_OPTIONS_INIT, CHECK_ANY_LOCAL_RANK, report);
     const bool passed = (report->rank != 0 && report->gathered) || print(results, json);
     /* After the printing, since a launcher may end the job as soon as one rank fails. */
     wb_status agreed = passed ? WB_OK : wb_fail(WB_ERR_SYSTEM, "the check failed");

@@ -66,7 +66,10 @@ typedef struct check_results {
     check_report reports[2];
 } check_results;
 
-/* Local. Without a `platform` it opens the one that the settings ask for. */
+enum { CHECK_ANY_LOCAL_RANK = -1 };
+
+/* Local. Without a `platform` it opens the one that the settings ask for, or with
+ * CHECK_ANY_LOCAL_RANK each that they might give. */
 void check_prerequisites(const wb_settings *settings, const wb_platform *platform, int local_rank,
                          check_finding findings[CHECK_ITEMS]);
 
@@ -76,6 +79,10 @@ wb_status check_pairs(wb_comm *comm, check_report *report);
 /* Whom `rank` meets in `round`, of check_rounds(nranks); itself when it sits out. */
 int check_rounds(int nranks);
 int check_partner(int nranks, int round, int rank);
+
+/* Returns the communicator, or NULL, and then `local_rank` says what to examine. A report with a
+ * `setting` gets no prerequisites. */
+wb_comm *check_run_rank(const wb_options *options, int local_rank, check_report *report);
 
 /* Runs two ranks as threads. */
 void check_alone(check_results *results);

@@ -245,8 +245,8 @@ static void try_adapter(const wb_port *port, const wb_platform *platform, check_
     wb_adapter_close(&adapter);
 }
 
-void check_prerequisites(const wb_settings *settings, const wb_platform *platform, int local_rank,
-                         check_finding findings[CHECK_ITEMS])
+static void try_all(const wb_settings *settings, const wb_platform *platform, int local_rank,
+                    check_finding findings[CHECK_ITEMS])
 {
     wb_platform own = wb_cpu_platform();
     if (!platform) { /* if this fails, `own` is the CPU and try_driver says so */
@@ -262,4 +262,32 @@ void check_prerequisites(const wb_settings *settings, const wb_platform *platfor
     }
     platform->ops->leave(platform);
     own.ops->close(&own);
+}
+
+/* Local ranks take the GPUs in turn, and CPU ranks the ports. */
+static int count_local_ranks(const wb_settings *settings)
+{
+    wb_gpu_list gpus;
+    if (settings->device != WB_DEVICE_CPU && wb_gpu_list_read(&gpus) == WB_OK && gpus.count)
+        return settings->device == WB_DEVICE_AUTO ? gpus.count : 1;
+    wb_port_list ports;
+    const int count = wb_port_list_read(settings, false, &ports) == WB_OK ? ports.count : 0;
+    wb_port_list_free(&ports);
+    return count;
+}
+
+void check_prerequisites(const wb_settings *settings, const wb_platform *platform, int local_rank,
+                         check_finding findings[CHECK_ITEMS])
+{
+    const bool known = local_rank != CHECK_ANY_LOCAL_RANK;
+    try_all(settings, platform, known ? local_rank : 0, findings);
+    const int count = known ? 1 : count_local_ranks(settings);
+    for (int other = 1; other < count; other++) {
+        check_finding its[CHECK_ITEMS];
+        try_all(settings, platform, other, its);
+        for (int item = 0; item < CHECK_ITEMS; item++)
+            if (its[item].verdict == CHECK_FAIL && findings[item].verdict != CHECK_FAIL)
+                find(&findings[item], CHECK_FAIL, "as this host's local rank %d: %s", other,
+                     its[item].detail);
+    }
 }

@@ -294,6 +294,32 @@ static void only_the_gpus_own_port_must_be_up(void **state)
     assert_findings(&platform, "sppppppp", "");
 }
 
+/* Rank 2 has no address to meet at. As local rank 2 it would get the sound adapter. */
+static check_finding devx_without_a_communicator(int local_rank)
+{
+    wb_options options = WB_OPTIONS_INIT;
+    options.rank = 2;
+    options.nranks = 3;
+    check_results results = {.count = 1};
+    assert_null(check_run_rank(&options, local_rank, results.reports));
+    const check_finding finding = results.reports[0].ranks[2].findings[CHECK_DEVX];
+    check_free(&results);
+    return finding;
+}
+
+static void a_rank_that_does_not_know_its_place_examines_them_all(void **state)
+{
+    (void)state;
+    setenv("WB_DEVICE", "cpu", 1);
+    model_start(&(model_config){.adapters = 2, .profiles = {[1] = {.no_devx = true}}});
+    boundary_install(false, false);
+    assert_int_equal(devx_without_a_communicator(0).verdict, CHECK_PASS);
+    assert_int_equal(devx_without_a_communicator(1).verdict, CHECK_FAIL);
+    const check_finding finding = devx_without_a_communicator(CHECK_ANY_LOCAL_RANK);
+    assert_int_equal(finding.verdict, CHECK_FAIL);
+    assert_contains(finding.detail, "local rank 1: cannot open mlx5_1 for DEVX");
+}
+
 static void no_gid_fails(void **state)
 {
     (void)state;
@@ -438,6 +464,7 @@ int main(void)
         MODEL_TEST(host_doorbells_that_were_asked_for_pass),
         MODEL_TEST(a_port_that_is_down_fails),
         MODEL_TEST(only_the_gpus_own_port_must_be_up),
+        MODEL_TEST(a_rank_that_does_not_know_its_place_examines_them_all),
         MODEL_TEST(no_gid_fails),
         MODEL_TEST(no_devx_fails),
         MODEL_TEST(no_dmabuf_and_no_peermem_fails),
