@@ -51,6 +51,16 @@ const wb_gid *wb_gid_choose(const wb_gid_table *table, int wanted)
     return best;
 }
 
+const char *wb_gid_caveat(const uint8_t raw[16], bool roce)
+{
+    struct in6_addr address;
+    memcpy(&address, raw, sizeof address);
+    const wb_gid_kind kind = kind_of(IBV_GID_TYPE_ROCE_V2, &address);
+    return roce && (kind == WB_GID_LINK_LOCAL_IPV6 || kind == WB_GID_LINK_LOCAL_IPV4)
+               ? ", which is link-local and cannot cross a router"
+               : "";
+}
+
 const char *wb_gid_kind_name(wb_gid_kind kind)
 {
     static const char *const names[] = {

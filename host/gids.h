@@ -48,6 +48,9 @@ static inline uint16_t wb_gid_forwarding_lid(const uint8_t raw[16])
     return (uint16_t)(raw[4] << 8 | raw[5]);
 }
 
+/* For the end of a sentence: what limits a link-local RoCE GID, else "". */
+const char *wb_gid_caveat(const uint8_t raw[16], bool roce);
+
 const char *wb_gid_kind_name(wb_gid_kind kind);
 const char *wb_gid_text(const uint8_t raw[16], char text[INET6_ADDRSTRLEN]);
 

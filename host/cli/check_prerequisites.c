@@ -118,8 +118,8 @@ static bool choose_port(const wb_port_list *list, const char *pci, int local_ran
     *port = chosen->port;
     find(&findings[CHECK_PORT], CHECK_PASS, "%s:%d is active, %g Gb/s, MTU %d", port->adapter,
          port->number, chosen->megabits / 1000.0, 128 << port->address.mtu);
-    find(&findings[CHECK_GID], CHECK_PASS, "index %d (%s)", port->gid_index,
-         wb_gid_kind_name(chosen->fabric));
+    find(&findings[CHECK_GID], CHECK_PASS, "index %d (%s)%s", port->gid_index,
+         wb_gid_kind_name(chosen->fabric), wb_gid_caveat(port->address.gid, port->address.roce));
     blame_nearer_port(list, chosen, pci, findings);
     return true;
 }

@@ -103,8 +103,9 @@ static wb_status resolve_mac(const wb_adapter *adapter, wb_path *path)
     if (handle)
         wb_verbs.ibv_destroy_ah(handle);
     return inside.av ? WB_OK
-                     : wb_fail_errno(error, "no route from GID %d of %s (see WB_GID_INDEX)",
-                                     path->gid_index, adapter->port.adapter);
+                     : wb_fail_errno(error, "no route from GID %d of %s%s (see WB_GID_INDEX)",
+                                     path->gid_index, adapter->port.adapter,
+                                     wb_gid_caveat(adapter->port.address.gid, true));
 }
 
 wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *settings,

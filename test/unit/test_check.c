@@ -187,6 +187,7 @@ static void a_sound_adapter_passes(void **state)
         fail_msg("%s", printed);
     assert_int_equal(count_of(printed, " pass     ranks 0-1: "), CHECK_ITEMS - 1);
     assert_int_equal(count_of(printed, "registers as a dma-buf"), 2);
+    assert_int_equal(count_of(printed, "link-local"), 0);
     assert_contains(printed, "rank 1: CPU, mlx5 engine: mlx5_0 port 1 (RoCE");
     assert_int_equal(count_of(printed, "queued, mlx5  verified"), 2);
 }
@@ -318,6 +319,14 @@ static void a_rank_that_does_not_know_its_place_examines_them_all(void **state)
     const check_finding finding = devx_without_a_communicator(CHECK_ANY_LOCAL_RANK);
     assert_int_equal(finding.verdict, CHECK_FAIL);
     assert_contains(finding.detail, "local rank 1: cannot open mlx5_1 for DEVX");
+}
+
+static void a_link_local_gid_passes_with_a_caveat(void **state)
+{
+    (void)state;
+    start_model((model_profile){.roce = true, .gids = STRINGS("v2 ::ffff:169.254.0.1")});
+    assert_true(passes_alone());
+    assert_contains(printed, "IPv4), which is link-local and cannot cross a router");
 }
 
 static void no_gid_fails(void **state)
@@ -465,6 +474,7 @@ int main(void)
         MODEL_TEST(a_port_that_is_down_fails),
         MODEL_TEST(only_the_gpus_own_port_must_be_up),
         MODEL_TEST(a_rank_that_does_not_know_its_place_examines_them_all),
+        MODEL_TEST(a_link_local_gid_passes_with_a_caveat),
         MODEL_TEST(no_gid_fails),
         MODEL_TEST(no_devx_fails),
         MODEL_TEST(no_dmabuf_and_no_peermem_fails),

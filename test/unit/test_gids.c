@@ -79,6 +79,21 @@ static void routers_need_the_forwarding_lid(void **state)
                      {.subnet_prefix = 0xfec0000000000002, .forwarding_lid = 0xb003}}});
 }
 
+static void find_no_route(world_rank *rank)
+{
+    expect_error(wb_comm_create(&rank->options, &rank->comm), WB_ERR_SYSTEM,
+                 "no route from GID 0 of mlx5_0, which is link-local and cannot cross a router");
+}
+
+static void a_link_local_gid_without_a_route_is_named(void **state)
+{
+    (void)state;
+    const model_config model = {.adapters = 2,
+                                .profiles = {ROCE("v2 fe80::1"), ROCE("v2 fd00::2")}};
+    assert_world((world){.nranks = 2, .engine = "mlx5", .model = &model, .bare = true},
+                 find_no_route);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -86,6 +101,7 @@ int main(void)
         cmocka_unit_test(ipv6_only),
         cmocka_unit_test(two_infiniband_subnets),
         cmocka_unit_test(routers_need_the_forwarding_lid),
+        cmocka_unit_test(a_link_local_gid_without_a_route_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
