@@ -1,5 +1,6 @@
 /* The mlx5 engine starts, steps down with a reason, or names its error: on all ranks alike. */
 #include <errno.h>
+#include <numaif.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 
 #include "comm.h"
 #include "os.h"
+#include "support/boundary.h"
 #include "support/command.h"
 #include "support/resources.h"
 #include "support/stderr_capture.h"
@@ -147,14 +149,12 @@ typedef struct sweep {
     int error;
     char outcomes[3][1100];
     atomic_int in_host_memory;
+    bool out_of_calls;
 } sweep;
 
-static void start_with_one_call_failing(world_rank *rank)
+static void start_and_allocate(world_rank *rank, sweep *run)
 {
-    sweep *run = rank->setup->arg;
     wb_buffer buffer;
-    if (rank->rank == 1)
-        model_fail_call_with(1, run->nth, run->error);
     wb_status status = create(rank);
     if (status == WB_OK && rank->comm->engine->ops == &wb_mlx5_engine)
         run->in_host_memory += world_is_host_rung(rank);
@@ -162,6 +162,14 @@ static void start_with_one_call_failing(world_rank *rank)
         status = wb_alloc(rank->comm, 4096, &buffer);
     snprintf(run->outcomes[rank->rank], sizeof run->outcomes[0], "%s %s", wb_status_name(status),
              status ? wb_last_error() : wb_comm_engine(rank->comm));
+}
+
+static void start_with_one_call_failing(world_rank *rank)
+{
+    sweep *run = rank->setup->arg;
+    if (rank->rank == 1)
+        model_fail_call_with(1, run->nth, run->error);
+    start_and_allocate(rank, run);
 }
 
 static void sweep_calls(const char *engine, model_profile profile, const char *doorbell, int error)
@@ -205,6 +213,72 @@ static void failing_any_one_set_up_call_ends_alike_on_all_ranks_and_leaves_nothi
     sweep_calls("mlx5", (model_profile){.roce = true}, "WB_DOORBELL=cpu", EREMOTEIO);
     sweep_calls("mlx5", (model_profile){.no_dmabuf = true, .unordered_gpu_writes = true},
                 "WB_DOORBELL=auto", ENOMEM);
+}
+
+static void start_with_one_platform_call_failing(world_rank *rank)
+{
+    sweep *run = rank->setup->arg;
+    if (rank->rank == 1)
+        boundary_fail_call((unsigned)run->nth);
+    start_and_allocate(rank, run);
+    if (rank->rank == 1)
+        run->out_of_calls = boundary_fail_call(0);
+}
+
+static void sweep_platform_calls(const char *engine, model_profile profile)
+{
+    const model_config model = {.adapters = 3, .profiles = {profile, profile, profile}};
+    sweep run = {0};
+    const world setup = {.nranks = 3,
+                         .engine = engine,
+                         .model = &model,
+                         .channels = 2,
+                         .bare = true,
+                         .settings = {"WB_LOG=none"},
+                         .arg = &run};
+    int failed = 0;
+    for (run.nth = 1; !run.out_of_calls; run.nth++) {
+        assert_world(setup, start_with_one_platform_call_failing);
+        assert_string_equal(run.outcomes[0], run.outcomes[1]);
+        assert_string_equal(run.outcomes[0], run.outcomes[2]);
+        if (strncmp(run.outcomes[0], "WB_OK ", strlen("WB_OK ")) != 0) {
+            assert_contains(run.outcomes[0], "rank 1: ");
+            assert_contains(run.outcomes[0], "was made to fail");
+            failed++;
+        }
+    }
+    print_message("             %d of %d runs named an error\n", failed, (int)run.nth - 1);
+    assert_contains(run.outcomes[0], "WB_OK ");
+    assert_true(failed > 5);
+}
+
+static void failing_any_one_platform_call_ends_alike_on_all_ranks_and_leaves_nothing(void **state)
+{
+    (void)state;
+    sweep_platform_calls("auto", (model_profile){0});
+    sweep_platform_calls("mlx5", (model_profile){.no_umem_dmabuf = true, .no_peermem = true});
+    sweep_platform_calls("copy", (model_profile){0});
+    sweep_platform_calls(NULL, (model_profile){0});
+}
+
+static void count_allocations_on_node_0(world_rank *rank)
+{
+    expect(world_is_host_rung(rank));
+    expect(boundary_pinned_on_node(0) == (rank->rank == 0 ? 2 : 0)); /* queues, and records */
+}
+
+/* Node 0 is the only one that every machine has; adapter 1's is unknown. */
+static void host_queues_are_allocated_on_the_adapters_node(void **state)
+{
+    (void)state;
+    if (set_mempolicy(MPOL_DEFAULT, NULL, 0) != 0)
+        skip(); /* containers often forbid it */
+    const model_profile profile = {.no_umem_dmabuf = true, .no_peermem = true};
+    model_config model = {.adapters = 2, .profiles = {profile, profile}};
+    model.profiles[0].pci_path = "pci0000:10/0000:10:01.0/0000:11:00.0";
+    assert_world(
+        (world){.nranks = 2, .engine = "mlx5", .model = &model, .settings = {"WB_LOG=none"}},
+        count_allocations_on_node_0);
 }
 
 /* `stand_in` takes the place of `library`. */
@@ -269,6 +343,8 @@ int main(void)
         leak_checked_test(one_rank_without_a_capability_moves_the_whole_job_down),
         leak_checked_test(adapters_that_differ_still_connect),
         leak_checked_test(failing_any_one_set_up_call_ends_alike_on_all_ranks_and_leaves_nothing),
+        leak_checked_test(failing_any_one_platform_call_ends_alike_on_all_ranks_and_leaves_nothing),
+        leak_checked_test(host_queues_are_allocated_on_the_adapters_node),
         leak_checked_test(a_broken_or_old_verbs_library_troubles_no_mapped_job),
         leak_checked_test(the_hardware_suite_reports_on_the_model_and_fails_without_an_adapter),
     };
