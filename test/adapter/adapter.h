@@ -30,6 +30,8 @@ typedef struct model_profile {
     bool unordered_gpu_writes; /* payload is held back until a DUMP or READ on that adapter */
     bool no_devx;              /* the process lacks the permission */
 
+    uint16_t forwarding_lid; /* InfiniBand; if not 0: in GID 1, and all that other subnets reach */
+
     const char *pci_path; /* as for model_add_pci_device; NULL: sysfs has no PCI tree for it */
     int numa_node;        /* only with a pci_path */
     bool port_down, port_unmanaged;
@@ -40,7 +42,6 @@ typedef struct model_profile {
     /* InfiniBand; 0 is fe80::. Its low 16 bits name the subnet. Paths between subnets need a GRH.
      */
     uint64_t subnet_prefix;
-    uint16_t forwarding_lid; /* if not 0: in GID 1, and the only LID that other subnets reach */
 } model_profile;
 
 typedef struct model_config {

@@ -22,8 +22,7 @@ static bool no_port_qualifies(const wb_options *options)
     wb_settings settings;
     wb_port_list list;
     const wb_listed_port *port;
-    if (wb_settings_load(options, &settings) != WB_OK)
-        return false;
+    wb_settings_load(options, &settings); /* a bad one leaves the others loaded */
     const bool none = wb_port_list_read(&settings, false, &list) != WB_OK ||
                       wb_port_for(&list, true, "", 0, &port) != WB_OK;
     wb_port_list_free(&list);

@@ -156,7 +156,7 @@ static void start_and_allocate(world_rank *rank, sweep *run)
 {
     wb_buffer buffer;
     wb_status status = create(rank);
-    if (status == WB_OK && rank->comm->engine->ops == &wb_mlx5_engine)
+    if (status == WB_OK && strcmp(wb_comm_engine(rank->comm), "mlx5") == 0)
         run->in_host_memory += world_is_host_rung(rank);
     if (status == WB_OK)
         status = wb_alloc(rank->comm, 4096, &buffer);
