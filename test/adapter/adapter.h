@@ -16,11 +16,11 @@ extern "C" {
 
 /* All zero is a ConnectX-7 on InfiniBand at MTU 4096 that can do everything. */
 typedef struct model_profile {
+    int mtu;                /* bytes */
+    unsigned max_uar_pages; /* per context, with the one libmlx5 takes at open; 0 is no limit */
     bool roce;
-    int mtu; /* bytes */
     bool grh_required;
     bool no_dedicated_uar, no_blueflame_uar;
-    unsigned max_uar_pages;     /* per context, with the one libmlx5 takes at open; 0 is no limit */
     bool no_dmabuf, no_peermem; /* the two ways to register GPU memory */
     bool no_umem_dmabuf;        /* a dma-buf serves MRs only, as before Linux 6.1 */
     bool big_endian_atomic_results, no_masked_atomics;

@@ -7,18 +7,18 @@
 typedef struct variant {
     const char *name;
     const char *engine;
-    bool processes;
     const char *setting;
+    bool processes;
     bool gigabytes; /* also runs the scenarios that move them */
     bool cpu_only;  /* nothing in it depends on GPU memory */
 
     /* With the model, a variant runs once with kernels' doorbells and once with host threads'. */
     bool model;
+    bool host_queues; /* the profile leaves no way to put queues in GPU memory */
+    bool in_order;    /* the model neither delays nor reorders */
     model_profile profile;
     int odd_ranks_mtu;
     unsigned unmappable_doorbells;
-    bool host_queues; /* the profile leaves no way to put queues in GPU memory */
-    bool in_order;    /* the model neither delays nor reorders */
 } variant;
 
 /* Ended by one without a name. */
