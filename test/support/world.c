@@ -142,7 +142,7 @@ void world_pause_engine(world_rank *rank, bool paused)
         return;
     state->engine_paused = paused;
     wb_engine *engine = rank->comm->engine;
-    if (engine->ops == &wb_mlx5_engine)
+    if (engine->ops == &wb_mlx5_engine && rank->setup->model)
         model_pause(rank->rank % rank->setup->model->adapters, paused);
     else
         (paused ? wb_poller_pause : wb_poller_resume)(&((wb_proxy *)engine)->poller);
@@ -153,6 +153,14 @@ bool world_step_proxy(world_rank *rank)
     const wb_poller *poller = &((wb_proxy *)rank->comm->engine)->poller;
     expect(((rank_state *)rank)->engine_paused);
     return poller->sweep(poller->arg);
+}
+
+void world_drain(world_rank *rank)
+{
+    wb_comm_enter(rank->comm);
+    const wb_status status = wb_context_drain(&rank->comm->context, DEADLINE_MS);
+    wb_comm_leave(rank->comm);
+    expect_ok(status);
 }
 
 uint32_t world_pending_slots(world_rank *rank, int peer, int channel)

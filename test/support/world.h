@@ -85,6 +85,9 @@ void world_pause_engine(world_rank *rank, bool paused);
 /* Runs one sweep of a CPU rank's paused proxy in this thread. False if it had nothing to do. */
 bool world_step_proxy(world_rank *rank);
 
+/* Waits until all that this rank has posted is complete. */
+void world_drain(world_rank *rank);
+
 /* Slots of one queue that are reserved and not yet rung. */
 uint32_t world_pending_slots(world_rank *rank, int peer, int channel);
 
