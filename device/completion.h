@@ -51,7 +51,7 @@ WB_DEVICE_FN wb_fault wb_queue_reserve_with_room(wb_link link, wb_post *post, wb
     const uint32_t newer = wb_cursor_next(cursor);
     for (;; cursor = wb_rank_load(&post->queue->cursor)) {
         if (wb_queue_completed(link, wb_cursor_next(cursor) - post->ring.depth) &&
-            wb_rank_compare_swap64(&post->queue->cursor, cursor, cursor + wb_cursor_step(1))) {
+            wb_compare_swap64(&post->queue->cursor, cursor, cursor + wb_cursor_step(1))) {
             wb_post_begin(post, cursor, 1);
             wb_fence_queue_words_before_use();
             return wb_load32(&wb_route_of(link)->fault);

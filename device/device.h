@@ -66,12 +66,14 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope);
 
 /* For protocols of your own that serve GPU ranks and CPU ranks alike.
  *
- * Loads and stores of aligned words that peers write too, and of words that only this rank's
- * threads share. They order nothing on a GPU: the fences do, for the same two scopes. */
+ * Loads, stores and atomics on aligned words that peers write too, and of words that only this
+ * rank's threads share. They order nothing on a GPU: the fences do, for the same two scopes. */
 WB_DEVICE_FN uint32_t wb_load32(const void *word);
 WB_DEVICE_FN uint64_t wb_load64(const void *word);
 WB_DEVICE_FN void wb_store32(void *word, uint32_t value);
 WB_DEVICE_FN void wb_store64(void *word, uint64_t value);
+WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value);
+WB_DEVICE_FN bool wb_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value);
 WB_DEVICE_FN uint64_t wb_rank_load(const uint64_t *word);
 WB_DEVICE_FN uint64_t wb_rank_fetch_add(uint64_t *word, uint64_t value);
 WB_DEVICE_FN void wb_acquire_system(void);

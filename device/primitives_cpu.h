@@ -118,7 +118,7 @@ WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, ui
     return expected;
 }
 
-WB_DEVICE_FN bool wb_rank_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value)
+WB_DEVICE_FN bool wb_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value)
 {
     return __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL,
                                        __ATOMIC_ACQUIRE);

@@ -91,6 +91,11 @@ WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
     asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+WB_DEVICE_FN bool wb_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    return atomicCAS_system((unsigned long long *)word, expected, value) == expected;
+}
+
 WB_DEVICE_FN void wb_store_doorbell(uint64_t *doorbell, uint64_t value)
 {
     asm volatile("st.mmio.relaxed.sys.global.u64 [%0], %1;" ::"l"(doorbell), "l"(value) : "memory");
@@ -124,11 +129,6 @@ WB_DEVICE_FN void wb_rank_xor(uint64_t *word, uint64_t bits)
 WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, uint32_t value)
 {
     return atomicCAS(word, expected, value);
-}
-
-WB_DEVICE_FN bool wb_rank_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value)
-{
-    return atomicCAS((unsigned long long *)word, expected, value) == expected;
 }
 
 /* Memory that stays as it is while the kernel runs; the compiler may merge and hoist these.

@@ -7,9 +7,11 @@
 #define MOE_THREADS 512
 
 #ifdef __CUDA_ARCH__
+#define MOE_ROLLED _Pragma("unroll 1")
 #define MOE_WARP 32u
 #define MOE_BLOCK_THREADS ((uint32_t)MOE_THREADS)
 #else
+#define MOE_ROLLED
 #define MOE_WARP 1u
 #define MOE_BLOCK_THREADS 1u
 #endif
@@ -18,17 +20,23 @@
 typedef struct moe_block {
     uint32_t index, count, thread;
     moe_scratch *scratch;
+    bool any_queued; /* a constant in each kernel, so that a mapped job's has no queue code */
 } moe_block;
 
+/* Not unrolled: these kernels run once, from a cold instruction cache. */
 #define FOR_THREADS(i, count, block) \
+    MOE_ROLLED                       \
     for (uint32_t i = (block).thread; (i) < (count); (i) += MOE_BLOCK_THREADS)
 #define FOR_LANES(i, count, block) \
+    MOE_ROLLED                     \
     for (uint32_t i = (block).thread % MOE_WARP; (i) < (count); (i) += MOE_WARP)
 
-/* Neighbouring numbers are in different blocks, so that a little work spreads over many SMs. */
+/* Neighbouring numbers are in different blocks, so that a little work spreads over many SMs.
+ * A block's first warp, which has the waiting to do, comes last. */
 WB_DEVICE_FN uint32_t moe_warp(moe_block block)
 {
-    return block.thread / MOE_WARP * block.count + block.index;
+    return (block.thread / MOE_WARP + MOE_BLOCK_WARPS - 1) % MOE_BLOCK_WARPS * block.count +
+           block.index;
 }
 
 WB_DEVICE_FN uint32_t moe_warps(moe_block block)
@@ -110,6 +118,35 @@ WB_DEVICE_FN void moe_prefetch(const void *address)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #else
     (void)address;
+#endif
+}
+
+/* The same for a 16-aligned range. */
+WB_DEVICE_FN void moe_prefetch_alone(const char *from, uint32_t bytes)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from),
+                 "r"((bytes + 15) & ~15u));
+#else
+    MOE_ROLLED
+    for (uint32_t at = 0; at < bytes; at += 64)
+        moe_prefetch(from + at);
+#endif
+}
+
+/* For a whole warp to call. */
+WB_DEVICE_FN void moe_prefetch_range(moe_block block, const char *from, uint32_t bytes)
+{
+    if (block.thread % MOE_WARP == 0)
+        moe_prefetch_alone(from, bytes);
+}
+
+WB_DEVICE_FN uint32_t moe_divide(uint32_t value, moe_divisor by)
+{
+#ifdef __CUDA_ARCH__
+    return (uint32_t)__umul64hi(2 * (uint64_t)value, by.reciprocal);
+#else
+    return (uint32_t)((unsigned __int128)value * by.reciprocal >> 63);
 #endif
 }
 

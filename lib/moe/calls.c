@@ -13,6 +13,11 @@ static wb_status check_array(const char *name, const void *array, bool needed, s
                : WB_OK;
 }
 
+static moe_divisor pieces_of(uint32_t bytes, uint32_t piece)
+{
+    return moe_divisor_for((bytes + piece - 1) / piece);
+}
+
 static wb_status begin_call(const wb_moe *moe, wb_moe_phases phases, int tokens, int *top_k,
                             void *handle, uint64_t timeout_us, moe_call *call)
 {
@@ -25,6 +30,7 @@ static wb_status begin_call(const wb_moe *moe, wb_moe_phases phases, int tokens,
     if (*top_k < 0 || (uint32_t)*top_k > plan->top_k)
         return wb_error(WB_ERR_ARG, "top_k is %d, but the config's is %u", *top_k, plan->top_k);
     *top_k = *top_k ? *top_k : (int)plan->top_k;
+    call->by_top_k = moe_divisor_for((uint32_t)*top_k);
     timeout_us = timeout_us ? timeout_us : DEFAULT_TIMEOUT_US;
     call->timeout_ns = timeout_us < UINT64_MAX / 1000 ? timeout_us * 1000 : UINT64_MAX;
     call->handle = handle;
@@ -72,6 +78,8 @@ wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_
     MOE_TRY(check_array("src_info", own->src_info, false, 4));
     MOE_TRY(check_array("layout_range", own->layout_range, false, 8));
     MOE_TRY(check_array("cumulative_count", own->cumulative_count, false, 4));
+    call.by_parts =
+        pieces_of(call.plan.hidden * (own->format == WB_MOE_BF16 ? 2 : 1), MOE_PART_BYTES);
     return launch(moe, MOE_DISPATCH, phases, &call,
                   (uint32_t[]){(uint32_t)own->tokens + 1, UINT32_MAX}, stream);
 }
@@ -89,7 +97,9 @@ wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_ph
     MOE_TRY(check_array("x", own->x, phases & WB_MOE_SEND, 16));
     MOE_TRY(check_array("topk_weights", own->topk_weights, sums, 4));
     MOE_TRY(check_array("out", own->out, sums, 16));
-    const uint32_t summing_blocks = (uint32_t)own->tokens * (call.plan.hidden / 1024 + 1) + 1;
+    call.by_parts = pieces_of(2 * call.plan.hidden, MOE_PART_BYTES);
+    call.by_slices = pieces_of(2 * call.plan.hidden, MOE_SLICE_BYTES);
+    const uint32_t summing_blocks = (uint32_t)own->tokens * call.by_slices.value / 4 + 1;
     return launch(moe, MOE_COMBINE, phases, &call, (uint32_t[]){UINT32_MAX, summing_blocks},
                   stream);
 }

@@ -5,6 +5,8 @@
 #include "exchange.h"
 #include "rows.h"
 
+#define MOE_AHEAD 2 /* slices that a warp prefetches */
+
 WB_DEVICE_FN uint64_t moe_place_at(const moe_plan *plan, moe_turn turn, uint32_t place)
 {
     return plan->combine_inbox_at +
@@ -14,6 +16,15 @@ WB_DEVICE_FN uint64_t moe_place_at(const moe_plan *plan, moe_turn turn, uint32_t
 WB_DEVICE_FN moe_return moe_return_at(const moe_call *call, uint32_t nth)
 {
     return ((const moe_return *)((const char *)call->handle + call->plan.returns_at))[nth];
+}
+
+#define MOE_NO_RETURNS (~0u)
+
+WB_DEVICE_FN uint32_t moe_returns_of(const moe_call *call)
+{
+    const uint64_t owner = call->handle->owner, returns = call->handle->returns;
+    return owner == (uint64_t)call->buffer && returns <= call->plan.most_returns ? (uint32_t)returns
+                                                                                 : MOE_NO_RETURNS;
 }
 
 WB_DEVICE_FN const char *moe_row_of(const moe_call *call, moe_return way_back)
@@ -30,22 +41,43 @@ WB_DEVICE_FN void moe_copy_part(moe_block block, char *to, const char *from, uin
     moe_store_part(block, &part, to + offset, bytes);
 }
 
-WB_DEVICE_FN uint32_t moe_parts_of_row(const moe_plan *plan)
+/* A warp takes a part of a row at a time. The first is loaded before the block has its credits. */
+WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_block block,
+                                                     uint32_t *returns)
 {
-    return (2 * plan->hidden + MOE_PART_BYTES - 1) / MOE_PART_BYTES;
-}
-
-WB_DEVICE_FN void moe_return_to_mapped(const moe_call *call, moe_block block, moe_turn turn,
-                                       uint32_t returns)
-{
-    const uint32_t parts = moe_parts_of_row(&call->plan);
-    for (uint32_t item = moe_warp(block); item / parts < returns; item += moe_warps(block)) {
-        const moe_return way_back = moe_return_at(call, item / parts);
+    const moe_plan *plan = &call->plan;
+    moe_turn turn = {0, 0, 0};
+    MOE_ROLLED
+    for (uint32_t item = moe_warp(block), first = item;; item += moe_warps(block)) {
+        const uint32_t nth = moe_divide(item, call->by_parts),
+                       offset = (item - nth * call->by_parts.value) * MOE_PART_BYTES;
+        const uint32_t bytes = moe_min(MOE_PART_BYTES, 2 * plan->hidden - offset);
+        const uint32_t next_item = item + moe_warps(block),
+                       next = moe_divide(next_item, call->by_parts);
+        const moe_return way_back = moe_return_at(call, moe_min(nth, plan->most_returns - 1));
+        const moe_return next_back = moe_return_at(call, moe_min(next, plan->most_returns - 1));
+        if (item == first) {
+            moe_prefetch(&moe_peer_of(call, moe_min(block.thread, plan->nranks - 1))->credit);
+            *returns = moe_returns_of(call);
+        }
+        const bool exists = *returns != MOE_NO_RETURNS && nth < *returns;
+        moe_part part;
+        if (exists)
+            moe_load_part(block, &part, moe_row_of(call, way_back) + offset, bytes);
+        if (exists && next < *returns) {
+            const uint32_t next_offset = (next_item - next * call->by_parts.value) * MOE_PART_BYTES;
+            moe_prefetch_range(block, moe_row_of(call, next_back) + next_offset,
+                               moe_min(MOE_PART_BYTES, 2 * plan->hidden - next_offset));
+        }
+        if (item == first)
+            turn = moe_begin_send(call, block, MOE_COMBINE);
+        if (!exists)
+            return turn;
         const uint64_t mapped = moe_rank_words(block)[way_back.rank];
         if (mapped > MOE_QUEUED)
-            moe_copy_part(block, (char *)mapped + moe_place_at(&call->plan, turn, way_back.place),
-                          moe_row_of(call, way_back), item % parts * MOE_PART_BYTES,
-                          2 * call->plan.hidden);
+            moe_store_part(block, &part,
+                           (char *)mapped + moe_place_at(plan, turn, way_back.place) + offset,
+                           bytes);
     }
 }
 
@@ -82,49 +114,19 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
     }
 }
 
-/* Starts this warp's parts on their way from memory while the block waits for its credits. */
-WB_DEVICE_FN void moe_prefetch_returns(const moe_call *call, moe_block block, uint32_t returns)
-{
-    const uint32_t parts = moe_parts_of_row(&call->plan), row_bytes = 2 * call->plan.hidden;
-    for (uint32_t item = moe_warp(block), ahead = 0; ahead < 2 && item / parts < returns;
-         item += moe_warps(block), ahead++) {
-        const uint32_t offset = item % parts * MOE_PART_BYTES;
-        const char *part = moe_row_of(call, moe_return_at(call, item / parts)) + offset;
-        FOR_LANES (sector, moe_min(MOE_PART_BYTES, row_bytes - offset) / 64, block)
-            moe_prefetch(part + sector * 64);
-    }
-}
-
-WB_DEVICE_FN uint32_t moe_returns_of(const moe_call *call)
-{
-    const moe_handle *handle = call->handle;
-    const uint64_t returns = handle->returns;
-    return handle->owner == (uint64_t)call->buffer && returns <= call->plan.most_returns
-               ? (uint32_t)returns
-               : ~0u;
-}
-
 WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
 {
-    const uint32_t first_return = moe_warp(block) / moe_parts_of_row(&call->plan);
-    moe_prefetch((const char *)call->handle + call->plan.returns_at +
-                 moe_min(first_return, call->plan.most_returns - 1) * sizeof(moe_return));
-    moe_prefetch(call->handle);
-    if (block.thread / MOE_WARP > 1 &&
-        moe_returns_of(call) != ~0u) /* the first two have the credits to see to */
-        moe_prefetch_returns(call, block, moe_returns_of(call));
-    uint64_t exchange;
-    const moe_turn turn = moe_begin_send(call, block, MOE_COMBINE, &exchange);
-    const uint32_t returns = moe_returns_of(call);
-    if (block.index == 0 && block.thread == 0)
-        call->handle->exchange[MOE_COMBINE] = exchange;
-    if (returns == ~0u) { /* with no signal, the peers mask us instead of summing stale rows */
+    uint32_t returns = 0;
+    const moe_turn turn = moe_begin_and_return_to_mapped(call, block, &returns);
+    if (returns ==
+        MOE_NO_RETURNS) { /* with no signal, the peers mask us instead of summing stale rows */
         if (block.index == 0 && block.thread == 0)
             moe_fail(call, MOE_BAD_HANDLE, 0, 0);
         return;
     }
-    moe_return_to_mapped(call, block, turn, returns);
-    if (call->any_queued)
+    if (block.index == 0 && block.thread == 0)
+        call->handle->exchange[MOE_COMBINE] = block.scratch->exchange;
+    if (block.any_queued)
         moe_return_to_queued(call, block, turn, returns);
     if (moe_end_block(call, block, turn))
         FOR_THREADS (rank, call->plan.nranks, block)
@@ -137,57 +139,65 @@ WB_DEVICE_FN uint32_t moe_rows_present(const moe_call *call, moe_block block, ui
 {
     const moe_plan *plan = &call->plan;
     uint32_t present = 0;
+    MOE_ROLLED
     for (uint32_t first = 0; first < plan->top_k; first += MOE_WARP) {
         const uint32_t k = first + block.thread % MOE_WARP;
         const uint32_t expert =
             k < plan->top_k ? ((const uint16_t *)(call->handle + 1))[token * plan->top_k + k]
                             : MOE_NO_EXPERT;
-        present |= moe_warp_ballot(expert < plan->experts &&
-                                   moe_rank_words(block)[expert / plan->local_experts])
-                   << first;
+        present |=
+            moe_warp_ballot(expert < plan->experts &&
+                            moe_rank_words(block)[moe_divide(expert, call->by_local_experts)])
+            << first;
     }
     return present;
 }
 
-/* A warp takes 8 channels a lane of one token. */
+/* A warp takes a slice of a token: 512 bytes of each of its rows. */
 WB_DEVICE_FN void moe_combine_receive(const moe_call *call, moe_block block)
 {
     const moe_plan *plan = &call->plan;
     const wb_moe_combine_args *args = &call->combine;
-    const uint32_t slices = (plan->hidden / 8 + MOE_WARP - 1) / MOE_WARP,
-                   items = (uint32_t)args->tokens * slices;
-    const uint32_t top_k = (uint32_t)args->top_k, lane = block.thread % MOE_WARP;
+    const uint32_t slices = call->by_slices.value, items = (uint32_t)args->tokens * slices,
+                   top_k = (uint32_t)args->top_k;
+    const uint32_t first_token = moe_divide(moe_warp(block), call->by_slices);
+    const bool fits_handle =
+        call->handle->tokens == (uint32_t)args->tokens && call->handle->top_k == top_k;
     if (moe_warp(block) < items) {
-        moe_prefetch((const uint16_t *)(call->handle + 1) + moe_warp(block) / slices * plan->top_k);
-        moe_prefetch(args->topk_weights + moe_warp(block) / slices * top_k);
+        moe_prefetch((const uint16_t *)(call->handle + 1) + first_token * plan->top_k);
+        moe_prefetch(args->topk_weights + first_token * top_k);
     }
     moe_turn turn;
     if (!moe_begin_receive(call, block, MOE_COMBINE, &turn))
         return;
-    if (block.index == 0)
-        FOR_THREADS (sender, plan->nranks, block)
-            moe_give_verdict(call, block, sender, turn, moe_has_arrived(call, sender, turn));
-    for (uint32_t item = moe_warp(block), ahead = 0; ahead < 2 && item < items;
-         item += moe_warps(block), ahead++)
-        FOR_LANES (i, top_k * 8, block) /* 8 sectors of 64 bytes in each row */
-            moe_prefetch(call->base +
-                         moe_place_at(plan, turn, item / slices * plan->top_k + i / 8) +
-                         item % slices * 512 + i % 8 * 64);
-    moe_take_verdicts(call, block, turn);
-
-    if (call->handle->tokens != (uint32_t)args->tokens || call->handle->top_k != top_k) {
+    if (block.thread >= MOE_WARP) /* if the rows are in already, this hides their way from memory */
+        MOE_ROLLED
+    for (uint32_t item = moe_warp(block); item < moe_min(items, MOE_AHEAD * moe_warps(block));
+         item += moe_warps(block)) {
+        const uint32_t token = moe_divide(item, call->by_slices), lane = block.thread % MOE_WARP;
+        if (lane < top_k)
+            moe_prefetch_alone(call->base + moe_place_at(plan, turn, token * plan->top_k + lane) +
+                                   (item - token * slices) * MOE_SLICE_BYTES,
+                               MOE_SLICE_BYTES);
+    }
+    FOR_THREADS (sender, plan->nranks, block)
+        moe_rank_words(block)[sender] = moe_has_arrived(call, sender, turn);
+    moe_take_round(call, block, turn);
+    if (!fits_handle) {
         if (block.index == 0 && block.thread == 0)
             moe_fail(call, MOE_BAD_HANDLE, 0, 0);
         return;
     }
+    MOE_ROLLED
     for (uint32_t item = moe_warp(block); item < items; item += moe_warps(block)) {
-        const uint32_t token = item / slices, channel = (item % slices * MOE_WARP + lane) * 8;
+        const uint32_t token = moe_divide(item, call->by_slices),
+                       first = (item - token * slices) * (MOE_SLICE_BYTES / 2);
         const uint32_t present = moe_rows_present(call, block, token);
-        if (channel < plan->hidden)
+        FOR_LANES (vector, moe_min(MOE_SLICE_BYTES / 2, plan->hidden - first) / 8, block)
             moe_weighted_sum(
-                (uint16_t *)args->out + (size_t)token * plan->hidden + channel,
+                (uint16_t *)args->out + (size_t)token * plan->hidden + first + vector * 8,
                 (const uint16_t *)(call->base + moe_place_at(plan, turn, token * plan->top_k)) +
-                    channel,
+                    first + vector * 8,
                 plan->hidden, args->topk_weights + (size_t)token * top_k, top_k, present);
     }
 }

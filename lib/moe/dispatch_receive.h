@@ -39,6 +39,7 @@ WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe
             args->cumulative_count[expert] += (int32_t)rows;
     }
     uint32_t first_row = 0;
+    MOE_ROLLED
     for (uint32_t first = 0; args->layout_range && first < plan->nranks; first += MOE_WARP) {
         const uint32_t sender = first + block.thread % MOE_WARP;
         const uint32_t count =
@@ -62,6 +63,7 @@ WB_DEVICE_FN void moe_store_scales(const moe_call *call, moe_block block, const 
                    capacity = plan->nranks * plan->max_tokens;
     FOR_LANES (word, words, block) {
         uint32_t bits = packed ? 0 : moe_bits_of(scales[word]);
+        MOE_ROLLED
         for (uint32_t byte = 0; packed && byte < moe_min(4, plan->groups - 4 * word); byte++)
             bits |= moe_bits_of(scales[4 * word + byte]) >> 23 << 8 * byte;
         ((uint32_t *)call->dispatch.recv_scales)[((size_t)expert * words + word) * capacity + row] =
@@ -82,10 +84,11 @@ WB_DEVICE_FN moe_item moe_item_at(const moe_call *call, moe_turn turn, uint32_t 
     const moe_plan *plan = &call->plan;
     moe_item item;
     item.row_bytes = plan->hidden * (call->dispatch.format == WB_MOE_BF16 ? 2 : 1);
-    item.parts = (item.row_bytes + MOE_PART_BYTES - 1) / MOE_PART_BYTES;
-    item.part = index % item.parts;
-    item.sender = index / item.parts % plan->nranks;
-    item.token = index / item.parts / plan->nranks;
+    item.parts = call->by_parts.value;
+    const uint32_t row = moe_divide(index, call->by_parts);
+    item.part = index - row * item.parts;
+    item.token = moe_divide(row, call->by_ranks);
+    item.sender = row - item.token * plan->nranks;
     item.offset = item.part * MOE_PART_BYTES;
     item.bytes = moe_min(MOE_PART_BYTES, item.row_bytes - item.offset);
     const char *message = call->base + moe_message_at(plan, turn, item.sender);
@@ -119,6 +122,7 @@ WB_DEVICE_FN void moe_deliver(const moe_call *call, moe_block block, moe_turn tu
 WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn turn, moe_item item)
 {
     const moe_plan *plan = &call->plan;
+    MOE_ROLLED
     for (uint32_t first = 0; first < plan->top_k; first += MOE_WARP) {
         const uint32_t k = first + block.thread % MOE_WARP;
         const moe_choice none = {MOE_NO_EXPERT, 0},
@@ -129,6 +133,7 @@ WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn tur
             continue;
         moe_part part;
         moe_load_part(block, &part, item.values + item.offset, item.bytes);
+        MOE_ROLLED
         for (; ours; ours &= ours - 1) {
             const uint32_t lane = moe_lowest_bit(ours);
             moe_deliver(call, block, turn, item, &part, first + lane, moe_warp_take(expert, lane),
@@ -137,7 +142,8 @@ WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn tur
     }
 }
 
-WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_turn turn, uint32_t sender)
+WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, moe_turn turn,
+                                         uint32_t sender)
 {
     const moe_header *header =
         (const moe_header *)(call->base + moe_message_at(&call->plan, turn, sender));
@@ -147,13 +153,16 @@ WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_turn turn, ui
     const moe_header arrived = *header;
     if (arrived.format == (uint32_t)call->dispatch.format)
         return arrived.tokens + 1;
-    moe_fail(call, MOE_OTHER_FORMAT, sender, arrived.format);
-    moe_mask(call, sender);
+    if (block.index == 0) {
+        moe_fail(call, MOE_OTHER_FORMAT, sender, arrived.format);
+        moe_mask(call, sender);
+    }
     return 0;
 }
 
-/* While block 0 waits: if the message is in already, as when the halves are launched apart, this
- * hides its way from memory. What is read here is only a hint, since it may be half written. */
+/* While the first warp waits: if the message is in already, as when the halves are launched apart,
+ * this hides its way from memory. What is read here is only a hint, since it may be half written.
+ */
 WB_DEVICE_FN void moe_prefetch_item(const moe_call *call, moe_block block, moe_turn turn,
                                     moe_item item)
 {
@@ -163,13 +172,15 @@ WB_DEVICE_FN void moe_prefetch_item(const moe_call *call, moe_block block, moe_t
         return;
     const char *message = call->base + moe_message_at(plan, turn, item.sender);
     const uint32_t lane = block.thread % MOE_WARP, first_expert = call->rank * plan->local_experts;
-    moe_prefetch(message + plan->counts_at + 2 * (first_expert + lane % plan->local_experts));
+    moe_prefetch(message + plan->counts_at +
+                 2 * (first_expert + moe_min(lane, plan->local_experts - 1)));
     const uint32_t tokens = wb_load32(message),
-                   choice = wb_load32(item.choices + lane % plan->top_k);
-    if (moe_warp_ballot(item.token < tokens &&
-                        (choice & 0xffff) - first_expert < plan->local_experts))
-        FOR_LANES (sector, item.bytes / 64 + (item.part == item.parts - 1 ? 4 : 0), block)
-            moe_prefetch(item.values + item.offset + sector * 64);
+                   choice = wb_load32(item.choices + moe_min(lane, plan->top_k - 1));
+    const uint32_t expert = (choice & 0xffff) - first_expert,
+                   scale_bytes = call->dispatch.format == WB_MOE_BF16 ? 0 : 4 * plan->groups;
+    if (moe_warp_ballot(item.token < tokens && expert < plan->local_experts))
+        moe_prefetch_range(block, item.values + item.offset,
+                           item.bytes + (item.part == item.parts - 1 ? scale_bytes : 0));
 #else
     (void)call, (void)block, (void)turn, (void)item;
 #endif
@@ -181,17 +192,18 @@ WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
     moe_turn turn;
     if (!moe_begin_receive(call, block, MOE_DISPATCH, &turn))
         return;
-    if (block.index == 0)
-        FOR_THREADS (sender, plan->nranks, block)
-            moe_give_verdict(call, block, sender, turn, moe_examine_sender(call, turn, sender));
-    else
+    if (block.thread >= MOE_WARP)
         moe_prefetch_item(call, block, turn, moe_item_at(call, turn, moe_warp(block)));
-    moe_take_verdicts(call, block, turn);
+    FOR_THREADS (sender, plan->nranks, block)
+        moe_rank_words(block)[sender] = moe_examine_sender(call, block, turn, sender);
+    moe_take_round(call, block, turn);
 
     /* The last warps have the least else to do. */
+    MOE_ROLLED
     for (uint32_t expert = moe_warps(block) - 1 - moe_warp(block); expert < plan->local_experts;
          expert += moe_warps(block))
         moe_describe_expert(call, block, turn, expert);
+    MOE_ROLLED
     for (uint32_t index = moe_warp(block);; index += moe_warps(block)) {
         const moe_item item = moe_item_at(call, turn, index);
         if (item.token >= plan->max_tokens)

@@ -24,7 +24,7 @@ WB_DEVICE_FN char *moe_message_for(const moe_call *call, moe_block block, moe_tu
                                    uint32_t rank)
 {
     if (rank == call->plan.nranks)
-        return call->any_queued ? call->base + moe_outbox_at(&call->plan, turn) : NULL;
+        return block.any_queued ? call->base + moe_outbox_at(&call->plan, turn) : NULL;
     const uint64_t word = moe_rank_words(block)[rank];
     return word > MOE_QUEUED ? (char *)word + moe_message_at(&call->plan, turn, call->rank) : NULL;
 }
@@ -35,32 +35,41 @@ WB_DEVICE_FN uint32_t moe_expert_of(const moe_call *call, uint32_t token, uint32
     const int64_t *ids = call->dispatch.topk_idx + (size_t)token * (size_t)call->dispatch.top_k;
     const int64_t id = ids[k];
     bool usable = (uint64_t)id < call->plan.experts;
+    MOE_ROLLED
     for (uint32_t earlier = 0; earlier < k; earlier++)
         usable &= ids[earlier] != id;
     return usable ? (uint32_t)id : MOE_NO_EXPERT;
 }
 
-WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_turn turn,
-                                  uint64_t exchange)
+WB_DEVICE_FN uint32_t moe_expert_of_entry(const moe_call *call, uint32_t entry)
+{
+    const uint32_t token = moe_divide(entry, call->by_top_k);
+    return moe_expert_of(call, token, entry - token * call->by_top_k.value);
+}
+
+WB_DEVICE_FN uint32_t *moe_counts_of(const moe_call *call, moe_block block)
+{
+    return (uint32_t *)(moe_rank_words(block) + call->plan.nranks);
+}
+
+/* The counts start as zero. */
+WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_turn turn)
 {
     const moe_plan *plan = &call->plan;
     const uint32_t tokens = (uint32_t)call->dispatch.tokens, top_k = (uint32_t)call->dispatch.top_k;
-    uint32_t *counts = (uint32_t *)(moe_rank_words(block) + plan->nranks);
-    FOR_THREADS (expert, plan->experts, block)
-        counts[expert] = 0;
-    wb_scope_sync(WB_BLOCK);
+    uint32_t *counts = moe_counts_of(call, block);
     FOR_THREADS (entry, tokens * top_k, block) {
-        const uint32_t expert = moe_expert_of(call, entry / top_k, entry % top_k);
+        const uint32_t expert = moe_expert_of_entry(call, entry);
         const int64_t id = call->dispatch.topk_idx[entry];
         if (expert != MOE_NO_EXPERT)
             moe_count_in_block(&counts[expert]);
         else if (id != -1)
             moe_fail(call, (uint64_t)id < plan->experts ? MOE_REPEATED_EXPERT : MOE_BAD_EXPERT,
-                     entry / top_k, (uint64_t)id);
+                     moe_divide(entry, call->by_top_k), (uint64_t)id);
     }
     wb_scope_sync(WB_BLOCK);
     FOR_THREADS (expert, plan->experts, block) {
-        const uint32_t rank = expert / plan->local_experts;
+        const uint32_t rank = moe_divide(expert, call->by_local_experts);
         char *message = moe_message_for(
             call, block, turn, moe_rank_words(block)[rank] == MOE_QUEUED ? plan->nranks : rank);
         if (message)
@@ -75,7 +84,7 @@ WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_tur
     }
     if (block.thread == 0) {
         const moe_handle handle = {
-            (uint64_t)call->buffer, {exchange, 0}, 0, tokens, top_k, {0, 0, 0}};
+            (uint64_t)call->buffer, {block.scratch->exchange, 0}, 0, tokens, top_k, {0, 0, 0}};
         *call->handle = handle;
     }
 }
@@ -83,20 +92,29 @@ WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_tur
 /* The rank that needs the token for its k-th expert, or nranks if it has it from an earlier k. */
 WB_DEVICE_FN uint32_t moe_first_rank(const moe_call *call, const uint32_t *experts, uint32_t k)
 {
-    const uint32_t local_experts = call->plan.local_experts, rank = experts[k] / local_experts;
+    const uint32_t local_experts = call->plan.local_experts,
+                   rank = moe_divide(experts[k], call->by_local_experts);
     bool first = experts[k] != MOE_NO_EXPERT;
+    MOE_ROLLED
     for (uint32_t earlier = 0; earlier < k; earlier++)
         first &= experts[earlier] - rank * local_experts >= local_experts;
     return first ? rank : call->plan.nranks;
 }
 
+/* By the second warp, while the first sees to the credits. */
 WB_DEVICE_FN void moe_prepare_token(const moe_call *call, moe_block block, uint32_t token)
 {
-    FOR_THREADS (k, call->plan.top_k, block) {
-        block.scratch->experts[k] =
+    moe_scratch *scratch = block.scratch;
+    if (block.thread / MOE_WARP != 1 % MOE_BLOCK_WARPS)
+        return;
+    FOR_LANES (k, call->plan.top_k, block) {
+        scratch->experts[k] =
             k < (uint32_t)call->dispatch.top_k ? moe_expert_of(call, token, k) : MOE_NO_EXPERT;
-        block.scratch->positions[k] = 0;
+        scratch->positions[k] = 0;
     }
+    wb_scope_sync(WB_WARP);
+    FOR_LANES (k, call->plan.top_k, block)
+        scratch->ranks[k] = moe_first_rank(call, scratch->experts, k);
 }
 
 WB_DEVICE_FN void moe_find_positions(const moe_call *call, moe_block block, uint32_t token)
@@ -105,9 +123,10 @@ WB_DEVICE_FN void moe_find_positions(const moe_call *call, moe_block block, uint
     FOR_THREADS (entry, token * top_k, block) {
         const int64_t id = call->dispatch.topk_idx[entry];
         uint32_t same = top_k;
+        MOE_ROLLED
         for (uint32_t k = 0; k < top_k; k++)
             same = id == block.scratch->experts[k] ? k : same;
-        if (same < top_k && moe_expert_of(call, entry / top_k, entry % top_k) != MOE_NO_EXPERT)
+        if (same < top_k && moe_expert_of_entry(call, entry) != MOE_NO_EXPERT)
             moe_count_in_block(&block.scratch->positions[same]);
     }
 }
@@ -120,8 +139,7 @@ WB_DEVICE_FN void moe_send_token(const moe_call *call, moe_block block, moe_turn
     moe_scratch *scratch = block.scratch;
     const uint64_t token_at = plan->tokens_at + token * plan->token_bytes;
     FOR_THREADS (k, plan->top_k + 1, block) {
-        const uint32_t rank =
-            k < plan->top_k ? moe_first_rank(call, scratch->experts, k) : plan->nranks;
+        const uint32_t rank = k < plan->top_k ? scratch->ranks[k] : plan->nranks;
         char *message = rank < plan->nranks || k == plan->top_k
                             ? moe_message_for(call, block, turn, rank)
                             : NULL;
@@ -145,8 +163,7 @@ WB_DEVICE_FN void moe_send_token(const moe_call *call, moe_block block, moe_turn
     }
     FOR_THREADS (k, plan->top_k, block) {
         ((uint16_t *)(call->handle + 1))[token * plan->top_k + k] = (uint16_t)scratch->experts[k];
-        const uint32_t rank =
-            call->any_queued ? moe_first_rank(call, scratch->experts, k) : plan->nranks;
+        const uint32_t rank = block.any_queued ? scratch->ranks[k] : plan->nranks;
         if (rank < plan->nranks && moe_rank_words(block)[rank] == MOE_QUEUED)
             moe_put(call, rank, moe_message_at(plan, turn, call->rank) + token_at,
                     moe_outbox_at(plan, turn) + token_at,
@@ -176,22 +193,32 @@ WB_DEVICE_FN void moe_close_queued_messages(const moe_call *call, moe_block bloc
 WB_DEVICE_FN void moe_dispatch_send(const moe_call *call, moe_block block)
 {
     const uint32_t tokens = (uint32_t)call->dispatch.tokens, row_bytes = 2 * call->plan.hidden;
-    FOR_THREADS (line, (tokens * (uint32_t)call->dispatch.top_k * 8 + 127) / 128, block)
-        moe_prefetch((const char *)call->dispatch.topk_idx + line * 128);
-    if (block.index != 0)
-        FOR_THREADS (sector, row_bytes / 64, block)
-            moe_prefetch((const char *)call->dispatch.x + (size_t)(block.index - 1) * row_bytes +
-                         sector * 64);
-    uint64_t exchange;
-    const moe_turn turn = moe_begin_send(call, block, MOE_DISPATCH, &exchange);
-    if (block.index == 0)
-        moe_send_counts(call, block, turn, exchange);
-    for (uint32_t item = block.index ? block.index : block.count; item <= tokens;
-         item += block.count) {
+    if (block.thread / MOE_WARP == 2) {
+        moe_prefetch(call->handle);
+        if (block.index != 0)
+            moe_prefetch_range(
+                block, (const char *)call->dispatch.x + (size_t)(block.index - 1) * row_bytes,
+                row_bytes);
+        FOR_LANES (sector, (tokens * (uint32_t)call->dispatch.top_k + 7) / 8, block)
+            moe_prefetch(call->dispatch.topk_idx + sector * 8);
+    }
+    moe_turn turn = {0, 0, 0};
+    MOE_ROLLED
+    for (uint32_t item = block.index; item <= tokens; item += block.count) {
+        if (item == 0)
+            FOR_THREADS (expert, call->plan.experts, block)
+                moe_counts_of(call, block)[expert] = 0;
+        else
+            moe_prepare_token(call, block, item - 1);
+        if (item == block.index)
+            turn = moe_begin_send(call, block, MOE_DISPATCH);
+        else
+            wb_scope_sync(WB_BLOCK);
+        if (item == 0)
+            moe_send_counts(call, block, turn);
+        else
+            moe_send_token(call, block, turn, item - 1);
         wb_scope_sync(WB_BLOCK);
-        moe_prepare_token(call, block, item - 1);
-        wb_scope_sync(WB_BLOCK);
-        moe_send_token(call, block, turn, item - 1);
     }
     if (moe_end_block(call, block, turn))
         moe_close_queued_messages(call, block, turn);

@@ -55,7 +55,7 @@ WB_DEVICE_FN wb_link moe_link(const moe_call *call, uint32_t rank)
 WB_DEVICE_FN wb_ref moe_arrival_signal(const moe_call *call, uint32_t sender, uint32_t slot)
 {
     return wb_at(call->buffer,
-                 MOE_PEER_FIELD(call->plan, sender, arrived) + slot * WB_SIGNAL_BYTES);
+                 MOE_PEER_FIELD(call->plan, sender, signals) + slot * WB_SIGNAL_BYTES);
 }
 
 MOE_RARE_FN void moe_fail(const moe_call *call, moe_error error, uint64_t where, uint64_t value)
@@ -68,11 +68,11 @@ MOE_RARE_FN void moe_fail(const moe_call *call, moe_error error, uint64_t where,
     }
 }
 
+/* If this fails, so will the next wait for that rank. */
 MOE_RARE_FN void moe_put_word(const moe_call *call, uint32_t rank, uint64_t offset, uint64_t value)
 {
-    if (wb_alive(call->ctx, (int)rank) &&
-        wb_put64(moe_link(call, rank), wb_at(call->buffer, offset), value) != WB_OK)
-        wb_store32(moe_mask_of(call, rank), 1);
+    if (wb_alive(call->ctx, (int)rank))
+        wb_put64(moe_link(call, rank), wb_at(call->buffer, offset), value);
 }
 
 /* The rank is told, so that if it is only late it stops writing into our memory. */
@@ -93,6 +93,13 @@ MOE_RARE_FN void moe_put(const moe_call *call, uint32_t rank, uint64_t to, uint6
         wb_store32(moe_mask_of(call, rank), 1);
 }
 
+WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
+{
+    FOR_THREADS (rank, call->plan.nranks, block)
+        moe_peer_of(call, rank)->mapped =
+            (char *)wb_peer_ptr(moe_link(call, rank), wb_at(call->buffer, 0));
+}
+
 /* A receive's slot is free once its kernel has ended, so the next kernel says so. That spares every
  * receive a meeting of its blocks, and comes before the next kernel waits for anything. */
 WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
@@ -101,18 +108,22 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
     if (block.index != 0 || block.thread / MOE_WARP != MOE_BLOCK_WARPS - 1)
         return;
     uint32_t owed = 0;
+    moe_prefetch(moe_peer_of(call, moe_min(block.thread % MOE_WARP, call->plan.nranks - 1)));
     for (uint32_t slot = 0; slot < MOE_SLOTS; slot++)
         owed |= (uint32_t)(state->received[slot] != state->credited[slot]) << slot;
     wb_scope_sync(WB_WARP);
+    MOE_ROLLED
     for (; owed; owed &= owed - 1) {
         const uint32_t slot = moe_lowest_bit(owed);
         const uint64_t rounds = state->received[slot],
                        offset = MOE_PEER_FIELD(call->plan, call->rank, credit) + slot * 8;
         FOR_LANES (rank, call->plan.nranks, block) {
-            char *mapped = (char *)wb_peer_ptr(moe_link(call, rank), wb_at(call->buffer, offset));
+            char *mapped = moe_peer_of(call, rank)->mapped;
+            if (wb_load32(moe_mask_of(call, rank)))
+                continue;
             if (mapped) /* the kernel boundary has ordered the slot's reads */
-                wb_store64(mapped, rounds);
-            else if (!wb_load32(moe_mask_of(call, rank)))
+                wb_store64(mapped + offset, rounds);
+            else if (block.any_queued)
                 moe_put_word(call, rank, offset, rounds);
         }
         if (block.thread % MOE_WARP == 0)
@@ -120,30 +131,51 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
     }
 }
 
-WB_DEVICE_FN bool moe_given_up_on(const moe_call *call, uint32_t rank)
+/* One turn of a wait for `rank`. False when it is time to give up. `*signal` is the slot's. */
+WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t slot,
+                                   uint64_t started, uint64_t *signal)
 {
-    return wb_load32(moe_mask_of(call, rank)) | wb_load32(&moe_peer_of(call, rank)->has_masked_us);
+    const uint64_t waited = wb_clock_ns() - started;
+    wb_pause(0, waited > 1000000);
+    const bool hopeless = waited > call->timeout_ns || wb_load32(moe_mask_of(call, rank)) ||
+                          wb_load32(&moe_peer_of(call, rank)->has_masked_us);
+    return wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), signal) == WB_OK &&
+           !hopeless;
 }
 
-/* Waits for a credit, or else for the arrival signal, to reach `wanted`. Masks the rank if not. */
-MOE_RARE_FN bool moe_await(const moe_call *call, uint32_t rank, uint32_t slot, bool credit,
-                           uint64_t wanted)
+/* Masks the rank unless it credits the round. */
+MOE_RARE_FN bool moe_await_credit(const moe_call *call, uint32_t rank, uint32_t slot,
+                                  uint64_t round)
 {
-    const wb_link link = moe_link(call, rank);
-    const wb_ref signal = moe_arrival_signal(call, rank, slot);
-    const uint64_t started = wb_clock_ns();
-    for (;;) {
-        const uint64_t waited = wb_clock_ns() - started;
-        const bool hopeless = waited > call->timeout_ns || moe_given_up_on(call, rank);
-        uint64_t seen = 0;
-        const wb_status status = wb_test(link, signal, &seen);
-        if ((credit ? wb_load64(&moe_peer_of(call, rank)->credit[slot]) : seen) >= wanted)
+    const moe_peer *peer = moe_peer_of(call, rank);
+    uint64_t signal;
+    for (const uint64_t started = wb_clock_ns();
+         moe_keep_waiting(call, rank, slot, started, &signal);)
+        if (wb_load64(&peer->credit[slot]) >= round)
             return true;
-        if (status != WB_OK || hopeless) {
+    moe_mask(call, rank);
+    return false;
+}
+
+/* Masks the rank unless its round arrives. The arrivals word decides between the two. */
+MOE_RARE_FN bool moe_await_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
+                                   uint64_t wanted)
+{
+    uint64_t *word = &moe_peer_of(call, rank)->arrivals[slot];
+    for (const uint64_t started = wb_clock_ns();;) {
+        uint64_t signal = 0;
+        const bool patient = moe_keep_waiting(call, rank, slot, started, &signal);
+        const uint64_t arrivals = wb_load64(word);
+        if (arrivals & MOE_GIVEN_UP) {
             moe_mask(call, rank);
             return false;
         }
-        wb_pause(0, waited > 1000000);
+        if (arrivals >= wanted)
+            return true;
+        if (signal >= wanted || !patient) {
+            wb_release_rank(); /* passes on what the signal showed us */
+            wb_compare_swap64(word, arrivals, signal >= wanted ? wanted : arrivals | MOE_GIVEN_UP);
+        }
     }
 }
 
@@ -152,39 +184,48 @@ WB_DEVICE_FN uint64_t moe_share_of(moe_block block)
     return block.index == 0 ? MOE_WHOLE - (block.count - 1) : 1;
 }
 
+/* By the first warp, whose loads all leave together. */
+WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t kind)
+{
+    uint64_t ticket = block.thread == 0 ? wb_rank_fetch_add(&moe_state_of(call)->tickets[kind],
+                                                            moe_share_of(block))
+                                        : 0;
+    MOE_ROLLED
+    for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
+        const uint32_t rank = moe_min(first + block.thread, call->plan.nranks - 1);
+        const moe_peer *peer = moe_peer_of(call, rank);
+        const uint64_t even = wb_load64(&peer->credit[2 * kind]),
+                       odd = wb_load64(&peer->credit[2 * kind + 1]);
+        const uint32_t masked = wb_load32(moe_mask_of(call, rank)),
+                       has_masked_us = wb_load32(&peer->has_masked_us);
+        const char *mapped = peer->mapped;
+        ticket = (uint64_t)moe_warp_take((uint32_t)(ticket >> 32), 0) << 32 |
+                 moe_warp_take((uint32_t)ticket, 0);
+        const moe_turn turn = moe_turn_of(kind, ticket / MOE_WHOLE);
+        if (rank != first + block.thread)
+            continue;
+        const bool has_room =
+            !masked && ((!has_masked_us && (turn.side ? odd : even) >= turn.round) ||
+                        moe_await_credit(call, rank, turn.slot, turn.round));
+        moe_rank_words(block)[rank] = !has_room ? (uint64_t)MOE_SKIPPED
+                                      : mapped  ? (uint64_t)mapped
+                                                : (uint64_t)MOE_QUEUED;
+        if (has_room && mapped) /* so that the last store does not have to look its page up */
+            moe_prefetch(mapped + MOE_PEER_FIELD(call->plan, call->rank, arrivals));
+    }
+    wb_acquire_system();
+    if (block.thread == 0)
+        block.scratch->exchange = ticket / MOE_WHOLE;
+}
+
 /* Numbers this send, and fills the ranks' words once they have room. Synchronises the block. */
-WB_DEVICE_FN moe_turn moe_begin_send(const moe_call *call, moe_block block, uint32_t kind,
-                                     uint64_t *exchange)
+WB_DEVICE_FN moe_turn moe_begin_send(const moe_call *call, moe_block block, uint32_t kind)
 {
     moe_return_credits(call, block);
-    uint64_t *ticket = &block.scratch->ticket;
-    if (block.thread == 0)
-        *ticket =
-            wb_rank_fetch_add(&moe_state_of(call)->tickets[kind], moe_share_of(block)) / MOE_WHOLE;
-    /* The second warp, so that these loads do not wait for the ticket's. */
-    for (uint32_t rank = (block.thread + MOE_BLOCK_THREADS - MOE_WARP) % MOE_BLOCK_THREADS;
-         rank < call->plan.nranks; rank += MOE_BLOCK_THREADS) {
-        moe_prefetch(moe_peer_of(call, rank)->credit);
-        moe_prefetch(&moe_peer_of(call, rank)->has_masked_us);
-        moe_prefetch(moe_mask_of(call, rank));
-        const char *mapped =
-            (const char *)wb_peer_ptr(moe_link(call, rank), wb_at(call->buffer, 0));
-        moe_rank_words(block)[rank] = mapped ? (uint64_t)mapped : (uint64_t)MOE_QUEUED;
-    }
+    if (block.thread < MOE_WARP)
+        moe_find_room(call, block, kind);
     wb_scope_sync(WB_BLOCK);
-    *exchange = *ticket;
-    const moe_turn turn = moe_turn_of(kind, *exchange);
-    FOR_THREADS (rank, call->plan.nranks, block) {
-        const bool has_room = wb_load64(&moe_peer_of(call, rank)->credit[turn.slot]) >= turn.round;
-        if (moe_given_up_on(call, rank) ||
-            !(has_room || moe_await(call, rank, turn.slot, true, turn.round))) {
-            wb_store32(moe_mask_of(call, rank), 1);
-            moe_rank_words(block)[rank] = MOE_SKIPPED;
-        }
-        wb_acquire_system();
-    }
-    wb_scope_sync(WB_BLOCK);
-    return turn;
+    return moe_turn_of(kind, block.scratch->exchange);
 }
 
 /* Tells mapped ranks that this block's stores are done. Returns true in the block that ends last,
@@ -192,11 +233,16 @@ WB_DEVICE_FN moe_turn moe_begin_send(const moe_call *call, moe_block block, uint
 WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn turn)
 {
     wb_scope_sync(WB_BLOCK);
-    FOR_THREADS (rank, call->plan.nranks, block)
-        if (moe_rank_words(block)[rank] > MOE_QUEUED)
-            wb_signal(moe_link(call, rank), moe_arrival_signal(call, call->rank, turn.slot), WB_ADD,
-                      moe_share_of(block));
-    if (!call->any_queued)
+    FOR_THREADS (rank, call->plan.nranks, block) {
+        const uint64_t mapped = moe_rank_words(block)[rank];
+        if (mapped > MOE_QUEUED) {
+            wb_release_system();
+            wb_atomic_add64((char *)mapped + MOE_PEER_FIELD(call->plan, call->rank, arrivals) +
+                                turn.slot * 8,
+                            moe_share_of(block));
+        }
+    }
+    if (!block.any_queued)
         return false;
     if (block.thread == 0) {
         wb_release_rank();
@@ -227,13 +273,10 @@ WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint3
                                     moe_turn *turn)
 {
     const uint64_t owner = call->handle->owner, exchange = call->handle->exchange[kind];
-    if (block.index == 0)
-        FOR_THREADS (rank, call->plan.nranks, block) { /* what the wait will need, meanwhile */
-            moe_prefetch(moe_peer_of(call, rank)->arrived[2 * kind]);
-            moe_prefetch(moe_peer_of(call, rank)->verdict);
-            moe_prefetch(moe_mask_of(call, rank));
-            moe_prefetch(call->ctx);
-        }
+    if (block.thread < call->plan.nranks) { /* what the wait will need, meanwhile */
+        moe_prefetch(moe_peer_of(call, block.thread)->arrivals);
+        moe_prefetch(moe_mask_of(call, block.thread));
+    }
     moe_return_credits(call, block);
     *turn = moe_turn_of(kind, exchange);
     if (owner != (uint64_t)call->buffer && block.index == 0 && block.thread == 0)
@@ -241,38 +284,23 @@ WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint3
     return owner == (uint64_t)call->buffer;
 }
 
+/* Every block asks, and all get the same answer. */
 WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, uint32_t rank, moe_turn turn)
 {
     const uint64_t wanted = (turn.round + 1) * MOE_WHOLE;
-    const bool masked = wb_load32(moe_mask_of(call, rank));
-    uint64_t seen = 0;
-    wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, turn.slot), &seen);
-    return !masked && (seen >= wanted || moe_await(call, rank, turn.slot, false, wanted));
+    const uint32_t masked = wb_load32(moe_mask_of(call, rank));
+    const uint64_t arrivals = wb_load64(&moe_peer_of(call, rank)->arrivals[turn.slot]);
+    const bool arrived = !masked && ((arrivals >= wanted && arrivals < MOE_GIVEN_UP) ||
+                                     moe_await_arrival(call, rank, turn.slot, wanted));
+    wb_acquire_system();
+    return arrived;
 }
 
-/* Block 0 alone waits, and gives its verdict, so that all blocks agree on who is in. */
-WB_DEVICE_FN void moe_give_verdict(const moe_call *call, moe_block block, uint32_t rank,
-                                   moe_turn turn, uint32_t finding)
+/* Once the ranks' words say who has arrived. Synchronises the block. */
+WB_DEVICE_FN void moe_take_round(const moe_call *call, moe_block block, moe_turn turn)
 {
-    moe_rank_words(block)[rank] = finding;
-    wb_release_rank();
-    wb_store64(&moe_peer_of(call, rank)->verdict[turn.slot], (turn.round + 1) << 32 | finding);
-}
-
-/* Fills the ranks' words with block 0's findings, 0 for a masked rank. Synchronises the block. */
-WB_DEVICE_FN void moe_take_verdicts(const moe_call *call, moe_block block, moe_turn turn)
-{
-    if (block.index != 0)
-        FOR_THREADS (rank, call->plan.nranks, block) {
-            uint64_t verdict;
-            do /* block 0 starts first, and its waits have deadlines */
-                verdict = wb_rank_load(&moe_peer_of(call, rank)->verdict[turn.slot]);
-            while (verdict >> 32 != (uint32_t)(turn.round + 1));
-            wb_acquire_rank();
-            moe_rank_words(block)[rank] = (uint32_t)verdict;
-        }
     wb_scope_sync(WB_BLOCK);
-    if (block.index == 0 && block.thread == 0 &&
+    if (block.index == 0 && block.thread == MOE_BLOCK_THREADS - 1 &&
         moe_state_of(call)->received[turn.slot] <= turn.round)
         moe_state_of(call)->received[turn.slot] = turn.round + 1;
 }

@@ -15,22 +15,36 @@ WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
         moe_combine_send(call, block);
     else if (step == MOE_COMBINE_RECEIVE)
         moe_combine_receive(call, block);
+    else if (step == MOE_FIND_PEERS)
+        moe_find_peers(call, block);
     else
         wb_flush_all(call->ctx, WB_BLOCK);
 }
 
 #ifdef __CUDACC__
-template <moe_step step>
+template <moe_step step, bool any_queued>
 static __global__ void __launch_bounds__(MOE_THREADS, 1)
     moe_kernel(const __grid_constant__ moe_call call)
 {
     extern __shared__ uint64_t scratch[];
-    run_step(step, &call, {blockIdx.x, gridDim.x, threadIdx.x, (moe_scratch *)scratch});
+    run_step(step, &call, {blockIdx.x, gridDim.x, threadIdx.x, (moe_scratch *)scratch, any_queued});
 }
 
-static void (*const kernels[MOE_STEPS])(moe_call) = {
-    moe_kernel<MOE_DISPATCH_SEND>, moe_kernel<MOE_DISPATCH_RECEIVE>, moe_kernel<MOE_COMBINE_SEND>,
-    moe_kernel<MOE_COMBINE_RECEIVE>, moe_kernel<MOE_FLUSH>};
+template <moe_step step> static const void *kernel_for(bool any_queued)
+{
+    return any_queued ? (const void *)moe_kernel<step, true>
+                      : (const void *)moe_kernel<step, false>;
+}
+
+static const void *kernel_for(const moe_launcher *launcher, int step)
+{
+    const bool queued = launcher->any_queued;
+    const void *const kernels[MOE_STEPS] = {
+        kernel_for<MOE_DISPATCH_SEND>(queued),     kernel_for<MOE_DISPATCH_RECEIVE>(queued),
+        kernel_for<MOE_COMBINE_SEND>(queued),      kernel_for<MOE_COMBINE_RECEIVE>(queued),
+        (const void *)moe_kernel<MOE_FLUSH, true>, (const void *)moe_kernel<MOE_FIND_PEERS, true>};
+    return kernels[step];
+}
 
 /* Runs `work` on `device`, and leaves the caller's current device as it was. */
 template <class Work> static wb_status on_device(int device, const char *what, Work work)
@@ -60,10 +74,11 @@ wb_status moe_launcher_open(moe_launcher *launcher)
             (int *)&launcher->sms, cudaDevAttrMultiProcessorCount, launcher->device);
         cudaFuncAttributes attributes;
         for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
-            error = cudaFuncGetAttributes(&attributes, kernels[step]);
+            error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, step));
         for (int step = 0;
              step < MOE_STEPS && error == cudaSuccess && launcher->scratch_bytes > 48 << 10; step++)
-            error = cudaFuncSetAttribute(kernels[step], cudaFuncAttributeMaxDynamicSharedMemorySize,
+            error = cudaFuncSetAttribute(kernel_for(launcher, step),
+                                         cudaFuncAttributeMaxDynamicSharedMemorySize,
                                          (int)launcher->scratch_bytes);
         return error;
     });
@@ -79,12 +94,12 @@ wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call
     void *parameters[] = {(void *)call};
     if (launcher->device != WB_DEVICE_CPU)
         return on_device(launcher->device, "launch a MoE kernel", [&] {
-            return cudaLaunchKernel(kernels[step], blocks, MOE_THREADS, parameters,
+            return cudaLaunchKernel(kernel_for(launcher, step), blocks, MOE_THREADS, parameters,
                                     launcher->scratch_bytes, (cudaStream_t)stream);
         });
 #endif
     (void)blocks, (void)stream;
-    const moe_block block = {0, 1, 0, launcher->cpu_scratch};
+    const moe_block block = {0, 1, 0, launcher->cpu_scratch, launcher->any_queued};
     run_step(step, call, block);
     return WB_OK;
 }

@@ -8,8 +8,12 @@
 extern "C" {
 #endif
 
+/* cudaStreamPerThread, for work that belongs to no stream of the caller's. */
+#define MOE_OWN_STREAM ((void *)2)
+
 typedef struct moe_launcher {
     int device;
+    bool any_queued;
     unsigned sms;
     size_t scratch_bytes;
     moe_scratch *cpu_scratch;

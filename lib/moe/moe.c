@@ -20,6 +20,8 @@ static wb_status prepare(wb_moe *moe, const wb_moe_config *given, proposal *mine
     *mine = (proposal){WB_OK, config.experts, config.top_k, config.hidden, config.max_tokens, ""};
     moe_launcher *launcher = &moe->launcher;
     launcher->device = wb_comm_device(moe->comm);
+    for (int peer = 0; peer < wb_comm_nranks(moe->comm); peer++)
+        launcher->any_queued |= wb_comm_route(moe->comm, peer) == WB_ROUTE_QUEUED;
     launcher->scratch_bytes =
         sizeof(moe_scratch) + plan->nranks * sizeof(uint64_t) + plan->experts * sizeof(uint32_t);
     launcher->cpu_scratch = malloc(launcher->scratch_bytes);
@@ -61,6 +63,13 @@ static wb_status agree(wb_comm *comm, wb_status status, proposal mine)
     return status;
 }
 
+static wb_status run_to_end(const wb_moe *moe, moe_step step, void *stream)
+{
+    uint64_t word;
+    MOE_TRY(moe_launch(&moe->launcher, step, &moe->call, 1, stream));
+    return moe_copy(&moe->launcher, &word, moe->call.base, sizeof word, stream);
+}
+
 static void release(wb_moe *moe)
 {
     if (moe)
@@ -88,10 +97,16 @@ wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe
     call->ctx = wb_comm_ctx(comm);
     call->base = wb_buffer_ptr(comm, call->buffer);
     call->rank = (uint32_t)wb_comm_rank(comm);
-    for (int peer = 0; peer < wb_comm_nranks(comm); peer++)
-        call->any_queued |= wb_comm_route(comm, peer) == WB_ROUTE_QUEUED;
-    *moe = made;
-    return WB_OK;
+    call->by_ranks = moe_divisor_for(call->plan.nranks);
+    call->by_local_experts = moe_divisor_for(call->plan.local_experts);
+    status = agree(comm, run_to_end(made, MOE_FIND_PEERS, MOE_OWN_STREAM), mine);
+    if (status == WB_OK) {
+        *moe = made;
+    } else {
+        wb_free(comm, call->buffer);
+        release(made);
+    }
+    return status;
 }
 
 wb_status wb_moe_destroy(wb_moe *moe)
@@ -174,11 +189,10 @@ wb_status wb_moe_reset(wb_moe *moe, void *stream)
     if (!moe)
         return wb_error(WB_ERR_ARG, "wb_moe_reset: `moe` is NULL");
     /* Nothing may be on its way while the words are zeroed, or be sent before they all are. */
-    uint64_t word;
-    MOE_TRY(moe_launch(&moe->launcher, MOE_FLUSH, &moe->call, 1, stream));
-    MOE_TRY(moe_copy(&moe->launcher, &word, moe->call.base, sizeof word, stream));
+    MOE_TRY(run_to_end(moe, MOE_FLUSH, stream));
     MOE_TRY(wb_comm_barrier(moe->comm));
     MOE_TRY(moe_copy(&moe->launcher, moe->call.base, NULL, moe->call.plan.control_bytes, stream));
+    MOE_TRY(run_to_end(moe, MOE_FIND_PEERS, stream));
     memset(moe->unreceived, 0, sizeof moe->unreceived);
     return wb_comm_barrier(moe->comm);
 }

@@ -23,4 +23,9 @@ wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size
 
 wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan);
 
+static inline moe_divisor moe_divisor_for(uint32_t value)
+{
+    return (moe_divisor){((uint64_t)1 << 63) / value + 1, value};
+}
+
 #endif

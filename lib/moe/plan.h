@@ -7,6 +7,8 @@
 
 #define MOE_SCALE_GROUP 128
 #define MOE_NO_EXPERT 0xffffu
+#define MOE_PART_BYTES 4096u /* the most that a warp copies at once */
+#define MOE_SLICE_BYTES 512u /* of a row, that a warp sums at once */
 
 /* A send's blocks add up to this, in tickets and in each peer's signal, however many they are. */
 #define MOE_WHOLE ((uint64_t)1 << 16)
@@ -39,12 +41,24 @@ typedef struct moe_state {
 
 /* One for each rank. */
 typedef struct moe_peer {
-    char arrived[MOE_SLOTS][WB_SIGNAL_BYTES];
-    uint64_t credit[MOE_SLOTS];  /* the peer's `received` */
-    uint64_t verdict[MOE_SLOTS]; /* (round + 1) << 32 | what block 0 found */
+    char *mapped; /* its buffer, or NULL if it is queued */
     uint64_t has_masked_us;
-    uint64_t unused[7];
+    uint64_t unused[2];
+    uint64_t credit[MOE_SLOTS]; /* the peer's `received` */
+    /* MOE_WHOLE for each round that is all here. A mapped rank adds to it, and for a queued one we
+     * copy its signal. Giving up sets MOE_GIVEN_UP in the same word, so all blocks agree. */
+    uint64_t arrivals[MOE_SLOTS];
+    uint64_t unused_too[4];
+    char signals[MOE_SLOTS][WB_SIGNAL_BYTES];
 } moe_peer;
+
+#define MOE_GIVEN_UP ((uint64_t)1 << 63)
+
+/* Division is slow on a GPU, so each divisor comes with its reciprocal. */
+typedef struct moe_divisor {
+    uint64_t reciprocal; /* 2^63 / value + 1 */
+    uint32_t value;
+} moe_divisor;
 
 /* A dispatch begins with this, and a moe_choice for each token and k. */
 typedef struct moe_header {
@@ -93,6 +107,7 @@ typedef enum moe_step {
     MOE_COMBINE_SEND,
     MOE_COMBINE_RECEIVE,
     MOE_FLUSH,
+    MOE_FIND_PEERS,
     MOE_STEPS
 } moe_step;
 
@@ -100,9 +115,11 @@ typedef struct moe_call {
     wb_ctx ctx;
     wb_buffer buffer;
     char *base;
-    uint32_t rank, any_queued;
+    uint32_t rank;
     uint64_t timeout_ns;
     moe_handle *handle;
+    moe_divisor by_ranks, by_local_experts;
+    moe_divisor by_top_k, by_parts, by_slices; /* of this call */
     moe_plan plan;
     union {
         wb_moe_dispatch_args dispatch;
@@ -113,8 +130,8 @@ typedef struct moe_call {
 /* Each block's scratch: this, then a word for each rank, then a counter for each expert. */
 typedef struct moe_scratch {
     char *targets[WB_MOE_MAX_TOP_K + 1];
-    uint32_t experts[WB_MOE_MAX_TOP_K], positions[WB_MOE_MAX_TOP_K];
-    uint64_t ticket, is_last_block;
+    uint32_t experts[WB_MOE_MAX_TOP_K], ranks[WB_MOE_MAX_TOP_K], positions[WB_MOE_MAX_TOP_K];
+    uint64_t exchange, is_last_block;
 } moe_scratch;
 
 #endif

@@ -7,9 +7,6 @@
 #define MOE_FP8_MAX 448.0f
 #define MOE_SMALLEST_MAGNITUDE 1e-4f
 
-/* The most that a warp copies at once. */
-#define MOE_PART_BYTES 4096u
-
 typedef union moe_bits {
     float real;
     uint32_t bits;

@@ -60,7 +60,7 @@ WB_DEVICE_FN void moe_encode_token(moe_block block, char *const *targets, uint32
                 moe_to_e4m3(a.x, a.y, scale.encode), moe_to_e4m3(a.z, a.w, scale.encode),
                 moe_to_e4m3(b.x, b.y, scale.encode), moe_to_e4m3(b.z, b.w, scale.encode));
         }
-#pragma unroll 4
+#pragma unroll 1
         for (uint32_t target = 0; target < count; target++) {
             char *to = targets[target];
             if (to && first < hidden)

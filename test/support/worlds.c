@@ -14,8 +14,10 @@ model_counters assert_world(world setup, void (*rank_main)(world_rank *rank))
 
 void assert_world_on_gpu(world setup, void (*rank_main)(world_rank *rank))
 {
-    if (!world_has_gpu())
+    if (!world_has_gpu()) {
+        print_message("             on the GPU: skipped, there is none\n");
         return;
+    }
     fflush(NULL);
     const pid_t child = fork();
     if (child == 0) {

@@ -12,8 +12,8 @@ extern "C" {
 /* Fails the test with the ranks' failures. */
 model_counters assert_world(world setup, void (*rank_main)(world_rank *rank));
 
-/* Does nothing without a GPU. Runs in a child process, so that CUDA's own threads and descriptors
- * stay out of this one. */
+/* Without a GPU it only says so. Runs in a child process, so that CUDA's own threads and
+ * descriptors stay out of this one. */
 void assert_world_on_gpu(world setup, void (*rank_main)(world_rank *rank));
 
 /* On CPU ranks, and then on a GPU. */

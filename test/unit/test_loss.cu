@@ -380,7 +380,9 @@ static void a_rank_that_leaves_is_left_out_even_if_the_adapter_notices_first(voi
     const model_config model = {.adapters = 3};
     const world setup = {.nranks = 3, .engine = "mlx5", .model = &model, .channels = 2};
     run_with_board(setup, 2, false, true, abort_under_traffic);
-    run_with_board(setup, 2, false, true, destroy_under_traffic);
+    /* On a GPU the leaver's frees wait for the other threads' kernels and hold up the CUDA copies
+     * by which the model serves them. An adapter needs no such copies. */
+    run_with_board(setup, 2, false, false, destroy_under_traffic);
 }
 
 /* values: the status. */
