@@ -56,7 +56,7 @@ void moe_open(moe_rank *self, world_rank *rank, wb_moe_config config, int exchan
     world_meet(rank);
 }
 
-void moe_free_arrays(moe_rank *self)
+void moe_close(moe_rank *self)
 {
     kernels_finish(self->rank);
     world_meet(self->rank);
@@ -66,11 +66,6 @@ void moe_free_arrays(moe_rank *self)
         free(one->seen.base);
         free(one->wanted.base);
     }
-}
-
-void moe_close(moe_rank *self)
-{
-    moe_free_arrays(self);
     expect_ok(wb_moe_destroy(self->moe));
     world_meet(self->rank);
 }

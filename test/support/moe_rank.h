@@ -38,9 +38,6 @@ wb_moe_config moe_config_of(int experts, int top_k, int hidden, int max_tokens);
 void moe_open(moe_rank *self, world_rank *rank, wb_moe_config config, int exchanges);
 void moe_close(moe_rank *self);
 
-/* For when a rank has died, and the wb_moe cannot be destroyed collectively. */
-void moe_free_arrays(moe_rank *self);
-
 /* Writes inputs and the experts' results, poisons the outputs, and sets the arguments. */
 void moe_load(moe_exchange *exchange, moe_batch batch);
 
