@@ -81,9 +81,9 @@ WB_EXPORT wb_status wb_moe_destroy(wb_moe *moe);
 
 WB_EXPORT size_t wb_moe_handle_bytes(const wb_moe *moe);
 
-/* Every rank sends in the same order, and may have two dispatches and two combines sent but not yet
- * received. Calls on one wb_moe must not run at once. CUDA graphs may capture them. `stream` is a
- * cudaStream_t; a CPU rank runs them at once. */
+/* Every rank sends in the same order, and may have its last two dispatches and last two combines
+ * sent but not yet received. Calls on one wb_moe must not run at once. CUDA graphs may capture
+ * them. `stream` is a cudaStream_t; a CPU rank runs them at once. */
 WB_EXPORT wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args,
                                     wb_moe_phases phases, void *stream);
 WB_EXPORT wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args,

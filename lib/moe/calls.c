@@ -42,19 +42,24 @@ static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, const moe_c
                         const uint32_t wanted[2], void *stream)
 {
     /* Graphs are replayed unseen, so only eager calls can be counted. */
-    const bool counted = phases != WB_MOE_BOTH || moe->unreceived[kind];
+    const void **unreceived = moe->unreceived[kind];
+    const bool counted = phases != WB_MOE_BOTH || unreceived[0] || unreceived[1];
     const bool eager = counted && !moe_is_capturing(&moe->launcher, stream);
-    if (eager && phases & WB_MOE_SEND && moe->unreceived[kind] == 2)
-        return wb_error(WB_ERR_ARG, "two %s are in flight already: receive one first",
+    if (eager && phases & WB_MOE_SEND && unreceived[0])
+        return wb_error(WB_ERR_ARG,
+                        "the older of the last two %s is still in flight: receive it first",
                         kind == MOE_DISPATCH ? "dispatches" : "combines");
     for (int half = 0; half < 2; half++)
         if (phases & (half ? WB_MOE_RECEIVE : WB_MOE_SEND))
             MOE_TRY(moe_launch(&moe->launcher, (moe_step)(2 * kind + half), call,
                                moe_min(wanted[half], moe->launcher.sms), stream));
-    if (eager && phases == WB_MOE_SEND)
-        moe->unreceived[kind]++;
-    else if (eager && phases == WB_MOE_RECEIVE && moe->unreceived[kind])
-        moe->unreceived[kind]--;
+    if (eager && phases & WB_MOE_SEND) {
+        unreceived[0] = unreceived[1];
+        unreceived[1] = call->handle;
+    }
+    for (int age = 0; eager && phases & WB_MOE_RECEIVE && age < 2; age++)
+        if (unreceived[age] == call->handle)
+            unreceived[age] = NULL;
     return WB_OK;
 }
 

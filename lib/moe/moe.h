@@ -8,7 +8,9 @@ struct wb_moe {
     wb_comm *comm;
     moe_call call; /* all but a call's own arguments */
     moe_launcher launcher;
-    int unreceived[2]; /* sends of each kind, as far as the host has seen them */
+    /* Of each kind, as far as the host has seen them: the handles of the last two sends, the older
+     * first, or NULL once received. */
+    const void *unreceived[2][2];
 };
 
 #define MOE_TRY(call)                    \

@@ -80,6 +80,25 @@ static void keep_two_of_each_in_flight(moe_rank *self, int round)
     moe_check_combined(third);
 }
 
+/* The third would need the first one's room, and so wait for a receive that comes after it. */
+static void overtake_an_unreceived_exchange(moe_rank *self)
+{
+    moe_exchange *all = self->exchanges;
+    for (int i = 0; i < 3; i++)
+        moe_load(&all[i], full_batch(150 + (uint64_t)i));
+    for (int combining = 0; combining < 2; combining++) {
+        wb_status (*const call)(moe_exchange *, wb_moe_phases) =
+            combining ? moe_combine : moe_dispatch;
+        expect_ok(call(&all[0], WB_MOE_SEND));
+        expect_ok(call(&all[1], WB_MOE_BOTH));
+        expect_error(call(&all[2], WB_MOE_SEND), WB_ERR_ARG, "receive it first");
+        expect_ok(call(&all[0], WB_MOE_RECEIVE));
+        expect_ok(call(&all[2], WB_MOE_BOTH));
+    }
+    for (int i = 0; i < 3; i++)
+        moe_check_combined(&all[i]);
+}
+
 /* Rank 1 leaves two exchanges unreceived while the others go on to a third. */
 static void outrun_a_slow_peer(moe_rank *self)
 {
@@ -111,6 +130,7 @@ static void split_and_overlap(world_rank *rank)
     launch_the_halves_apart(&self);
     for (int round = 0; round < 4; round++)
         keep_two_of_each_in_flight(&self, round);
+    overtake_an_unreceived_exchange(&self);
     outrun_a_slow_peer(&self);
     expect_ok(moe_status(&self));
     moe_close(&self);
