@@ -92,7 +92,7 @@ wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan)
 
 size_t wb_moe_registered_bytes(const wb_moe_config *config, int nranks)
 {
-    wb_moe_config adopted;
+    wb_moe_config adopted = {0};
     moe_plan plan;
     if (moe_adopt("wb_moe_config", config, &adopted, sizeof adopted) ||
         moe_make_plan(&adopted, nranks, &plan))
