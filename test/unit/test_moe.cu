@@ -100,6 +100,9 @@ static void row_matches_the_reference(void **state)
 {
     world setup = ((const row *)*state)->setup;
     setup.arg = *state;
+#ifdef __SANITIZE_THREAD__ /* it cannot see that a credit from another process frees the outbox */
+    setup.processes &= !setup.engine;
+#endif
     assert_world_everywhere(setup, try_row);
 }
 
