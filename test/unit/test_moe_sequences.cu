@@ -311,7 +311,13 @@ static void be_late_and_come_back(world_rank *rank)
             if (!after_dispatch)
                 expect_ok(moe_dispatch(one, WB_MOE_BOTH));
             expect_ok(moe_combine(one, WB_MOE_BOTH));
+            /* Word of its masking may still be on its way, but ends the next wait early. */
+            const uint64_t started = wb_clock_ns();
+            moe_batch alone = full_batch(311);
+            alone.masked = 1 << 0 | 1 << 1;
             kernels_finish(rank);
+            moe_round_trip(one, alone);
+            expect(wb_clock_ns() - started < 2000000000);
             expect_error(moe_status(&self), WB_ERR_PEER, "rank 0 (late), rank 1 (late)");
         } else {
             moe_batch batch = full_batch(310);
@@ -349,10 +355,13 @@ static void outlive_rank_2(world_rank *rank)
 static void a_killed_rank_is_masked_and_the_rest_carry_on(void **state)
 {
     (void)state;
-    const world mapped = {.nranks = RANKS, .processes = true},
-                queued = {.nranks = RANKS, .processes = true, .engine = "copy"};
+    const world mapped = {.nranks = RANKS, .processes = true};
     assert_world_everywhere(mapped, outlive_rank_2);
+#ifndef __SANITIZE_THREAD__ /* it cannot see that a credit from another process frees the outbox \
+                             */
+    const world queued = {.nranks = RANKS, .processes = true, .engine = "copy"};
     assert_world_everywhere(queued, outlive_rank_2);
+#endif
 }
 
 /* Rank 0's tokens each name 8 experts of rank 1. */
