@@ -11,7 +11,7 @@
 
 WB_DEVICE_FN bool wb_turns_out_lost(wb_link link)
 {
-    wb_patience patience = {0, 0, 0, 0};
+    wb_patience patience = {0, 0, 0, 0, 0};
     while (wb_alive((wb_ctx)link.ctx, (int)wb_link_peer(link))) {
         if (patience.checked - patience.started > WB_LOSS_GRACE_TICKS)
             return false;
@@ -88,7 +88,7 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
                          WB_FAULT(WB_ERR_ARG, WB_CAUSE_NOT_A_MEMBER), 0, 0, scope);
     const uint64_t round = wb_rank_load(&state->rounds) + 1;
     const int lane = (int)wb_scope_lane(scope), lanes = (int)wb_scope_lanes(scope);
-    wb_patience patience = {0, 0, 0, 0};
+    wb_patience patience = {0, 0, 0, 0, 0};
     wb_status status = wb_barrier_flush(ctx, state, &patience, scope);
     WB_NO_UNROLL
     for (int i = lane; i < state->size && !status; i += lanes) {

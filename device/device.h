@@ -59,6 +59,8 @@ WB_DEVICE_FN void wb_signal_reset(wb_ref sig);
  * gets have landed. */
 WB_DEVICE_FN wb_status wb_flush(wb_link link, wb_scope scope);
 WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope);
+/* wb_flush, which also times out once `nanoseconds` have passed. */
+WB_DEVICE_FN wb_status wb_flush_within(wb_link link, uint64_t nanoseconds, wb_scope scope);
 
 /* Flushes the links to the team first, and leaves out lost members. One caller a rank. After a
  * timeout the next call resumes the same round. */

@@ -68,17 +68,28 @@ WB_DEVICE_FN wb_fault wb_flush_unless_mapped(wb_link link, wb_patience *patience
                                       : wb_refusal(link, false, none, 0, 1);
 }
 
-WB_DEVICE_FN wb_status wb_flush(wb_link link, wb_scope scope)
+WB_DEVICE_FN wb_status wb_flush_for_ticks(wb_link link, uint32_t most_ticks, wb_scope scope)
 {
     wb_scope_sync(scope);
     wb_fault fault = 0;
     if (wb_scope_lane(scope) == 0) {
-        wb_patience patience = {0, 0, 0, 0};
+        wb_patience patience = {0, 0, 0, 0, most_ticks};
         fault = wb_flush_unless_mapped(link, &patience);
         if (link.bits & WB_LINK_MAPPED)
             wb_fence_stores_before_return();
     }
     return wb_finish(link, WB_OP_FLUSH, fault, 0, 0, scope);
+}
+
+WB_DEVICE_FN wb_status wb_flush(wb_link link, wb_scope scope)
+{
+    return wb_flush_for_ticks(link, 0, scope);
+}
+
+WB_DEVICE_FN wb_status wb_flush_within(wb_link link, uint64_t nanoseconds, wb_scope scope)
+{
+    const uint64_t ticks = (nanoseconds >> WB_TICK_SHIFT) + 2; /* the first may be nearly over */
+    return wb_flush_for_ticks(link, ticks >> 31 ? 0 : (uint32_t)ticks, scope);
 }
 
 /* The lanes share out the links. A failed link does not stop the others' flush. */
@@ -87,7 +98,7 @@ WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope)
     wb_scope_sync(scope);
     const uint32_t channels = (uint32_t)wb_channels(ctx),
                    links = (uint32_t)wb_nranks(ctx) * channels;
-    wb_patience patience = {0, 0, 0, 0};
+    wb_patience patience = {0, 0, 0, 0, 0};
     wb_status status = WB_OK;
     bool timed_out = false;
     WB_NO_UNROLL

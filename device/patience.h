@@ -12,6 +12,7 @@ typedef struct wb_patience {
     uint32_t spins;
     uint32_t started, checked; /* in ticks; 0 until the clock is first read */
     uint32_t progress;
+    uint32_t most_ticks; /* a limit of the caller's own, or 0 */
 } wb_patience;
 
 /* One turn of a spin. True when it is time to look for a reason to stop. */
@@ -112,6 +113,8 @@ WB_DEVICE_FN wb_fault wb_reason_to_stop(wb_link link, wb_patience *patience, boo
             patience->started = now;
         patience->progress = progress;
     }
+    if (!holds_slots && patience->most_ticks && now - patience->started >= patience->most_ticks)
+        return WB_FAULT(WB_ERR_TIMEOUT, WB_CAUSE_DEADLINE);
     /* The limit counts only if it was read after it had passed: the host may have raised it. */
     const uint32_t limit =
         wb_load32(holds_slots ? &lookout->link_timeout_ticks : &lookout->timeout_ticks);

@@ -43,7 +43,7 @@ WB_DEVICE_FN bool wb_known_room(const wb_post *post, uint64_t known)
 WB_DEVICE_FN wb_fault wb_queue_wait_for_room(wb_link link, const wb_post *post, uint32_t head)
 {
     const uint32_t depth = post->ring.depth;
-    wb_patience patience = {0, 0, 0, 0};
+    wb_patience patience = {0, 0, 0, 0, 0};
     for (;;) {
         const uint32_t ahead = post->index + post->count - head;
         const bool reads_cqe =
@@ -148,7 +148,7 @@ WB_DEVICE_FN void wb_queue_ring(wb_bell bell, uint32_t qpn, uint32_t to, bool ho
 WB_DEVICE_FN wb_fault wb_queue_next_run(wb_link link, const wb_post *post, bool at_head,
                                         uint32_t from, uint32_t *to)
 {
-    wb_patience patience = {0, 0, 0, 0};
+    wb_patience patience = {0, 0, 0, 0, 0};
     for (;;) {
         uint32_t naps = 0;
         if (!at_head) {

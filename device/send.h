@@ -116,7 +116,8 @@ WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word
 WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer transfer,
                                wb_word word, uint32_t word_bytes, wb_scope scope)
 {
-    wb_scope_sync(scope);
+    /* Lanes that made their links either side of a failure must still meet at the same barriers. */
+    const bool mapped = wb_scope_all(link.bits & WB_LINK_MAPPED, scope);
     const bool remote_ok =
         !transfer.opcode || wb_ref_usable(link, transfer.remote, transfer.bytes, 1);
     const bool local_ok =
@@ -128,7 +129,7 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
     const bool usable = remote_ok && local_ok && word_ok;
     wb_fault fault = 0;
     uint64_t wanted = 0, remaining = 0;
-    if (usable && link.bits & WB_LINK_MAPPED) {
+    if (usable && mapped) {
         fault = wb_load32(&wb_route_of(link)->fault); /* in flight while the copy runs */
         wb_mapped_send(link, transfer, word, scope);
         if (wb_scope_all(!fault, scope))

@@ -61,7 +61,7 @@ WB_DEVICE_FN wb_status wb_watch(wb_link from, wb_operation operation, wb_ref sig
             *seen = wb_scope_share_value(value, scope);
         return WB_OK;
     }
-    wb_patience patience = {0, 0, 0, 0};
+    wb_patience patience = {0, 0, 0, 0, 0};
     wb_fault fault = 0;
     if (!usable)
         fault = wb_refusal(from, true, sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES);
@@ -78,6 +78,9 @@ WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen)
     const bool foreign = from.bits & WB_LINK_FOREIGN_LAYOUT;
     wb_fault fault = 0;
     wb_status status;
+    /* A loop of tests must learn of a failed put, as a wait does. */
+    if (from.bits & WB_LINK_QUEUED && WB_UNLIKELY(wb_cqe_failed(wb_cqe_word(wb_route_of(from)))))
+        wb_fail_link_by_cqe(from);
     /* Once a fault shows, the signal is read again: `seen` is then final. */
     WB_NO_UNROLL
     for (bool again = false;; again = true) {

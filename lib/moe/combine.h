@@ -5,7 +5,8 @@
 #include "exchange.h"
 #include "rows.h"
 
-#define MOE_AHEAD 2 /* slices that a warp prefetches */
+#define MOE_AHEAD 2           /* slices that a warp prefetches */
+#define MOE_PARTS_PER_BLOCK 8 /* that make another block worth its ticket and fence */
 
 WB_DEVICE_FN uint64_t moe_place_at(const moe_plan *plan, moe_turn turn, uint32_t place)
 {
@@ -18,6 +19,7 @@ WB_DEVICE_FN moe_return moe_return_at(const moe_call *call, uint32_t nth)
     return ((const moe_return *)((const char *)call->handle + call->plan.returns_at))[nth];
 }
 
+#define MOE_RETURNS_PER_LINE (64 / (uint32_t)sizeof(moe_return))
 #define MOE_NO_RETURNS (~0u)
 
 WB_DEVICE_FN uint32_t moe_returns_of(const moe_call *call)
@@ -43,7 +45,7 @@ WB_DEVICE_FN void moe_copy_part(moe_block block, char *to, const char *from, uin
 
 /* A warp takes a part of a row at a time. The first is loaded before the block has its credits. */
 WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_block block,
-                                                     uint32_t *returns)
+                                                     uint32_t returns)
 {
     const moe_plan *plan = &call->plan;
     moe_turn turn = {0, 0, 0};
@@ -56,15 +58,11 @@ WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_b
                        next = moe_divide(next_item, call->by_parts);
         const moe_return way_back = moe_return_at(call, moe_min(nth, plan->most_returns - 1));
         const moe_return next_back = moe_return_at(call, moe_min(next, plan->most_returns - 1));
-        if (item == first) {
-            moe_prefetch(&moe_peer_of(call, moe_min(block.thread, plan->nranks - 1))->credit);
-            *returns = moe_returns_of(call);
-        }
-        const bool exists = *returns != MOE_NO_RETURNS && nth < *returns;
+        const bool exists = returns != MOE_NO_RETURNS && nth < returns;
         moe_part part;
         if (exists)
             moe_load_part(block, &part, moe_row_of(call, way_back) + offset, bytes);
-        if (exists && next < *returns) {
+        if (exists && next < returns) {
             const uint32_t next_offset = (next_item - next * call->by_parts.value) * MOE_PART_BYTES;
             moe_prefetch_range(block, moe_row_of(call, next_back) + next_offset,
                                moe_min(MOE_PART_BYTES, 2 * plan->hidden - next_offset));
@@ -116,10 +114,20 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
 
 WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
 {
-    uint32_t returns = 0;
-    const moe_turn turn = moe_begin_and_return_to_mapped(call, block, &returns);
-    if (returns ==
-        MOE_NO_RETURNS) { /* with no signal, the peers mask us instead of summing stale rows */
+    const moe_plan *plan = &call->plan;
+    if (block.thread < MOE_WARP) {
+        moe_prefetch(&moe_peer_of(call, moe_min(block.thread, plan->nranks - 1))->credit);
+        moe_prefetch((const moe_return *)((const char *)call->handle + plan->returns_at) +
+                     moe_min(block.thread * MOE_RETURNS_PER_LINE, plan->most_returns - 1));
+    }
+    /* The host cannot know how many rows there are, so the blocks that aren't needed leave. */
+    const uint32_t returns = moe_returns_of(call);
+    block.count = moe_min(block.count, returns * call->by_parts.value / MOE_PARTS_PER_BLOCK + 1);
+    if (block.index >= block.count)
+        return;
+    const moe_turn turn = moe_begin_and_return_to_mapped(call, block, returns);
+    /* With no signal, the peers mask us instead of summing stale rows. */
+    if (returns == MOE_NO_RETURNS) {
         if (block.index == 0 && block.thread == 0)
             moe_fail(call, MOE_BAD_HANDLE, 0, 0);
         return;

@@ -5,6 +5,8 @@
 
 #include "dispatch_send.h"
 
+#define MOE_PADDING_WARPS 8 /* that share the marking of an expert's unused rows */
+
 /* How many of `sender`'s tokens go to one of our experts. */
 WB_DEVICE_FN uint32_t moe_count_from(const moe_call *call, moe_block block, moe_turn turn,
                                      uint32_t sender, uint32_t local_expert)
@@ -27,12 +29,18 @@ WB_DEVICE_FN uint32_t moe_rows_before(const moe_call *call, moe_block block, moe
 }
 
 WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe_turn turn,
-                                      uint32_t expert)
+                                      uint32_t expert, uint32_t share)
 {
     const moe_plan *plan = &call->plan;
     const wb_moe_dispatch_args *args = &call->dispatch;
     const uint32_t capacity = plan->nranks * plan->max_tokens;
     const uint32_t rows = moe_rows_before(call, block, turn, plan->nranks, expert);
+    MOE_ROLLED
+    for (uint32_t unused = rows + share * MOE_WARP + block.thread % MOE_WARP;
+         args->src_info && unused < capacity; unused += MOE_PADDING_WARPS * MOE_WARP)
+        args->src_info[(size_t)expert * capacity + unused] = -1;
+    if (share != 0)
+        return;
     if (block.thread % MOE_WARP == 0) {
         args->recv_count[expert] = (int32_t)rows;
         if (args->cumulative_count)
@@ -49,9 +57,6 @@ WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe
             args->layout_range[expert * plan->nranks + sender] = (int64_t)begin << 32 | count;
         first_row += moe_warp_sum(count);
     }
-    if (args->src_info)
-        FOR_LANES (unused, capacity - rows, block)
-            args->src_info[(size_t)expert * capacity + rows + unused] = -1;
 }
 
 WB_DEVICE_FN void moe_store_scales(const moe_call *call, moe_block block, const float *scales,
@@ -200,9 +205,9 @@ WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
 
     /* The last warps have the least else to do. */
     MOE_ROLLED
-    for (uint32_t expert = moe_warps(block) - 1 - moe_warp(block); expert < plan->local_experts;
-         expert += moe_warps(block))
-        moe_describe_expert(call, block, turn, expert);
+    for (uint32_t i = moe_warps(block) - 1 - moe_warp(block);
+         i < plan->local_experts * MOE_PADDING_WARPS; i += moe_warps(block))
+        moe_describe_expert(call, block, turn, i / MOE_PADDING_WARPS, i % MOE_PADDING_WARPS);
     MOE_ROLLED
     for (uint32_t index = moe_warp(block);; index += moe_warps(block)) {
         const moe_item item = moe_item_at(call, turn, index);

@@ -139,6 +139,10 @@ WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t
     wb_pause(0, waited > 1000000);
     const bool hopeless = waited > call->timeout_ns || wb_load32(moe_mask_of(call, rank)) ||
                           wb_load32(&moe_peer_of(call, rank)->has_masked_us);
+    /* A masked rank's credit no longer guards the outboxes, so our puts to it must end first. */
+    if ((hopeless || waited > call->timeout_ns / 2) && !moe_peer_of(call, rank)->mapped)
+        wb_flush_within(moe_link(call, rank),
+                        waited < call->timeout_ns ? call->timeout_ns - waited : 0, WB_THREAD);
     return wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), signal) == WB_OK &&
            !hopeless;
 }

@@ -126,7 +126,7 @@ KERNEL(poll_words)
 {
     const wb_link link = wb_link_to(k.ctx, 0, 0);
     for (uint64_t round = 1; round <= ROUNDS; round++) {
-        wb_patience patience = {0, 0, 0, 0};
+        wb_patience patience = {0, 0, 0, 0, 0};
         wb_fault fault = 0;
         while (k.lane == 0 && !fault && wb_load32(bytes_at(k, SIGNAL(FLAG + round % 2))) != round)
             fault = wb_spin_until_deadline(link, &patience);
@@ -166,7 +166,7 @@ KERNEL(send_chunks)
 KERNEL(test_chunks)
 {
     const wb_link link = wb_link_to(k.ctx, 0, 0);
-    wb_patience patience = {0, 0, 0, 0};
+    wb_patience patience = {0, 0, 0, 0, 0};
     for (uint64_t checked = 0, seen = 0; checked < CHUNKS; checked = seen) {
         CHECK_OK(wb_test(link, signal_ref(k, ARRIVED), &seen));
         CHECK(seen >= checked && seen <= CHUNKS);

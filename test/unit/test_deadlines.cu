@@ -194,6 +194,18 @@ KERNEL(put_until_it_fails)
     CHECK(wb_put(link, data, data, 64, WB_BLOCK) == WB_ERR_PEER);
 }
 
+KERNEL(test_until_it_fails)
+{
+    const wb_link link = wb_link_to(k.ctx, 1, 3);
+    const wb_ref data = wb_at(k.buffer, DATA);
+    CHECK(wb_put(link, data, data, 64, WB_THREAD) == WB_OK);
+    uint64_t seen;
+    wb_status status = WB_OK;
+    for (const uint64_t started = wb_clock_ns(); !status && wb_clock_ns() - started < 10000000000;)
+        status = wb_test(link, signal_at(k, 1), &seen);
+    CHECK(status == WB_ERR_PEER);
+}
+
 static void exhaust_retries(world_rank *rank)
 {
     if (rank->rank != 0) {
@@ -216,6 +228,9 @@ static void exhaust_retries(world_rank *rank)
     expect(strstr(wb_last_error(), "the peer does not answer (syndrome 0x15") ||
            strstr(wb_last_error(), "flushed after an earlier error (syndrome 0x05"));
 
+    model_fail_wqe(0, 1, 0x15);
+    RUN(rank, test_until_it_fails, 1, 1, 0);
+
     RUN(rank, add_one, 1, 1, 1, 0, 0);
     RUN(rank, add_one, 1, 1, 2, 1, 0);
     expect(wb_comm_alive(rank->comm, 1));
@@ -229,7 +244,7 @@ static void an_adapter_error_ends_puts_flushes_and_waits_on_its_link_alone(void 
     const world setup = {.nranks = 3,
                          .engine = "mlx5",
                          .model = &model,
-                         .channels = 3,
+                         .channels = 4,
                          .queue_depth = DEPTH,
                          .buffer_bytes = BYTES};
     assert_world_everywhere(setup, exhaust_retries);
