@@ -140,6 +140,36 @@ static void running_waits_flushes_and_full_queues_follow_a_changed_deadline(void
     assert_world_everywhere(setup, move_deadlines);
 }
 
+/* values: the limit in ms, the status. */
+KERNEL(flush_within)
+{
+    const uint64_t limit = k.values[0] * 1000000, started = wb_clock_ns();
+    const wb_status status = wb_flush_within(wb_link_to(k.ctx, 1, IN_FLUSH), limit, WB_BLOCK);
+    CHECK(status == (wb_status)k.values[1]);
+    CHECK(status == WB_OK || wb_clock_ns() - started >= limit);
+}
+
+static void flush_with_a_limit(world_rank *rank)
+{
+    if (rank->rank == 0) {
+        expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, LONG_MS));
+        stall_the_engine(rank);
+        const double started = clock_ms();
+        RUN(rank, flush_within, 1, 64, 20, WB_ERR_TIMEOUT);
+        expect(clock_ms() - started < LONG_MS / 4.0);
+        world_pause_engine(rank, false);
+        RUN(rank, flush_within, 1, 64, LONG_MS, WB_OK);
+    }
+    world_meet(rank);
+}
+
+static void a_flush_takes_a_limit_of_its_own_and_can_be_tried_again(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = 2, .engine = "copy", .channels = WAYS, .buffer_bytes = BYTES};
+    assert_world_everywhere(setup, flush_with_a_limit);
+}
+
 /* values: the team, the status. */
 KERNEL(meet)
 {
@@ -458,6 +488,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_slow_rank_is_late_only_past_the_deadline_and_never_dead),
         cmocka_unit_test(running_waits_flushes_and_full_queues_follow_a_changed_deadline),
+        cmocka_unit_test(a_flush_takes_a_limit_of_its_own_and_can_be_tried_again),
         cmocka_unit_test(a_skipped_barrier_names_the_missing_rank_and_resumes),
         cmocka_unit_test(an_adapter_error_ends_puts_flushes_and_waits_on_its_link_alone),
         cmocka_unit_test(an_abort_releases_every_kind_of_waiter),
