@@ -1,0 +1,67 @@
+#!/bin/sh
+# Searches every state of queue.pml, then requires Spin to find each planted fault.
+# Usage: check.sh BUILD_DIRECTORY
+set -eu
+
+if [ $# -ne 1 ]; then
+    echo "Usage: $0 BUILD_DIRECTORY" >&2
+    exit 2
+fi
+if ! command -v spin >/dev/null; then
+    echo "There is no spin. Install it with: sh .ci/install-packages spin" >&2
+    exit 1
+fi
+model=$(cd "$(dirname "$0")" && pwd)/queue.pml
+mkdir -p "$1"
+build=$(cd "$1" && pwd)
+
+# search NAME OPTIMISATION SWITCH...: leaves the verifier and its log in the directory NAME.
+# Spin writes a trail beside the model's path, so it gets a copy.
+search() {
+    name=$1 optimisation=$2
+    shift 2
+    switches=$*
+    mkdir -p "$build/$name"
+    cd "$build/$name"
+    rm -f pan pan.* queue.pml.trail log
+    cp -f "$model" queue.pml
+    spin "$@" -a queue.pml
+    # Nearly every step touches shared state, so partial order reduction would gain nothing.
+    ${CC:-cc} "$optimisation" -w -DSAFETY -DNOREDUCE -DMEMLIM=1200 pan.c -o pan
+    ./pan -n -w23 >log 2>&1 || fail "the verifier did not run to its end"
+}
+
+fail() {
+    cat log >&2
+    echo "FAILED: $name: $1" >&2
+    [ ! -f queue.pml.trail ] || echo "Replay: cd $PWD && spin $switches -t -p -g -l queue.pml" >&2
+    exit 1
+}
+
+# holds NAME SWITCH...: pan exits with 0 whatever it finds, so the log decides.
+holds() {
+    name=$1
+    shift
+    search "$name" -O1 "$@"
+    grep -q 'errors: 0$' log || fail "Spin found an error"
+    if grep -Eq 'Search not completed|max search depth too small|MEMLIM|out of memory' log; then
+        fail "the search is incomplete"
+    fi
+    echo "ok   $name: $(awk '/states, stored/ { print $1 }' log) states"
+}
+
+# breaks FAULT PROPERTY
+breaks() {
+    search "$1" -O0 "-DFAULT_$1"
+    grep -q "assertion violated $2 " log || fail "Spin did not report $2"
+    echo "ok   $1 breaks $2"
+}
+
+holds posts
+holds flushes -DFLUSHES -DSLOTS=7
+
+breaks IGNORES_READY_BITS only_written_slots_are_rung
+breaks HANDS_OVER_BEFORE_RINGING record_only_rises
+breaks LEAVES_WITHOUT_RECHECK every_post_is_rung
+breaks SKIPS_WAIT_FOR_ROOM only_completed_slots_are_reused
+breaks READS_CQE_FROM_AFAR known_is_complete
