@@ -20,13 +20,15 @@ WB_DEVICE_FN void put_signal(wb_stream_args args, wb_link link)
         wb_flush(link, WB_BLOCK);
 }
 
-/* The signal itself remembers how much earlier waits took, so a replayed graph waits for more. */
+/* The signal itself remembers how much earlier waits took, so a replayed graph waits for more. A
+ * failed wait takes its share too, or the late signal would satisfy the next one. */
 WB_DEVICE_FN void wait_for_more(wb_stream_args args, wb_link link)
 {
     const wb_ref sig = ref_at(args.sig, 0);
     uint64_t *taken = sig.local ? (uint64_t *)(sig.local + WB_SIGNAL_TAKEN_WORD) : NULL;
     const uint64_t wanted = (taken ? *taken : 0) + args.count;
-    if (wb_wait(link, sig, wanted, NULL, WB_THREAD) == WB_OK && taken)
+    wb_wait(link, sig, wanted, NULL, WB_THREAD);
+    if (taken)
         *taken = wanted;
 }
 

@@ -310,6 +310,30 @@ static void without_an_adapter_the_job_steps_down_unless_the_engine_is_forced(vo
     assert_world(forced, create_without_adapters);
 }
 
+static void signal_one_round_late(world_rank *rank)
+{
+    const wb_location signal = {rank->buffer, 0};
+    expect_ok(wb_comm_set_timeouts(rank->comm, 20, 0));
+    expect_ok(wb_stream_wait(rank->comm, 0, signal, 1, NULL));
+    expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wanted 1, seen 0");
+    expect_ok(wb_comm_clear_status(rank->comm));
+
+    expect_ok(wb_stream_put_signal(rank->comm, 0, 0, signal, signal, 0, signal, NULL));
+    expect_ok(wb_stream_wait(rank->comm, 0, signal, 1, NULL));
+    expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wanted 2, seen 1");
+    expect_ok(wb_comm_clear_status(rank->comm));
+
+    expect_ok(wb_stream_put_signal(rank->comm, 0, 0, signal, signal, 0, signal, NULL));
+    expect_ok(wb_stream_wait(rank->comm, 0, signal, 0, NULL));
+    expect_ok(wb_comm_status(rank->comm));
+}
+
+static void a_late_signal_does_not_satisfy_the_next_stream_wait(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 1, .buffer_bytes = 4096}, signal_one_round_late);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -325,6 +349,7 @@ int main(void)
         leak_checked_test(a_slot_used_again_does_not_revive_its_old_handle),
         leak_checked_test(programs_can_use_the_bootstrap),
         leak_checked_test(without_an_adapter_the_job_steps_down_unless_the_engine_is_forced),
+        leak_checked_test(a_late_signal_does_not_satisfy_the_next_stream_wait),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -91,7 +91,8 @@ static void change_the_deadline_after_capture(world_rank *rank)
     world_meet(rank);
     if (rank->rank == 1) {
         usleep(200000); /* far past the deadline that the last replay had */
-        expect_ok(wb_stream_put_signal(rank->comm, 0, 0, signal, signal, 0, signal, stream));
+        for (int replay = 0; replay < 2; replay++)
+            expect_ok(wb_stream_put_signal(rank->comm, 0, 0, signal, signal, 0, signal, stream));
     }
     expect_cuda(cudaStreamSynchronize(stream));
     expect_ok(wb_comm_status(rank->comm));
