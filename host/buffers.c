@@ -1,8 +1,10 @@
 /* Symmetric buffers: their slots, keys and handles. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "comm.h"
 #include "error.h"
+#include "os.h"
 
 #define MAX_BUFFER_BYTES (((size_t)1 << (64 - WB_EXTENT_SHIFT)) - 1)
 
@@ -13,6 +15,48 @@ void wb_slot_empty(wb_comm *comm, int slot)
         comm->engine->ops->detach(comm->engine, slot);
     wb_symmetric_release(&comm->slots[slot].memory);
     comm->slots[slot].live = false;
+}
+
+/* Collective calls fail once a rank is lost, but messages between the survivors do not. */
+static wb_status hear_from_survivors(wb_job *job, const char *what, uint32_t tag)
+{
+    for (int peer = 0; peer < job->nranks; peer++)
+        if (peer != job->rank)
+            wb_bootstrap_send(job->bootstrap, peer, tag, NULL, 0);
+    const int timeout_ms = job->timeout_ms;
+    const int64_t deadline_ms = wb_now_ms() + timeout_ms;
+    for (int peer = 0; peer < job->nranks; peer++) {
+        if (peer == job->rank)
+            continue;
+        const int64_t left_ms = deadline_ms - wb_now_ms();
+        const wb_status status =
+            wb_bootstrap_recv(job->bootstrap, peer, tag, NULL, 0, left_ms > 0 ? (int)left_ms : 0);
+        if (status == WB_ERR_TIMEOUT)
+            return wb_fail(status,
+                           "%s timed out after %d ms waiting for rank %d, which may still write "
+                           "to the registered memory",
+                           what, timeout_ms, peer);
+    }
+    return WB_OK;
+}
+
+/* The caller may reuse registered memory next, so every peer's mapping must be gone by then. Ranks
+ * come here once they have unmapped the buffer that they all know by `number`. */
+static wb_status await_unmapping(wb_job *job, const char *what, uint32_t number)
+{
+    const wb_status status = wb_job_agree(job, what, WB_OK, NULL, NULL, 0);
+    if (status == WB_ERR_PEER)
+        return hear_from_survivors(job, what, WB_TAG_UNMAPPED + number);
+    return status == WB_ERR_ABORTED ? WB_OK : status;
+}
+
+/* Keeps the failure's sentence. One number is enough: after a loss nothing is offered again. */
+static void await_unmapping_after_failure(wb_job *job, const char *what)
+{
+    char sentence[WB_ERROR_BYTES];
+    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    await_unmapping(job, what, WB_SCRATCH_SLOT);
+    wb_set_error("%s", sentence);
 }
 
 static wb_status exchange_keys(wb_comm *comm, int slot, const char *what)
@@ -39,14 +83,17 @@ wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
     request.map_queued_peers = comm->engine && comm->engine->ops->maps_queued_peers;
     wb_symmetric memory;
     wb_status status = wb_symmetric_create(&comm->job, &request, &memory);
-    if (status != WB_OK) {
+    const bool lent_to_peers = memory.borrowed && memory.offered;
+    if (status == WB_OK) {
+        comm->slots[slot] = (wb_slot){memory, (uint16_t)(comm->slots[slot].generation + 1), true};
+        status = exchange_keys(comm, slot, request.what);
+        if (status != WB_OK)
+            wb_slot_empty(comm, slot);
+    } else {
         wb_symmetric_release(&memory);
-        return status;
     }
-    comm->slots[slot] = (wb_slot){memory, (uint16_t)(comm->slots[slot].generation + 1), true};
-    status = exchange_keys(comm, slot, request.what);
-    if (status != WB_OK)
-        wb_slot_empty(comm, slot);
+    if (status != WB_OK && lent_to_peers)
+        await_unmapping_after_failure(&comm->job, request.what);
     return status;
 }
 
@@ -154,9 +201,10 @@ wb_status wb_free(wb_comm *comm, wb_buffer buf)
     if (status == WB_OK) {
         const bool borrowed = comm->slots[slot].memory.borrowed;
         wb_slot_empty(comm, slot);
-        /* The caller may free its memory next, so every peer's mapping must be gone by then. */
         if (borrowed)
-            wb_job_agree(&comm->job, __func__, WB_OK, NULL, NULL, 0);
+            status =
+                await_unmapping(&comm->job, __func__,
+                                (uint32_t)(comm->slots[slot].generation * WB_MAX_BUFFERS + slot));
     }
     wb_comm_leave(comm);
     return status;

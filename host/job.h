@@ -11,6 +11,7 @@
 
 /* Message tags from here up are the library's own. */
 #define WB_TAG_ENGINE 0x80000000u
+#define WB_TAG_UNMAPPED 0xc0000000u /* plus a number for the buffer */
 
 typedef struct wb_job {
     int rank, nranks;

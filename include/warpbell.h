@@ -95,7 +95,7 @@ WB_EXPORT wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf);
  * to 32 bytes, may lie inside a larger allocation, and must stay until wb_free has returned. */
 WB_EXPORT wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf);
 
-/* Collective. Once a rank has died it releases the buffer locally. */
+/* Collective. Once a rank is lost, it waits for the survivors only if the memory is registered. */
 WB_EXPORT wb_status wb_free(wb_comm *comm, wb_buffer buf);
 
 /* This rank's copy; NULL unless `buf` is a live buffer of `comm`. */

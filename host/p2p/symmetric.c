@@ -129,8 +129,11 @@ wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
                               wb_symmetric *symmetric)
 {
     const size_t nranks = (size_t)job->nranks;
-    *symmetric = (wb_symmetric){request->bytes, NULL,        calloc(nranks, sizeof(wb_copy_of)),
-                                job->rank,      job->nranks, request->borrowed != NULL};
+    *symmetric = (wb_symmetric){.bytes = request->bytes,
+                                .copies = calloc(nranks, sizeof(wb_copy_of)),
+                                .rank = job->rank,
+                                .nranks = job->nranks,
+                                .borrowed = request->borrowed != NULL};
     exchange x = {job, request, symmetric, .offers = calloc(nranks, sizeof(offer))};
     const bool has_lists = x.offers && symmetric->copies;
     wb_status status = request->status;
@@ -139,6 +142,7 @@ wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
     const offer mine = x.mine;
     status = (request->first_step ? wb_job_meet : wb_job_agree)(job, request->what, status, &mine,
                                                                 x.offers, sizeof mine);
+    symmetric->offered = status == WB_OK;
     if (status == WB_OK && has_lists)
         status = share(&x);
     wb_bootstrap_withdraw_fds(job->bootstrap);

@@ -16,6 +16,7 @@ typedef struct wb_symmetric {
     wb_copy_of *copies; /* one a rank */
     int rank, nranks;
     bool borrowed;
+    bool offered; /* all ranks have heard of it, so peers may map it even if creation failed */
 } wb_symmetric;
 
 typedef struct wb_symmetric_request {

@@ -334,6 +334,86 @@ static void a_late_signal_does_not_satisfy_the_next_stream_wait(void **state)
     assert_world((world){.nranks = 1, .buffer_bytes = 4096}, signal_one_round_late);
 }
 
+static void free_registered_memory_after_a_loss(world_rank *rank)
+{
+    static _Alignas(WB_SIGNAL_BYTES) char memory[3][2][4096];
+    static atomic_bool has_put;
+    wb_buffer first, second;
+    if (rank->rank == 1)
+        has_put = false;
+    expect_ok(wb_register(rank->comm, memory[rank->rank][0], 4096, &first));
+    expect_ok(wb_register(rank->comm, memory[rank->rank][1], 4096, &second));
+    world_meet(rank);
+    if (rank->rank == 2)
+        expect_ok(wb_comm_abort(rank->comm));
+    expect_eventually(rank->rank == 2 || !wb_comm_alive(rank->comm, 2));
+    if (rank->rank == 1) {
+        const wb_location signal = {first, 0};
+        wb_sleep_us(SHORT_MS * 1000);
+        expect_ok(wb_stream_put_signal(rank->comm, 0, 0, signal, signal, 0, signal, NULL));
+        has_put = true;
+    }
+    expect_ok(wb_free(rank->comm, first));
+    expect(rank->rank == 2 || has_put);
+
+    if (rank->rank == 0) {
+        expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+        expect_error(wb_free(rank->comm, second), WB_ERR_TIMEOUT, "rank 1, which may still write");
+        expect(!wb_buffer_ptr(rank->comm, second));
+    }
+    world_meet(rank);
+    if (rank->rank != 0)
+        expect_ok(wb_free(rank->comm, second));
+    world_meet(rank);
+}
+
+static void registered_memory_is_not_returned_while_a_survivor_can_write_to_it(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 3}, free_registered_memory_after_a_loss);
+    assert_world((world){.nranks = 3, .engine = "copy"}, free_registered_memory_after_a_loss);
+}
+
+static atomic_bool has_detached;
+
+static wb_status refuse_to_attach(wb_engine *engine, int slot, const wb_symmetric *memory,
+                                  wb_keys *keys)
+{
+    (void)engine, (void)slot, (void)memory, (void)keys;
+    return wb_fail(WB_ERR_SYSTEM, "no keys are left");
+}
+
+static void detach_slowly(wb_engine *engine, int slot)
+{
+    wb_sleep_us(SHORT_MS * 1000);
+    wb_copy_engine.detach(engine, slot);
+    has_detached = true;
+}
+
+static void register_while_one_engine_refuses(world_rank *rank)
+{
+    static _Alignas(WB_SIGNAL_BYTES) char memory[2][4096];
+    static wb_engine_ops refusing;
+    if (rank->rank == 1) {
+        refusing = wb_copy_engine;
+        refusing.attach = refuse_to_attach;
+        refusing.detach = detach_slowly;
+        rank->comm->engine->ops = &refusing;
+    }
+    wb_buffer buffer;
+    expect_error(wb_register(rank->comm, memory[rank->rank], 4096, &buffer), WB_ERR_SYSTEM,
+                 "rank 1: no keys are left");
+    rank->comm->engine->ops = &wb_copy_engine;
+    expect(has_detached);
+    expect_ok(wb_comm_barrier(rank->comm));
+}
+
+static void a_failed_registration_waits_for_the_peers_to_let_go(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 2, .engine = "copy"}, register_while_one_engine_refuses);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -350,6 +430,8 @@ int main(void)
         leak_checked_test(programs_can_use_the_bootstrap),
         leak_checked_test(without_an_adapter_the_job_steps_down_unless_the_engine_is_forced),
         leak_checked_test(a_late_signal_does_not_satisfy_the_next_stream_wait),
+        leak_checked_test(registered_memory_is_not_returned_while_a_survivor_can_write_to_it),
+        leak_checked_test(a_failed_registration_waits_for_the_peers_to_let_go),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
