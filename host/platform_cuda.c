@@ -59,11 +59,18 @@ static wb_reach reach(const wb_platform *platform, const wb_gpu_identity *peer)
     return wb_nvml_reach(&platform->gpu, peer); /* hidden by CUDA_VISIBLE_DEVICES */
 }
 
+/* Any of the caller's threads may come here. In its own capture mode, the wait could invalidate a
+ * graph that another thread is capturing. */
 static wb_status copy(const wb_platform *platform, void *to, const void *from, size_t bytes)
 {
-    WB_TRY(
-        WB_CUDA_CALL(cuMemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, platform->stream));
-    return WB_CUDA_CALL(cuStreamSynchronize, platform->stream);
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    wb_cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    wb_status status =
+        WB_CUDA_CALL(cuMemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, platform->stream);
+    if (status == WB_OK)
+        status = WB_CUDA_CALL(cuStreamSynchronize, platform->stream);
+    wb_cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    return status;
 }
 
 static wb_status fill(const wb_platform *platform, void *to, int byte, size_t bytes)

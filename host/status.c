@@ -132,5 +132,7 @@ wb_status wb_comm_clear_status(wb_comm *comm)
     const wb_status status = platform->ops->copy(platform, &comm->context.header->failure_claimed,
                                                  &unclaimed, sizeof unclaimed);
     wb_comm_leave(comm);
+    if (status != WB_OK) /* still claimed, so no later failure could take its place */
+        wb_store32(&failure->valid, 1);
     return status;
 }

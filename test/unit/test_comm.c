@@ -414,6 +414,34 @@ static void a_failed_registration_waits_for_the_peers_to_let_go(void **state)
     assert_world((world){.nranks = 2, .engine = "copy"}, register_while_one_engine_refuses);
 }
 
+static wb_status refuse_to_copy(const wb_platform *platform, void *to, const void *from,
+                                size_t bytes)
+{
+    (void)platform, (void)to, (void)from, (void)bytes;
+    return wb_fail(WB_ERR_SYSTEM, "the copy failed");
+}
+
+static void clear_while_copies_fail(world_rank *rank)
+{
+    expect_ok(wb_comm_set_timeouts(rank->comm, 20, 0));
+    expect_ok(wb_stream_wait(rank->comm, 0, (wb_location){rank->buffer, 0}, 1, NULL));
+    wb_platform_ops *ops = (wb_platform_ops *)rank->comm->job.platform.ops;
+    const wb_platform_ops working = *ops;
+    ops->copy = refuse_to_copy;
+    const wb_status cleared = wb_comm_clear_status(rank->comm);
+    ops->copy = working.copy;
+    expect_error(cleared, WB_ERR_SYSTEM, "the copy failed");
+    expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wanted 1, seen 0");
+    expect_ok(wb_comm_clear_status(rank->comm));
+    expect_ok(wb_comm_status(rank->comm));
+}
+
+static void a_status_that_cannot_be_cleared_stays(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 1, .buffer_bytes = 4096}, clear_while_copies_fail);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -432,6 +460,7 @@ int main(void)
         leak_checked_test(a_late_signal_does_not_satisfy_the_next_stream_wait),
         leak_checked_test(registered_memory_is_not_returned_while_a_survivor_can_write_to_it),
         leak_checked_test(a_failed_registration_waits_for_the_peers_to_let_go),
+        leak_checked_test(a_status_that_cannot_be_cleared_stays),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
