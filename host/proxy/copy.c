@@ -88,6 +88,14 @@ static void detach(wb_engine *engine, int slot)
 #endif
 }
 
+static void retire(wb_engine *engine)
+{
+    (void)engine; /* a CPU rank's adds are atomic */
+#ifdef WB_CUDA
+    wb_copy_streams_retire((wb_copier *)engine);
+#endif
+}
+
 static void stop(wb_engine *engine)
 {
     wb_copier *copier = (wb_copier *)engine;
@@ -105,4 +113,5 @@ const wb_engine_ops wb_copy_engine = {.kind = WB_ENGINE_COPY,
                                       .queue = wb_proxy_send_queue,
                                       .attach = wb_proxy_attach,
                                       .detach = detach,
+                                      .retire = retire,
                                       .stop = stop};

@@ -21,6 +21,7 @@ static inline char *wb_copy_target(const wb_proxy *proxy, int peer, const wb_req
 extern const wb_transport wb_cuda_copy_transport;
 wb_status wb_copy_streams_open(wb_copier *copier, wb_job *job);
 void wb_copy_streams_wait(const wb_copier *copier);
+void wb_copy_streams_retire(const wb_copier *copier);
 void wb_copy_streams_close(wb_copier *copier);
 
 #endif

@@ -14,6 +14,9 @@
 /* The driver blocks its caller when a stream holds too much. */
 enum { MAX_UNFINISHED = 128, POLLS_PER_ERROR_CHECK = 4096 };
 
+/* How long a rank that leaves waits for the adds that it has begun. */
+enum { RETIRE_MS = 1000 };
+
 /* In pinned memory: streams write `reached`, `fetched` and `old_value`. */
 typedef struct queue_marks {
     WB_ALIGNED(64) uint32_t reached; /* the requests below this index have finished */
@@ -30,7 +33,9 @@ typedef struct peer_stream {
 } peer_stream;
 
 struct wb_copy_streams {
-    wb_symmetric locks; /* 0, or the holder's rank + 1 */
+    wb_symmetric locks;    /* 0, or the holder's rank + 1 */
+    atomic_int locks_held; /* or about to be */
+    atomic_bool retired;   /* no lock is taken any more */
     queue_marks *marks;
     peer_stream peers[];
 };
@@ -47,16 +52,25 @@ static uint32_t *lock_of(const wb_proxy *proxy, int peer)
 
 static bool try_lock(const wb_proxy *proxy, int peer)
 {
+    wb_copy_streams *streams = streams_of(proxy);
     uint32_t *lock = lock_of(proxy, peer);
     const uint32_t holder = wb_load32(lock);
-    return (!holder || wb_job_has_lost(proxy->job, (int)holder - 1)) &&
-           wb_rank_compare_swap(lock, holder, (uint32_t)proxy->job->rank + 1) == holder;
+    if (streams->retired || (holder && !wb_job_has_lost(proxy->job, (int)holder - 1)))
+        return false;
+    /* Counted before the second look: either we see `retired`, or its setter sees the count. */
+    streams->locks_held++;
+    if (!streams->retired &&
+        wb_rank_compare_swap(lock, holder, (uint32_t)proxy->job->rank + 1) == holder)
+        return true;
+    streams->locks_held--;
+    return false;
 }
 
 static void unlock(const wb_proxy *proxy, int peer)
 {
     wb_rank_compare_swap(lock_of(proxy, peer), (uint32_t)proxy->job->rank + 1, 0);
     streams_of(proxy)->peers[peer].adder = NULL;
+    streams_of(proxy)->locks_held--;
 }
 
 static bool succeeded(const wb_proxy *proxy, wb_proxy_queue *queue, CUresult result)
@@ -179,6 +193,18 @@ void wb_copy_streams_wait(const wb_copier *copier)
     for (int peer = 0; copier->streams && peer < copier->proxy.job->nranks; peer++)
         if (copier->streams->peers[peer].stream)
             wb_cuda.cuStreamSynchronize(copier->streams->peers[peer].stream);
+}
+
+/* Peers take a lost rank's locks, and an add that it finished after that would erase theirs. */
+void wb_copy_streams_retire(const wb_copier *copier)
+{
+    wb_copy_streams *streams = copier->streams;
+    if (!streams)
+        return;
+    streams->retired = true;
+    const int64_t deadline_ms = wb_now_ms() + RETIRE_MS;
+    while (streams->locks_held && wb_now_ms() < deadline_ms)
+        wb_sleep_us(100);
 }
 
 void wb_copy_streams_close(wb_copier *copier)

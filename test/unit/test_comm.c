@@ -442,6 +442,48 @@ static void a_status_that_cannot_be_cleared_stays(void **state)
     assert_world((world){.nranks = 1, .buffer_bytes = 4096}, clear_while_copies_fail);
 }
 
+static wb_comm *leaver;
+static bool retired_in_time, kernels_were_released;
+
+static void note_retirement(wb_engine *engine)
+{
+    (void)engine;
+    char byte = 0;
+    kernels_were_released = wb_comm_status(leaver) == WB_ERR_ABORTED;
+    retired_in_time = leaver->job.bootstrap && wb_comm_send(leaver, 0, 0, &byte, 1) == WB_OK;
+}
+
+static void leave_with_a_watched_engine(world_rank *rank)
+{
+    static wb_engine_ops watched;
+    const bool aborts = *(bool *)rank->setup->arg;
+    world_meet(rank);
+    if (rank->rank == 1) {
+        watched = wb_copy_engine;
+        watched.retire = note_retirement;
+        leaver = rank->comm;
+        leaver->engine->ops = &watched;
+        retired_in_time = false;
+        if (aborts) {
+            expect_ok(wb_comm_abort(leaver));
+        } else {
+            wb_comm_destroy(leaver);
+            rank->comm = NULL;
+        }
+        expect(retired_in_time && kernels_were_released == aborts);
+    }
+    world_meet(rank);
+}
+
+static void an_engine_retires_before_peers_lose_its_rank(void **state)
+{
+    (void)state;
+    static bool aborts[] = {false, true};
+    for (size_t i = 0; i < WB_COUNT(aborts); i++)
+        assert_world((world){.nranks = 2, .engine = "copy", .arg = &aborts[i]},
+                     leave_with_a_watched_engine);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -461,6 +503,7 @@ int main(void)
         leak_checked_test(registered_memory_is_not_returned_while_a_survivor_can_write_to_it),
         leak_checked_test(a_failed_registration_waits_for_the_peers_to_let_go),
         leak_checked_test(a_status_that_cannot_be_cleared_stays),
+        leak_checked_test(an_engine_retires_before_peers_lose_its_rank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
