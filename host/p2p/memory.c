@@ -77,36 +77,43 @@ static wb_memory *find_named(wb_memory_name name, int device)
     return NULL;
 }
 
-static wb_status import(const wb_job *job, const wb_platform *platform, int peer,
-                        wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory)
+static wb_status fetch_descriptors(const wb_job *job, int peer, wb_memory_name name,
+                                   wb_piece *pieces, int count)
 {
-    wb_status status = count ? WB_OK : wb_fail(WB_ERR_PEER, "its owner has let go of it");
-    for (int i = 0; i < count; i++) {
-        pieces[i].fd = -1;
-        if (status == WB_OK && pieces[i].kind == WB_PIECE_FD)
-            status = wb_bootstrap_fetch_fd(job->bootstrap, peer, wb_piece_key(name, i),
-                                           &pieces[i].fd, wb_job_step_timeout_ms(job));
-    }
-    wb_mapping mapping;
-    if (status == WB_OK && (status = platform->ops->import(pieces, count, &mapping)) == WB_OK)
-        status = add(platform, mapping, name, memory);
     for (int i = 0; i < count; i++)
-        if (pieces[i].fd >= 0)
-            close(pieces[i].fd);
-    return status;
+        if (pieces[i].kind == WB_PIECE_FD)
+            WB_TRY(wb_bootstrap_fetch_fd(job->bootstrap, peer, wb_piece_key(name, i), &pieces[i].fd,
+                                         wb_job_step_timeout_ms(job)));
+    return count ? WB_OK : wb_fail(WB_ERR_PEER, "its owner has let go of it");
 }
 
 wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
                          wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory)
 {
+    wb_status status = WB_OK;
+    for (int i = 0; i < count; i++)
+        pieces[i].fd = -1;
     pthread_mutex_lock(&registry_lock);
     *memory = find_named(name, platform->device);
-    wb_status status = *memory ? WB_OK : import(job, platform, peer, name, pieces, count, memory);
+    if (!*memory) {
+        /* A silent peer must not hold up the process's other ranks, which may map it meanwhile. */
+        pthread_mutex_unlock(&registry_lock);
+        status = fetch_descriptors(job, peer, name, pieces, count);
+        pthread_mutex_lock(&registry_lock);
+        *memory = find_named(name, platform->device);
+    }
+    wb_mapping mapping;
+    if (!*memory && status == WB_OK &&
+        (status = platform->ops->import(pieces, count, &mapping)) == WB_OK)
+        status = add(platform, mapping, name, memory);
     if (*memory) {
         (*memory)->holders++;
         status = platform->ops->grant(platform, &(*memory)->mapping);
     }
     pthread_mutex_unlock(&registry_lock);
+    for (int i = 0; i < count; i++)
+        if (pieces[i].fd >= 0)
+            close(pieces[i].fd);
     if (status == WB_OK)
         return WB_OK;
     wb_memory_close(*memory);

@@ -484,6 +484,30 @@ static void an_engine_retires_before_peers_lose_its_rank(void **state)
                      leave_with_a_watched_engine);
 }
 
+static void allocate_while_a_fetch_waits(world_rank *rank)
+{
+    const wb_job *job = &rank->comm->job;
+    wb_memory *memory;
+    world_meet(rank);
+    if (rank->rank == 0) {
+        wb_piece never_offered = {.kind = WB_PIECE_FD};
+        expect_error(wb_memory_open(job, &job->platform, 1, (wb_memory_name){0, 1}, &never_offered,
+                                    1, &memory),
+                     WB_ERR_PEER, "rank 1 aborted");
+        return;
+    }
+    wb_sleep_us(SHORT_MS * 1000);
+    expect_ok(wb_memory_create(&job->platform, 4096, &memory));
+    wb_memory_release(memory);
+    expect_ok(wb_comm_abort(rank->comm));
+}
+
+static void a_wait_for_a_descriptor_holds_up_no_other_rank_of_the_process(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 2}, allocate_while_a_fetch_waits);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -504,6 +528,7 @@ int main(void)
         leak_checked_test(a_failed_registration_waits_for_the_peers_to_let_go),
         leak_checked_test(a_status_that_cannot_be_cleared_stays),
         leak_checked_test(an_engine_retires_before_peers_lose_its_rank),
+        leak_checked_test(a_wait_for_a_descriptor_holds_up_no_other_rank_of_the_process),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
