@@ -60,8 +60,8 @@ WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_b
         const moe_return next_back = moe_return_at(call, moe_min(next, plan->most_returns - 1));
         const bool exists = returns != MOE_NO_RETURNS && nth < returns;
         moe_part part;
-        if (exists)
-            moe_load_part(block, &part, moe_row_of(call, way_back) + offset, bytes);
+        moe_load_part(block, &part, exists ? moe_row_of(call, way_back) + offset : NULL,
+                      exists ? bytes : 0);
         if (exists && next < returns) {
             const uint32_t next_offset = (next_item - next * call->by_parts.value) * MOE_PART_BYTES;
             moe_prefetch_range(block, moe_row_of(call, next_back) + next_offset,
