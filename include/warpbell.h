@@ -119,7 +119,8 @@ WB_EXPORT wb_status wb_stream_wait(wb_comm *comm, int peer, wb_location sig, uin
 WB_EXPORT wb_status wb_stream_barrier(wb_comm *comm, wb_team team, void *stream);
 
 /* Host memory over sockets, for set-up. The all-gather is collective. Messages with one sender and
- * tag (0 or more) arrive in order, and a send does not wait for its receive. */
+ * tag (0 or more) arrive in order, and a send does not wait for its receive. A message, or an
+ * `all`, of more than WB_MAX_MESSAGE_BYTES is WB_ERR_ARG. */
 WB_EXPORT wb_status wb_comm_allgather(wb_comm *comm, const void *mine, void *all, size_t bytes);
 WB_EXPORT wb_status wb_comm_send(wb_comm *comm, int peer, int tag, const void *data, size_t bytes);
 WB_EXPORT wb_status wb_comm_recv(wb_comm *comm, int peer, int tag, void *data, size_t bytes);

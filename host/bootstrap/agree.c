@@ -20,6 +20,24 @@ typedef struct verdict {
     char data[]; /* every rank's bytes, or a sentence */
 } verdict;
 
+_Static_assert(WB_MAX_MESSAGE_BYTES / WB_MAX_RANKS >= WB_MAX_RANKS,
+               "at the most ranks, each can still bring a byte for every other, or a sentence");
+
+static size_t largest_share(const wb_bootstrap *b)
+{
+    return WB_MAX_MESSAGE_BYTES / (size_t)b->nranks;
+}
+
+size_t wb_largest_entry(const wb_bootstrap *b)
+{
+    return sizeof(entry) + largest_share(b);
+}
+
+size_t wb_largest_verdict(void)
+{
+    return sizeof(verdict) + WB_MAX_MESSAGE_BYTES;
+}
+
 void wb_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int), char *text,
                      size_t capacity)
 {
@@ -223,6 +241,12 @@ static wb_status read_verdict(wb_bootstrap *b, const char *what, void *all)
 wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_status status,
                              const void *mine, void *all, size_t bytes, int timeout_ms)
 {
+    if (status == WB_OK && bytes > largest_share(bootstrap))
+        status =
+            wb_fail(WB_ERR_ARG,
+                    "%s: %zu bytes from each of %d ranks is too much; WB_MAX_MESSAGE_BYTES is %d, "
+                    "which allows %zu from each",
+                    what, bytes, bootstrap->nranks, WB_MAX_MESSAGE_BYTES, largest_share(bootstrap));
     entry head = {.bytes = bytes, .status = status, .expired_after_ms = -1};
     snprintf(head.what, sizeof head.what, "%s", what);
     wb_outcome own = {0};

@@ -31,13 +31,14 @@ const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank);
  * "rank N: " and that rank's wb_last_error(); `mine` and `all` are then not touched, and may be
  * NULL on the failed rank. Ranks that differ in `what` (the call's name, for messages) or `bytes`
  * all get WB_ERR_MISMATCH. A timeout names the missing ranks and fails the round for everyone,
- * latecomers too; later rounds still work. A lost rank gives WB_ERR_PEER. */
+ * latecomers too; later rounds still work. A lost rank gives WB_ERR_PEER. An `all` of more than
+ * WB_MAX_MESSAGE_BYTES counts as a `status` of WB_ERR_ARG. */
 wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_status status,
                              const void *mine, void *all, size_t bytes, int timeout_ms);
 
 /* Messages with one sender and tag arrive in order. A send does not wait for the receive. A receive
  * of the wrong size is WB_ERR_MISMATCH and leaves the message. Both may run on any thread, and go
- * on working between the survivors of a loss. */
+ * on working between the survivors of a loss. More than WB_MAX_MESSAGE_BYTES is WB_ERR_ARG. */
 wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, const void *data,
                             size_t bytes);
 wb_status wb_bootstrap_recv(wb_bootstrap *bootstrap, int peer, uint32_t tag, void *data,

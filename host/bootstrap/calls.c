@@ -22,6 +22,14 @@ static wb_status check_peer(const wb_bootstrap *b, const char *what, int peer)
     return wb_bootstrap_loss(b, peer) ? wb_fail_lost(b, what, peer) : WB_OK;
 }
 
+static wb_status check_size(const char *what, size_t bytes)
+{
+    if (bytes > WB_MAX_MESSAGE_BYTES)
+        return wb_fail(WB_ERR_ARG, "%s: %zu bytes is too much; WB_MAX_MESSAGE_BYTES is %d", what,
+                       bytes, WB_MAX_MESSAGE_BYTES);
+    return WB_OK;
+}
+
 /* Repeats `request` until it is answered, with a descriptor if `fd` asks for one. A dead peer is
  * not judged here: the news of its loss ends the attempts. */
 static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *request, int *fd,
@@ -61,6 +69,7 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
 wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, const void *data,
                             size_t bytes)
 {
+    WB_TRY(check_size("sending a message", bytes));
     wb_status status;
     pthread_mutex_lock(&bootstrap->lock);
     wb_frame *frame = wb_frame_new(bootstrap, WB_FRAME_MESSAGE, tag, data, bytes);
@@ -105,6 +114,7 @@ static wb_status receive(wb_bootstrap *b, int peer, uint32_t tag, void *data, si
 wb_status wb_bootstrap_recv(wb_bootstrap *bootstrap, int peer, uint32_t tag, void *data,
                             size_t bytes, int timeout_ms)
 {
+    WB_TRY(check_size("receiving a message", bytes));
     pthread_mutex_lock(&bootstrap->lock);
     const wb_status status = receive(bootstrap, peer, tag, data, bytes, timeout_ms);
     pthread_mutex_unlock(&bootstrap->lock);

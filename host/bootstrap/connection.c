@@ -8,12 +8,12 @@
 
 #include "internal.h"
 
-enum { LARGEST_JOIN = 4096 };
+enum { LARGEST_GREETING = 4096 }; /* a join or a refusal, of any version */
 
 wb_frame *wb_frame_new(wb_bootstrap *b, wb_frame_type type, uint64_t number, const void *payload,
                        size_t bytes)
 {
-    wb_frame *frame = bytes < PTRDIFF_MAX / 2 ? calloc(1, sizeof *frame + bytes + 1) : NULL;
+    wb_frame *frame = calloc(1, sizeof *frame + bytes + 1);
     if (!frame) {
         wb_give_up(b, wb_fail(WB_ERR_NOMEM, "out of host memory for a %zu-byte message", bytes));
         return NULL;
@@ -189,6 +189,25 @@ static ssize_t receive(wb_connection *c, void *data, size_t bytes)
     return got;
 }
 
+static size_t largest_payload(const wb_bootstrap *b, uint32_t type)
+{
+    switch (type) {
+    case WB_FRAME_JOIN:
+    case WB_FRAME_REFUSAL:
+        return LARGEST_GREETING;
+    case WB_FRAME_WELCOME:
+        return sizeof(wb_directory) + (size_t)b->nranks * sizeof(wb_contact);
+    case WB_FRAME_ENTRY:
+        return wb_largest_entry(b);
+    case WB_FRAME_VERDICT:
+        return wb_largest_verdict();
+    case WB_FRAME_MESSAGE:
+        return WB_MAX_MESSAGE_BYTES;
+    default:
+        return 0;
+    }
+}
+
 static bool header_is_genuine(const wb_bootstrap *b, const wb_connection *c)
 {
     const wb_frame_header *header = &c->header;
@@ -196,14 +215,17 @@ static bool header_is_genuine(const wb_bootstrap *b, const wb_connection *c)
     const wb_secret *secret = at_venue ? &b->venue.secret : &b->directory->secret;
     if ((header->secret.words[0] ^ secret->words[0]) | (header->secret.words[1] ^ secret->words[1]))
         return false;
+    if (header->bytes > largest_payload(b, header->type))
+        return false;
     if (!at_venue)
         return header->type > WB_FRAME_WELCOME && header->rank < (uint32_t)b->nranks;
     if (c->role == WB_ROLE_CALL)
         return header->type != WB_FRAME_JOIN && header->type <= WB_FRAME_WELCOME;
-    return header->type == WB_FRAME_JOIN && header->bytes <= LARGEST_JOIN;
+    return header->type == WB_FRAME_JOIN;
 }
 
-/* The next whole frame, or NULL. Nothing is allocated until a header has shown the secret. */
+/* The next whole frame, or NULL. Nothing is allocated until a header has shown the secret and a
+ * size that its type allows. */
 wb_frame *wb_connection_read(wb_bootstrap *b, wb_connection *c, bool *ended)
 {
     for (;;) {

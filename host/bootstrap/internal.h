@@ -211,6 +211,8 @@ void wb_lose(wb_bootstrap *b, int rank, wb_loss_reason reason);
 wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank);
 
 /* agree.c */
+size_t wb_largest_entry(const wb_bootstrap *b);
+size_t wb_largest_verdict(void);
 void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame);
 void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
 void wb_rounds_end(wb_bootstrap *b);

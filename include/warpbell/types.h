@@ -32,6 +32,7 @@ typedef __INT64_TYPE__ int64_t;
 
 #define WB_MAX_RANKS 16384
 #define WB_MAX_CHANNELS 256
+#define WB_MAX_MESSAGE_BYTES (1 << 30) /* of a wb_comm_send, or of an all-gather's `all` */
 #define WB_SIGNAL_BYTES 32
 #define WB_ANY_PEER (-1)
 

@@ -287,6 +287,32 @@ static void programs_can_use_the_bootstrap(void **state)
     assert_world((world){.nranks = 3, .processes = true}, gather_send_and_receive);
 }
 
+static void exchange_too_much(world_rank *rank)
+{
+    const size_t most = WB_MAX_MESSAGE_BYTES;
+    char byte = 0;
+    for (int peer = 0; peer < rank->nranks; peer++) {
+        expect_error(wb_comm_send(rank->comm, peer, 0, &byte, SIZE_MAX), WB_ERR_ARG,
+                     "18446744073709551615 bytes");
+        expect_error(wb_comm_send(rank->comm, peer, 0, &byte, most + 1), WB_ERR_ARG,
+                     "1073741825 bytes is too much; WB_MAX_MESSAGE_BYTES is 1073741824");
+        expect_error(wb_comm_recv(rank->comm, peer, 0, &byte, most + 1), WB_ERR_ARG, "too much");
+    }
+    expect_error(wb_comm_allgather(rank->comm, &byte, &byte, most / 3 + 1), WB_ERR_ARG,
+                 "357913942 bytes from each of 3 ranks");
+    expect_words("allows 357913941 from each");
+    const size_t wraps_around = SIZE_MAX / 3 + 1;
+    expect_error(wb_comm_allgather(rank->comm, &byte, &byte, rank->rank == 1 ? wraps_around : 0),
+                 WB_ERR_ARG, "rank 1: wb_comm_allgather: ");
+    gather_send_and_receive(rank);
+}
+
+static void too_large_a_message_is_refused_and_loses_nothing(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 3}, exchange_too_much);
+}
+
 static void create_without_adapters(world_rank *rank)
 {
     expect_error(create(rank), WB_ERR_UNSUPPORTED, "the mlx5 engine cannot start");
@@ -522,6 +548,7 @@ int main(void)
         leak_checked_test(a_collective_that_times_out_fails_for_the_latecomer_too),
         leak_checked_test(a_slot_used_again_does_not_revive_its_old_handle),
         leak_checked_test(programs_can_use_the_bootstrap),
+        leak_checked_test(too_large_a_message_is_refused_and_loses_nothing),
         leak_checked_test(without_an_adapter_the_job_steps_down_unless_the_engine_is_forced),
         leak_checked_test(a_late_signal_does_not_satisfy_the_next_stream_wait),
         leak_checked_test(registered_memory_is_not_returned_while_a_survivor_can_write_to_it),
