@@ -22,7 +22,7 @@ static wb_status hear_from_survivors(wb_job *job, const char *what, uint32_t tag
 {
     for (int peer = 0; peer < job->nranks; peer++)
         if (peer != job->rank)
-            wb_bootstrap_send(job->bootstrap, peer, tag, NULL, 0);
+            wb_bootstrap_send(job->bootstrap, peer, tag, NULL, 0, job->timeout_ms);
     const int timeout_ms = job->timeout_ms;
     const int64_t deadline_ms = wb_now_ms() + timeout_ms;
     for (int peer = 0; peer < job->nranks; peer++) {

@@ -31,7 +31,8 @@ static wb_status check_message(const char *call, const wb_comm *comm, int peer, 
 wb_status wb_comm_send(wb_comm *comm, int peer, int tag, const void *data, size_t bytes)
 {
     WB_TRY(check_message(__func__, comm, peer, tag, data, bytes));
-    return wb_bootstrap_send(comm->job.bootstrap, peer, (uint32_t)tag, data, bytes);
+    return wb_bootstrap_send(comm->job.bootstrap, peer, (uint32_t)tag, data, bytes,
+                             comm->job.timeout_ms);
 }
 
 wb_status wb_comm_recv(wb_comm *comm, int peer, int tag, void *data, size_t bytes)

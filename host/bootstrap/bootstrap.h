@@ -40,7 +40,7 @@ wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_statu
  * of the wrong size is WB_ERR_MISMATCH and leaves the message. Both may run on any thread, and go
  * on working between the survivors of a loss. More than WB_MAX_MESSAGE_BYTES is WB_ERR_ARG. */
 wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, const void *data,
-                            size_t bytes);
+                            size_t bytes, int timeout_ms);
 wb_status wb_bootstrap_recv(wb_bootstrap *bootstrap, int peer, uint32_t tag, void *data,
                             size_t bytes, int timeout_ms);
 

@@ -67,7 +67,7 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
 }
 
 wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, const void *data,
-                            size_t bytes)
+                            size_t bytes, int timeout_ms)
 {
     WB_TRY(check_size("sending a message", bytes));
     wb_status status;
@@ -78,7 +78,7 @@ wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, con
         pthread_cond_broadcast(&bootstrap->changed);
         status = wb_outcome_get(&bootstrap->failure);
     } else {
-        status = call(bootstrap, "sending a message", peer, frame, NULL, bootstrap->timeout_ms);
+        status = call(bootstrap, "sending a message", peer, frame, NULL, timeout_ms);
     }
     wb_frame_drop(frame);
     pthread_mutex_unlock(&bootstrap->lock);

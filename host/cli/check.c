@@ -38,7 +38,8 @@ static void shorten_deadline(wb_comm *comm)
 static wb_status share_ranks(const wb_job *job, check_rank *ranks)
 {
     if (job->rank != 0)
-        return wb_bootstrap_send(job->bootstrap, 0, TAG_RANK, &ranks[job->rank], sizeof *ranks);
+        return wb_bootstrap_send(job->bootstrap, 0, TAG_RANK, &ranks[job->rank], sizeof *ranks,
+                                 wb_job_step_timeout_ms(job));
     for (int rank = 1; rank < job->nranks; rank++)
         WB_TRY(wb_bootstrap_recv(job->bootstrap, rank, TAG_RANK, &ranks[rank], sizeof *ranks,
                                  wb_job_step_timeout_ms(job)));

@@ -123,12 +123,13 @@ static wb_status send_outcomes(const tester *t)
 {
     const wb_job *job = &t->comm->job;
     WB_TRY(wb_bootstrap_send(job->bootstrap, 0, TAG_OUTCOMES, t->outcomes,
-                             (size_t)job->nranks * sizeof *t->outcomes));
+                             (size_t)job->nranks * sizeof *t->outcomes,
+                             wb_job_step_timeout_ms(job)));
     for (int peer = 0; peer < job->nranks; peer++)
         for (int role = 0; role < ROLES; role++)
             if (t->outcomes[peer].failed[role])
                 WB_TRY(wb_bootstrap_send(job->bootstrap, 0, TAG_SENTENCE, t->sentences[peer][role],
-                                         WB_ERROR_BYTES));
+                                         WB_ERROR_BYTES, wb_job_step_timeout_ms(job)));
     return WB_OK;
 }
 

@@ -68,7 +68,7 @@ static wb_status send_numbers(const mlx5_engine *mlx5, int peer)
     for (int channel = 0; channel < channels; channel++)
         qpns[channel] = pairs_to(mlx5, peer)[channel].queue.ring.qpn;
     return wb_bootstrap_send(mlx5->job->bootstrap, peer, WB_TAG_ENGINE, qpns,
-                             (size_t)channels * sizeof *qpns);
+                             (size_t)channels * sizeof *qpns, wb_job_step_timeout_ms(mlx5->job));
 }
 
 static wb_status connect_peer(const mlx5_engine *mlx5, int peer, const uint32_t *remote_qpns,

@@ -149,7 +149,8 @@ static wb_status message_everyone(job_rank *self)
     for (int peer = 0; peer < self->nranks; peer++)
         for (int i = 0; i < 6; i++) {
             const int value = self->rank * 100 + i;
-            WB_TRY(wb_bootstrap_send(b, peer, (uint32_t)i % 2, &value, sizeof value));
+            WB_TRY(
+                wb_bootstrap_send(b, peer, (uint32_t)i % 2, &value, sizeof value, JOB_PATIENCE_MS));
         }
     const int order[] = {1, 3, 0, 5, 2, 4};
     int value;
@@ -162,7 +163,7 @@ static wb_status message_everyone(job_rank *self)
         }
     }
     JOB_CHECK(wb_bootstrap_recv(b, self->rank, 9, NULL, 0, 1) == WB_ERR_TIMEOUT);
-    JOB_CHECK(wb_bootstrap_send(b, self->nranks, 0, NULL, 0) == WB_ERR_ARG);
+    JOB_CHECK(wb_bootstrap_send(b, self->nranks, 0, NULL, 0, JOB_PATIENCE_MS) == WB_ERR_ARG);
     JOB_CHECK(wb_bootstrap_recv(b, -1, 0, NULL, 0, 1) == WB_ERR_ARG);
     return WB_OK;
 }
@@ -188,7 +189,7 @@ static wb_status send_much_and_leave(job_rank *self)
     if (self->rank == 0) {
         for (size_t i = 0; i < sizeof data; i++)
             data[i] = pattern(0, 0, i);
-        return wb_bootstrap_send(self->bootstrap, 1, 4, data, sizeof data);
+        return wb_bootstrap_send(self->bootstrap, 1, 4, data, sizeof data, JOB_PATIENCE_MS);
     }
     JOB_AWAIT(self->losses[0]);
     WB_TRY(wb_bootstrap_recv(self->bootstrap, 0, 4, data, sizeof data, 0));

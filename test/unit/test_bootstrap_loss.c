@@ -50,11 +50,12 @@ static wb_status outlive_the_victim(job_rank *self)
     JOB_CHECK(job_barrier(self) == WB_ERR_PEER && strstr(wb_last_error(), name));
     for (int rank = 0; rank < self->nranks; rank++)
         JOB_CHECK(self->losses[rank] == (rank == victim));
-    JOB_CHECK(wb_bootstrap_send(self->bootstrap, victim, 0, NULL, 0) == WB_ERR_PEER);
+    JOB_CHECK(wb_bootstrap_send(self->bootstrap, victim, 0, NULL, 0, JOB_PATIENCE_MS) ==
+              WB_ERR_PEER);
 
     for (int peer = 0; peer < self->nranks; peer++)
         if (peer != victim)
-            WB_TRY(wb_bootstrap_send(self->bootstrap, peer, 0, NULL, 0));
+            WB_TRY(wb_bootstrap_send(self->bootstrap, peer, 0, NULL, 0, JOB_PATIENCE_MS));
     for (int peer = 0; peer < self->nranks; peer++)
         if (peer != victim)
             WB_TRY(wb_bootstrap_recv(self->bootstrap, peer, 0, NULL, 0, JOB_PATIENCE_MS));
@@ -203,7 +204,7 @@ static wb_status remain_as_a_pair(job_rank *self)
             JOB_AWAIT(self->losses[rank]);
             JOB_CHECK(self->losses[rank] == 1);
         }
-    WB_TRY(wb_bootstrap_send(self->bootstrap, other, 0, NULL, 0));
+    WB_TRY(wb_bootstrap_send(self->bootstrap, other, 0, NULL, 0, JOB_PATIENCE_MS));
     WB_TRY(wb_bootstrap_recv(self->bootstrap, other, 0, NULL, 0, JOB_PATIENCE_MS));
     JOB_CHECK(!wb_bootstrap_loss(self->bootstrap, other));
     self->job->stage++;

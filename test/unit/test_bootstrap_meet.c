@@ -318,7 +318,7 @@ static wb_status work_in_a_crowd(job_rank *self)
     int fds[STRANGERS], value = 0;
     if (self->rank == 0) {
         WB_TRY(job_barrier(self));
-        WB_TRY(wb_bootstrap_send(self->bootstrap, 1, 0, &value, sizeof value));
+        WB_TRY(wb_bootstrap_send(self->bootstrap, 1, 0, &value, sizeof value, JOB_PATIENCE_MS));
         return job_barrier(self);
     }
     crowd(ntohs(*wb_address_port(&self->bootstrap->self.contact.address)), fds);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "bootstrap/internal.h"
 #include "comm.h"
 #include "error.h"
 #include "os.h"
@@ -313,6 +314,28 @@ static void too_large_a_message_is_refused_and_loses_nothing(void **state)
     assert_world((world){.nranks = 3}, exchange_too_much);
 }
 
+static void send_to_a_rank_that_cannot_answer(world_rank *rank)
+{
+    pthread_mutex_t *lock = &rank->comm->job.bootstrap->lock;
+    if (rank->rank == 1)
+        pthread_mutex_lock(lock);
+    world_meet(rank);
+    wb_status status = wb_comm_set_timeouts(rank->comm, SHORT_MS, 0);
+    if (rank->rank == 0)
+        status = wb_comm_send(rank->comm, 1, 0, NULL, 0);
+    world_meet(rank);
+    if (rank->rank == 1)
+        pthread_mutex_unlock(lock);
+    else
+        expect_error(status, WB_ERR_TIMEOUT, "rank 1 did not answer within 300 ms");
+}
+
+static void a_send_follows_a_change_of_the_timeout(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 2}, send_to_a_rank_that_cannot_answer);
+}
+
 static void create_without_adapters(world_rank *rank)
 {
     expect_error(create(rank), WB_ERR_UNSUPPORTED, "the mlx5 engine cannot start");
@@ -549,6 +572,7 @@ int main(void)
         leak_checked_test(a_slot_used_again_does_not_revive_its_old_handle),
         leak_checked_test(programs_can_use_the_bootstrap),
         leak_checked_test(too_large_a_message_is_refused_and_loses_nothing),
+        leak_checked_test(a_send_follows_a_change_of_the_timeout),
         leak_checked_test(without_an_adapter_the_job_steps_down_unless_the_engine_is_forced),
         leak_checked_test(a_late_signal_does_not_satisfy_the_next_stream_wait),
         leak_checked_test(registered_memory_is_not_returned_while_a_survivor_can_write_to_it),
