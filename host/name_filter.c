@@ -26,7 +26,8 @@ bool wb_name_filter_accepts(const char *filter, const char *name, int port)
         if (entry_matches(filter, exact, name, port))
             return !exclude;
         filter = strchr(filter, ',');
-        if (!filter++)
+        if (!filter)
             return exclude;
+        filter++;
     }
 }
