@@ -56,7 +56,7 @@ void wb_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *,
 void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection *source)
 {
     if (frame->header.number != b->rounds_decided || frame->header.bytes < sizeof(verdict) ||
-        b->rounds_over)
+        b->rounds_over || (b->rank == 0 && source))
         return;
     b->rounds_decided++;
     wb_flood(b, frame, source);
@@ -221,18 +221,22 @@ static void take_part(wb_bootstrap *b, entry *head, const void *data, int timeou
     b->arbiter_overdue = false;
 }
 
-static wb_status read_verdict(wb_bootstrap *b, const char *what, void *all)
+static wb_status read_verdict(wb_bootstrap *b, const char *what, void *all, size_t bytes)
 {
     WB_TRY(wb_outcome_get(&b->failure));
     if (!b->verdicts.first)
         return wb_fail_lost(b, what, b->culprit);
     wb_frame *frame = wb_frames_take(&b->verdicts, NULL);
     const verdict *decided = (const verdict *)frame->payload;
-    const wb_status status = (wb_status)decided->status;
+    const size_t gathered = frame->header.bytes - sizeof *decided;
+    wb_status status = (wb_status)decided->status;
     if (status != WB_OK)
         wb_set_error("%s", decided->data);
-    else if (frame->header.bytes > sizeof *decided)
-        memcpy(all, decided->data, frame->header.bytes - sizeof *decided);
+    else if (gathered != bytes)
+        status = wb_fail(WB_ERR_MISMATCH, "%s: rank 0 gathered %zu bytes, but %zu were expected",
+                         what, gathered, bytes);
+    else if (bytes)
+        memcpy(all, decided->data, bytes);
     wb_frame_drop(frame);
     b->rounds_entered++;
     return status;
@@ -255,7 +259,7 @@ wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_statu
     pthread_mutex_lock(&bootstrap->lock);
     if (!is_settled(bootstrap) && bootstrap->culprit < 0)
         take_part(bootstrap, &head, status == WB_OK ? mine : own.sentence, timeout_ms);
-    status = read_verdict(bootstrap, what, all);
+    status = read_verdict(bootstrap, what, all, bytes * (size_t)bootstrap->nranks);
     pthread_mutex_unlock(&bootstrap->lock);
     return status;
 }

@@ -208,6 +208,14 @@ static size_t largest_payload(const wb_bootstrap *b, uint32_t type)
     }
 }
 
+/* A refusal's status and a link's heartbeat_ms are positive ints. */
+static bool number_is_possible(const wb_frame_header *header)
+{
+    if (header->type != WB_FRAME_REFUSAL && header->type != WB_FRAME_LINK)
+        return true;
+    return header->number > 0 && header->number <= INT32_MAX;
+}
+
 static bool header_is_genuine(const wb_bootstrap *b, const wb_connection *c)
 {
     const wb_frame_header *header = &c->header;
@@ -215,7 +223,7 @@ static bool header_is_genuine(const wb_bootstrap *b, const wb_connection *c)
     const wb_secret *secret = at_venue ? &b->venue.secret : &b->directory->secret;
     if ((header->secret.words[0] ^ secret->words[0]) | (header->secret.words[1] ^ secret->words[1]))
         return false;
-    if (header->bytes > largest_payload(b, header->type))
+    if (header->bytes > largest_payload(b, header->type) || !number_is_possible(header))
         return false;
     if (!at_venue)
         return header->type > WB_FRAME_WELCOME && header->rank < (uint32_t)b->nranks;

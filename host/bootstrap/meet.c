@@ -112,6 +112,8 @@ static wb_status check_join(const wb_bootstrap *b, uint32_t rank, const wb_join 
     if (join->status != WB_OK)
         return wb_fail((wb_status)join->status, "rank %u: %.*s", rank, (int)sizeof join->error,
                        join->error);
+    if (join->contact.address.any.sa_family == AF_UNSPEC) /* it would still count as absent */
+        return wb_fail(WB_ERR_MISMATCH, "rank %u did not say where it listens", rank);
     return WB_OK;
 }
 
