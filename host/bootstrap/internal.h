@@ -192,6 +192,7 @@ static inline bool wb_next_open(const wb_bootstrap *b, wb_role role, wb_connecti
 
 /* serve.c */
 wb_status wb_serve_start(wb_bootstrap *b);
+void wb_serve_connection(wb_bootstrap *b, wb_connection *c);
 void wb_serve_door(wb_bootstrap *b, wb_door door);
 void wb_close_door(wb_bootstrap *b, wb_door door);
 

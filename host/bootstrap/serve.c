@@ -69,7 +69,7 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
     pthread_cond_broadcast(&b->changed);
 }
 
-static void serve_connection(wb_bootstrap *b, wb_connection *c)
+void wb_serve_connection(wb_bootstrap *b, wb_connection *c)
 {
     bool ended = false;
     wb_connection_flush(b, c);
@@ -97,7 +97,7 @@ static bool evict_stranger(wb_bootstrap *b, int allowed)
             oldest = c;
     if (!oldest)
         return false;
-    serve_connection(b, oldest); /* its secret may have come by now */
+    wb_serve_connection(b, oldest); /* its secret may have come by now */
     if (oldest->role == WB_ROLE_STRANGER)
         wb_connection_reset(b, oldest);
     return true;
@@ -139,7 +139,7 @@ static void accept_some(wb_bootstrap *b, wb_door door)
         }
         wb_connection *c = wb_connection_add(b, fd, WB_ROLE_STRANGER, door, -1);
         if (c)
-            serve_connection(b, c);
+            wb_serve_connection(b, c);
         if (c && c->role == WB_ROLE_STRANGER)
             evict_stranger(b, b->nranks + SPARE_STRANGERS);
     }
@@ -201,7 +201,7 @@ static void *serve(void *arg)
             if (events[i].data.u64 < WB_DOORS)
                 accept_some(b, (wb_door)events[i].data.u64);
             else if (events[i].data.u64 > WB_DOORS)
-                serve_connection(b, events[i].data.ptr);
+                wb_serve_connection(b, events[i].data.ptr);
         }
         if (b->failure.status != WB_OK && !b->leaving)
             start_leaving(b);
