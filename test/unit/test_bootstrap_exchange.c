@@ -243,6 +243,38 @@ static void descriptors_cross_processes_until_withdrawn(void **state)
     job_expect(job, WB_OK, "");
 }
 
+static wb_status announce_too_much(job_rank *self)
+{
+    static const struct {
+        wb_frame_type type;
+        uint64_t bytes;
+    } claims[] = {{WB_FRAME_MESSAGE, WB_MAX_MESSAGE_BYTES + 1},
+                  {WB_FRAME_MESSAGE, UINT64_MAX},
+                  {WB_FRAME_ENTRY, WB_MAX_MESSAGE_BYTES},
+                  {WB_FRAME_VERDICT, UINT64_MAX},
+                  {WB_FRAME_HEARTBEAT, 1}};
+    const wb_directory *directory = self->bootstrap->directory;
+    const wb_address *own = &directory->contacts[self->rank].address;
+    for (size_t i = 0; i < WB_COUNT(claims); i++) {
+        wb_frame_header header = {directory->secret, claims[i].type, 0, 0, claims[i].bytes};
+        const struct timeval patience = {.tv_sec = JOB_PATIENCE_MS / 1000};
+        const int fd = socket(own->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+        JOB_CHECK(fd >= 0);
+        setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+        JOB_CHECK(connect(fd, &own->any, wb_address_bytes(own)) == 0);
+        JOB_CHECK(write(fd, &header, sizeof header) == sizeof header);
+        JOB_CHECK(read(fd, &header, 1) < 0 && errno == ECONNRESET);
+        close(fd);
+    }
+    return job_barrier(self);
+}
+
+static void a_frame_that_is_too_large_ends_only_its_connection(void **state)
+{
+    (void)state;
+    job_expect(job_new(2, announce_too_much), WB_OK, "");
+}
+
 static int inherited_before;
 
 static int count_inherited(void)
@@ -286,6 +318,7 @@ int main(void)
         leak_checked_test(messages_keep_their_order_within_a_tag),
         leak_checked_test(a_large_message_survives_signals_and_its_sender),
         leak_checked_test(descriptors_cross_processes_until_withdrawn),
+        leak_checked_test(a_frame_that_is_too_large_ends_only_its_connection),
         leak_checked_test(connections_are_few_and_close_on_exec),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
