@@ -173,8 +173,8 @@ void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, uint64_t key)
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(rights), &offer->fd, sizeof(int));
-    if (sendmsg(c->fd, &message, MSG_NOSIGNAL) != sizeof reply)
-        wb_connection_close(b, c); /* the caller tries again */
+    (void)sendmsg(c->fd, &message, MSG_NOSIGNAL); /* if it fails, the caller tries again */
+    wb_connection_close(b, c); /* a Unix socket still delivers, and this saves a wake-up */
 }
 
 static wb_status fetch_own_fd(const wb_bootstrap *b, uint64_t key, int *fd)

@@ -75,7 +75,9 @@ wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door 
     if (door != WB_DOOR_UNIX)
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     wb_connection *c = malloc(sizeof *c);
-    struct epoll_event event = {EPOLLIN | EPOLLOUT | EPOLLET, {.ptr = c}};
+    /* A Unix socket carries one header each way, for which it always has room. */
+    const uint32_t room = door == WB_DOOR_UNIX ? 0 : EPOLLOUT;
+    struct epoll_event event = {EPOLLIN | room | EPOLLET, {.ptr = c}};
     if (!c || epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event)) {
         free(c);
         close(fd);

@@ -125,6 +125,7 @@ struct wb_bootstrap {
     pthread_t thread;
     bool has_thread, leaving;
     int epoll, wakeup, listeners[WB_DOORS];
+    bool armed[WB_DOORS];
     wb_connection *connections;
     int64_t awake_ms; /* a clock that skips the time this process was stopped or starved */
 

@@ -108,10 +108,10 @@ void wb_serve_door(wb_bootstrap *b, wb_door door)
 {
     const int fd = b->listeners[door];
     struct epoll_event event = {EPOLLIN | EPOLLONESHOT, {.u64 = door}};
-    if (fd < 0 || (door != WB_DOOR_VENUE && !b->directory))
+    if (fd < 0 || b->armed[door] || (door != WB_DOOR_VENUE && !b->directory))
         return;
-    if (epoll_ctl(b->epoll, EPOLL_CTL_MOD, fd, &event))
-        epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event);
+    b->armed[door] = !epoll_ctl(b->epoll, EPOLL_CTL_MOD, fd, &event) ||
+                     !epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event);
 }
 
 void wb_close_door(wb_bootstrap *b, wb_door door)
@@ -119,10 +119,12 @@ void wb_close_door(wb_bootstrap *b, wb_door door)
     if (b->listeners[door] >= 0)
         epoll_ctl(b->epoll, EPOLL_CTL_DEL, b->listeners[door], NULL);
     wb_close_listener(&b->listeners[door]);
+    b->armed[door] = false;
 }
 
 static void accept_some(wb_bootstrap *b, wb_door door)
 {
+    b->armed[door] = false;
     for (int i = 0; i < BATCH && b->listeners[door] >= 0; i++) {
         const int fd = accept4(b->listeners[door], NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         const int error = errno;
