@@ -5,6 +5,7 @@
 # make test-hardware  the conformance suite on this host's ConnectX adapters
 # make bench      the benchmarks (GPU)
 # make check-model  the Spin model of the queue
+# make fuzz       the libFuzzer targets, FUZZ_SECONDS each
 # make lint       clang-format and clang-tidy
 #
 # CUDA=0 builds for CPU ranks alone. CUDA_ARCHS="80 90" names the GPUs to compile for.
@@ -137,7 +138,7 @@ run: all
 	$(BUILD)/bin/pingpong
 	WB_P2P=0 $(BUILD)/bin/pingpong
 
-include test/rules.mk test/spin/rules.mk
+include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk
 
 FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)
 # clang-tidy reads the .cu files as C, which leaves out those that are CUDA alone.

@@ -286,6 +286,7 @@ static void *run_rank(void *arg)
 int main(void)
 {
     wb_options alone = WB_OPTIONS_INIT, options[THREAD_RANKS];
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0); /* so that no stream queues behind another */
     const char *launched = getenv("WB_NRANKS");
     if (launched && *launched) {
         run_rank(&alone);

@@ -127,6 +127,10 @@ static int run_group(const char *pattern)
 /* A process that has used CUDA cannot fork ranks, so each pass has its own. */
 bool pass_succeeds(pass which, const char *pattern)
 {
+    if (which.variant->processes && which.variant->engine && !PROXIES_IN_PROCESSES) {
+        print_message("\n%s: skipped under ThreadSanitizer\n", which.name);
+        return true;
+    }
     running = which;
     if (which.gpu)
         world_has_gpu(); /* asks once for all children */

@@ -5,6 +5,14 @@
 #include "support/cmocka_all.h"
 #include "support/world.h"
 
+/* ThreadSanitizer sees no order that passes through another process, such as a peer's answer that
+ * frees the source of a proxy's copy. Ranks with a proxy run as threads under it. */
+#ifdef __SANITIZE_THREAD__
+#define PROXIES_IN_PROCESSES false
+#else
+#define PROXIES_IN_PROCESSES true
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif

@@ -14,6 +14,8 @@ static void assert_pingpong(const char *const *argv, const char *device, const c
     assert_contains(run.out, "route mapped, engine none");
     assert_contains(run.out, "Every payload was right");
     assert_string_equal(run.err, "");
+    if (argv[0] == launcher && !PROXIES_IN_PROCESSES)
+        return;
     assert_int_equal(
         command_run(&run, argv, STRINGS(device, "WB_P2P=0", "WB_ENGINE=copy"), TIMEOUT_MS), 0);
     assert_contains(run.out, "route queued, engine copy");
@@ -58,6 +60,8 @@ static void assert_moe(const char *const *argv, const char *device, const char *
 {
     assert_moe_run(argv, STRINGS(device, "WB_P2P=1"), kind, "route mapped, engine none");
     assert_string_equal(run.err, "");
+    if (argv[0] == launcher && !PROXIES_IN_PROCESSES)
+        return;
     assert_moe_run(argv, STRINGS(device, "WB_P2P=0", "WB_ENGINE=copy"), kind,
                    "route queued, engine copy");
     assert_moe_run(argv, STRINGS(device, "WB_P2P=0", "WB_ENGINE=copy", "WB_CHAOS=1"), kind,
