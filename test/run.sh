@@ -1,11 +1,13 @@
 #!/bin/sh
 # Runs test programs one after another, and ends with a count of their cmocka tests.
+# VARIANTS, if set, is the pattern of the conformance variants to run.
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 
 for program in "$@"; do
     echo "== $program"
-    { "$program" 2>&1 || echo "== FAILED: $program"; } | tee -a "$log"
+    case $program in */conformance) variants=${VARIANTS:-} ;; *) variants= ;; esac
+    { "$program" ${variants:+"$variants"} 2>&1 || echo "== FAILED: $program"; } | tee -a "$log"
 done
 
 count() {
