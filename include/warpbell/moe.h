@@ -97,7 +97,8 @@ WB_EXPORT wb_status wb_moe_status(wb_moe *moe, void *stream);
 WB_EXPORT int32_t *wb_moe_mask(const wb_moe *moe);
 
 /* Collective, so every rank must live: waits for `stream`, drops the exchanges in flight and
- * unmasks all ranks. Captured graphs stay valid. */
+ * unmasks all ranks. Captured graphs stay valid. A handle from before it must not be used until a
+ * new dispatch has filled it. */
 WB_EXPORT wb_status wb_moe_reset(wb_moe *moe, void *stream);
 
 #ifdef __cplusplus

@@ -37,18 +37,29 @@ static wb_status begin_call(const wb_moe *moe, wb_moe_phases phases, int tokens,
     return check_array("handle", handle, true, 16);
 }
 
+static bool is_in_flight(const wb_moe *moe, const void *handle)
+{
+    for (int kind = 0; kind < 2; kind++)
+        if (moe->unreceived[kind][0] == handle || moe->unreceived[kind][1] == handle)
+            return true;
+    return false;
+}
+
 /* `wanted` blocks for the send and for the receive, as far as the SMs go. */
 static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, const moe_call *call,
                         const uint32_t wanted[2], void *stream)
 {
     /* Graphs are replayed unseen, so only eager calls can be counted. */
     const void **unreceived = moe->unreceived[kind];
-    const bool counted = phases != WB_MOE_BOTH || unreceived[0] || unreceived[1];
+    const bool in_flight = is_in_flight(moe, call->handle);
+    const bool counted = phases != WB_MOE_BOTH || in_flight || unreceived[0] || unreceived[1];
     const bool eager = counted && !moe_is_capturing(&moe->launcher, stream);
     if (eager && phases & WB_MOE_SEND && unreceived[0])
         return wb_error(WB_ERR_ARG,
                         "the older of the last two %s is still in flight: receive it first",
                         kind == MOE_DISPATCH ? "dispatches" : "combines");
+    if (eager && phases & WB_MOE_SEND && in_flight)
+        return wb_error(WB_ERR_ARG, "this handle's last send is still in flight: receive it first");
     for (int half = 0; half < 2; half++)
         if (phases & (half ? WB_MOE_RECEIVE : WB_MOE_SEND))
             MOE_TRY(moe_launch(&moe->launcher, (moe_step)(2 * kind + half), call,

@@ -24,9 +24,12 @@ WB_DEVICE_FN moe_return moe_return_at(const moe_call *call, uint32_t nth)
 
 WB_DEVICE_FN uint32_t moe_returns_of(const moe_call *call)
 {
-    const uint64_t owner = call->handle->owner, returns = call->handle->returns;
-    return owner == (uint64_t)call->buffer && returns <= call->plan.most_returns ? (uint32_t)returns
-                                                                                 : MOE_NO_RETURNS;
+    const uint64_t owner = call->handle->owner, returns = call->handle->returns,
+                   received = call->handle->received;
+    /* No short circuit, so that the loads leave together. */
+    const bool usable =
+        (owner == (uint64_t)call->buffer) & (received == 1) & (returns <= call->plan.most_returns);
+    return usable ? (uint32_t)returns : MOE_NO_RETURNS;
 }
 
 WB_DEVICE_FN const char *moe_row_of(const moe_call *call, moe_return way_back)
@@ -133,7 +136,7 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
         return;
     }
     if (block.index == 0 && block.thread == 0)
-        call->handle->exchange[MOE_COMBINE] = block.scratch->exchange;
+        call->handle->exchange[MOE_COMBINE] = block.scratch->exchange + 1;
     if (block.any_queued)
         moe_return_to_queued(call, block, turn, returns);
     if (moe_end_block(call, block, turn))

@@ -202,6 +202,8 @@ WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
     FOR_THREADS (sender, plan->nranks, block)
         moe_rank_words(block)[sender] = moe_examine_sender(call, block, turn, sender);
     moe_take_round(call, block, turn);
+    if (block.index == 0 && block.thread == 0)
+        call->handle->received = 1;
 
     /* The last warps have the least else to do. */
     MOE_ROLLED

@@ -84,7 +84,7 @@ WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_tur
     }
     if (block.thread == 0) {
         const moe_handle handle = {
-            (uint64_t)call->buffer, {block.scratch->exchange, 0}, 0, tokens, top_k, {0, 0, 0}};
+            (uint64_t)call->buffer, {block.scratch->exchange + 1, 0}, 0, tokens, top_k, 0, {0, 0}};
         *call->handle = handle;
     }
 }

@@ -282,10 +282,11 @@ WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint3
         moe_prefetch(moe_mask_of(call, block.thread));
     }
     moe_return_credits(call, block);
-    *turn = moe_turn_of(kind, exchange);
-    if (owner != (uint64_t)call->buffer && block.index == 0 && block.thread == 0)
+    *turn = moe_turn_of(kind, exchange - 1);
+    const bool sent = owner == (uint64_t)call->buffer && exchange != 0;
+    if (!sent && block.index == 0 && block.thread == 0)
         moe_fail(call, MOE_BAD_HANDLE, 0, 0);
-    return owner == (uint64_t)call->buffer;
+    return sent;
 }
 
 /* Every block asks, and all get the same answer. */

@@ -147,8 +147,11 @@ static wb_status describe_failure(const moe_failure *failure, const moe_plan *pl
                         "), and is masked",
                         failure->where, value);
     default:
-        return wb_error(WB_ERR_ARG, "a handle was not from this wb_moe's dispatch of as many "
-                                    "tokens, or was received twice");
+        return wb_error(
+            WB_ERR_ARG,
+            "a handle was not from this wb_moe's dispatch with the same tokens and top_k, "
+            "or a combine was sent before its dispatch was received, "
+            "or received before it was sent");
     }
 }
 

@@ -74,10 +74,11 @@ typedef struct __attribute__((aligned(4))) moe_choice {
 /* A handle is this, then a uint16_t expert for each of our tokens and k, then the returns. */
 typedef struct moe_handle {
     uint64_t owner;       /* the buffer's handle */
-    uint64_t exchange[2]; /* its number among its kind */
+    uint64_t exchange[2]; /* its number among its kind + 1, or 0 until it is sent */
     uint64_t returns;
     uint32_t tokens, top_k;
-    uint64_t unused[3];
+    uint64_t received; /* 1 once the dispatch is */
+    uint64_t unused[2];
 } moe_handle;
 
 /* A received row, and where the combine sends it. */

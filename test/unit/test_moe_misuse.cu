@@ -1,0 +1,88 @@
+/* MoE calls that are out of order, and ranks that are left out, give errors and no wrong sums. */
+#include <unistd.h>
+
+#include "support/kernels.h"
+#include "support/moe_rank.h"
+#include "support/worlds.h"
+
+enum { RANKS = 3, EXPERTS = 12, TOP_K = 4, HIDDEN = 1032, TOKENS = 8 };
+
+static void open_usual(moe_rank *self, world_rank *rank, int exchanges)
+{
+    moe_open(self, rank, moe_config_of(EXPERTS, TOP_K, HIDDEN, TOKENS), exchanges);
+}
+
+static moe_batch batch_without(uint64_t seed, unsigned masked)
+{
+    moe_batch batch = {.seed = seed, .tokens = TOKENS};
+    batch.masked = masked;
+    return batch;
+}
+
+static void assert_on_both_routes(void (*rank_main)(world_rank *rank))
+{
+    const world mapped = {.nranks = RANKS}, queued = {.nranks = RANKS, .engine = "copy"};
+    assert_world_everywhere(mapped, rank_main);
+    assert_world_everywhere(queued, rank_main);
+}
+
+static void misorder_the_halves(world_rank *rank)
+{
+    moe_rank self;
+    open_usual(&self, rank, 1);
+    moe_exchange *one = self.exchanges;
+    moe_round_trip(one, batch_without(1, 0));
+    moe_load(one, batch_without(2, 0));
+    expect_ok(moe_dispatch(one, WB_MOE_SEND));
+    expect_error(moe_dispatch(one, WB_MOE_SEND), WB_ERR_ARG, "handle's last send");
+    expect_error(moe_combine(one, WB_MOE_BOTH), WB_ERR_ARG, "handle's last send");
+    expect_ok(moe_dispatch(one, WB_MOE_RECEIVE));
+    expect_ok(moe_combine(one, WB_MOE_RECEIVE));
+    expect_error(moe_status(&self), WB_ERR_ARG, "received before it was sent");
+    moe_check_dispatched(one);
+    expect_ok(moe_combine(one, WB_MOE_SEND));
+    expect_error(moe_combine(one, WB_MOE_SEND), WB_ERR_ARG, "handle's last send");
+    expect_error(moe_dispatch(one, WB_MOE_BOTH), WB_ERR_ARG, "handle's last send");
+    expect_ok(moe_combine(one, WB_MOE_RECEIVE));
+    moe_check_combined(one);
+    expect_ok(moe_status(&self));
+    moe_close(&self);
+}
+
+static void halves_out_of_order_are_refused(void **state)
+{
+    (void)state;
+    assert_on_both_routes(misorder_the_halves);
+}
+
+/* The host does not know the copy, just as it does not see a graph's calls. */
+static void combine_an_unreceived_dispatch(world_rank *rank)
+{
+    moe_rank self;
+    open_usual(&self, rank, 2);
+    moe_exchange *one = self.exchanges, *copy = one + 1;
+    moe_load(one, batch_without(1, 0));
+    moe_load(copy, batch_without(1, 0));
+    expect_ok(moe_dispatch(one, WB_MOE_SEND));
+    kernels_finish(rank);
+    world_meet(rank);
+    world_copy(rank, copy->dispatch.handle, one->dispatch.handle, wb_moe_handle_bytes(self.moe));
+    expect_ok(moe_combine(copy, WB_MOE_SEND));
+    expect_error(moe_status(&self), WB_ERR_ARG, "before its dispatch was received");
+    moe_close(&self);
+}
+
+static void a_combine_needs_a_received_dispatch(void **state)
+{
+    (void)state;
+    assert_on_both_routes(combine_an_unreceived_dispatch);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(halves_out_of_order_are_refused),
+        cmocka_unit_test(a_combine_needs_a_received_dispatch),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
