@@ -93,7 +93,8 @@ WB_EXPORT wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args,
  * Otherwise WB_ERR_PEER names the masked ranks, for as long as there are any. */
 WB_EXPORT wb_status wb_moe_status(wb_moe *moe, void *stream);
 
-/* int32 [R] in the rank's memory; 1 for a masked rank. Write a 1 between calls to mask one. */
+/* int32 [R] in the rank's memory; 1 for a masked rank. Write a 1 between calls to mask one.
+ * Never write a 0: use wb_moe_reset. */
 WB_EXPORT int32_t *wb_moe_mask(const wb_moe *moe);
 
 /* Collective, so every rank must live: waits for `stream`, drops the exchanges in flight and

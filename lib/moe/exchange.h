@@ -75,13 +75,29 @@ MOE_RARE_FN void moe_put_word(const moe_call *call, uint32_t rank, uint64_t offs
         wb_put64(moe_link(call, rank), wb_at(call->buffer, offset), value);
 }
 
-/* The rank is told, so that if it is only late it stops writing into our memory. */
+/* So that a rank that is only late stops writing into our memory. Telling it twice is harmless. */
+WB_DEVICE_FN void moe_tell(const moe_call *call, uint32_t rank)
+{
+    wb_store64(&moe_peer_of(call, rank)->told, 1);
+    moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, has_masked_us), 1);
+}
+
+/* Where no wait has flushed the link. Half the deadline, because the others are waiting for us. */
+MOE_RARE_FN void moe_flush_and_tell(const moe_call *call, uint32_t rank)
+{
+    if (wb_load64(&moe_peer_of(call, rank)->told))
+        return;
+    if (!moe_peer_of(call, rank)->mapped && wb_alive(call->ctx, (int)rank))
+        wb_flush_within(moe_link(call, rank), call->timeout_ns / 2, WB_THREAD);
+    moe_tell(call, rank);
+}
+
 MOE_RARE_FN void moe_mask(const moe_call *call, uint32_t rank)
 {
     if (wb_load32(moe_mask_of(call, rank)))
         return;
     wb_store32(moe_mask_of(call, rank), 1);
-    moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, has_masked_us), 1);
+    moe_tell(call, rank);
 }
 
 /* For a queued rank; one thread calls it. */
@@ -108,7 +124,9 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
     if (block.index != 0 || block.thread / MOE_WARP != MOE_BLOCK_WARPS - 1)
         return;
     uint32_t owed = 0;
-    moe_prefetch(moe_peer_of(call, moe_min(block.thread % MOE_WARP, call->plan.nranks - 1)));
+    const uint32_t first_rank = moe_min(block.thread % MOE_WARP, call->plan.nranks - 1);
+    moe_prefetch(moe_peer_of(call, first_rank));
+    const uint32_t first_masked = wb_load32(moe_mask_of(call, first_rank)); /* leaves with these: */
     for (uint32_t slot = 0; slot < MOE_SLOTS; slot++)
         owed |= (uint32_t)(state->received[slot] != state->credited[slot]) << slot;
     wb_scope_sync(WB_WARP);
@@ -129,6 +147,11 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
         if (block.thread % MOE_WARP == 0)
             state->credited[slot] = rounds;
     }
+    /* A rank that the caller has masked does not know yet. */
+    if (first_masked || call->plan.nranks > MOE_WARP)
+        FOR_LANES (rank, call->plan.nranks, block)
+            if (wb_load32(moe_mask_of(call, rank)))
+                moe_flush_and_tell(call, rank);
 }
 
 /* One turn of a wait for `rank`. False when it is time to give up. `*signal` is the slot's. */

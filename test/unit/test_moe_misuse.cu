@@ -78,11 +78,59 @@ static void a_combine_needs_a_received_dispatch(void **state)
     assert_on_both_routes(combine_an_unreceived_dispatch);
 }
 
+/* Rank 2's combine comes two exchanges late, when its slot holds another's rows. */
+static void mask_rank_2_by_hand(world_rank *rank)
+{
+    moe_rank self;
+    open_usual(&self, rank, 1);
+    moe_exchange *one = self.exchanges;
+    moe_batch batch = batch_without(4, 0);
+    batch.masked_late = rank->rank == 2 ? 0 : 1 << 2;
+    moe_load(one, batch);
+    expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+    moe_check_dispatched(one);
+    world_meet(rank);
+    if (rank->rank != 2) {
+        const int32_t masked = 1;
+        world_copy(rank, wb_moe_mask(self.moe) + 2, &masked, sizeof masked);
+        expect_ok(moe_combine(one, WB_MOE_BOTH));
+        moe_check_combined(one);
+        moe_round_trip(one, batch_without(8, 1 << 2));
+        moe_load(one, batch_without(12, 1 << 2));
+        expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+        expect_ok(moe_combine(one, WB_MOE_SEND));
+        kernels_finish(rank);
+    }
+    world_meet(rank);
+    if (rank->rank == 2) {
+        const uint64_t started = wb_clock_ns();
+        if (rank->setup->engine) { /* word may be on its way, and this waits for it */
+            expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+        }
+        expect_ok(moe_combine(one, WB_MOE_BOTH));
+        expect_error(moe_status(&self), WB_ERR_PEER, "rank 0 (late), rank 1 (late)");
+        expect(wb_clock_ns() - started < 5000000000);
+    }
+    world_meet(rank);
+    if (rank->rank != 2) {
+        expect_ok(moe_combine(one, WB_MOE_RECEIVE));
+        moe_check_combined(one);
+    }
+    moe_close(&self);
+}
+
+static void a_rank_masked_by_hand_is_told(void **state)
+{
+    (void)state;
+    assert_on_both_routes(mask_rank_2_by_hand);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(halves_out_of_order_are_refused),
         cmocka_unit_test(a_combine_needs_a_received_dispatch),
+        cmocka_unit_test(a_rank_masked_by_hand_is_told),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
