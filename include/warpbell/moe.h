@@ -31,6 +31,7 @@ typedef struct wb_moe_config {
     int hidden;     /* a multiple of 8 */
     int max_tokens; /* of one rank in one call */
     int max_sms;    /* 0: all. The only field that may differ between ranks */
+    int reserved;   /* must be 0 */
 } wb_moe_config;
 
 typedef enum wb_moe_format {
@@ -60,6 +61,7 @@ typedef struct wb_moe_dispatch_args {
 
     uint64_t timeout_us;  /* after which a silent rank is masked; 0: 100 s */
     wb_moe_format format; /* the same on every rank */
+    int reserved;         /* must be 0 */
 } wb_moe_dispatch_args;
 
 typedef struct wb_moe_combine_args {

@@ -85,6 +85,8 @@ wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_
     MOE_TRY(begin_call(moe, phases, own->tokens, &own->top_k, own->handle, own->timeout_us, &call));
     if ((unsigned)own->format > WB_MOE_FP8_UE8M0)
         return wb_error(WB_ERR_ARG, "%d is no wb_moe_format", (int)own->format);
+    if (own->reserved)
+        return wb_error(WB_ERR_ARG, "`reserved` is %d; it must be 0", own->reserved);
     const bool reads = phases & WB_MOE_SEND && own->tokens, writes = phases & WB_MOE_RECEIVE;
     MOE_TRY(check_array("x", own->x, reads, 16));
     MOE_TRY(check_array("topk_idx", own->topk_idx, reads, 8));

@@ -5,6 +5,12 @@
 /* Senders' messages start on a cache line, and so do the tokens in them. */
 enum { LINE = 128, LARGEST_HIDDEN = 1 << 20, PREFETCH_SLACK = 4096 };
 
+/* A field added in padding at the end would not change `size`. */
+#define ENDS_WITH(type, field) (sizeof(type) == offsetof(type, field) + sizeof(((type *)0)->field))
+_Static_assert(ENDS_WITH(wb_moe_config, reserved), "wb_moe_config ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_dispatch_args, reserved), "wb_moe_dispatch_args ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_combine_args, timeout_us), "wb_moe_combine_args ends in padding");
+
 wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size)
 {
     const size_t given_size = given ? *(const size_t *)given : 0;
@@ -39,6 +45,8 @@ static wb_status check_config(const wb_moe_config *config, int nranks)
     if (config->max_sms < 0)
         return wb_error(WB_ERR_ARG, "max_sms is %d; it must be 0 for all, or more",
                         config->max_sms);
+    if (config->reserved)
+        return wb_error(WB_ERR_ARG, "`reserved` is %d; it must be 0", config->reserved);
     return WB_OK;
 }
 

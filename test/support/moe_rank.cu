@@ -30,7 +30,7 @@ static void release(const world_rank *rank, void *memory)
 
 wb_moe_config moe_config_of(int experts, int top_k, int hidden, int max_tokens)
 {
-    const wb_moe_config config = {sizeof config, experts, top_k, hidden, max_tokens, 0};
+    const wb_moe_config config = {sizeof config, experts, top_k, hidden, max_tokens, 0, 0};
     return config;
 }
 

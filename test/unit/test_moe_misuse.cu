@@ -125,12 +125,34 @@ static void a_rank_masked_by_hand_is_told(void **state)
     assert_on_both_routes(mask_rank_2_by_hand);
 }
 
+static void set_reserved_fields(world_rank *rank)
+{
+    moe_rank self;
+    wb_moe *moe;
+    wb_moe_config config = moe_config_of(EXPERTS, TOP_K, HIDDEN, TOKENS);
+    config.reserved = 7;
+    expect_error(wb_moe_create(rank->comm, &config, &moe), WB_ERR_ARG, "`reserved` is 7");
+    open_usual(&self, rank, 1);
+    moe_load(self.exchanges, batch_without(1, 0));
+    self.exchanges->dispatch.reserved = 7;
+    expect_error(moe_dispatch(self.exchanges, WB_MOE_BOTH), WB_ERR_ARG, "`reserved` is 7");
+    moe_close(&self);
+}
+
+static void reserved_fields_must_be_zero(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = RANKS};
+    assert_world_everywhere(setup, set_reserved_fields);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(halves_out_of_order_are_refused),
         cmocka_unit_test(a_combine_needs_a_received_dispatch),
         cmocka_unit_test(a_rank_masked_by_hand_is_told),
+        cmocka_unit_test(reserved_fields_must_be_zero),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
