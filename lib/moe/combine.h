@@ -192,7 +192,7 @@ WB_DEVICE_FN void moe_combine_receive(const moe_call *call, moe_block block)
                                MOE_SLICE_BYTES);
     }
     FOR_THREADS (sender, plan->nranks, block)
-        moe_rank_words(block)[sender] = moe_has_arrived(call, sender, turn);
+        moe_rank_words(block)[sender] = moe_has_arrived(call, block, sender, turn);
     moe_take_round(call, block, turn);
     if (!fits_handle) {
         if (block.index == 0 && block.thread == 0)

@@ -153,7 +153,7 @@ WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, 
     const moe_header *header =
         (const moe_header *)(call->base + moe_message_at(&call->plan, turn, sender));
     moe_prefetch(header);
-    if (!moe_has_arrived(call, sender, turn))
+    if (!moe_has_arrived(call, block, sender, turn))
         return 0;
     const moe_header arrived = *header;
     if (arrived.format == (uint32_t)call->dispatch.format)

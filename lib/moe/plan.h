@@ -43,8 +43,8 @@ typedef struct moe_state {
 typedef struct moe_peer {
     char *mapped; /* its buffer, or NULL if it is queued */
     uint64_t has_masked_us;
-    uint64_t told; /* that we have masked it */
-    uint64_t unused;
+    uint64_t told;      /* that we have masked it */
+    uint64_t heartbeat; /* its clock, when it last said that it is held up by another rank */
     uint64_t credit[MOE_SLOTS]; /* the peer's `received` */
     /* MOE_WHOLE for each round that is all here. A mapped rank adds to it, and for a queued one we
      * copy its signal. Giving up sets MOE_GIVEN_UP in the same word, so all blocks agree. */

@@ -146,6 +146,36 @@ static void reserved_fields_must_be_zero(void **state)
     assert_world_everywhere(setup, set_reserved_fields);
 }
 
+/* Rank 1 does not wait for rank 2, so its combine's deadline ends before rank 0's dispatch. */
+static void wait_out_rank_2_alone(world_rank *rank)
+{
+    moe_rank self;
+    open_usual(&self, rank, 1);
+    moe_exchange *one = self.exchanges;
+    moe_batch batch = batch_without(4, 1 << 2);
+    batch.timeout_us = 1000000;
+    moe_load(one, batch);
+    const int32_t masked = 1;
+    if (rank->rank == 1)
+        world_copy(rank, wb_moe_mask(self.moe) + 2, &masked, sizeof masked);
+    world_meet(rank);
+    if (rank->rank != 2) {
+        expect_ok(moe_dispatch(one, WB_MOE_SEND));
+        usleep(rank->rank == 0 ? 100000 : 0);
+        expect_ok(moe_dispatch(one, WB_MOE_RECEIVE));
+        expect_ok(moe_combine(one, WB_MOE_BOTH));
+        expect_error(moe_status(&self), WB_ERR_PEER, "left out: rank 2 (late)");
+        moe_check_combined(one);
+    }
+    moe_close(&self);
+}
+
+static void a_rank_that_waits_for_a_silent_one_is_not_masked(void **state)
+{
+    (void)state;
+    assert_on_both_routes(wait_out_rank_2_alone);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -153,6 +183,7 @@ int main(void)
         cmocka_unit_test(a_combine_needs_a_received_dispatch),
         cmocka_unit_test(a_rank_masked_by_hand_is_told),
         cmocka_unit_test(reserved_fields_must_be_zero),
+        cmocka_unit_test(a_rank_that_waits_for_a_silent_one_is_not_masked),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
