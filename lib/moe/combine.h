@@ -125,14 +125,19 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
     }
     /* The host cannot know how many rows there are, so the blocks that aren't needed leave. */
     const uint32_t returns = moe_returns_of(call);
-    block.count = moe_min(block.count, returns * call->by_parts.value / MOE_PARTS_PER_BLOCK + 1);
+    block.count =
+        returns == MOE_NO_RETURNS
+            ? 1
+            : moe_min(block.count, returns * call->by_parts.value / MOE_PARTS_PER_BLOCK + 1);
     if (block.index >= block.count)
         return;
     const moe_turn turn = moe_begin_and_return_to_mapped(call, block, returns);
-    /* With no signal, the peers mask us instead of summing stale rows. */
+    /* With no signal, all ranks mask us instead of summing stale rows. Told, they do so at once. */
     if (returns == MOE_NO_RETURNS) {
-        if (block.index == 0 && block.thread == 0)
+        if (block.thread == 0)
             moe_fail(call, MOE_BAD_HANDLE, 0, 0);
+        FOR_THREADS (rank, plan->nranks, block)
+            moe_flush_and_tell(call, rank);
         return;
     }
     if (block.index == 0 && block.thread == 0)

@@ -176,6 +176,41 @@ static void a_rank_that_waits_for_a_silent_one_is_not_masked(void **state)
     assert_on_both_routes(wait_out_rank_2_alone);
 }
 
+static void combine_with_a_blank_handle(world_rank *rank)
+{
+    static const char blank[64] = {0};
+    moe_rank self;
+    open_usual(&self, rank, 1);
+    moe_exchange *one = self.exchanges;
+    moe_batch batch = batch_without(4, 0);
+    batch.masked_late = rank->rank == 2 ? 0 : 1 << 2;
+    moe_load(one, batch);
+    expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+    moe_check_dispatched(one);
+    if (rank->rank == 2)
+        world_copy(rank, one->dispatch.handle, blank, sizeof blank);
+    world_meet(rank);
+    const uint64_t started = wb_clock_ns();
+    expect_ok(moe_combine(one, WB_MOE_BOTH));
+    if (rank->rank == 2) {
+        expect_error(moe_status(&self), WB_ERR_ARG, "a handle was not from");
+    } else {
+        expect_error(moe_status(&self), WB_ERR_PEER, "left out: rank 2 (late)");
+        moe_check_combined(one);
+    }
+    expect(wb_clock_ns() - started < 5000000000); /* half the deadline */
+    expect_ok(wb_moe_reset(self.moe, self.stream));
+    moe_round_trip(one, batch_without(5, 0));
+    expect_ok(moe_status(&self));
+    moe_close(&self);
+}
+
+static void a_bad_handle_costs_the_peers_no_deadline(void **state)
+{
+    (void)state;
+    assert_on_both_routes(combine_with_a_blank_handle);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -184,6 +219,7 @@ int main(void)
         cmocka_unit_test(a_rank_masked_by_hand_is_told),
         cmocka_unit_test(reserved_fields_must_be_zero),
         cmocka_unit_test(a_rank_that_waits_for_a_silent_one_is_not_masked),
+        cmocka_unit_test(a_bad_handle_costs_the_peers_no_deadline),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
