@@ -54,6 +54,10 @@ static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, const moe_c
     const bool in_flight = is_in_flight(moe, call->handle);
     const bool counted = phases != WB_MOE_BOTH || in_flight || unreceived[0] || unreceived[1];
     const bool eager = counted && !moe_is_capturing(&moe->launcher, stream);
+    if (!eager && phases == WB_MOE_RECEIVE) { /* its replays will receive eager sends */
+        moe->received_unseen[kind] = true;
+        unreceived[0] = unreceived[1] = NULL;
+    }
     if (eager && phases & WB_MOE_SEND && unreceived[0])
         return wb_error(WB_ERR_ARG,
                         "the older of the last two %s is still in flight: receive it first",
@@ -64,7 +68,7 @@ static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, const moe_c
         if (phases & (half ? WB_MOE_RECEIVE : WB_MOE_SEND))
             MOE_TRY(moe_launch(&moe->launcher, (moe_step)(2 * kind + half), call,
                                moe_min(wanted[half], moe->launcher.sms), stream));
-    if (eager && phases & WB_MOE_SEND) {
+    if (eager && phases & WB_MOE_SEND && !moe->received_unseen[kind]) {
         unreceived[0] = unreceived[1];
         unreceived[1] = call->handle;
     }

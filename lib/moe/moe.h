@@ -11,6 +11,7 @@ struct wb_moe {
     /* Of each kind, as far as the host has seen them: the handles of the last two sends, the older
      * first, or NULL once received. */
     const void *unreceived[2][2];
+    bool received_unseen[2]; /* a lone receive of that kind has been captured */
 };
 
 #define MOE_TRY(call)                    \

@@ -100,7 +100,46 @@ static void replay_among_eager_calls(world_rank *rank)
         expect_cuda(cudaGraphExecDestroy(graph));
     moe_close(&self);
 }
+
+static void send_eagerly_and_replay_the_receive(world_rank *rank)
+{
+    moe_rank self;
+    cudaGraph_t captured;
+    cudaGraphExec_t receive;
+    moe_open(&self, rank, moe_config_of(12, 4, 1032, MAX_TOKENS), 1);
+    moe_exchange *one = self.exchanges;
+    const cudaStream_t stream = (cudaStream_t)self.stream;
+    moe_load(one, batch_for(3, 0));
+    expect_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+    expect_ok(moe_dispatch(one, WB_MOE_RECEIVE));
+    expect_cuda(cudaStreamEndCapture(stream, &captured));
+    expect_cuda(cudaGraphInstantiate(&receive, captured, 0));
+    expect_cuda(cudaGraphDestroy(captured));
+    expect_cuda(cudaGraphUpload(receive, stream));
+    expect_cuda(cudaStreamSynchronize(stream));
+    world_meet(rank);
+    for (uint64_t step = 0; step < 5; step++) {
+        moe_load(one, batch_for(3, step));
+        expect_ok(moe_dispatch(one, WB_MOE_SEND));
+        expect_cuda(cudaGraphLaunch(receive, stream));
+        expect_ok(moe_combine(one, WB_MOE_BOTH));
+        moe_check_combined(one);
+    }
+    expect_ok(moe_status(&self));
+    world_meet(rank);
+    expect_cuda(cudaGraphExecDestroy(receive));
+    moe_close(&self);
+}
 #endif
+
+static void a_graph_may_receive_eager_sends(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+#ifdef __CUDACC__
+    assert_world_on_gpu({.nranks = 3}, send_eagerly_and_replay_the_receive);
+#endif
+}
 
 static void graphs_replay_in_any_order_among_eager_calls_and_bulk_traffic(void **state)
 {
@@ -123,6 +162,7 @@ int main(void)
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(graphs_replay_in_any_order_among_eager_calls_and_bulk_traffic),
+        cmocka_unit_test(a_graph_may_receive_eager_sends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
