@@ -88,8 +88,10 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
                                       uint32_t returns)
 {
     const moe_plan *plan = &call->plan;
-    const uint32_t warps = moe_min(moe_warps(block), plan->pool_rows),
-                   pool_rows = plan->pool_rows / warps * warps;
+    const uint32_t warps = moe_min(moe_warps(block), plan->pool_rows);
+    /* A row that is used again must stay with its warp. */
+    const uint32_t pool_rows =
+        returns > plan->pool_rows ? plan->pool_rows / warps * warps : plan->pool_rows;
     const uint32_t row_bytes = 2 * plan->hidden;
     const bool leads = block.thread % MOE_WARP == 0;
     for (uint32_t nth = moe_warp(block); moe_warp(block) < warps && nth < returns; nth += warps) {
