@@ -211,6 +211,26 @@ static void a_bad_handle_costs_the_peers_no_deadline(void **state)
     assert_on_both_routes(combine_with_a_blank_handle);
 }
 
+static void dispatch_in_two_formats(world_rank *rank)
+{
+    moe_rank self;
+    open_usual(&self, rank, 1);
+    moe_batch batch = batch_without(4, rank->rank == 2 ? 1 << 0 | 1 << 1 : 1 << 2);
+    batch.format = rank->rank == 2 ? WB_MOE_FP8 : WB_MOE_BF16;
+    moe_round_trip(self.exchanges, batch);
+    expect_error(moe_status(&self), WB_ERR_MISMATCH, "dispatched in another format");
+    expect_error(moe_status(&self), WB_ERR_PEER,
+                 rank->rank == 2 ? "rank 0 (late), rank 1 (late)" : "left out: rank 2 (late)");
+    moe_close(&self);
+}
+
+static void a_rank_with_another_format_is_masked(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = RANKS};
+    assert_world_everywhere(setup, dispatch_in_two_formats);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -220,6 +240,7 @@ int main(void)
         cmocka_unit_test(reserved_fields_must_be_zero),
         cmocka_unit_test(a_rank_that_waits_for_a_silent_one_is_not_masked),
         cmocka_unit_test(a_bad_handle_costs_the_peers_no_deadline),
+        cmocka_unit_test(a_rank_with_another_format_is_masked),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
