@@ -82,13 +82,21 @@ WB_DEVICE_FN void moe_tell(const moe_call *call, uint32_t rank)
     moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, has_masked_us), 1);
 }
 
-/* Where no wait has flushed the link. Half the deadline, because the others are waiting for us. */
+/* A masked rank's credit no longer guards the outboxes, so our puts to it must end first. That may
+ * take half the deadline, but always long enough for a sound link. */
+MOE_RARE_FN void moe_flush_before_masking(const moe_call *call, uint32_t rank)
+{
+    const uint64_t half = call->timeout_ns / 2, least = 20000000;
+    if (!moe_peer_of(call, rank)->mapped && wb_alive(call->ctx, (int)rank))
+        wb_flush_within(moe_link(call, rank), half > least ? half : least, WB_THREAD);
+}
+
+/* For a rank that no wait has masked. */
 MOE_RARE_FN void moe_flush_and_tell(const moe_call *call, uint32_t rank)
 {
     if (wb_load64(&moe_peer_of(call, rank)->told))
         return;
-    if (!moe_peer_of(call, rank)->mapped && wb_alive(call->ctx, (int)rank))
-        wb_flush_within(moe_link(call, rank), call->timeout_ns / 2, WB_THREAD);
+    moe_flush_before_masking(call, rank);
     moe_tell(call, rank);
 }
 
@@ -161,12 +169,14 @@ typedef struct moe_wait {
     uint64_t heartbeat;          /* the awaited rank's, at `started` */
     uint32_t restarts;
     bool beats; /* block 0 speaks for the rank */
+    bool flushed;
 } moe_wait;
 
 WB_DEVICE_FN moe_wait moe_begin_wait(const moe_call *call, uint32_t rank, bool beats)
 {
     const uint64_t now = wb_clock_ns();
-    const moe_wait wait = {now, now, wb_load64(&moe_peer_of(call, rank)->heartbeat), 0, beats};
+    const moe_wait wait = {now, now,   wb_load64(&moe_peer_of(call, rank)->heartbeat),
+                           0,   beats, false};
     return wait;
 }
 
@@ -206,10 +216,10 @@ WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t
     wb_pause(0, waited > 1000000);
     const bool hopeless = waited > call->timeout_ns || wb_load32(moe_mask_of(call, rank)) ||
                           wb_load32(&moe_peer_of(call, rank)->has_masked_us);
-    /* A masked rank's credit no longer guards the outboxes, so our puts to it must end first. */
-    if ((hopeless || waited > call->timeout_ns / 2) && !moe_peer_of(call, rank)->mapped)
-        wb_flush_within(moe_link(call, rank),
-                        waited < call->timeout_ns ? call->timeout_ns - waited : 0, WB_THREAD);
+    if (!wait->flushed && (hopeless || waited > call->timeout_ns / 2)) {
+        wait->flushed = true;
+        moe_flush_before_masking(call, rank);
+    }
     return wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), signal) == WB_OK &&
            !hopeless;
 }
