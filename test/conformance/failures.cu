@@ -320,6 +320,10 @@ KERNEL(wait_a_whole_counter_ahead)
     wb_post post;
     wb_post_locate(&post, wb_route_of(link));
     const uint64_t cursor = wb_rank_load(&post.queue->cursor);
+    if (post.ring.depth == 0) { /* not a queued link */
+        CHECK(false);
+        return;
+    }
     wb_post_begin(&post, cursor + wb_cursor_step(65536), 1);
     CHECK(WB_FAULT_CAUSE(wb_queue_wait_for_room(link, &post, wb_cursor_head(cursor))) ==
           WB_CAUSE_QUEUE_STALLED);
