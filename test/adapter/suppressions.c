@@ -2,7 +2,7 @@
 #ifdef __SANITIZE_THREAD__
 __attribute__((visibility("default"))) const char *__tsan_default_suppressions(void)
 {
-    return "race:^rand_r$\nrace:^getrandom$\n";
+    return "race:rand_r\n";
 }
 #else
 typedef int no_suppressions; /* C wants a declaration */
