@@ -286,8 +286,9 @@ static void *run_rank(void *arg)
 int main(void)
 {
     wb_options alone = WB_OPTIONS_INIT, options[THREAD_RANKS];
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0); /* so that no stream queues behind another */
     const char *launched = getenv("WB_NRANKS");
+    /* So that no stream queues behind another's waiting kernel. MPS has few to give a process. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", launched && *launched ? "8" : "32", 0);
     if (launched && *launched) {
         run_rank(&alone);
         return 0;
