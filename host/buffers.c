@@ -69,6 +69,8 @@ static wb_status exchange_keys(wb_comm *comm, int slot, const char *what)
         status = comm->engine->ops->attach(comm->engine, slot, &filled->memory, &mine);
     status = wb_job_agree(job, what, status, &mine, keys, sizeof mine);
     if (status == WB_OK) {
+        for (int rank = 0; keys && rank < job->nranks; rank++)
+            filled->memory.copies[rank].network_key = keys[rank].network_key;
         status =
             wb_context_add_buffer(&comm->context, slot, filled->generation, &filled->memory, keys);
         status = wb_job_agree(job, what, status, NULL, NULL, 0);

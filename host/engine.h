@@ -27,6 +27,7 @@ typedef struct wb_send_queue {
 
 typedef struct wb_keys {
     uint32_t lkey, rkey;
+    uint64_t network_key; /* goes to every rank's wb_copy_of */
 } wb_keys;
 
 struct wb_engine_ops {
@@ -57,6 +58,6 @@ static inline void wb_engine_retire(wb_engine *engine) /* or NULL */
         engine->ops->retire(engine);
 }
 
-extern const wb_engine_ops wb_mlx5_engine, wb_copy_engine;
+extern const wb_engine_ops wb_mlx5_engine, wb_verbs_engine, wb_copy_engine, wb_fabric_engine;
 
 #endif

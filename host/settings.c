@@ -38,7 +38,8 @@ static const word devices[] = {{"auto", WB_DEVICE_AUTO}, {"cpu", WB_DEVICE_CPU},
 static const word switches[] =
     {{"0", 0}, {"1", 1}, {"off", 0}, {"on", 1}, {"false", 0}, {"true", 1}, {"no", 0}, {"yes", 1}, {0}};
 static const word engines[] =
-    {{"auto", WB_ENGINE_AUTO}, {"mlx5", WB_ENGINE_MLX5}, {"copy", WB_ENGINE_COPY}, {0}};
+    {{"auto", WB_ENGINE_AUTO}, {"mlx5", WB_ENGINE_MLX5}, {"verbs", WB_ENGINE_VERBS},
+     {"copy", WB_ENGINE_COPY}, {"fabric", WB_ENGINE_FABRIC}, {0}};
 static const word doorbells[] =
     {{"auto", WB_DOORBELL_AUTO}, {"gpu", WB_DOORBELL_GPU}, {"cpu", WB_DOORBELL_CPU}, {0}};
 static const word gid_indices[] = {{"auto", -1}, {"-1", -1}, {0}};

@@ -8,7 +8,13 @@
 #define WB_SETTING_COUNT 21
 
 typedef enum wb_doorbell { WB_DOORBELL_AUTO, WB_DOORBELL_GPU, WB_DOORBELL_CPU } wb_doorbell;
-typedef enum wb_engine_kind { WB_ENGINE_AUTO, WB_ENGINE_MLX5, WB_ENGINE_COPY } wb_engine_kind;
+typedef enum wb_engine_kind {
+    WB_ENGINE_AUTO,
+    WB_ENGINE_MLX5,
+    WB_ENGINE_VERBS,
+    WB_ENGINE_COPY,
+    WB_ENGINE_FABRIC
+} wb_engine_kind;
 
 typedef enum wb_origin {
     WB_ORIGIN_DEFAULT,

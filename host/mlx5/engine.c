@@ -147,7 +147,7 @@ static wb_status attach(wb_engine *engine, int slot, const wb_symmetric *memory,
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
     WB_TRY(wb_register_buffer(mlx5->adapter.pd, &mlx5->job->platform, memory->local, memory->bytes,
                               &mlx5->regions[slot]));
-    *keys = (wb_keys){mlx5->regions[slot]->lkey, mlx5->regions[slot]->rkey};
+    *keys = (wb_keys){.lkey = mlx5->regions[slot]->lkey, .rkey = mlx5->regions[slot]->rkey};
     return WB_OK;
 }
 

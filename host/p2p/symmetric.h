@@ -8,6 +8,7 @@ typedef struct wb_copy_of {
     uint64_t address; /* in its owner's process */
     char *mapped;     /* in ours, or NULL */
     wb_memory *memory;
+    uint64_t network_key; /* by which a proxy's transport names it */
 } wb_copy_of;
 
 typedef struct wb_symmetric {

@@ -41,7 +41,7 @@ static void progress_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue)
 
 static const wb_transport *transport_for(const wb_platform *platform)
 {
-    static const wb_transport on_cpu = {submit_on_cpu, progress_on_cpu};
+    static const wb_transport on_cpu = {.submit = submit_on_cpu, .progress = progress_on_cpu};
 #ifdef WB_CUDA
     if (wb_platform_is_gpu(platform))
         return &wb_cuda_copy_transport;
@@ -71,6 +71,7 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
         return wb_job_agree(job, "copy engine", wb_fail_nomem("the proxy"), NULL, NULL, 0);
     *engine = &copier->proxy.engine;
     copier->proxy.numa_node = wb_gpu_numa_node(&job->platform.gpu);
+    copier->proxy.engine.link_flags = WB_LINK_MASKED_ADD;
     const wb_status opened =
         wb_proxy_open(&copier->proxy, job, &wb_copy_engine, transport_for(&job->platform));
     WB_TRY(wb_job_agree(job, "copy engine", opened, NULL, NULL, 0));

@@ -151,7 +151,7 @@ static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
     }
 }
 
-const wb_transport wb_cuda_copy_transport = {submit, progress};
+const wb_transport wb_cuda_copy_transport = {.submit = submit, .progress = progress};
 
 static wb_status create_streams(wb_copier *copier, const wb_job *job)
 {

@@ -116,7 +116,7 @@ static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
 static bool sweep(void *arg)
 {
     wb_proxy *proxy = arg;
-    bool busy = false;
+    bool busy = proxy->transport->poll && proxy->transport->poll(proxy);
     for (int i = 0; i < proxy->queue_count; i++)
         busy |= serve(proxy, &proxy->queues[i]);
     return busy;
@@ -126,10 +126,12 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
                         const wb_transport *transport)
 {
     const uint32_t depth = (uint32_t)job->settings.queue_depth;
-    const size_t count = (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels;
+    const bool loopback = proxy->engine.link_flags & WB_LINK_FLUSH_ARRIVALS;
+    const size_t count =
+        (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels + loopback;
     const size_t stride = RECORD_BYTES + WB_CQE_BYTES + depth * WB_WQE_BYTES;
     proxy->engine = (wb_engine){.ops = ops,
-                                .link_flags = WB_LINK_HOST_RUNG | WB_LINK_MASKED_ADD,
+                                .link_flags = WB_LINK_HOST_RUNG | proxy->engine.link_flags,
                                 .summary = "a proxy thread"};
     proxy->job = job;
     proxy->transport = transport;
@@ -142,8 +144,9 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
 
     for (int peer = 0; peer < job->nranks; peer++) {
         proxy->first_queue[peer] = proxy->queue_count;
-        for (int channel = 0; wb_job_queues(job, peer) && channel < job->settings.channels;
-             channel++) {
+        const int channels =
+            wb_job_queues(job, peer) ? job->settings.channels : loopback && peer == job->rank;
+        for (int channel = 0; channel < channels; channel++) {
             char *record = (char *)proxy->pinned + (size_t)proxy->queue_count * stride;
             char *cqe = memset(record + RECORD_BYTES, 0xff, WB_CQE_BYTES);
             proxy->queues[proxy->queue_count++] = (wb_proxy_queue){
@@ -185,7 +188,7 @@ wb_status wb_proxy_attach(wb_engine *engine, int slot, const wb_symmetric *memor
     wb_poller_pause(&proxy->poller);
     *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)slot) + WB_MAX_BUFFERS};
     wb_poller_resume(&proxy->poller);
-    *keys = (wb_keys){buffer->key, buffer->key}; /* every rank counts alike */
+    *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key}; /* every rank counts alike */
     return WB_OK;
 }
 

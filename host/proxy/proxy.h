@@ -22,8 +22,11 @@ typedef struct wb_proxy_queue {
 typedef struct wb_transport {
     /* False means "not now": the same request is offered again. */
     bool (*submit)(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request);
-    /* Raises queue->finished. Called while requests are unfinished. */
+    /* Raises queue->finished. Follows each batch of submissions, and is called again and again
+     * while requests are unfinished. */
     void (*progress)(wb_proxy *proxy, wb_proxy_queue *queue);
+    /* Once a sweep; may be NULL. True if something came or is under way. */
+    bool (*poll)(wb_proxy *proxy);
 } wb_transport;
 
 /* The first member of a proxy engine's state. */
@@ -41,7 +44,8 @@ struct wb_proxy {
     wb_proxy_buffer buffers[WB_MAX_BUFFERS];
 };
 
-/* `proxy` is zeroed but for its numa_node. Close it whatever the outcome, after wb_poller_stop. */
+/* `proxy` is zeroed but for its numa_node and engine.link_flags. With WB_LINK_FLUSH_ARRIVALS it has
+ * one more queue, to this rank. Close it whatever the outcome, after wb_poller_stop. */
 wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
                         const wb_transport *transport);
 wb_status wb_proxy_run(wb_proxy *proxy);
