@@ -112,6 +112,7 @@ enum {
     WB_LINK_STRONG_ORDER = 8,    /* keys are relaxed, so ordered WQEs must ask for order */
     WB_LINK_FLUSH_ARRIVALS = 16, /* this GPU shows an adapter's writes in order only when made to */
     WB_LINK_MASKED_ADD = 32,     /* the engine has a 32-bit add */
+    WB_LINK_INLINE_PUTS = 64,    /* a put of one word carries it in the WQE */
     WB_LINK_FOREIGN_LAYOUT = 128
 };
 

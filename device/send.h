@@ -78,6 +78,20 @@ WB_DEVICE_FN void wb_queued_word(wb_link link, wb_wqe_slot slot, wb_keyed_addres
     wb_wqe_fetch_add(slot, target, word.value, sink);
 }
 
+/* A put of one word carries it, since a proxy would take twice as long to fetch it. */
+WB_DEVICE_FN void wb_queued_transfer(wb_link link, wb_wqe_slot slot, uint32_t opcode,
+                                     wb_keyed_address remote, wb_keyed_address local,
+                                     uint32_t bytes)
+{
+    const void *source = (const void *)local.address;
+    if (link.bits & WB_LINK_INLINE_PUTS && opcode == WB_WQE_WRITE && (bytes == 4 || bytes == 8) &&
+        ((remote.address | local.address) & (bytes - 1)) == 0)
+        wb_wqe_inline_write(slot, remote, bytes == 4 ? wb_load32(source) : wb_load64(source),
+                            bytes);
+    else
+        wb_wqe_transfer(slot, opcode, remote, local, bytes);
+}
+
 /* A long transfer goes in parts, each published before the next is reserved. The word shares the
  * last part's reservation. */
 WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word word)
@@ -99,7 +113,8 @@ WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word
         if (WB_UNLIKELY(fault))
             return fault;
         if (bytes)
-            wb_wqe_transfer(wb_post_slot(&post, 0, 0), transfer.opcode, remote, local, bytes);
+            wb_queued_transfer(link, wb_post_slot(&post, 0, 0), transfer.opcode, remote, local,
+                               bytes);
         if (with_word)
             wb_queued_word(link, wb_post_slot(&post, post.count - 1, wb_order_flags(link)), target,
                            word);

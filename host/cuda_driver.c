@@ -14,7 +14,9 @@ static char load_error[WB_ERROR_BYTES];
 static void load(void)
 {
 #define CUDA_SYMBOL(name) WB_SYMBOL(wb_cuda_driver, name, false)
-    static const wb_symbol symbols[] = {WB_CUDA_FUNCTIONS(CUDA_SYMBOL)};
+#define OPTIONAL_SYMBOL(name) WB_SYMBOL(wb_cuda_driver, name, true)
+    static const wb_symbol symbols[] = {WB_CUDA_FUNCTIONS(CUDA_SYMBOL)
+                                            WB_CUDA_OPTIONAL_FUNCTIONS(OPTIONAL_SYMBOL)};
     load_status = wb_library_load("libcuda.so.1", symbols, WB_COUNT(symbols), &wb_cuda);
     if (load_status == WB_OK) {
         const CUresult result = wb_cuda.cuInit(0);

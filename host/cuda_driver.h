@@ -33,7 +33,7 @@
     F(cuStreamQuery) \
     F(cuStreamSynchronize) \
     F(cuStreamWriteValue32) \
-    F(cuStreamWriteValue64) \
+    F(cuStreamBatchMemOp) \
     F(cuMemcpyAsync) \
     F(cuMemsetD8Async) \
     F(cuMemGetAllocationGranularity) \
@@ -66,10 +66,18 @@
     F(cuLibraryGetKernel) \
     F(cuKernelGetFunction) \
     F(cuLaunchKernel)
+
+/* NULL with an older driver. */
+#if CUDA_VERSION >= 13000
+#define WB_CUDA_OPTIONAL_FUNCTIONS(F) F(cuMemcpyBatchAsync)
+#else
+#define WB_CUDA_OPTIONAL_FUNCTIONS(F)
+#endif
 /* clang-format on */
 
 typedef struct wb_cuda_driver {
     WB_CUDA_FUNCTIONS(WB_FUNCTION_POINTER)
+    WB_CUDA_OPTIONAL_FUNCTIONS(WB_FUNCTION_POINTER)
 } wb_cuda_driver;
 
 extern wb_cuda_driver wb_cuda;

@@ -10,7 +10,7 @@
 typedef struct wb_poller {
     const wb_platform *platform;
     int numa_node;            /* or -1 */
-    bool (*sweep)(void *arg); /* true if there was work, or some is under way */
+    bool (*sweep)(void *arg); /* true if anything moved */
     void *arg;
 
     pthread_t thread;

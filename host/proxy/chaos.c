@@ -22,20 +22,11 @@ bool wb_chaos_hesitates(wb_chaos *chaos)
     return dice < 24;
 }
 
-static bool is_flush(const wb_request *request)
-{
-    return request->kind == WB_REQUEST_READ && request->remote_slot == WB_SCRATCH_SLOT;
-}
-
-static bool is_transfer(const wb_request *request)
-{
-    return request->kind == WB_REQUEST_WRITE || request->kind == WB_REQUEST_READ;
-}
-
 /* A flush follows everything. A word follows puts and words, but not gets. */
 static bool may_pass(const wb_request *later, const wb_request *earlier)
 {
-    return !is_flush(later) && (is_transfer(later) || earlier->kind == WB_REQUEST_READ);
+    return !wb_request_is_flush(later) &&
+           (wb_request_is_transfer(later) || earlier->kind == WB_REQUEST_READ);
 }
 
 static void insert(wb_chaos *chaos, const wb_request *request)
@@ -52,11 +43,10 @@ static void insert(wb_chaos *chaos, const wb_request *request)
 void wb_chaos_add(wb_chaos *chaos, const wb_request *request)
 {
     wb_request head = *request, tail = *request;
-    if (is_transfer(request) && !is_flush(request) && request->bytes > 1 && below(chaos, 2)) {
+    if (wb_request_is_transfer(request) && !wb_request_is_flush(request) && request->bytes > 1 &&
+        below(chaos, 2)) {
         head.bytes = 1 + below(chaos, request->bytes - 1);
-        tail.bytes -= head.bytes;
-        tail.local += head.bytes;
-        tail.remote_offset += head.bytes;
+        wb_request_skip(&tail, head.bytes);
         insert(chaos, &tail);
     }
     insert(chaos, &head);

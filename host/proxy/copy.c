@@ -8,15 +8,20 @@
 #include "error.h"
 #include "topology.h"
 
-static bool submit_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
+/* So that one long copy does not keep the other queues waiting. */
+enum { LONGEST_COPY_ON_CPU = 1 << 20 };
+
+static uint32_t submit_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
 {
     char *target = wb_copy_target(proxy, queue->peer, request);
+    const uint32_t bytes =
+        request->bytes < LONGEST_COPY_ON_CPU ? request->bytes : LONGEST_COPY_ON_CPU;
     switch (request->kind) {
     case WB_REQUEST_WRITE:
-        memcpy(target, request->local, request->bytes);
+        memcpy(target, request->local, bytes);
         break;
     case WB_REQUEST_READ:
-        memcpy(request->local, target, request->bytes);
+        memcpy(request->local, target, bytes);
         break;
     case WB_REQUEST_SET:
         if (request->bytes == 4)
@@ -30,7 +35,7 @@ static bool submit_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue, const wb_reque
         else
             wb_atomic_add64(target, request->value);
     }
-    return true;
+    return bytes;
 }
 
 static void progress_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue)
@@ -39,16 +44,7 @@ static void progress_on_cpu(wb_proxy *proxy, wb_proxy_queue *queue)
     queue->finished = queue->submitted;
 }
 
-static const wb_transport *transport_for(const wb_platform *platform)
-{
-    static const wb_transport on_cpu = {.submit = submit_on_cpu, .progress = progress_on_cpu};
-#ifdef WB_CUDA
-    if (wb_platform_is_gpu(platform))
-        return &wb_cuda_copy_transport;
-#endif
-    (void)platform;
-    return &on_cpu;
-}
+static const wb_transport cpu_transport = {.submit = submit_on_cpu, .progress = progress_on_cpu};
 
 static wb_status check_reach(const wb_cluster *cluster)
 {
@@ -72,38 +68,34 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     *engine = &copier->proxy.engine;
     copier->proxy.numa_node = wb_gpu_numa_node(&job->platform.gpu);
     copier->proxy.engine.link_flags = WB_LINK_MASKED_ADD;
-    const wb_status opened =
-        wb_proxy_open(&copier->proxy, job, &wb_copy_engine, transport_for(&job->platform));
+    const bool on_gpu = wb_platform_is_gpu(&job->platform); /* then all ranks are */
+    const wb_status opened = wb_proxy_open(&copier->proxy, job, &wb_copy_engine,
+                                           on_gpu ? &wb_gpu_copy_transport : &cpu_transport);
     WB_TRY(wb_job_agree(job, "copy engine", opened, NULL, NULL, 0));
-#ifdef WB_CUDA
-    WB_TRY(wb_copy_streams_open(copier, job));
-#endif
+    if (on_gpu)
+        WB_TRY(wb_gpu_copier_open(copier, job));
     return wb_job_agree(job, "copy engine", wb_proxy_run(&copier->proxy), NULL, NULL, 0);
 }
 
 static void detach(wb_engine *engine, int slot)
 {
     wb_proxy_detach(engine, slot);
-#ifdef WB_CUDA
-    wb_copy_streams_wait((wb_copier *)engine);
-#endif
+    wb_copier *copier = (wb_copier *)engine;
+    wb_poller_pause(&copier->proxy.poller);
+    wb_gpu_copier_drain(copier);
+    wb_poller_resume(&copier->proxy.poller);
 }
 
 static void retire(wb_engine *engine)
 {
-    (void)engine; /* a CPU rank's adds are atomic */
-#ifdef WB_CUDA
-    wb_copy_streams_retire((wb_copier *)engine);
-#endif
+    wb_gpu_copier_retire((wb_copier *)engine); /* a CPU rank's adds are atomic */
 }
 
 static void stop(wb_engine *engine)
 {
     wb_copier *copier = (wb_copier *)engine;
     wb_poller_stop(&copier->proxy.poller);
-#ifdef WB_CUDA
-    wb_copy_streams_close(copier);
-#endif
+    wb_gpu_copier_close(copier);
     wb_proxy_close(&copier->proxy);
     free(copier);
 }

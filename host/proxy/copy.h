@@ -4,11 +4,11 @@
 
 #include "proxy/proxy.h"
 
-typedef struct wb_copy_streams wb_copy_streams;
+typedef struct wb_gpu_copier wb_gpu_copier;
 
 typedef struct wb_copier {
     wb_proxy proxy;
-    wb_copy_streams *streams; /* GPU ranks only */
+    wb_gpu_copier *gpu; /* GPU ranks only */
 } wb_copier;
 
 static inline char *wb_copy_target(const wb_proxy *proxy, int peer, const wb_request *request)
@@ -17,11 +17,12 @@ static inline char *wb_copy_target(const wb_proxy *proxy, int peer, const wb_req
            request->remote_offset;
 }
 
-/* copy_cuda.c. Opening is collective; close whatever the outcome. */
-extern const wb_transport wb_cuda_copy_transport;
-wb_status wb_copy_streams_open(wb_copier *copier, wb_job *job);
-void wb_copy_streams_wait(const wb_copier *copier);
-void wb_copy_streams_retire(const wb_copier *copier);
-void wb_copy_streams_close(wb_copier *copier);
+/* copy_gpu.c. Opening is collective; close whatever the outcome. The last three do nothing on a CPU
+ * rank. */
+extern const wb_transport wb_gpu_copy_transport;
+wb_status wb_gpu_copier_open(wb_copier *copier, wb_job *job);
+void wb_gpu_copier_drain(const wb_copier *copier);
+void wb_gpu_copier_retire(const wb_copier *copier);
+void wb_gpu_copier_close(wb_copier *copier);
 
 #endif

@@ -10,8 +10,10 @@
 #include "numa_node.h"
 
 enum {
-    RECORD_BYTES = 64, /* a cache line of its own */
-    BATCH = 256        /* from one queue before the next has its turn */
+    RECORD_BYTES = 64,         /* a cache line of its own */
+    TURN_BYTES = 1 << 20,      /* from one queue before the next has its turn */
+    REQUEST_COST_BYTES = 4096, /* what a request counts for, beside its bytes */
+    PREFETCHED_WQES = 8
 };
 
 /* The WQEs below `done` have completed; after an error, the next one has failed. */
@@ -28,75 +30,109 @@ static void report(wb_proxy_queue *queue, uint32_t done)
     queue->reported = done;
 }
 
-static bool decode_next(const wb_proxy *proxy, wb_proxy_queue *queue, wb_request *request)
+static const char *wqe_at(const wb_proxy_queue *queue, uint32_t index)
 {
     const wb_ring *ring = &queue->memory.ring;
-    const char *wqe = ring->blocks + (queue->taken & (ring->depth - 1)) * WB_WQE_BYTES;
-    queue->syndrome = wb_request_decode(wqe, queue->taken, proxy->buffers, queue->peer, request);
-    return !queue->syndrome;
+    return ring->blocks + (index & (ring->depth - 1)) * WB_WQE_BYTES;
 }
 
-static bool submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
+static wb_syndrome decode_next(const wb_proxy *proxy, const wb_proxy_queue *queue, uint32_t rung,
+                               wb_request *request)
 {
-    const bool accepted = proxy->transport->submit(proxy, queue, request);
-    queue->submitted += accepted;
-    return accepted;
+    if (rung - queue->taken > PREFETCHED_WQES)
+        __builtin_prefetch(wqe_at(queue, queue->taken + PREFETCHED_WQES));
+    return wb_request_decode(wqe_at(queue, queue->taken), queue->taken, proxy->buffers, queue->peer,
+                             request);
 }
 
-static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
+/* Both fill queue->held from the WQEs below `rung`, if they can. */
+static bool hold_in_order(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
 {
-    if (queue->finished != queue->submitted)
-        proxy->transport->progress(proxy, queue);
-}
-
-/* Both return the index below which all WQEs have completed. */
-static uint32_t serve_in_order(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered)
-{
-    wb_request request;
-    for (uint32_t left = offered < BATCH ? offered : BATCH;
-         left && decode_next(proxy, queue, &request) && submit(proxy, queue, &request); left--)
+    if (queue->taken == rung || (queue->syndrome = decode_next(proxy, queue, rung, &queue->held)))
+        return false;
+    wb_request next;
+    do
         queue->taken++;
-    progress(proxy, queue);
-    return queue->finished;
+    while (queue->taken != rung && !decode_next(proxy, queue, rung, &next) &&
+           wb_request_merge(&queue->held, &next));
+    queue->held_end = queue->taken;
+    return true;
 }
 
-static uint32_t serve_in_chaos(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered)
+static bool hold_in_chaos(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
 {
     wb_chaos *chaos = queue->chaos;
-    wb_request request;
-    if (queue->taken == queue->reported && !wb_chaos_hesitates(chaos)) {
+    if (wb_chaos_hesitates(chaos))
+        return false;
+    if (queue->taken == queue->reported) {
         chaos->count = chaos->next = 0;
-        for (uint32_t left = offered < WB_CHAOS_WQES ? offered : WB_CHAOS_WQES;
-             left && decode_next(proxy, queue, &request); left--, queue->taken++)
+        wb_request request;
+        for (int i = 0; i < WB_CHAOS_WQES && queue->taken != rung; i++, queue->taken++) {
+            if ((queue->syndrome = decode_next(proxy, queue, rung, &request)))
+                return false;
             wb_chaos_add(chaos, &request);
+        }
     }
-    for (; !queue->syndrome && chaos->next < chaos->count && !wb_chaos_hesitates(chaos);
-         chaos->next++) {
-        const wb_request *next = &chaos->requests[chaos->next];
-        if (!wb_request_buffers_live(next, proxy->buffers))
-            queue->syndrome = WB_SYNDROME_REMOTE_ACCESS;
-        if (queue->syndrome || !submit(proxy, queue, next))
-            break;
-    }
-    progress(proxy, queue);
-    const bool batch_done = chaos->next == chaos->count && queue->finished == queue->submitted;
-    return batch_done ? queue->taken : queue->reported;
+    if (chaos->next == chaos->count)
+        return false;
+    queue->held = chaos->requests[chaos->next++];
+    queue->held_end = chaos->next == chaos->count ? queue->taken : queue->handed_over;
+    return true;
 }
 
+/* Returns the bytes that the transport took. */
+static uint32_t submit_held(wb_proxy *proxy, wb_proxy_queue *queue)
+{
+    if (!wb_request_buffers_live(&queue->held, proxy->buffers)) {
+        queue->syndrome = WB_SYNDROME_REMOTE_ACCESS;
+        return 0;
+    }
+    const uint32_t bytes = proxy->transport->submit(proxy, queue, &queue->held);
+    if (!bytes)
+        return 0;
+    if (bytes == queue->held.bytes) {
+        queue->held.bytes = 0;
+        queue->handed_over = queue->held_end;
+    } else {
+        wb_request_skip(&queue->held, bytes);
+    }
+    queue->ends[queue->submitted++ % WB_PROXY_WINDOW] = queue->handed_over;
+    return bytes;
+}
+
+static void take_turn(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
+{
+    /* One short, since the last finished request's end is still needed. */
+    for (uint32_t spent = 0; spent < TURN_BYTES && !queue->syndrome &&
+                             queue->submitted - queue->finished < WB_PROXY_WINDOW - 1;) {
+        if (!queue->held.bytes &&
+            !(queue->chaos ? hold_in_chaos : hold_in_order)(proxy, queue, rung))
+            return;
+        const uint32_t bytes = submit_held(proxy, queue);
+        if (!bytes)
+            return;
+        spent += bytes + REQUEST_COST_BYTES;
+    }
+}
+
+/* Whether the queue moved. One that only waits lets the proxy back off. */
 static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     const uint32_t offered =
         (be32toh(wb_load32(queue->memory.bell.record)) - queue->taken) & 0xffff;
     if (queue->syndrome || (!offered && queue->reported == queue->taken))
         return false;
-    uint32_t done = queue->reported;
-    if (offered + (queue->taken - done) > queue->memory.ring.depth)
+    const uint32_t before = queue->submitted + queue->finished;
+    if (offered + (queue->taken - queue->reported) > queue->memory.ring.depth)
         queue->syndrome = WB_SYNDROME_BAD_WQE;
-    else
-        done = (queue->chaos ? serve_in_chaos : serve_in_order)(proxy, queue, offered);
+    take_turn(proxy, queue, queue->taken + offered);
+    if (queue->finished != queue->submitted)
+        proxy->transport->progress(proxy, queue);
+    const uint32_t done = queue->ends[(queue->finished - 1) % WB_PROXY_WINDOW];
     if (queue->syndrome || done != queue->reported)
         report(queue, done);
-    return true;
+    return queue->submitted + queue->finished != before ||
+           (queue->chaos && !queue->held.bytes && queue->submitted == queue->finished);
 }
 
 static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
@@ -109,17 +145,18 @@ static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
             (seed * WB_MAX_RANKS + (uint64_t)proxy->job->rank) << 20 ^ (uint64_t)i;
         proxy->queues[i].chaos = &proxy->chaos[i];
     }
-    proxy->engine.link_flags &= ~(uint32_t)WB_LINK_MASKED_ADD; /* a carry may leave a 32-bit word */
+    /* A carry may leave a 32-bit word, and a put of one word may be passed like any other. */
+    proxy->engine.link_flags &= ~(uint32_t)(WB_LINK_MASKED_ADD | WB_LINK_INLINE_PUTS);
     return WB_OK;
 }
 
 static bool sweep(void *arg)
 {
     wb_proxy *proxy = arg;
-    bool busy = proxy->transport->poll && proxy->transport->poll(proxy);
+    bool busy = false;
     for (int i = 0; i < proxy->queue_count; i++)
         busy |= serve(proxy, &proxy->queues[i]);
-    return busy;
+    return (proxy->transport->poll && proxy->transport->poll(proxy)) || busy;
 }
 
 wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
@@ -131,7 +168,8 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
         (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels + loopback;
     const size_t stride = RECORD_BYTES + WB_CQE_BYTES + depth * WB_WQE_BYTES;
     proxy->engine = (wb_engine){.ops = ops,
-                                .link_flags = WB_LINK_HOST_RUNG | proxy->engine.link_flags,
+                                .link_flags = WB_LINK_HOST_RUNG | WB_LINK_INLINE_PUTS |
+                                              proxy->engine.link_flags,
                                 .summary = "a proxy thread"};
     proxy->job = job;
     proxy->transport = transport;

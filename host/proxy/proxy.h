@@ -8,24 +8,33 @@
 
 typedef struct wb_proxy wb_proxy;
 
+/* Requests of one queue that a transport may have unfinished. */
+#define WB_PROXY_WINDOW 512
+
 typedef struct wb_proxy_queue {
     wb_send_queue memory;
     int peer;
-    uint32_t taken, reported;     /* WQEs */
     uint32_t submitted, finished; /* the transport's requests */
+    wb_syndrome syndrome;         /* once set, the queue is dead */
+
+    /* The proxy's own. A request may be several WQEs, or a part of one. */
+    uint32_t taken, handed_over, reported; /* WQEs */
+    wb_request held;                       /* what the transport is offered next, if it has bytes */
+    uint32_t held_end;                     /* `handed_over` once all of that is accepted */
+    uint32_t ends[WB_PROXY_WINDOW];        /* `handed_over` after each unfinished request */
     wb_chaos *chaos;
-    wb_syndrome syndrome; /* once set, the queue is dead */
 } wb_proxy_queue;
 
-/* A transport runs each queue's requests in order, and never blocks. It fails a queue by setting
- * its syndrome. */
+/* A transport never blocks. It lands a word after the queue's earlier writes and words, finishes
+ * requests in order, and fails a queue by setting its syndrome. */
 typedef struct wb_transport {
-    /* False means "not now": the same request is offered again. */
-    bool (*submit)(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request);
+    /* Returns how many of the request's bytes it takes, and is offered the rest again. 0 means "not
+     * now". A word is taken whole. */
+    uint32_t (*submit)(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request);
     /* Raises queue->finished. Follows each batch of submissions, and is called again and again
      * while requests are unfinished. */
     void (*progress)(wb_proxy *proxy, wb_proxy_queue *queue);
-    /* Once a sweep; may be NULL. True if something came or is under way. */
+    /* Ends each sweep; may be NULL. True keeps the proxy awake. */
     bool (*poll)(wb_proxy *proxy);
 } wb_transport;
 

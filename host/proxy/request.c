@@ -101,3 +101,23 @@ wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_bu
     return word && request->remote_offset % request->bytes ? WB_SYNDROME_REMOTE_INVALID_REQUEST
                                                            : WB_SYNDROME_NONE;
 }
+
+const wb_symmetric *wb_proxy_buffer_holding(const wb_proxy_buffer *buffers, uint32_t key,
+                                            uint64_t offset, uint32_t bytes)
+{
+    int slot;
+    const wb_symmetric *memory = find_buffer(buffers, key, &slot);
+    return memory && fits(memory, offset, bytes) ? memory : NULL;
+}
+
+bool wb_request_merge(wb_request *request, const wb_request *next)
+{
+    if (!wb_request_is_transfer(request) || next->kind != request->kind ||
+        next->local != request->local + request->bytes ||
+        next->remote_offset != request->remote_offset + request->bytes ||
+        next->local_slot != request->local_slot || next->remote_slot != request->remote_slot ||
+        next->bytes > WB_WQE_MAX_TRANSFER - request->bytes)
+        return false;
+    request->bytes += next->bytes;
+    return true;
+}

@@ -31,6 +31,31 @@ typedef struct wb_proxy_buffer {
 wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_buffer *buffers,
                               int peer, wb_request *request);
 
+/* The buffer of that key, if the bytes lie inside it; else NULL. */
+const wb_symmetric *wb_proxy_buffer_holding(const wb_proxy_buffer *buffers, uint32_t key,
+                                            uint64_t offset, uint32_t bytes);
+
+/* Lengthens a transfer by `next`, if that continues it at both ends. */
+bool wb_request_merge(wb_request *request, const wb_request *next);
+
+static inline bool wb_request_is_transfer(const wb_request *request)
+{
+    return request->kind == WB_REQUEST_WRITE || request->kind == WB_REQUEST_READ;
+}
+
+static inline bool wb_request_is_flush(const wb_request *request)
+{
+    return request->kind == WB_REQUEST_READ && request->remote_slot == WB_SCRATCH_SLOT;
+}
+
+/* Drops a transfer's first bytes. */
+static inline void wb_request_skip(wb_request *request, uint32_t bytes)
+{
+    request->bytes -= bytes;
+    request->local += bytes;
+    request->remote_offset += bytes;
+}
+
 /* For a request that was decoded in an earlier sweep. */
 static inline bool wb_request_buffers_live(const wb_request *request,
                                            const wb_proxy_buffer *buffers)

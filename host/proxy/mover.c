@@ -1,0 +1,216 @@
+#include "proxy/mover.h"
+
+#include <sched.h>
+
+#include <warpbell/primitives.h>
+
+#include "error.h"
+#include "os.h"
+
+enum {
+    MAX_BATCHES_UNDER_WAY = 3, /* the driver blocks its caller when a stream holds too much */
+    STAGING_BYTES = 2 << 20,
+    LONG_RELAY_BYTES = 512 << 10, /* from here on a kernel is faster than two trips over PCIe */
+    STAGINGS_PER_STEP = 16
+};
+
+wb_status wb_mover_open(wb_mover *mover, const wb_platform *platform, bool relays)
+{
+    mover->platform = platform;
+    mover->batch = 1;
+    WB_TRY(wb_lane_open(&mover->lane, platform));
+    WB_TRY(platform->ops->allocate_pinned(sizeof *mover->marks, (void **)&mover->marks));
+    if (!relays)
+        return WB_OK;
+    WB_TRY(platform->ops->allocate_pinned(STAGING_BYTES, (void **)&mover->staging));
+    return wb_bulk_open(&mover->bulk, platform, &mover->lane);
+}
+
+void wb_mover_close(wb_mover *mover)
+{
+    if (!mover->platform)
+        return;
+    wb_mover_drain(mover);
+    wb_lane_close(&mover->lane);
+    wb_bulk_close(&mover->bulk);
+    mover->platform->ops->free_pinned(mover->staging);
+    mover->platform->ops->free_pinned(mover->marks);
+}
+
+bool wb_mover_has_finished(const wb_mover *mover, uint32_t batch)
+{
+    return (int32_t)(wb_load32(&mover->marks->batch) - batch) >= 0;
+}
+
+static bool has_room_to_copy(const wb_mover *mover)
+{
+    return mover->phase == WB_MOVER_GATHERING && mover->copies.count < WB_LANE_LIST;
+}
+
+uint32_t wb_mover_copy(wb_mover *mover, void *to, const void *from, uint32_t bytes)
+{
+    if (!has_room_to_copy(mover))
+        return 0;
+    wb_copy_list_add(&mover->copies, to, from, bytes);
+    return bytes;
+}
+
+static uint32_t stage(wb_mover *mover, void *to, const void *from, size_t bytes)
+{
+    const size_t room = STAGING_BYTES - mover->staged, taken = bytes < room ? bytes : room;
+    if (!taken)
+        return 0;
+    wb_copy_list_add(&mover->copies, mover->staging + mover->staged, from, taken);
+    wb_copy_list_add(&mover->second_legs, to, mover->staging + mover->staged, taken);
+    mover->staged += wb_round_up(taken, 128);
+    return (uint32_t)taken;
+}
+
+uint32_t wb_mover_relay(wb_mover *mover, void *to, const void *from, uint32_t bytes)
+{
+    if (bytes < LONG_RELAY_BYTES || !wb_bulk_is_usable(&mover->bulk))
+        return has_room_to_copy(mover) ? stage(mover, to, from, bytes) : 0;
+    /* Kernels follow each other without a gap, unless that would keep something waiting. */
+    const bool joins =
+        mover->phase == WB_MOVER_IN_BULK && !mover->word_count && !mover->copies.count;
+    if ((mover->phase != WB_MOVER_GATHERING && !joins) || mover->long_relays.count == WB_LANE_LIST)
+        return 0;
+    wb_copy_list_add(&mover->long_relays, to, from, bytes);
+    wb_bulk_launch(&mover->bulk, to, from, bytes);
+    return bytes;
+}
+
+static bool overlap(const wb_store *a, const wb_store *b)
+{
+    return (char *)a->word < (char *)b->word + b->bytes &&
+           (char *)b->word < (char *)a->word + a->bytes;
+}
+
+uint32_t wb_mover_update(wb_mover *mover, wb_store store, bool adds)
+{
+    if (mover->phase != WB_MOVER_GATHERING || mover->word_count == WB_LANE_LIST)
+        return 0;
+    int follows = adds ? (int)mover->word_count - 1 : -1;
+    while (follows >= 0 && !overlap(&mover->stores[follows], &store))
+        follows--;
+    if (follows >= 0 && mover->stores[follows].bytes != store.bytes)
+        return 0; /* the next batch reads what this one leaves */
+    mover->words[mover->word_count] = (wb_mover_word){adds, follows};
+    mover->stores[mover->word_count++] = store;
+    return store.bytes;
+}
+
+static void mark_step(wb_mover *mover)
+{
+    wb_lane_store(&mover->lane, &(wb_store){&mover->marks->step, ++mover->step, 4}, 1);
+}
+
+static bool step_is_done(const wb_mover *mover)
+{
+    return wb_load32(&mover->marks->step) == mover->step;
+}
+
+/* The lane's order makes the staging area free for the next batch at once. */
+static void start_copies(wb_mover *mover)
+{
+    wb_lane_copy(&mover->lane, &mover->copies);
+    wb_lane_copy(&mover->lane, &mover->second_legs);
+    mover->staged = 0;
+}
+
+static void stage_long_relays(wb_mover *mover)
+{
+    wb_copy_list *relays = &mover->long_relays;
+    start_copies(mover);
+    for (int i = 0; i < STAGINGS_PER_STEP && relays->count; i++) {
+        const size_t last = relays->count - 1;
+        const uint32_t taken =
+            stage(mover, relays->to[last], relays->from[last], relays->bytes[last]);
+        start_copies(mover);
+        relays->to[last] += taken;
+        relays->from[last] += taken;
+        relays->bytes[last] -= taken;
+        relays->count -= relays->bytes[last] == 0;
+    }
+    mark_step(mover);
+}
+
+static void store_words(wb_mover *mover)
+{
+    for (size_t i = 0; i < mover->word_count; i++) {
+        const wb_mover_word word = mover->words[i];
+        if (word.adds)
+            mover->stores[i].value +=
+                word.follows < 0 ? mover->marks->old_values[i] : mover->stores[word.follows].value;
+    }
+    mover->stores[mover->word_count] = (wb_store){&mover->marks->batch, mover->batch++, 4};
+    wb_lane_store(&mover->lane, mover->stores, mover->word_count + 1);
+    mover->word_count = 0;
+    mover->phase = WB_MOVER_GATHERING;
+}
+
+/* Old values are read after the copies, since an add may follow a put to the same word. */
+static void start_batch(wb_mover *mover)
+{
+    start_copies(mover);
+    for (size_t i = 0; i < mover->word_count; i++)
+        if (mover->words[i].adds && mover->words[i].follows < 0)
+            wb_copy_list_add(&mover->copies, &mover->marks->old_values[i], mover->stores[i].word,
+                             mover->stores[i].bytes);
+    if (mover->copies.count) {
+        wb_lane_copy(&mover->lane, &mover->copies);
+        mark_step(mover);
+    }
+    mover->phase = WB_MOVER_FETCHING;
+    if (step_is_done(mover))
+        store_words(mover);
+}
+
+static bool advance_bulk(wb_mover *mover)
+{
+    const wb_bulk_outcome outcome = wb_bulk_poll(&mover->bulk);
+    mover->phase = outcome == WB_BULK_RUNNING ? WB_MOVER_IN_BULK : WB_MOVER_STAGING;
+    if (outcome == WB_BULK_DONE) {
+        mover->long_relays.count = 0;
+        start_batch(mover);
+    }
+    return outcome != WB_BULK_RUNNING;
+}
+
+static bool is_empty(const wb_mover *mover)
+{
+    return mover->phase == WB_MOVER_GATHERING && !mover->copies.count && !mover->word_count &&
+           !mover->long_relays.count;
+}
+
+static bool is_idle(const wb_mover *mover)
+{
+    return mover->lane.failed ||
+           (is_empty(mover) && wb_mover_has_finished(mover, mover->batch - 1));
+}
+
+bool wb_mover_advance(wb_mover *mover)
+{
+    if (is_idle(mover))
+        return false;
+    wb_lane_watch(&mover->lane);
+    if (is_empty(mover) || !step_is_done(mover) ||
+        !wb_mover_has_finished(mover, mover->batch - MAX_BATCHES_UNDER_WAY))
+        return false;
+    if (mover->phase == WB_MOVER_FETCHING)
+        store_words(mover);
+    else if (!mover->long_relays.count)
+        start_batch(mover);
+    else if (mover->phase == WB_MOVER_STAGING)
+        stage_long_relays(mover);
+    else
+        return advance_bulk(mover);
+    return true;
+}
+
+void wb_mover_drain(wb_mover *mover)
+{
+    while (mover->marks && !is_idle(mover))
+        if (!wb_mover_advance(mover))
+            sched_yield();
+}

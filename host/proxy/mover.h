@@ -1,0 +1,63 @@
+/* Gathers copies and word updates into batches, and gives each to a lane in a few driver calls. A
+ * word lands after all that was given before it. Copy engines cannot add, so an add is a read and a
+ * store: the caller sees to it that nobody else updates the word in between. */
+#ifndef WB_HOST_PROXY_MOVER_H
+#define WB_HOST_PROXY_MOVER_H
+
+#include "proxy/bulk.h"
+
+/* In pinned memory, for the lane to write. */
+typedef struct wb_mover_marks {
+    uint32_t batch, step;
+    uint64_t old_values[WB_LANE_LIST];
+} wb_mover_marks;
+
+typedef enum wb_mover_phase {
+    WB_MOVER_GATHERING,
+    WB_MOVER_IN_BULK,  /* the batch's long relays run as kernels */
+    WB_MOVER_STAGING,  /* or did not, and go through the host */
+    WB_MOVER_FETCHING, /* the old values of its adds are on their way */
+} wb_mover_phase;
+
+typedef struct wb_mover_word {
+    bool adds;
+    int follows; /* the batch's previous update of this word, or -1 */
+} wb_mover_word;
+
+typedef struct wb_mover {
+    const wb_platform *platform;
+    wb_lane lane;
+    wb_mover_marks *marks;
+    uint32_t batch; /* the one being gathered; the first is 1 */
+    uint32_t step;
+    wb_mover_phase phase;
+
+    wb_copy_list copies, second_legs, long_relays;
+    size_t word_count;
+    wb_mover_word words[WB_LANE_LIST];
+    wb_store stores[WB_LANE_LIST + 1];
+
+    char *staging; /* both only if it relays */
+    size_t staged;
+    wb_bulk bulk;
+} wb_mover;
+
+/* `mover` is zeroed. Close it whatever the outcome. */
+wb_status wb_mover_open(wb_mover *mover, const wb_platform *platform, bool relays);
+void wb_mover_close(wb_mover *mover);
+
+/* These add to batch number mover->batch, and return the bytes taken; 0 means "not now". A relay is
+ * a copy within the GPU, and needs no free SM. */
+uint32_t wb_mover_copy(wb_mover *mover, void *to, const void *from, uint32_t bytes);
+uint32_t wb_mover_relay(wb_mover *mover, void *to, const void *from, uint32_t bytes);
+uint32_t wb_mover_update(wb_mover *mover, wb_store store, bool adds);
+
+/* Starts what has been gathered, or takes it a step further. Never waits. True if it did either. */
+bool wb_mover_advance(wb_mover *mover);
+
+bool wb_mover_has_finished(const wb_mover *mover, uint32_t batch);
+
+/* Waits until it touches no memory any more. */
+void wb_mover_drain(wb_mover *mover);
+
+#endif
