@@ -15,6 +15,7 @@ BUILD ?= build
 NVCC ?= $(or $(shell command -v nvcc),$(wildcard $(CUDA_HOME)/bin/nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(NVCC),1,0)
 CUDA_ARCHS ?= 80 90
+LIBFABRIC ?= $(shell $(CC) $(CPPFLAGS) -E -include rdma/fabric.h -xc /dev/null >/dev/null 2>&1 && echo 1 || echo 0)
 CFLAGS ?= -O2 -g
 SOVERSION := 0
 
@@ -55,7 +56,8 @@ objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 HEADERS := $(patsubst include/%,$(BUILD)/include/%,$(wildcard include/*.h include/warpbell/*.h)) \
            $(patsubst device/%,$(BUILD)/include/warpbell/%,$(wildcard device/*.h))
 CLI_SOURCES := $(wildcard host/cli/*.c host/cli/*.cu)
-LIB_SOURCES := $(filter-out $(CLI_SOURCES),$(wildcard host/*.c host/*.cu host/*/*.c))
+UNBUILT := $(if $(filter 1,$(LIBFABRIC)),host/fabric/absent.c,$(filter-out %/absent.c,$(wildcard host/fabric/*.c)))
+LIB_SOURCES := $(filter-out $(CLI_SOURCES) $(UNBUILT),$(wildcard host/*.c host/*.cu host/*/*.c))
 EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/bin/%,$(wildcard examples/*.cu))
 SHARED := $(BUILD)/lib/libwarpbell.so
 STATIC := $(BUILD)/lib/libwarpbell.a

@@ -73,6 +73,8 @@ static const setting table[] = {
      .help = "What consumes the queues"},
     {"WB_DOORBELL", FIELD(doorbell, WORD), .initial = WB_DOORBELL_AUTO, .words = doorbells,
      .help = "Who rings the adapter's doorbell"},
+    {"WB_FABRIC_RMA", FIELD(fabric_rma, WORD), .initial = 1, .words = switches,
+     .help = "Let libfabric reach the buffers; 0 sends all data through pinned memory"},
     {"WB_HCA", FIELD(hca, TEXT), .nccl_name = "NCCL_IB_HCA",
      .help = "Which RDMA adapters and ports to use"},
     {"WB_GID_INDEX", FIELD(gid_index, NUMBER), RANGE(0, 255), .initial = -1, .words = gid_indices,

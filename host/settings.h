@@ -5,7 +5,7 @@
 #include <warpbell.h>
 
 #define WB_SETTING_TEXT_BYTES 256
-#define WB_SETTING_COUNT 21
+#define WB_SETTING_COUNT 22
 
 typedef enum wb_doorbell { WB_DOORBELL_AUTO, WB_DOORBELL_GPU, WB_DOORBELL_CPU } wb_doorbell;
 typedef enum wb_engine_kind {
@@ -30,6 +30,7 @@ typedef struct wb_settings {
     int p2p;          /* 0 queues every peer but self */
     int engine;       /* wb_engine_kind */
     int doorbell;     /* wb_doorbell */
+    int fabric_rma;   /* 0 sends all data through pinned memory */
     int gid_index;    /* -1: choose */
     int traffic_class, service_level;
     int channels, queue_depth;

@@ -12,8 +12,10 @@ typedef struct attempt {
     bool cpu_doorbells; /* tried only after kernels' doorbells have failed the probe */
 } attempt;
 
-static const attempt attempts[] = {
-    {&wb_mlx5_engine, false}, {&wb_mlx5_engine, true}, {&wb_copy_engine, false}};
+static const attempt attempts[] = {{&wb_mlx5_engine, false},
+                                   {&wb_mlx5_engine, true},
+                                   {&wb_copy_engine, false},
+                                   {&wb_fabric_engine, false}};
 
 void wb_routes_stop(wb_comm *comm)
 {

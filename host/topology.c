@@ -148,3 +148,16 @@ int wb_gpu_numa_node(const wb_gpu_identity *gpu)
 {
     return wb_place_of_pci(gpu->pci).numa_node;
 }
+
+bool wb_host_has_adapters(void)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/class/infiniband", sysfs_root());
+    DIR *folder = opendir(path);
+    bool found = false;
+    for (const struct dirent *entry; folder && !found && (entry = readdir(folder));)
+        found = entry->d_name[0] != '.';
+    if (folder)
+        closedir(folder);
+    return found;
+}

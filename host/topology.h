@@ -28,6 +28,9 @@ typedef struct wb_place {
 wb_place wb_place_of_pci(const char *address);
 wb_place wb_place_of_adapter(const char *name);
 
+/* RDMA adapters of any kind, whether this process may use them or not. */
+bool wb_host_has_adapters(void);
+
 /* Every NVIDIA GPU, whether this process may use it or not, by address. Returns how many. */
 int wb_machine_gpus(wb_place gpus[WB_MAX_MACHINE_GPUS]);
 

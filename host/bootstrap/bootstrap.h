@@ -2,7 +2,7 @@
 #ifndef WB_HOST_BOOTSTRAP_H
 #define WB_HOST_BOOTSTRAP_H
 
-#include "settings.h"
+#include "bootstrap/net.h"
 
 typedef struct wb_bootstrap wb_bootstrap;
 
@@ -24,6 +24,10 @@ void wb_bootstrap_abort(wb_bootstrap *bootstrap);
 /* Why a rank was lost, to follow "rank 3 ", such as "closed its connection"; NULL if it lives.
  * Never blocks. */
 const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank);
+
+/* An address of this rank that the others reach. `ifname` is WB_IFNAME. */
+wb_status wb_bootstrap_address(const wb_bootstrap *bootstrap, const char *ifname,
+                               wb_address *address);
 
 /* The one collective: an all-gather that also agrees on an outcome. With `bytes` 0 it is a barrier.
  *

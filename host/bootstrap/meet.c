@@ -283,3 +283,12 @@ wb_status wb_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
     (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &hung_up_on);
     return wb_outcome_get(b->refusal.status != WB_OK ? &b->refusal : &taken);
 }
+
+wb_status wb_bootstrap_address(const wb_bootstrap *b, const char *ifname, wb_address *address)
+{
+    *address = b->self.contact.address;
+    const bool wildcard = address->any.sa_family == AF_INET
+                              ? address->v4.sin_addr.s_addr == INADDR_ANY
+                              : IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+    return wildcard || *ifname ? wb_address_of_interface(ifname, address) : WB_OK;
+}

@@ -121,6 +121,13 @@ wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int pee
     return wb_fail(status, "cannot map rank %d's memory: %s", peer, wb_last_error());
 }
 
+void wb_memory_hold(wb_memory *memory)
+{
+    pthread_mutex_lock(&registry_lock);
+    memory->holders++;
+    pthread_mutex_unlock(&registry_lock);
+}
+
 static void let_go(wb_memory *memory, bool as_owner)
 {
     if (!memory)

@@ -30,6 +30,7 @@ void wb_memory_release(wb_memory *memory); /* or NULL */
 /* As a peer. If the owner is another process, it offers each piece's descriptor under its key. */
 wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
                          wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory);
+void wb_memory_hold(wb_memory *memory);  /* keeps it mapped until one more close */
 void wb_memory_close(wb_memory *memory); /* or NULL */
 
 static inline uint64_t wb_piece_key(wb_memory_name name, int piece)

@@ -154,8 +154,11 @@ static bool sweep(void *arg)
 {
     wb_proxy *proxy = arg;
     bool busy = false;
+    /* Each queue is first in turn, or a busy one could take all that the transport has room for. */
+    proxy->first_in_sweep =
+        proxy->first_in_sweep + 1 < proxy->queue_count ? proxy->first_in_sweep + 1 : 0;
     for (int i = 0; i < proxy->queue_count; i++)
-        busy |= serve(proxy, &proxy->queues[i]);
+        busy |= serve(proxy, &proxy->queues[wb_proxy_nth_in_sweep(proxy, i)]);
     return (proxy->transport->poll && proxy->transport->poll(proxy)) || busy;
 }
 

@@ -47,11 +47,17 @@ struct wb_proxy {
     wb_poller poller;
     void *pinned;
     wb_proxy_queue *queues; /* by peer, then channel, for queued peers only */
-    int queue_count;
+    int queue_count, first_in_sweep;
     int *first_queue; /* of each peer */
     wb_chaos *chaos;  /* one a queue, or NULL */
     wb_proxy_buffer buffers[WB_MAX_BUFFERS];
 };
+
+static inline int wb_proxy_nth_in_sweep(const wb_proxy *proxy, int nth)
+{
+    const int queue = proxy->first_in_sweep + nth;
+    return queue < proxy->queue_count ? queue : queue - proxy->queue_count;
+}
 
 /* `proxy` is zeroed but for its numa_node and engine.link_flags. With WB_LINK_FLUSH_ARRIVALS it has
  * one more queue, to this rank. Close it whatever the outcome, after wb_poller_stop. */
