@@ -47,5 +47,6 @@ benchmarks bench:
 	@echo "The benchmarks need a CUDA toolkit and a GPU." >&2; exit 1
 endif
 
-$(BUILD)/test/test_info: $(call objects,$(wildcard host/cli/info*.c) host/cli/json.c)
-$(BUILD)/test/test_check: $(call objects,$(wildcard host/cli/check*.c host/cli/check*.cu) host/cli/json.c)
+$(BUILD)/test/test_info: $(call objects,$(wildcard host/cli/info*.c))
+$(BUILD)/test/test_check: $(call objects,$(wildcard host/cli/check*.c host/cli/check*.cu))
+$(BUILD)/test/test_info $(BUILD)/test/test_check: $(call objects,host/cli/json.c host/cli/options.c)

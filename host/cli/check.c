@@ -211,19 +211,10 @@ static bool run_as_rank(check_results *results, bool json)
 
 int check_main(int argc, char **argv)
 {
-    bool json = false;
-    for (int i = 1; i < argc; i++) {
-        if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) {
-            printf("%s%s", usage, help);
-            return 0;
-        }
-        if (strcmp(argv[i], "--json") != 0) {
-            complain("check does not take \"%s\"", argv[i]);
-            fputs(usage, stderr);
-            return EXIT_USAGE;
-        }
-        json = true;
-    }
+    bool json;
+    int exit_status;
+    if (!parse_report_options(argc, argv, usage, help, &json, &exit_status))
+        return exit_status;
     /* Ranks that have to print for themselves should not cut into each other's lines. */
     static char output[1 << 16];
     setvbuf(stdout, output, _IOFBF, sizeof output);

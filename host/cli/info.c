@@ -66,19 +66,10 @@ void info_free(host_info *info)
 
 int info_main(int argc, char **argv)
 {
-    bool json = false;
-    for (int i = 1; i < argc; i++) {
-        if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) {
-            printf("%s%s", usage, help);
-            return 0;
-        }
-        if (strcmp(argv[i], "--json") != 0) {
-            complain("info does not take \"%s\"", argv[i]);
-            fputs(usage, stderr);
-            return EXIT_USAGE;
-        }
-        json = true;
-    }
+    bool json;
+    int exit_status;
+    if (!parse_report_options(argc, argv, usage, help, &json, &exit_status))
+        return exit_status;
     static host_info info;
     info_gather(&info);
     (json ? info_print_json : info_print_text)(&info, stdout);
