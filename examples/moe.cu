@@ -287,14 +287,14 @@ int main(void)
 {
     wb_options alone = WB_OPTIONS_INIT, options[THREAD_RANKS];
     const char *launched = getenv("WB_NRANKS");
-    /* So that no stream queues behind another's waiting kernel. MPS has few to give a process. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", launched && *launched ? "8" : "32", 0);
     if (launched && *launched) {
         run_rank(&alone);
         return 0;
     }
     wb_id id;
     pthread_t threads[THREAD_RANKS];
+    /* So that no rank's stream queues behind another's waiting kernel. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     setenv("WB_IFNAME", "lo", 0);
     check_call(wb_id_create(&id));
     for (int rank = 0; rank < THREAD_RANKS; rank++) {

@@ -9,7 +9,7 @@ typedef struct mps_daemon {
     bool may_be_running;
 } mps_daemon;
 
-/* Points our environment at the daemon, or says why it failed. Call mps_stop either way. */
+/* Makes our environment a client's, or says why it failed. Call mps_stop either way. */
 bool mps_start(mps_daemon *mps);
 
 /* Bounded. A daemon that doesn't quit is ended along with every other descendant. */
