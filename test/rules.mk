@@ -32,7 +32,7 @@ $(BENCHMARKS): $(BUILD)/test/bench_%: $(BUILD)/obj/test/bench/%.cu.o $(SUPPORT) 
 tests: all $(TESTS)
 
 test: tests
-	@sh test/run.sh $(TESTS)
+	@sh test/run.sh $(BUILD)/test/logs $(TESTS)
 
 test-hardware: tests
 	@$(BUILD)/test/conformance --hardware

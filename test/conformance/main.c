@@ -1,5 +1,6 @@
 /* conformance [VARIANT-PATTERN [SCENARIO-PATTERN]]   every scenario on every variant
  * conformance --hardware                             the same on this host's adapters
+ * conformance --list [VARIANT-PATTERN]               the variants, and which move gigabytes
  *
  * Variants are named like cpu/copy/processes; patterns are the shell's. */
 #include <fnmatch.h>
@@ -11,6 +12,9 @@ int main(int argc, char **argv)
 {
     if (argc > 1 && strcmp(argv[1], "--hardware") == 0)
         return hardware_main(argc > 2 && strcmp(argv[2], "--on-the-model") == 0);
+    const bool listing = argc > 1 && strcmp(argv[1], "--list") == 0;
+    argc -= listing;
+    argv += listing;
     int ran = 0, failed = 0;
     for (int gpu = 0; gpu <= 1; gpu++)
         for (const variant *on = variants; on->name; on++)
@@ -24,7 +28,10 @@ int main(int argc, char **argv)
                 if (argc > 1 && fnmatch(argv[1], which.name, FNM_EXTMATCH) != 0)
                     continue;
                 ran++;
-                failed += !pass_succeeds(which, argc > 2 ? argv[2] : "*");
+                if (listing)
+                    printf("%s%s\n", which.name, on->gigabytes ? " gigabytes" : "");
+                else
+                    failed += !pass_succeeds(which, argc > 2 ? argv[2] : "*");
             }
     if (!ran)
         fprintf(stderr, "No variant matches.\n");
