@@ -10,6 +10,7 @@
 #
 # CUDA=0 builds for CPU ranks alone. CUDA_ARCHS="80 90" names the GPUs to compile for.
 # SANITIZE=address,undefined or SANITIZE=thread instruments a CUDA=0 build.
+# QUICK_TEST_KERNELS=1 hardly optimises the tests' kernels, for a machine with no GPU to run them.
 
 BUILD ?= build
 NVCC ?= $(or $(shell command -v nvcc),$(wildcard $(CUDA_HOME)/bin/nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
@@ -43,8 +44,15 @@ TOOLKIT := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
 PRIVATE += -DWB_CUDA $(if $(filter /usr,$(TOOLKIT)),,-isystem $(TOOLKIT)/include)
 GENCODE := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
            -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
-NVCC_FLAGS = -O3 $(GENCODE) -Xcompiler -fPIC,-fvisibility=hidden,-Wall,-Wextra $(if $(WERROR),-Werror all-warnings)
+NVCC_OPTIMISE := -O3
+NVCC_FLAGS = $(NVCC_OPTIMISE) $(GENCODE) -Xcompiler -fPIC,-fvisibility=hidden,-Wall,-Wextra \
+             $(if $(WERROR),-Werror all-warnings)
 COMPILE_CU = $(NVCC) $(NVCC_FLAGS)
+ifeq ($(QUICK_TEST_KERNELS),1)
+TEST_NVCC_OPTIMISE := -O1 $(if $(shell $(NVCC) --help | grep -e --Ofast-compile),--Ofast-compile max)
+else
+TEST_NVCC_OPTIMISE := $(NVCC_OPTIMISE)
+endif
 CUDART := -L$(TOOLKIT)/lib64 -L$(TOOLKIT)/lib -lcudart_static -lstdc++ -lrt
 else
 # The .cu files that CPU ranks need are written in the common subset of C and CUDA.
@@ -76,12 +84,13 @@ endif
 AFTER_SETUP := $(filter setup,$(MAKECMDGOALS))
 
 setup:
-	@sh .ci/install-packages build-essential libibverbs-dev ibverbs-providers libnuma-dev libcmocka-dev
+	@sh .ci/install-packages build-essential libibverbs-dev ibverbs-providers libnuma-dev libcmocka-dev \
+	    $(EXTRA_PACKAGES)
 
 # Rewritten only when the flags change, so that a change of flags rebuilds.
 $(BUILD)/flags: FORCE | $(AFTER_SETUP)
 	@mkdir -p $(@D)
-	@flags='$(CC) $(C_FLAGS) $(PRIVATE) $(COMPILE_CU)'; \
+	@flags='$(CC) $(C_FLAGS) $(PRIVATE) $(COMPILE_CU) $(TEST_NVCC_OPTIMISE)'; \
 	    [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || echo "$$flags" >$@
 
 $(BUILD)/include/%.h: include/%.h
@@ -152,9 +161,14 @@ format:
 lint: $(TIDIED)
 	@clang-format --dry-run -Werror $(FORMATTED)
 
+# Loops of assertions and the inlined device layer give tests more paths than the analyzer can
+# follow, so there it always spends its whole budget, by default 225000 nodes a function.
+tidy/test/%: private ANALYZER_BUDGET = -Xclang -analyzer-config -Xclang max-nodes=25000
+
 tidy/%: % | $(HEADERS)
 	@echo "TIDY $<"
-	@clang-tidy --quiet --extra-arg-before=-xc $< -- -std=c11 $(PUBLIC) $(PRIVATE) -fno-caret-diagnostics
+	@clang-tidy --quiet --extra-arg-before=-xc $< -- -std=c11 $(PUBLIC) $(PRIVATE) -fno-caret-diagnostics \
+	    $(ANALYZER_BUDGET)
 
 clean:
 	rm -rf $(BUILD)

@@ -14,6 +14,9 @@ TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libve
 $(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE -Itest $(if $(filter 1,$(CUDA)),-std=c++20 \
     $(if $(NCCL_HOME),-isystem $(NCCL_HOME)/include) -Xcompiler) -Wno-missing-field-initializers
 
+$(BUILD)/obj/test/%.cu.o: private NVCC_OPTIMISE = $(TEST_NVCC_OPTIMISE)
+$(BUILD)/obj/test/bench/%.cu.o: private NVCC_OPTIMISE = -O3
+
 $(BUILD)/obj/libsupport.a: $(call objects,$(wildcard test/support/*.c test/support/*.cu))
 	@rm -f $@; $(AR) rcs $@ $^
 
