@@ -9,6 +9,7 @@
 # make lint       clang-format and clang-tidy
 #
 # CUDA=0 builds for CPU ranks alone. CUDA_ARCHS="80 90" names the GPUs to compile for.
+# LIBFABRIC=0 leaves out the fabric engine, as the lack of its headers does.
 # SANITIZE=address,undefined or SANITIZE=thread instruments a CUDA=0 build.
 # QUICK_TEST_KERNELS=1 hardly optimises the tests' kernels, for a machine with no GPU to run them.
 
@@ -16,7 +17,8 @@ BUILD ?= build
 NVCC ?= $(or $(shell command -v nvcc),$(wildcard $(CUDA_HOME)/bin/nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(NVCC),1,0)
 CUDA_ARCHS ?= 80 90
-LIBFABRIC ?= $(shell $(CC) $(CPPFLAGS) -E -include rdma/fabric.h -xc /dev/null >/dev/null 2>&1 && echo 1 || echo 0)
+HAS_LIBFABRIC := $(shell $(CC) $(CPPFLAGS) -E -include rdma/fabric.h -xc /dev/null >/dev/null 2>&1 && echo 1)
+LIBFABRIC ?= $(if $(HAS_LIBFABRIC)$(filter setup,$(MAKECMDGOALS)),1,0)
 CFLAGS ?= -O2 -g
 SOVERSION := 0
 
@@ -31,6 +33,8 @@ WARNINGS := -Wall -Wextra -Wshadow -Wformat-security -Wno-format-truncation $(if
 SANITIZER := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 PUBLIC := -I$(BUILD)/include
 PRIVATE := -D_GNU_SOURCE -iquote host -iquote test
+WITH_LIBFABRIC := $(if $(filter 1,$(LIBFABRIC)),-DWB_LIBFABRIC)
+PRIVATE += $(WITH_LIBFABRIC)
 C_FLAGS = -std=c11 -pthread -fPIC -fvisibility=hidden $(WARNINGS) $(SANITIZER) $(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) -pthread $(SANITIZER) $(LDFLAGS)
 RPATH := -Wl,-rpath,'$$ORIGIN/../lib'
@@ -84,7 +88,7 @@ endif
 AFTER_SETUP := $(filter setup,$(MAKECMDGOALS))
 
 setup:
-	@sh .ci/install-packages build-essential libibverbs-dev ibverbs-providers libnuma-dev libcmocka-dev \
+	@sh .ci/install-packages build-essential libibverbs-dev ibverbs-providers libnuma-dev libcmocka-dev libfabric-dev iproute2 \
 	    $(EXTRA_PACKAGES)
 
 # Rewritten only when the flags change, so that a change of flags rebuilds.

@@ -10,8 +10,10 @@
 /* WB_DEVICE_FN declares a function that serves both GPU ranks and CPU ranks. */
 #if defined(__CUDACC_RTC__)
 #define WB_DEVICE_FN static __device__ __forceinline__
-#elif defined(__CUDACC__)
+#elif defined(__CUDA_ARCH__)
 #define WB_DEVICE_FN static __host__ __device__ __forceinline__
+#elif defined(__CUDACC__)
+#define WB_DEVICE_FN static __host__ __device__ inline
 #else
 #define WB_DEVICE_FN static inline
 #endif

@@ -11,7 +11,7 @@ TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libve
 
 .PHONY: test tests test-hardware bench benchmarks
 
-$(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE -Itest $(if $(filter 1,$(CUDA)),-std=c++20 \
+$(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE $(WITH_LIBFABRIC) -Itest $(if $(filter 1,$(CUDA)),-std=c++20 \
     $(if $(NCCL_HOME),-isystem $(NCCL_HOME)/include) -Xcompiler) -Wno-missing-field-initializers
 
 $(BUILD)/obj/test/%.cu.o: private NVCC_OPTIMISE = $(TEST_NVCC_OPTIMISE)

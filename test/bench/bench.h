@@ -5,11 +5,12 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <unistd.h>
 #include <vector>
 
 #include <warpbell/device.h>
 
-#include "support/world.h"
+#include "support/proxy_probe.h"
 
 #define expect_cuda(call) expect((call) == cudaSuccess)
 
@@ -23,6 +24,22 @@ template <class Sample> double median_of(Sample sample)
         samples.push_back(sample());
     std::sort(samples.begin(), samples.end());
     return samples[REPEATS / 2];
+}
+
+inline double seconds_of(clockid_t clock)
+{
+    timespec now;
+    clock_gettime(clock, &now);
+    return double(now.tv_sec) + double(now.tv_nsec) / 1e9;
+}
+
+/* The share of a core that the rank's proxy takes while there is nothing to do. */
+inline double idle_proxy_percent(const world_rank *rank)
+{
+    usleep(20000);
+    const double cpu = seconds_of(proxy_cpu_clock(rank)), wall = seconds_of(CLOCK_MONOTONIC);
+    usleep(500000);
+    return 100 * (seconds_of(proxy_cpu_clock(rank)) - cpu) / (seconds_of(CLOCK_MONOTONIC) - wall);
 }
 
 inline void finish_stream()
@@ -42,7 +59,7 @@ inline void print_title(const char *title)
 inline int run_benchmark(const world &setup, void (*rank_main)(world_rank *),
                          world_outcome *outcome = nullptr)
 {
-    if (!world_has_gpu()) {
+    if (setup.gpu && !world_has_gpu()) {
         printf("Skipped: this benchmark needs a GPU.\n");
         exit(0);
     }
