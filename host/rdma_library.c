@@ -1,5 +1,7 @@
 #include "rdma_library.h"
 
+#include <string.h>
+
 #include "error.h"
 #include "os.h"
 
@@ -32,6 +34,22 @@ wb_status wb_mlx5_load(void)
     static bool loaded;
     WB_TRY(wb_verbs_load());
     return load_once("libmlx5.so.1", symbols, WB_COUNT(symbols), &wb_mlx5, &loaded);
+}
+
+int wb_verbs_open_named(const char *name, struct ibv_context *(*opener)(struct ibv_device *device),
+                        struct ibv_context **context)
+{
+    struct ibv_device **devices = wb_verbs.ibv_get_device_list(NULL);
+    int error = ENODEV;
+    *context = NULL;
+    for (int i = 0; devices && devices[i]; i++)
+        if (strcmp(devices[i]->name, name) == 0) {
+            *context = opener(devices[i]);
+            error = errno;
+        }
+    if (devices)
+        wb_verbs.ibv_free_device_list(devices);
+    return error;
 }
 
 int wb_verbs_query_port(struct ibv_context *context, int port, struct ibv_port_attr *attributes)

@@ -57,6 +57,10 @@ extern wb_mlx5_library wb_mlx5;
 wb_status wb_verbs_load(void);
 wb_status wb_mlx5_load(void); /* both libraries */
 
+/* Opens the adapter of that name with `opener`. Returns an errno value if *context stays NULL. */
+int wb_verbs_open_named(const char *name, struct ibv_context *(*opener)(struct ibv_device *device),
+                        struct ibv_context **context);
+
 /* ibv_query_port as the header would call it. Returns an errno value. */
 int wb_verbs_query_port(struct ibv_context *context, int port, struct ibv_port_attr *attributes);
 

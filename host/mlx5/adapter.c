@@ -4,19 +4,16 @@
 
 #include "error.h"
 
+static struct ibv_context *open_for_devx(struct ibv_device *device)
+{
+    struct mlx5dv_context_attr attributes = {.flags = MLX5DV_CONTEXT_FLAGS_DEVX};
+    return wb_mlx5.mlx5dv_open_device(device, &attributes);
+}
+
 static wb_status open_context(wb_adapter *adapter)
 {
     const char *name = adapter->port.adapter;
-    struct ibv_device **devices = wb_verbs.ibv_get_device_list(NULL);
-    struct mlx5dv_context_attr attributes = {.flags = MLX5DV_CONTEXT_FLAGS_DEVX};
-    int error = ENODEV;
-    for (int i = 0; devices && devices[i]; i++)
-        if (strcmp(devices[i]->name, name) == 0) {
-            adapter->context = wb_mlx5.mlx5dv_open_device(devices[i], &attributes);
-            error = errno;
-        }
-    if (devices)
-        wb_verbs.ibv_free_device_list(devices);
+    const int error = wb_verbs_open_named(name, open_for_devx, &adapter->context);
     if (adapter->context)
         return WB_OK;
     const wb_status status = wb_fail_errno(error, "cannot open %s for DEVX", name);
@@ -90,10 +87,7 @@ wb_adapter_card wb_adapter_card_of(const wb_adapter *adapter)
 /* The kernel resolves the next hop when an address handle is made. */
 static wb_status resolve_mac(const wb_adapter *adapter, wb_path *path)
 {
-    struct ibv_ah_attr attributes = {.grh = {.sgid_index = path->gid_index, .hop_limit = 255},
-                                     .is_global = 1,
-                                     .port_num = path->port};
-    memcpy(attributes.grh.dgid.raw, path->gid, sizeof path->gid);
+    struct ibv_ah_attr attributes = wb_path_attributes(path);
     struct ibv_ah *handle = wb_verbs.ibv_create_ah(adapter->pd, &attributes);
     struct mlx5dv_ah inside = {0};
     struct mlx5dv_obj query = {.ah = {handle, &inside}};
@@ -102,33 +96,14 @@ static wb_status resolve_mac(const wb_adapter *adapter, wb_path *path)
         memcpy(path->mac, inside.av->rmac, sizeof path->mac);
     if (handle)
         wb_verbs.ibv_destroy_ah(handle);
-    return inside.av ? WB_OK
-                     : wb_fail_errno(error, "no route from GID %d of %s%s (see WB_GID_INDEX)",
-                                     path->gid_index, adapter->port.adapter,
-                                     wb_gid_caveat(adapter->port.address.gid, true));
+    return inside.av ? WB_OK : wb_path_unresolved(&adapter->port, error);
 }
 
 wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *settings,
                                const wb_port_address *remote, wb_path *path)
 {
-    const wb_port_address *local = &adapter->port.address;
-    if (local->roce != remote->roce)
-        return wb_fail(WB_ERR_UNSUPPORTED, "one port is InfiniBand and the other Ethernet; choose "
-                                           "ports of one fabric with WB_HCA");
-    const bool other_subnet =
-        !local->roce && wb_gid_subnet(local->gid) != wb_gid_subnet(remote->gid);
-    /* A LID means something only in its own subnet. */
-    const uint16_t forwarding_lid = other_subnet ? wb_gid_forwarding_lid(remote->gid) : 0;
-    *path = (wb_path){.port = (uint8_t)adapter->port.number,
-                      .mtu = local->mtu < remote->mtu ? local->mtu : remote->mtu,
-                      .log_reads_served = (uint8_t)adapter->caps.log_reads_served,
-                      .service_level = (uint8_t)settings->service_level,
-                      .traffic_class = (uint8_t)settings->traffic_class,
-                      .gid_index = (uint8_t)adapter->port.gid_index,
-                      .roce = local->roce,
-                      .routed = local->grh_required || remote->grh_required || other_subnet,
-                      .lid = forwarding_lid ? forwarding_lid : remote->lid};
-    memcpy(path->gid, remote->gid, sizeof path->gid);
+    WB_TRY(wb_path_find(&adapter->port, settings, remote, path));
+    path->log_reads_served = (uint8_t)adapter->caps.log_reads_served;
     return path->roce ? resolve_mac(adapter, path) : WB_OK;
 }
 

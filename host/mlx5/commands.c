@@ -110,10 +110,7 @@ enum {
     STANDARD_ATOMICS = 1,
     MASKED_ATOMICS_TO_8_BYTES = 3,
     HAS_FETCH_ADD = 2,
-    HAS_MASKED_ADD = 8,
-    /* 4.3 s a try and 7 retries: a dead peer shows after about 34 s. */
-    LOG_ACK_TIMEOUT = 20,
-    MOST_RETRIES = 7
+    HAS_MASKED_ADD = 8
 };
 
 static void set_bytes(wb_command *command, field where, const void *bytes)
@@ -209,11 +206,11 @@ wb_command wb_command_init_to_rtr(uint32_t qpn, uint32_t remote_qpn, const wb_pa
     set(&command, qp.log_max_message, 30);
     set(&command, qp.remote_qpn, remote_qpn);
     set(&command, qp.log_reads_served, path->log_reads_served);
-    set(&command, qp.rnr_delay, 12);
+    set(&command, qp.rnr_delay, WB_RNR_DELAY);
     set(&command, address.port, path->port);
     if (path->roce || path->routed) {
         set(&command, address.gid_index, path->gid_index);
-        set(&command, address.hop_limit, 255);
+        set(&command, address.hop_limit, WB_HOP_LIMIT);
         set_bytes(&command, address.gid, path->gid);
     }
     if (path->roce) {
@@ -233,10 +230,10 @@ wb_command wb_command_init_to_rtr(uint32_t qpn, uint32_t remote_qpn, const wb_pa
 wb_command wb_command_rtr_to_rts(uint32_t qpn, uint32_t log_reads_issued)
 {
     wb_command command = begin("RTR2RTS_QP", 0x504, qpn);
-    set(&command, address.ack_timeout, LOG_ACK_TIMEOUT);
+    set(&command, address.ack_timeout, WB_LOG_ACK_TIMEOUT);
     set(&command, qp.log_reads_issued, log_reads_issued);
-    set(&command, qp.retries, MOST_RETRIES);
-    set(&command, qp.rnr_retries, MOST_RETRIES);
+    set(&command, qp.retries, WB_MOST_RETRIES);
+    set(&command, qp.rnr_retries, WB_MOST_RETRIES);
     return command;
 }
 

@@ -2,7 +2,7 @@
 #ifndef WB_HOST_MLX5_COMMANDS_H
 #define WB_HOST_MLX5_COMMANDS_H
 
-#include <warpbell.h>
+#include "path.h"
 
 enum { WB_SHORT_COMMAND_BYTES = 16, WB_CAPABILITY_REPLY_BYTES = 4112 };
 
@@ -28,16 +28,6 @@ typedef struct wb_qp_spec {
     uint32_t log_size, uar_page, pdn, cqn;
     bool default_timestamps; /* where the clock is not only free-running */
 } wb_qp_spec;
-
-/* The way to one remote port. */
-typedef struct wb_path {
-    uint8_t port, mtu; /* mtu as enum ibv_mtu */
-    uint8_t log_reads_served;
-    uint8_t service_level, traffic_class, gid_index;
-    bool roce, routed;
-    uint16_t lid, udp_port;
-    uint8_t gid[16], mac[6];
-} wb_path;
 
 typedef enum wb_capability_page {
     WB_CAPABILITIES_GENERAL = 0,

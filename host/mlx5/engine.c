@@ -6,6 +6,7 @@
 
 #include "error.h"
 #include "mlx5/ringer.h"
+#include "qp_exchange.h"
 #include "registration.h"
 
 typedef struct mlx5_engine {
@@ -33,10 +34,9 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
         mlx5->first_pair[peer] = count;
         count += wb_job_queues(job, peer) ? job->settings.channels : 0;
     }
-    if (count && !job->platform.ops->orders_adapter_writes(&job->platform)) {
-        mlx5->engine.link_flags |= WB_LINK_FLUSH_ARRIVALS;
+    mlx5->engine.link_flags = wb_arrival_flags(job);
+    if (mlx5->engine.link_flags & WB_LINK_FLUSH_ARRIVALS)
         mlx5->first_pair[job->rank] = count++;
-    }
     wb_port port;
     wb_queue_pairs *set = &mlx5->queue_pairs;
     WB_TRY(wb_port_choose(job, &port));
@@ -61,51 +61,25 @@ static wb_queue_pair *pairs_to(const mlx5_engine *mlx5, int peer)
     return &mlx5->queue_pairs.pairs[mlx5->first_pair[peer]];
 }
 
-static wb_status send_numbers(const mlx5_engine *mlx5, int peer)
+static uint32_t qp_number(const wb_engine *engine, int peer, int channel)
 {
-    const int channels = mlx5->job->settings.channels;
-    uint32_t qpns[WB_MAX_CHANNELS];
-    for (int channel = 0; channel < channels; channel++)
-        qpns[channel] = pairs_to(mlx5, peer)[channel].queue.ring.qpn;
-    return wb_bootstrap_send(mlx5->job->bootstrap, peer, WB_TAG_ENGINE, qpns,
-                             (size_t)channels * sizeof *qpns, wb_job_step_timeout_ms(mlx5->job));
+    return pairs_to((const mlx5_engine *)engine, peer)[channel].queue.ring.qpn;
 }
 
-static wb_status connect_peer(const mlx5_engine *mlx5, int peer, const uint32_t *remote_qpns,
+static wb_status connect_peer(const wb_engine *engine, int peer, const uint32_t *remote_qpns,
                               int channels)
 {
+    const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
     const wb_adapter_card *card = &mlx5->cards[peer];
     wb_path path;
-    wb_status status =
-        wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &card->address, &path);
-    for (int channel = 0; status == WB_OK && channel < channels; channel++)
-        status = wb_queue_pair_connect(&mlx5->adapter, &pairs_to(mlx5, peer)[channel],
-                                       remote_qpns[channel], card, path);
-    return status ? wb_fail(status, "cannot connect to rank %d: %s", peer, wb_last_error()) : WB_OK;
+    WB_TRY(wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &card->address, &path));
+    for (int channel = 0; channel < channels; channel++)
+        WB_TRY(wb_queue_pair_connect(&mlx5->adapter, &pairs_to(mlx5, peer)[channel],
+                                     remote_qpns[channel], card, path));
+    return WB_OK;
 }
 
-static wb_status connect_peers(const mlx5_engine *mlx5)
-{
-    const wb_job *job = mlx5->job;
-    for (int peer = 0; peer < job->nranks; peer++)
-        if (wb_job_queues(job, peer))
-            WB_TRY(send_numbers(mlx5, peer));
-    /* Receives go on after a failure, or the next engine would find these messages. */
-    wb_status status = WB_OK;
-    for (int peer = 0; peer < job->nranks; peer++) {
-        uint32_t qpns[WB_MAX_CHANNELS];
-        if (!wb_job_queues(job, peer))
-            continue;
-        WB_TRY(wb_bootstrap_recv(job->bootstrap, peer, WB_TAG_ENGINE, qpns,
-                                 (size_t)job->settings.channels * sizeof *qpns,
-                                 wb_job_step_timeout_ms(job)));
-        if (status == WB_OK)
-            status = connect_peer(mlx5, peer, qpns, job->settings.channels);
-    }
-    if (status == WB_OK && mlx5->engine.link_flags & WB_LINK_FLUSH_ARRIVALS)
-        status = connect_peer(mlx5, job->rank, &pairs_to(mlx5, job->rank)->queue.ring.qpn, 1);
-    return status;
-}
+static const wb_qp_connector connector = {qp_number, connect_peer};
 
 static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
 {
@@ -134,7 +108,7 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     if (job->settings.chaos >= 0)
         wb_warn_once("WB_CHAOS does nothing to the mlx5 engine; choose another with WB_ENGINE");
     /* Also the barrier that keeps anyone from posting before its peer is ready to receive. */
-    return wb_job_agree(job, starting, connect_peers(mlx5), NULL, NULL, 0);
+    return wb_job_agree(job, starting, wb_qp_exchange(job, *engine, &connector), NULL, NULL, 0);
 }
 
 static wb_send_queue send_queue(const wb_engine *engine, int peer, int channel)
