@@ -1,5 +1,6 @@
 #include "ports.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -68,4 +69,12 @@ wb_status wb_port_choose_among(const wb_job *job, bool mlx5_only, wb_port *port)
 wb_status wb_port_choose(const wb_job *job, wb_port *port)
 {
     return wb_port_choose_among(job, true, port);
+}
+
+const char *wb_port_text(const wb_port *port, char text[WB_PORT_TEXT_BYTES])
+{
+    snprintf(text, WB_PORT_TEXT_BYTES, "%s port %d (%s, GID %d, MTU %d)", port->adapter,
+             port->number, port->address.roce ? "RoCE" : "InfiniBand", port->gid_index,
+             128 << port->address.mtu);
+    return text;
 }

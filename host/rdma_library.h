@@ -25,6 +25,11 @@
     F(ibv_reg_mr_iova2) \
     F(ibv_reg_dmabuf_mr) \
     F(ibv_dereg_mr) \
+    F(ibv_create_cq) \
+    F(ibv_destroy_cq) \
+    F(ibv_create_qp) \
+    F(ibv_modify_qp) \
+    F(ibv_destroy_qp) \
     F(ibv_create_ah) \
     F(ibv_destroy_ah)
 

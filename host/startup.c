@@ -14,6 +14,7 @@ typedef struct attempt {
 
 static const attempt attempts[] = {{&wb_mlx5_engine, false},
                                    {&wb_mlx5_engine, true},
+                                   {&wb_verbs_engine, false},
                                    {&wb_copy_engine, false},
                                    {&wb_fabric_engine, false}};
 

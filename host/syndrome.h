@@ -15,7 +15,8 @@ typedef enum wb_syndrome {
     WB_SYNDROME_REMOTE_OPERATION = 0x14,
     WB_SYNDROME_RETRIES_EXHAUSTED = 0x15,
     WB_SYNDROME_RNR_RETRIES_EXHAUSTED = 0x16,
-    WB_SYNDROME_REMOTE_ABORT = 0x22
+    WB_SYNDROME_REMOTE_ABORT = 0x22,
+    WB_SYNDROME_ADAPTER = 0x7f /* ours: a verbs failure that has no number above */
 } wb_syndrome;
 
 const char *wb_syndrome_text(unsigned syndrome);

@@ -42,11 +42,10 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
     WB_TRY(wb_port_choose(job, &port));
     WB_TRY(wb_adapter_open(&mlx5->adapter, &port));
     WB_TRY(wb_queue_pairs_create(set, count, (uint32_t)job->settings.queue_depth, doorbell));
+    char where[WB_PORT_TEXT_BYTES];
     snprintf(mlx5->engine.summary, sizeof mlx5->engine.summary,
-             "%s port %d (%s, GID %d, MTU %d); %s ring %s doorbells; queues in %s%s", port.adapter,
-             port.number, port.address.roce ? "RoCE" : "InfiniBand", port.gid_index,
-             128 << port.address.mtu, set->host_rung ? "host threads" : "kernels",
-             count ? set->doorbells.kind : "no",
+             "%s; %s ring %s doorbells; queues in %s%s", wb_port_text(&port, where),
+             set->host_rung ? "host threads" : "kernels", count ? set->doorbells.kind : "no",
              set->queues.on_device && wb_platform_is_gpu(&job->platform) ? "GPU memory"
                                                                          : "host memory",
              set->queues.as_dmabuf ? " as a dma-buf" : "");

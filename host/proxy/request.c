@@ -81,6 +81,22 @@ static wb_syndrome decode_operands(const wqe_block *block, const wb_proxy_buffer
     return WB_SYNDROME_BAD_WQE;
 }
 
+/* A DUMP asks the adapter to read this rank's scratch buffer, which a READ from itself does too. */
+static wb_syndrome decode_dump(const wqe_block *block, const wb_proxy_buffer *buffers, int peer,
+                               wb_request *request)
+{
+    const wb_symmetric *scratch = buffers[WB_SCRATCH_SLOT].memory;
+    if (!scratch || peer != scratch->rank || (be32toh(block->qpn_segments) & 0xff) != 2)
+        return WB_SYNDROME_BAD_WQE;
+    *request = (wb_request){.kind = WB_REQUEST_READ,
+                            .bytes = sizeof(uint64_t),
+                            .remote_slot = WB_SCRATCH_SLOT,
+                            .local_slot = WB_SCRATCH_SLOT,
+                            .remote_offset = WB_SCRATCH_CONSTANT,
+                            .local = scratch->local + WB_SCRATCH_SINK};
+    return WB_SYNDROME_NONE;
+}
+
 wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_buffer *buffers,
                               int peer, wb_request *request)
 {
@@ -88,6 +104,8 @@ wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_bu
     memcpy(&block, wqe, sizeof block);
     if ((uint16_t)(be32toh(block.opmod_index_opcode) >> 8) != (uint16_t)index)
         return WB_SYNDROME_BAD_WQE;
+    if ((be32toh(block.opmod_index_opcode) & 0xff0000ffu) == WB_WQE_DUMP)
+        return decode_dump(&block, buffers, peer, request);
     const wb_syndrome syndrome = decode_operands(&block, buffers, request);
     if (syndrome)
         return syndrome;

@@ -30,6 +30,11 @@ typedef struct model_profile {
     bool unordered_gpu_writes; /* payload is held back until a DUMP or READ on that adapter */
     bool no_devx;              /* the process lacks the permission */
 
+    /* What plain verbs is told and held to; 0 is a ConnectX-7's. Powers of two, max_cqe less one.
+     */
+    uint32_t max_qp_wr, max_cqe, max_reads, max_message;
+    bool no_atomics, no_inline;
+
     uint16_t forwarding_lid; /* InfiniBand; if not 0: in GID 1, and all that other subnets reach */
 
     const char *pci_path; /* as for model_add_pci_device; NULL: sysfs has no PCI tree for it */
@@ -69,6 +74,8 @@ typedef struct model_counters {
     uint64_t writes, inline_writes, reads, atomics, masked_atomics, dumps; /* WQEs, disjoint */
     uint64_t bytes_written, error_completions;
     uint64_t qps_created;
+    uint64_t verbs_qps, verbs_wqes; /* the part of those QPs and WQEs that is not DEVX's */
+    uint64_t completions;
     uint64_t gpu_rings, gpu_records, gpu_cqs; /* QPs created with that part in GPU memory */
     uint64_t dmabuf_registrations, plain_registrations; /* MRs and umems */
     uint64_t relaxed_registrations;                     /* MRs that asked for relaxed ordering */

@@ -58,6 +58,7 @@ static void write_cqe(const nic_qp *qp, const nic_completion *completion)
     uint64_t slot = cq->collapsed ? 0 : cq->produced % size;
     bool owner = cq->collapsed && nic.seeded ? nic_one_in(2) : cq->produced / size % 2;
     cq->produced++;
+    qp->object.adapter->counters.completions++;
 
     uint8_t cqe[NIC_CQE_BYTES] = {0};
     nic_store_be(cqe + 32, 4, qp->user_index);

@@ -6,12 +6,13 @@
 enum { FIRST_REGISTER = 0x800, REGISTER_STRIDE = 0x100, REGISTERS = 4, HALF_RANGE = 1 << 15 };
 
 /* The store that was found may have hidden others, so it also stands for every QP that may use
- * the same register (rule 10). */
+ * the same register (rule 10). libmlx5 rings a verbs QP through two registers in turn. */
 static void wake_sharers(const nic_uar *uar, const uint64_t *doorbell_register)
 {
     for (nic_qp *qp = nic_first(NIC_QP); qp; qp = nic_after(qp))
         if (qp->uar == uar && qp->state >= NIC_RTS &&
-            (!qp->sq.doorbell_register || qp->sq.doorbell_register == doorbell_register))
+            (qp->object.verbs || !qp->sq.doorbell_register ||
+             qp->sq.doorbell_register == doorbell_register))
             qp->sq.record_wanted = true;
 }
 
@@ -93,7 +94,7 @@ static bool accept_doorbell(nic_qp *qp, uint64_t *index)
     }
     *index = sq->record - behind;
     if (*index < sq->last_doorbell)
-        qp->object.adapter->counters.stale_doorbells++;
+        qp->object.adapter->counters.stale_doorbells += !qp->object.verbs;
     else
         sq->last_doorbell = *index;
     return true;
@@ -108,8 +109,10 @@ void nic_follow_record(nic_qp *qp)
     sq->doorbell_seen = sq->record_wanted = false;
     if (!accept_record(qp) || (was_rung && !accept_doorbell(qp, &limit)))
         qp->state = NIC_ERR;
-    /* A stale doorbell may have hidden the newest one. */
-    if (!was_rung || limit < sq->last_doorbell || qp->state == NIC_ERR || nic_one_in(2))
+    /* A stale doorbell may have hidden the newest one, and a poll cannot tell which of a verbs QP's
+     * two registers was written last. */
+    if (!was_rung || qp->object.verbs || limit < sq->last_doorbell || qp->state == NIC_ERR ||
+        nic_one_in(2))
         limit = sq->record;
     if (limit <= sq->rung)
         return;

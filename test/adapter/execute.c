@@ -66,6 +66,8 @@ static uint8_t resolve_at_responder(const nic_qp *peer, const nic_wqe *wqe, reso
     }
     if (!allowed)
         return NIC_SYNDROME_REMOTE_ACCESS;
+    if (peer->object.verbs && wqe->bytes > UINT64_C(1) << peer->log_max_message)
+        return NIC_SYNDROME_INVALID_REQUEST;
     to->target = peer->object.adapter;
     if (wqe->operands && (peer->atomic_mode == 0 || wqe->remote_address % wqe->bytes != 0))
         return NIC_SYNDROME_INVALID_REQUEST;
@@ -247,6 +249,7 @@ bool nic_try_to_start(nic_qp *qp, const nic_wqe *wqe, nic_operation *operation)
             nic_flush_by_reading(qp->object.adapter, at.local[0]);
     }
     count(&qp->object.adapter->counters, wqe);
+    qp->object.adapter->counters.verbs_wqes += qp->object.verbs;
     operation->old_value = next->old_value;
     operation->awaits_response = has_response(wqe);
     operation->completion.bytes = has_response(wqe) ? (uint32_t)wqe->bytes : 0;

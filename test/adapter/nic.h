@@ -66,6 +66,7 @@ typedef struct nic_object {
     nic_context *context;
     uint32_t handle; /* the kernel's name for it */
     uint32_t id;     /* the firmware's */
+    bool verbs;      /* a CQ or QP that the kernel made, not DEVX */
     unsigned users;
     unsigned dependency_count;
     struct nic_object *dependencies[6];
@@ -242,6 +243,21 @@ bool nic_gid_at(const nic_adapter *adapter, uint64_t index, nic_gid *gid);
 bool nic_resolve_mac(const nic_gid *source, const uint8_t destination[16], uint8_t mac[6]);
 nic_qp *nic_reachable_peer(nic_qp *qp);
 void nic_forget_peers(void);
+
+/* verbs.c */
+typedef struct nic_limits {
+    uint32_t max_qp_wr, max_cqe, max_reads, max_message;
+} nic_limits;
+
+nic_limits nic_verbs_limits(const nic_adapter *adapter);
+
+/* queue_commands.c */
+void nic_finish_qp(nic_qp *qp, nic_object *pd, nic_object *receive_cq /* or NULL */);
+void nic_reset_qp(nic_qp *qp);
+
+/* sanitizer.c */
+struct ibv_cq;
+void nic_show_order_to_sanitizer(const struct ibv_cq *cq);
 
 /* registration.c */
 void nic_forget_exports(void);

@@ -133,6 +133,23 @@ static void deafen_if_asked(nic_context *context)
     context->has_made_qp = true;
 }
 
+void nic_finish_qp(nic_qp *qp, nic_object *pd, nic_object *receive_cq)
+{
+    qp->snapshot = nic_allocate(qp->ring.bytes);
+    qp->second_look = nic_allocate(qp->ring.bytes);
+    nic_depend(&qp->object, pd);
+    nic_depend(&qp->object, &qp->cq->object);
+    if (receive_cq)
+        nic_depend(&qp->object, receive_cq);
+    deafen_if_asked(qp->object.context);
+
+    model_counters *counters = &qp->object.adapter->counters;
+    counters->qps_created++;
+    counters->gpu_rings += qp->ring.on_gpu;
+    counters->gpu_records += qp->record.on_gpu;
+    counters->gpu_cqs += qp->cq->entries.on_gpu;
+}
+
 nic_status nic_create_qp(nic_command *command)
 {
     nic_take(command, 0x743, 1); /* dbr_umem_valid */
@@ -168,20 +185,8 @@ nic_status nic_create_qp(nic_command *command)
     qp->record = at.record;
     qp->depth = depth;
     qp->user_index = take32(command, 0x148, 24);
-    qp->snapshot = nic_allocate(at.bytes);
-    qp->second_look = nic_allocate(at.bytes);
-    nic_depend(&qp->object, pd);
-    nic_depend(&qp->object, &cq->object);
-    if (receive_cq)
-        nic_depend(&qp->object, receive_cq);
+    nic_finish_qp(qp, pd, receive_cq);
     finish_creation(command, &qp->object, &at, uar);
-    deafen_if_asked(command->context);
-
-    model_counters *counters = &qp->object.adapter->counters;
-    counters->qps_created++;
-    counters->gpu_rings += qp->ring.on_gpu;
-    counters->gpu_records += qp->record.on_gpu;
-    counters->gpu_cqs += cq->entries.on_gpu;
     return NIC_OK;
 }
 
@@ -293,13 +298,17 @@ nic_status nic_qp_to_error(nic_command *command)
     return NIC_OK;
 }
 
-nic_status nic_qp_to_reset(nic_command *command)
+void nic_reset_qp(nic_qp *qp)
 {
-    nic_qp *qp = command->qp;
     nic_land_earlier_writes(qp, false);
     memset(&qp->sq, 0, sizeof qp->sq);
     memset(qp->cq->last_body, 0, sizeof qp->cq->last_body);
     qp->state = NIC_RST;
+}
+
+nic_status nic_qp_to_reset(nic_command *command)
+{
+    nic_reset_qp(command->qp);
     return NIC_OK;
 }
 

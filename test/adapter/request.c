@@ -16,6 +16,8 @@ static const struct {
     {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE, nic_query_gid_table},
     {UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC, nic_alloc_event_fd},
     {UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, nic_register_dmabuf_mr},
+    {UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE, nic_create_verbs_cq},
+    {UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE, nic_create_verbs_qp},
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, nic_alloc_uar},
     {MLX5_IB_OBJECT_DEVX_UMEM, MLX5_IB_METHOD_DEVX_UMEM_REG, nic_register_umem},
     {MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_QUERY_EQN, nic_query_eqn},
@@ -41,6 +43,8 @@ static const struct {
     {IB_USER_VERBS_CMD_ALLOC_PD, nic_alloc_pd},
     {IB_USER_VERBS_CMD_REG_MR, nic_register_mr},
     {IB_USER_VERBS_CMD_CREATE_AH, nic_create_ah},
+    {IB_USER_VERBS_CMD_MODIFY_QP, nic_modify_verbs_qp},
+    {IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_MODIFY_QP, nic_modify_verbs_qp},
 };
 
 static const struct {
@@ -139,6 +143,10 @@ int nic_answer(const nic_request *request)
         if (calls(request, firmware_methods[i].object, firmware_methods[i].method))
             return firmware_methods[i].answer(request);
 
+    if (calls(request, UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY))
+        return nic_destroy_verbs_cq(request);
+    if (calls(request, UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY))
+        return nic_destroy_verbs_qp(request);
     int error = EPROTONOSUPPORT;
     for (size_t i = 0; i < NIC_COUNT(destroy_methods); i++) {
         if (!calls(request, destroy_methods[i].object, destroy_methods[i].method))

@@ -37,6 +37,13 @@ int nic_alloc_pd(const nic_request *request);
 int nic_create_ah(const nic_request *request);
 int nic_alloc_uar(const nic_request *request);
 
+/* verbs_queues.c */
+int nic_create_verbs_cq(const nic_request *request);
+int nic_create_verbs_qp(const nic_request *request);
+int nic_modify_verbs_qp(const nic_request *request);
+int nic_destroy_verbs_cq(const nic_request *request);
+int nic_destroy_verbs_qp(const nic_request *request);
+
 /* registration.c */
 int nic_register_mr(const nic_request *request);
 int nic_register_dmabuf_mr(const nic_request *request);

@@ -57,9 +57,20 @@ int nic_alloc_event_fd(const nic_request *request)
     return 0;
 }
 
+nic_limits nic_verbs_limits(const nic_adapter *adapter)
+{
+    const model_profile *profile = &adapter->profile;
+    return (nic_limits){
+        .max_qp_wr = profile->max_qp_wr ? profile->max_qp_wr : 1 << NIC_LOG_MAX_DEPTH,
+        .max_cqe = profile->max_cqe ? profile->max_cqe : (1 << NIC_LOG_MAX_CQ_SIZE) - 1,
+        .max_reads = profile->max_reads ? profile->max_reads : 1 << NIC_LOG_MAX_READS,
+        .max_message = profile->max_message ? profile->max_message : 1 << NIC_LOG_MAX_MESSAGE};
+}
+
 /* The plain reply is a prefix of the extended one. */
 int nic_query_device(const nic_request *request)
 {
+    const nic_limits limits = nic_verbs_limits(adapter_of(request));
     struct ib_uverbs_ex_query_device_resp reply = {
         .base = {.fw_ver = UINT64_C(28) << 32 | 39 << 16 | 1002,
                  .max_mr_size = UINT64_MAX,
@@ -67,17 +78,17 @@ int nic_query_device(const nic_request *request)
                  .vendor_id = 0x2c9,
                  .vendor_part_id = 0x1021,
                  .max_qp = 1 << 17,
-                 .max_qp_wr = 1 << NIC_LOG_MAX_DEPTH,
+                 .max_qp_wr = limits.max_qp_wr,
                  .max_sge = 30,
                  .max_sge_rd = 30,
                  .max_cq = 1 << 24,
-                 .max_cqe = (1 << NIC_LOG_MAX_CQ_SIZE) - 1,
+                 .max_cqe = limits.max_cqe,
                  .max_mr = 1 << 24,
                  .max_pd = 1 << 23,
-                 .max_qp_rd_atom = 1 << NIC_LOG_MAX_READS,
+                 .max_qp_rd_atom = limits.max_reads,
                  .max_res_rd_atom = 1 << 21,
-                 .max_qp_init_rd_atom = 1 << NIC_LOG_MAX_READS,
-                 .atomic_cap = ATOMIC_HCA,
+                 .max_qp_init_rd_atom = limits.max_reads,
+                 .atomic_cap = adapter_of(request)->profile.no_atomics ? 0 : ATOMIC_HCA,
                  .max_ah = INT32_MAX,
                  .max_pkeys = 1,
                  .phys_port_cnt = 1},
@@ -98,7 +109,7 @@ int nic_query_port(const nic_request *request)
     if (nic_number(request, UVERBS_ATTR_QUERY_PORT_PORT_NUM) != 1)
         return EINVAL;
     struct ib_uverbs_query_port_resp reply = {
-        .max_msg_sz = 1 << NIC_LOG_MAX_MESSAGE,
+        .max_msg_sz = nic_verbs_limits(adapter).max_message,
         .gid_tbl_len = NIC_GID_TABLE_LENGTH,
         .pkey_tbl_len = 1,
         .lid = nic_lid(adapter),

@@ -8,6 +8,12 @@
 
 #include "conformance/variants.h"
 
+/* Such a variant runs once with kernels' doorbells and once with host threads'. */
+static bool has_doorbell_modes(const variant *on)
+{
+    return uses_engine(on, "mlx5");
+}
+
 int main(int argc, char **argv)
 {
     if (argc > 1 && strcmp(argv[1], "--hardware") == 0)
@@ -18,13 +24,14 @@ int main(int argc, char **argv)
     int ran = 0, failed = 0;
     for (int gpu = 0; gpu <= 1; gpu++)
         for (const variant *on = variants; on->name; on++)
-            for (int cpu_doorbells = 0; cpu_doorbells <= on->model && !(gpu && on->cpu_only);
+            for (int cpu_doorbells = 0;
+                 cpu_doorbells <= has_doorbell_modes(on) && !(gpu && on->cpu_only);
                  cpu_doorbells++) {
                 pass which = {on, gpu, cpu_doorbells, ""};
                 snprintf(which.name, sizeof which.name, "%s/%s%s", gpu ? "gpu" : "cpu", on->name,
-                         !on->model      ? ""
-                         : cpu_doorbells ? "/host-rung"
-                                         : "/kernel-rung");
+                         !has_doorbell_modes(on) ? ""
+                         : cpu_doorbells         ? "/host-rung"
+                                                 : "/kernel-rung");
                 if (argc > 1 && fnmatch(argv[1], which.name, FNM_EXTMATCH) != 0)
                     continue;
                 ran++;

@@ -23,7 +23,7 @@ static pass running;
 static bool applies(const scenario *test)
 {
     const variant *on = running.variant;
-    const bool physical = on->engine && strcmp(on->engine, "mlx5") == 0 && !on->model;
+    const bool physical = uses_engine(on, "mlx5") && !on->model;
     const unsigned lacking =
         (on->engine ? 0 : NEEDS_QUEUES) | (physical ? NEEDS_PAUSE : 0) |
         (running.gpu ? 0 : NEEDS_GPU) |
@@ -51,6 +51,24 @@ static void check_counters(const scenario *test, const world_outcome *outcome)
     assert_int_equal(counters->doorbells > outcome->at_start.doorbells,
                      !(test->traits & SENDS_NOTHING));
     assert_int_equal(counters->dumps > 0, running.variant->profile.unordered_gpu_writes);
+}
+
+/* Shows that ordinary QPs carried it all, with nothing that only a ConnectX has. */
+static void check_verbs_counters(const scenario *test, const world_outcome *outcome)
+{
+    const model_counters *counters = &outcome->counters;
+    const model_profile *profile = &running.variant->profile;
+    assert_int_equal(outcome->host_rung_ranks, test->nranks);
+    assert_true(counters->verbs_qps > 0);
+    assert_int_equal(counters->verbs_qps, counters->qps_created);
+    assert_int_equal(counters->verbs_wqes, counters->writes + counters->inline_writes +
+                                               counters->reads + counters->atomics);
+    assert_int_equal(counters->verbs_wqes > outcome->at_start.verbs_wqes,
+                     !(test->traits & SENDS_NOTHING));
+    assert_int_equal(counters->masked_atomics + counters->dumps + counters->relaxed_registrations,
+                     0);
+    assert_int_equal(counters->dmabuf_registrations == 0, profile->no_dmabuf);
+    assert_true(!counters->inline_writes || !profile->no_inline);
 }
 
 static void run_scenario(void **state)
@@ -92,7 +110,7 @@ static void run_scenario(void **state)
     if (*outcome.failure)
         fail_msg("%s", outcome.failure);
     if (on->model)
-        check_counters(test, &outcome);
+        (uses_engine(on, "verbs") ? check_verbs_counters : check_counters)(test, &outcome);
 }
 
 static void skip_variant(void **state)

@@ -12,7 +12,6 @@ typedef struct variant {
     bool gigabytes; /* also runs the scenarios that move them */
     bool cpu_only;  /* nothing in it depends on GPU memory */
 
-    /* With the model, a variant runs once with kernels' doorbells and once with host threads'. */
     bool model;
     bool host_queues; /* the profile leaves no way to put queues in GPU memory */
     bool in_order;    /* the model neither delays nor reorders */
@@ -20,6 +19,11 @@ typedef struct variant {
     int odd_ranks_mtu;
     unsigned unmappable_doorbells;
 } variant;
+
+static inline bool uses_engine(const variant *on, const char *engine)
+{
+    return on->engine && strcmp(on->engine, engine) == 0;
+}
 
 /* Ended by one without a name. */
 extern const variant variants[];
