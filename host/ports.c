@@ -78,3 +78,12 @@ const char *wb_port_text(const wb_port *port, char text[WB_PORT_TEXT_BYTES])
              128 << port->address.mtu);
     return text;
 }
+
+bool wb_expects_mlx5(const wb_settings *settings, const wb_port_list *list)
+{
+    bool usable_connectx = false;
+    for (int i = 0; i < list->count; i++)
+        usable_connectx |= list->ports[i].mlx5 && list->ports[i].verdict == WB_PORT_USABLE;
+    return settings->engine == WB_ENGINE_MLX5 ||
+           (settings->engine != WB_ENGINE_VERBS && usable_connectx);
+}

@@ -16,6 +16,9 @@ wb_status wb_port_choose_among(const wb_job *job, bool mlx5_only, wb_port *port)
 wb_status wb_port_for(const wb_port_list *list, bool mlx5_only, const char *pci, int local_rank,
                       const wb_listed_port **port);
 
+/* Whether a job would choose among ConnectX ports for the mlx5 engine, or among all for verbs. */
+bool wb_expects_mlx5(const wb_settings *settings, const wb_port_list *list);
+
 /* "mlx5_0 port 1 (RoCE, GID 3, MTU 4096)". Returns `text`. */
 #define WB_PORT_TEXT_BYTES 128
 const char *wb_port_text(const wb_port *port, char text[WB_PORT_TEXT_BYTES]);

@@ -55,6 +55,18 @@ static void announce(const wb_comm *comm, attempt how, const char *reasons)
         wb_warn_once("using the %s engine (WB_ENGINE=%s hides this): %s", name, name, reasons);
 }
 
+/* Engines often fail alike, and a long cause said twice would crowd out the later ones. */
+static void add_reason(wb_comm *comm, attempt how)
+{
+    char *const reasons = comm->step_downs;
+    const char *cause = wb_last_error();
+    const size_t used = strlen(reasons), length = strlen(cause);
+    const bool repeated = used >= length && strcmp(reasons + used - length, cause) == 0;
+    snprintf(reasons + used, sizeof comm->step_downs - used, "%sthe %s engine cannot start%s: %s",
+             used ? "; " : "", wb_engine_name(how.engine->kind),
+             how.cpu_doorbells ? " with CPU doorbells" : "", repeated ? "the same cause" : cause);
+}
+
 wb_status wb_routes_start(wb_comm *comm)
 {
     const wb_job *job = &comm->job;
@@ -63,7 +75,7 @@ wb_status wb_routes_start(wb_comm *comm)
         WB_TRY(connect_with(comm, (attempt){NULL, false}));
         return wb_probe(comm);
     }
-    char *const reasons = comm->step_downs;
+    const char *reasons = comm->step_downs;
     bool cpu_doorbells_may_help = false;
     wb_status status = WB_ERR_UNSUPPORTED;
     for (const attempt *how = attempts; how < attempts + WB_COUNT(attempts); how++) {
@@ -80,10 +92,7 @@ wb_status wb_routes_start(wb_comm *comm)
             announce(comm, *how, reasons);
         if (status == WB_OK || status == WB_ERR_PEER || status == WB_ERR_TIMEOUT)
             return status;
-        const size_t used = strlen(reasons);
-        snprintf(reasons + used, sizeof comm->step_downs - used,
-                 "%sthe %s engine cannot start%s: %s", used ? "; " : "", wb_engine_name(kind),
-                 how->cpu_doorbells ? " with CPU doorbells" : "", wb_last_error());
+        add_reason(comm, *how);
         wb_routes_stop(comm);
     }
     return wb_fail(status, "ranks %d and %d are queued, but %s", pair[0], pair[1], reasons);

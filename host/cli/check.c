@@ -11,10 +11,10 @@ enum { DEFAULT_TIMEOUT_MS = 10000, TAG_RANK = 1 };
 
 static const char usage[] = "usage: warpbell check [--json]\n";
 static const char help[] =
-    "\nTries each prerequisite of the mlx5 engine, then verifies and times every pair of ranks.\n"
+    "\nTries each prerequisite of the RDMA engines, then verifies and times every pair of ranks.\n"
     "Alone it runs two ranks as threads; under a launcher it is one rank, and rank 0 prints.\n"
-    "Exits with 1 if a prerequisite or a pair fails, or if the job steps down although it has a\n"
-    "ConnectX port. A missing GPU or adapter is no failure.\n\n"
+    "Exits with 1 if a prerequisite or a pair fails, or if the job steps down from an engine that\n"
+    "its adapter could serve. A missing GPU or adapter is no failure.\n\n"
     "  --json  print one JSON object\n";
 static const char checking[] = "warpbell check";
 
@@ -113,12 +113,22 @@ void check_free(check_results *results)
         free_report(&results->reports[i]);
 }
 
-/* Without a ConnectX port, the next engine is the best there is. */
+/* Whether the rank's adapter could have carried a better engine than the job's. */
+static bool deserves_better(const check_rank *rank, const char *engine)
+{
+    const check_finding *findings = rank->findings;
+    if (findings[CHECK_PORT].verdict != CHECK_PASS)
+        return false;
+    return findings[CHECK_DEVX].verdict != CHECK_SKIPPED ||
+           (findings[CHECK_DATA_MEMORY].verdict != CHECK_SKIPPED &&
+            strcmp(engine, wb_engine_name(WB_ENGINE_VERBS)) != 0);
+}
+
 const char *check_step_down(const check_results *results, const check_report *report)
 {
     const check_report *first = &results->reports[0];
     for (int rank = 0; *report->step_down && first->ranks && rank < first->nranks; rank++)
-        if (first->ranks[rank].findings[CHECK_PORT].verdict == CHECK_PASS)
+        if (deserves_better(&first->ranks[rank], report->engine))
             return report->step_down;
     return NULL;
 }

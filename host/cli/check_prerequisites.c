@@ -1,4 +1,4 @@
-/* Tries, with the engine's own functions, each thing that the mlx5 engine needs of a host. */
+/* Tries, with the engines' own functions, each thing that an adapter's engine needs of a host. */
 #include <linux/capability.h>
 #include <stdarg.h>
 #include <string.h>
@@ -13,6 +13,7 @@
 #include "mlx5/doorbells.h"
 #include "mlx5/queue_memory.h"
 #include "registration.h"
+#include "verbs/device.h"
 
 enum {
     TRIAL_BYTES = 64 << 10,
@@ -71,13 +72,14 @@ static bool lacks_gid(const wb_listed_port *listed)
 }
 
 /* The last error says what is wrong with each port. */
-static bool blame_ports(const wb_port_list *list, check_finding *findings)
+static bool blame_ports(const wb_port_list *list, bool mlx5, check_finding *findings)
 {
     const wb_listed_port *active = NULL;
     bool has_adapter = false;
     for (int i = 0; i < list->count; i++) {
-        has_adapter |= list->ports[i].mlx5;
-        if (!active && list->ports[i].mlx5 && lacks_gid(&list->ports[i]))
+        const bool eligible = list->ports[i].mlx5 || !mlx5;
+        has_adapter |= eligible;
+        if (!active && eligible && lacks_gid(&list->ports[i]))
             active = &list->ports[i];
     }
     skip_from(findings, CHECK_PORT, has_adapter ? "needs a usable port" : wb_last_error());
@@ -88,16 +90,16 @@ static bool blame_ports(const wb_port_list *list, check_finding *findings)
 }
 
 /* A spare port that is down is normal, but a GPU that has lost its own is slow. */
-static void blame_nearer_port(const wb_port_list *list, const wb_listed_port *chosen,
+static void blame_nearer_port(const wb_port_list *list, bool mlx5, const wb_listed_port *chosen,
                               const char *pci, check_finding *findings)
 {
     const wb_place gpu = wb_place_of_pci(pci);
     for (wb_listed_port *listed = list->ports; listed < list->ports + list->count; listed++) {
-        if (!listed->mlx5 || listed->verdict == WB_PORT_USABLE ||
+        if ((mlx5 && !listed->mlx5) || listed->verdict == WB_PORT_USABLE ||
             listed->verdict == WB_PORT_FILTERED ||
             wb_distance_between(&gpu, &listed->place) >= wb_distance_between(&gpu, &chosen->place))
             continue;
-        wb_port_list_explain(&(wb_port_list){1, listed}, true);
+        wb_port_list_explain(&(wb_port_list){1, listed}, mlx5);
         find(&findings[lacks_gid(listed) ? CHECK_GID : CHECK_PORT], CHECK_FAIL,
              "%s:%d stands in, since nearer to the GPU %s", chosen->port.adapter,
              chosen->port.number, wb_last_error());
@@ -105,32 +107,33 @@ static void blame_nearer_port(const wb_port_list *list, const wb_listed_port *ch
     }
 }
 
-static bool choose_port(const wb_port_list *list, const char *pci, int local_rank,
+static bool choose_port(const wb_port_list *list, bool mlx5, const char *pci, int local_rank,
                         check_finding *findings, wb_port *port)
 {
     const wb_listed_port *chosen = NULL;
-    if (list->count && wb_mlx5_load() != WB_OK) {
+    if (mlx5 && list->count && wb_mlx5_load() != WB_OK) {
         skip_from(findings, CHECK_PORT, "needs libmlx5");
         return fail(&findings[CHECK_PORT]);
     }
-    if (wb_port_for(list, true, pci, local_rank, &chosen) != WB_OK)
-        return blame_ports(list, findings);
+    if (wb_port_for(list, mlx5, pci, local_rank, &chosen) != WB_OK)
+        return blame_ports(list, mlx5, findings);
     *port = chosen->port;
     find(&findings[CHECK_PORT], CHECK_PASS, "%s:%d is active, %g Gb/s, MTU %d", port->adapter,
          port->number, chosen->megabits / 1000.0, 128 << port->address.mtu);
     find(&findings[CHECK_GID], CHECK_PASS, "index %d (%s)%s", port->gid_index,
          wb_gid_kind_name(chosen->fabric), wb_gid_caveat(port->address.gid, port->address.roce));
-    blame_nearer_port(list, chosen, pci, findings);
+    blame_nearer_port(list, mlx5, chosen, pci, findings);
     return true;
 }
 
 static bool try_port(const wb_settings *settings, const char *pci, int local_rank,
-                     check_finding *findings, wb_port *port)
+                     check_finding *findings, wb_port *port, bool *mlx5)
 {
     wb_port_list list;
-    const bool found = wb_port_list_read(settings, false, &list) == WB_OK
-                           ? choose_port(&list, pci, local_rank, findings, port)
-                           : skip_from(findings, CHECK_PORT, wb_last_error());
+    const bool listed = wb_port_list_read(settings, false, &list) == WB_OK;
+    *mlx5 = wb_expects_mlx5(settings, &list);
+    const bool found = listed ? choose_port(&list, *mlx5, pci, local_rank, findings, port)
+                              : skip_from(findings, CHECK_PORT, wb_last_error());
     wb_port_list_free(&list);
     return found;
 }
@@ -169,11 +172,10 @@ static wb_status offer_no_dmabuf(const wb_platform *platform, void *pages, size_
     return wb_fail(WB_ERR_UNSUPPORTED, "not tried");
 }
 
-static bool registers(const wb_adapter *adapter, const wb_platform *platform,
-                      const wb_mapping *mapping)
+static bool registers(struct ibv_pd *pd, const wb_platform *platform, const wb_mapping *mapping)
 {
     struct ibv_mr *region;
-    if (wb_register_buffer(adapter->pd, platform, mapping->base, mapping->bytes, &region) != WB_OK)
+    if (wb_register_buffer(pd, platform, mapping->base, mapping->bytes, &region) != WB_OK)
         return false;
     wb_verbs.ibv_dereg_mr(region);
     return true;
@@ -187,8 +189,7 @@ static bool pass_memory(check_finding *finding, const wb_platform *platform, boo
                 gpu && !as_dmabuf ? " (nvidia-peermem)" : "");
 }
 
-static bool try_data_memory(const wb_adapter *adapter, const wb_platform *platform,
-                            check_finding *finding)
+static bool try_data_memory(struct ibv_pd *pd, const wb_platform *platform, check_finding *finding)
 {
     wb_memory *memory;
     if (wb_memory_create(platform, TRIAL_BYTES, &memory) != WB_OK)
@@ -199,8 +200,8 @@ static bool try_data_memory(const wb_adapter *adapter, const wb_platform *platfo
     ops.export_dmabuf = offer_no_dmabuf;
     by_address.ops = &ops;
     const bool passed =
-        registers(adapter, platform, &memory->mapping)
-            ? pass_memory(finding, platform, !registers(adapter, &by_address, &memory->mapping))
+        registers(pd, platform, &memory->mapping)
+            ? pass_memory(finding, platform, !registers(pd, &by_address, &memory->mapping))
             : fail(finding);
     wb_memory_release(memory);
     return passed;
@@ -230,17 +231,31 @@ static void try_doorbell(const wb_adapter *adapter, const wb_platform *platform,
     wb_doorbells_free(&doorbells, platform);
 }
 
+/* An adapter of a kind that the verbs engine cannot use has nothing to cure. */
+static void try_verbs(const wb_port *port, const wb_platform *platform, check_finding *finding)
+{
+    wb_verbs_device device = {0};
+    const wb_status status = wb_verbs_device_open(&device, port);
+    if (status == WB_OK)
+        try_data_memory(device.pd, platform, finding);
+    else
+        find(finding, status == WB_ERR_UNSUPPORTED ? CHECK_SKIPPED : CHECK_FAIL, "%s",
+             wb_last_error());
+    wb_verbs_device_close(&device);
+}
+
 static void try_adapter(const wb_port *port, const wb_platform *platform, check_finding *findings)
 {
     wb_adapter adapter = {0};
     if (wb_adapter_open(&adapter, port) == WB_OK) {
         find(&findings[CHECK_DEVX], CHECK_PASS, "the adapter takes our commands");
-        try_data_memory(&adapter, platform, &findings[CHECK_DATA_MEMORY]);
+        try_data_memory(adapter.pd, platform, &findings[CHECK_DATA_MEMORY]);
         try_queue_memory(&adapter, platform, &findings[CHECK_QUEUE_MEMORY]);
         try_doorbell(&adapter, platform, &findings[CHECK_DOORBELL]);
     } else {
         skip_from(findings, CHECK_DEVX, "needs DEVX");
         fail(&findings[CHECK_DEVX]);
+        try_verbs(port, platform, &findings[CHECK_DATA_MEMORY]);
     }
     wb_adapter_close(&adapter);
 }
@@ -256,9 +271,15 @@ static void try_all(const wb_settings *settings, const wb_platform *platform, in
     platform->ops->enter(platform);
     try_driver(settings, platform, &findings[CHECK_DRIVER]);
     wb_port port;
-    if (try_port(settings, platform->gpu.pci, local_rank, findings, &port)) {
+    bool mlx5;
+    if (try_port(settings, platform->gpu.pci, local_rank, findings, &port, &mlx5)) {
         try_memlock(settings, &findings[CHECK_MEMLOCK]);
-        try_adapter(&port, platform, findings);
+        if (mlx5) {
+            try_adapter(&port, platform, findings);
+        } else {
+            skip_from(findings, CHECK_DEVX, "only the mlx5 engine needs it");
+            try_verbs(&port, platform, &findings[CHECK_DATA_MEMORY]);
+        }
     }
     platform->ops->leave(platform);
     own.ops->close(&own);

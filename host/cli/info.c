@@ -50,12 +50,14 @@ void info_gather(host_info *info)
     note(wb_settings_load(&(wb_options)WB_OPTIONS_INIT, &info->settings), info->settings_problem);
     gather_gpus(info);
     const wb_port_list *ports = &info->ports;
-    if (!note(wb_port_list_read(&info->settings, true, &info->ports), info->port_problem) ||
-        !note(wb_mlx5_load(), info->port_problem) ||
-        !note(wb_port_for(ports, true, "", 0, &info->cpu_port), info->port_problem))
+    if (!note(wb_port_list_read(&info->settings, true, &info->ports), info->port_problem))
+        return;
+    const bool mlx5 = wb_expects_mlx5(&info->settings, ports);
+    if ((mlx5 && !note(wb_mlx5_load(), info->port_problem)) ||
+        !note(wb_port_for(ports, mlx5, "", 0, &info->cpu_port), info->port_problem))
         return;
     for (int i = 0; i < info->gpu_count; i++)
-        note(wb_port_for(ports, true, info->gpus[i].pci, i, &info->gpus[i].port),
+        note(wb_port_for(ports, mlx5, info->gpus[i].pci, i, &info->gpus[i].port),
              info->port_problem);
 }
 

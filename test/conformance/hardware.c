@@ -17,14 +17,14 @@ typedef struct findings {
     char text[WB_ERROR_BYTES]; /* the engine's summary, or why it did not start */
 } findings;
 
-static bool no_port_qualifies(const wb_options *options)
+static bool no_port_qualifies(const wb_options *options, bool mlx5_only)
 {
     wb_settings settings;
     wb_port_list list;
     const wb_listed_port *port;
     wb_settings_load(options, &settings); /* a bad one leaves the others loaded */
     const bool none = wb_port_list_read(&settings, false, &list) != WB_OK ||
-                      wb_port_for(&list, true, "", 0, &port) != WB_OK;
+                      wb_port_for(&list, mlx5_only, "", 0, &port) != WB_OK;
     wb_port_list_free(&list);
     return none;
 }
@@ -44,17 +44,18 @@ static void start_and_look(world_rank *rank)
                         flags & WB_LINK_STRONG_ORDER,
                         ""};
     snprintf(found->text, sizeof found->text, "%s", engine ? engine->summary : wb_last_error());
-    found->no_port = !engine && no_port_qualifies(&rank->options);
+    found->no_port =
+        !engine && no_port_qualifies(&rank->options, strcmp(rank->setup->engine, "mlx5") == 0);
 }
 
-static findings look(bool gpu, bool model)
+static findings look(const char *engine, bool gpu, bool model)
 {
     static const model_config adapters = {.adapters = 2};
     findings *shared =
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     const world setup = {.nranks = 2,
                          .gpu = gpu,
-                         .engine = "mlx5",
+                         .engine = engine,
                          .model = model ? &adapters : NULL,
                          .bare = true,
                          .arg = shared};
@@ -121,22 +122,51 @@ static void report(const findings *found, results seen, bool gpu)
     say("Speed", "not settled: see `warpbell check`");
 }
 
-int hardware_main(bool model)
+static bool mlx5_passes(const findings *found, bool gpu, bool model)
 {
     const variant on = {"hardware", "mlx5", .gigabytes = !model, .model = model, .in_order = true};
-    const bool gpu = world_has_gpu();
-    const findings found = look(gpu, model);
-    if (!found.started) {
-        fprintf(stderr, "%s: %s\n",
-                found.no_port ? "There is no adapter to test"
-                              : "The engine did not start on the adapter",
-                *found.text ? found.text : "the ranks ended without a result");
-        return 1;
-    }
     results seen = {true, true, true, true};
-    if (found.kernels_ring)
+    if (found->kernels_ring)
         run_mode(&on, gpu, false, &seen);
     const bool passed = run_mode(&on, gpu, true, &seen);
-    report(&found, seen, gpu);
-    return !passed;
+    report(found, seen, gpu);
+    return passed;
+}
+
+/* The model has variants of its own for the rest. */
+static bool verbs_passes(bool gpu, bool model)
+{
+    const variant on = {"hardware", "verbs", .gigabytes = !model, .model = model, .in_order = true};
+    pass which = {&on, gpu, false, ""};
+    snprintf(which.name, sizeof which.name, "%s/hardware/verbs", gpu ? "gpu" : "cpu");
+    return pass_succeeds(which, model ? ERRORS : "*");
+}
+
+static const char *text_of(const findings *found)
+{
+    return *found->text ? found->text : "the ranks ended without a result";
+}
+
+/* Another maker's adapter has only the verbs engine to pass, and a ConnectX has both. */
+int hardware_main(bool model)
+{
+    const bool gpu = world_has_gpu();
+    const findings mlx5 = look("mlx5", gpu, model), verbs = look("verbs", gpu, model);
+    if (!mlx5.started && !verbs.started) {
+        fprintf(stderr, "%s: %s\n%s\n",
+                verbs.no_port ? "There is no adapter to test"
+                              : "The engine did not start on the adapter",
+                text_of(&mlx5), text_of(&verbs));
+        return 1;
+    }
+    const bool verbs_passed = verbs.started && verbs_passes(gpu, model);
+    const bool mlx5_passed = mlx5.started && mlx5_passes(&mlx5, gpu, model);
+    if (!mlx5.started)
+        printf("\nThe mlx5 engine DID NOT START: %s\n", text_of(&mlx5));
+    printf("\nThe verbs engine %s: %s\n",
+           !verbs.started ? "DID NOT START"
+           : verbs_passed ? "passed"
+                          : "FAILED A SCENARIO",
+           text_of(&verbs));
+    return !verbs_passed || (!mlx5_passed && !mlx5.no_port);
 }

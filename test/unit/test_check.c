@@ -12,6 +12,7 @@
 #include "rdma_library.h"
 #include "support/boundary.h"
 #include "support/command.h"
+#include "support/verbs_driver.h"
 #include "support/worlds.h"
 #include "unit/machines.h"
 
@@ -155,12 +156,14 @@ static int stop_model(void **state)
     (void)state;
     const bool clean = model_trap_count() == 0 && model_read_counters(-1).live_objects == 0;
     boundary_refuse_doorbells(false);
+    verbs_driver_pose_as_another_maker(false);
     boundary_remove();
     model_stop();
     unsetenv("WB_DEVICE");
     unsetenv("WB_TIMEOUT_MS");
     unsetenv("WB_LINK_TIMEOUT_MS");
     unsetenv("WB_DOORBELL");
+    unsetenv("WB_ENGINE");
     return !clean;
 }
 
@@ -224,7 +227,7 @@ static void ignored_doorbells_fail(void **state)
     model_ignore_doorbells(0, 2);
     assert_stepped_down(passes_alone(), "the start-up probe failed", "queued, mlx5  verified");
     model_ignore_doorbells(0, 4);
-    assert_stepped_down(passes_alone(), "with CPU doorbells", "queued, copy  verified");
+    assert_stepped_down(passes_alone(), "with CPU doorbells", "queued, verbs verified");
 }
 
 static struct mlx5dv_devx_obj *refuse_object(struct ibv_context *context, const void *in,
@@ -244,7 +247,7 @@ static void a_refused_queue_fails(void **state)
     wb_mlx5.mlx5dv_devx_obj_create = refuse_object;
     const bool passed = passes_alone();
     wb_mlx5.mlx5dv_devx_obj_create = real;
-    assert_stepped_down(passed, "CREATE_CQ", "queued, copy  verified");
+    assert_stepped_down(passed, "CREATE_CQ", "queued, verbs verified");
 }
 
 static void host_doorbells_that_were_asked_for_pass(void **state)
@@ -340,7 +343,37 @@ static void no_devx_fails(void **state)
 {
     (void)state;
     start_model((model_profile){.no_devx = true});
-    assert_findings(NULL, "spppfsss", "firmware that allow DEVX");
+    assert_findings(NULL, "spppfpss", "firmware that allow DEVX");
+    assert_false(passes_alone());
+    assert_int_equal(count_of(printed, "queued, verbs verified"), 2);
+    setenv("WB_ENGINE", "verbs", 1);
+    if (!passes_alone())
+        fail_msg("%s", printed);
+}
+
+static void another_makers_adapter_passes_on_verbs_alone(void **state)
+{
+    (void)state;
+    start_model((model_profile){0});
+    verbs_driver_pose_as_another_maker(true);
+    assert_findings(NULL, "spppspss", "");
+    if (!passes_alone())
+        fail_msg("%s", printed);
+    assert_int_equal(count_of(printed, "queued, verbs verified"), 2);
+    setenv("WB_LINK_TIMEOUT_MS", "1000", 1);
+    model_ignore_doorbells(0, 2);
+    assert_false(passes_alone());
+    assert_contains(printed, "the verbs engine cannot start: ");
+}
+
+static void an_adapter_that_no_rdma_engine_can_use_is_no_failure(void **state)
+{
+    (void)state;
+    start_model((model_profile){.no_atomics = true});
+    verbs_driver_pose_as_another_maker(true);
+    if (!passes_alone())
+        fail_msg("%s", printed);
+    assert_contains(printed, "mlx5_0 lacks atomic operations");
 }
 
 static void no_dmabuf_and_no_peermem_fails(void **state)
@@ -477,6 +510,8 @@ int main(void)
         MODEL_TEST(a_link_local_gid_passes_with_a_caveat),
         MODEL_TEST(no_gid_fails),
         MODEL_TEST(no_devx_fails),
+        MODEL_TEST(another_makers_adapter_passes_on_verbs_alone),
+        MODEL_TEST(an_adapter_that_no_rdma_engine_can_use_is_no_failure),
         MODEL_TEST(no_dmabuf_and_no_peermem_fails),
         MODEL_TEST(wrong_data_fails_its_pair_alone),
         MODEL_TEST(silence_fails_its_pair_alone),

@@ -180,8 +180,8 @@ static void bad_values_list_the_good_ones(void **state)
         const char *name, *value, *good;
         bool can_meet;
     } cases[] = {
-        {"WB_ENGINE", "verbz", "auto, mlx5 or copy", true},
-        {"WB_ENGINE", "0", "auto, mlx5 or copy", true},
+        {"WB_ENGINE", "verbz", "auto, mlx5, verbs, copy or fabric", true},
+        {"WB_ENGINE", "0", "auto, mlx5, verbs, copy or fabric", true},
         {"WB_P2P", "2", "0, 1, off, on, false, true, no or yes", true},
         {"WB_DEVICE", "-2", "auto, cpu or a number from 0", true},
         {"WB_QUEUE_DEPTH", "24", "a power of two from 8 to 32768", true},

@@ -1,4 +1,4 @@
-/* The mlx5 engine starts, steps down with a reason, or names its error: on all ranks alike. */
+/* An adapter's engine starts, steps down with a reason, or names its error: on all ranks alike. */
 #include <errno.h>
 #include <numaif.h>
 #include <stdatomic.h>
@@ -90,9 +90,11 @@ static void the_probe_notices_ignored_doorbells_and_all_ranks_step_down_together
     assert_contains(log, "host threads ring the doorbells");
     assert_contains(log, "lost packets can cause that too");
     assert_contains(log, "rank 1: the start-up probe failed: wb_flush with rank");
-    log = start_job(setup, (model_profile){0}, (expectation){"copy", 7, .deaf_contexts = 2}, true);
+    log = start_job(setup, (model_profile){0}, (expectation){"verbs", 7, .deaf_contexts = 2}, true);
     assert_int_equal(count_occurrences(log, "\n"), 1);
     assert_contains(log, "the mlx5 engine cannot start with CPU doorbells");
+    log = start_job(setup, (model_profile){0}, (expectation){"copy", 7, .deaf_contexts = 3}, false);
+    assert_contains(log, "the verbs engine cannot start: ");
     start_job((world){.engine = "mlx5", .settings = {ENDLESS_LINKS, "WB_DOORBELL=gpu"}},
               (model_profile){0},
               (expectation){.deaf_contexts = 1, .error = "rank 1: the start-up probe failed"},
@@ -113,22 +115,34 @@ static void one_rank_without_a_capability_moves_the_whole_job_down(void **state)
     (void)state;
     static const struct {
         model_profile profile;
-        const char *reason;
+        const char *reason, *next;
     } cases[] = {
-        {{.no_devx = true}, "rank 1: cannot open mlx5_1 for DEVX"},
-        {{.no_dmabuf = true, .no_peermem = true}, "modprobe nvidia-peermem"},
-        {{.roce = true}, "one port is InfiniBand and the other Ethernet"},
-        {{.port_down = true}, "down"},
+        {{.no_devx = true}, "rank 1: cannot open mlx5_1 for DEVX", "verbs"},
+        {{.no_dmabuf = true, .no_peermem = true}, "modprobe nvidia-peermem", "copy"},
+        {{.roce = true}, "one port is InfiniBand and the other Ethernet", "copy"},
+        {{.port_down = true}, "down", "copy"},
     };
     for (size_t i = 0; i < WB_COUNT(cases); i++) {
         assert_contains(start_job((world){.engine = "auto"}, cases[i].profile,
-                                  (expectation){"copy", .host_rung = 7}, i == 1),
+                                  (expectation){cases[i].next, .host_rung = 7}, i <= 1),
                         cases[i].reason);
         start_job((world){.engine = "mlx5"}, cases[i].profile,
                   (expectation){.error = cases[i].reason}, false);
+        if (strcmp(cases[i].next, "verbs") != 0)
+            start_job((world){.engine = "verbs"}, cases[i].profile,
+                      (expectation){.error = cases[i].reason}, false);
         assert_string_equal(
             start_job((world){0}, cases[i].profile, (expectation){.engine = "none"}, false), "");
     }
+}
+
+static void an_adapter_without_atomics_cannot_serve_verbs(void **state)
+{
+    (void)state;
+    assert_contains(start_job((world){.engine = "auto"},
+                              (model_profile){.no_devx = true, .no_atomics = true},
+                              (expectation){"copy", .host_rung = 7}, false),
+                    "the verbs engine cannot start: rank 1: mlx5_1 lacks atomic operations");
 }
 
 static void adapters_that_differ_still_connect(void **state)
@@ -184,14 +198,17 @@ static void sweep_calls(const char *engine, model_profile profile, const char *d
                          .settings = {"WB_LOG=none", doorbell},
                          .arg = &run};
     const uint64_t calls = assert_world(setup, start_with_one_call_failing).calls / 3;
+    const bool forced = strcmp(engine, "auto") != 0;
+    char first_choice[32];
+    snprintf(first_choice, sizeof first_choice, "WB_OK %s", forced ? engine : "mlx5");
     int worked_around = 0, stepped_down = 0, failed = 0;
     for (run.nth = 1; run.nth <= calls + 8; run.nth++) {  /* adapter 1 may get more than a third */
         assert_world(setup, start_with_one_call_failing); /* also finds no object left */
         assert_string_equal(run.outcomes[0], run.outcomes[1]);
         assert_string_equal(run.outcomes[0], run.outcomes[2]);
-        if (strcmp(run.outcomes[0], "WB_OK mlx5") == 0) {
+        if (strcmp(run.outcomes[0], first_choice) == 0) {
             worked_around++;
-        } else if (strcmp(run.outcomes[0], "WB_OK copy") == 0) {
+        } else if (strcmp(run.outcomes[0], "WB_OK verbs") == 0) {
             stepped_down++;
         } else {
             assert_contains(run.outcomes[0], "rank 1: ");
@@ -202,7 +219,7 @@ static void sweep_calls(const char *engine, model_profile profile, const char *d
                 run.nth); /* the last runs had no call left to fail */
     print_message("             %d runs went on, %d stepped down, %d named an error\n",
                   worked_around, stepped_down, failed);
-    assert_true(strcmp(engine, "mlx5") == 0 ? failed > 20 && !stepped_down : stepped_down > 20);
+    assert_true(forced ? failed > 20 && !stepped_down : stepped_down > 20);
     assert_true(profile.no_dmabuf == (run.in_host_memory > 0) || strstr(doorbell, "cpu"));
 }
 
@@ -213,6 +230,7 @@ static void failing_any_one_set_up_call_ends_alike_on_all_ranks_and_leaves_nothi
     sweep_calls("mlx5", (model_profile){.roce = true}, "WB_DOORBELL=cpu", EREMOTEIO);
     sweep_calls("mlx5", (model_profile){.no_dmabuf = true, .unordered_gpu_writes = true},
                 "WB_DOORBELL=auto", ENOMEM);
+    sweep_calls("verbs", (model_profile){.unordered_gpu_writes = true}, "WB_DOORBELL=auto", ENOMEM);
 }
 
 static void start_with_one_platform_call_failing(world_rank *rank)
@@ -257,6 +275,7 @@ static void failing_any_one_platform_call_ends_alike_on_all_ranks_and_leaves_not
     (void)state;
     sweep_platform_calls("auto", (model_profile){0});
     sweep_platform_calls("mlx5", (model_profile){.no_umem_dmabuf = true, .no_peermem = true});
+    sweep_platform_calls("verbs", (model_profile){0});
     sweep_platform_calls("copy", (model_profile){0});
     sweep_platform_calls(NULL, (model_profile){0});
 }
@@ -332,6 +351,7 @@ static void the_hardware_suite_reports_on_the_model_and_fails_without_an_adapter
     assert_int_equal(
         command_run(&run, STRINGS(conformance, "--hardware", "--on-the-model"), NULL, 200000), 0);
     assert_contains(run.out, "What this run settled, on mlx5_0 port 1 (InfiniBand");
+    assert_contains(run.out, "The verbs engine passed: mlx5_0 port 1 (InfiniBand");
 }
 
 int main(void)
@@ -341,6 +361,7 @@ int main(void)
         leak_checked_test(the_probe_notices_ignored_doorbells_and_all_ranks_step_down_together),
         leak_checked_test(the_probe_notices_wqes_that_complete_without_their_data),
         leak_checked_test(one_rank_without_a_capability_moves_the_whole_job_down),
+        leak_checked_test(an_adapter_without_atomics_cannot_serve_verbs),
         leak_checked_test(adapters_that_differ_still_connect),
         leak_checked_test(failing_any_one_set_up_call_ends_alike_on_all_ranks_and_leaves_nothing),
         leak_checked_test(failing_any_one_platform_call_ends_alike_on_all_ranks_and_leaves_nothing),
