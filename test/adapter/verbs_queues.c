@@ -198,6 +198,8 @@ static void take_attributes(nic_qp *qp, const struct ib_uverbs_modify_qp *wanted
         qp->atomic_mode = STANDARD_ATOMICS;
     }
     if (wanted->attr_mask & IBV_QP_AV) {
+        qp->object.adapter->counters.service_levels += wanted->dest.sl;
+        qp->object.adapter->counters.traffic_classes += wanted->dest.traffic_class;
         qp->mtu = wanted->path_mtu;
         qp->log_max_message = log_of(nic_verbs_limits(qp->object.adapter).max_message);
         qp->remote_qpn = wanted->dest_qp_num;

@@ -28,7 +28,8 @@ static bool applies(const scenario *test)
         (on->engine ? 0 : NEEDS_QUEUES) | (physical ? NEEDS_PAUSE : 0) |
         (running.gpu ? 0 : NEEDS_GPU) |
         (on->gigabytes && !running.cpu_doorbells && !SHADOW_MEMORY ? 0 : NEEDS_GIGABYTES);
-    return !(test->traits & lacking);
+    return !(test->traits & lacking) &&
+           (!on->only || fnmatch(on->only, test->name, FNM_EXTMATCH) == 0);
 }
 
 /* Shows who rang, and that the queues were where they belong. */
@@ -137,6 +138,8 @@ static int run_group(const char *pattern)
                 tests[count++] =
                     (struct CMUnitTest){test->name, run_scenario, NULL, NULL, (void *)test};
         }
+    if (!count && running.variant->only && strcmp(pattern, "*") != 0)
+        return 0;
     if (!count)
         print_error("No scenario matches.\n");
     return !count || _cmocka_run_group_tests(running.name, tests, count, NULL, NULL);

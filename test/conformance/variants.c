@@ -3,6 +3,10 @@
 #define MODEL(name) "mlx5/" name, "mlx5", .model = true
 #define VERBS(name) "verbs/" name, "verbs", .model = true
 
+/* For profiles that change only set-up, and only order. */
+#define SOME "@(*word*|gets*)"
+#define ORDER "@(*covers*|*after*|*implies*)"
+
 const variant variants[] = {
     {"mapped/threads", NULL, .gigabytes = true},
     {"mapped/processes", NULL, .processes = true},
@@ -34,18 +38,19 @@ const variant variants[] = {
     {MODEL("host-queues"), .profile = {.no_umem_dmabuf = true, .no_peermem = true},
      .host_queues = true},
     {VERBS("infiniband"), .in_order = true},
-    {VERBS("unequal-mtus"), .profile.roce = true, .odd_ranks_mtu = 1024, .cpu_only = true},
-    {VERBS("no-devx"),
+    {VERBS("unequal-mtus"), .only = SOME, .profile.roce = true, .odd_ranks_mtu = 1024,
+     .cpu_only = true},
+    {VERBS("no-devx"), .only = ORDER,
      .profile = {.no_devx = true, .grh_required = true, .relaxed_only_keys = true},
      .cpu_only = true},
-    {VERBS("peermem-only"), .profile.no_dmabuf = true},
-    {VERBS("dmabuf-only"), .profile.no_peermem = true},
+    {VERBS("peermem-only"), .only = SOME, .profile.no_dmabuf = true},
+    {VERBS("dmabuf-only"), .only = SOME, .profile.no_peermem = true},
     {VERBS("small-limits"), .profile = {.max_qp_wr = 16,
                                         .max_cqe = 7,
                                         .max_reads = 2,
                                         .max_message = 1 << 16,
                                         .no_inline = true}},
-    {VERBS("relaxed-only-keys"), .profile.relaxed_only_keys = true},
+    {VERBS("relaxed-only-keys"), .only = ORDER, .profile.relaxed_only_keys = true},
     {VERBS("unordered-gpu-writes"), .profile.unordered_gpu_writes = true},
     {VERBS("chaos"), .setting = "WB_CHAOS=7"},
     {0},

@@ -8,6 +8,7 @@ typedef struct variant {
     const char *name;
     const char *engine;
     const char *setting;
+    const char *only; /* a pattern for the scenarios that it can affect; NULL: all */
     bool processes;
     bool gigabytes; /* also runs the scenarios that move them */
     bool cpu_only;  /* nothing in it depends on GPU memory */

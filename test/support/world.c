@@ -235,7 +235,8 @@ static void *run_rank(void *arg)
             shared->host_rung_ranks += world_is_host_rung(rank);
         }
         current->rank_main(rank);
-        if (rank->setup->model && !rank->setup->bare && wb_comm_status(rank->comm) == WB_OK)
+        if (rank->setup->model && !rank->setup->bare && rank->comm &&
+            wb_comm_status(rank->comm) == WB_OK)
             expect_eventually(nothing_is_stranded(rank));
         world_meet(rank); /* so that no rank sees another leave */
     } else if (rank->comm) {

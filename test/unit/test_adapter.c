@@ -87,6 +87,7 @@ static void each_opcode_runs_and_is_counted(void **state)
                                .dumps = 1,
                                .bytes_written = 40,
                                .qps_created = 1,
+                               .completions = 7,
                                .plain_registrations = 2};
     model_counters counted = model_read_counters(0);
     counted.live_objects = counted.calls = 0;

@@ -57,6 +57,17 @@ static const row rows[] = {
     {"three ranks, mapped and proxy, chaos",
      {.nranks = 3, .engine = "copy", .hosts = "aab", .settings = {"WB_CHAOS=9"}},
      {{12, 4, 1032, 6, 3}}},
+    {"two ranks, verbs",
+     {.nranks = 2, .engine = "verbs", .model = &two_adapters},
+     {{8, 4, 7168, 3}, {32, 16, 3584, 2, 3}}},
+    {"three ranks, mapped and verbs with short queues, chaos",
+     {.nranks = 3,
+      .engine = "verbs",
+      .hosts = "aab",
+      .model = &three_adapters,
+      .queue_depth = 64,
+      .settings = {"WB_CHAOS=13"}},
+     {{24, 8, 136, 24}, {3, 1, 2880, 3, 1}}},
 };
 
 static void try_shape(world_rank *rank, shape given, uint64_t seed)

@@ -153,6 +153,9 @@ static void graphs_replay_in_any_order_among_eager_calls_and_bulk_traffic(void *
     assert_world_on_gpu(
         {.nranks = 3, .engine = "mlx5", .hosts = "aab", .model = &model, .buffer_bytes = 3 * BULK},
         replay_among_eager_calls);
+    assert_world_on_gpu(
+        {.nranks = 3, .engine = "verbs", .hosts = "aab", .model = &model, .buffer_bytes = 3 * BULK},
+        replay_among_eager_calls);
 #endif
 }
 

@@ -27,6 +27,7 @@ static void assert_on_every_route(void (*rank_main)(world_rank *rank))
         {.nranks = RANKS},
         {.nranks = RANKS, .engine = "copy", .settings = {"WB_CHAOS=11"}},
         {.nranks = RANKS, .engine = "mlx5", .hosts = "aab", .model = &model},
+        {.nranks = RANKS, .engine = "verbs", .hosts = "aab", .model = &model},
     };
     for (size_t i = 0; i < sizeof setups / sizeof *setups; i++)
         assert_world_everywhere(setups[i], rank_main);

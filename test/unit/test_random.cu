@@ -258,6 +258,16 @@ static void a_reordering_adapter_matches_the_replay(void **state)
     assert_world_everywhere(setup, run_epochs);
 }
 
+static void verbs_on_a_reordering_adapter_match_the_replay(void **state)
+{
+    (void)state;
+    run job = {.seed = 6, .operations = 15000, .gpu_operations = 3000};
+    const model_config model = {.adapters = 2, .seed = 6};
+    world setup = world_for(&job, "verbs", "abbc", NULL);
+    setup.model = &model;
+    assert_world_everywhere(setup, run_epochs);
+}
+
 static int run_long(const char *operations, const char *seed)
 {
     char *end, *seed_end, chaos[32];
@@ -295,10 +305,12 @@ int main(int argc, char **argv)
 {
     if (argc > 1)
         return run_long(argv[1], argc > 2 ? argv[2] : "1");
-    const struct CMUnitTest tests[] = {cmocka_unit_test(mapped_peers_match_the_replay),
-                                       cmocka_unit_test(queued_peers_match_the_replay),
-                                       cmocka_unit_test(queued_peers_match_the_replay_in_chaos),
-                                       cmocka_unit_test(mixed_routes_match_the_replay_in_chaos),
-                                       cmocka_unit_test(a_reordering_adapter_matches_the_replay)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(mapped_peers_match_the_replay),
+        cmocka_unit_test(queued_peers_match_the_replay),
+        cmocka_unit_test(queued_peers_match_the_replay_in_chaos),
+        cmocka_unit_test(mixed_routes_match_the_replay_in_chaos),
+        cmocka_unit_test(a_reordering_adapter_matches_the_replay),
+        cmocka_unit_test(verbs_on_a_reordering_adapter_match_the_replay)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

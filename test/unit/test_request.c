@@ -134,6 +134,19 @@ static void malformed_blocks_are_refused(void **state)
     assert_int_equal(decode(), WB_SYNDROME_BAD_WQE);
 }
 
+static void a_dump_reads_the_scratch_buffer_on_the_queue_to_self_alone(void **state)
+{
+    (void)state;
+    static const wb_proxy_buffer scratch[WB_MAX_BUFFERS] = {[WB_SCRATCH_SLOT] = {&memory, KEY}};
+    wb_wqe_dump(slot, near(WB_SCRATCH_CONSTANT));
+    assert_int_equal(wb_request_decode(block, INDEX, scratch, PEER, &request), WB_SYNDROME_BAD_WQE);
+    assert_int_equal(wb_request_decode(block, INDEX, scratch, memory.rank, &request),
+                     WB_SYNDROME_NONE);
+    assert_true(request.kind == WB_REQUEST_READ && request.remote_slot == WB_SCRATCH_SLOT);
+    assert_int_equal(request.remote_offset, WB_SCRATCH_CONSTANT);
+    assert_ptr_equal(request.local, local + WB_SCRATCH_SINK);
+}
+
 static void no_damaged_byte_leads_outside_a_buffer(void **state)
 {
     (void)state;
@@ -161,10 +174,12 @@ static void no_damaged_byte_leads_outside_a_buffer(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(transfers_stay_inside_both_buffers),
-                                       cmocka_unit_test(words_are_aligned_and_inside_the_buffer),
-                                       cmocka_unit_test(stale_freed_and_unknown_keys_are_refused),
-                                       cmocka_unit_test(malformed_blocks_are_refused),
-                                       cmocka_unit_test(no_damaged_byte_leads_outside_a_buffer)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(transfers_stay_inside_both_buffers),
+        cmocka_unit_test(words_are_aligned_and_inside_the_buffer),
+        cmocka_unit_test(stale_freed_and_unknown_keys_are_refused),
+        cmocka_unit_test(malformed_blocks_are_refused),
+        cmocka_unit_test(a_dump_reads_the_scratch_buffer_on_the_queue_to_self_alone),
+        cmocka_unit_test(no_damaged_byte_leads_outside_a_buffer)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
