@@ -25,13 +25,9 @@ WB_DEVICE_FN bool wb_queue_completed(wb_link link, uint32_t index)
         return true;
     if ((int32_t)(wb_cursor_head(cursor) - index) <= 0)
         return false;
-    const uint32_t word = wb_cqe_word(route);
-    if (WB_UNLIKELY(wb_cqe_failed(word))) {
-        wb_fail_link_by_cqe(link);
-        return false;
-    }
+    const uint32_t word = wb_read_cqe(link);
     wb_fence_completion_before_reuse();
-    return wb_has_completed(index, cursor, word, route->ring.depth);
+    return !wb_cqe_failed(word) && wb_has_completed(index, cursor, word, route->ring.depth);
 }
 
 WB_DEVICE_FN wb_fault wb_queue_await(wb_link link, uint32_t index, wb_patience *patience)

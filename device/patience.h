@@ -41,11 +41,6 @@ WB_DEVICE_FN const uint32_t *wb_lost_words(const wb_control *control)
     return (const uint32_t *)(control + 1);
 }
 
-WB_DEVICE_FN uint32_t wb_cqe_word(const wb_route_entry *route)
-{
-    return wb_load32(route->cqe + WB_CQE_COUNTER_WORD);
-}
-
 WB_DEVICE_FN uint32_t wb_cursor_next(uint64_t cursor)
 {
     return (uint32_t)(cursor >> 32);
@@ -57,13 +52,18 @@ WB_DEVICE_FN uint32_t wb_cursor_head(uint64_t cursor)
     return wb_cursor_next(cursor) - (uint32_t)cursor;
 }
 
-/* At once, because the completions of flushed WQEs will overwrite the syndrome that matters. */
-WB_DEVICE_FN void wb_fail_link_by_cqe(wb_link link)
+/* The CQE's counter word. An error fails the link at once, because the completions of flushed WQEs
+ * will overwrite the syndrome that matters. */
+WB_DEVICE_FN uint32_t wb_read_cqe(wb_link link)
 {
-    wb_fence_completion_before_reuse();
-    const uint32_t syndromes =
-        wb_load32(wb_route_of(link)->cqe + WB_CQE_SYNDROME_WORD) & 0xffff0000u;
-    wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_ERROR_COMPLETION) | syndromes);
+    const char *cqe = wb_route_of(link)->cqe;
+    const uint32_t word = wb_load32(cqe + WB_CQE_COUNTER_WORD);
+    if (WB_UNLIKELY(wb_cqe_failed(word))) {
+        wb_fence_completion_before_reuse();
+        const uint32_t syndromes = wb_load32(cqe + WB_CQE_SYNDROME_WORD) & 0xffff0000u;
+        wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_ERROR_COMPLETION) | syndromes);
+    }
+    return word;
 }
 
 WB_DEVICE_FN void wb_look_out(wb_link link, uint32_t now)
@@ -80,9 +80,7 @@ WB_DEVICE_FN void wb_look_out(wb_link link, uint32_t now)
         wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
     }
     if (link.bits & WB_LINK_QUEUED) {
-        const uint32_t word = wb_cqe_word(route);
-        if (wb_cqe_failed(word))
-            wb_fail_link_by_cqe(link);
+        const uint32_t word = wb_read_cqe(link);
         wb_store32(&lookout->progress,
                    wb_cursor_head(wb_rank_load(&route->queue->cursor)) + wb_cqe_counter(word));
     }

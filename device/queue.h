@@ -50,11 +50,9 @@ WB_DEVICE_FN wb_fault wb_queue_wait_for_room(wb_link link, const wb_post *post, 
             ahead == post->count || (ahead <= depth && wb_slots_to_boundary(post) < post->count);
         if (reads_cqe) {
             wb_fence_queue_words_before_use();
-            const uint32_t word = wb_cqe_word(wb_route_of(link));
+            const uint32_t word = wb_read_cqe(link);
             const uint32_t in_flight = (post->index - 1 - wb_cqe_counter(word)) & 0xffff;
-            if (WB_UNLIKELY(wb_cqe_failed(word))) {
-                wb_fail_link_by_cqe(link);
-            } else if (in_flight <= depth - post->count) {
+            if (!wb_cqe_failed(word) && in_flight <= depth - post->count) {
                 wb_fence_completion_before_reuse();
                 wb_fence_completion_before_known();
                 wb_store64(&post->queue->known, post->index - in_flight);

@@ -79,8 +79,8 @@ WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen)
     wb_fault fault = 0;
     wb_status status;
     /* A loop of tests must learn of a failed put, as a wait does. */
-    if (from.bits & WB_LINK_QUEUED && WB_UNLIKELY(wb_cqe_failed(wb_cqe_word(wb_route_of(from)))))
-        wb_fail_link_by_cqe(from);
+    if (from.bits & WB_LINK_QUEUED)
+        wb_read_cqe(from);
     /* Once a fault shows, the signal is read again: `seen` is then final. */
     WB_NO_UNROLL
     for (bool again = false;; again = true) {

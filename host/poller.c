@@ -5,7 +5,7 @@
 #include "error.h"
 #include "numa_node.h"
 
-enum { STAY_HOT_US = 2000, NAP_US = 400 };
+enum { STAY_HOT_US = 2000, NAP_US = 600 };
 
 static void *poll_until_stopped(void *arg)
 {

@@ -86,7 +86,7 @@ static void print_pair(const check_report *report, int from, int peer, FILE *to)
 {
     const check_pair *pair = &report->pairs[from * report->nranks + peer];
     const bool queued = pair->route == WB_ROUTE_QUEUED;
-    fprintf(to, "  %4d %4d  %s%s%-6s", from, peer, route_name(pair), queued ? ", " : "  ",
+    fprintf(to, "  %4d %4d  %s%s%-7s", from, peer, route_name(pair), queued ? ", " : "  ",
             queued ? report->engine : "");
     if (pair->failed)
         fprintf(to, "fail: %s\n", pair->problem ? pair->problem : "");

@@ -84,15 +84,6 @@ wb_adapter_card wb_adapter_card_of(const wb_adapter *adapter)
                              .masked_add32 = adapter->caps.masked_add32};
 }
 
-/* Linux may pass this one command on even from a context without DEVX. */
-bool wb_adapter_may_relax_keys(struct ibv_context *context)
-{
-    if (wb_mlx5_load() != WB_OK || !wb_mlx5.mlx5dv_is_supported(context->device))
-        return false;
-    wb_adapter adapter = {.context = context};
-    return query_page(&adapter, WB_CAPABILITIES_GENERAL) != WB_OK || adapter.caps.relaxed_only_keys;
-}
-
 /* The kernel resolves the next hop when an address handle is made. */
 static wb_status resolve_mac(const wb_adapter *adapter, wb_path *path)
 {

@@ -27,10 +27,6 @@ void wb_adapter_close(wb_adapter *adapter);
 
 wb_adapter_card wb_adapter_card_of(const wb_adapter *adapter);
 
-/* For a context of any maker, with or without libmlx5 and DEVX: whether it is a ConnectX that does
- * not rule out relaxed-only keys. Plain verbs has no such query. */
-bool wb_adapter_may_relax_keys(struct ibv_context *context);
-
 /* All but the UDP port, which differs between QPs. */
 wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *settings,
                                const wb_port_address *remote, wb_path *path);

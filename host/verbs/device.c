@@ -1,13 +1,19 @@
 #include "verbs/device.h"
 
 #include "error.h"
-#include "mlx5/adapter.h"
 
 enum { MOST_READS = 128 }; /* a QP's attribute has 8 bits */
 
 static int smaller(int a, int b)
 {
     return a < b ? a : b;
+}
+
+/* Some of this maker's firmware has only relaxed keys, and plain verbs cannot ask. */
+static bool may_relax_keys(const struct ibv_device_attr *limits)
+{
+    enum { MELLANOX_OUI = 0x02c9, MELLANOX_PCI_VENDOR = 0x15b3 };
+    return limits->vendor_id == MELLANOX_OUI || limits->vendor_id == MELLANOX_PCI_VENDOR;
 }
 
 static wb_status read_limits(wb_verbs_device *device)
@@ -35,7 +41,7 @@ static wb_status read_limits(wb_verbs_device *device)
     device->card =
         (wb_verbs_card){.address = device->port.address,
                         .reads_served = (uint8_t)smaller(limits.max_qp_rd_atom, MOST_READS),
-                        .relaxed_keys = wb_adapter_may_relax_keys(device->context),
+                        .relaxed_keys = may_relax_keys(&limits),
                         .max_message = port.max_msg_sz};
     device->reads_issued = (uint8_t)smaller(limits.max_qp_init_rd_atom, MOST_READS);
     device->max_queue = (uint32_t)smaller(limits.max_qp_wr, limits.max_cqe);

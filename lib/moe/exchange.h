@@ -1,21 +1,11 @@
-/* What dispatch and combine share: numbering, credits, signals, deadlines and masks.
+/* What dispatch and combine share: numbering, credits and signals.
  *
  * Exchange n of a kind uses slot n % 2 for the round n / 2. A sender may write a peer's slot once
  * that peer has credited the round before. Nothing is ever cleared: all words only rise. */
 #ifndef WB_MOE_EXCHANGE_H
 #define WB_MOE_EXCHANGE_H
 
-#include "block.h"
-
-/* Out of line, or every kernel's common path would be strewn with the queued route's code. */
-#ifdef __CUDACC__
-#define MOE_RARE_FN static __host__ __device__ __noinline__
-#else
-#define MOE_RARE_FN static
-#endif
-
-#define MOE_PEER_FIELD(plan, rank, field) \
-    ((plan).peers_at + (rank) * sizeof(moe_peer) + offsetof(moe_peer, field))
+#include "waits.h"
 
 /* A send's word for each rank is one of these, or else that rank's mapped buffer. */
 enum { MOE_SKIPPED = 0, MOE_QUEUED = 1 };
@@ -30,91 +20,6 @@ WB_DEVICE_FN moe_turn moe_turn_of(uint32_t kind, uint64_t exchange)
     const moe_turn turn = {kind * 2 + (uint32_t)(exchange % 2), (uint32_t)(exchange % 2),
                            exchange / 2};
     return turn;
-}
-
-WB_DEVICE_FN moe_state *moe_state_of(const moe_call *call)
-{
-    return (moe_state *)call->base;
-}
-
-WB_DEVICE_FN moe_peer *moe_peer_of(const moe_call *call, uint32_t rank)
-{
-    return (moe_peer *)(call->base + call->plan.peers_at) + rank;
-}
-
-WB_DEVICE_FN uint32_t *moe_mask_of(const moe_call *call, uint32_t rank)
-{
-    return (uint32_t *)(call->base + call->plan.mask_at) + rank;
-}
-
-WB_DEVICE_FN wb_link moe_link(const moe_call *call, uint32_t rank)
-{
-    return wb_link_to(call->ctx, (int)rank, 0);
-}
-
-WB_DEVICE_FN wb_ref moe_arrival_signal(const moe_call *call, uint32_t sender, uint32_t slot)
-{
-    return wb_at(call->buffer,
-                 MOE_PEER_FIELD(call->plan, sender, signals) + slot * WB_SIGNAL_BYTES);
-}
-
-MOE_RARE_FN void moe_fail(const moe_call *call, moe_error error, uint64_t where, uint64_t value)
-{
-    moe_failure *failure = &moe_state_of(call)->failure;
-    if (wb_rank_fetch_add(&failure->count, 1) == 0) {
-        failure->error = error;
-        failure->where = where;
-        failure->value = value;
-    }
-}
-
-/* If this fails, so will the next wait for that rank. */
-MOE_RARE_FN void moe_put_word(const moe_call *call, uint32_t rank, uint64_t offset, uint64_t value)
-{
-    if (wb_alive(call->ctx, (int)rank))
-        wb_put64(moe_link(call, rank), wb_at(call->buffer, offset), value);
-}
-
-/* So that a rank that is only late stops writing into our memory. Telling it twice is harmless. */
-WB_DEVICE_FN void moe_tell(const moe_call *call, uint32_t rank)
-{
-    wb_store64(&moe_peer_of(call, rank)->told, 1);
-    moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, has_masked_us), 1);
-}
-
-/* A masked rank's credit no longer guards the outboxes, so our puts to it must end first. That may
- * take half the deadline, but always long enough for a sound link. */
-MOE_RARE_FN void moe_flush_before_masking(const moe_call *call, uint32_t rank)
-{
-    const uint64_t half = call->timeout_ns / 2, least = 20000000;
-    if (!moe_peer_of(call, rank)->mapped && wb_alive(call->ctx, (int)rank))
-        wb_flush_within(moe_link(call, rank), half > least ? half : least, WB_THREAD);
-}
-
-/* For a rank that no wait has masked. */
-MOE_RARE_FN void moe_flush_and_tell(const moe_call *call, uint32_t rank)
-{
-    if (wb_load64(&moe_peer_of(call, rank)->told))
-        return;
-    moe_flush_before_masking(call, rank);
-    moe_tell(call, rank);
-}
-
-MOE_RARE_FN void moe_mask(const moe_call *call, uint32_t rank)
-{
-    if (wb_load32(moe_mask_of(call, rank)))
-        return;
-    wb_store32(moe_mask_of(call, rank), 1);
-    moe_tell(call, rank);
-}
-
-/* For a queued rank; one thread calls it. */
-MOE_RARE_FN void moe_put(const moe_call *call, uint32_t rank, uint64_t to, uint64_t from,
-                         uint64_t bytes)
-{
-    if (wb_put(moe_link(call, rank), wb_at(call->buffer, to), wb_at(call->buffer, from), bytes,
-               WB_THREAD) != WB_OK)
-        wb_store32(moe_mask_of(call, rank), 1);
 }
 
 WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
@@ -160,104 +65,6 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
         FOR_LANES (rank, call->plan.nranks, block)
             if (wb_load32(moe_mask_of(call, rank)))
                 moe_flush_and_tell(call, rank);
-}
-
-#define MOE_RESTARTS 2 /* of a wait's deadline, for a rank that is itself waiting */
-
-typedef struct moe_wait {
-    uint64_t started, last_beat; /* by our clock */
-    uint64_t heartbeat;          /* the awaited rank's, at `started` */
-    uint32_t restarts;
-    bool beats; /* block 0 speaks for the rank */
-    bool flushed;
-} moe_wait;
-
-WB_DEVICE_FN moe_wait moe_begin_wait(const moe_call *call, uint32_t rank, bool beats)
-{
-    const uint64_t now = wb_clock_ns();
-    const moe_wait wait = {now, now,   wb_load64(&moe_peer_of(call, rank)->heartbeat),
-                           0,   beats, false};
-    return wait;
-}
-
-/* The others may be waiting for us in their next call, with a deadline that ends before ours. */
-MOE_RARE_FN void moe_send_heartbeat(const moe_call *call, uint32_t awaited, uint64_t now)
-{
-    MOE_ROLLED
-    for (uint32_t rank = 0; rank < call->plan.nranks; rank++)
-        if (rank != awaited && rank != call->rank && !wb_load32(moe_mask_of(call, rank)))
-            moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, heartbeat), now);
-}
-
-/* How much of the deadline is used. It starts anew if it ends after a heartbeat from `rank`. */
-WB_DEVICE_FN uint64_t moe_time_waited(const moe_call *call, uint32_t rank, moe_wait *wait)
-{
-    const uint64_t now = wb_clock_ns();
-    if (now - wait->started > call->timeout_ns) {
-        const uint64_t heartbeat = wb_load64(&moe_peer_of(call, rank)->heartbeat);
-        if (heartbeat == wait->heartbeat || wait->restarts == MOE_RESTARTS)
-            return now - wait->started;
-        wait->heartbeat = heartbeat;
-        wait->started = now;
-        wait->restarts++;
-    }
-    if (wait->beats && now - wait->last_beat > call->timeout_ns / 2) {
-        wait->last_beat = now;
-        moe_send_heartbeat(call, rank, now);
-    }
-    return now - wait->started;
-}
-
-/* One turn of a wait for `rank`. False when it is time to give up. `*signal` is the slot's. */
-WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t slot,
-                                   moe_wait *wait, uint64_t *signal)
-{
-    const uint64_t waited = moe_time_waited(call, rank, wait);
-    wb_pause(0, waited > 1000000);
-    const bool hopeless = waited > call->timeout_ns || wb_load32(moe_mask_of(call, rank)) ||
-                          wb_load32(&moe_peer_of(call, rank)->has_masked_us);
-    if (!wait->flushed && (hopeless || waited > call->timeout_ns / 2)) {
-        wait->flushed = true;
-        moe_flush_before_masking(call, rank);
-    }
-    return wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), signal) == WB_OK &&
-           !hopeless;
-}
-
-/* Masks the rank unless it credits the round. */
-MOE_RARE_FN bool moe_await_credit(const moe_call *call, uint32_t rank, uint32_t slot,
-                                  uint64_t round, bool beats)
-{
-    const moe_peer *peer = moe_peer_of(call, rank);
-    uint64_t signal;
-    for (moe_wait wait = moe_begin_wait(call, rank, beats);
-         moe_keep_waiting(call, rank, slot, &wait, &signal);)
-        if (wb_load64(&peer->credit[slot]) >= round)
-            return true;
-    moe_mask(call, rank);
-    return false;
-}
-
-/* Masks the rank unless its round arrives. The arrivals word decides between the two. */
-MOE_RARE_FN bool moe_await_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
-                                   uint64_t wanted, bool beats)
-{
-    uint64_t *word = &moe_peer_of(call, rank)->arrivals[slot];
-    for (moe_wait wait = moe_begin_wait(call, rank, beats);;) {
-        uint64_t signal = 0;
-        const bool patient = moe_keep_waiting(call, rank, slot, &wait, &signal);
-        const uint64_t arrivals = wb_load64(word);
-        if (arrivals & MOE_GIVEN_UP) {
-            moe_mask(call, rank);
-            return false;
-        }
-        if (arrivals >= wanted)
-            return true;
-        if (signal >= wanted || !patient) {
-            wb_release_rank(); /* passes on what the signal showed us */
-            wb_compare_swap64(word, arrivals, signal >= wanted ? wanted : arrivals | MOE_GIVEN_UP);
-        }
-    }
 }
 
 WB_DEVICE_FN uint64_t moe_share_of(moe_block block)

@@ -34,6 +34,7 @@ typedef struct model_profile {
      */
     uint32_t max_qp_wr, max_cqe, max_reads, max_message;
     bool no_atomics, no_inline;
+    bool other_maker; /* in the vendor id alone */
 
     uint16_t forwarding_lid; /* InfiniBand; if not 0: in GID 1, and all that other subnets reach */
 

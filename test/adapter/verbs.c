@@ -75,7 +75,7 @@ int nic_query_device(const nic_request *request)
         .base = {.fw_ver = UINT64_C(28) << 32 | 39 << 16 | 1002,
                  .max_mr_size = UINT64_MAX,
                  .page_size_cap = ~UINT64_C(0xfff),
-                 .vendor_id = 0x2c9,
+                 .vendor_id = adapter_of(request)->profile.other_maker ? 0x1018 : 0x2c9,
                  .vendor_part_id = 0x1021,
                  .max_qp = 1 << 17,
                  .max_qp_wr = limits.max_qp_wr,

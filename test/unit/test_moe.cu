@@ -47,6 +47,17 @@ static const row rows[] = {
     {"three ranks, adapter with short queues",
      {.nranks = 3, .engine = "mlx5", .model = &three_adapters, .queue_depth = 64},
      {{24, 8, 136, 24}, {3, 1, 2880, 3, 1}}},
+#ifdef WB_LIBFABRIC
+    {"two ranks, fabric",
+     {.nranks = 2, .engine = "fabric"},
+     {{8, 4, 7168, 3}, {32, 16, 3584, 24, 3}}},
+    {"four ranks, mapped and fabric through pinned memory, chaos",
+     {.nranks = 4,
+      .engine = "fabric",
+      .hosts = "aabb",
+      .settings = {"WB_CHAOS=14", "WB_FABRIC_RMA=0"}},
+     {{24, 8, 136, 24}, {4, 1, 2880, 3, 1}}},
+#endif
     {"eight ranks, mapped and adapter",
      {.nranks = 8, .engine = "mlx5", .hosts = "abababbb", .model = &two_adapters},
      {{32, 4, 520, 4}, {8, 3, 3584, 2, 3}}},
@@ -145,8 +156,6 @@ static void every_top_k_works_at_the_hidden_sizes_of_real_models(void **state)
 /* An argument is a pattern for the tests to run. */
 int main(int argc, char **argv)
 {
-    /* Streams that share a hardware queue could put one rank's send behind another's wait. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     struct CMUnitTest tests[COUNT(rows) + 1] = {
         cmocka_unit_test(every_top_k_works_at_the_hidden_sizes_of_real_models)};
     for (size_t i = 0; i < COUNT(rows); i++) {

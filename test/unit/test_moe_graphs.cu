@@ -156,13 +156,15 @@ static void graphs_replay_in_any_order_among_eager_calls_and_bulk_traffic(void *
     assert_world_on_gpu(
         {.nranks = 3, .engine = "verbs", .hosts = "aab", .model = &model, .buffer_bytes = 3 * BULK},
         replay_among_eager_calls);
+#ifdef WB_LIBFABRIC
+    assert_world_on_gpu({.nranks = 3, .engine = "fabric", .hosts = "aab", .buffer_bytes = 3 * BULK},
+                        replay_among_eager_calls);
+#endif
 #endif
 }
 
 int main(void)
 {
-    /* Streams that share a hardware queue could put one rank's send behind another's wait. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(graphs_replay_in_any_order_among_eager_calls_and_bulk_traffic),
         cmocka_unit_test(a_graph_may_receive_eager_sends),

@@ -28,6 +28,9 @@ static void assert_on_every_route(void (*rank_main)(world_rank *rank))
         {.nranks = RANKS, .engine = "copy", .settings = {"WB_CHAOS=11"}},
         {.nranks = RANKS, .engine = "mlx5", .hosts = "aab", .model = &model},
         {.nranks = RANKS, .engine = "verbs", .hosts = "aab", .model = &model},
+#ifdef WB_LIBFABRIC
+        {.nranks = RANKS, .engine = "fabric", .hosts = "aab"},
+#endif
     };
     for (size_t i = 0; i < sizeof setups / sizeof *setups; i++)
         assert_world_everywhere(setups[i], rank_main);
@@ -410,8 +413,6 @@ static void registered_memory_is_small_and_the_same_for_any_number_of_experts(vo
 
 int main(int argc, char **argv)
 {
-    /* Streams that share a hardware queue could put one rank's send behind another's wait. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(halves_go_apart_two_at_a_time_and_never_overwrite_a_slow_peer),
         cmocka_unit_test(bad_input_gives_the_numbers_and_corrupts_nothing),

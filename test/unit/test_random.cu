@@ -268,6 +268,15 @@ static void verbs_on_a_reordering_adapter_match_the_replay(void **state)
     assert_world_everywhere(setup, run_epochs);
 }
 
+static void the_fabric_engine_matches_the_replay(void **state)
+{
+    (void)state;
+#ifndef WB_LIBFABRIC
+    skip();
+#endif
+    assert_random(3, "fabric", "abb", NULL);
+}
+
 static int run_long(const char *operations, const char *seed)
 {
     char *end, *seed_end, chaos[32];
@@ -311,6 +320,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(queued_peers_match_the_replay_in_chaos),
         cmocka_unit_test(mixed_routes_match_the_replay_in_chaos),
         cmocka_unit_test(a_reordering_adapter_matches_the_replay),
-        cmocka_unit_test(verbs_on_a_reordering_adapter_match_the_replay)};
+        cmocka_unit_test(verbs_on_a_reordering_adapter_match_the_replay),
+        cmocka_unit_test(the_fabric_engine_matches_the_replay)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -78,6 +78,14 @@ static world world_of(int nranks, const model_config *model)
     return setup;
 }
 
+/* So that each request is one work request. */
+static const model_config *with_strict_keys(model_config *model)
+{
+    for (int adapter = 0; adapter < model->adapters; adapter++)
+        model->profiles[adapter].other_maker = true;
+    return model;
+}
+
 static void post_a_backlog(world_rank *rank)
 {
     const uint64_t rounds = 200;
@@ -102,8 +110,8 @@ static void post_a_backlog(world_rank *rank)
 static void a_backlog_goes_in_chains_with_few_completions(void **state)
 {
     (void)state;
-    static const model_config model = {.adapters = 2};
-    assert_world_everywhere(world_of(2, &model), post_a_backlog);
+    static model_config model = {.adapters = 2};
+    assert_world_everywhere(world_of(2, with_strict_keys(&model)), post_a_backlog);
 }
 
 static void post_to_a_moody_driver(world_rank *rank)
@@ -128,7 +136,7 @@ static void refused_posts_are_tried_again_in_order_and_once(void **state)
 {
     (void)state;
     static model_config model = {.adapters = 2, .seed = 25};
-    assert_world_everywhere(world_of(2, &model), post_to_a_moody_driver);
+    assert_world_everywhere(world_of(2, with_strict_keys(&model)), post_to_a_moody_driver);
     model.profiles[0].max_qp_wr = 16;
     model.profiles[0].no_inline = true;
     assert_world(world_of(2, &model), post_to_a_moody_driver);
@@ -198,7 +206,7 @@ static void fail_the_third_of_many(world_rank *rank)
 static void an_error_fails_its_queue_alone_and_keeps_its_cause(void **state)
 {
     (void)state;
-    static const model_config model = {.adapters = 3};
+    static model_config model = {.adapters = 3};
     static failure causes[] = {{0x13, "remote access error (syndrome 0x13"},
                                {0x01, "(syndrome 0x01"},
                                {0x02, "(syndrome 0x02"},
@@ -209,7 +217,7 @@ static void an_error_fails_its_queue_alone_and_keeps_its_cause(void **state)
                                {0x06, "the adapter or its driver failed"},
                                {0, "the adapter or its driver failed"}};
     for (size_t i = 0; i < COUNT(causes); i++) {
-        world setup = world_of(3, &model);
+        world setup = world_of(3, with_strict_keys(&model));
         setup.arg = &causes[i];
         assert_world(setup, fail_the_third_of_many);
         if (i == 0)
@@ -272,7 +280,7 @@ static void another_makers_adapter_without_inline_room_serves(void **state)
     static model_config model = {.adapters = 2, .seed = 3};
     model.profiles[0].no_inline = model.profiles[1].no_inline = true;
     model.profiles[0].no_devx = model.profiles[1].no_devx = true;
-    world setup = world_of(2, &model);
+    world setup = world_of(2, with_strict_keys(&model));
     setup.engine = "auto";
     setup.bare = true;
     setup.settings[0] = "WB_LOG=none";
