@@ -5,7 +5,7 @@
 #include "error.h"
 #include "numa_node.h"
 
-enum { STAY_HOT_US = 2000, NAP_US = 600 };
+enum { STAY_HOT_US = 2000, NAP_US = 600, SWEEPS_PER_YIELD = 64 };
 
 static void *poll_until_stopped(void *arg)
 {
@@ -13,6 +13,7 @@ static void *poll_until_stopped(void *arg)
     wb_platform_adopt_thread(poller->platform);
     wb_numa_bind_thread(poller->numa_node);
     int64_t idle_since = 0;
+    unsigned sweeps = 0;
     while (!poller->stopping) {
         bool busy = false;
         if (!poller->pausers) { /* a mutex alone would starve them */
@@ -26,8 +27,8 @@ static void *poll_until_stopped(void *arg)
             idle_since = wb_now_us();
         if (idle_since && wb_now_us() - idle_since > STAY_HOT_US)
             wb_sleep_us(NAP_US);
-        else
-            sched_yield();
+        else if (!wb_platform_is_gpu(poller->platform) || ++sweeps % SWEEPS_PER_YIELD == 0)
+            sched_yield(); /* a CPU rank's kernels may need this core */
     }
     poller->platform->ops->leave(poller->platform);
     return NULL;

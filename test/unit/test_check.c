@@ -61,8 +61,8 @@ static void alone_it_verifies_both_routes(void **state)
     assert_contains(run.out, "CUDA driver       skipped  ranks 0-1: ");
     assert_contains(run.out, "doorbell mapping  skipped  ranks 0-1: ");
     assert_contains(run.out, "Pairs with WB_P2P=0\n");
-    assert_int_equal(count_of(run.out, "mapped        verified"), 2);
-    assert_int_equal(count_of(run.out, "queued, copy  verified"), 2);
+    assert_int_equal(count_of(run.out, "mapped         verified"), 2);
+    assert_int_equal(count_of(run.out, "queued, copy   verified"), 2);
     assert_int_equal(count_of(run.out, "GB/s  CPU ranks\n"), 4);
     assert_contains(run.out, "Result: pass\n");
     assert_script(0, ON_CPU " WB_P2P=0 $0 check --json");
@@ -88,8 +88,8 @@ static void under_a_launcher_rank_0_prints(void **state)
     assert_int_equal(count_of(run.out, "Prerequisites"), 1);
     assert_contains(run.out, "skipped  ranks 0-2: ");
     assert_contains(run.out, "1    0  mapped ");
-    assert_int_equal(count_of(run.out, "mapped        verified"), 2);
-    assert_int_equal(count_of(run.out, "queued, copy  verified"), 4);
+    assert_int_equal(count_of(run.out, "mapped         verified"), 2);
+    assert_int_equal(count_of(run.out, "queued, copy   verified"), 4);
     assert_script(0, ON_CPU " $0 run -n 3 sh -c '" TWO_HOSTS " exec $0 check --json' $0");
     assert_int_equal(count_of(run.out, "\"verified\": true"), 6);
     assert_valid_json(run.out);
@@ -192,7 +192,7 @@ static void a_sound_adapter_passes(void **state)
     assert_int_equal(count_of(printed, "registers as a dma-buf"), 2);
     assert_int_equal(count_of(printed, "link-local"), 0);
     assert_contains(printed, "rank 1: CPU, mlx5 engine: mlx5_0 port 1 (RoCE");
-    assert_int_equal(count_of(printed, "queued, mlx5  verified"), 2);
+    assert_int_equal(count_of(printed, "queued, mlx5   verified"), 2);
 }
 
 static void a_step_down_still_fails(void **state)
@@ -205,7 +205,7 @@ static void a_step_down_still_fails(void **state)
     assert_contains(printed, "PeerMappingOverride=1");
     assert_contains(printed, "doorbell mapping  pass     rank 1: ");
     assert_contains(printed, "stepped down: a host thread rings rank 0's doorbells");
-    assert_int_equal(count_of(printed, "queued, mlx5  verified"), 2);
+    assert_int_equal(count_of(printed, "queued, mlx5   verified"), 2);
 }
 
 /* No prerequisite shows these faults. */
@@ -225,9 +225,9 @@ static void ignored_doorbells_fail(void **state)
     start_model((model_profile){0});
     setenv("WB_LINK_TIMEOUT_MS", "2000", 1);
     model_ignore_doorbells(0, 2);
-    assert_stepped_down(passes_alone(), "the start-up probe failed", "queued, mlx5  verified");
+    assert_stepped_down(passes_alone(), "the start-up probe failed", "queued, mlx5   verified");
     model_ignore_doorbells(0, 4);
-    assert_stepped_down(passes_alone(), "with CPU doorbells", "queued, verbs verified");
+    assert_stepped_down(passes_alone(), "with CPU doorbells", "queued, verbs  verified");
 }
 
 static struct mlx5dv_devx_obj *refuse_object(struct ibv_context *context, const void *in,
@@ -247,7 +247,7 @@ static void a_refused_queue_fails(void **state)
     wb_mlx5.mlx5dv_devx_obj_create = refuse_object;
     const bool passed = passes_alone();
     wb_mlx5.mlx5dv_devx_obj_create = real;
-    assert_stepped_down(passed, "CREATE_CQ", "queued, verbs verified");
+    assert_stepped_down(passed, "CREATE_CQ", "queued, verbs  verified");
 }
 
 static void host_doorbells_that_were_asked_for_pass(void **state)
@@ -345,7 +345,7 @@ static void no_devx_fails(void **state)
     start_model((model_profile){.no_devx = true});
     assert_findings(NULL, "spppfpss", "firmware that allow DEVX");
     assert_false(passes_alone());
-    assert_int_equal(count_of(printed, "queued, verbs verified"), 2);
+    assert_int_equal(count_of(printed, "queued, verbs  verified"), 2);
     setenv("WB_ENGINE", "verbs", 1);
     if (!passes_alone())
         fail_msg("%s", printed);
@@ -359,7 +359,7 @@ static void another_makers_adapter_passes_on_verbs_alone(void **state)
     assert_findings(NULL, "spppspss", "");
     if (!passes_alone())
         fail_msg("%s", printed);
-    assert_int_equal(count_of(printed, "queued, verbs verified"), 2);
+    assert_int_equal(count_of(printed, "queued, verbs  verified"), 2);
     setenv("WB_LINK_TIMEOUT_MS", "1000", 1);
     model_ignore_doorbells(0, 2);
     assert_false(passes_alone());
@@ -425,8 +425,8 @@ static void assert_one_direction_fails(void (*kernel)(const void *args), const c
     check_program.on_cpu = real_kernel;
     assert_false(passed);
     assert_int_equal(count_of(printed, sentence), 2);
-    assert_contains(printed, "1    0  mapped        verified");
-    assert_contains(printed, "1    0  queued, mlx5  verified");
+    assert_contains(printed, "1    0  mapped         verified");
+    assert_contains(printed, "1    0  queued, mlx5   verified");
 }
 
 static void wrong_data_fails_its_pair_alone(void **state)
