@@ -79,17 +79,11 @@ WB_DEVICE_FN void wb_queued_word(wb_link link, wb_wqe_slot slot, wb_keyed_addres
 }
 
 /* A put of one word carries it, since a proxy would take twice as long to fetch it. */
-WB_DEVICE_FN void wb_queued_transfer(wb_link link, wb_wqe_slot slot, uint32_t opcode,
-                                     wb_keyed_address remote, wb_keyed_address local,
-                                     uint32_t bytes)
+WB_DEVICE_FN bool wb_goes_inline(wb_link link, wb_transfer transfer)
 {
-    const void *source = (const void *)local.address;
-    if (link.bits & WB_LINK_INLINE_PUTS && opcode == WB_WQE_WRITE && (bytes == 4 || bytes == 8) &&
-        ((remote.address | local.address) & (bytes - 1)) == 0)
-        wb_wqe_inline_write(slot, remote, bytes == 4 ? wb_load32(source) : wb_load64(source),
-                            bytes);
-    else
-        wb_wqe_transfer(slot, opcode, remote, local, bytes);
+    const uint64_t addresses = (uint64_t)transfer.remote.local | (uint64_t)transfer.local.local;
+    return link.bits & WB_LINK_INLINE_PUTS && transfer.opcode == WB_WQE_WRITE &&
+           (transfer.bytes == 4 || transfer.bytes == 8) && (addresses & (transfer.bytes - 1)) == 0;
 }
 
 /* A long transfer goes in parts, each published before the next is reserved. The word shares the
@@ -97,10 +91,14 @@ WB_DEVICE_FN void wb_queued_transfer(wb_link link, wb_wqe_slot slot, uint32_t op
 WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word word)
 {
     wb_keyed_address remote = {0, 0}, local = {0, 0}, target = {0, 0};
+    const bool inlined = wb_goes_inline(link, transfer);
     if (transfer.opcode) {
         remote = wb_remote_address(link, transfer.remote);
         local = wb_local_address(link, transfer.local);
     }
+    if (inlined) /* the word takes its address's place, and arrives while the slots are reserved */
+        local.address =
+            transfer.bytes == 4 ? wb_load32(transfer.local.local) : wb_load64(transfer.local.local);
     if (word.op)
         target = wb_remote_address(link, word.ref);
     else if (WB_UNLIKELY(transfer.bytes == 0))
@@ -112,9 +110,10 @@ WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word
         wb_fault fault = wb_queue_reserve(link, (uint32_t)(bytes != 0) + with_word, &post);
         if (WB_UNLIKELY(fault))
             return fault;
-        if (bytes)
-            wb_queued_transfer(link, wb_post_slot(&post, 0, 0), transfer.opcode, remote, local,
-                               bytes);
+        if (inlined)
+            wb_wqe_inline_write(wb_post_slot(&post, 0, 0), remote, local.address, bytes);
+        else if (bytes)
+            wb_wqe_transfer(wb_post_slot(&post, 0, 0), transfer.opcode, remote, local, bytes);
         if (with_word)
             wb_queued_word(link, wb_post_slot(&post, post.count - 1, wb_order_flags(link)), target,
                            word);

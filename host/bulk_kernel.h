@@ -4,7 +4,7 @@
 
 #include "program.h"
 
-enum { WB_BULK_THREADS = 256, WB_BULK_BLOCK_BYTES = 64 << 10 };
+enum { WB_BULK_THREADS = 1024, WB_BULK_BLOCK_BYTES = 128 << 10 };
 
 /* One word, so that a block counts itself in and reads the epoch at the same instant. Once the host
  * has changed the epoch and then seen no block inside, none will copy. */

@@ -72,6 +72,14 @@ static void check_verbs_counters(const scenario *test, const world_outcome *outc
     assert_true(!counters->inline_writes || !profile->no_inline);
 }
 
+/* Making a stream may wait for another rank's kernel, and hold up the proxies meanwhile. */
+static void make_streams_and_run(world_rank *rank)
+{
+    kernels_report(rank);
+    world_meet(rank);
+    ((const scenario *)rank->setup->arg)->run(rank);
+}
+
 static void run_scenario(void **state)
 {
     const scenario *test = *state;
@@ -93,13 +101,14 @@ static void run_scenario(void **state)
                          .queue_depth = test->queue_depth,
                          .unmappable_doorbells = on->unmappable_doorbells,
                          .buffer_bytes = test->buffer_bytes,
+                         .arg = *state,
                          .settings = {running.cpu_doorbells ? "WB_DOORBELL=cpu"
                                       : on->unmappable_doorbells || on->host_queues
                                           ? "WB_DOORBELL=auto"
                                           : "WB_DOORBELL=gpu",
                                       on->setting}};
     const int64_t started_ms = wb_now_ms();
-    const world_outcome outcome = world_run(&setup, test->run);
+    const world_outcome outcome = world_run(&setup, make_streams_and_run);
     const model_counters *counters = &outcome.counters;
     print_message("             %" PRId64 " ms", wb_now_ms() - started_ms);
     if (on->model)
