@@ -5,15 +5,15 @@
 #include "bench/bench.h"
 #include "support/command.h"
 
-constexpr size_t MIB = 1 << 20, LONGEST = 4 * MIB, OUTBOX = 4096, INBOX = OUTBOX + LONGEST;
-constexpr int ROUNDS = 200, PATIENCE_MS = 20000;
+constexpr size_t LONGEST = 1 << 20, OUTBOX = 4096, INBOX = OUTBOX + LONGEST;
+constexpr int ROUNDS = 1000, PATIENCE_MS = 20000;
 
-/* Microseconds one way, or 0 if it is not installed. */
-static double fi_pingpong_microseconds(size_t bytes)
+/* Of the whole run, or 0 if it is not installed. */
+static double fi_pingpong_microseconds(size_t bytes, int round_count)
 {
     static command server, client;
     static int runs;
-    const std::string size = std::to_string(bytes), rounds = std::to_string(ROUNDS),
+    const std::string size = std::to_string(bytes), rounds = std::to_string(round_count),
                       port = std::to_string(20000 + (getpid() * 32 + runs++) % 10000);
     std::vector<const char *> argv = {"fi_pingpong",  "-p",  "tcp",        "-d",         "lo",
                                       "-e",           "rdm", "-S",         size.c_str(), "-I",
@@ -29,7 +29,7 @@ static double fi_pingpong_microseconds(size_t bytes)
     double microseconds = 0;
     if (figures)
         sscanf(figures, "%*s %*s %*s %*s %*s %*s %lf", &microseconds);
-    return microseconds;
+    return microseconds * 2 * round_count;
 }
 
 static double our_microseconds(world_rank *rank, size_t bytes, uint64_t &round)
@@ -55,7 +55,7 @@ static double our_microseconds(world_rank *rank, size_t bytes, uint64_t &round)
     return seconds * 1e6 / (2 * ROUNDS);
 }
 
-static const size_t sizes[] = {8, MIB, LONGEST};
+static const size_t sizes[] = {8, LONGEST};
 
 static void measure(world_rank *rank)
 {
@@ -84,7 +84,12 @@ int main()
     setenv("FI_PROVIDER", "tcp", 1);
     std::vector<double> theirs;
     for (size_t bytes : sizes)
-        theirs.push_back(median_of([&] { return fi_pingpong_microseconds(bytes); }));
+        theirs.push_back(
+            median_of([&] { /* its first round includes connecting, so that is taken off */
+                            return (fi_pingpong_microseconds(bytes, ROUNDS + 1) -
+                                    fi_pingpong_microseconds(bytes, 1)) /
+                                   (2 * ROUNDS);
+            }));
     printf("\nThe fabric engine over tcp on loopback, CPU ranks, microseconds one way. Median of "
            "%d.\n",
            REPEATS);
