@@ -172,6 +172,29 @@ static void no_damaged_byte_leads_outside_a_buffer(void **state)
     assert_true(accepted > 0);
 }
 
+static void only_a_transfer_that_continues_another_at_both_ends_is_merged(void **state)
+{
+    (void)state;
+    for (wb_request_kind kind = WB_REQUEST_WRITE; kind <= WB_REQUEST_ADD; kind++) {
+        const wb_request first = {kind, 8, SLOT, SLOT, 64, local, 0};
+        const wb_request next = {kind, 8, SLOT, SLOT, 72, local + 8, 0};
+        wb_request others[] = {next, next, next, next, next, next, next, first};
+        others[0].kind ^= 1;
+        others[1].remote_slot++;
+        others[2].local_slot++;
+        others[3].remote_offset++;
+        others[4].local--;
+        others[5].bytes = WB_WQE_MAX_TRANSFER - 7;
+        others[6].bytes = UINT32_MAX;
+        request = first;
+        for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+            assert_false(wb_request_merge(&request, &others[i]));
+        assert_int_equal(wb_request_merge(&request, &next), kind <= WB_REQUEST_READ);
+        assert_int_equal(request.bytes, kind <= WB_REQUEST_READ ? 16 : 8);
+        assert_true(request.local == local && request.remote_offset == 64);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -180,6 +203,7 @@ int main(void)
         cmocka_unit_test(stale_freed_and_unknown_keys_are_refused),
         cmocka_unit_test(malformed_blocks_are_refused),
         cmocka_unit_test(a_dump_reads_the_scratch_buffer_on_the_queue_to_self_alone),
+        cmocka_unit_test(only_a_transfer_that_continues_another_at_both_ends_is_merged),
         cmocka_unit_test(no_damaged_byte_leads_outside_a_buffer)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
