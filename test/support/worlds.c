@@ -45,3 +45,11 @@ void skip_unless_gpu(void)
     print_message("This test needs a GPU and a build with CUDA.\n");
     skip();
 }
+
+void skip_unless_libfabric(void)
+{
+    if (HAS_LIBFABRIC)
+        return;
+    print_message("This test needs a build with libfabric's headers.\n");
+    skip();
+}

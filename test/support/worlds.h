@@ -13,6 +13,12 @@
 #define PROXIES_IN_PROCESSES true
 #endif
 
+#ifdef WB_LIBFABRIC
+#define HAS_LIBFABRIC true
+#else
+#define HAS_LIBFABRIC false
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -28,6 +34,7 @@ void assert_world_on_gpu(world setup, void (*rank_main)(world_rank *rank));
 void assert_world_everywhere(world setup, void (*rank_main)(world_rank *rank));
 
 void skip_unless_gpu(void);
+void skip_unless_libfabric(void);
 
 #ifdef __cplusplus
 }

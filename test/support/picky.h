@@ -1,0 +1,46 @@
+/* A libfabric provider that takes every liberty the manual allows an adapter, and demands every
+ * mode the engine claims to follow. The real tcp provider carries its data. Ranks are threads. */
+#ifndef WB_TEST_PICKY_H
+#define WB_TEST_PICKY_H
+
+#include "support/world.h"
+
+/* Its adapters are picky0 and picky1. */
+#define PICKY_NAME "picky"
+
+/* Of all ranks of the latest world. */
+typedef struct picky_counters {
+    uint64_t sends, writes, reads, written_bytes;
+    uint64_t sends_that_overtook, rma_that_overtook, completions_that_overtook;
+    uint64_t refusals; /* -FI_EAGAIN, for no reason */
+    uint64_t held;     /* pieces of operations */
+    uint64_t open_objects;
+} picky_counters;
+
+typedef enum picky_operation { PICKY_SEND = 1, PICKY_WRITE, PICKY_READ } picky_operation;
+
+/* What goes wrong on one rank. All but the last concern what it sends to `peer`. */
+typedef struct picky_faults {
+    int peer;
+    bool hold;                 /* nothing leaves, and nothing completes */
+    bool hold_writes;          /* their data alone, and not a completion that comes early */
+    picky_operation fail_next; /* in its completion */
+    bool fail_at_once;         /* or in the call that posts it */
+    size_t (*bend_next)(char *message, size_t bytes); /* returns the new length, at most the old */
+    bool fail_registrations;
+} picky_faults;
+
+/* world_run with this provider in place of libfabric's own. A rule that the engine breaks, and an
+ * object that it leaves open, are failures too. */
+world_outcome picky_world_run(const world *setup, uint64_t seed,
+                              void (*rank_main)(world_rank *rank));
+
+/* The calling thread's rank gets libfabric's own providers. */
+void picky_hide(void);
+
+/* Replaces the rank's faults. Its engine must not be paused. */
+void picky_set_faults(world_rank *rank, picky_faults faults);
+
+picky_counters picky_read_counters(void);
+
+#endif
