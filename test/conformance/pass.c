@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "conformance/picky_pass.h"
 #include "conformance/variants.h"
 #include "os.h"
 #include "support/worlds.h"
@@ -108,7 +109,9 @@ static void run_scenario(void **state)
                                           : "WB_DOORBELL=gpu",
                                       on->setting}};
     const int64_t started_ms = wb_now_ms();
-    const world_outcome outcome = world_run(&setup, make_streams_and_run);
+    const world_outcome outcome = on->picky
+                                      ? picky_scenario_run(&setup, test->name, make_streams_and_run)
+                                      : world_run(&setup, make_streams_and_run);
     const model_counters *counters = &outcome.counters;
     print_message("             %" PRId64 " ms", wb_now_ms() - started_ms);
     if (on->model)
@@ -126,6 +129,8 @@ static void run_scenario(void **state)
 static void skip_variant(void **state)
 {
     (void)state;
+    if (uses_engine(running.variant, "fabric"))
+        skip_unless_libfabric();
     skip_unless_gpu();
 }
 
@@ -134,10 +139,12 @@ static int run_group(const char *pattern)
     static const scenario *const lists[] = {transfer_scenarios,    order_scenarios,
                                             queue_scenarios,       failure_scenarios,
                                             get_and_add_scenarios, barrier_scenarios};
-    struct CMUnitTest tests[MAX_SCENARIOS] = {{.name = running.name, .test_func = skip_variant}};
+    struct CMUnitTest tests[MAX_SCENARIOS + 1] = {
+        {.name = running.name, .test_func = skip_variant}};
     size_t count = 0;
     print_message("\n%s\n", running.name);
-    if (running.gpu && !world_has_gpu())
+    if ((running.gpu && !world_has_gpu()) ||
+        (uses_engine(running.variant, "fabric") && !HAS_LIBFABRIC))
         return _cmocka_run_group_tests(running.name, tests, 1, NULL, NULL);
     for (size_t list = 0; list < WB_COUNT(lists); list++)
         for (const scenario *test = lists[list]; test->name; test++) {
@@ -147,6 +154,8 @@ static int run_group(const char *pattern)
                 tests[count++] =
                     (struct CMUnitTest){test->name, run_scenario, NULL, NULL, (void *)test};
         }
+    if (running.variant->picky && strcmp(pattern, "*") == 0)
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(the_provider_took_every_liberty);
     if (!count && running.variant->only && strcmp(pattern, "*") != 0)
         return 0;
     if (!count)

@@ -17,6 +17,7 @@ const variant variants[] = {
     {"fabric/processes", "fabric", .processes = true},
     {"fabric/staged", "fabric", .setting = "WB_FABRIC_RMA=0", .cpu_only = true},
     {"fabric/chaos", "fabric", .setting = "WB_CHAOS=8"},
+    {"fabric/picky", "fabric", .picky = true},
     {MODEL("infiniband"), .gigabytes = true, .in_order = true},
     {MODEL("routed-infiniband"), .profile.grh_required = true, .cpu_only = true},
     {MODEL("roce-1024"), .profile = {.roce = true, .mtu = 1024}},

@@ -13,6 +13,7 @@ typedef struct variant {
     bool gigabytes; /* also runs the scenarios that move them */
     bool cpu_only;  /* nothing in it depends on GPU memory */
 
+    bool picky; /* on the provider of that name */
     bool model;
     bool host_queues; /* the profile leaves no way to put queues in GPU memory */
     bool in_order;    /* the model neither delays nor reorders */
