@@ -185,6 +185,21 @@ static wb_status agree_on_slot(wb_job *job, int slot)
     return status;
 }
 
+/* Only the sender knows that a link has failed, and its target's engine has to know too. */
+static wb_status drain_everywhere(wb_comm *comm)
+{
+    wb_job *job = &comm->job;
+    bool *unfinished = calloc((size_t)job->nranks, sizeof *unfinished);
+    wb_status status = unfinished ? wb_context_drain(&comm->context, job->timeout_ms)
+                                  : wb_fail_nomem("the list of ranks");
+    status = wb_job_agree(job, "wb_free", status, &comm->context.left_unfinished, unfinished,
+                          sizeof *unfinished);
+    for (int rank = 0; status == WB_OK && unfinished && rank < job->nranks; rank++)
+        job->has_stragglers |= unfinished[rank];
+    free(unfinished);
+    return status;
+}
+
 wb_status wb_free(wb_comm *comm, wb_buffer buf)
 {
     WB_REQUIRE(comm);
@@ -193,9 +208,7 @@ wb_status wb_free(wb_comm *comm, wb_buffer buf)
     wb_status status = agree_on_slot(&comm->job, slot);
     /* A put still on its way to a freed buffer would fail its whole link. */
     if (status == WB_OK && comm->engine)
-        status =
-            wb_job_agree(&comm->job, __func__,
-                         wb_context_drain(&comm->context, comm->job.timeout_ms), NULL, NULL, 0);
+        status = drain_everywhere(comm);
     else if (status == WB_ERR_PEER)
         wb_context_drain(&comm->context, comm->job.timeout_ms);
     if (status == WB_ERR_PEER || status == WB_ERR_ABORTED)

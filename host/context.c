@@ -188,8 +188,8 @@ void wb_context_abort(wb_context *context)
                 WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
 }
 
-/* Nothing more will happen on a link that has failed, so that counts as drained. */
-static wb_status drain_route(const wb_context *context, size_t index, int64_t deadline_ms)
+/* A link that has failed may never complete, so that counts as drained. */
+static wb_status drain_route(wb_context *context, size_t index, int64_t deadline_ms)
 {
     const wb_route_entry *route = &context->route_copies[index];
     const int channels = context->job->settings.channels, link = (int)index - WB_ROUTE_FIRST_PEER;
@@ -199,11 +199,13 @@ static wb_status drain_route(const wb_context *context, size_t index, int64_t de
         uint32_t word;
         wb_fault fault;
         WB_TRY(copy(context, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word));
-        if (wb_cqe_failed(word) || wb_has_completed(last, cursor, word, route->ring.depth))
+        if (!wb_cqe_failed(word) && wb_has_completed(last, cursor, word, route->ring.depth))
             return WB_OK;
         WB_TRY(copy(context, &fault, &context->routes[index].fault, sizeof fault));
-        if (fault || wb_job_has_lost(context->job, link / channels))
+        if (wb_cqe_failed(word) || fault || wb_job_has_lost(context->job, link / channels)) {
+            context->left_unfinished = true;
             return WB_OK;
+        }
         if (wb_now_ms() >= deadline_ms)
             return wb_fail(WB_ERR_TIMEOUT,
                            "timed out waiting for the puts to rank %d on channel %d",
@@ -212,7 +214,7 @@ static wb_status drain_route(const wb_context *context, size_t index, int64_t de
     }
 }
 
-wb_status wb_context_drain(const wb_context *context, int timeout_ms)
+wb_status wb_context_drain(wb_context *context, int timeout_ms)
 {
     const int64_t deadline_ms = wb_now_ms() + timeout_ms;
     for (size_t i = WB_ROUTE_FIRST_PEER; i < context->route_count; i++)

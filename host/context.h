@@ -17,6 +17,7 @@ typedef struct wb_context {
     wb_route_entry *routes;
     wb_buffer_entry *buffers;
     char *queues;
+    bool left_unfinished; /* a drain has skipped requests of a failed link */
 } wb_context;
 
 /* Close it whatever the outcome. */
@@ -39,7 +40,7 @@ void wb_context_lose_peer(const wb_context *context, int peer);
 void wb_context_abort(wb_context *context);
 
 /* Gives what has been posted so far up to `timeout_ms` to complete. Skips failed links. */
-wb_status wb_context_drain(const wb_context *context, int timeout_ms);
+wb_status wb_context_drain(wb_context *context, int timeout_ms);
 
 static inline size_t wb_context_route(const wb_context *context, int peer, int channel)
 {

@@ -21,6 +21,7 @@ typedef struct wb_job {
     wb_platform platform;
     wb_cluster cluster;
     const wb_control *control; /* set once there is a routing context; outlives the engine */
+    bool has_stragglers; /* some rank's failed link had unfinished requests when a buffer went */
 } wb_job;
 
 /* Collective. Call wb_job_leave and wb_job_close afterwards, whatever the outcome. */

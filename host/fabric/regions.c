@@ -46,7 +46,7 @@ static void try_to_close(struct fid_mr **region)
 static bool rma_may_be_under_way(const wb_fabric *fabric)
 {
     const wb_job *job = fabric->proxy.job;
-    bool troubled = wb_load32(&job->control->aborted);
+    bool troubled = job->has_stragglers || wb_load32(&job->control->aborted);
     for (int rank = 0; rank < job->nranks; rank++)
         troubled |= wb_job_has_lost(job, rank);
     for (int i = 0; i < fabric->proxy.queue_count; i++)
