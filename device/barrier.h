@@ -57,7 +57,7 @@ WB_DEVICE_FN wb_fault wb_barrier_arrive(wb_link link, wb_ref sig, uint64_t round
     wb_word word = {WB_WORD_SET64, sig, round};
     if (link.bits & WB_LINK_QUEUED) {
         word.ref.local += WB_SIGNAL_ENGINE_WORD;
-        return wb_queued_send(link, none, word);
+        return wb_queued_send(link, none, word, WB_THREAD);
     }
     if (link.bits & WB_LINK_MAPPED)
         wb_mapped_send(link, none, word, WB_THREAD);

@@ -29,32 +29,35 @@ WB_DEVICE_FN wb_quad wb_load_unaligned_quad(const char *from)
     return quad;
 }
 
-/* Both ends are 16-aligned. */
+/* Both ends are 16-aligned. A lane's loads in flight are a row apart: `columns` quads, a constant,
+ * so that they need one address. A warp's lanes then take a row's quads side by side. */
 WB_DEVICE_FN void wb_copy_quads(char *to, const char *from, uint64_t bytes, uint32_t lane,
-                                uint32_t lanes)
+                                uint32_t lanes, uint32_t columns)
 {
-    const uint32_t stride = lanes * 16;
-    to += lane * 16;
-    from += lane * 16;
+    const uint32_t row = columns * 16;
 #pragma unroll 1
-    for (int64_t left = (int64_t)bytes - lane * 16; left > 0; left -= WB_LOADS_IN_FLIGHT * stride) {
-        wb_quad quads[WB_LOADS_IN_FLIGHT];
+    for (uint64_t turn = lane;; turn += lanes) {
+        const uint64_t at = turn / columns * (WB_LOADS_IN_FLIGHT * row) + turn % columns * 16;
+        if (at >= bytes)
+            return;
+        const uint32_t left = (uint32_t)min(bytes - at, (uint64_t)WB_LOADS_IN_FLIGHT * row);
+        const char *source = (const char *)wb_opaque64((uint64_t)from + at);
+        wb_quad quads[WB_LOADS_IN_FLIGHT] = {}; /* or they would be held from the kernel's start */
 #pragma unroll
         for (uint32_t i = 0; i < WB_LOADS_IN_FLIGHT; i++)
-            if (i * stride < left)
-                quads[i] = wb_load_quad(from + i * stride);
+            if (i == 0 || i * row < left)
+                quads[i] = wb_load_quad(source + i * row);
+        char *target = (char *)wb_opaque64((uint64_t)to + at);
 #pragma unroll
         for (uint32_t i = 0; i < WB_LOADS_IN_FLIGHT; i++)
-            if (i * stride < left)
-                wb_store_quad(to + i * stride, quads[i]);
-        to += WB_LOADS_IN_FLIGHT * stride;
-        from += WB_LOADS_IN_FLIGHT * stride;
+            if (i == 0 || i * row < left)
+                wb_store_quad(target + i * row, quads[i]);
     }
 }
 
 /* Bytes up to the destination's first 16-byte boundary, then vectors, then bytes again. */
 WB_DEVICE_FN void wb_copy_unaligned(char *to, const char *from, uint64_t bytes, uint32_t lane,
-                                    uint32_t lanes)
+                                    uint32_t lanes, uint32_t columns)
 {
     const uint32_t head = (uint32_t)min((uint64_t)((0 - (uint64_t)to) & 15), bytes);
     const uint64_t body = (bytes - head) & ~(uint64_t)15;
@@ -66,7 +69,7 @@ WB_DEVICE_FN void wb_copy_unaligned(char *to, const char *from, uint64_t bytes, 
     to += head;
     from += head;
     if (((uint64_t)from & 15) == 0) {
-        wb_copy_quads(to, from, body, lane, lanes);
+        wb_copy_quads(to, from, body, lane, lanes, columns);
         return;
     }
 #pragma unroll 1
@@ -80,14 +83,15 @@ WB_DEVICE_FN void wb_copy(char *to, const char *from, uint64_t bytes, uint64_t a
                           wb_scope scope)
 {
     const uint32_t lane = wb_scope_lane(scope), lanes = wb_scope_lanes(scope);
+    const uint32_t columns = scope == WB_THREAD ? 1 : 32;
     const uint32_t odd = (uint32_t)(addresses | bytes);
     if ((odd & 15) == 0) {
-        wb_copy_quads(to, from, bytes, lane, lanes);
+        wb_copy_quads(to, from, bytes, lane, lanes, columns);
     } else if ((odd & 3) == 0 && bytes <= lanes * 4) {
         if (lane * 4 < bytes)
             ((uint32_t *)to)[lane] = ((const uint32_t *)from)[lane];
     } else {
-        wb_copy_unaligned(to, from, bytes, lane, lanes);
+        wb_copy_unaligned(to, from, bytes, lane, lanes, columns);
     }
 }
 

@@ -8,6 +8,8 @@
 #define WARPBELL_DEVICE_H
 
 #include "barrier.h"
+#include "bulk_copy.h"
+#include "packets.h"
 
 /* NOLINTBEGIN(readability-redundant-declaration): this is the list that users read. */
 
@@ -32,6 +34,11 @@ WB_DEVICE_FN void *wb_peer_ptr(wb_link link, wb_ref ref);
 /* WB_OK means accepted: leave the source as it is until a flush, or until the peer has answered. */
 WB_DEVICE_FN wb_status wb_put(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_scope scope);
 
+/* wb_put, by bulk asynchronous copies (TMA) through `shared_bytes` of the block's shared memory,
+ * which is free again on return. Where that cannot serve, it is a plain wb_put. */
+WB_DEVICE_FN wb_status wb_put_bulk(wb_link link, wb_ref dst, wb_ref src, size_t bytes, void *shared,
+                                   uint32_t shared_bytes, wb_scope scope);
+
 /* `src` is the peer's. The bytes have landed after a flush. */
 WB_DEVICE_FN wb_status wb_get(wb_link link, wb_ref dst, wb_ref src, size_t bytes, wb_scope scope);
 
@@ -51,6 +58,15 @@ WB_DEVICE_FN wb_status wb_add64(wb_link link, wb_ref dst, uint64_t value);
 WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen);
 WB_DEVICE_FN wb_status wb_wait(wb_link from, wb_ref sig, uint64_t at_least, uint64_t *seen,
                                wb_scope scope);
+
+/* Flagged packets: a short message that brings its own flag, and orders nothing else. An inbox has
+ * WB_INBOX_BYTES, is 32-aligned and has one sender. Its rounds rise from 1, and each is sent only
+ * once the last has been taken. Both calls name the same `bytes`, a multiple of 4; `src` and `to`,
+ * which may be any memory of the caller's, are 4-aligned. */
+WB_DEVICE_FN wb_status wb_put_packets(wb_link link, wb_ref inbox, wb_ref src, size_t bytes,
+                                      uint64_t round, wb_scope scope);
+WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, size_t bytes,
+                                       uint64_t round, wb_scope scope);
 
 /* Back to zero, only while nothing is in flight to it. */
 WB_DEVICE_FN void wb_signal_reset(wb_ref sig);

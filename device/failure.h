@@ -7,6 +7,7 @@
 WB_DEVICE_FN void wb_record_failure(wb_ctx_header *ctx, uint32_t route, wb_operation operation,
                                     wb_fault fault, uint64_t wanted, uint64_t seen)
 {
+    ctx = (wb_ctx_header *)wb_opaque64((uint64_t)ctx);
     if (wb_load32(&ctx->failure_claimed) || wb_rank_compare_swap(&ctx->failure_claimed, 0, 1))
         return;
     wb_failure *failure = &ctx->control->failure;

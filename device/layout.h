@@ -38,7 +38,10 @@ typedef enum wb_operation {
     WB_OP_FLUSH_ALL,
     WB_OP_GET,
     WB_OP_ADD,
-    WB_OP_BARRIER
+    WB_OP_BARRIER,
+    WB_OP_PUT_PACKETS,
+    WB_OP_WAIT_PACKETS,
+    WB_OP_PUT_BULK
 } wb_operation;
 
 typedef enum wb_cause {
@@ -54,7 +57,8 @@ typedef enum wb_cause {
     WB_CAUSE_QUEUE_STALLED,
     WB_CAUSE_ERROR_COMPLETION,
     WB_CAUSE_PEER_LOST,
-    WB_CAUSE_ABORTED
+    WB_CAUSE_ABORTED,
+    WB_CAUSE_PACKETS
 } wb_cause;
 
 /* A status with its reason; 0 is success. Bits 0-7 hold the wb_status, 8-15 the wb_cause, and 16-31
@@ -87,6 +91,11 @@ typedef struct wb_lookout {
     uint32_t claimed, refreshed; /* ticks */
     uint32_t timeout_ticks, link_timeout_ticks;
     uint32_t progress; /* changes whenever the queue is rung or completes something */
+
+    /* Fixed. Worked out by a kernel, they would hold its registers through every wait. */
+    const wb_control *control;
+    const uint32_t *lost_on_host; /* NULL unless the link has one peer */
+    uint32_t *peer_lost;
 } wb_lookout;
 
 /* What a link's users share. Mapped links use the lookout alone. */

@@ -66,24 +66,23 @@ WB_DEVICE_FN uint32_t wb_read_cqe(wb_link link)
     return word;
 }
 
-WB_DEVICE_FN void wb_look_out(wb_link link, uint32_t now)
+WB_DEVICE_FN void wb_look_out(wb_link link, wb_queue *queue, uint32_t now)
 {
-    const wb_route_entry *route = wb_route_of(link);
-    const wb_control *control = link.ctx->control;
-    wb_lookout *lookout = &route->queue->lookout;
-    if (wb_load32(&control->aborted))
+    wb_lookout *lookout = &queue->lookout;
+    const uint32_t *lost = (const uint32_t *)wb_load64(&lookout->lost_on_host);
+    if (wb_load32(&((const wb_control *)wb_load64(&lookout->control))->aborted))
         wb_fail_link(link, WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
-    if (link.route >= WB_ROUTE_FIRST_PEER &&
-        wb_load32(wb_lost_words(control) + wb_link_peer(link))) {
-        wb_store32(wb_peer_lost_word((wb_ctx)link.ctx, wb_link_peer(link)), 1);
+    if (lost && wb_load32(lost)) {
+        wb_store32((void *)wb_load64(&lookout->peer_lost), 1);
         wb_fence_findings_before_stamp();
         wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
     }
     if (link.bits & WB_LINK_QUEUED) {
         const uint32_t word = wb_read_cqe(link);
         wb_store32(&lookout->progress,
-                   wb_cursor_head(wb_rank_load(&route->queue->cursor)) + wb_cqe_counter(word));
+                   wb_cursor_head(wb_rank_load(&queue->cursor)) + wb_cqe_counter(word));
     }
+    const wb_control *control = (const wb_control *)wb_load64(&lookout->control);
     wb_store32(&lookout->timeout_ticks, wb_load32(&control->timeout_ticks));
     wb_store32(&lookout->link_timeout_ticks, wb_load32(&control->link_timeout_ticks));
     wb_fence_findings_before_stamp();
@@ -95,11 +94,12 @@ WB_DEVICE_FN void wb_look_out(wb_link link, uint32_t now)
 WB_DEVICE_FN wb_fault wb_reason_to_stop(wb_link link, wb_patience *patience, bool holds_slots)
 {
     const wb_route_entry *route = wb_route_of(link);
-    wb_lookout *lookout = &route->queue->lookout;
+    wb_queue *queue = route->queue;
+    wb_lookout *lookout = &queue->lookout;
     const uint32_t now = patience->checked, claimed = wb_load32(&lookout->claimed);
     if (claimed / WB_LOOKOUT_TICKS != now / WB_LOOKOUT_TICKS &&
         wb_rank_compare_swap(&lookout->claimed, claimed, now) == claimed)
-        wb_look_out(link, now);
+        wb_look_out(link, queue, now);
     const uint32_t refreshed = wb_load32(&lookout->refreshed);
     wb_fence_queue_words_before_use();
     const wb_fault fault = wb_load32(&route->fault);

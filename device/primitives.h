@@ -37,6 +37,14 @@ typedef struct wb_pair {
     uint64_t low, high;
 } wb_pair;
 
+/* Lanes of one warp, a bit each. */
+typedef uint32_t wb_crew;
+#define WB_ALONE 0u
+
+typedef struct wb_tally {
+    uint32_t before, total; /* of the lanes before this one, and of all */
+} wb_tally;
+
 #ifdef __CUDA_ARCH__
 #include "primitives_cuda.h"
 #else

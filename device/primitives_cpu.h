@@ -84,6 +84,12 @@ WB_DEVICE_FN void wb_store64(void *word, uint64_t value)
     __atomic_store_n((uint64_t *)word, value, __ATOMIC_RELEASE);
 }
 
+WB_DEVICE_FN void wb_store_pair(void *words, wb_pair pair)
+{
+    wb_store64(words, pair.low);
+    wb_store64((uint64_t *)words + 1, pair.high);
+}
+
 WB_DEVICE_FN void wb_atomic_add32(void *word, uint32_t value)
 {
     __atomic_fetch_add((uint32_t *)word, value, __ATOMIC_RELEASE);
@@ -129,6 +135,14 @@ WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
     __builtin_memcpy(to, from, bytes);
 }
 
+WB_DEVICE_FN void wb_load_fixed_or_zeros(void *to, const void *from, uint32_t bytes)
+{
+    if (from)
+        __builtin_memcpy(to, from, bytes);
+    else
+        __builtin_memset(to, 0, bytes);
+}
+
 WB_DEVICE_FN void wb_load_here(void *to, const void *from, uint32_t bytes)
 {
     __builtin_memcpy(to, from, bytes);
@@ -142,6 +156,16 @@ WB_DEVICE_FN uint32_t wb_load_stale32(const uint32_t *word)
 WB_DEVICE_FN void wb_store_quad(void *to, wb_quad quad)
 {
     __builtin_memcpy(to, &quad, sizeof quad);
+}
+
+WB_DEVICE_FN uint32_t wb_opaque32(uint32_t value)
+{
+    return value;
+}
+
+WB_DEVICE_FN uint64_t wb_opaque64(uint64_t value)
+{
+    return value;
 }
 
 WB_DEVICE_FN uint32_t wb_big_endian(uint32_t value)
@@ -163,6 +187,30 @@ WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
 {
     (void)naps;
     wb_cpu_pause(waited_long);
+}
+
+WB_DEVICE_FN wb_crew wb_crew_gather(const void *key)
+{
+    (void)key;
+    return WB_ALONE;
+}
+
+WB_DEVICE_FN wb_tally wb_crew_tally(wb_crew crew, uint32_t count)
+{
+    (void)crew;
+    const wb_tally tally = {0, count};
+    return tally;
+}
+
+WB_DEVICE_FN void wb_crew_sync(wb_crew crew)
+{
+    (void)crew;
+}
+
+WB_DEVICE_FN uint32_t wb_crew_share(wb_crew crew, uint32_t value)
+{
+    (void)crew;
+    return value;
 }
 
 WB_DEVICE_FN uint32_t wb_scope_lane(wb_scope scope)

@@ -71,6 +71,14 @@ WB_DEVICE_FN wb_pair wb_load_pair(const void *words)
     return pair;
 }
 
+/* Each half arrives whole. */
+WB_DEVICE_FN void wb_store_pair(void *words, wb_pair pair)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(pair.low),
+                 "l"(pair.high)
+                 : "memory");
+}
+
 WB_DEVICE_FN void wb_store32(void *word, uint32_t value)
 {
     asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
@@ -131,7 +139,8 @@ WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, ui
     return atomicCAS(word, expected, value);
 }
 
-/* Memory that stays as it is while the kernel runs; the compiler may merge and hoist these.
+/* Memory that stays as it is while the kernel runs. The compiler may merge these, and hoist them
+ * above the checks that guard them, so `from` must always be readable.
  * `bytes` is a constant multiple of 16. */
 WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
 {
@@ -141,6 +150,20 @@ WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
         asm("ld.global.nc.v2.u64 {%0, %1}, [%2];"
             : "=l"(pair.low), "=l"(pair.high)
             : "l"((const char *)from + at));
+        memcpy((char *)to + at, &pair, 16);
+    }
+}
+
+/* The same, but NULL gives zeros. */
+WB_DEVICE_FN void wb_load_fixed_or_zeros(void *to, const void *from, uint32_t bytes)
+{
+#pragma unroll
+    for (uint32_t at = 0; at < bytes; at += 16) {
+        wb_pair pair = {0, 0};
+        asm("{ .reg .pred some; setp.ne.u64 some, %3, 0; @some ld.global.nc.v2.u64 {%0, %1}, [%2]; "
+            "}"
+            : "+l"(pair.low), "+l"(pair.high)
+            : "l"((uint64_t)from + at), "l"(from));
         memcpy((char *)to + at, &pair, 16);
     }
 }
@@ -174,6 +197,20 @@ WB_DEVICE_FN void wb_store_quad(void *to, wb_quad quad)
                  : "memory");
 }
 
+/* Keeps the compiler from computing, long before they are needed, things that follow from `value`,
+ * each of which would hold registers through every wait in between. */
+WB_DEVICE_FN uint32_t wb_opaque32(uint32_t value)
+{
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+WB_DEVICE_FN uint64_t wb_opaque64(uint64_t value)
+{
+    asm volatile("" : "+l"(value));
+    return value;
+}
+
 WB_DEVICE_FN uint32_t wb_big_endian(uint32_t value)
 {
     return __byte_perm(value, 0, 0x0123);
@@ -199,6 +236,44 @@ WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
 #pragma unroll 1
     for (; naps; naps--)
         __nanosleep(200);
+}
+
+/* Crews: lanes of a warp that happen to be at the same place with the same key. */
+
+WB_DEVICE_FN uint32_t wb_own_lane_bit(void)
+{
+    uint32_t bit;
+    asm("mov.u32 %0, %%lanemask_eq;" : "=r"(bit));
+    return bit;
+}
+
+WB_DEVICE_FN wb_crew wb_crew_gather(const void *key)
+{
+    const uint32_t here = __activemask();
+    if (here == wb_own_lane_bit())
+        return WB_ALONE;
+    const uint32_t crew = __match_any_sync(here, (unsigned long long)key);
+    return crew == wb_own_lane_bit() ? WB_ALONE : crew;
+}
+
+/* The rest are not for WB_ALONE. Of the crew's counts, each 1 or 2. */
+WB_DEVICE_FN wb_tally wb_crew_tally(wb_crew crew, uint32_t count)
+{
+    const uint32_t twos = __ballot_sync(crew, count == 2) & crew, earlier = wb_own_lane_bit() - 1;
+    const wb_tally tally = {(uint32_t)(__popc(crew & earlier) + __popc(twos & earlier)),
+                            (uint32_t)(__popc(crew) + __popc(twos))};
+    return tally;
+}
+
+WB_DEVICE_FN void wb_crew_sync(wb_crew crew)
+{
+    __syncwarp(crew);
+}
+
+/* Gives every lane the first one's value. */
+WB_DEVICE_FN uint32_t wb_crew_share(wb_crew crew, uint32_t value)
+{
+    return __shfl_sync(crew, value, __ffs((int)crew) - 1);
 }
 
 /* Scopes. */

@@ -7,12 +7,17 @@
 
 #define WB_SEGMENT_SLOTS 128u
 
+/* A warp's posts of two slots each must fit one segment. */
+#define WB_LEAST_DEPTH_FOR_CREWS 64u
+
 /* Reserved slots. Between wb_queue_reserve and wb_queue_publish, wait for nothing else. */
 typedef struct wb_post {
     wb_queue *queue;
     wb_ring ring;
-    uint32_t index, count;
-    bool idle; /* nothing was pending, so ringing is up to us */
+    uint32_t index, count; /* of the whole crew */
+    bool idle;             /* nothing was pending, so ringing is up to us */
+    wb_crew crew;
+    uint32_t before; /* the slots of the crew's earlier lanes; the first lane acts for all */
 } wb_post;
 
 WB_DEVICE_FN uint32_t wb_segment_span(uint32_t depth)
@@ -79,6 +84,8 @@ WB_DEVICE_FN void wb_post_begin(wb_post *post, uint64_t cursor, uint32_t count)
     post->index = wb_cursor_next(cursor);
     post->count = count;
     post->idle = (uint32_t)cursor == 0;
+    post->crew = WB_ALONE;
+    post->before = 0;
 }
 
 WB_DEVICE_FN void wb_post_locate(wb_post *post, const wb_route_entry *route)
@@ -87,19 +94,44 @@ WB_DEVICE_FN void wb_post_locate(wb_post *post, const wb_route_entry *route)
     wb_load_here(&post->ring, &route->ring, sizeof post->ring);
 }
 
-/* `count` is at most 8, the shortest segment. */
-WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, uint32_t count, wb_post *post)
+/* For a post that has been located. `count` is at most a segment. */
+WB_DEVICE_FN wb_fault wb_queue_take_slots(wb_link link, uint32_t count, wb_post *post)
 {
-    const wb_route_entry *route = wb_route_of(link);
-    wb_post_locate(post, route);
     /* These three travel together. Slots taken on a failed link are never written or rung. */
-    wb_fault fault = wb_load32(&route->fault);
+    wb_fault fault = wb_load32(&wb_route_of(link)->fault);
     const uint64_t known = wb_rank_load(&post->queue->known);
     const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, wb_cursor_step(count));
     wb_post_begin(post, cursor, count);
-    if (WB_UNLIKELY(!fault && !wb_known_room(post, known)))
+    if (WB_UNLIKELY(!fault && !wb_known_room(post, known))) {
         fault = wb_queue_wait_for_room(link, post, wb_cursor_head(cursor));
+        wb_post_locate(post, wb_route_of(link)); /* frees its registers during the wait */
+    }
     wb_fence_queue_words_before_use();
+    return fault;
+}
+
+/* One or two slots for this lane. With `in_crew`, the lanes of the warp that are here for the same
+ * queue make one reservation, and must then all call wb_queue_publish. */
+WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, uint32_t count, bool in_crew, wb_post *post)
+{
+    wb_post_locate(post, wb_route_of(link));
+    wb_crew crew = in_crew ? wb_crew_gather(wb_route_of(link)) : WB_ALONE;
+    wb_tally tally = {0, count};
+    if (crew && post->ring.depth < WB_LEAST_DEPTH_FOR_CREWS)
+        crew = WB_ALONE;
+    if (crew)
+        tally = wb_crew_tally(crew, count);
+    wb_fault fault = 0;
+    wb_post_begin(post, 0, tally.total);
+    if (tally.before == 0)
+        fault = wb_queue_take_slots(link, tally.total, post);
+    if (crew) {
+        wb_crew_sync(crew); /* passes on the first lane's knowledge that the slots are free */
+        post->index = wb_crew_share(crew, post->index);
+        fault = wb_crew_share(crew, fault);
+    }
+    post->crew = crew;
+    post->before = tally.before;
     return fault;
 }
 
@@ -109,13 +141,13 @@ WB_DEVICE_FN uint32_t wb_order_flags(wb_link link)
     return link.bits & WB_LINK_STRONG_ORDER ? WB_WQE_STRONG_ORDER : 0;
 }
 
-/* The post's `nth` slot. The last one asks for a completion, so every wait for room has one. */
+/* This lane's `nth` slot. The post's last asks for a completion, so every wait for room has one. */
 WB_DEVICE_FN wb_wqe_slot wb_post_slot(const wb_post *post, uint32_t nth, uint32_t flags)
 {
-    const uint32_t index = post->index + nth;
+    const uint32_t index = post->index + post->before + nth;
+    const bool last = post->before + nth + 1 == post->count;
     const wb_wqe_slot slot = {post->ring.blocks + (index & (post->ring.depth - 1)) * WB_WQE_BYTES,
-                              index, post->ring.qpn,
-                              flags | (nth + 1 == post->count ? WB_WQE_SIGNALLED : 0)};
+                              index, post->ring.qpn, flags | (last ? WB_WQE_SIGNALLED : 0)};
     return slot;
 }
 
@@ -159,7 +191,6 @@ WB_DEVICE_FN wb_fault wb_queue_next_run(wb_link link, const wb_post *post, bool 
         }
         if (at_head && (*to = wb_queue_scan(post->queue, post->ring.depth, from)) != from) {
             wb_fence_queue_words_before_use();
-            wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
             return 0;
         }
         const wb_fault fault = wb_spin_holding_slots(link, &patience, naps);
@@ -168,39 +199,65 @@ WB_DEVICE_FN wb_fault wb_queue_next_run(wb_link link, const wb_post *post, bool 
     }
 }
 
-/* Rings until nothing is pending or a run ends on a segment's boundary. An idle poster starts with
- * its own WQEs; any other starts at the boundary `from`, which it holds. */
-WB_DEVICE_FN wb_fault wb_queue_lead(wb_link link, const wb_post *post, wb_bell bell, uint32_t from)
+/* Fences the WQEs that the caller has written or seen ready. What it needs next arrives meanwhile,
+ * and stays cached for the link's next post. */
+WB_DEVICE_FN wb_bell wb_queue_prepare_offer(wb_link link, wb_post *post)
 {
-    bool at_head = post->idle;
-    for (uint32_t to = post->idle ? from + post->count : from;; from = to, at_head = true) {
-        if (to == from) {
-            const wb_fault fault = wb_queue_next_run(link, post, at_head, from, &to);
-            if (WB_UNLIKELY(fault))
-                return fault;
-        }
-        wb_queue_ring(bell, post->ring.qpn, to, link.bits & WB_LINK_HOST_RUNG);
-        wb_fence_ringing_before_handover();
-        const uint32_t rung = to - from;
-        const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, 0 - (uint64_t)rung);
-        if ((uint32_t)cursor == rung || (to & (wb_segment_span(post->ring.depth) - 1)) == 0)
-            return 0;
+    wb_bell bell;
+    wb_load_here(&bell, &wb_route_of(link)->bell, sizeof bell);
+    wb_post_locate(post, wb_route_of(link));
+    wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
+    return bell;
+}
+
+/* Rings the WQEs from `from` to `to`. Returns whether more are ours to ring. */
+WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, const wb_post *post, wb_bell bell, uint32_t from,
+                                    uint32_t to)
+{
+    wb_queue_ring(bell, post->ring.qpn, to, link.bits & WB_LINK_HOST_RUNG);
+    wb_fence_ringing_before_handover();
+    const uint32_t rung = to - from;
+    const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, 0 - (uint64_t)rung);
+    return (uint32_t)cursor != rung && (to & (wb_segment_span(post->ring.depth) - 1)) != 0;
+}
+
+/* Rings from `from` on, until nothing is pending or a run ends on a segment's boundary. */
+WB_DEVICE_FN wb_fault wb_queue_lead(wb_link link, wb_post *post, bool at_head, uint32_t from)
+{
+    for (uint32_t to;; from = to, at_head = true) {
+        const wb_fault fault = wb_queue_next_run(link, post, at_head, from, &to);
+        if (WB_UNLIKELY(fault) ||
+            !wb_queue_ring_run(link, post, wb_queue_prepare_offer(link, post), from, to))
+            return fault;
     }
 }
 
-WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, const wb_post *post)
+/* A post spans two words at most. */
+WB_DEVICE_FN void wb_queue_flip_ready_bits(const wb_post *post)
 {
-    wb_bell bell;
-    wb_load_here(&bell, &wb_route_of(link)->bell, sizeof bell); /* arrives during the fence */
-    wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
-    for (uint32_t nth = 0; nth < post->count; nth++) {
-        const uint32_t slot = (post->index + nth) & (post->ring.depth - 1);
-        wb_rank_xor(post->queue->ready + slot / 64, (uint64_t)1 << slot % 64);
-    }
-    const uint32_t to_boundary = wb_slots_to_boundary(post);
-    if (!post->idle && to_boundary >= post->count)
-        return 0; /* whoever is ringing will cover us */
-    return wb_queue_lead(link, post, bell, post->index + (post->idle ? 0 : to_boundary));
+    const uint32_t slot = post->index & (post->ring.depth - 1);
+    const uint32_t word_slots = post->ring.depth < 64 ? post->ring.depth : 64;
+    const uint32_t room = word_slots - slot % 64, first = post->count < room ? post->count : room;
+    wb_rank_xor(post->queue->ready + slot / 64, ~(uint64_t)0 >> (64 - first) << slot % 64);
+    if (WB_UNLIKELY(first < post->count))
+        wb_rank_xor(post->queue->ready + ((slot + first) & (post->ring.depth - 1)) / 64,
+                    ~(uint64_t)0 >> (64 - (post->count - first)));
+}
+
+/* An idle poster rings its own WQEs first. Any other leads only from a boundary that it holds. */
+WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post)
+{
+    if (post->crew)
+        wb_crew_sync(post->crew); /* so that the first lane's fence covers all their WQEs */
+    if (post->before)
+        return 0;
+    const wb_bell bell = wb_queue_prepare_offer(link, post);
+    wb_queue_flip_ready_bits(post);
+    const uint32_t ours = post->idle ? post->count : wb_slots_to_boundary(post);
+    const bool leads = post->idle
+                           ? wb_queue_ring_run(link, post, bell, post->index, post->index + ours)
+                           : ours < post->count;
+    return leads ? wb_queue_lead(link, post, post->idle, post->index + ours) : 0;
 }
 
 #endif

@@ -80,11 +80,12 @@ WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel)
     uint32_t lane = (uint32_t)channel;
     if (lane >= channels)
         lane %= channels; /* NOLINT(clang-analyzer-core.DivideZero): there is at least one */
-    const uint32_t route = (uint32_t)peer < (uint32_t)shape.nranks
-                               ? WB_ROUTE_FIRST_PEER + (uint32_t)peer * channels + lane
+    const bool exists = (uint32_t)peer < (uint32_t)shape.nranks;
+    const uint32_t route = exists ? WB_ROUTE_FIRST_PEER + (uint32_t)peer * channels + lane
                            : peer == WB_ANY_PEER ? (uint32_t)WB_ROUTE_ANY_PEER
                                                  : (uint32_t)WB_ROUTE_NO_PEER;
-    return wb_link_at(header, route, (uint32_t)peer);
+    return wb_link_at(header, route,
+                      exists ? (uint32_t)peer : 0); /* its windows must be readable */
 }
 
 WB_DEVICE_FN uint32_t *wb_peer_lost_word(wb_ctx ctx, uint32_t peer)
@@ -104,9 +105,8 @@ WB_DEVICE_FN bool wb_alive(wb_ctx ctx, int peer)
 WB_DEVICE_FN wb_buffer_entry wb_unvetted_entry_of(wb_buffer buf)
 {
     const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WB_GENERATION_SHIFT) - 1);
-    wb_buffer_entry entry = {0, 0, 0};
-    if (address)
-        wb_load_fixed(&entry, (const void *)address, sizeof entry);
+    wb_buffer_entry entry;
+    wb_load_fixed_or_zeros(&entry, (const void *)address, sizeof entry);
     return entry;
 }
 

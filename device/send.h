@@ -86,43 +86,60 @@ WB_DEVICE_FN bool wb_goes_inline(wb_link link, wb_transfer transfer)
            (transfer.bytes == 4 || transfer.bytes == 8) && (addresses & (transfer.bytes - 1)) == 0;
 }
 
-/* A long transfer goes in parts, each published before the next is reserved. The word shares the
- * last part's reservation. */
-WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word word)
+/* One reservation: `bytes` of a transfer, if any, and then the word, if any. An inline put has its
+ * data in place of the local address. */
+WB_DEVICE_FN wb_fault wb_queued_part(wb_link link, uint32_t opcode, wb_keyed_address remote,
+                                     wb_keyed_address local, uint32_t bytes, bool inlined,
+                                     wb_word word, bool in_crew)
 {
-    wb_keyed_address remote = {0, 0}, local = {0, 0}, target = {0, 0};
+    wb_keyed_address target = {0, 0};
+    if (word.op)
+        target = wb_remote_address(link, word.ref);
+    remote.address = wb_opaque64(remote.address);
+    target.address = wb_opaque64(target.address);
+    wb_post post;
+    const wb_fault fault =
+        wb_queue_reserve(link, (uint32_t)(bytes != 0) + (word.op != 0), in_crew, &post);
+    if (WB_UNLIKELY(fault))
+        return fault;
+    if (inlined)
+        wb_wqe_inline_write(wb_post_slot(&post, 0, 0), remote, local.address, bytes);
+    else if (bytes)
+        wb_wqe_transfer(wb_post_slot(&post, 0, 0), opcode, remote, local, bytes);
+    if (word.op)
+        wb_queued_word(link, wb_post_slot(&post, bytes != 0, wb_order_flags(link)), target, word);
+    return wb_queue_publish(link, &post);
+}
+
+/* A long transfer goes in parts, each published before the next is reserved. The last stands apart
+ * from the loop, which would otherwise hold a dozen more registers in every kernel. */
+WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word word,
+                                     wb_scope scope)
+{
+    wb_keyed_address remote = {0, 0}, local = {0, 0};
+    if (WB_UNLIKELY(!word.op && transfer.bytes == 0))
+        return wb_load32(&wb_route_of(link)->fault);
     const bool inlined = wb_goes_inline(link, transfer);
     if (transfer.opcode) {
         remote = wb_remote_address(link, transfer.remote);
         local = wb_local_address(link, transfer.local);
     }
-    if (inlined) /* the word takes its address's place, and arrives while the slots are reserved */
-        local.address =
-            transfer.bytes == 4 ? wb_load32(transfer.local.local) : wb_load64(transfer.local.local);
-    if (word.op)
-        target = wb_remote_address(link, word.ref);
-    else if (WB_UNLIKELY(transfer.bytes == 0))
-        return wb_load32(&wb_route_of(link)->fault);
-    for (uint64_t left = transfer.bytes;; left -= WB_WQE_MAX_TRANSFER) {
-        const bool last = left <= WB_WQE_MAX_TRANSFER, with_word = last && word.op;
-        const uint32_t bytes = last ? (uint32_t)left : WB_WQE_MAX_TRANSFER;
-        wb_post post;
-        wb_fault fault = wb_queue_reserve(link, (uint32_t)(bytes != 0) + with_word, &post);
-        if (WB_UNLIKELY(fault))
-            return fault;
-        if (inlined)
-            wb_wqe_inline_write(wb_post_slot(&post, 0, 0), remote, local.address, bytes);
-        else if (bytes)
-            wb_wqe_transfer(wb_post_slot(&post, 0, 0), transfer.opcode, remote, local, bytes);
-        if (with_word)
-            wb_queued_word(link, wb_post_slot(&post, post.count - 1, wb_order_flags(link)), target,
-                           word);
-        fault = wb_queue_publish(link, &post);
-        if (last || fault)
+    WB_NO_UNROLL
+    for (; WB_UNLIKELY(transfer.bytes > WB_WQE_MAX_TRANSFER);
+         transfer.bytes -= WB_WQE_MAX_TRANSFER) {
+        const wb_word none = {WB_WORD_NONE, {0, 0}, 0};
+        const wb_fault fault = wb_queued_part(link, transfer.opcode, remote, local,
+                                              WB_WQE_MAX_TRANSFER, false, none, false);
+        if (fault)
             return fault;
         remote.address += WB_WQE_MAX_TRANSFER;
         local.address += WB_WQE_MAX_TRANSFER;
     }
+    if (inlined) /* arrives while the slots are reserved */
+        local.address = transfer.bytes == 4 ? wb_load32((void *)local.address)
+                                            : wb_load64((void *)local.address);
+    return wb_queued_part(link, transfer.opcode, remote, local, (uint32_t)transfer.bytes, inlined,
+                          word, scope == WB_THREAD);
 }
 
 /* Sends a transfer (unless its opcode is 0) and then a word (unless its op is WB_WORD_NONE), or
@@ -142,7 +159,7 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
         !word_bytes || (word.op && wb_ref_usable(link, word.ref, word_span, word_bytes));
     const bool usable = remote_ok && local_ok && word_ok;
     wb_fault fault = 0;
-    uint64_t wanted = 0, remaining = 0;
+
     if (usable && mapped) {
         fault = wb_load32(&wb_route_of(link)->fault); /* in flight while the copy runs */
         wb_mapped_send(link, transfer, word, scope);
@@ -152,15 +169,17 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
         if (word_bytes == WB_SIGNAL_BYTES)
             word.ref.local += WB_SIGNAL_ENGINE_WORD;
         if (wb_scope_lane(scope) == 0)
-            fault = wb_queued_send(link, transfer, word);
+            fault = wb_queued_send(link, transfer, word, scope);
     } else {
         const bool blame_word = remote_ok && local_ok && word_bytes;
         const wb_ref ref = blame_word ? word.ref : remote_ok ? transfer.local : transfer.remote;
-        wanted = blame_word ? word_span : transfer.bytes;
-        remaining = wb_ref_remaining(ref);
+        const uint64_t wanted = blame_word ? word_span : transfer.bytes;
         fault = wb_refusal(link, false, ref, wanted, blame_word ? word_bytes : 1);
+        if (wb_scope_lane(scope) == 0) /* here, since the figures would cost the others registers */
+            wb_record_failure(link.ctx, link.route, operation, fault, wanted,
+                              wb_ref_remaining(ref));
     }
-    return wb_finish(link, operation, fault, wanted, remaining, scope);
+    return wb_finish(link, operation, fault, 0, 0, scope);
 }
 
 WB_DEVICE_FN wb_status wb_send_word(wb_link link, wb_operation operation, wb_word_op op, wb_ref ref,

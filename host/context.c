@@ -89,6 +89,19 @@ static void give_queue(wb_context *context, size_t index, const wb_engine *engin
     memcpy(queue + offsetof(wb_queue, known), &known, sizeof known);
 }
 
+static void brief_lookout(const wb_context *context, size_t index, char *queue_image)
+{
+    wb_lookout lookout = {.control = context->control};
+    if (index >= WB_ROUTE_FIRST_PEER) {
+        const int peer = (int)(index - WB_ROUTE_FIRST_PEER) / context->job->settings.channels;
+        lookout.lost_on_host = wb_lost_words(context->control) + peer;
+        lookout.peer_lost =
+            &wb_context_queue(context, wb_context_route(context, peer, 0))->peer_lost;
+    }
+    memcpy(queue_image + index * context->queue_stride + offsetof(wb_queue, lookout), &lookout,
+           sizeof lookout);
+}
+
 wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch)
 {
     char *queue_image = calloc(context->route_count, context->queue_stride);
@@ -100,6 +113,7 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
         context->route_copies[i] = (wb_route_entry){.link_bits = tag << 8 | arrivals,
                                                     .queue = wb_context_queue(context, i),
                                                     .scratch = scratch};
+        brief_lookout(context, i, queue_image);
     }
     for (int peer = 0; peer < context->job->nranks; peer++)
         for (int channel = 0; channel < context->job->settings.channels; channel++) {

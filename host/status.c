@@ -24,6 +24,9 @@ static const char *operation_name(uint32_t operation)
         [WB_OP_GET] = "wb_get",
         [WB_OP_ADD] = "wb_add32/64",
         [WB_OP_BARRIER] = "wb_barrier",
+        [WB_OP_PUT_PACKETS] = "wb_put_packets",
+        [WB_OP_WAIT_PACKETS] = "wb_wait_packets",
+        [WB_OP_PUT_BULK] = "wb_put_bulk",
     };
     return operation < WB_COUNT(names) ? names[operation] : "a call";
 }
@@ -57,10 +60,13 @@ void wb_describe_fault(const wb_comm *comm, const wb_failure *failure)
                      failure->wanted, failure->seen);
         break;
     case WB_CAUSE_ALIGNMENT:
-        wb_set_error("a signal must be aligned to 32 bytes, and a word to its size");
+        wb_set_error("a signal or an inbox must be aligned to 32 bytes, and a word to its size");
         break;
     case WB_CAUSE_SIGNAL_OP:
         wb_set_error("the signal's op is neither WB_SET nor WB_ADD");
+        break;
+    case WB_CAUSE_PACKETS:
+        wb_set_error("packets carry whole, aligned 4-byte words, and their rounds start at 1");
         break;
     case WB_CAUSE_NOT_A_MEMBER:
         wb_set_error("this rank is not in the team");
@@ -102,7 +108,7 @@ wb_status wb_describe_failure(const wb_comm *comm)
                        failure.wanted, wb_version(), failure.seen);
     char link[96], values[96] = "";
     describe_link(comm, failure.route, link, sizeof link);
-    if ((failure.operation == WB_OP_WAIT ||
+    if ((failure.operation == WB_OP_WAIT || failure.operation == WB_OP_WAIT_PACKETS ||
          (failure.operation == WB_OP_BARRIER && failure.wanted)) &&
         status != WB_ERR_ARG)
         snprintf(values, sizeof values, "; wanted %" PRIu64 ", seen %" PRIu64, failure.wanted,

@@ -28,13 +28,16 @@ typedef __INT64_TYPE__ int64_t;
 #define WB_VERSION_PATCH 0
 
 /* Rises whenever the memory behind the handles changes shape: kernels inline that shape. */
-#define WB_LAYOUT_VERSION 1
+#define WB_LAYOUT_VERSION 2
 
 #define WB_MAX_RANKS 16384
 #define WB_MAX_CHANNELS 256
 #define WB_MAX_MESSAGE_BYTES (1 << 30) /* of a wb_comm_send, or of an all-gather's `all` */
 #define WB_SIGNAL_BYTES 32
 #define WB_ANY_PEER (-1)
+
+/* The size of an inbox for flagged packets that carry up to `bytes`. A multiple of 32. */
+#define WB_INBOX_BYTES(bytes) (WB_SIGNAL_BYTES + ((size_t)(bytes) + 15) / 16 * 32)
 
 #ifdef __CUDACC_RTC__
 #define WB_EXPORT

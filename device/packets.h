@@ -1,0 +1,186 @@
+/* Flagged packets. To a mapped peer, each 8-byte store holds 4 bytes of data and the round, so the
+ * data is there once the round shows, and no fence is needed. A queued write's bytes land in any
+ * order, so there the inbox is a signal and then the plain data. */
+#ifndef WARPBELL_PACKETS_H
+#define WARPBELL_PACKETS_H
+
+#include "send.h"
+#include "wait.h"
+
+#define WB_PAIRS_IN_FLIGHT 4
+
+/* Never 0, which is what an unused inbox holds. */
+WB_DEVICE_FN uint32_t wb_packet_flag(uint64_t round)
+{
+    return (uint32_t)round | 0x80000000u;
+}
+
+/* Packets go two to a store. An empty message has a pair too. */
+WB_DEVICE_FN uint32_t wb_pair_count(uint32_t words)
+{
+    return words ? (words + 1) / 2 : 1;
+}
+
+WB_DEVICE_FN uint64_t wb_inbox_span(uint64_t bytes)
+{
+    return bytes > WB_WQE_MAX_TRANSFER ? ~(uint64_t)0 : WB_INBOX_BYTES(bytes);
+}
+
+WB_DEVICE_FN wb_ref wb_inbox_data(wb_ref inbox)
+{
+    const wb_ref data = {inbox.local + WB_SIGNAL_BYTES,
+                         inbox.extent - ((uint64_t)WB_SIGNAL_BYTES << WB_EXTENT_SHIFT)};
+    return data;
+}
+
+WB_DEVICE_FN bool wb_packets_usable(wb_link link, wb_ref inbox, const void *data, uint64_t bytes,
+                                    uint64_t round)
+{
+    return wb_ref_usable(link, inbox, wb_inbox_span(bytes), WB_SIGNAL_BYTES) &&
+           (((uint64_t)data | bytes) & 3) == 0 && round != 0;
+}
+
+WB_DEVICE_FN void wb_store_packets(char *inbox, const uint32_t *from, uint32_t words, uint32_t flag,
+                                   wb_scope scope)
+{
+    const uint32_t lanes = wb_scope_lanes(scope), pairs = wb_pair_count(words);
+    WB_NO_UNROLL
+    for (uint32_t first = wb_scope_lane(scope); first < pairs;
+         first += WB_PAIRS_IN_FLIGHT * lanes) {
+        uint32_t data[WB_PAIRS_IN_FLIGHT][2];
+        for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT; i++)
+            for (uint32_t half = 0, word = 2 * (first + i * lanes); half < 2; half++)
+                data[i][half] = word + half < words ? from[word + half] : 0;
+        for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT && first + i * lanes < pairs; i++) {
+            const wb_pair packets = {(uint64_t)flag << 32 | data[i][0],
+                                     (uint64_t)flag << 32 | data[i][1]};
+            wb_store_pair(inbox + (uint64_t)(first + i * lanes) * 16, packets);
+        }
+    }
+}
+
+/* For calls whose arguments are bad: the link, else the inbox, else the data's place. */
+WB_DEVICE_FN wb_fault wb_refuse_packets(wb_link link, wb_operation operation, wb_ref inbox,
+                                        wb_ref data, uint64_t bytes, wb_scope scope)
+{
+    const bool blame_inbox = !wb_ref_usable(link, inbox, wb_inbox_span(bytes), WB_SIGNAL_BYTES);
+    const wb_ref ref = blame_inbox ? inbox : data;
+    const uint64_t wanted = blame_inbox ? wb_inbox_span(bytes) : bytes;
+    wb_fault fault = wb_refusal(link, false, ref, wanted, blame_inbox ? WB_SIGNAL_BYTES : 1);
+    if (WB_FAULT_CAUSE(fault) ==
+        WB_CAUSE_SIGNAL_OP) /* which is what it says when all else is right */
+        fault = WB_FAULT(WB_ERR_ARG, WB_CAUSE_PACKETS);
+    if (wb_scope_lane(scope) == 0)
+        wb_record_failure(link.ctx, link.route, operation, fault, wanted, wb_ref_remaining(ref));
+    return fault;
+}
+
+WB_DEVICE_FN wb_status wb_put_packets(wb_link link, wb_ref inbox, wb_ref src, size_t bytes,
+                                      uint64_t round, wb_scope scope)
+{
+    const bool mapped = wb_scope_all(link.bits & WB_LINK_MAPPED, scope);
+    const bool usable = wb_packets_usable(link, inbox, src.local, bytes, round) &&
+                        wb_ref_usable(link, src, bytes, 1);
+    wb_fault fault = 0;
+    if (usable && mapped) {
+        wb_store_packets(wb_mapped_address(link, wb_inbox_data(inbox)), (const uint32_t *)src.local,
+                         (uint32_t)bytes / 4, wb_packet_flag(round), scope);
+        fault = wb_load32(&wb_route_of(link)->fault);
+        if (wb_scope_all(!fault, scope))
+            return WB_OK;
+    } else if (usable && link.bits & WB_LINK_QUEUED) {
+        const wb_transfer transfer = {WB_WQE_WRITE, wb_inbox_data(inbox), src, bytes};
+        wb_word word = {WB_WORD_SET64, inbox, round};
+        word.ref.local += WB_SIGNAL_ENGINE_WORD;
+        if (wb_scope_lane(scope) == 0)
+            fault = wb_queued_send(link, transfer, word, scope);
+    } else {
+        fault = wb_refuse_packets(link, WB_OP_PUT_PACKETS, inbox, src, bytes, scope);
+    }
+    return wb_finish(link, WB_OP_PUT_PACKETS, fault, 0, 0, scope);
+}
+
+/* Takes up to WB_PAIRS_IN_FLIGHT pairs, `lanes` apart, if all of them have come. */
+WB_DEVICE_FN bool wb_try_packets(uint32_t *to, const char *inbox, uint32_t words, uint32_t flag,
+                                 uint32_t first, uint32_t lanes)
+{
+    const wb_pair absent = {(uint64_t)flag << 32, (uint64_t)flag << 32};
+    wb_pair packets[WB_PAIRS_IN_FLIGHT];
+    uint32_t wrong = 0;
+    for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT; i++) {
+        const uint32_t pair = first + i * lanes;
+        packets[i] = i == 0 || pair < wb_pair_count(words)
+                         ? wb_load_pair(inbox + (uint64_t)pair * 16)
+                         : absent;
+    }
+    for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT; i++)
+        wrong |=
+            ((uint32_t)(packets[i].low >> 32) ^ flag) | ((uint32_t)(packets[i].high >> 32) ^ flag);
+    if (wrong)
+        return false;
+    for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT; i++) {
+        const uint32_t word = 2 * (first + i * lanes);
+        if (word < words)
+            to[word] = (uint32_t)packets[i].low;
+        if (word + 1 < words)
+            to[word + 1] = (uint32_t)packets[i].high;
+    }
+    return true;
+}
+
+/* Packets are read once more after a fault: a peer may send and then leave. */
+WB_DEVICE_FN wb_fault wb_take_packets(wb_link from, uint32_t *to, const char *inbox, uint32_t words,
+                                      uint32_t flag, wb_scope scope)
+{
+    const uint32_t lanes = wb_scope_lanes(scope);
+    wb_patience patience = {0, 0, 0, 0, 0};
+    wb_fault fault = 0;
+    uint32_t eager_polls = WB_EAGER_POLLS;
+    WB_NO_UNROLL
+    for (uint32_t first = wb_scope_lane(scope); first < wb_pair_count(words);) {
+        if (wb_try_packets(to, inbox, words, flag, first, lanes))
+            first += WB_PAIRS_IN_FLIGHT * lanes;
+        else if (eager_polls)
+            eager_polls--;
+        else if (fault)
+            return fault;
+        else
+            fault = wb_spin_until_deadline(from, &patience);
+    }
+    return 0;
+}
+
+WB_DEVICE_FN wb_status wb_take_queued_message(wb_link from, uint32_t *to, wb_ref inbox,
+                                              uint32_t words, uint64_t round, wb_scope scope)
+{
+    const wb_status status = wb_watch(from, WB_OP_WAIT_PACKETS, inbox, round, 0, scope);
+    WB_NO_UNROLL
+    for (uint32_t word = wb_scope_lane(scope); word < words && !status;
+         word += wb_scope_lanes(scope))
+        to[word] = ((const uint32_t *)wb_inbox_data(inbox).local)[word];
+    wb_scope_sync(scope);
+    return status;
+}
+
+WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, size_t bytes,
+                                       uint64_t round, wb_scope scope)
+{
+    wb_scope_sync(scope);
+    /* A link that was made after a failure has no route, but what had arrived still counts. */
+    uint32_t route = from.bits & (WB_LINK_MAPPED | WB_LINK_QUEUED);
+    if (WB_UNLIKELY(!route && !(from.bits & WB_LINK_FOREIGN_LAYOUT)))
+        route = wb_load32(&wb_route_of(from)->link_bits) & (WB_LINK_MAPPED | WB_LINK_QUEUED);
+    if (WB_UNLIKELY(!route || !wb_packets_usable(from, inbox, to, bytes, round)))
+        return wb_scope_share_status(WB_FAULT_STATUS(wb_refuse_packets(from, WB_OP_WAIT_PACKETS,
+                                                                       inbox, inbox, bytes, scope)),
+                                     scope);
+    if (route == WB_LINK_QUEUED)
+        return wb_take_queued_message(from, (uint32_t *)to, inbox, (uint32_t)bytes / 4, round,
+                                      scope);
+    const wb_fault fault = wb_take_packets(from, (uint32_t *)to, wb_inbox_data(inbox).local,
+                                           (uint32_t)bytes / 4, wb_packet_flag(round), scope);
+    return wb_scope_worst_status(wb_finish(from, WB_OP_WAIT_PACKETS, fault, round, 0, WB_THREAD),
+                                 scope);
+}
+
+#endif

@@ -1,0 +1,219 @@
+/* Flagged packets, bulk copies, and lanes that post together. */
+#include "conformance/scenario.h"
+
+#define LONGEST_MESSAGE ((size_t)4100)
+#define MESSAGE_SIZES 9
+#define MESSAGE_ROUNDS (4 * MESSAGE_SIZES)
+#define INBOX_AT (32 * KIB)
+#define TAKEN_AT (64 * KIB)
+
+WB_DEVICE_FN uint32_t message_bytes(uint64_t round)
+{
+    const uint32_t sizes[MESSAGE_SIZES] = {8, LONGEST_MESSAGE, 4, 0, 12, 256, 1024, 1028, 36};
+    return sizes[round % MESSAGE_SIZES];
+}
+
+/* Some words look like the flags of this round and the next. */
+WB_DEVICE_FN uint32_t message_word(uint64_t round, int sender, uint32_t nth)
+{
+    return nth % 3 == 1 ? 0x80000000u | (uint32_t)(round + nth % 2)
+                        : (uint32_t)pattern(round * 2 + (uint64_t)sender, nth);
+}
+
+WB_DEVICE_FN void send_message(kernel_args k, uint64_t round, wb_scope scope)
+{
+    uint32_t *source = (uint32_t *)bytes_at(k, DATA + 4);
+    for (uint32_t i = wb_scope_lane(scope); i < message_bytes(round) / 4;
+         i += wb_scope_lanes(scope))
+        source[i] = message_word(round, k.rank, i);
+    CHECK_OK(wb_put_packets(wb_link_to(k.ctx, 1 - k.rank, 1), wb_at(k.buffer, INBOX_AT),
+                            wb_at(k.buffer, DATA + 4), message_bytes(round), round, scope));
+}
+
+WB_DEVICE_FN bool take_message(kernel_args k, uint64_t round, wb_scope scope)
+{
+    uint32_t *taken = (uint32_t *)bytes_at(k, TAKEN_AT + 4);
+    const uint32_t words = message_bytes(round) / 4;
+    if (wb_scope_lane(scope) == 0)
+        taken[words] = 77;
+    const wb_status status = wb_wait_packets(wb_link_to(k.ctx, 1 - k.rank, 0), taken,
+                                             wb_at(k.buffer, INBOX_AT), words * 4, round, scope);
+    CHECK_OK(status);
+    for (uint32_t i = wb_scope_lane(scope); i <= words; i += wb_scope_lanes(scope))
+        CHECK(taken[i] == (i < words ? message_word(round, 1 - k.rank, i) : 77));
+    wb_scope_sync(scope);
+    return status == WB_OK;
+}
+
+/* values: the scope, the first round. */
+KERNEL(bounce_messages)
+{
+    const wb_scope scope = (wb_scope)k.values[0];
+    for (uint64_t round = k.values[1];
+         round < k.values[1] + MESSAGE_ROUNDS && in_first_group(k, scope); round++)
+        for (int sender = 0; sender < 2; sender++)
+            if (sender == k.rank)
+                send_message(k, round, scope);
+            else if (!take_message(k, round, scope))
+                return;
+    if (k.lane == 0)
+        CHECK_OK(wb_flush(wb_link_to(k.ctx, 1 - k.rank, 1), WB_THREAD));
+}
+
+static void packets_of_changing_size_reuse_one_inbox_in_every_scope(world_rank *rank)
+{
+    const uint64_t first_rounds[] = {1, ((uint64_t)1 << 31) + 1000, ((uint64_t)1 << 32) - 5};
+    for (uint64_t scope = WB_THREAD; scope <= WB_BLOCK; scope++) {
+        RUN(rank, bounce_messages, 1, 100, scope, first_rounds[scope]);
+        world_meet(rank);
+    }
+}
+
+/* values: the mistake, the buffer's size, a buffer's handle that the compiler cannot see. */
+KERNEL(misuse_packets)
+{
+    const uint64_t mistake = k.values[0];
+    const wb_link link = wb_link_to(k.ctx,
+                                    mistake == 0   ? WB_ANY_PEER
+                                    : mistake == 1 ? 30000
+                                                   : 1 - k.rank,
+                                    0);
+    const wb_ref inbox = mistake == 2   ? wb_at((wb_buffer)k.values[2], 0)
+                         : mistake == 3 ? wb_at(k.buffer, INBOX_AT + 16)
+                         : mistake == 4 ? wb_at(k.buffer, k.values[1] - WB_INBOX_BYTES(64) + 32)
+                                        : wb_at(k.buffer, INBOX_AT);
+    const wb_ref data = wb_at(k.buffer, mistake == 5 ? DATA + 2 : DATA);
+    const size_t bytes = mistake == 6 ? 62 : 64;
+    const uint64_t round = mistake != 7;
+    CHECK(wb_put_packets(link, inbox, data, bytes, round, WB_BLOCK) == WB_ERR_ARG);
+    CHECK(wb_wait_packets(link, wb_local(data), inbox, bytes, round, WB_BLOCK) == WB_ERR_ARG);
+}
+
+KERNEL(miss_a_message)
+{
+    CHECK(wb_wait_packets(wb_link_to(k.ctx, 0, 0), bytes_at(k, TAKEN_AT), wb_at(k.buffer, INBOX_AT),
+                          message_bytes(1), 1, WB_BLOCK) == WB_ERR_TIMEOUT);
+}
+
+static void packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again(world_rank *rank)
+{
+    static const char *const causes[] = {
+        "must be a rank", "must be a rank", "past its buffer's end", "aligned to 32",
+        "do not fit",     "4-byte words",   "4-byte words",          "start at 1"};
+    for (uint64_t mistake = 0; mistake < sizeof causes / sizeof *causes; mistake++) {
+        RUN(rank, misuse_packets, 1, 64, mistake, rank->setup->buffer_bytes, 0);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, causes[mistake]);
+        expect_words("wb_put_packets");
+        expect_ok(wb_comm_clear_status(rank->comm));
+    }
+    world_meet(rank);
+    if (rank->rank == 1) {
+        expect_ok(wb_comm_set_timeouts(rank->comm, 20, 0));
+        RUN(rank, miss_a_message, 1, 64, 0);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wb_wait_packets with rank 0");
+        expect_ok(wb_comm_clear_status(rank->comm));
+        expect_ok(wb_comm_set_timeouts(rank->comm, 20000, 0));
+    }
+    world_meet(rank);
+    RUN(rank, bounce_messages, 1, 64, WB_BLOCK, 1);
+}
+
+#define BULK_SHAPES 9
+#define BULK_TARGET MIB
+#define SHARED_BYTES 20000
+
+/* Each round's source is written just before its put, and its signal follows at once. */
+KERNEL(send_in_bulk)
+{
+#ifdef __CUDA_ARCH__
+    __shared__ WB_ALIGNED(16) char shared[SHARED_BYTES];
+#else
+    char shared[SHARED_BYTES];
+#endif
+    const uint32_t sizes[BULK_SHAPES] = {16, 0, 7168, 4864, 19456, 19472, 300000, 1000, 65536};
+    const wb_scope scope = (wb_scope)k.values[0];
+    const wb_link link = wb_link_to(k.ctx, 1 - k.rank, 0);
+    for (uint64_t nth = 0; nth < BULK_SHAPES; nth++) {
+        const uint64_t round = scope * BULK_SHAPES + nth + 1, words = sizes[nth] / 8;
+        const wb_ref target = wb_at(k.buffer, BULK_TARGET);
+        if (k.rank == 0) {
+            fill_words(k, DATA, words + 1, round);
+            if (in_first_group(k, scope))
+                CHECK_OK(wb_put_bulk(link, target, wb_at(k.buffer, DATA), words * 8,
+                                     shared + 16 * (nth % 2),
+                                     nth == BULK_SHAPES - 1 ? 512 : SHARED_BYTES - 16, scope));
+            if (k.lane == 0)
+                CHECK_OK(wb_signal(link, signal_ref(k, 0), WB_SET, round));
+        }
+        CHECK_OK(wb_wait(link, signal_ref(k, 0), round, NULL, WB_BLOCK));
+        if (k.rank == 1) {
+            CHECK(words_at(k, BULK_TARGET)[words] != pattern(round, words));
+            CHECK(words_match(k, BULK_TARGET, words, round));
+            if (k.lane == 0)
+                CHECK_OK(wb_signal(link, signal_ref(k, 0), WB_SET, round));
+        }
+    }
+    CHECK(wb_put_bulk(link, wb_at(k.buffer, BULK_TARGET), wb_at(k.buffer, DATA), 2 * MIB, shared,
+                      SHARED_BYTES, WB_BLOCK) == WB_ERR_ARG);
+    CHECK_OK(wb_flush(link, WB_BLOCK));
+}
+
+static void a_signal_covers_a_bulk_put_of_any_shape_in_every_scope(world_rank *rank)
+{
+    for (uint64_t scope = WB_THREAD; scope <= WB_BLOCK; scope++) {
+        RUN(rank, send_in_bulk, 1, 128, scope);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, "do not fit");
+        expect_ok(wb_comm_clear_status(rank->comm));
+    }
+}
+
+#define CREW_ROUNDS 40
+
+/* A warp's lanes use two queues, and a third of them post nothing but the signal. Only the last WQE
+ * of a reservation asks for a completion, so the ring shows how many there were. */
+KERNEL(post_from_every_lane)
+{
+    const wb_link link = wb_link_to(k.ctx, 1, (int)k.lane % 2);
+    const wb_route_entry *route = wb_route_of(link);
+    fill_words(k, DATA, 2 * 32 * CREW_ROUNDS, 1);
+    for (uint32_t round = 0; round < CREW_ROUNDS; round++) {
+        const uint32_t first = wb_cursor_next(wb_rank_load(&route->queue->cursor));
+        const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
+        wb_scope_sync(WB_WARP);
+        CHECK_OK(wb_put_signal(link, place, place, k.lane % 3 ? 16 : 0, signal_ref(k, 0), WB_ADD, 1,
+                               WB_THREAD));
+        wb_scope_sync(WB_WARP);
+        uint32_t reservations = 0;
+        for (uint32_t i = first; i != wb_cursor_next(wb_rank_load(&route->queue->cursor)); i++)
+            reservations += (route->ring.blocks[i % route->ring.depth * WB_WQE_BYTES + 11] &
+                             WB_WQE_SIGNALLED) != 0;
+        CHECK(reservations == 1);
+    }
+    CHECK_OK(wb_flush(link, WB_THREAD));
+}
+
+KERNEL(check_every_lanes_post)
+{
+    uint64_t seen = 0;
+    CHECK_OK(wb_wait(wb_link_to(k.ctx, 0, 0), signal_ref(k, 0), 32 * CREW_ROUNDS, &seen, WB_BLOCK));
+    CHECK(seen == 32 * CREW_ROUNDS);
+    for (size_t i = k.lane; i < 2 * 32 * CREW_ROUNDS; i += k.lanes)
+        CHECK(words_at(k, DATA)[i] == (i / 2 % 32 % 3 ? pattern(1, i) : 0));
+}
+
+static void lanes_that_post_to_one_queue_make_one_reservation(world_rank *rank)
+{
+    if (rank->rank == 0)
+        RUN(rank, post_from_every_lane, 1, 32, 0);
+    else
+        RUN(rank, check_every_lanes_post, 1, 256, 0);
+}
+
+const scenario fast_path_scenarios[] = {
+    SCENARIO(packets_of_changing_size_reuse_one_inbox_in_every_scope, 2, 128 * KIB, 0, 0),
+    SCENARIO(packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again, 2, 128 * KIB, 0,
+             0),
+    SCENARIO(a_signal_covers_a_bulk_put_of_any_shape_in_every_scope, 2, 2 * MIB, 0, 0),
+    SCENARIO(lanes_that_post_to_one_queue_make_one_reservation, 2, 128 * KIB, 64,
+             NEEDS_QUEUES | NEEDS_GPU),
+    END_OF_SCENARIOS};
