@@ -3,7 +3,8 @@
 # make run        ping-pong over both routes
 # make test       the test suites; those that need a GPU skip without one
 # make test-hardware  the conformance suite on this host's ConnectX adapters
-# make bench      the benchmarks (GPU)
+# make bench      the benchmarks, beside GPUNetIO and NVSHMEM (GPU)
+# make check-footprint  the registers and stack of a put with signal
 # make check-model  the Spin model of the queue
 # make fuzz       the libFuzzer targets, FUZZ_SECONDS each
 # make lint       clang-format and clang-tidy

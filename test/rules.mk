@@ -6,10 +6,11 @@ C_TESTS := $(patsubst test/unit/%.c,$(BUILD)/test/%,$(wildcard test/unit/test_*.
 KERNEL_TESTS := $(patsubst test/unit/%.cu,$(BUILD)/test/%,$(wildcard test/unit/test_*.cu))
 TESTS := $(C_TESTS) $(KERNEL_TESTS) $(BUILD)/test/conformance
 BENCHMARKS := $(patsubst test/bench/%.cu,$(BUILD)/test/bench_%,$(wildcard test/bench/*.cu))
-CUDA_CXX := $(wildcard test/bench/*.cu)
+CUDA_CXX := $(wildcard test/bench/*.cu test/bench/peers/*.cu test/footprint/*.cu)
 TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libverbs -lmlx5 $(SYSTEM_LIBS) -lm $(RPATH)
 
-.PHONY: test tests test-hardware bench benchmarks
+.PHONY: test tests test-hardware bench benchmarks check-footprint
+
 
 $(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE $(WITH_LIBFABRIC) -Itest $(if $(filter 1,$(CUDA)),-std=c++20 \
     $(if $(NCCL_HOME),-isystem $(NCCL_HOME)/include) -Xcompiler) -Wno-missing-field-initializers
@@ -41,13 +42,29 @@ test-hardware: tests
 	@$(BUILD)/test/conformance --hardware
 
 ifeq ($(CUDA),1)
-benchmarks: all $(BENCHMARKS)
+# Peers come from their installed packages, and are skipped where absent.
+wheel = $(shell python3 -c 'import nvidia.$(1) as wheel; print(list(wheel.__path__)[0])' 2>/dev/null)
+ifneq ($(filter bench%,$(MAKECMDGOALS)),)
+NCCL_HOME ?= $(call wheel,nccl)
+NVSHMEM_HOME ?= $(call wheel,nvshmem)
+endif
+
+$(BUILD)/test/peer_nvshmem: test/bench/peers/nvshmem.cu test/bench/sampling.h
+	@mkdir -p $(@D); echo "CU   $<"
+	@$(NVCC) -O3 -std=c++20 -rdc=true -arch=sm_$(lastword $(CUDA_ARCHS)) -Itest -isystem $(NVSHMEM_HOME)/include $< \
+	    -L$(NVSHMEM_HOME)/lib -lnvshmem_device -l:libnvshmem_host.so.3 \
+	    -Xlinker --enable-new-dtags,-rpath,$(NVSHMEM_HOME)/lib -o $@
+
+benchmarks: all $(BENCHMARKS) $(if $(NVSHMEM_HOME),$(BUILD)/test/peer_nvshmem)
 
 bench: benchmarks
-	@for benchmark in $(BENCHMARKS); do $$benchmark || exit; done
+	@NVCC='$(NVCC)' NCCL_HOME='$(NCCL_HOME)' bash test/bench/run.sh $(BUILD)
+
+check-footprint: $(HEADERS)
+	@NVCC='$(NVCC)' sh test/footprint/check.sh $(BUILD)
 else
-benchmarks bench:
-	@echo "The benchmarks need a CUDA toolkit and a GPU." >&2; exit 1
+benchmarks bench check-footprint:
+	@echo "This needs a CUDA toolkit." >&2; exit 1
 endif
 
 $(BUILD)/test/test_info: $(call objects,$(wildcard host/cli/info*.c))

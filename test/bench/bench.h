@@ -2,29 +2,16 @@
 #ifndef WB_TEST_BENCH_H
 #define WB_TEST_BENCH_H
 
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <unistd.h>
-#include <vector>
 
 #include <warpbell/device.h>
 
+#include "bench/sampling.h"
 #include "support/proxy_probe.h"
 
 #define expect_cuda(call) expect((call) == cudaSuccess)
-
-constexpr int REPEATS = 7;
-
-template <class Sample> double median_of(Sample sample)
-{
-    sample(); /* warms up */
-    std::vector<double> samples;
-    for (int i = 0; i < REPEATS; i++)
-        samples.push_back(sample());
-    std::sort(samples.begin(), samples.end());
-    return samples[REPEATS / 2];
-}
 
 inline double seconds_of(clockid_t clock)
 {
@@ -48,11 +35,32 @@ inline void finish_stream()
     expect_cuda(cudaStreamSynchronize(cudaStreamPerThread));
 }
 
+inline void copy_now(void *to, const void *from, size_t bytes)
+{
+    expect_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread));
+    finish_stream();
+}
+
 inline void print_title(const char *title)
 {
     cudaDeviceProp card;
     expect_cuda(cudaGetDeviceProperties(&card, 0));
     printf("\n%s. %s, median of %d.\n", title, card.name, REPEATS);
+}
+
+/* chart.awk reads titles, headings and rows by their columns. */
+inline void print_heading(const char *peer, const char *more = "")
+{
+    printf("%-40s %10s %10s %8s %s\n", "", "Warpbell", peer, "ratio", more);
+}
+
+/* `theirs` is 0 where no peer ran. */
+inline void print_row(const char *work, double ours, double theirs, const char *end = "\n")
+{
+    printf("%-40s %10.2f", work, ours);
+    if (theirs)
+        printf(" %10.2f %7.2fx", theirs, ours / theirs);
+    printf("%s", end);
 }
 
 /* The process's exit status. */

@@ -50,7 +50,7 @@ static void measure_intake(world_rank *rank)
 static __global__ void ask_host(uint64_t *words, uint64_t first)
 {
     const uint64_t deadline = wb_clock_ns() + 1000000000;
-    for (uint64_t round = first; round < first + ROUNDS; round++) {
+    for (uint64_t round = first; round < first + RALLY_ROUNDS; round++) {
         wb_store64(words, round);
         for (uint32_t spins = 1; wb_load64(words + 16) != round; spins++)
             if (spins % 1024 == 0 && wb_clock_ns() > deadline)
@@ -68,7 +68,7 @@ static double floor_microseconds()
         ask_host<<<1, 1, 0, cudaStreamPerThread>>>(words, round);
         const double deadline = seconds_of(CLOCK_MONOTONIC) + 2;
         double start = 0;
-        for (uint32_t i = 0; i < ROUNDS; i++, round++) {
+        for (uint32_t i = 0; i < RALLY_ROUNDS; i++, round++) {
             for (uint32_t spins = 1; wb_load64(words) != round; spins++)
                 expect(spins % 4096 || seconds_of(CLOCK_MONOTONIC) < deadline);
             wb_store64(words + 16, round);
@@ -76,20 +76,19 @@ static double floor_microseconds()
         }
         const double seconds = seconds_of(CLOCK_MONOTONIC) - start;
         finish_stream();
-        return seconds * 1e6 / (ROUNDS - 1);
+        return seconds * 1e6 / (RALLY_ROUNDS - 1);
     });
 }
 
 static void measure_round_trips(world_rank *rank)
 {
-    rally game = {wb_comm_ctx(rank->comm), rank->buffer, 0, 1, nullptr};
-    expect_cuda(cudaMallocHost(&game.nanoseconds, sizeof *game.nanoseconds));
+    rally game = rally_of(rank);
     const double floor = rank->rank == 0 ? floor_microseconds() : 0;
     if (rank->rank == 0)
         printf("%-52s %9.2f\n", "floor: GPU to CPU and back, microseconds", floor);
     for (size_t bytes : {8, 16, 7168}) {
-        game.bytes = bytes;
-        const double time = microseconds(rank, bounce_puts, game);
+
+        const double time = microseconds(rank, bounce<by_signal>, game, bytes);
         if (rank->rank == 0)
             printf("round trip of %4zu bytes with signal, microseconds   %9.2f  %.1fx\n", bytes,
                    time, time / floor);
@@ -120,10 +119,10 @@ static void measure_long_puts(world_rank *rank, uint64_t *nanoseconds)
             });
         });
         const double ours = median_of([&] {
-            put_and_flush<<<1, 1, 0, cudaStreamPerThread>>>(wb_comm_ctx(rank->comm), rank->buffer,
-                                                            LONG_PUT_BYTES, count, nanoseconds);
-            finish_stream();
-            return double(*nanoseconds) / 1e9;
+            return seconds_for([&] {
+                put_and_flush<<<1, 1, 0, cudaStreamPerThread>>>(
+                    wb_comm_ctx(rank->comm), rank->buffer, LONG_PUT_BYTES, count, nanoseconds);
+            });
         });
         const double gigabytes = double(count * LONG_PUT_BYTES) / 1e9;
         printf("%2u x 64 MiB and a flush, GB/s; cudaMemcpyAsync %5.0f %9.0f  %.0f%%\n", count,
@@ -150,9 +149,9 @@ static void measure_idling(world_rank *rank, uint64_t *nanoseconds)
         finish_stream();
         delays.push_back(double(*nanoseconds) / 1e3);
     }
-    std::sort(delays.begin(), delays.end());
+
     printf("%-52s %9.0f, longest of 100: %.0f\n", "put and flush to a sleeping proxy, microseconds",
-           delays[delays.size() / 2], delays.back());
+           median(delays), *std::max_element(delays.begin(), delays.end()));
 }
 
 static void measure(world_rank *rank)

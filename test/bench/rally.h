@@ -4,9 +4,8 @@
 
 #include "bench/bench.h"
 
-constexpr uint32_t ROUNDS = 2000;
-constexpr size_t MAX_BYTES = 65536, SIGNAL = 0, FLAG = 1024, OUTBOX = 4096,
-                 INBOX = OUTBOX + MAX_BYTES;
+constexpr size_t LONGEST_RALLY = 65536, SIGNAL = 0, FLAG = 1024, OUTBOX = 4096,
+                 INBOX = OUTBOX + LONGEST_RALLY, PACKET_INBOX = INBOX + LONGEST_RALLY;
 
 struct rally {
     wb_ctx ctx;
@@ -16,48 +15,75 @@ struct rally {
     uint64_t *nanoseconds; /* 0 if a call failed or the data is wrong */
 };
 
+/* What a way of sending needs. */
+struct court {
+    wb_link link;
+    wb_ref signal, outbox, inbox, packet_inbox;
+    size_t bytes;
+};
+
+struct by_signal {
+    static __device__ bool send(const court &on, uint64_t round)
+    {
+        return wb_put_signal(on.link, on.inbox, on.outbox, on.bytes, on.signal, WB_SET, round,
+                             WB_WARP) == WB_OK;
+    }
+
+    static __device__ bool receive(const court &on, uint64_t round)
+    {
+        return wb_wait(on.link, on.signal, round, nullptr, WB_WARP) == WB_OK;
+    }
+};
+
 static __device__ uint64_t payload(rally game, int rank, size_t word)
 {
     return (game.first * 2 + rank) * 0x9e3779b97f4a7c15u + word;
 }
 
 /* The first round is not timed: it waits for the other kernel to start. */
-static __global__ void bounce_puts(rally game)
+template <class Way> __global__ void bounce(rally game)
 {
     const int rank = wb_rank(game.ctx);
-    const wb_link link = wb_link_to(game.ctx, 1 - rank, 0);
-    const wb_ref signal = wb_at(game.buffer, SIGNAL);
-    const wb_ref outbox = wb_at(game.buffer, OUTBOX), inbox = wb_at(game.buffer, INBOX);
+    const court on = {wb_link_to(game.ctx, 1 - rank, 0), wb_at(game.buffer, SIGNAL),
+                      wb_at(game.buffer, OUTBOX),        wb_at(game.buffer, INBOX),
+                      wb_at(game.buffer, PACKET_INBOX),  game.bytes};
     for (size_t word = threadIdx.x; word < game.bytes / 8; word += 32)
-        ((uint64_t *)wb_local(outbox))[word] = payload(game, rank, word);
+        ((uint64_t *)wb_local(on.outbox))[word] = payload(game, rank, word);
     uint64_t start = 0;
     bool ok = true;
-    for (uint64_t round = game.first; round <= game.first + ROUNDS && ok; round++) {
+    for (uint64_t round = game.first; round <= game.first + RALLY_ROUNDS && ok; round++) {
         if (rank == 1)
-            ok &= wb_wait(link, signal, round, nullptr, WB_WARP) == WB_OK;
-        ok &=
-            wb_put_signal(link, inbox, outbox, game.bytes, signal, WB_SET, round, WB_WARP) == WB_OK;
+            ok &= Way::receive(on, round);
+        ok &= Way::send(on, round);
         if (rank == 0)
-            ok &= wb_wait(link, signal, round, nullptr, WB_WARP) == WB_OK;
+            ok &= Way::receive(on, round);
         if (round == game.first)
             start = wb_clock_ns();
     }
     const uint64_t end = wb_clock_ns();
     for (size_t word = threadIdx.x; word < game.bytes / 8; word += 32)
-        ok &= ((uint64_t *)wb_local(inbox))[word] == payload(game, 1 - rank, word);
+        ok &= ((uint64_t *)wb_local(on.inbox))[word] == payload(game, 1 - rank, word);
     *game.nanoseconds = __all_sync(~0u, ok) ? end - start : 0;
 }
 
-static double microseconds(world_rank *rank, void (*bounce)(rally), rally &game)
+inline rally rally_of(const world_rank *rank)
 {
+    rally game = {wb_comm_ctx(rank->comm), rank->buffer, 0, 1, nullptr};
+    expect_cuda(cudaMallocHost(&game.nanoseconds, sizeof *game.nanoseconds));
+    return game;
+}
+
+inline double microseconds(world_rank *rank, void (*kernel)(rally), rally &game, size_t bytes)
+{
+    game.bytes = bytes;
     return median_of([&] {
         world_meet(rank);
-        bounce<<<1, 32, 0, cudaStreamPerThread>>>(game);
+        kernel<<<1, 32, 0, cudaStreamPerThread>>>(game);
         finish_stream();
         expect_ok(wb_comm_status(rank->comm));
         expect(*game.nanoseconds != 0);
-        game.first += ROUNDS + 1;
-        return double(*game.nanoseconds) / 1e3 / ROUNDS;
+        game.first += RALLY_ROUNDS + 1;
+        return double(*game.nanoseconds) / 1e3 / RALLY_ROUNDS;
     });
 }
 

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Runs every benchmark, and leaves the output in BUILD/bench.txt and its chart in BUILD/bench.svg.
+# Usage: run.sh BUILD
+set -euo pipefail
+build=$1 here=$(dirname "$0")
+
+# The median of three, in seconds; nothing if it does not compile.
+compile_seconds() {
+    local TIMEFORMAT=%R command=("${NVCC:-nvcc}" -O3 -arch=sm_90 -c "$@" -o "$build/footprint.o")
+    "${command[@]}" 2>/dev/null || return 0
+    for _ in 1 2 3; do { time "${command[@]}"; } 2>&1; done | sort -n | sed -n 2p
+}
+
+footprint() {
+    printf '\nA kernel with one put and signal, seconds to compile.\n%-40s %10s %10s %8s\n' "" Warpbell GPUNetIO ratio
+    local ours theirs
+    ours=$(compile_seconds -I"$build/include" -DSCOPE=WB_THREAD -DOPERATION=WB_ADD "$here/../footprint/warpbell.cu")
+    theirs=$(compile_seconds ${NCCL_HOME:+-isystem "$NCCL_HOME/include"} "$here/../footprint/gpunetio.cu")
+    awk -v ours="$ours" -v theirs="$theirs" 'BEGIN {
+        printf "%-40s %10.2f", "compiling a put with signal", ours
+        if (theirs) printf " %10.2f %7.2fx", theirs, ours / theirs
+        print ""
+    }'
+    sh "$here/../footprint/check.sh" "$build"
+}
+
+# Without MPS the ranks are threads, and NVSHMEM cannot run.
+mapped() {
+    if command -v nvidia-cuda-mps-control >/dev/null; then
+        "$build/bin/warpbell" run -n 1 --mps "$build/test/bench_mapped"
+    else
+        "$build/test/bench_mapped"
+    fi
+}
+
+{
+    for name in posting ringing mapped moe proxy fabric; do
+        if [ $name = mapped ]; then mapped; else "$build/test/bench_$name"; fi
+    done
+    footprint
+} | tee "$build/bench.txt"
+awk -f "$here/chart.awk" "$build/bench.txt" >"$build/bench.svg"
