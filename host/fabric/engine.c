@@ -37,10 +37,14 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
     enum { MOST_PARCELS = 512, MOST_RMA = 1024 };
     const struct fi_info *info = fabric->endpoint.provider.info;
     const size_t sends = info->tx_attr->size < 8 ? 8 : info->tx_attr->size;
-    const size_t wanted = (size_t)at_most(
-        2 * ((size_t)WB_PARCEL_WINDOW + (size_t)wb_job_queued_peers(job)), MOST_PARCELS);
-    const int parcels = at_most(wanted, sends / 4);
-    const int counts[WB_ERRAND_KINDS] = {[WB_ERRAND_RECEIVE] = at_most(wanted, info->rx_attr->size),
+    const size_t peers = (size_t)wb_job_queued_peers(job), wanted = 2 * (WB_PARCEL_WINDOW + peers);
+    const int parcels = at_most((size_t)at_most(wanted, MOST_PARCELS), sends / 4);
+    /* A long message may hold a receive until its sender moves, so all peers but one may hold a
+     * window of them for ever. */
+    const size_t receives =
+        (size_t)at_most(wanted + WB_PARCEL_WINDOW * peers - WB_PARCEL_WINDOW, MOST_PARCELS);
+    const int counts[WB_ERRAND_KINDS] = {[WB_ERRAND_RECEIVE] =
+                                             at_most(receives, info->rx_attr->size),
                                          [WB_ERRAND_PARCEL] = parcels,
                                          [WB_ERRAND_REPLY] = parcels,
                                          [WB_ERRAND_RMA] = at_most(MOST_RMA, sends / 2)};

@@ -2,11 +2,13 @@
 #include <sys/mman.h>
 
 #include "comm.h"
+#include "fabric/wire.h"
 #include "os.h"
 #include "proxy/proxy.h"
 #include "support/fabric_worlds.h"
 
 enum { ARRIVED };
+enum { SHARE = WB_PARCEL_WINDOW * WB_PARCEL_BYTES };
 
 /* Rank 1 dies with long puts on their way to it and from it. */
 static void outlive_a_peer(world_rank *rank)
@@ -112,10 +114,51 @@ static void a_write_that_a_failed_link_began_misses_what_replaces_its_buffer(voi
     assert_world(setup, free_behind_a_failed_link);
 }
 
+/* Long messages may take a receive each as soon as they are announced, and keep it until their
+ * sender moves again. Here every rank but the first and the last stops with a window of them. */
+static void pass_peers_that_stop_while_sending(world_rank *rank)
+{
+    const int last = rank->nranks - 1;
+    const bool stops = rank->rank != 0 && rank->rank != last;
+    fill_outbox(rank);
+    world_meet(rank);
+    if (rank->rank != 0) /* connects */
+        fetch_part(rank, 0, 0, 0, 8);
+    world_meet(rank);
+    world_pause_engine(rank, rank->rank != last);
+    world_meet(rank);
+    if (stops) {
+        expect_ok(wb_put(link_to(rank, 0, 0), ref_at(rank, INBOX + (size_t)rank->rank * SHARE),
+                         ref_at(rank, OUTBOX), SHARE, WB_THREAD));
+        for (int idle_sweeps = 0; idle_sweeps < 100;)
+            idle_sweeps += !world_step_proxy(rank);
+    }
+    world_meet(rank);
+    for (int idle_sweeps = 0; rank->rank == 0 && idle_sweeps < 1000;)
+        idle_sweeps += !world_step_proxy(rank);
+    world_pause_engine(rank, stops);
+    world_meet(rank);
+    if (rank->rank == last)
+        fetch_part(rank, 0, 0, 0, LONG_BYTES);
+    world_meet(rank);
+    world_pause_engine(rank, false);
+    expect_ok(wb_flush_all(wb_comm_ctx(rank->comm), WB_THREAD));
+}
+
+static void peers_that_stop_while_sending_leave_receives_for_the_others(void **state)
+{
+    (void)state;
+    world setup = fabric_world(6);
+    setup.buffer_bytes = INBOX + (size_t)setup.nranks * SHARE;
+    setup.settings[0] = "WB_FABRIC_RMA=0";
+    assert_world(setup, pass_peers_that_stop_while_sending);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_killed_peer_fails_its_links_and_holds_up_nothing),
-        cmocka_unit_test(a_write_that_a_failed_link_began_misses_what_replaces_its_buffer)};
+        cmocka_unit_test(a_write_that_a_failed_link_began_misses_what_replaces_its_buffer),
+        cmocka_unit_test(peers_that_stop_while_sending_leave_receives_for_the_others)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
