@@ -6,7 +6,7 @@
 
 KERNEL(publish_source)
 {
-    for (size_t i = k.lane; i < SOURCE_BYTES; i += k.lanes)
+    for (size_t i = k.lane; i < k.values[0]; i += k.lanes)
         bytes_at(k, DATA)[i] = (uint8_t)pattern((uint64_t)k.rank, i);
 }
 
@@ -35,10 +35,42 @@ KERNEL(get_shapes)
 
 static void gets_of_any_size_and_alignment_have_landed_after_a_flush(world_rank *rank)
 {
-    RUN(rank, publish_source, 1, 128, 0);
+    RUN(rank, publish_source, 1, 128, SOURCE_BYTES);
     world_meet(rank);
     RUN(rank, get_shapes, 1, 100, 0);
     expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, "wb_get with rank");
+}
+
+/* Longer than a parcel of the fabric engine, one RMA of it, and a turn of the proxy. */
+#define LONG_SOURCE_BYTES (MIB + 80 * KIB)
+#define LONG_LANDING(nth) ((2 + 2 * (size_t)(nth)) * MIB)
+#define LONG_GETS 3
+
+KERNEL(get_long_shapes)
+{
+    const uint32_t sizes[LONG_GETS] = {8 * KIB + 8, 200 * KIB + 5, MIB + 70 * KIB + 3};
+    const wb_link link = wb_link_to(k.ctx, next_rank(k), 1);
+    for (size_t nth = 0; nth < LONG_GETS; nth++) /* all under way at once */
+        CHECK_OK(wb_get(link, wb_at(k.buffer, LONG_LANDING(nth) + 16 + nth * 5),
+                        wb_at(k.buffer, DATA + nth * 3), sizes[nth], WB_BLOCK));
+    CHECK_OK(wb_flush(link, WB_BLOCK));
+    for (size_t nth = 0; nth < LONG_GETS; nth++) {
+        const size_t to = 16 + nth * 5, end = to + sizes[nth];
+        bool right = true;
+        for (size_t i = k.lane; i < end + 32; i += k.lanes)
+            right &=
+                bytes_at(k, LONG_LANDING(nth))[i] ==
+                (i >= to && i < end ? (uint8_t)pattern((uint64_t)next_rank(k), nth * 3 + i - to)
+                                    : 0);
+        CHECK(right);
+    }
+}
+
+static void gets_that_are_split_have_landed_after_a_flush(world_rank *rank)
+{
+    RUN(rank, publish_source, 1, 256, LONG_SOURCE_BYTES);
+    world_meet(rank);
+    RUN(rank, get_long_shapes, 1, 256, 0);
 }
 
 #define ADDS 12
@@ -149,6 +181,7 @@ static void mapped_and_queued_senders_add_to_one_signal(world_rank *rank)
 
 const scenario get_and_add_scenarios[] = {
     SCENARIO(gets_of_any_size_and_alignment_have_landed_after_a_flush, 2, MIB, 0, 0),
+    SCENARIO(gets_that_are_split_have_landed_after_a_flush, 2, LONG_LANDING(LONG_GETS), 0, 0),
     SCENARIO(adds_to_plain_words_from_one_route_are_atomic, 3, 2 * DATA + 4, 16, 0),
     ON_HOSTS("on_hosts_of_1_and_1", "ab"),
     ON_HOSTS("on_hosts_of_2_and_2", "abab"),
