@@ -93,7 +93,9 @@ static wb_syndrome decode_dump(const wqe_block *block, const wb_proxy_buffer *bu
                             .remote_slot = WB_SCRATCH_SLOT,
                             .local_slot = WB_SCRATCH_SLOT,
                             .remote_offset = WB_SCRATCH_CONSTANT,
-                            .local = scratch->local + WB_SCRATCH_SINK};
+                            .local = scratch->local + WB_SCRATCH_SINK,
+                            .remote_key = buffers[WB_SCRATCH_SLOT].key,
+                            .local_key = buffers[WB_SCRATCH_SLOT].key};
     return WB_SYNDROME_NONE;
 }
 
@@ -112,6 +114,8 @@ wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_bu
     const wb_symmetric *memory = find_buffer(buffers, be32toh(block.rkey), &request->remote_slot);
     if (!memory)
         return WB_SYNDROME_REMOTE_ACCESS;
+    request->remote_key = buffers[request->remote_slot].key;
+    request->local_key = buffers[request->local_slot].key;
     request->remote_offset = be64toh(block.remote_address) - memory->copies[peer].address;
     if (!fits(memory, request->remote_offset, request->bytes))
         return WB_SYNDROME_REMOTE_ACCESS;

@@ -17,8 +17,9 @@ typedef struct wb_request {
     uint32_t bytes;
     int remote_slot, local_slot;
     uint64_t remote_offset;
-    char *local;    /* WRITE and READ */
-    uint64_t value; /* SET and ADD */
+    char *local;                    /* WRITE and READ */
+    uint64_t value;                 /* SET and ADD */
+    uint32_t remote_key, local_key; /* of what the slots held when it was decoded */
 } wb_request;
 
 /* A key's low bits are its slot, and the rest tell it from that slot's earlier buffers. */
@@ -56,11 +57,15 @@ static inline void wb_request_skip(wb_request *request, uint32_t bytes)
     request->remote_offset += bytes;
 }
 
-/* For a request that was decoded in an earlier sweep. */
+/* A request may have waited while its buffer was freed, and even while the slot was filled again.
+ */
 static inline bool wb_request_buffers_live(const wb_request *request,
                                            const wb_proxy_buffer *buffers)
 {
-    return buffers[request->remote_slot].memory && buffers[request->local_slot].memory;
+    const wb_proxy_buffer *remote = &buffers[request->remote_slot],
+                          *local = &buffers[request->local_slot];
+    return remote->memory && remote->key == request->remote_key && local->memory &&
+           local->key == request->local_key;
 }
 
 #endif

@@ -35,13 +35,12 @@ static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
     if (from.link->accepted - queue->finished == from.verbs->ring_size)
         return 0;
     const uint32_t at = from.link->accepted++ & (from.verbs->ring_size - 1);
-    from.link->requests[at] = (wb_verbs_request){*request, proxy->buffers[request->remote_slot].key,
-                                                 proxy->buffers[request->local_slot].key};
+    from.link->requests[at] = *request;
     if (request->kind == WB_REQUEST_SET)
         from.link->words[at] = request->value;
     const uint32_t longest =
         smaller(from.verbs->device.card.max_message, from.verbs->cards[queue->peer].max_message);
-    return from.link->requests[at].request.bytes = smaller(request->bytes, longest);
+    return from.link->requests[at].bytes = smaller(request->bytes, longest);
 }
 
 /* Returns false. The first cause stays. */
@@ -168,13 +167,9 @@ static void describe_word(sender from, const wb_request *request, struct ibv_sen
     at->requests++;
 }
 
-/* A request may have waited for room while its buffer was freed, and the slot filled again. */
-static wb_syndrome objection_to(const wb_proxy *proxy, const wb_verbs_request *waiting)
+static wb_syndrome objection_to(const wb_proxy *proxy, const wb_request *request)
 {
-    const wb_request *request = &waiting->request;
-    if (!wb_request_buffers_live(request, proxy->buffers) ||
-        proxy->buffers[request->remote_slot].key != waiting->remote_key ||
-        proxy->buffers[request->local_slot].key != waiting->local_key)
+    if (!wb_request_buffers_live(request, proxy->buffers))
         return WB_SYNDROME_REMOTE_ACCESS;
     /* Kernels post no 32-bit add on links without WB_LINK_MASKED_ADD. */
     return request->kind == WB_REQUEST_ADD && request->bytes != sizeof(uint64_t)
@@ -193,17 +188,17 @@ static wb_syndrome build_chain(sender from, chain *batch)
     const uint32_t signal_every = (link->pair.capacity + 1) / 2;
     wb_syndrome objection = WB_SYNDROME_NONE;
     for (batch->length = 0; batch->length < room && at.requests != link->accepted;) {
-        const wb_verbs_request *next = &link->requests[at.requests & (from.verbs->ring_size - 1)];
+        const wb_request *next = &link->requests[at.requests & (from.verbs->ring_size - 1)];
         objection = objection_to(&from.verbs->proxy, next);
         if (objection)
             break;
         struct ibv_send_wr *work = &batch->work[batch->length];
         *work = (struct ibv_send_wr){
             .next = work + 1, .sg_list = &batch->pieces[batch->length], .num_sge = 1};
-        if (wb_request_is_transfer(&next->request))
-            describe_transfer(from, &next->request, work, &at);
+        if (wb_request_is_transfer(next))
+            describe_transfer(from, next, work, &at);
         else
-            describe_word(from, &next->request, work, &at);
+            describe_word(from, next, work, &at);
         at.work_requests++;
         work->wr_id = (uint64_t)at.requests << 32 | at.work_requests;
         work->send_flags |= at.work_requests % signal_every ? 0 : IBV_SEND_SIGNALED;

@@ -5,11 +5,6 @@
 #include "proxy/proxy.h"
 #include "verbs/queue_pair.h"
 
-typedef struct wb_verbs_request {
-    wb_request request;
-    uint32_t remote_key, local_key; /* the proxy's, which tell a slot's buffers apart */
-} wb_verbs_request;
-
 /* How far a link's requests have been posted. A word may take two work requests. */
 typedef struct wb_verbs_position {
     uint32_t requests, work_requests;
@@ -19,7 +14,7 @@ typedef struct wb_verbs_position {
 /* What carries one of the proxy's queues. */
 typedef struct wb_verbs_link {
     wb_verbs_pair pair;
-    wb_verbs_request *requests; /* a ring, of those that are not finished */
+    wb_request *requests; /* a ring, of those that are not finished */
     uint64_t *words; /* registered: the source of each of those that sets a word, then a sink */
     uint32_t accepted;
     wb_verbs_position posted;

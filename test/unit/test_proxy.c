@@ -12,6 +12,7 @@ enum { ROUNDS = 3000, PUT_BYTES = 256, STRIDE = 2 * PUT_BYTES, SUM = 1024, STALL
 static const wb_transport *real;
 static uint64_t offers, refusals, round_due, bytes_due, out_of_turn;
 static atomic_bool stalling;
+static atomic_int bytes_taken;
 
 static wb_proxy *proxy_of(const world_rank *rank)
 {
@@ -125,6 +126,44 @@ static void a_flush_that_waits_holds_up_no_other_peer(void **state)
     assert_world(copy_world(3), pass_a_stalled_peer);
 }
 
+static uint32_t submit_a_byte(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
+{
+    wb_request part = *request;
+    part.bytes = 1;
+    bytes_taken++;
+    return real->submit(proxy, queue, &part);
+}
+
+/* With its window full the queue is not looked at, and so never sees the slot empty. */
+static void refill_a_slot_behind_a_stalled_put(world_rank *rank)
+{
+    enum { TAKEN = WB_PROXY_WINDOW - 1 };
+    static const wb_transport bytewise = {submit_a_byte, progress_unless_stalled, NULL};
+    if (rank->rank == 0) {
+        const wb_link link = link_to(rank, STALLED, 0);
+        const int slot = wb_slot_of(rank->comm, rank->buffer);
+        fill_outbox(rank);
+        stalling = true;
+        put_in_between(rank, &bytewise);
+        expect_ok(put_part(rank, link, 0, (size_t)2 * TAKEN));
+        expect_eventually(bytes_taken == TAKEN);
+        wb_proxy_detach(rank->comm->engine, slot);
+        expect_ok(wb_proxy_attach(rank->comm->engine, slot, &rank->comm->slots[slot].memory,
+                                  &(wb_keys){0}));
+        stalling = false;
+        expect(wb_flush(link, WB_THREAD) == WB_ERR_PEER);
+        expect_ok(wb_comm_clear_status(rank->comm));
+    }
+    world_meet(rank);
+    expect(is_zero((char *)words_of(rank, INBOX) + TAKEN, TAKEN));
+}
+
+static void the_rest_of_a_put_misses_the_buffer_that_took_its_slot(void **state)
+{
+    (void)state;
+    assert_world(copy_world(2), refill_a_slot_behind_a_stalled_put);
+}
+
 /* The second of three puts that would have been merged. */
 static void spoil_an_opcode(world_rank *rank)
 {
@@ -161,6 +200,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(what_a_full_transport_refuses_is_offered_again_in_order_and_once),
         cmocka_unit_test(a_flush_that_waits_holds_up_no_other_peer),
+        cmocka_unit_test(the_rest_of_a_put_misses_the_buffer_that_took_its_slot),
         cmocka_unit_test(a_malformed_wqe_fails_its_link_and_nothing_after_it_runs)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
