@@ -2,6 +2,7 @@
 #include <warpbell/wqe.h>
 
 #include "comm.h"
+#include "os.h"
 #include "proxy/proxy.h"
 #include "support/cpu_calls.h"
 #include "support/worlds.h"
@@ -12,7 +13,7 @@ enum { ROUNDS = 3000, PUT_BYTES = 256, STRIDE = 2 * PUT_BYTES, SUM = 1024, STALL
 static const wb_transport *real;
 static uint64_t offers, refusals, round_due, bytes_due, out_of_turn;
 static atomic_bool stalling;
-static atomic_int bytes_taken;
+static atomic_int bytes_taken, sweeps;
 
 static wb_proxy *proxy_of(const world_rank *rank)
 {
@@ -195,12 +196,52 @@ static void a_malformed_wqe_fails_its_link_and_nothing_after_it_runs(void **stat
     assert_world(copy_world(2), spoil_an_opcode);
 }
 
+static bool count_sweep(wb_proxy *proxy)
+{
+    (void)proxy;
+    sweeps++;
+    return false;
+}
+
+/* Counts sweeps, since a busy machine would blur any measure of time. */
+static bool sweeps_are_naps_apart(void)
+{
+    enum { WATCHED_US = 50000, SHORTEST_NAP_US = 250 };
+    const int64_t started_us = wb_now_us();
+    sweeps = 0;
+    wb_sleep_us(WATCHED_US);
+    const int count = sweeps;
+    return count > 0 && count <= (wb_now_us() - started_us) / SHORTEST_NAP_US;
+}
+
+static void idle_and_then_wait_for_a_stalled_peer(world_rank *rank)
+{
+    static const wb_transport counting = {submit_plainly, progress_unless_stalled, count_sweep};
+    if (rank->rank == 0) {
+        stalling = true;
+        put_in_between(rank, &counting);
+        expect_eventually(sweeps_are_naps_apart());
+        expect_ok(put_part(rank, link_to(rank, STALLED, 0), 0, PUT_BYTES));
+        expect_eventually(sweeps_are_naps_apart());
+        stalling = false;
+        expect_ok(wb_flush(link_to(rank, STALLED, 0), WB_THREAD));
+    }
+    world_meet(rank);
+}
+
+static void a_proxy_that_is_idle_or_only_waits_backs_off(void **state)
+{
+    (void)state;
+    assert_world(copy_world(2), idle_and_then_wait_for_a_stalled_peer);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(what_a_full_transport_refuses_is_offered_again_in_order_and_once),
         cmocka_unit_test(a_flush_that_waits_holds_up_no_other_peer),
         cmocka_unit_test(the_rest_of_a_put_misses_the_buffer_that_took_its_slot),
+        cmocka_unit_test(a_proxy_that_is_idle_or_only_waits_backs_off),
         cmocka_unit_test(a_malformed_wqe_fails_its_link_and_nothing_after_it_runs)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
