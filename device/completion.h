@@ -53,7 +53,7 @@ WB_DEVICE_FN wb_fault wb_queue_reserve_with_room(wb_link link, wb_post *post, wb
             return wb_load32(&wb_route_of(link)->fault);
         }
         if (wb_queue_completed(link, newer))
-            return wb_queue_take_slots(link, 1, post);
+            return wb_queue_reserve(link, wb_queue_claim(link, 1, false, post), post);
         const wb_fault fault = wb_spin_until_deadline(link, patience);
         if (fault)
             return fault;

@@ -6,16 +6,27 @@
 
 #ifdef __CUDA_ARCH__
 
+#ifndef XLD
+#define XLD "ld.global"
+#endif
 #define WB_LOADS_IN_FLIGHT 4
 
 WB_DEVICE_FN wb_quad wb_load_quad(const char *from)
 {
     wb_quad quad;
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile(XLD ".v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(quad.x), "=r"(quad.y), "=r"(quad.z), "=r"(quad.w)
                  : "l"(from)
                  : "memory");
     return quad;
+}
+
+WB_DEVICE_FN void wb_copy_word(char *to, const char *from)
+{
+    asm volatile(
+        "{ .reg .b32 word; ld.global.u32 word, [%1]; st.global.u32 [%0], word; }" ::"l"(to),
+        "l"(from)
+        : "memory");
 }
 
 /* Reads the aligned words that hold the 16 bytes, and no others. */
@@ -85,11 +96,12 @@ WB_DEVICE_FN void wb_copy(char *to, const char *from, uint64_t bytes, uint64_t a
     const uint32_t lane = wb_scope_lane(scope), lanes = wb_scope_lanes(scope);
     const uint32_t columns = scope == WB_THREAD ? 1 : 32;
     const uint32_t odd = (uint32_t)(addresses | bytes);
-    if ((odd & 15) == 0) {
+    if ((odd & 3) == 0 && bytes <= (scope == WB_THREAD ? 8 : 128)) {
+        WB_NO_UNROLL
+        for (uint32_t at = lane * 4; at < (uint32_t)bytes; at += lanes * 4)
+            wb_copy_word(to + at, from + at);
+    } else if ((odd & 15) == 0) {
         wb_copy_quads(to, from, bytes, lane, lanes, columns);
-    } else if ((odd & 3) == 0 && bytes <= lanes * 4) {
-        if (lane * 4 < bytes)
-            ((uint32_t *)to)[lane] = ((const uint32_t *)from)[lane];
     } else {
         wb_copy_unaligned(to, from, bytes, lane, lanes, columns);
     }

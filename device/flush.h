@@ -22,7 +22,7 @@ WB_DEVICE_FN wb_fault wb_read_scratch(wb_link link, bool loopback, uint32_t *ind
                         wb_remote_address(link, constant),
                         wb_local_address(link, wb_scratch_ref(link, WB_SCRATCH_SINK)), 8);
     *index = post.index;
-    fault = wb_queue_publish(link, &post);
+    fault = wb_queue_publish(link, &post, true);
     return fault ? fault : wb_queue_await(link, post.index, patience);
 }
 

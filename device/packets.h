@@ -28,9 +28,7 @@ WB_DEVICE_FN uint64_t wb_inbox_span(uint64_t bytes)
 
 WB_DEVICE_FN wb_ref wb_inbox_data(wb_ref inbox)
 {
-    const wb_ref data = {inbox.local + WB_SIGNAL_BYTES,
-                         inbox.extent - ((uint64_t)WB_SIGNAL_BYTES << WB_EXTENT_SHIFT)};
-    return data;
+    return wb_ref_after(inbox, WB_SIGNAL_BYTES);
 }
 
 WB_DEVICE_FN bool wb_packets_usable(wb_link link, wb_ref inbox, const void *data, uint64_t bytes,
@@ -40,22 +38,43 @@ WB_DEVICE_FN bool wb_packets_usable(wb_link link, wb_ref inbox, const void *data
            (((uint64_t)data | bytes) & 3) == 0 && round != 0;
 }
 
+WB_DEVICE_FN wb_pair wb_pack(const uint32_t *from, uint32_t words, uint32_t pair, uint32_t flag)
+{
+    const wb_pair packets = {(uint64_t)flag << 32 | (2 * pair < words ? from[2 * pair] : 0),
+                             (uint64_t)flag << 32 |
+                                 (2 * pair + 1 < words ? from[2 * pair + 1] : 0)};
+    return packets;
+}
+
+WB_DEVICE_FN void wb_unpack(uint32_t *to, uint32_t words, uint32_t pair, wb_pair packets)
+{
+    if (2 * pair < words)
+        to[2 * pair] = (uint32_t)packets.low;
+    if (2 * pair + 1 < words)
+        to[2 * pair + 1] = (uint32_t)packets.high;
+}
+
+WB_DEVICE_FN bool wb_has_come(wb_pair packets, uint32_t flag)
+{
+    return (((uint32_t)(packets.low >> 32) ^ flag) | ((uint32_t)(packets.high >> 32) ^ flag)) == 0;
+}
+
+/* Each lane's first pair leaves before anything is worked out for the rest. */
 WB_DEVICE_FN void wb_store_packets(char *inbox, const uint32_t *from, uint32_t words, uint32_t flag,
                                    wb_scope scope)
 {
-    const uint32_t lanes = wb_scope_lanes(scope), pairs = wb_pair_count(words);
+    const uint32_t lane = wb_scope_lane(scope), lanes = wb_scope_lanes(scope),
+                   pairs = wb_pair_count(words);
+    const wb_pair own = wb_pack(from, words, lane, flag);
+    if (lane < pairs)
+        wb_store_pair(inbox + lane * 16, own);
     WB_NO_UNROLL
-    for (uint32_t first = wb_scope_lane(scope); first < pairs;
-         first += WB_PAIRS_IN_FLIGHT * lanes) {
-        uint32_t data[WB_PAIRS_IN_FLIGHT][2];
+    for (uint32_t first = lane + lanes; first < pairs; first += WB_PAIRS_IN_FLIGHT * lanes) {
+        wb_pair packets[WB_PAIRS_IN_FLIGHT];
         for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT; i++)
-            for (uint32_t half = 0, word = 2 * (first + i * lanes); half < 2; half++)
-                data[i][half] = word + half < words ? from[word + half] : 0;
-        for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT && first + i * lanes < pairs; i++) {
-            const wb_pair packets = {(uint64_t)flag << 32 | data[i][0],
-                                     (uint64_t)flag << 32 | data[i][1]};
-            wb_store_pair(inbox + (uint64_t)(first + i * lanes) * 16, packets);
-        }
+            packets[i] = wb_pack(from, words, first + i * lanes, flag);
+        for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT && first + i * lanes < pairs; i++)
+            wb_store_pair(inbox + (uint64_t)(first + i * lanes) * 16, packets[i]);
     }
 }
 
@@ -106,7 +125,7 @@ WB_DEVICE_FN bool wb_try_packets(uint32_t *to, const char *inbox, uint32_t words
 {
     const wb_pair absent = {(uint64_t)flag << 32, (uint64_t)flag << 32};
     wb_pair packets[WB_PAIRS_IN_FLIGHT];
-    uint32_t wrong = 0;
+    bool all = true;
     for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT; i++) {
         const uint32_t pair = first + i * lanes;
         packets[i] = i == 0 || pair < wb_pair_count(words)
@@ -114,18 +133,28 @@ WB_DEVICE_FN bool wb_try_packets(uint32_t *to, const char *inbox, uint32_t words
                          : absent;
     }
     for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT; i++)
-        wrong |=
-            ((uint32_t)(packets[i].low >> 32) ^ flag) | ((uint32_t)(packets[i].high >> 32) ^ flag);
-    if (wrong)
-        return false;
-    for (uint32_t i = 0; i < WB_PAIRS_IN_FLIGHT; i++) {
-        const uint32_t word = 2 * (first + i * lanes);
-        if (word < words)
-            to[word] = (uint32_t)packets[i].low;
-        if (word + 1 < words)
-            to[word + 1] = (uint32_t)packets[i].high;
-    }
-    return true;
+        all &= wb_has_come(packets[i], flag);
+    for (uint32_t i = 0; all && i < WB_PAIRS_IN_FLIGHT; i++)
+        wb_unpack(to, words, first + i * lanes, packets[i]);
+    return all;
+}
+
+/* The common case, a pair a lane at most, with nothing else in the loop. Lanes that have none poll
+ * the last, and so stay converged. */
+WB_DEVICE_FN bool wb_take_packets_eagerly(uint32_t *to, const char *inbox, uint32_t words,
+                                          uint32_t flag, uint32_t lane)
+{
+    const uint32_t last = wb_pair_count(words) - 1;
+    const char *pair = inbox + (lane < last ? lane : last) * 16;
+    wb_pair packets;
+    uint32_t polls = WB_EAGER_POLLS;
+    WB_NO_UNROLL
+    do
+        packets = wb_load_pair(pair);
+    while (!wb_has_come(packets, flag) && --polls);
+    if (polls)
+        wb_unpack(to, words, lane, packets);
+    return polls;
 }
 
 /* Packets are read once more after a fault: a peer may send and then leave. */
@@ -165,20 +194,26 @@ WB_DEVICE_FN wb_status wb_take_queued_message(wb_link from, uint32_t *to, wb_ref
 WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, size_t bytes,
                                        uint64_t round, wb_scope scope)
 {
+    const uint32_t words = (uint32_t)bytes / 4, flag = wb_packet_flag(round);
+    const bool usable = wb_packets_usable(from, inbox, to, bytes, round);
+    const bool eager = usable && from.bits & WB_LINK_MAPPED && words <= 2 * wb_scope_lanes(scope);
     wb_scope_sync(scope);
+    if (wb_scope_all(eager && wb_take_packets_eagerly((uint32_t *)to, wb_inbox_data(inbox).local,
+                                                      words, flag, wb_scope_lane(scope)),
+                     scope))
+        return WB_OK;
     /* A link that was made after a failure has no route, but what had arrived still counts. */
     uint32_t route = from.bits & (WB_LINK_MAPPED | WB_LINK_QUEUED);
     if (WB_UNLIKELY(!route && !(from.bits & WB_LINK_FOREIGN_LAYOUT)))
         route = wb_load32(&wb_route_of(from)->link_bits) & (WB_LINK_MAPPED | WB_LINK_QUEUED);
-    if (WB_UNLIKELY(!route || !wb_packets_usable(from, inbox, to, bytes, round)))
+    if (WB_UNLIKELY(!route || !usable))
         return wb_scope_share_status(WB_FAULT_STATUS(wb_refuse_packets(from, WB_OP_WAIT_PACKETS,
                                                                        inbox, inbox, bytes, scope)),
                                      scope);
     if (route == WB_LINK_QUEUED)
-        return wb_take_queued_message(from, (uint32_t *)to, inbox, (uint32_t)bytes / 4, round,
-                                      scope);
-    const wb_fault fault = wb_take_packets(from, (uint32_t *)to, wb_inbox_data(inbox).local,
-                                           (uint32_t)bytes / 4, wb_packet_flag(round), scope);
+        return wb_take_queued_message(from, (uint32_t *)to, inbox, words, round, scope);
+    const wb_fault fault =
+        wb_take_packets(from, (uint32_t *)to, wb_inbox_data(inbox).local, words, flag, scope);
     return wb_scope_worst_status(wb_finish(from, WB_OP_WAIT_PACKETS, fault, round, 0, WB_THREAD),
                                  scope);
 }

@@ -189,9 +189,14 @@ WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
     wb_cpu_pause(waited_long);
 }
 
-WB_DEVICE_FN wb_crew wb_crew_gather(const void *key)
+WB_DEVICE_FN bool wb_others_are_here(void)
 {
-    (void)key;
+    return false;
+}
+
+WB_DEVICE_FN wb_crew wb_crew_gather(const void *key, bool willing)
+{
+    (void)key, (void)willing;
     return WB_ALONE;
 }
 

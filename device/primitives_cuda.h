@@ -159,10 +159,10 @@ WB_DEVICE_FN void wb_load_fixed_or_zeros(void *to, const void *from, uint32_t by
 {
 #pragma unroll
     for (uint32_t at = 0; at < bytes; at += 16) {
-        wb_pair pair = {0, 0};
-        asm("{ .reg .pred some; setp.ne.u64 some, %3, 0; @some ld.global.nc.v2.u64 {%0, %1}, [%2]; "
-            "}"
-            : "+l"(pair.low), "+l"(pair.high)
+        wb_pair pair;
+        asm("{ .reg .pred some; setp.ne.u64 some, %3, 0; mov.u64 %0, 0; mov.u64 %1, 0;\n"
+            "@some ld.global.nc.v2.u64 {%0, %1}, [%2]; }"
+            : "=l"(pair.low), "=l"(pair.high)
             : "l"((uint64_t)from + at), "l"(from));
         memcpy((char *)to + at, &pair, 16);
     }
@@ -240,26 +240,24 @@ WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
 
 /* Crews: lanes of a warp that happen to be at the same place with the same key. */
 
-WB_DEVICE_FN uint32_t wb_own_lane_bit(void)
-{
-    uint32_t bit;
-    asm("mov.u32 %0, %%lanemask_eq;" : "=r"(bit));
-    return bit;
-}
-
-WB_DEVICE_FN wb_crew wb_crew_gather(const void *key)
+WB_DEVICE_FN bool wb_others_are_here(void)
 {
     const uint32_t here = __activemask();
-    if (here == wb_own_lane_bit())
-        return WB_ALONE;
-    const uint32_t crew = __match_any_sync(here, (unsigned long long)key);
-    return crew == wb_own_lane_bit() ? WB_ALONE : crew;
+    return here & (here - 1);
+}
+
+WB_DEVICE_FN wb_crew wb_crew_gather(const void *key, bool willing)
+{
+    const uint32_t crew = __match_any_sync(__activemask(), (unsigned long long)key);
+    return willing && crew & (crew - 1) ? crew : WB_ALONE;
 }
 
 /* The rest are not for WB_ALONE. Of the crew's counts, each 1 or 2. */
 WB_DEVICE_FN wb_tally wb_crew_tally(wb_crew crew, uint32_t count)
 {
-    const uint32_t twos = __ballot_sync(crew, count == 2) & crew, earlier = wb_own_lane_bit() - 1;
+    const uint32_t twos = __ballot_sync(crew, count == 2) & crew;
+    uint32_t earlier;
+    asm("mov.u32 %0, %%lanemask_lt;" : "=r"(earlier));
     const wb_tally tally = {(uint32_t)(__popc(crew & earlier) + __popc(twos & earlier)),
                             (uint32_t)(__popc(crew) + __popc(twos))};
     return tally;
@@ -285,9 +283,10 @@ WB_DEVICE_FN uint32_t wb_thread_in_block(void)
 
 WB_DEVICE_FN uint32_t wb_scope_lane(wb_scope scope)
 {
-    return scope == WB_BLOCK  ? wb_thread_in_block()
-           : scope == WB_WARP ? wb_thread_in_block() % 32
-                              : 0;
+    uint32_t in_warp;
+    asm("mov.u32 %0, %%laneid;" : "=r"(in_warp));
+    __builtin_assume(in_warp < 32);
+    return scope == WB_BLOCK ? wb_thread_in_block() : scope == WB_WARP ? in_warp : 0;
 }
 
 WB_DEVICE_FN uint32_t wb_scope_lanes(wb_scope scope)

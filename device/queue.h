@@ -14,11 +14,18 @@
 typedef struct wb_post {
     wb_queue *queue;
     wb_ring ring;
+    wb_bell bell;
     uint32_t index, count; /* of the whole crew */
     bool idle;             /* nothing was pending, so ringing is up to us */
     wb_crew crew;
     uint32_t before; /* the slots of the crew's earlier lanes; the first lane acts for all */
 } wb_post;
+
+/* What a claim for slots has found. The three loads travel together. */
+typedef struct wb_claim {
+    wb_fault fault;
+    uint64_t known, cursor;
+} wb_claim;
 
 WB_DEVICE_FN uint32_t wb_segment_span(uint32_t depth)
 {
@@ -94,44 +101,48 @@ WB_DEVICE_FN void wb_post_locate(wb_post *post, const wb_route_entry *route)
     wb_load_here(&post->ring, &route->ring, sizeof post->ring);
 }
 
-/* For a post that has been located. `count` is at most a segment. */
-WB_DEVICE_FN wb_fault wb_queue_take_slots(wb_link link, uint32_t count, wb_post *post)
+/* Claims one or two slots for this lane; wb_queue_reserve must follow. With `in_crew`, the lanes of
+ * the warp that are here for the same queue claim as one, and go on together until they publish. */
+WB_DEVICE_FN wb_claim wb_queue_claim(wb_link link, uint32_t count, bool in_crew, wb_post *post)
 {
-    /* These three travel together. Slots taken on a failed link are never written or rung. */
-    wb_fault fault = wb_load32(&wb_route_of(link)->fault);
-    const uint64_t known = wb_rank_load(&post->queue->known);
-    const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, wb_cursor_step(count));
-    wb_post_begin(post, cursor, count);
-    if (WB_UNLIKELY(!fault && !wb_known_room(post, known))) {
-        fault = wb_queue_wait_for_room(link, post, wb_cursor_head(cursor));
-        wb_post_locate(post, wb_route_of(link)); /* frees its registers during the wait */
+    const wb_route_entry *route = wb_route_of(link);
+    wb_post_locate(post, route);
+    wb_post_begin(post, 0, count);
+    if (in_crew && wb_others_are_here() &&
+        (post->crew = wb_crew_gather(route, post->ring.depth >= WB_LEAST_DEPTH_FOR_CREWS))) {
+        const wb_tally tally = wb_crew_tally(post->crew, count);
+        post->before = tally.before;
+        post->count = tally.total;
     }
-    wb_fence_queue_words_before_use();
-    return fault;
+    wb_claim claim = {0, 0, 0};
+    if (post->before == 0) {
+        claim.fault = wb_load32(&route->fault);
+        claim.known = wb_rank_load(&post->queue->known);
+        claim.cursor = wb_rank_fetch_add(&post->queue->cursor, wb_cursor_step(post->count));
+    }
+    wb_load_here(&post->bell, &route->bell, sizeof post->bell);
+    return claim;
 }
 
-/* One or two slots for this lane. With `in_crew`, the lanes of the warp that are here for the same
- * queue make one reservation, and must then all call wb_queue_publish. */
-WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, uint32_t count, bool in_crew, wb_post *post)
+/* Waits until the claimed slots are free. Those taken on a failed link are never written or rung.
+ */
+WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, wb_claim claim, wb_post *post)
 {
-    wb_post_locate(post, wb_route_of(link));
-    wb_crew crew = in_crew ? wb_crew_gather(wb_route_of(link)) : WB_ALONE;
-    wb_tally tally = {0, count};
-    if (crew && post->ring.depth < WB_LEAST_DEPTH_FOR_CREWS)
-        crew = WB_ALONE;
-    if (crew)
-        tally = wb_crew_tally(crew, count);
-    wb_fault fault = 0;
-    wb_post_begin(post, 0, tally.total);
-    if (tally.before == 0)
-        fault = wb_queue_take_slots(link, tally.total, post);
-    if (crew) {
-        wb_crew_sync(crew); /* passes on the first lane's knowledge that the slots are free */
-        post->index = wb_crew_share(crew, post->index);
-        fault = wb_crew_share(crew, fault);
+    wb_fault fault = claim.fault;
+    post->index = wb_cursor_next(claim.cursor);
+    post->idle = (uint32_t)claim.cursor == 0;
+    if (WB_UNLIKELY(!post->before && !fault && !wb_known_room(post, claim.known))) {
+        fault = wb_queue_wait_for_room(link, post, wb_cursor_head(claim.cursor));
+        /* Loaded again, to leave their registers to the wait. */
+        wb_post_locate(post, wb_route_of(link));
+        wb_load_here(&post->bell, &wb_route_of(link)->bell, sizeof post->bell);
     }
-    post->crew = crew;
-    post->before = tally.before;
+    wb_fence_queue_words_before_use();
+    if (post->crew) {
+        wb_crew_sync(post->crew); /* passes on the first lane's knowledge that the slots are free */
+        post->index = wb_crew_share(post->crew, post->index);
+        fault = wb_crew_share(post->crew, fault);
+    }
     return fault;
 }
 
@@ -151,11 +162,22 @@ WB_DEVICE_FN wb_wqe_slot wb_post_slot(const wb_post *post, uint32_t nth, uint32_
     return slot;
 }
 
-/* The first index from `from` on whose WQE is not yet written, or the end of the segment. */
-WB_DEVICE_FN uint32_t wb_queue_scan(const wb_queue *queue, uint32_t depth, uint32_t from)
+WB_DEVICE_FN wb_pair wb_ready_bits_around(const wb_post *post, uint32_t index)
 {
-    const uint32_t slot = from & (depth - 1), bit = slot % WB_SEGMENT_SLOTS;
-    const wb_pair ready = wb_load_pair(queue->ready + slot / WB_SEGMENT_SLOTS * 2);
+    return wb_load_pair(post->queue->ready +
+                        (index & (post->ring.depth - 1)) / WB_SEGMENT_SLOTS * 2);
+}
+
+WB_DEVICE_FN bool wb_is_written(wb_pair ready, uint32_t depth, uint32_t index)
+{
+    const uint32_t bit = index & (wb_segment_span(depth) - 1);
+    return ((bit < 64 ? ready.low : ready.high) >> bit % 64 & 1) == !(index & depth);
+}
+
+/* The first index from `from` on whose WQE is not yet written, or the end of the segment. */
+WB_DEVICE_FN uint32_t wb_end_of_run(wb_pair ready, uint32_t depth, uint32_t from)
+{
+    const uint32_t bit = from & (wb_segment_span(depth) - 1);
     const uint64_t written = from & depth ? 0 : ~(uint64_t)0; /* what this lap flips to */
     uint32_t run = wb_trailing_zeros(((bit < 64 ? ready.low : ready.high) ^ written) >> bit % 64);
     if (bit < 64 && run == 64)
@@ -175,8 +197,8 @@ WB_DEVICE_FN void wb_queue_ring(wb_bell bell, uint32_t qpn, uint32_t to, bool ho
 }
 
 /* Waits until the head is at `from` and some WQEs from there on are written; `*to` ends them. */
-WB_DEVICE_FN wb_fault wb_queue_next_run(wb_link link, const wb_post *post, bool at_head,
-                                        uint32_t from, uint32_t *to)
+WB_DEVICE_FN wb_fault wb_queue_await_run(wb_link link, const wb_post *post, bool at_head,
+                                         uint32_t from, uint32_t *to)
 {
     wb_patience patience = {0, 0, 0, 0, 0};
     for (;;) {
@@ -189,47 +211,38 @@ WB_DEVICE_FN wb_fault wb_queue_next_run(wb_link link, const wb_post *post, bool 
             else
                 naps = wb_naps_for(ahead - 1, post->ring.depth);
         }
-        if (at_head && (*to = wb_queue_scan(post->queue, post->ring.depth, from)) != from) {
-            wb_fence_queue_words_before_use();
+        if (at_head &&
+            (*to = wb_end_of_run(wb_ready_bits_around(post, from), post->ring.depth, from)) != from)
             return 0;
-        }
         const wb_fault fault = wb_spin_holding_slots(link, &patience, naps);
         if (fault)
             return fault;
     }
 }
 
-/* Fences the WQEs that the caller has written or seen ready. What it needs next arrives meanwhile,
- * and stays cached for the link's next post. */
-WB_DEVICE_FN wb_bell wb_queue_prepare_offer(wb_link link, wb_post *post)
+/* Rings up to `*to`. If more WQEs are ready by then, `*to` moves past them. Only otherwise does the
+ * head move on to it, since that is a round trip to memory. Returns whether we still lead. */
+WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, uint32_t *head,
+                                    uint32_t *to)
 {
-    wb_bell bell;
-    wb_load_here(&bell, &wb_route_of(link)->bell, sizeof bell);
-    wb_post_locate(post, wb_route_of(link));
-    wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
-    return bell;
-}
-
-/* Rings the WQEs from `from` to `to`. Returns whether more are ours to ring. */
-WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, const wb_post *post, wb_bell bell, uint32_t from,
-                                    uint32_t to)
-{
-    wb_queue_ring(bell, post->ring.qpn, to, link.bits & WB_LINK_HOST_RUNG);
-    wb_fence_ringing_before_handover();
-    const uint32_t rung = to - from;
-    const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, 0 - (uint64_t)rung);
-    return (uint32_t)cursor != rung && (to & (wb_segment_span(post->ring.depth) - 1)) != 0;
-}
-
-/* Rings from `from` on, until nothing is pending or a run ends on a segment's boundary. */
-WB_DEVICE_FN wb_fault wb_queue_lead(wb_link link, wb_post *post, bool at_head, uint32_t from)
-{
-    for (uint32_t to;; from = to, at_head = true) {
-        const wb_fault fault = wb_queue_next_run(link, post, at_head, from, &to);
-        if (WB_UNLIKELY(fault) ||
-            !wb_queue_ring_run(link, post, wb_queue_prepare_offer(link, post), from, to))
-            return fault;
+    const bool on_boundary = (*to & (wb_segment_span(post->ring.depth) - 1)) == 0;
+    wb_queue_ring(post->bell, post->ring.qpn, *to, link.bits & WB_LINK_HOST_RUNG);
+    /* Both arrive during the fence. The second brings the route back into the cache, which the
+     * acquire has emptied, for the link's next post. */
+    wb_pair ready = {0, 0};
+    if (!frugal) {
+        ready = wb_ready_bits_around(post, *to);
+        wb_load_here(&post->queue, &wb_route_of(link)->queue, sizeof post->queue);
     }
+    wb_fence_ringing_before_handover();
+    if (!frugal && !on_boundary && wb_is_written(ready, post->ring.depth, *to)) {
+        *to = wb_end_of_run(ready, post->ring.depth, *to);
+        return true;
+    }
+    const uint32_t rung = *to - *head;
+    const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, 0 - (uint64_t)rung);
+    *head = *to;
+    return !on_boundary && (uint32_t)cursor != rung;
 }
 
 /* A post spans two words at most. */
@@ -244,20 +257,37 @@ WB_DEVICE_FN void wb_queue_flip_ready_bits(const wb_post *post)
                     ~(uint64_t)0 >> (64 - (post->count - first)));
 }
 
-/* An idle poster rings its own WQEs first. Any other leads only from a boundary that it holds. */
-WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post)
+/* An idle poster rings its own WQEs first. Any other leads only from a boundary that it holds. A
+ * leader goes on until nothing is pending or a run ends on a boundary. A `frugal` one saves
+ * registers for its caller, and rings more slowly. */
+WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post, bool frugal)
 {
     if (post->crew)
         wb_crew_sync(post->crew); /* so that the first lane's fence covers all their WQEs */
     if (post->before)
         return 0;
-    const wb_bell bell = wb_queue_prepare_offer(link, post);
+    if (frugal)
+        wb_load_here(&post->bell, &wb_route_of(link)->bell, sizeof post->bell);
+    wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
     wb_queue_flip_ready_bits(post);
-    const uint32_t ours = post->idle ? post->count : wb_slots_to_boundary(post);
-    const bool leads = post->idle
-                           ? wb_queue_ring_run(link, post, bell, post->index, post->index + ours)
-                           : ours < post->count;
-    return leads ? wb_queue_lead(link, post, post->idle, post->index + ours) : 0;
+    const uint32_t to_boundary = wb_slots_to_boundary(post);
+    uint32_t head = post->index + (post->idle ? 0 : to_boundary),
+             to = post->idle ? head + post->count : head;
+    if (post->idle ? !wb_queue_ring_run(link, post, frugal, &head, &to)
+                   : to_boundary >= post->count)
+        return 0; /* nothing is left, or whoever is ringing will cover us */
+    WB_NO_UNROLL
+    for (bool at_head = post->idle;; at_head = true) {
+        const wb_fault fault = to == head ? wb_queue_await_run(link, post, at_head, head, &to) : 0;
+        if (WB_UNLIKELY(fault))
+            return fault;
+        wb_fence_queue_words_before_use();
+        if (frugal)
+            wb_load_here(&post->bell, &wb_route_of(link)->bell, sizeof post->bell);
+        wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
+        if (!wb_queue_ring_run(link, post, frugal, &head, &to))
+            return 0;
+    }
 }
 
 #endif

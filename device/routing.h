@@ -149,6 +149,13 @@ WB_DEVICE_FN uint64_t wb_ref_remaining(wb_ref ref)
     return ref.extent >> WB_EXTENT_SHIFT;
 }
 
+/* `bytes` is at most what remains. */
+WB_DEVICE_FN wb_ref wb_ref_after(wb_ref ref, uint64_t bytes)
+{
+    const wb_ref after = {ref.local + bytes, ref.extent - (bytes << WB_EXTENT_SHIFT)};
+    return after;
+}
+
 WB_DEVICE_FN uint32_t wb_ref_slot(wb_ref ref)
 {
     return (uint32_t)ref.extent >> 8 & (WB_MAX_BUFFERS - 1);

@@ -86,29 +86,42 @@ WB_DEVICE_FN bool wb_goes_inline(wb_link link, wb_transfer transfer)
            (transfer.bytes == 4 || transfer.bytes == 8) && (addresses & (transfer.bytes - 1)) == 0;
 }
 
-/* One reservation: `bytes` of a transfer, if any, and then the word, if any. An inline put has its
- * data in place of the local address. */
-WB_DEVICE_FN wb_fault wb_queued_part(wb_link link, uint32_t opcode, wb_keyed_address remote,
-                                     wb_keyed_address local, uint32_t bytes, bool inlined,
-                                     wb_word word, bool in_crew)
+/* A transfer as its WQE has it. An inline put has its data in place of the local address. */
+typedef struct wb_keyed_transfer {
+    uint32_t opcode, bytes;
+    wb_keyed_address remote, local;
+    bool inlined;
+} wb_keyed_transfer;
+
+/* One reservation: the transfer, if it has bytes, and then the word, if any. `more` follow it. */
+WB_DEVICE_FN wb_fault wb_queued_part(wb_link link, wb_keyed_transfer part, wb_word word,
+                                     bool in_crew, bool more)
 {
+    wb_post post;
+    const wb_claim claim =
+        wb_queue_claim(link, (uint32_t)(part.bytes != 0) + (word.op != 0), in_crew, &post);
+    /* These arrive while the claim is under way. */
     wb_keyed_address target = {0, 0};
     if (word.op)
         target = wb_remote_address(link, word.ref);
-    remote.address = wb_opaque64(remote.address);
+    if (part.inlined) {
+        const void *data = (const void *)part.local.address;
+        part.local.address = part.bytes == 4 ? wb_load32(data) : wb_load64(data);
+    }
+    part.remote.address = wb_opaque64(part.remote.address);
     target.address = wb_opaque64(target.address);
-    wb_post post;
-    const wb_fault fault =
-        wb_queue_reserve(link, (uint32_t)(bytes != 0) + (word.op != 0), in_crew, &post);
+    const wb_fault fault = wb_queue_reserve(link, claim, &post);
     if (WB_UNLIKELY(fault))
         return fault;
-    if (inlined)
-        wb_wqe_inline_write(wb_post_slot(&post, 0, 0), remote, local.address, bytes);
-    else if (bytes)
-        wb_wqe_transfer(wb_post_slot(&post, 0, 0), opcode, remote, local, bytes);
+    if (part.inlined)
+        wb_wqe_inline_write(wb_post_slot(&post, 0, 0), part.remote, part.local.address, part.bytes);
+    else if (part.bytes)
+        wb_wqe_transfer(wb_post_slot(&post, 0, 0), part.opcode, part.remote, part.local,
+                        part.bytes);
     if (word.op)
-        wb_queued_word(link, wb_post_slot(&post, bytes != 0, wb_order_flags(link)), target, word);
-    return wb_queue_publish(link, &post);
+        wb_queued_word(link, wb_post_slot(&post, part.bytes != 0, wb_order_flags(link)), target,
+                       word);
+    return wb_queue_publish(link, &post, more);
 }
 
 /* A long transfer goes in parts, each published before the next is reserved. The last stands apart
@@ -116,30 +129,27 @@ WB_DEVICE_FN wb_fault wb_queued_part(wb_link link, uint32_t opcode, wb_keyed_add
 WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word word,
                                      wb_scope scope)
 {
-    wb_keyed_address remote = {0, 0}, local = {0, 0};
     if (WB_UNLIKELY(!word.op && transfer.bytes == 0))
         return wb_load32(&wb_route_of(link)->fault);
+    wb_keyed_transfer part = {transfer.opcode, WB_WQE_MAX_TRANSFER, {0, 0}, {0, 0}, false};
     const bool inlined = wb_goes_inline(link, transfer);
     if (transfer.opcode) {
-        remote = wb_remote_address(link, transfer.remote);
-        local = wb_local_address(link, transfer.local);
+        part.remote = wb_remote_address(link, transfer.remote);
+        part.local = wb_local_address(link, transfer.local);
     }
     WB_NO_UNROLL
     for (; WB_UNLIKELY(transfer.bytes > WB_WQE_MAX_TRANSFER);
          transfer.bytes -= WB_WQE_MAX_TRANSFER) {
         const wb_word none = {WB_WORD_NONE, {0, 0}, 0};
-        const wb_fault fault = wb_queued_part(link, transfer.opcode, remote, local,
-                                              WB_WQE_MAX_TRANSFER, false, none, false);
+        const wb_fault fault = wb_queued_part(link, part, none, false, true);
         if (fault)
             return fault;
-        remote.address += WB_WQE_MAX_TRANSFER;
-        local.address += WB_WQE_MAX_TRANSFER;
+        part.remote.address += WB_WQE_MAX_TRANSFER;
+        part.local.address += WB_WQE_MAX_TRANSFER;
     }
-    if (inlined) /* arrives while the slots are reserved */
-        local.address = transfer.bytes == 4 ? wb_load32((void *)local.address)
-                                            : wb_load64((void *)local.address);
-    return wb_queued_part(link, transfer.opcode, remote, local, (uint32_t)transfer.bytes, inlined,
-                          word, scope == WB_THREAD);
+    part.bytes = (uint32_t)transfer.bytes;
+    part.inlined = inlined;
+    return wb_queued_part(link, part, word, scope == WB_THREAD, false);
 }
 
 /* Sends a transfer (unless its opcode is 0) and then a word (unless its op is WB_WORD_NONE), or

@@ -10,6 +10,7 @@ enum {
     LONGEST_RMA_BYTES = 1 << 20,
     RMA_WINDOW_BYTES = 8 << 20,
     BYTES_PER_NUDGE = 2 << 20,
+    RXM_EAGER_BYTES = 16 << 10,
     SMALLEST_PIECE_BYTES = 4 << 10 /* of a transfer that is split over parcels */
 };
 
@@ -113,15 +114,20 @@ static void seal_parcel(wb_fabric *fabric, wb_fabric_link *link, uint32_t end)
 }
 
 /* For the data of one more record. */
-static int room_in(const wb_errand *parcel)
+static int room_in(const wb_fabric *fabric, const wb_errand *parcel)
 {
-    return WB_PARCEL_BYTES - (int)(parcel->bytes + parcel->reply_bytes + sizeof(wb_record));
+    /* rxm offers a longer message for remote reading, secret and all, under a key that can be
+     * guessed. */
+    const bool rxm = fabric->endpoint.provider.info->ep_attr->protocol == FI_PROTO_RXM;
+    return (rxm ? RXM_EAGER_BYTES : WB_PARCEL_BYTES) -
+           (int)(parcel->bytes + parcel->reply_bytes + sizeof(wb_record));
 }
 
 static wb_errand *parcel_with_room(wb_fabric *fabric, wb_fabric_link *link, uint32_t bytes,
                                    uint32_t number)
 {
-    if (link->open && room_in(link->open) < (int)wb_padded(smaller(bytes, SMALLEST_PIECE_BYTES)))
+    if (link->open &&
+        room_in(fabric, link->open) < (int)wb_padded(smaller(bytes, SMALLEST_PIECE_BYTES)))
         seal_parcel(fabric, link, number);
     if (!link->open &&
         (link->open = wb_errand_take(&fabric->pools[WB_ERRAND_PARCEL], link->peer))) {
@@ -141,7 +147,7 @@ static uint32_t submit_record(wb_fabric *fabric, wb_fabric_link *link, const wb_
     const wb_proxy_buffer *buffers = fabric->proxy.buffers, *local = &buffers[request->local_slot];
     wb_record *record = (wb_record *)(parcel->memory + parcel->bytes);
     *record = (wb_record){.kind = request->kind,
-                          .bytes = smaller(request->bytes, (size_t)room_in(parcel)),
+                          .bytes = smaller(request->bytes, (size_t)room_in(fabric, parcel)),
                           .key = buffers[request->remote_slot].key,
                           .offset = request->remote_offset,
                           .value = request->value};

@@ -42,9 +42,15 @@ bool wb_mover_has_finished(const wb_mover *mover, uint32_t batch)
     return (int32_t)(wb_load32(&mover->marks->batch) - batch) >= 0;
 }
 
-static bool has_room_to_copy(const wb_mover *mover)
+static bool is_gathering(wb_mover *mover)
 {
-    return mover->phase == WB_MOVER_GATHERING && mover->copies.count < WB_LANE_LIST;
+    mover->has_refused = mover->phase != WB_MOVER_GATHERING;
+    return !mover->has_refused;
+}
+
+static bool has_room_to_copy(wb_mover *mover)
+{
+    return is_gathering(mover) && mover->copies.count < WB_LANE_LIST;
 }
 
 uint32_t wb_mover_copy(wb_mover *mover, void *to, const void *from, uint32_t bytes)
@@ -71,8 +77,8 @@ uint32_t wb_mover_relay(wb_mover *mover, void *to, const void *from, uint32_t by
     if (bytes < LONG_RELAY_BYTES || !wb_bulk_is_usable(&mover->bulk))
         return has_room_to_copy(mover) ? stage(mover, to, from, bytes) : 0;
     /* Kernels follow each other without a gap, unless that would keep something waiting. */
-    const bool joins =
-        mover->phase == WB_MOVER_IN_BULK && !mover->word_count && !mover->copies.count;
+    const bool joins = mover->phase == WB_MOVER_IN_BULK && !mover->word_count &&
+                       !mover->copies.count && !mover->has_refused;
     if ((mover->phase != WB_MOVER_GATHERING && !joins) || mover->long_relays.count == WB_LANE_LIST)
         return 0;
     wb_copy_list_add(&mover->long_relays, to, from, bytes);
@@ -88,7 +94,7 @@ static bool overlap(const wb_store *a, const wb_store *b)
 
 uint32_t wb_mover_update(wb_mover *mover, wb_store store, bool adds)
 {
-    if (mover->phase != WB_MOVER_GATHERING || mover->word_count == WB_LANE_LIST)
+    if (!is_gathering(mover) || mover->word_count == WB_LANE_LIST)
         return 0;
     int follows = adds ? (int)mover->word_count - 1 : -1;
     while (follows >= 0 && !overlap(&mover->stores[follows], &store))
@@ -146,6 +152,7 @@ static void store_words(wb_mover *mover)
     mover->stores[mover->word_count] = (wb_store){&mover->marks->batch, mover->batch++, 4};
     wb_lane_store(&mover->lane, mover->stores, mover->word_count + 1);
     mover->word_count = 0;
+    mover->has_refused = false;
     mover->phase = WB_MOVER_GATHERING;
 }
 

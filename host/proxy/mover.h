@@ -31,6 +31,7 @@ typedef struct wb_mover {
     uint32_t batch; /* the one being gathered; the first is 1 */
     uint32_t step;
     wb_mover_phase phase;
+    bool has_refused; /* something waits for the next batch */
 
     wb_copy_list copies, second_legs, long_relays;
     size_t word_count;

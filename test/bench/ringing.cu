@@ -9,7 +9,8 @@ struct own_queue {
     char blocks[DEFAULT_DEPTH * WB_WQE_BYTES];
     WB_ALIGNED(128) uint32_t record;
     WB_ALIGNED(128) char cqe[WB_CQE_BYTES];
-    WB_ALIGNED(128) unsigned long long wrong, places; /* WQEs, and the sum of their places */
+    WB_ALIGNED(128) unsigned long long wrong; /* WQEs */
+    unsigned long long places;                /* summed */
     unsigned long long longest_call_ns;
 };
 

@@ -24,11 +24,12 @@ static __device__ uint64_t clock_ns()
     return now;
 }
 
-/* Its wait has no deadline, and is this test in a loop. */
+/* nvshmem_signal_wait_until, its fastest wait, is this loop without the deadline. It has no fence.
+ */
 static __device__ bool await(uint64_t *signal, uint64_t round)
 {
     uint32_t spins = 0;
-    while (!nvshmem_uint64_test(signal, NVSHMEM_CMP_GE, round) && ++spins < 1u << 24)
+    while (nvshmem_signal_fetch(signal) < round && ++spins < 1u << 24)
         ;
     return spins < 1u << 24;
 }
