@@ -17,9 +17,9 @@ WB_DEVICE_FN bool wb_has_completed(uint32_t index, uint64_t cursor, uint32_t cou
 
 WB_DEVICE_FN bool wb_queue_completed(wb_link link, uint32_t index)
 {
-    const wb_route_entry *route = wb_route_of(link);
-    const uint64_t cursor = wb_rank_load(&route->queue->cursor);
-    const uint32_t known = (uint32_t)wb_rank_load(&route->queue->known);
+    wb_route_entry *route = wb_route_of(link);
+    const uint64_t cursor = wb_rank_load(&route->cursor);
+    const uint32_t known = (uint32_t)wb_rank_load(&route->known);
     wb_fence_queue_words_before_use();
     if ((int32_t)(known - index) > 0)
         return true;
@@ -43,11 +43,11 @@ WB_DEVICE_FN wb_fault wb_queue_await(wb_link link, uint32_t index, wb_patience *
 WB_DEVICE_FN wb_fault wb_queue_reserve_with_room(wb_link link, wb_post *post, wb_patience *patience)
 {
     wb_post_locate(post, wb_route_of(link));
-    uint64_t cursor = wb_rank_load(&post->queue->cursor);
+    uint64_t cursor = wb_rank_load(&post->route->cursor);
     const uint32_t newer = wb_cursor_next(cursor);
-    for (;; cursor = wb_rank_load(&post->queue->cursor)) {
+    for (;; cursor = wb_rank_load(&post->route->cursor)) {
         if (wb_queue_completed(link, wb_cursor_next(cursor) - post->ring.depth) &&
-            wb_compare_swap64(&post->queue->cursor, cursor, cursor + wb_cursor_step(1))) {
+            wb_compare_swap64(&post->route->cursor, cursor, cursor + wb_cursor_step(1))) {
             wb_post_begin(post, cursor, 1);
             wb_fence_queue_words_before_use();
             return wb_load32(&wb_route_of(link)->fault);

@@ -6,15 +6,12 @@
 
 #ifdef __CUDA_ARCH__
 
-#ifndef XLD
-#define XLD "ld.global"
-#endif
 #define WB_LOADS_IN_FLIGHT 4
 
 WB_DEVICE_FN wb_quad wb_load_quad(const char *from)
 {
     wb_quad quad;
-    asm volatile(XLD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(quad.x), "=r"(quad.y), "=r"(quad.z), "=r"(quad.w)
                  : "l"(from)
                  : "memory");

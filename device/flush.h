@@ -40,11 +40,10 @@ WB_DEVICE_FN wb_fault wb_flush_arrivals(wb_link link, wb_patience *patience)
  * before the data has landed. */
 WB_DEVICE_FN wb_fault wb_queued_flush(wb_link link, wb_patience *patience)
 {
-    const wb_route_entry *route = wb_route_of(link);
-    wb_queue *queue = route->queue;
+    wb_route_entry *route = wb_route_of(link);
     wb_fault fault = wb_load32(&route->fault);
-    uint32_t index = wb_cursor_next(wb_rank_load(&queue->cursor));
-    if (fault || wb_rank_load(&queue->known) == (WB_KNOWN_FLUSHED | index)) {
+    uint32_t index = wb_cursor_next(wb_rank_load(&route->cursor));
+    if (fault || wb_rank_load(&route->known) == (WB_KNOWN_FLUSHED | index)) {
         wb_fence_queue_words_before_use();
         return fault;
     }
@@ -53,7 +52,7 @@ WB_DEVICE_FN wb_fault wb_queued_flush(wb_link link, wb_patience *patience)
         fault = wb_flush_arrivals(link, patience);
     if (!fault) {
         wb_fence_completion_before_known();
-        wb_store64(&queue->known, WB_KNOWN_FLUSHED | (uint32_t)(index + 1));
+        wb_store64(&route->known, WB_KNOWN_FLUSHED | (uint32_t)(index + 1));
     }
     return fault;
 }

@@ -98,15 +98,6 @@ typedef struct wb_lookout {
     uint32_t *peer_lost;
 } wb_lookout;
 
-/* What a link's users share. Mapped links use the lookout alone. */
-typedef struct wb_queue {
-    WB_ALIGNED(128) uint64_t cursor; /* next free index << 32 | slots reserved but not yet rung */
-    WB_ALIGNED(128) uint64_t known;  /* an index below which all is complete | WB_KNOWN_FLUSHED */
-    wb_lookout lookout;
-    uint32_t peer_lost;                                      /* on channel 0 */
-    WB_ALIGNED(128) uint64_t ready[WB_MAX_QUEUE_DEPTH / 64]; /* a bit a slot, flipped once a lap */
-} wb_queue;
-
 #define WB_KNOWN_FLUSHED ((uint64_t)1 << 32) /* ... and visible at the target */
 
 /* An adapter counts from 0 in 16 bits. Starting just short of 2^32 makes the wrap an early event of
@@ -140,16 +131,22 @@ typedef struct WB_ALIGNED(16) wb_bell {
     uint64_t *doorbell;
 } wb_bell;
 
-/* One for each peer and channel. All but the fault is fixed while kernels run. The first 32 bytes
- * are one cache sector, so making a link also fetches what its first post needs. */
-typedef struct WB_ALIGNED(64) wb_route_entry {
+/* One for each peer and channel. The first 32 bytes are one cache sector, so making a link also
+ * fetches what its first post needs, and the cursor is found without a load. */
+typedef struct WB_ALIGNED(128) wb_route_entry {
     uint32_t link_bits;
-    wb_fault fault; /* set once the link has failed for good */
-    wb_queue *queue;
+    wb_fault fault;  /* set once the link has failed for good */
+    uint64_t *ready; /* a bit a slot, flipped once a lap */
     wb_ring ring;
     wb_bell bell;
     const char *cqe;
     char *scratch; /* this rank's buffer 0 */
+
+    /* Kernels change the fault and what follows. Mapped links need no cursor. */
+    wb_lookout lookout;
+    uint32_t peer_lost;              /* on channel 0 */
+    WB_ALIGNED(128) uint64_t cursor; /* next free index << 32 | slots reserved but not yet rung */
+    WB_ALIGNED(128) uint64_t known;  /* an index below which all is complete | WB_KNOWN_FLUSHED */
 } wb_route_entry;
 
 enum { WB_ROUTE_NO_PEER, WB_ROUTE_ANY_PEER, WB_ROUTE_LOOPBACK, WB_ROUTE_FIRST_PEER };
@@ -162,7 +159,7 @@ typedef struct WB_ALIGNED(16) wb_window {
 
 /* What a wb_ctx points to. The routes follow it. Below it lie WB_MAX_BUFFERS windows for each peer,
  * peer 0's nearest, so that a link finds both without a load. All frozen. */
-typedef struct WB_ALIGNED(64) wb_ctx_header {
+typedef struct WB_ALIGNED(128) wb_ctx_header {
     uint32_t layout;
     int32_t rank, nranks, channels;
     wb_control *control;

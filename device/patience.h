@@ -66,9 +66,10 @@ WB_DEVICE_FN uint32_t wb_read_cqe(wb_link link)
     return word;
 }
 
-WB_DEVICE_FN void wb_look_out(wb_link link, wb_queue *queue, uint32_t now)
+WB_DEVICE_FN void wb_look_out(wb_link link, uint32_t now)
 {
-    wb_lookout *lookout = &queue->lookout;
+    wb_route_entry *route = wb_route_of(link);
+    wb_lookout *lookout = &route->lookout;
     const uint32_t *lost = (const uint32_t *)wb_load64(&lookout->lost_on_host);
     if (wb_load32(&((const wb_control *)wb_load64(&lookout->control))->aborted))
         wb_fail_link(link, WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
@@ -80,7 +81,7 @@ WB_DEVICE_FN void wb_look_out(wb_link link, wb_queue *queue, uint32_t now)
     if (link.bits & WB_LINK_QUEUED) {
         const uint32_t word = wb_read_cqe(link);
         wb_store32(&lookout->progress,
-                   wb_cursor_head(wb_rank_load(&queue->cursor)) + wb_cqe_counter(word));
+                   wb_cursor_head(wb_rank_load(&route->cursor)) + wb_cqe_counter(word));
     }
     const wb_control *control = (const wb_control *)wb_load64(&lookout->control);
     wb_store32(&lookout->timeout_ticks, wb_load32(&control->timeout_ticks));
@@ -93,13 +94,12 @@ WB_DEVICE_FN void wb_look_out(wb_link link, wb_queue *queue, uint32_t now)
  * timeout; any other has the plain timeout. */
 WB_DEVICE_FN wb_fault wb_reason_to_stop(wb_link link, wb_patience *patience, bool holds_slots)
 {
-    const wb_route_entry *route = wb_route_of(link);
-    wb_queue *queue = route->queue;
-    wb_lookout *lookout = &queue->lookout;
+    wb_route_entry *route = wb_route_of(link);
+    wb_lookout *lookout = &route->lookout;
     const uint32_t now = patience->checked, claimed = wb_load32(&lookout->claimed);
     if (claimed / WB_LOOKOUT_TICKS != now / WB_LOOKOUT_TICKS &&
         wb_rank_compare_swap(&lookout->claimed, claimed, now) == claimed)
-        wb_look_out(link, queue, now);
+        wb_look_out(link, now);
     const uint32_t refreshed = wb_load32(&lookout->refreshed);
     wb_fence_queue_words_before_use();
     const wb_fault fault = wb_load32(&route->fault);

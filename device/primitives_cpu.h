@@ -168,6 +168,11 @@ WB_DEVICE_FN uint64_t wb_opaque64(uint64_t value)
     return value;
 }
 
+WB_DEVICE_FN void *wb_element(void *array, uint32_t index, uint32_t bytes_each)
+{
+    return (char *)array + (size_t)index * bytes_each;
+}
+
 WB_DEVICE_FN uint32_t wb_big_endian(uint32_t value)
 {
     return __builtin_bswap32(value);

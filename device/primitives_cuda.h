@@ -169,14 +169,14 @@ WB_DEVICE_FN void wb_load_fixed_or_zeros(void *to, const void *from, uint32_t by
 }
 
 /* The same for one word or 16 bytes, but done where it stands: hoisting the queued route's many
- * operands out of a caller's loop would cost it dozens of registers. */
+ * operands would cost dozens of registers, and put their cache misses ahead of a reservation. */
 WB_DEVICE_FN void wb_load_here(void *to, const void *from, uint32_t bytes)
 {
     wb_pair pair = {0, 0};
     if (bytes == 8)
-        asm volatile("ld.global.nc.u64 %0, [%1];" : "=l"(pair.low) : "l"(from));
+        asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(pair.low) : "l"(from));
     else
-        asm volatile("ld.global.nc.v2.u64 {%0, %1}, [%2];"
+        asm volatile("ld.relaxed.cta.global.v2.u64 {%0, %1}, [%2];"
                      : "=l"(pair.low), "=l"(pair.high)
                      : "l"(from));
     memcpy(to, &pair, bytes);
@@ -209,6 +209,14 @@ WB_DEVICE_FN uint64_t wb_opaque64(uint64_t value)
 {
     asm volatile("" : "+l"(value));
     return value;
+}
+
+/* One instruction that the compiler cannot take apart, so all its users share one result. */
+WB_DEVICE_FN void *wb_element(void *array, uint32_t index, uint32_t bytes_each)
+{
+    void *element;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(element) : "r"(index), "r"(bytes_each), "l"(array));
+    return element;
 }
 
 WB_DEVICE_FN uint32_t wb_big_endian(uint32_t value)

@@ -12,7 +12,8 @@
 
 /* Reserved slots. Between wb_queue_reserve and wb_queue_publish, wait for nothing else. */
 typedef struct wb_post {
-    wb_queue *queue;
+    wb_route_entry *route;
+    uint64_t *ready;
     wb_ring ring;
     wb_bell bell;
     uint32_t index, count; /* of the whole crew */
@@ -67,15 +68,15 @@ WB_DEVICE_FN wb_fault wb_queue_wait_for_room(wb_link link, const wb_post *post, 
             if (!wb_cqe_failed(word) && in_flight <= depth - post->count) {
                 wb_fence_completion_before_reuse();
                 wb_fence_completion_before_known();
-                wb_store64(&post->queue->known, post->index - in_flight);
+                wb_store64(&post->route->known, post->index - in_flight);
                 return 0;
             }
         }
         const uint32_t naps =
             reads_cqe ? 0 : 1 + wb_naps_for(ahead > depth ? ahead - depth : 0, depth);
         const wb_fault fault = wb_spin_holding_slots(link, &patience, naps);
-        head = wb_cursor_head(wb_rank_load(&post->queue->cursor));
-        if (fault || wb_known_room(post, wb_rank_load(&post->queue->known)))
+        head = wb_cursor_head(wb_rank_load(&post->route->cursor));
+        if (fault || wb_known_room(post, wb_rank_load(&post->route->known)))
             return fault;
     }
 }
@@ -95,21 +96,27 @@ WB_DEVICE_FN void wb_post_begin(wb_post *post, uint64_t cursor, uint32_t count)
     post->before = 0;
 }
 
-WB_DEVICE_FN void wb_post_locate(wb_post *post, const wb_route_entry *route)
+WB_DEVICE_FN void wb_post_locate(wb_post *post, wb_route_entry *route)
 {
-    wb_load_here(&post->queue, &route->queue, sizeof post->queue);
+    post->route = route;
+    wb_load_here(&post->ready, &route->ready, sizeof post->ready);
     wb_load_here(&post->ring, &route->ring, sizeof post->ring);
+}
+
+WB_DEVICE_FN void wb_post_find_bell(wb_post *post)
+{
+    wb_load_here(&post->bell, &post->route->bell, sizeof post->bell);
 }
 
 /* Claims one or two slots for this lane; wb_queue_reserve must follow. With `in_crew`, the lanes of
  * the warp that are here for the same queue claim as one, and go on together until they publish. */
 WB_DEVICE_FN wb_claim wb_queue_claim(wb_link link, uint32_t count, bool in_crew, wb_post *post)
 {
-    const wb_route_entry *route = wb_route_of(link);
-    wb_post_locate(post, route);
+    wb_route_entry *route = wb_route_of(link);
     wb_post_begin(post, 0, count);
     if (in_crew && wb_others_are_here() &&
-        (post->crew = wb_crew_gather(route, post->ring.depth >= WB_LEAST_DEPTH_FOR_CREWS))) {
+        (post->crew = wb_crew_gather(route, wb_load_stale32(&route->ring.depth) >=
+                                                WB_LEAST_DEPTH_FOR_CREWS))) {
         const wb_tally tally = wb_crew_tally(post->crew, count);
         post->before = tally.before;
         post->count = tally.total;
@@ -117,10 +124,11 @@ WB_DEVICE_FN wb_claim wb_queue_claim(wb_link link, uint32_t count, bool in_crew,
     wb_claim claim = {0, 0, 0};
     if (post->before == 0) {
         claim.fault = wb_load32(&route->fault);
-        claim.known = wb_rank_load(&post->queue->known);
-        claim.cursor = wb_rank_fetch_add(&post->queue->cursor, wb_cursor_step(post->count));
+        claim.known = wb_rank_load(&route->known);
+        claim.cursor = wb_rank_fetch_add(&route->cursor, wb_cursor_step(post->count));
     }
-    wb_load_here(&post->bell, &route->bell, sizeof post->bell);
+    wb_post_locate(post, route); /* afterwards, since loads are answered in order */
+    wb_post_find_bell(post);
     return claim;
 }
 
@@ -135,7 +143,7 @@ WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, wb_claim claim, wb_post *po
         fault = wb_queue_wait_for_room(link, post, wb_cursor_head(claim.cursor));
         /* Loaded again, to leave their registers to the wait. */
         wb_post_locate(post, wb_route_of(link));
-        wb_load_here(&post->bell, &wb_route_of(link)->bell, sizeof post->bell);
+        wb_post_find_bell(post);
     }
     wb_fence_queue_words_before_use();
     if (post->crew) {
@@ -164,14 +172,7 @@ WB_DEVICE_FN wb_wqe_slot wb_post_slot(const wb_post *post, uint32_t nth, uint32_
 
 WB_DEVICE_FN wb_pair wb_ready_bits_around(const wb_post *post, uint32_t index)
 {
-    return wb_load_pair(post->queue->ready +
-                        (index & (post->ring.depth - 1)) / WB_SEGMENT_SLOTS * 2);
-}
-
-WB_DEVICE_FN bool wb_is_written(wb_pair ready, uint32_t depth, uint32_t index)
-{
-    const uint32_t bit = index & (wb_segment_span(depth) - 1);
-    return ((bit < 64 ? ready.low : ready.high) >> bit % 64 & 1) == !(index & depth);
+    return wb_load_pair(post->ready + (index & (post->ring.depth - 1)) / WB_SEGMENT_SLOTS * 2);
 }
 
 /* The first index from `from` on whose WQE is not yet written, or the end of the segment. */
@@ -186,61 +187,83 @@ WB_DEVICE_FN uint32_t wb_end_of_run(wb_pair ready, uint32_t depth, uint32_t from
     return from + (run < left ? run : left);
 }
 
-/* Offers the consumer everything below `to`. */
-WB_DEVICE_FN void wb_queue_ring(wb_bell bell, uint32_t qpn, uint32_t to, bool host_rung)
+/* These two offer the consumer everything below `to`. A host thread needs only the first. */
+WB_DEVICE_FN void wb_write_record(wb_bell bell, uint32_t to)
 {
     wb_store32(bell.record, wb_record_value(to));
-    if (!host_rung) {
-        wb_fence_record_before_doorbell();
-        wb_store_doorbell(bell.doorbell, wb_doorbell_value(to, qpn));
-    }
 }
 
-/* Waits until the head is at `from` and some WQEs from there on are written; `*to` ends them. */
+WB_DEVICE_FN void wb_ring_doorbell(wb_bell bell, uint32_t qpn, uint32_t to)
+{
+    wb_fence_record_before_doorbell();
+    wb_store_doorbell(bell.doorbell, wb_doorbell_value(to, qpn));
+}
+
+/* Takes over the WQEs whose ready bits have been seen, and passes them on to the consumer. */
+WB_DEVICE_FN void wb_queue_adopt_wqes(wb_link link)
+{
+    wb_fence_queue_words_before_use();
+    wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
+}
+
+/* Waits until the head is at `from` and some WQEs from there on are written, and adopts them; `*to`
+ * ends them. The next in line adopts while it waits, once the segment's last lap has been rung:
+ * until then its bits may be that lap's. */
 WB_DEVICE_FN wb_fault wb_queue_await_run(wb_link link, const wb_post *post, bool at_head,
                                          uint32_t from, uint32_t *to)
 {
+    const uint32_t depth = post->ring.depth;
     wb_patience patience = {0, 0, 0, 0, 0};
-    for (;;) {
-        uint32_t naps = 0;
-        if (!at_head) {
-            const uint32_t ahead = from - wb_cursor_head(wb_rank_load(&post->queue->cursor));
-            at_head = ahead == 0;
-            if (at_head) /* until now the bits may have been an earlier lap's */
-                wb_fence_queue_words_before_use();
-            else
-                naps = wb_naps_for(ahead - 1, post->ring.depth);
-        }
-        if (at_head &&
-            (*to = wb_end_of_run(wb_ready_bits_around(post, from), post->ring.depth, from)) != from)
+    *to = from;
+    for (bool near = at_head;;) {
+        const uint64_t cursor = wb_rank_load(&post->route->cursor);
+        const uint32_t run =
+            near ? wb_end_of_run(wb_ready_bits_around(post, from), depth, from) : from;
+        const uint32_t ahead = from - wb_cursor_head(cursor);
+        if (run != *to)
+            wb_queue_adopt_wqes(link);
+        *to = run;
+        near = ahead <= (depth > WB_SEGMENT_SLOTS ? WB_SEGMENT_SLOTS : 0);
+        if (near)
+            wb_fence_queue_words_before_use();
+        if (!ahead && run != from)
             return 0;
-        const wb_fault fault = wb_spin_holding_slots(link, &patience, naps);
+        const wb_fault fault =
+            wb_spin_holding_slots(link, &patience, near ? 0 : wb_naps_for(ahead - 1, depth));
         if (fault)
             return fault;
     }
 }
 
-/* Rings up to `*to`. If more WQEs are ready by then, `*to` moves past them. Only otherwise does the
- * head move on to it, since that is a round trip to memory. Returns whether we still lead. */
+/* Rings up to `*to`. If more WQEs are ready, it adopts them and moves `*to` past them. Only
+ * otherwise does the head move on, since that is a round trip to memory. Returns whether we still
+ * lead. */
 WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, uint32_t *head,
                                     uint32_t *to)
 {
-    const bool on_boundary = (*to & (wb_segment_span(post->ring.depth) - 1)) == 0;
-    wb_queue_ring(post->bell, post->ring.qpn, *to, link.bits & WB_LINK_HOST_RUNG);
-    /* Both arrive during the fence. The second brings the route back into the cache, which the
-     * acquire has emptied, for the link's next post. */
+    const uint32_t depth = post->ring.depth;
+    const bool on_boundary = (*to & (wb_segment_span(depth) - 1)) == 0;
+    wb_write_record(post->bell, *to);
     wb_pair ready = {0, 0};
-    if (!frugal) {
+    uint32_t next = *to;
+    if (!frugal) { /* these arrive during the doorbell's fence */
+        next = wb_cursor_next(wb_rank_load(&post->route->cursor));
         ready = wb_ready_bits_around(post, *to);
-        wb_load_here(&post->queue, &wb_route_of(link)->queue, sizeof post->queue);
     }
+    if (!(link.bits & WB_LINK_HOST_RUNG))
+        wb_ring_doorbell(post->bell, post->ring.qpn, *to);
+    if (next != *to && !on_boundary) {
+        const uint32_t rung = *to;
+        if ((*to = wb_end_of_run(ready, depth, rung)) != rung) {
+            wb_queue_adopt_wqes(link);
+            return true;
+        }
+    }
+    if (!frugal) /* brings the route back into the cache, which the acquire has emptied */
+        wb_load_here(&post->ring, &post->route->ring, sizeof post->ring);
     wb_fence_ringing_before_handover();
-    if (!frugal && !on_boundary && wb_is_written(ready, post->ring.depth, *to)) {
-        *to = wb_end_of_run(ready, post->ring.depth, *to);
-        return true;
-    }
     const uint32_t rung = *to - *head;
-    const uint64_t cursor = wb_rank_fetch_add(&post->queue->cursor, 0 - (uint64_t)rung);
+    const uint64_t cursor = wb_rank_fetch_add(&post->route->cursor, 0 - (uint64_t)rung);
     *head = *to;
     return !on_boundary && (uint32_t)cursor != rung;
 }
@@ -251,9 +274,9 @@ WB_DEVICE_FN void wb_queue_flip_ready_bits(const wb_post *post)
     const uint32_t slot = post->index & (post->ring.depth - 1);
     const uint32_t word_slots = post->ring.depth < 64 ? post->ring.depth : 64;
     const uint32_t room = word_slots - slot % 64, first = post->count < room ? post->count : room;
-    wb_rank_xor(post->queue->ready + slot / 64, ~(uint64_t)0 >> (64 - first) << slot % 64);
+    wb_rank_xor(post->ready + slot / 64, ~(uint64_t)0 >> (64 - first) << slot % 64);
     if (WB_UNLIKELY(first < post->count))
-        wb_rank_xor(post->queue->ready + ((slot + first) & (post->ring.depth - 1)) / 64,
+        wb_rank_xor(post->ready + ((slot + first) & (post->ring.depth - 1)) / 64,
                     ~(uint64_t)0 >> (64 - (post->count - first)));
 }
 
@@ -267,7 +290,7 @@ WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post, bool frugal)
     if (post->before)
         return 0;
     if (frugal)
-        wb_load_here(&post->bell, &wb_route_of(link)->bell, sizeof post->bell);
+        wb_post_find_bell(post);
     wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
     wb_queue_flip_ready_bits(post);
     const uint32_t to_boundary = wb_slots_to_boundary(post);
@@ -281,10 +304,8 @@ WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post, bool frugal)
         const wb_fault fault = to == head ? wb_queue_await_run(link, post, at_head, head, &to) : 0;
         if (WB_UNLIKELY(fault))
             return fault;
-        wb_fence_queue_words_before_use();
         if (frugal)
-            wb_load_here(&post->bell, &wb_route_of(link)->bell, sizeof post->bell);
-        wb_fence_wqes_before_offer(link.bits & WB_LINK_HOST_RUNG);
+            wb_post_find_bell(post);
         if (!wb_queue_ring_run(link, post, frugal, &head, &to))
             return 0;
     }

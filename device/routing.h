@@ -47,7 +47,7 @@ WB_DEVICE_FN int wb_channels(wb_ctx ctx)
 
 WB_DEVICE_FN wb_route_entry *wb_route_of(wb_link link)
 {
-    return (wb_route_entry *)(link.ctx + 1) + link.route;
+    return (wb_route_entry *)wb_element(link.ctx + 1, link.route, sizeof(wb_route_entry));
 }
 
 WB_DEVICE_FN uint32_t wb_link_peer(wb_link link)
@@ -92,7 +92,7 @@ WB_DEVICE_FN uint32_t *wb_peer_lost_word(wb_ctx ctx, uint32_t peer)
 {
     const wb_link first = {(wb_ctx_header *)ctx,
                            WB_ROUTE_FIRST_PEER + peer * (uint32_t)wb_channels(ctx), 0};
-    return &wb_route_of(first)->queue->peer_lost;
+    return &wb_route_of(first)->peer_lost;
 }
 
 WB_DEVICE_FN bool wb_alive(wb_ctx ctx, int peer)

@@ -86,41 +86,37 @@ WB_DEVICE_FN bool wb_goes_inline(wb_link link, wb_transfer transfer)
            (transfer.bytes == 4 || transfer.bytes == 8) && (addresses & (transfer.bytes - 1)) == 0;
 }
 
-/* A transfer as its WQE has it. An inline put has its data in place of the local address. */
-typedef struct wb_keyed_transfer {
-    uint32_t opcode, bytes;
-    wb_keyed_address remote, local;
-    bool inlined;
-} wb_keyed_transfer;
-
 /* One reservation: the transfer, if it has bytes, and then the word, if any. `more` follow it. */
-WB_DEVICE_FN wb_fault wb_queued_part(wb_link link, wb_keyed_transfer part, wb_word word,
-                                     bool in_crew, bool more)
+WB_DEVICE_FN wb_fault wb_queued_part(wb_link link, wb_transfer transfer, wb_word word, bool in_crew,
+                                     bool more)
 {
+    const uint32_t bytes = (uint32_t)transfer.bytes;
+    const bool inlined = wb_goes_inline(link, transfer);
     wb_post post;
     const wb_claim claim =
-        wb_queue_claim(link, (uint32_t)(part.bytes != 0) + (word.op != 0), in_crew, &post);
+        wb_queue_claim(link, (uint32_t)(bytes != 0) + (word.op != 0), in_crew, &post);
     /* These arrive while the claim is under way. */
-    wb_keyed_address target = {0, 0};
+    wb_keyed_address remote = {0, 0}, local = {0, 0}, target = {0, 0};
+    if (transfer.opcode) {
+        remote = wb_remote_address(link, transfer.remote);
+        local = wb_local_address(link, transfer.local);
+    }
     if (word.op)
         target = wb_remote_address(link, word.ref);
-    if (part.inlined) {
-        const void *data = (const void *)part.local.address;
-        part.local.address = part.bytes == 4 ? wb_load32(data) : wb_load64(data);
-    }
-    part.remote.address = wb_opaque64(part.remote.address);
+    if (inlined) /* the data takes its address's place */
+        local.address =
+            bytes == 4 ? wb_load32(transfer.local.local) : wb_load64(transfer.local.local);
+    remote.address = wb_opaque64(remote.address);
     target.address = wb_opaque64(target.address);
     const wb_fault fault = wb_queue_reserve(link, claim, &post);
     if (WB_UNLIKELY(fault))
         return fault;
-    if (part.inlined)
-        wb_wqe_inline_write(wb_post_slot(&post, 0, 0), part.remote, part.local.address, part.bytes);
-    else if (part.bytes)
-        wb_wqe_transfer(wb_post_slot(&post, 0, 0), part.opcode, part.remote, part.local,
-                        part.bytes);
+    if (inlined)
+        wb_wqe_inline_write(wb_post_slot(&post, 0, 0), remote, local.address, bytes);
+    else if (bytes)
+        wb_wqe_transfer(wb_post_slot(&post, 0, 0), transfer.opcode, remote, local, bytes);
     if (word.op)
-        wb_queued_word(link, wb_post_slot(&post, part.bytes != 0, wb_order_flags(link)), target,
-                       word);
+        wb_queued_word(link, wb_post_slot(&post, bytes != 0, wb_order_flags(link)), target, word);
     return wb_queue_publish(link, &post, more);
 }
 
@@ -131,25 +127,19 @@ WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word
 {
     if (WB_UNLIKELY(!word.op && transfer.bytes == 0))
         return wb_load32(&wb_route_of(link)->fault);
-    wb_keyed_transfer part = {transfer.opcode, WB_WQE_MAX_TRANSFER, {0, 0}, {0, 0}, false};
-    const bool inlined = wb_goes_inline(link, transfer);
-    if (transfer.opcode) {
-        part.remote = wb_remote_address(link, transfer.remote);
-        part.local = wb_local_address(link, transfer.local);
-    }
     WB_NO_UNROLL
     for (; WB_UNLIKELY(transfer.bytes > WB_WQE_MAX_TRANSFER);
          transfer.bytes -= WB_WQE_MAX_TRANSFER) {
+        const wb_transfer part = {transfer.opcode, transfer.remote, transfer.local,
+                                  WB_WQE_MAX_TRANSFER};
         const wb_word none = {WB_WORD_NONE, {0, 0}, 0};
         const wb_fault fault = wb_queued_part(link, part, none, false, true);
         if (fault)
             return fault;
-        part.remote.address += WB_WQE_MAX_TRANSFER;
-        part.local.address += WB_WQE_MAX_TRANSFER;
+        transfer.remote = wb_ref_after(transfer.remote, WB_WQE_MAX_TRANSFER);
+        transfer.local = wb_ref_after(transfer.local, WB_WQE_MAX_TRANSFER);
     }
-    part.bytes = (uint32_t)transfer.bytes;
-    part.inlined = inlined;
-    return wb_queued_part(link, part, word, scope == WB_THREAD, false);
+    return wb_queued_part(link, transfer, word, scope == WB_THREAD, false);
 }
 
 /* Sends a transfer (unless its opcode is 0) and then a word (unless its op is WB_WORD_NONE), or

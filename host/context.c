@@ -9,7 +9,7 @@
 #include "error.h"
 #include "os.h"
 
-_Static_assert(sizeof(wb_ctx_header) == 64 && sizeof(wb_route_entry) == 64 &&
+_Static_assert(sizeof(wb_ctx_header) == 128 && sizeof(wb_route_entry) == 384 &&
                    sizeof(wb_window) == 16 && sizeof(wb_buffer_entry) == 32 &&
                    sizeof(wb_control) == 48,
                "a change of layout needs a new WB_LAYOUT_VERSION");
@@ -35,11 +35,11 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
     *context = (wb_context){.job = job,
                             .tag = next_tag(),
                             .route_count = WB_ROUTE_FIRST_PEER + nranks * channels,
-                            .queue_stride = offsetof(wb_queue, ready) + ready_bytes};
+                            .ready_bytes = ready_bytes};
     const size_t route_bytes = context->route_count * sizeof(wb_route_entry);
     const size_t header_at = nranks * WB_MAX_BUFFERS * sizeof(wb_window);
     const size_t buffers_at = wb_round_up(header_at + sizeof(wb_ctx_header) + route_bytes, 128);
-    const size_t queues_at = buffers_at + WB_MAX_BUFFERS * sizeof(wb_buffer_entry);
+    const size_t ready_at = buffers_at + WB_MAX_BUFFERS * sizeof(wb_buffer_entry);
 
     context->route_copies = aligned_alloc(_Alignof(wb_route_entry), route_bytes);
     if (!context->route_copies)
@@ -52,14 +52,13 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
 
     wb_context_set_timeouts(context, job->settings.timeout_ms, job->settings.link_timeout_ms);
 
-    WB_TRY(wb_memory_create(&job->platform,
-                            queues_at + context->route_count * context->queue_stride,
+    WB_TRY(wb_memory_create(&job->platform, ready_at + context->route_count * ready_bytes,
                             &context->memory));
     char *base = context->memory->mapping.base;
     context->header = (wb_ctx_header *)(base + header_at);
     context->routes = (wb_route_entry *)(context->header + 1);
     context->buffers = (wb_buffer_entry *)(base + buffers_at);
-    context->queues = base + queues_at;
+    context->ready_bits = base + ready_at;
     const wb_ctx_header header = {WB_LAYOUT_VERSION,      job->rank,        job->nranks,
                                   job->settings.channels, context->control, 0};
     return copy(context, context->header, &header, sizeof header);
@@ -74,61 +73,49 @@ void wb_context_close(wb_context *context)
 }
 
 static void give_queue(wb_context *context, size_t index, const wb_engine *engine, int peer,
-                       int channel, char *queue_image)
+                       int channel)
 {
     wb_route_entry *route = &context->route_copies[index];
     route->link_bits |= WB_LINK_QUEUED | engine->link_flags;
     const wb_send_queue memory = engine->ops->queue(engine, peer, channel);
+    route->ready = (uint64_t *)(context->ready_bits + index * context->ready_bytes);
     route->ring = memory.ring;
     route->bell = memory.bell;
     route->cqe = memory.cqe;
-    const uint64_t cursor = (uint64_t)WB_FIRST_INDEX << 32,
-                   known = WB_KNOWN_FLUSHED | WB_FIRST_INDEX;
-    char *queue = queue_image + index * context->queue_stride;
-    memcpy(queue + offsetof(wb_queue, cursor), &cursor, sizeof cursor);
-    memcpy(queue + offsetof(wb_queue, known), &known, sizeof known);
+    route->cursor = (uint64_t)WB_FIRST_INDEX << 32;
+    route->known = WB_KNOWN_FLUSHED | WB_FIRST_INDEX;
 }
 
-static void brief_lookout(const wb_context *context, size_t index, char *queue_image)
+static uint32_t *peer_lost_word(const wb_context *context, int peer)
 {
-    wb_lookout lookout = {.control = context->control};
-    if (index >= WB_ROUTE_FIRST_PEER) {
-        const int peer = (int)(index - WB_ROUTE_FIRST_PEER) / context->job->settings.channels;
-        lookout.lost_on_host = wb_lost_words(context->control) + peer;
-        lookout.peer_lost =
-            &wb_context_queue(context, wb_context_route(context, peer, 0))->peer_lost;
-    }
-    memcpy(queue_image + index * context->queue_stride + offsetof(wb_queue, lookout), &lookout,
-           sizeof lookout);
+    return &context->routes[wb_context_route(context, peer, 0)].peer_lost;
 }
 
 wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch)
 {
-    char *queue_image = calloc(context->route_count, context->queue_stride);
-    if (!queue_image)
-        return wb_fail_nomem("the queues");
+    const wb_platform *platform = &context->job->platform;
     const uint32_t arrivals = engine ? engine->link_flags & WB_LINK_FLUSH_ARRIVALS : 0;
     for (size_t i = 0; i < context->route_count; i++) {
         const uint32_t tag = i == WB_ROUTE_NO_PEER ? WB_TAG_NO_PEER : context->tag;
         context->route_copies[i] = (wb_route_entry){.link_bits = tag << 8 | arrivals,
-                                                    .queue = wb_context_queue(context, i),
-                                                    .scratch = scratch};
-        brief_lookout(context, i, queue_image);
+                                                    .scratch = scratch,
+                                                    .lookout.control = context->control};
     }
     for (int peer = 0; peer < context->job->nranks; peer++)
         for (int channel = 0; channel < context->job->settings.channels; channel++) {
             const size_t index = wb_context_route(context, peer, channel);
+            wb_route_entry *route = &context->route_copies[index];
+            route->lookout.lost_on_host = wb_lost_words(context->control) + peer;
+            route->lookout.peer_lost = peer_lost_word(context, peer);
             if (engine && wb_job_queues(context->job, peer))
-                give_queue(context, index, engine, peer, channel, queue_image);
+                give_queue(context, index, engine, peer, channel);
             else
-                context->route_copies[index].link_bits |= WB_LINK_MAPPED;
+                route->link_bits |= WB_LINK_MAPPED;
         }
     if (arrivals)
-        give_queue(context, WB_ROUTE_LOOPBACK, engine, context->job->rank, 0, queue_image);
-    const wb_status status =
-        copy(context, context->queues, queue_image, context->route_count * context->queue_stride);
-    free(queue_image);
-    WB_TRY(status);
+        give_queue(context, WB_ROUTE_LOOPBACK, engine, context->job->rank, 0);
+    WB_TRY(platform->ops->fill(platform, context->ready_bits, 0,
+                               context->route_count * context->ready_bytes));
     return copy(context, context->routes, context->route_copies,
                 context->route_count * sizeof(wb_route_entry));
 }
@@ -190,7 +177,7 @@ void wb_context_lose_peer(const wb_context *context, int peer)
 {
     const size_t first = wb_context_route(context, peer, 0);
     const uint32_t lost = 1;
-    copy(context, &wb_context_queue(context, first)->peer_lost, &lost, sizeof lost);
+    copy(context, peer_lost_word(context, peer), &lost, sizeof lost);
     if (!wb_load32(&context->control->aborted))
         fail_routes(context, first, wb_context_route(context, peer + 1, 0),
                     WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
@@ -208,7 +195,7 @@ static wb_status drain_route(wb_context *context, size_t index, int64_t deadline
     const wb_route_entry *route = &context->route_copies[index];
     const int channels = context->job->settings.channels, link = (int)index - WB_ROUTE_FIRST_PEER;
     uint64_t cursor;
-    WB_TRY(copy(context, &cursor, &route->queue->cursor, sizeof cursor));
+    WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
     for (const uint32_t last = wb_cursor_next(cursor) - 1;; wb_sleep_us(100)) {
         uint32_t word;
         wb_fault fault;
@@ -224,7 +211,7 @@ static wb_status drain_route(wb_context *context, size_t index, int64_t deadline
             return wb_fail(WB_ERR_TIMEOUT,
                            "timed out waiting for the puts to rank %d on channel %d",
                            link / channels, link % channels);
-        WB_TRY(copy(context, &cursor, &route->queue->cursor, sizeof cursor));
+        WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
     }
 }
 

@@ -9,14 +9,14 @@ typedef struct wb_context {
     wb_memory *memory;
     wb_control *control; /* pinned */
     uint8_t tag;
-    size_t route_count, queue_stride;
-    wb_route_entry *route_copies; /* the host's; faults are not kept current */
+    size_t route_count, ready_bytes; /* of each route */
+    wb_route_entry *route_copies;    /* the host's; what kernels change is not kept current */
 
     /* In `memory`, so on the GPU for a GPU rank. */
     wb_ctx_header *header;
     wb_route_entry *routes;
     wb_buffer_entry *buffers;
-    char *queues;
+    char *ready_bits;
     bool left_unfinished; /* a drain has skipped requests of a failed link */
 } wb_context;
 
@@ -46,11 +46,6 @@ static inline size_t wb_context_route(const wb_context *context, int peer, int c
 {
     return WB_ROUTE_FIRST_PEER + (size_t)peer * (size_t)context->job->settings.channels +
            (size_t)channel;
-}
-
-static inline wb_queue *wb_context_queue(const wb_context *context, size_t route)
-{
-    return (wb_queue *)(context->queues + route * context->queue_stride);
 }
 
 #endif

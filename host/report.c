@@ -14,7 +14,8 @@ static wb_status report_link(const wb_comm *comm, int peer, int channel, FILE *t
     wb_fault fault;
     /* The CQE first, so that it is never ahead of the cursor. */
     WB_TRY(platform->ops->copy(platform, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word));
-    WB_TRY(platform->ops->copy(platform, &cursor, &route->queue->cursor, sizeof cursor));
+    WB_TRY(
+        platform->ops->copy(platform, &cursor, &comm->context.routes[index].cursor, sizeof cursor));
     WB_TRY(platform->ops->copy(platform, &fault, &comm->context.routes[index].fault, sizeof fault));
     const uint32_t reserved = wb_cursor_next(cursor) - WB_FIRST_INDEX,
                    rung = wb_cursor_head(cursor) - WB_FIRST_INDEX;

@@ -11,7 +11,8 @@ static bool ring_for_kernels(void *arg)
         if (offered == pair->rung)
             continue;
         wb_fence_wqes_before_offer(true);
-        wb_queue_ring(pair->real_bell, pair->queue.ring.qpn, offered, false);
+        wb_write_record(pair->real_bell, offered);
+        wb_ring_doorbell(pair->real_bell, pair->queue.ring.qpn, offered);
         pair->rung = offered;
         rang = true;
     }

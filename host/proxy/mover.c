@@ -173,7 +173,7 @@ static void start_batch(wb_mover *mover)
         store_words(mover);
 }
 
-static bool advance_bulk(wb_mover *mover)
+static void advance_bulk(wb_mover *mover)
 {
     const wb_bulk_outcome outcome = wb_bulk_poll(&mover->bulk);
     mover->phase = outcome == WB_BULK_RUNNING ? WB_MOVER_IN_BULK : WB_MOVER_STAGING;
@@ -181,7 +181,6 @@ static bool advance_bulk(wb_mover *mover)
         mover->long_relays.count = 0;
         start_batch(mover);
     }
-    return outcome != WB_BULK_RUNNING;
 }
 
 static bool is_empty(const wb_mover *mover)
@@ -211,7 +210,7 @@ bool wb_mover_advance(wb_mover *mover)
     else if (mover->phase == WB_MOVER_STAGING)
         stage_long_relays(mover);
     else
-        return advance_bulk(mover);
+        advance_bulk(mover); /* counts as moving: it ends soon, or is called off */
     return true;
 }
 

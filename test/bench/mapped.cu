@@ -92,14 +92,14 @@ static void measure_round_trips(world_rank *rank)
 
 template <bool bulk>
 static __global__ void __launch_bounds__(1024)
-    put_shares(wb_ctx ctx, wb_buffer buffer, size_t share, uint32_t shared_bytes)
+    put_shares(wb_ctx ctx, wb_buffer buffer, size_t share)
 {
     extern __shared__ WB_ALIGNED(128) char shared[];
     const wb_link link = wb_link_to(ctx, 1, 0);
     const wb_ref to = wb_at(buffer, TO + blockIdx.x * share),
                  from = wb_at(buffer, FROM + blockIdx.x * share);
     if (bulk)
-        wb_put_bulk(link, to, from, share, shared, shared_bytes, WB_BLOCK);
+        wb_put_bulk(link, to, from, share, shared, BLOCK_SHARED_BYTES, WB_BLOCK);
     else
         wb_put(link, to, from, share, WB_BLOCK);
     wb_flush(link, WB_BLOCK);
@@ -120,8 +120,7 @@ static __global__ void count_wrong(wb_ctx ctx, wb_buffer buffer, size_t count, u
             *wrong = 1;
 }
 
-static double bandwidth(world_rank *rank, bool bulk, size_t blocks, size_t bytes,
-                        uint32_t threads = 1024, uint32_t sh = BLOCK_SHARED_BYTES)
+static double bandwidth(world_rank *rank, bool bulk, size_t blocks, size_t bytes)
 {
     static uint64_t seed, *wrong;
     if (!wrong)
@@ -132,11 +131,11 @@ static double bandwidth(world_rank *rank, bool bulk, size_t blocks, size_t bytes
     fill<<<1024, 256, 0, cudaStreamPerThread>>>((uint64_t *)(own + FROM), bytes / 8, ++seed);
     const double result = gigabytes_per_second(bytes, [&] {
         if (bulk)
-            put_shares<true>
-                <<<blocks, 32, sh, cudaStreamPerThread>>>(ctx, rank->buffer, bytes / blocks, sh);
+            put_shares<true><<<blocks, 32, BLOCK_SHARED_BYTES, cudaStreamPerThread>>>(
+                ctx, rank->buffer, bytes / blocks);
         else
             put_shares<false>
-                <<<blocks, threads, 0, cudaStreamPerThread>>>(ctx, rank->buffer, bytes / blocks, 0);
+                <<<blocks, 1024, 0, cudaStreamPerThread>>>(ctx, rank->buffer, bytes / blocks);
     });
     count_wrong<<<1024, 256, 0, cudaStreamPerThread>>>(ctx, rank->buffer, bytes / 8, seed, wrong);
     finish_stream();
@@ -163,22 +162,6 @@ static void measure_bandwidth(world_rank *rank)
     print_heading("cudaMemcpy");
     print_row("whole GPU", bandwidth(rank, false, WHOLE_GPU_BLOCKS, GIB), driver);
     print_row("whole GPU, in bulk", bandwidth(rank, true, WHOLE_GPU_BLOCKS, GIB), driver);
-    if (getenv("X")) {
-        cudaFuncSetAttribute(put_shares<true>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             200 << 10);
-        for (uint32_t t : {128, 256, 512, 1024}) {
-            printf("%4u thr:", t);
-            for (size_t b : {1024, 4096, 16384, 32768, 65536, 131072})
-                printf(" %.0f", bandwidth(rank, false, b, GIB, t));
-            puts("");
-        }
-        for (uint32_t sh : {17, 33, 65, 129, 200}) {
-            printf("%4u KB:", sh);
-            for (size_t b : {8, 8192, 16384, 32768, 65536})
-                printf(" %.0f", bandwidth(rank, true, b, b == 8 ? GIB / 4 : GIB, 32, sh << 10));
-            puts("");
-        }
-    }
 }
 
 static void measure(world_rank *rank)

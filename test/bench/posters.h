@@ -21,8 +21,9 @@ struct span {
     unsigned long long first, last, failures;
 };
 
-/* Warp w sends its i-th put to queue (w + i) modulo their number, which is a power of two. */
-template <class Poster>
+/* Warp w sends its i-th put to queue (w + i) modulo their number, which is a power of two. With
+ * one queue it looks that up once, as a loop of puts to one peer would. */
+template <bool one_queue, class Poster>
 __global__ void __launch_bounds__(BLOCK) post(Poster poster, row shape, span *time)
 {
     const uint32_t warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
@@ -30,9 +31,10 @@ __global__ void __launch_bounds__(BLOCK) post(Poster poster, row shape, span *ti
         return;
     bool failed = false;
     const uint64_t start = wb_clock_ns();
+    const auto queue = poster.queue(0);
     for (uint32_t i = 0; i < shape.each; i++)
-        failed |= !poster.put((warp + i) & (shape.queues - 1), (warp + i) % PLACES * PUT_BYTES,
-                              i + shape.queues >= shape.each);
+        failed |= !poster.put(one_queue ? queue : poster.queue((warp + i) & (shape.queues - 1)),
+                              (warp + i) % PLACES * PUT_BYTES, i + shape.queues >= shape.each);
     atomicMax(&time->last, wb_clock_ns());
     atomicMin(&time->first, start);
     if (failed)
@@ -52,8 +54,9 @@ template <class Poster> double rate(Poster poster, row shape)
 {
     span time = {~0ull, 0, 0};
     copy_now(span_on_gpu(), &time, sizeof time);
-    post<<<(shape.warps * 32 + BLOCK - 1) / BLOCK, BLOCK, 0, cudaStreamPerThread>>>(poster, shape,
-                                                                                    span_on_gpu());
+    const auto kernel = shape.queues == 1 ? post<true, Poster> : post<false, Poster>;
+    kernel<<<(shape.warps * 32 + BLOCK - 1) / BLOCK, BLOCK, 0, cudaStreamPerThread>>>(
+        poster, shape, span_on_gpu());
     copy_now(&time, span_on_gpu(), sizeof time);
     expect(time.failures == 0);
     return shape.puts() * 1e3 / double(time.last - time.first);
@@ -63,10 +66,15 @@ struct warpbell_poster {
     wb_ctx ctx;
     wb_buffer buffer;
 
-    __device__ bool put(uint32_t queue, size_t offset, bool) const
+    __device__ wb_link queue(uint32_t nth) const
+    {
+        return wb_link_to(ctx, 1, (int)nth);
+    }
+
+    __device__ bool put(wb_link link, size_t offset, bool) const
     {
         const wb_ref place = wb_at(buffer, offset);
-        return wb_put(wb_link_to(ctx, 1, (int)queue), place, place, PUT_BYTES, WB_THREAD) == WB_OK;
+        return wb_put(link, place, place, PUT_BYTES, WB_THREAD) == WB_OK;
     }
 };
 

@@ -2,7 +2,7 @@
 #include "bench/rally.h"
 
 constexpr size_t MIB = 1 << 20, LONG_PUT_BYTES = 64 * MIB, FROM = MIB, TO = FROM + LONG_PUT_BYTES;
-constexpr uint32_t CHANNELS = 8, LONG_PUTS = 32;
+constexpr uint32_t CHANNELS = 8, LONG_PUTS = 64;
 
 template <class Work> static double seconds_for(Work work)
 {

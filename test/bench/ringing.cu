@@ -31,7 +31,7 @@ struct rig {
 static __global__ void take_over_link(rig on)
 {
     wb_route_entry *route = wb_route_of(wb_link_to(on.poster.ctx, 1, 0));
-    const uint32_t next = wb_cursor_next(route->queue->cursor);
+    const uint32_t next = wb_cursor_next(route->cursor);
     route->ring.blocks = on.queue->blocks;
     route->bell = {&on.queue->record, &on.host->doorbell};
     route->cqe = on.queue->cqe;
@@ -115,14 +115,13 @@ static void measure_wrapping(rig on)
                   0);
 }
 
-struct timed_poster {
-    warpbell_poster poster;
+struct timed_poster : warpbell_poster {
     unsigned long long *longest;
 
-    __device__ bool put(uint32_t queue, size_t offset, bool last) const
+    __device__ bool put(wb_link link, size_t offset, bool last) const
     {
         const uint64_t start = wb_clock_ns();
-        const bool accepted = poster.put(queue, offset, last);
+        const bool accepted = warpbell_poster::put(link, offset, last);
         atomicMax(longest, wb_clock_ns() - start);
         return accepted;
     }
@@ -156,14 +155,19 @@ template <class Poster> static __global__ void post_when_told(Poster poster, hos
         for (uint32_t spins = 1; wb_load64(&host->go) != call; spins++)
             if (spins % 1024 == 0 && wb_clock_ns() > deadline)
                 return;
-        poster.put(0, (call - 1) % PLACES * PUT_BYTES, true);
+        poster.put(poster.queue(0), (call - 1) % PLACES * PUT_BYTES, true);
     }
 }
 
 struct bare_ringer {
     uint64_t *doorbell;
 
-    __device__ bool put(uint32_t, size_t offset, bool) const
+    __device__ int queue(uint32_t) const
+    {
+        return 0;
+    }
+
+    __device__ bool put(int, size_t offset, bool) const
     {
         wb_store_doorbell(doorbell, offset + 1);
         return true;

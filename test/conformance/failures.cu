@@ -201,7 +201,7 @@ KERNEL(consult_a_lookout_that_has_not_reported)
     for (uint32_t quarter = 0; quarter < 4; quarter++) {
         const uint32_t now = (quarter << 30) + 1000;
         wb_patience patience = {0, now - 2, now, 0};
-        wb_route_of(link)->queue->lookout.claimed = now;
+        wb_route_of(link)->lookout.claimed = now;
         CHECK(!wb_reason_to_stop(link, &patience, false) &&
               !wb_reason_to_stop(link, &patience, true));
     }
@@ -319,7 +319,7 @@ KERNEL(wait_a_whole_counter_ahead)
     const wb_link link = wb_link_to(k.ctx, 1, 0);
     wb_post post;
     wb_post_locate(&post, wb_route_of(link));
-    const uint64_t cursor = wb_rank_load(&post.queue->cursor);
+    const uint64_t cursor = wb_rank_load(&post.route->cursor);
     if (post.ring.depth == 0) { /* not a queued link */
         CHECK(false);
         return;

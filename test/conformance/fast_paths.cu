@@ -177,14 +177,14 @@ KERNEL(post_from_every_lane)
     const wb_route_entry *route = wb_route_of(link);
     fill_words(k, DATA, 2 * 32 * CREW_ROUNDS, 1);
     for (uint32_t round = 0; round < CREW_ROUNDS; round++) {
-        const uint32_t first = wb_cursor_next(wb_rank_load(&route->queue->cursor));
+        const uint32_t first = wb_cursor_next(wb_rank_load(&route->cursor));
         const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
         wb_scope_sync(WB_WARP);
         CHECK_OK(wb_put_signal(link, place, place, k.lane % 3 ? 16 : 0, signal_ref(k, 0), WB_ADD, 1,
                                WB_THREAD));
         wb_scope_sync(WB_WARP);
         uint32_t reservations = 0;
-        for (uint32_t i = first; i != wb_cursor_next(wb_rank_load(&route->queue->cursor)); i++)
+        for (uint32_t i = first; i != wb_cursor_next(wb_rank_load(&route->cursor)); i++)
             reservations += (route->ring.blocks[i % route->ring.depth * WB_WQE_BYTES + 11] &
                              WB_WQE_SIGNALLED) != 0;
         CHECK(reservations == 1);

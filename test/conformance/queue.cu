@@ -84,7 +84,7 @@ static void many_posters_share_a_queue_of_depth_8(world_rank *rank)
 /* The adapter sees 16 bits of an index, so an idle queue may jump by multiples of 2^16. */
 KERNEL(jump_below)
 {
-    wb_queue *queue = wb_route_of(wb_link_to(k.ctx, 1, 0))->queue;
+    wb_route_entry *queue = wb_route_of(wb_link_to(k.ctx, 1, 0));
     const uint64_t cursor = wb_rank_load(&queue->cursor);
     const uint32_t next = (uint32_t)(k.values[0] - 65536) | (wb_cursor_next(cursor) & 0xffff);
     CHECK((uint32_t)cursor == 0);
@@ -94,7 +94,7 @@ KERNEL(jump_below)
 
 KERNEL(check_crossed)
 {
-    const wb_queue *queue = wb_route_of(wb_link_to(k.ctx, 1, 0))->queue;
+    const wb_route_entry *queue = wb_route_of(wb_link_to(k.ctx, 1, 0));
     CHECK(wb_cursor_next(wb_rank_load(&queue->cursor)) - (uint32_t)k.values[0] < 65536);
 }
 

@@ -72,7 +72,7 @@ hidden byte only_completed_slots_are_reused, known_is_complete;
 
 /* What a poster does next. Naming it, rather than nesting loops, lets a step end in a branch, and
  * that saves most of the states. For the same reason, variables are zeroed after their last use. */
-mtype = { OUTSIDE, WAIT_FOR_ROOM, SHARE_ROOM, PUBLISH, WAIT_FOR_HEAD, SCAN, RING, HAND_OVER,
+mtype = { OUTSIDE, WAIT_FOR_ROOM, SHARE_ROOM, PUBLISH, WAIT_FOR_HEAD, SCAN, RING,  HAND_OVER,
           AWAIT_FLUSH, SHARE_FLUSH };
 
 inline reserve(slots)
@@ -137,7 +137,7 @@ inline lead_or_follow()
 {
     if
     :: idle -> from = index; to = WRAP(index + count); stage = RING
-    :: !idle && TO_BOUNDARY < count -> from = WRAP(index + TO_BOUNDARY); stage = WAIT_FOR_HEAD
+    :: !idle && TO_BOUNDARY < count -> from = WRAP(index + TO_BOUNDARY); to = from; stage = WAIT_FOR_HEAD
     :: else -> end_publish() /* whoever is ringing will cover us */
     fi;
     index = (flushing -> index : 0);
@@ -146,14 +146,22 @@ inline lead_or_follow()
     idle = false
 }
 
+/* Moves `to` past the ready run that begins there. */
 inline scan()
 {
-    to = WRAP(from + 1);
+    to = WRAP(to + 1);
     do
     :: !ON_BOUNDARY(to) && READY(to) -> to = WRAP(to + 1)
     :: else -> break
     od
 }
+
+/* The next in line may scan once its segment's last lap has been rung. */
+#ifdef FAULT_SCANS_FROM_AFAR
+#define NEAR true
+#else
+#define NEAR (WRAP(from - HEAD) <= DEPTH - SEGMENT)
+#endif
 
 /* The record stands for the doorbell too: a consumer may act on it alone, and the same leader
  * writes both before it hands over. */
@@ -180,7 +188,7 @@ inline hand_over()
 inline lead_on_or_stop(more)
 {
     if
-    :: more -> from = to; to = 0; stage = SCAN
+    :: more -> from = to; stage = SCAN
     :: else -> end_publish()
     fi
 }
@@ -192,7 +200,7 @@ active [POSTERS] proctype poster()
     bool idle, flushing;
 end:
     do
-    /* wb_queue_reserve and wb_queue_wait_for_room */
+    /* wb_queue_claim, wb_queue_reserve and wb_queue_wait_for_room. A crew is one poster. */
     :: d_step { MAY_BEGIN(1) -> reserve(1) }
     :: d_step { MAY_BEGIN(2) -> reserve(2) }
     /* `known` is first read beside the add, when it may have been as high as `completed`. */
@@ -213,14 +221,16 @@ end:
                 :: else
                 fi }
 
-    /* wb_queue_next_run and wb_queue_lead */
-    :: d_step { stage == WAIT_FOR_HEAD && HEAD == from -> stage = SCAN }
-    :: d_step { stage == SCAN && READY(from) -> scan(); stage = RING }
+    /* wb_queue_await_run and wb_queue_ring_run. A frugal leader does not look ahead. */
+    :: d_step { stage == WAIT_FOR_HEAD && NEAR && to == from && READY(to) -> scan(); skip }
+    :: d_step { stage == WAIT_FOR_HEAD && HEAD == from -> stage = (to == from -> SCAN : RING) }
+    :: d_step { stage == SCAN && READY(to) -> scan(); stage = RING }
 #ifdef FAULT_HANDS_OVER_BEFORE_RINGING
     :: d_step { stage == RING -> hand_over(); seen = LEADS_ON; stage = HAND_OVER }
     :: d_step { stage == HAND_OVER -> ring(); lead_on_or_stop(seen) }
 #else
     :: d_step { stage == RING -> ring(); stage = HAND_OVER }
+    :: d_step { stage == HAND_OVER && !ON_BOUNDARY(to) && READY(to) -> scan(); stage = RING }
     :: d_step { stage == HAND_OVER -> hand_over(); lead_on_or_stop(LEADS_ON) }
 #endif
 

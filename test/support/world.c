@@ -166,9 +166,9 @@ void world_drain(world_rank *rank)
 uint32_t world_pending_slots(world_rank *rank, int peer, int channel)
 {
     const wb_context *context = &rank->comm->context;
-    const wb_queue *queue = context->route_copies[wb_context_route(context, peer, channel)].queue;
+    const wb_route_entry *route = &context->routes[wb_context_route(context, peer, channel)];
     uint64_t cursor = 0;
-    world_copy(rank, &cursor, &queue->cursor, sizeof cursor);
+    world_copy(rank, &cursor, &route->cursor, sizeof cursor);
     return (uint32_t)cursor;
 }
 

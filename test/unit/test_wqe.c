@@ -121,7 +121,7 @@ static void a_reservation_signals_its_last_wqe_alone(void **state)
 {
     (void)state;
     char ring[128 * WB_WQE_BYTES];
-    const wb_post post = {NULL, {ring, QPN, 128}, {NULL, NULL}, 21, 3, true, WB_ALONE, 0};
+    const wb_post post = {NULL, NULL, {ring, QPN, 128}, {NULL, NULL}, 21, 3, true, WB_ALONE, 0};
     for (uint32_t nth = 0; nth < post.count; nth++)
         wb_wqe_transfer(wb_post_slot(&post, nth, 0), WB_WQE_WRITE, REMOTE, LOCAL, 4096);
     assert_bytes(ring + 21 * WB_WQE_BYTES, chain);

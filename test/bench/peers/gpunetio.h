@@ -18,21 +18,23 @@ constexpr auto HANDLER = DOCA_GPUNETIO_VERBS_NIC_HANDLER_GPU_SM_DB;
 struct gpunetio_poster {
     doca_gpu_dev_verbs_qp *qps;
 
-    __device__ bool put(uint32_t queue, size_t offset, bool) const
+    __device__ doca_gpu_dev_verbs_qp *queue(uint32_t nth) const
     {
-        doca_gpu_dev_verbs_put<SHARING, HANDLER>(qps + queue, {0x10000000 + offset, 1},
+        return qps + nth;
+    }
+
+    __device__ bool put(doca_gpu_dev_verbs_qp *qp, size_t offset, bool) const
+    {
+        doca_gpu_dev_verbs_put<SHARING, HANDLER>(qp, {0x10000000 + offset, 1},
                                                  {0x20000000 + offset, 2}, PUT_BYTES);
         return true;
     }
 };
 
 /* Its best mode, which needs a caller who knows which put is its last to a queue. */
-struct gpunetio_late_ringer {
-    doca_gpu_dev_verbs_qp *qps;
-
-    __device__ bool put(uint32_t queue, size_t offset, bool last) const
+struct gpunetio_late_ringer : gpunetio_poster {
+    __device__ bool put(doca_gpu_dev_verbs_qp *qp, size_t offset, bool last) const
     {
-        doca_gpu_dev_verbs_qp *qp = qps + queue;
         const uint64_t index = doca_gpu_dev_verbs_reserve_wq_slots<SHARING>(qp, 1);
         doca_gpu_dev_verbs_wqe_prepare_write(
             qp, doca_gpu_dev_verbs_get_wqe_ptr(qp, index), index,
