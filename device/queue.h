@@ -244,24 +244,27 @@ WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, ui
     const uint32_t depth = post->ring.depth;
     const bool on_boundary = (*to & (wb_segment_span(depth) - 1)) == 0;
     wb_write_record(post->bell, *to);
-    wb_pair ready = {0, 0};
-    uint32_t next = *to;
-    if (!frugal) { /* these arrive during the doorbell's fence */
-        next = wb_cursor_next(wb_rank_load(&post->route->cursor));
-        ready = wb_ready_bits_around(post, *to);
-    }
     if (!(link.bits & WB_LINK_HOST_RUNG))
         wb_ring_doorbell(post->bell, post->ring.qpn, *to);
+    wb_pair ready = {0, 0};
+    uint32_t next = *to;
+    /* These arrive during the fence. The last brings the route back into the cache, which the
+     * acquire has emptied, for the link's next post. */
+    if (!frugal) {
+
+        next = wb_cursor_next(wb_rank_load(&post->route->cursor));
+        ready = wb_ready_bits_around(post, *to);
+
+        wb_load_here(&post->ring, &post->route->ring, sizeof post->ring);
+    }
+    wb_fence_ringing_before_handover();
     if (next != *to && !on_boundary) {
-        const uint32_t rung = *to;
-        if ((*to = wb_end_of_run(ready, depth, rung)) != rung) {
+        const uint32_t from = *to;
+        if ((*to = wb_end_of_run(ready, depth, from)) != from) {
             wb_queue_adopt_wqes(link);
             return true;
         }
     }
-    if (!frugal) /* brings the route back into the cache, which the acquire has emptied */
-        wb_load_here(&post->ring, &post->route->ring, sizeof post->ring);
-    wb_fence_ringing_before_handover();
     const uint32_t rung = *to - *head;
     const uint64_t cursor = wb_rank_fetch_add(&post->route->cursor, 0 - (uint64_t)rung);
     *head = *to;
