@@ -62,6 +62,7 @@ typedef struct wb_moe_dispatch_args {
     uint64_t timeout_us;  /* after which a silent rank is masked; 0: 100 s */
     wb_moe_format format; /* the same on every rank */
     int reserved;         /* must be 0 */
+    int64_t *wait_ns;     /* [R], to which the time spent waiting for each rank is added; or NULL */
 } wb_moe_dispatch_args;
 
 typedef struct wb_moe_combine_args {
@@ -72,6 +73,7 @@ typedef struct wb_moe_combine_args {
     void *handle;              /* the dispatch's */
     void *out;                 /* BF16 [tokens, H] */
     uint64_t timeout_us;
+    int64_t *wait_ns;
 } wb_moe_combine_args;
 
 /* What wb_moe_create will allocate on each rank; 0 for a bad config. */

@@ -100,6 +100,7 @@ wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_
     MOE_TRY(check_array("src_info", own->src_info, false, 4));
     MOE_TRY(check_array("layout_range", own->layout_range, false, 8));
     MOE_TRY(check_array("cumulative_count", own->cumulative_count, false, 4));
+    MOE_TRY(check_array("wait_ns", call.wait_ns = own->wait_ns, false, 8));
     call.by_parts =
         pieces_of(call.plan.hidden * (own->format == WB_MOE_BF16 ? 2 : 1), MOE_PART_BYTES);
     return launch(moe, MOE_DISPATCH, phases, &call,
@@ -119,6 +120,7 @@ wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_ph
     MOE_TRY(check_array("x", own->x, phases & WB_MOE_SEND, 16));
     MOE_TRY(check_array("topk_weights", own->topk_weights, sums, 4));
     MOE_TRY(check_array("out", own->out, sums, 16));
+    MOE_TRY(check_array("wait_ns", call.wait_ns = own->wait_ns, false, 8));
     call.by_parts = pieces_of(2 * call.plan.hidden, MOE_PART_BYTES);
     call.by_slices = pieces_of(2 * call.plan.hidden, MOE_SLICE_BYTES);
     const uint32_t summing_blocks = (uint32_t)own->tokens * call.by_slices.value / 4 + 1;

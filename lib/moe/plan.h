@@ -119,6 +119,7 @@ typedef struct moe_call {
     char *base;
     uint32_t rank;
     uint64_t timeout_ns;
+    int64_t *wait_ns;
     moe_handle *handle;
     moe_divisor by_ranks, by_local_experts;
     moe_divisor by_top_k, by_parts, by_slices; /* of this call */

@@ -81,8 +81,8 @@ MOE_RARE_FN bool moe_await_credit(const moe_call *call, uint32_t rank, uint32_t 
 }
 
 /* Masks the rank unless its round arrives. The arrivals word decides between the two. */
-MOE_RARE_FN bool moe_await_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
-                                   uint64_t wanted, bool beats)
+WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
+                                     uint64_t wanted, bool beats)
 {
     uint64_t *word = &moe_peer_of(call, rank)->arrivals[slot];
     for (moe_wait wait = moe_begin_wait(call, rank, beats);;) {
@@ -100,6 +100,17 @@ MOE_RARE_FN bool moe_await_arrival(const moe_call *call, uint32_t rank, uint32_t
             wb_compare_swap64(word, arrivals, signal >= wanted ? wanted : arrivals | MOE_GIVEN_UP);
         }
     }
+}
+
+/* The block that `beats` also keeps the caller's statistics. */
+MOE_RARE_FN bool moe_await_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
+                                   uint64_t wanted, bool beats)
+{
+    const uint64_t began = wb_clock_ns();
+    const bool arrived = moe_decide_arrival(call, rank, slot, wanted, beats);
+    if (beats && call->wait_ns)
+        call->wait_ns[rank] += (int64_t)(wb_clock_ns() - began);
+    return arrived;
 }
 
 #endif

@@ -1,0 +1,163 @@
+"""The C ABI, through ctypes, which releases the GIL during every call."""
+
+import ctypes
+import operator
+import re
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from .errors import BY_STATUS, ArgumentError, Error
+
+_PACKAGE = Path(__file__).resolve().parent
+
+# In a wheel, or else in the checkout that the package lies in.
+HOME = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parents[2] / "build"
+
+RANK_AUTO, DEVICE_AUTO, DEVICE_CPU, ALL_RANKS = -1, -1, -2, -1
+MOE_SEND, MOE_RECEIVE, MOE_BOTH = 1, 2, 3
+MOE_BF16, MOE_FP8, MOE_FP8_POW2, MOE_FP8_UE8M0 = range(4)
+
+AllgatherFunction = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_uint32, "size layout"),
+        *_fields(c_int, "rank nranks device channels queue_depth timeout_ms"),
+        ("id", c_void_p),
+        ("address", c_char_p),
+        ("allgather", AllgatherFunction),
+        ("allgather_arg", c_void_p),
+        ("settings", POINTER(c_char_p)),
+    )
+
+
+class Location(ctypes.Structure):
+    _fields_ = (("buffer", c_void_p), ("offset", c_size_t))
+
+
+class MoeConfig(ctypes.Structure):
+    _fields_ = (("size", c_size_t), *_fields(c_int, "experts top_k hidden max_tokens max_sms reserved"))
+
+
+class DispatchArgs(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        *_fields(c_int, "tokens top_k"),
+        *_fields(c_void_p, "x topk_idx handle recv_x recv_scales recv_count src_info layout_range"),
+        ("cumulative_count", c_void_p),
+        ("timeout_us", c_uint64),
+        *_fields(c_int, "format reserved"),
+        ("wait_ns", c_void_p),
+    )
+
+
+class CombineArgs(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        *_fields(c_int, "tokens top_k"),
+        *_fields(c_void_p, "x topk_weights handle out"),
+        ("timeout_us", c_uint64),
+        ("wait_ns", c_void_p),
+    )
+
+
+def _load(name: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(HOME / "lib" / name))
+    except OSError as error:
+        raise ImportError(f"cannot load Warpbell's library (in a checkout, run make): {error}") from None
+
+
+lib = _load("libwarpbell.so.0")
+moe_lib = _load("libwarpbell_moe.so.0")
+libc = ctypes.CDLL(None)
+
+
+def constant(header: str, name: str) -> int:
+    """A number from the headers that came with the library."""
+    text = (HOME / "include/warpbell" / header).read_text()
+    return int(re.findall(rf"#define {name} (\d+)", text)[0])
+
+
+def _raise_on_failure(status: Any, *_: Any) -> Any:
+    if status:
+        raise BY_STATUS.get(status, Error)(lib.wb_last_error().decode(errors="replace"))
+
+
+def _in_range(value: int, low: int, high: int, what: str) -> int:
+    """ctypes would cut the number off without a word."""
+    if not low <= operator.index(value) <= high:
+        raise ArgumentError(f"{what} is {value}; it must be from {low} to {high}")
+    return operator.index(value)
+
+
+def as_int(value: int, what: str) -> int:
+    return _in_range(value, -(2**31), 2**31 - 1, what)
+
+
+def as_size(value: int, what: str) -> int:
+    return _in_range(value, 0, 2**64 - 1, what)
+
+
+def _declare(library: ctypes.CDLL, result: Any, functions: dict[str, list[Any]]) -> None:
+    """A result of Error is a wb_status, which raises."""
+    for name, arguments in functions.items():
+        function = getattr(library, name)
+        function.argtypes = arguments
+        function.restype = c_int if result is Error else result
+        if result is Error:
+            function.errcheck = _raise_on_failure
+
+
+_ANY, _OUT, _INTS = c_void_p, POINTER(c_void_p), POINTER(c_int)
+
+_declare(lib, Error, {
+    "wb_comm_create": [POINTER(Options), _OUT],
+    "wb_alloc": [_ANY, c_size_t, _OUT],
+    "wb_register": [_ANY, _ANY, c_size_t, _OUT],
+    "wb_free": [_ANY, _ANY],
+    "wb_team_create": [_ANY, _INTS, c_int, _OUT],
+    "wb_team_destroy": [_ANY, _ANY],
+    "wb_stream_put_signal": [_ANY, c_int, c_int, Location, Location, c_size_t, Location, _ANY],
+    "wb_stream_wait": [_ANY, c_int, Location, c_uint64, _ANY],
+    "wb_stream_barrier": [_ANY, _ANY, _ANY],
+    "wb_comm_allgather": [_ANY, c_char_p, _ANY, c_size_t],
+    "wb_comm_barrier": [_ANY],
+    "wb_comm_status": [_ANY],
+    "wb_comm_clear_status": [_ANY],
+    "wb_comm_set_timeouts": [_ANY, c_int, c_int],
+    "wb_comm_report": [_ANY, _ANY],
+    "wb_comm_abort": [_ANY],
+})
+_declare(lib, c_int, {
+    "wb_comm_rank": [_ANY],
+    "wb_comm_nranks": [_ANY],
+    "wb_comm_device": [_ANY],
+    "wb_comm_route": [_ANY, c_int],
+    "wb_comm_host_ranks": [_ANY, _INTS, c_int],
+    "wb_comm_rail_ranks": [_ANY, _INTS, c_int],
+})
+_declare(lib, c_bool, {"wb_comm_alive": [_ANY, c_int]})
+_declare(lib, c_void_p, {"wb_comm_ctx": [_ANY], "wb_buffer_ptr": [_ANY, _ANY]})
+_declare(lib, c_char_p, {"wb_comm_engine": [_ANY], "wb_last_error": [], "wb_version": []})
+_declare(lib, None, {"wb_comm_destroy": [_ANY]})
+
+_declare(moe_lib, Error, {
+    "wb_moe_create": [_ANY, POINTER(MoeConfig), _OUT],
+    "wb_moe_destroy": [_ANY],
+    "wb_moe_dispatch": [_ANY, POINTER(DispatchArgs), c_int, _ANY],
+    "wb_moe_combine": [_ANY, POINTER(CombineArgs), c_int, _ANY],
+    "wb_moe_status": [_ANY, _ANY],
+    "wb_moe_reset": [_ANY, _ANY],
+})
+_declare(moe_lib, c_size_t, {"wb_moe_registered_bytes": [POINTER(MoeConfig), c_int], "wb_moe_handle_bytes": [_ANY]})
+_declare(moe_lib, c_void_p, {"wb_moe_mask": [_ANY]})
+
+_declare(libc, c_void_p, {"fopen": [c_char_p, c_char_p]})
+_declare(libc, c_int, {"fclose": [_ANY]})

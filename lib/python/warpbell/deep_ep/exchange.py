@@ -1,0 +1,103 @@
+"""One wb_moe, with the tensors that its calls take and give."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+
+from .. import _native
+from .._native import as_int, moe_lib
+from ..communicator import Communicator
+from ..errors import ArgumentError
+
+MAX_TOP_K = _native.constant("moe.h", "WB_MOE_MAX_TOP_K")
+
+
+class Shape(NamedTuple):
+    max_tokens: int
+    hidden: int
+    experts: int
+    top_k: int
+
+    def config(self, max_sms: int = 0) -> _native.MoeConfig:
+        numbers = {name: as_int(value, name) for name, value in self._asdict().items()}
+        return _native.MoeConfig(size=ctypes.sizeof(_native.MoeConfig), max_sms=max_sms, **numbers)
+
+
+def address_of(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+class Exchange:
+    """Making one is collective."""
+
+    def __init__(self, comm: Communicator, device: torch.device, shape: Shape, max_sms: int) -> None:
+        made = ctypes.c_void_p()
+        moe_lib.wb_moe_create(comm.address, shape.config(max_sms), made)
+        self.address = made.value
+        """None once closed, which the library refuses."""
+        self.shape = shape
+        self.device = device
+        self.handle_bytes: int = moe_lib.wb_moe_handle_bytes(made)
+        self.rows = (shape.experts // comm.nranks, comm.nranks * shape.max_tokens)
+        mask = comm._export(moe_lib.wb_moe_mask(made), 4 * comm.nranks)
+        self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
+        self._mask_on_host = torch.zeros(comm.nranks, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self.seen_mask = (ctypes.c_int32 * comm.nranks).from_address(self._mask_on_host.data_ptr())
+        self._outboxes: list[torch.Tensor | None] = [None, None]
+
+    def close(self) -> None:
+        """Its memory goes with the communicator: wb_moe_destroy would wait for the other ranks."""
+        self.address = None
+        self.mask = self._mask_on_host
+
+    def check(self, stream: int) -> None:
+        moe_lib.wb_moe_status(self.address, stream)
+
+    def reset(self, stream: int) -> None:
+        moe_lib.wb_moe_reset(self.address, stream)
+        self._mask_on_host.zero_()
+
+    def show_mask_to_host(self) -> None:
+        """Updates `seen_mask` in stream order."""
+        self._mask_on_host.copy_(self.mask, non_blocking=True)
+
+    def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def scales_for(self, row_format: int) -> torch.Tensor | None:
+        """[experts, groups, rows], as the library writes them."""
+        if row_format == _native.MOE_BF16:
+            return None
+        packed = row_format == _native.MOE_FP8_UE8M0
+        groups = -(-self.shape.hidden // (512 if packed else 128))
+        return self.empty(torch.int32 if packed else torch.float32, self.rows[0], groups, self.rows[1])
+
+    def outbox(self) -> torch.Tensor:
+        """For the next zero-copy combine. Two take turns, since two combines may be in flight."""
+        if self._outboxes[0] is None:
+            self._outboxes[0] = self.empty(torch.bfloat16, *self.rows, self.shape.hidden)
+        return self._outboxes[0]
+
+    def take_outbox(self) -> torch.Tensor:
+        outbox = self._outboxes[0]
+        if outbox is None:
+            raise ArgumentError("zero_copy=True needs get_next_low_latency_combine_buffer first")
+        self._outboxes.reverse()
+        return outbox
+
+
+def require(name: str, tensor: torch.Tensor | None, device: torch.device, dtype: torch.dtype, *shape: int | None) -> None:
+    """None in `shape` is any length. A missing tensor passes."""
+    if tensor is None:
+        return
+    fits = tensor.dim() == len(shape) and all(wanted in (None, got) for wanted, got in zip(shape, tensor.shape, strict=True))
+    if fits and tensor.dtype == dtype and tensor.device == device and tensor.is_contiguous():
+        return
+    lengths = ", ".join("any" if length is None else str(length) for length in shape)
+    raise ArgumentError(
+        f"`{name}` must be contiguous {dtype} [{lengths}] on {device}, and is "
+        f"{'' if tensor.is_contiguous() else 'strided '}{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+    )

@@ -1,0 +1,81 @@
+"""Symmetric buffers, and tensors on them."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy
+
+from ._interop import DLPACK_CPU, DLPACK_CUDA, Export
+from ._native import Location, as_size, lib
+from .errors import ArgumentError
+
+if TYPE_CHECKING:
+    import torch
+
+    from .communicator import Communicator
+
+
+class SymmetricBuffer:
+    """Memory of one size on every rank, from Communicator.alloc or Communicator.register.
+
+    To DLPack it is a vector of bytes: torch.from_dlpack(buffer), cupy.from_dlpack(buffer).
+    """
+
+    def __init__(self, comm: Communicator, handle: int, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._comm = comm
+        self._handle: int | None = handle
+        self._exports: weakref.WeakSet[Export] = weakref.WeakSet()
+
+    def _live_handle(self) -> int:
+        if self._handle is None:
+            raise ArgumentError("the buffer has been freed")
+        return self._handle
+
+    @property
+    def handle(self) -> numpy.uint64:
+        """A kernel's wb_buffer argument."""
+        return numpy.uint64(self._live_handle())
+
+    @property
+    def address(self) -> int:
+        """Of this rank's copy."""
+        return int(lib.wb_buffer_ptr(self._comm.address, self._live_handle()))
+
+    def at(self, offset: int) -> Location:
+        """A place for the stream-ordered calls."""
+        return Location(self._live_handle(), as_size(offset, "the offset"))
+
+    def tensor(self, dtype: torch.dtype, shape: Sequence[int] | None = None, offset: int = 0) -> torch.Tensor:
+        """This rank's copy from byte `offset` on. Without a shape, a vector of all that fits."""
+        import torch
+
+        item = dtype.itemsize
+        shape = (max(self.nbytes - offset, 0) // item,) if shape is None else tuple(shape)
+        nbytes = math.prod(shape) * item
+        if min(offset, *shape, 0) < 0 or offset % item or offset + nbytes > self.nbytes:
+            raise ArgumentError(
+                f"{dtype} {list(shape)} at offset {offset} is misaligned, or does not fit the "
+                f"buffer's {self.nbytes} bytes"
+            )
+        return torch.utils.dlpack.from_dlpack(self)[offset : offset + nbytes].view(dtype).view(shape)
+
+    def free(self) -> None:
+        """Collective. Tensors that were made from the buffer must be gone."""
+        if self._exports:
+            raise ArgumentError("the buffer cannot be freed while tensors made from it exist")
+        self._comm._free(self._live_handle())
+        self._handle = None
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = self._comm.device
+        return (DLPACK_CPU, 0) if device is None else (DLPACK_CUDA, device)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        export = self._comm._export(self.address, self.nbytes)
+        self._exports.add(export)
+        return export.__dlpack__(**options)

@@ -1,0 +1,195 @@
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+
+import warpbell
+from warpbell import _native
+
+
+@pytest.fixture(params=["mapped", "queued"])
+def comm(request, group, device):
+    settings = {"WB_P2P": 0, "WB_ENGINE": "copy"} if request.param == "queued" else {}
+    with warpbell.Communicator(group, device=device, timeout_ms=20000, settings=settings) as made:
+        assert made.route((made.rank + 1) % made.nranks) == request.param
+        yield made
+        made.barrier()
+
+
+def neighbours(comm):
+    return (comm.rank + 1) % comm.nranks, (comm.rank - 1) % comm.nranks
+
+
+def test_a_group_gives_rank_size_and_host(comm, group, device):
+    assert (comm.rank, comm.nranks, comm.device) == (group.rank(), group.size(), device.index)
+    assert comm.host_ranks() == list(range(comm.nranks))
+    assert comm.rail_ranks() == [comm.rank]
+    assert comm.alive(0)
+    assert not comm.alive(comm.nranks)
+    assert comm.allgather(bytes([comm.rank, 0])) == [bytes([rank, 0]) for rank in range(comm.nranks)]
+    assert comm.allgather(b"") == [b""] * comm.nranks
+
+
+def test_without_a_group_the_launcher_is_asked(group):
+    with warpbell.Communicator() as comm:
+        assert (comm.rank, comm.nranks) == (group.rank(), group.size())
+        comm.barrier()
+
+
+def test_stream_calls_move_a_tensor_round_the_ring(comm, finish):
+    following, previous = neighbours(comm)
+    buffer = comm.alloc(8192)
+    outbox = buffer.tensor(torch.bfloat16, (16, 32), offset=1024)
+    inbox = buffer.tensor(torch.bfloat16, (16, 32), offset=4096)
+    team = comm.team()
+    for lap in range(3):
+        outbox.fill_(10 * lap + comm.rank)
+        comm.put_signal(following, buffer.at(4096), buffer.at(1024), 1024, buffer.at(0))
+        comm.wait(previous, buffer.at(0))
+        assert (inbox == 10 * lap + previous).all()
+        team.barrier()
+    finish()
+    comm.check()
+    team.destroy()
+
+
+def test_a_registered_tensor_is_written_in_place_and_kept_alive(group, device, finish):
+    # Other processes cannot map a CPU rank's heap, but they can reach it through libfabric.
+    settings = {"WB_P2P": 0, "WB_ENGINE": "fabric"} if device.type == "cpu" else {}
+    with warpbell.Communicator(group, device=device, settings=settings) as comm:
+        following, previous = neighbours(comm)
+        whole = torch.full((4096,), float(comm.rank), device=device)
+        part = whole[1024:3072]
+        finish()
+        signals, buffer, kept = comm.alloc(32), comm.register(part), weakref.ref(part)
+        del part
+        comm.put_signal(following, buffer.at(4096), buffer.at(0), 4096, signals.at(0))
+        comm.wait(previous, signals.at(0))
+        assert whole.tolist() == [comm.rank] * 2048 + [previous] * 1024 + [comm.rank] * 1024
+        assert kept() is not None
+        buffer.free()
+        assert kept() is None
+
+
+def test_one_ranks_unfit_tensor_fails_on_all(comm, device):
+    tensor = torch.zeros(64, 64, device=device)
+    with pytest.raises(warpbell.ArgumentError, match="not contiguous" if comm.rank == 1 else "rank 1"):
+        comm.register(tensor.T if comm.rank == 1 else tensor)
+
+
+def test_tensors_keep_their_memory(group, device):
+    comm = warpbell.Communicator(group, device=device)
+    buffer = comm.alloc(4096)
+    tensor = torch.from_dlpack(buffer)
+    assert (tensor.device, tensor.data_ptr(), tensor.shape) == (device, buffer.address, (4096,))
+    view = tensor[8:]
+    del tensor
+    with pytest.raises(warpbell.ArgumentError, match="while tensors"):
+        buffer.free()
+    resources = weakref.ref(comm._resources)
+    comm.barrier()
+    comm.close()
+    gc.collect()
+    assert view.fill_(3).sum() == 3 * 4088
+    del view
+    assert resources() is None
+    with pytest.raises(warpbell.ArgumentError, match="closed"):
+        comm.barrier()
+
+
+def test_a_freed_buffer_is_refused(comm):
+    buffer = comm.alloc(64)
+    assert buffer.tensor(torch.int64).tolist() == [0] * 8
+    assert isinstance(buffer.handle, numpy.uint64)
+    buffer.free()
+    with pytest.raises(warpbell.ArgumentError, match="freed"):
+        buffer.tensor(torch.int8)
+
+
+def test_errors_are_exceptions_with_the_librarys_sentence(comm, finish):
+    with pytest.raises(warpbell.MismatchError, match="bytes"):
+        comm.alloc(64 + comm.rank)
+    buffer = comm.alloc(64)
+    with pytest.raises(ValueError, match="nbytes is -1"):
+        comm.alloc(-1)
+    with pytest.raises(warpbell.ArgumentError, match="the peer is 4294967296"):
+        comm.wait(2**32, buffer.at(0))
+    for shape, offset in [((17,), 0), ((1,), 2), ((-1,), 0), ((1,), -4)]:
+        with pytest.raises(warpbell.ArgumentError, match="does not fit"):
+            buffer.tensor(torch.int32, shape, offset)
+    comm.set_timeouts(30)
+    comm.wait(neighbours(comm)[0], buffer.at(0))
+    finish()
+    comm.set_timeouts(20000)
+    with pytest.raises(warpbell.TimedOutError, match="wanted 1, seen 0"):
+        comm.check()
+    assert "wanted 1, seen 0" in comm.report()
+    comm.clear_status()
+    comm.check()
+
+
+def test_an_abort_is_seen_by_the_others(group, device):
+    with warpbell.Communicator(group, device=device) as comm:
+        torch.distributed.barrier()
+        if comm.rank == 0:
+            comm.abort()
+        with pytest.raises(warpbell.AbortedError if comm.rank == 0 else warpbell.PeerError):
+            comm.barrier()
+
+
+def test_bad_options_name_their_cause(group):
+    with pytest.raises(warpbell.ArgumentError, match='WB_ENGINE.* "verbz"'):
+        warpbell.Communicator(group, settings={"WB_ENGINE": "verbz"})
+    with pytest.raises(warpbell.ArgumentError, match="the device is 'tpu'"):
+        warpbell.Communicator(group, device="tpu")
+    with pytest.raises(warpbell.ArgumentError, match="the group is 5"):
+        warpbell.Communicator(5)
+
+
+def test_a_groups_own_exception_is_the_cause():
+    class Broken:
+        def Get_rank(self):
+            return 1
+
+        def Get_size(self):
+            return 2
+
+        def allgather(self, mine):
+            raise OSError("the group is broken")
+
+    with pytest.raises(warpbell.Error) as raised:
+        warpbell.Communicator(Broken())
+    assert isinstance(raised.value.__cause__, OSError)
+
+
+def test_the_structs_match_the_headers_and_an_extension_can_link(tmp_path):
+    structs = {"wb_options": _native.Options, "wb_location": _native.Location, "wb_moe_config": _native.MoeConfig,
+               "wb_moe_dispatch_args": _native.DispatchArgs, "wb_moe_combine_args": _native.CombineArgs}
+    lines = ["#include <warpbell/device.h>", "#include <warpbell/moe.h>"]
+    for name, struct in structs.items():
+        lines.append(f'_Static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "");')
+        for field, _ in struct._fields_:
+            lines.append(f'_Static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset}, "");')
+    constants = ["RANK_AUTO", "DEVICE_AUTO", "DEVICE_CPU", "ALL_RANKS", *(n for n in vars(_native) if n.startswith("MOE_"))]
+    lines += [f'_Static_assert(WB_{name} == {getattr(_native, name)}, "");' for name in constants]
+    lines.append(f'_Static_assert(WB_SIGNAL_BYTES == {warpbell.SIGNAL_BYTES} && WB_ANY_PEER == {warpbell.ANY_PEER}, "");')
+    lines.append("int main(void) { puts(wb_version()); }")
+    (tmp_path / "main.c").write_text("\n".join(lines))
+    libraries = warpbell.get_library_dir()
+    subprocess.run(["cc", "main.c", f"-I{warpbell.get_include()}", f"-L{libraries}", "-lwarpbell", f"-Wl,-rpath,{libraries}"],
+                   cwd=tmp_path, check=True)
+    assert subprocess.check_output([tmp_path / "a.out"], text=True).strip() == warpbell.__version__
+
+
+def test_the_command_runs_ranks():
+    package = str(Path(warpbell.__file__).parents[1])
+    printed = subprocess.check_output([sys.executable, "-m", "warpbell", "run", "-n", "2", "printenv", "WB_RANK"],
+                                      env={**os.environ, "PYTHONPATH": package}, text=True)
+    assert sorted(printed.split()) == ["0", "1"]

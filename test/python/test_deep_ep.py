@@ -1,0 +1,298 @@
+import inspect
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import warpbell
+from warpbell import deep_ep
+
+TOKENS, HIDDEN, TOP_K, LOCAL_EXPERTS = 12, 1024, 3, 3
+
+
+class Batch:
+    """Every rank's tokens, so that each can work out what it must get."""
+
+    def __init__(self, buffer, device, seed=0, top_k=TOP_K):
+        generator = torch.Generator().manual_seed(seed)
+        self.buffer, self.rank, self.experts = buffer, buffer.rank, LOCAL_EXPERTS * buffer.group_size
+        self.all_x, self.all_choices = [], []
+        for rank in range(buffer.group_size):
+            tokens = (TOKENS - 5 * rank * seed) % (TOKENS + 1)
+            choices = torch.rand(tokens, self.experts, generator=generator).topk(top_k).indices
+            choices[1::4, 0] = -1
+            self.all_x.append(torch.randn(tokens, HIDDEN, generator=generator).to(device, torch.bfloat16))
+            self.all_choices.append(choices.to(device))
+        self.x, self.choices = self.all_x[self.rank], self.all_choices[self.rank]
+        self.weights = torch.rand(self.choices.shape, generator=generator).to(device)
+        own = torch.arange(LOCAL_EXPERTS, device=device) + self.rank * LOCAL_EXPERTS
+        self.gains = (own + 1).bfloat16()[:, None, None]
+
+    def dispatch(self, use_fp8=False, **options):
+        return self.buffer.low_latency_dispatch(self.x, self.choices, TOKENS, self.experts, use_fp8=use_fp8, **options)
+
+    def combine(self, rows, handle, **options):
+        """Expert e multiplies by e + 1."""
+        return self.buffer.low_latency_combine(rows * self.gains, self.choices, self.weights, handle, **options)
+
+    def check_rows(self, rows, count, handle, tolerance=0.0):
+        src_info, layout_range, *shape = handle
+        assert shape == [TOKENS, HIDDEN, self.experts]
+        assert rows.shape == (LOCAL_EXPERTS, TOKENS * len(self.all_x), HIDDEN)
+        for local in range(LOCAL_EXPERTS):
+            first = 0
+            for source, (x, choices) in enumerate(zip(self.all_x, self.all_choices, strict=True)):
+                tokens = (choices == self.rank * LOCAL_EXPERTS + local).any(dim=1).nonzero()[:, 0]
+                span = slice(first, first + len(tokens))
+                assert layout_range[local, source] == first << 32 | len(tokens)
+                assert src_info[local, span].tolist() == tokens.tolist()
+                torch.testing.assert_close(rows[local, span].float(), x[tokens].float(), rtol=tolerance, atol=tolerance / 100)
+                first += len(tokens)
+            assert count[local] == first
+
+    def check_sums(self, out, choices=None):
+        choices = self.choices if choices is None else choices
+        results = (self.x[:, None] * (choices + 1).bfloat16()[..., None]).float()
+        torch.testing.assert_close(out, (results * self.weights[..., None]).sum(dim=1).bfloat16())
+
+
+def make_buffer(group, **options):
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, group.size(), LOCAL_EXPERTS * group.size())
+    return deep_ep.Buffer(group, 0, size, low_latency_mode=True, num_qps_per_rank=LOCAL_EXPERTS, explicitly_destroy=True, **options)
+
+
+@pytest.fixture
+def buffer(request, group, finish):
+    made = make_buffer(group, **getattr(request, "param", {}))
+    made.timeout_seconds = 20
+    yield made
+    finish()
+    dist.barrier()
+    made.destroy()
+
+
+def with_buffer(*options):
+    return pytest.mark.parametrize("buffer", options, indirect=True, ids=str)
+
+
+def test_the_signatures_are_deep_eps():
+    def arguments(function):
+        found = inspect.signature(function).parameters.values()
+        return " ".join(p.name if p.default is p.empty else f"{p.name}={p.default}" for p in found)
+
+    assert arguments(deep_ep.Buffer) == (
+        "group num_nvl_bytes=0 num_rdma_bytes=0 low_latency_mode=False num_qps_per_rank=24 "
+        "allow_nvlink_for_low_latency_mode=True allow_mnnvl=False explicitly_destroy=False "
+        "enable_shrink=False comm=None")
+    assert arguments(deep_ep.Buffer.low_latency_dispatch) == (
+        "self x topk_idx num_max_dispatch_tokens_per_rank num_experts "
+        "cumulative_local_expert_recv_stats=None dispatch_wait_recv_cost_stats=None use_fp8=True "
+        "round_scale=False use_ue8m0=False async_finish=False return_recv_hook=False")
+    assert arguments(deep_ep.Buffer.low_latency_combine) == (
+        "self x topk_idx topk_weights handle use_logfmt=False zero_copy=False async_finish=False "
+        "return_recv_hook=False out=None combine_wait_recv_cost_stats=None")
+
+
+@with_buffer({}, {"allow_nvlink_for_low_latency_mode": False})
+def test_rows_and_sums_for_changing_batches_and_top_k(buffer, device):
+    for seed, top_k in [(0, 3), (1, 2), (5, 3), (2, 5)]:  # with seed 5 rank 1 has no token
+        batch = Batch(buffer, device, seed, top_k)
+        rows, count, handle, event, hook = batch.dispatch()
+        assert (event.event, hook) == (None, None)
+        batch.check_rows(rows, count, handle)
+        for _ in range(2):  # a handle serves again
+            batch.check_sums(batch.combine(rows, handle)[0])
+    buffer.check()
+
+
+@pytest.mark.parametrize(("round_scale", "use_ue8m0"), [(False, False), (True, False), (True, True)])
+def test_fp8_scales_are_column_major(buffer, device, round_scale, use_ue8m0):
+    batch = Batch(buffer, device)
+    (values, scales), count, handle, _, _ = batch.dispatch(True, round_scale=round_scale, use_ue8m0=use_ue8m0)
+    rows, groups = values.size(1), HIDDEN // (512 if use_ue8m0 else 128)
+    assert (values.dtype, scales.dtype) == (torch.float8_e4m3fn, torch.int32 if use_ue8m0 else torch.float32)
+    assert (scales.shape, scales.stride()) == ((LOCAL_EXPERTS, rows, groups), (groups * rows, 1, rows))
+    if use_ue8m0:
+        scales = (scales.contiguous().view(torch.uint8).int() << 23).view(torch.float32)
+    assert bool((scales[0, : count[0]].log2().frac() == 0).all()) == round_scale
+    batch.check_rows(values.float() * scales.repeat_interleave(128, dim=-1), count, handle, 1 / 16)
+
+
+def test_hooks_keep_two_batches_in_flight(buffer, device):
+    batches = [Batch(buffer, device, seed) for seed in (0, 1)]
+    dispatched = [batch.dispatch(return_recv_hook=True) for batch in batches]
+    with pytest.raises(warpbell.ArgumentError, match="still in flight"):
+        batches[0].dispatch()
+    combined = []
+    for batch, (rows, count, handle, _, hook) in zip(batches, dispatched, strict=True):
+        hook()
+        batch.check_rows(rows, count, handle)
+        out = torch.empty_like(batch.x)
+        combined.append(batch.combine(rows, handle, out=out, return_recv_hook=True))
+        assert combined[-1][0] is out
+    for batch, (out, _, hook) in zip(batches, combined, strict=True):
+        hook()
+        batch.check_sums(out)
+
+
+def test_events_order_asynchronous_calls(buffer, device):
+    batch = Batch(buffer, device)
+    batch.dispatch()
+    time.sleep(0.1 * buffer.rank)  # so that rank 0 would read too early
+    rows, count, handle, event, _ = batch.dispatch(async_finish=True)
+    event.current_stream_wait()
+    batch.check_rows(rows, count, handle)
+    time.sleep(0.1 * buffer.rank)
+    out, event, _ = batch.combine(rows, handle, async_finish=True)
+    with event:
+        deep_ep.Buffer.capture().current_stream_wait()
+    batch.check_sums(out)
+
+
+def test_zero_copy_sends_the_buffer_and_a_combine_may_drop_choices(buffer, device):
+    batch = Batch(buffer, device)
+    rows, _, handle, _, _ = batch.dispatch()
+    fewer = batch.choices.clone()
+    fewer[:, 1] = -1
+    for choices in (batch.choices, fewer, batch.choices):
+        buffer.get_next_low_latency_combine_buffer(handle).copy_(rows * batch.gains)
+        out, _, _ = buffer.low_latency_combine(torch.zeros_like(rows), choices, batch.weights, handle, zero_copy=True)
+        batch.check_sums(out, choices)
+
+
+def test_statistics_add_up_and_point_at_the_slow_rank(buffer, device, finish):
+    batch = Batch(buffer, device)
+    counts = torch.zeros(LOCAL_EXPERTS, dtype=torch.int32, device=device)
+    waits = torch.zeros(2, buffer.group_size, dtype=torch.int64, device=device)
+    batch.dispatch(cumulative_local_expert_recv_stats=counts)
+    finish()
+    time.sleep(0.2 * (buffer.rank == 1))
+    rows, count, handle, _, _ = batch.dispatch(cumulative_local_expert_recv_stats=counts, dispatch_wait_recv_cost_stats=waits[0])
+    finish()
+    time.sleep(0.2 * (buffer.rank == 1))
+    batch.combine(rows, handle, combine_wait_recv_cost_stats=waits[1])
+    assert counts.tolist() == (2 * count).tolist()
+    if buffer.rank == 0:
+        assert (waits[:, 1] > waits[:, 0]).all()
+
+
+@with_buffer({"enable_shrink": True})
+def test_a_late_rank_is_masked_until_the_mask_is_cleaned(buffer, device, finish):
+    batch = Batch(buffer, device)
+    status = torch.ones(buffer.group_size, dtype=torch.int32, device=device)
+    batch.dispatch()
+    buffer.timeout_seconds = 0.5
+    if buffer.rank != 1:
+        rows, _, handle, _, _ = batch.dispatch()
+        out, _, _ = batch.combine(rows, handle)
+        batch.check_sums(out, batch.choices.masked_fill(batch.choices // LOCAL_EXPERTS == 1, -1))
+        buffer.low_latency_query_mask_buffer(status)
+        assert status.nonzero().tolist() == [[1]]
+        with pytest.raises(NotImplementedError, match="clean_mask_buffer"):
+            buffer.low_latency_update_mask_buffer(1, False)
+    finish()
+    dist.barrier()
+    buffer.timeout_seconds = 20
+    buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_()
+    buffer.clean_low_latency_buffer(TOKENS, HIDDEN, batch.experts)
+    buffer.low_latency_clean_mask_buffer()
+    buffer.low_latency_query_mask_buffer(status)
+    assert not status.any()
+    rows, _, handle, _, _ = batch.dispatch()
+    batch.check_sums(batch.combine(rows, handle)[0])
+
+
+@with_buffer({"enable_shrink": True})
+@pytest.mark.parametrize("used_before", [False, True])
+def test_the_caller_can_mask_ranks(buffer, device, used_before):
+    batch = Batch(buffer, device)
+    if used_before:
+        batch.check_rows(*batch.dispatch()[:3])
+        dist.barrier()
+    for rank in set(range(buffer.group_size)) - {buffer.rank}:
+        buffer.low_latency_update_mask_buffer(rank, True)
+    rows, _, handle, _, _ = batch.dispatch()
+    out, _, _ = batch.combine(rows, handle)
+    batch.check_sums(out, batch.choices.masked_fill(batch.choices // LOCAL_EXPERTS != buffer.rank, -1))
+
+
+def test_without_shrinking_a_late_rank_is_an_error(buffer, device, finish):
+    batch = Batch(buffer, device)
+    batch.dispatch()
+    buffer.timeout_seconds = 0.5
+    if buffer.rank != 1:
+        rows, _, handle, _, _ = batch.dispatch()
+        batch.combine(rows, handle)
+        finish()
+        with pytest.raises(warpbell.PeerError, match=r"ranks \[1\] were lost or late"):
+            batch.dispatch()
+        with pytest.raises(warpbell.PeerError, match=r"rank 1 \(late\)"):
+            buffer.check()
+
+
+def test_graphs_replay_hooks_and_events(buffer, device):
+    if device.type != "cuda":
+        pytest.skip("this needs a GPU")
+    batch = Batch(buffer, device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), pytest.raises(warpbell.ArgumentError, match="before capturing"):
+        batch.x.add_(0), batch.dispatch()
+    batch.dispatch(async_finish=True)[3].current_stream_wait()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        rows, _, handle, _, hook = batch.dispatch(return_recv_hook=True)
+        hook()
+        out, event, _ = batch.combine(rows, handle, async_finish=True)
+        event.current_stream_wait()
+    for _ in range(3):
+        batch.x.add_(1)
+        graph.replay()
+        batch.check_sums(out)
+    rows, _, handle, _, _ = batch.dispatch()
+    batch.check_sums(batch.combine(rows, handle)[0])
+
+
+def test_bad_input_is_named(buffer, device):
+    batch = Batch(buffer, device)
+    rows, _, handle, _, _ = batch.dispatch()
+    x, choices = batch.x, batch.choices
+    for arguments, words in [
+        ((x.float(), choices), "`x` must be contiguous torch.bfloat16"),
+        ((x[:, ::2], choices), "is strided"),
+        ((x, choices.int()), "`topk_idx` must be contiguous torch.int64"),
+        ((x, choices[1:]), r"`topk_idx` .* \[12, any\]"),
+        ((x.repeat(2, 1), choices.repeat(2, 1)), "24 tokens, but max_tokens is 12"),
+    ]:
+        with pytest.raises(warpbell.ArgumentError, match=words):
+            buffer.low_latency_dispatch(*arguments, TOKENS, batch.experts)
+    with pytest.raises(warpbell.ArgumentError, match="handle"):
+        batch.combine(rows, tuple(handle))
+    with pytest.raises(warpbell.ArgumentError, match="`out`"):
+        batch.combine(rows, handle, out=x[1:])
+    with pytest.raises(warpbell.ArgumentError, match="experts"):
+        deep_ep.Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, 3, 8)
+    choices[2, 1] = 99
+    batch.dispatch()
+    with pytest.raises(warpbell.ArgumentError, match="token 2 names expert 99"):
+        buffer.check()
+
+
+def test_what_is_missing_says_so(buffer, group, device):
+    batch = Batch(buffer, device)
+    rows, _, handle, _, _ = batch.dispatch()
+    with pytest.raises(NotImplementedError, match="LogFMT"):
+        batch.combine(rows, handle, use_logfmt=True)
+    for call in (buffer.dispatch, buffer.combine, buffer.get_dispatch_layout, deep_ep.Buffer.get_dispatch_config,
+                 deep_ep.Buffer.get_combine_config, deep_ep.Config, deep_ep.Buffer):
+        with pytest.raises(NotImplementedError, match="high-throughput"):
+            call(group)
+
+
+def test_a_hook_that_outlives_its_buffer_is_refused(group, device):
+    buffer = make_buffer(group)
+    hook = Batch(buffer, device).dispatch(return_recv_hook=True)[4]
+    dist.barrier()
+    buffer.destroy()
+    with pytest.raises(warpbell.ArgumentError):
+        hook()
