@@ -15,7 +15,8 @@ WB_DEVICE_FN uint32_t wb_packet_flag(uint64_t round)
     return (uint32_t)round | 0x80000000u;
 }
 
-/* Packets go two to a store. An empty message has a pair too. */
+/* Packets go two to a store. An empty message has a pair too, which fits because packets begin
+ * where a queued inbox has its signal. */
 WB_DEVICE_FN uint32_t wb_pair_count(uint32_t words)
 {
     return words ? (words + 1) / 2 : 1;
@@ -26,7 +27,7 @@ WB_DEVICE_FN uint64_t wb_inbox_span(uint64_t bytes)
     return bytes > WB_WQE_MAX_TRANSFER ? ~(uint64_t)0 : WB_INBOX_BYTES(bytes);
 }
 
-WB_DEVICE_FN wb_ref wb_inbox_data(wb_ref inbox)
+WB_DEVICE_FN wb_ref wb_queued_inbox_data(wb_ref inbox)
 {
     return wb_ref_after(inbox, WB_SIGNAL_BYTES);
 }
@@ -86,8 +87,7 @@ WB_DEVICE_FN wb_fault wb_refuse_packets(wb_link link, wb_operation operation, wb
     const wb_ref ref = blame_inbox ? inbox : data;
     const uint64_t wanted = blame_inbox ? wb_inbox_span(bytes) : bytes;
     wb_fault fault = wb_refusal(link, false, ref, wanted, blame_inbox ? WB_SIGNAL_BYTES : 1);
-    if (WB_FAULT_CAUSE(fault) ==
-        WB_CAUSE_SIGNAL_OP) /* which is what it says when all else is right */
+    if (WB_FAULT_CAUSE(fault) == WB_CAUSE_SIGNAL_OP) /* its answer when all else is right */
         fault = WB_FAULT(WB_ERR_ARG, WB_CAUSE_PACKETS);
     if (wb_scope_lane(scope) == 0)
         wb_record_failure(link.ctx, link.route, operation, fault, wanted, wb_ref_remaining(ref));
@@ -102,13 +102,13 @@ WB_DEVICE_FN wb_status wb_put_packets(wb_link link, wb_ref inbox, wb_ref src, si
                         wb_ref_usable(link, src, bytes, 1);
     wb_fault fault = 0;
     if (usable && mapped) {
-        wb_store_packets(wb_mapped_address(link, wb_inbox_data(inbox)), (const uint32_t *)src.local,
+        wb_store_packets(wb_mapped_address(link, inbox), (const uint32_t *)src.local,
                          (uint32_t)bytes / 4, wb_packet_flag(round), scope);
         fault = wb_load32(&wb_route_of(link)->fault);
         if (wb_scope_all(!fault, scope))
             return WB_OK;
     } else if (usable && link.bits & WB_LINK_QUEUED) {
-        const wb_transfer transfer = {WB_WQE_WRITE, wb_inbox_data(inbox), src, bytes};
+        const wb_transfer transfer = {WB_WQE_WRITE, wb_queued_inbox_data(inbox), src, bytes};
         wb_word word = {WB_WORD_SET64, inbox, round};
         word.ref.local += WB_SIGNAL_ENGINE_WORD;
         if (wb_scope_lane(scope) == 0)
@@ -186,7 +186,7 @@ WB_DEVICE_FN wb_status wb_take_queued_message(wb_link from, uint32_t *to, wb_ref
     WB_NO_UNROLL
     for (uint32_t word = wb_scope_lane(scope); word < words && !status;
          word += wb_scope_lanes(scope))
-        to[word] = ((const uint32_t *)wb_inbox_data(inbox).local)[word];
+        to[word] = ((const uint32_t *)wb_queued_inbox_data(inbox).local)[word];
     wb_scope_sync(scope);
     return status;
 }
@@ -195,25 +195,27 @@ WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, siz
                                        uint64_t round, wb_scope scope)
 {
     const uint32_t words = (uint32_t)bytes / 4, flag = wb_packet_flag(round);
-    const bool usable = wb_packets_usable(from, inbox, to, bytes, round);
+    const bool placed = to || !bytes; /* wb_local gives NULL for a bad ref */
+    const bool usable = placed && wb_packets_usable(from, inbox, to, bytes, round);
     const bool eager = usable && from.bits & WB_LINK_MAPPED && words <= 2 * wb_scope_lanes(scope);
     wb_scope_sync(scope);
-    if (wb_scope_all(eager && wb_take_packets_eagerly((uint32_t *)to, wb_inbox_data(inbox).local,
-                                                      words, flag, wb_scope_lane(scope)),
+    if (wb_scope_all(eager && wb_take_packets_eagerly((uint32_t *)to, inbox.local, words, flag,
+                                                      wb_scope_lane(scope)),
                      scope))
         return WB_OK;
     /* A link that was made after a failure has no route, but what had arrived still counts. */
     uint32_t route = from.bits & (WB_LINK_MAPPED | WB_LINK_QUEUED);
     if (WB_UNLIKELY(!route && !(from.bits & WB_LINK_FOREIGN_LAYOUT)))
         route = wb_load32(&wb_route_of(from)->link_bits) & (WB_LINK_MAPPED | WB_LINK_QUEUED);
-    if (WB_UNLIKELY(!route || !usable))
-        return wb_scope_share_status(WB_FAULT_STATUS(wb_refuse_packets(from, WB_OP_WAIT_PACKETS,
-                                                                       inbox, inbox, bytes, scope)),
-                                     scope);
+    if (WB_UNLIKELY(!route || !usable)) {
+        const wb_ref nowhere = {0, 0};
+        const wb_fault refusal = wb_refuse_packets(from, WB_OP_WAIT_PACKETS, inbox,
+                                                   placed ? inbox : nowhere, bytes, scope);
+        return wb_scope_share_status(WB_FAULT_STATUS(refusal), scope);
+    }
     if (route == WB_LINK_QUEUED)
         return wb_take_queued_message(from, (uint32_t *)to, inbox, words, round, scope);
-    const wb_fault fault =
-        wb_take_packets(from, (uint32_t *)to, wb_inbox_data(inbox).local, words, flag, scope);
+    const wb_fault fault = wb_take_packets(from, (uint32_t *)to, inbox.local, words, flag, scope);
     return wb_scope_worst_status(wb_finish(from, WB_OP_WAIT_PACKETS, fault, round, 0, WB_THREAD),
                                  scope);
 }

@@ -69,6 +69,25 @@ static void packets_of_changing_size_reuse_one_inbox_in_every_scope(world_rank *
     }
 }
 
+/* values: the message's size, the inbox's place. */
+KERNEL(fill_an_inbox)
+{
+    const size_t bytes = k.values[0], inbox_at = k.values[1];
+    const wb_link link = wb_link_to(k.ctx, 1 - k.rank, 0);
+    const wb_ref inbox = wb_at(k.buffer, inbox_at);
+    CHECK_OK(wb_put_packets(link, inbox, wb_at(k.buffer, DATA), bytes, 1, WB_BLOCK));
+    CHECK_OK(wb_wait_packets(link, bytes_at(k, TAKEN_AT), inbox, bytes, 1, WB_BLOCK));
+    CHECK_OK(wb_flush(link, WB_BLOCK));
+    for (size_t word = 0; word < 4; word++)
+        CHECK(words_at(k, inbox_at + WB_INBOX_BYTES(bytes))[word] == 0);
+}
+
+static void packets_stay_inside_an_inbox_of_their_own_size(world_rank *rank)
+{
+    for (uint64_t bytes = 0; bytes <= 20; bytes += 4)
+        RUN(rank, fill_an_inbox, 1, 32, bytes, INBOX_AT + bytes * 64);
+}
+
 /* values: the mistake, the buffer's size, a buffer's handle that the compiler cannot see. */
 KERNEL(misuse_packets)
 {
@@ -89,6 +108,12 @@ KERNEL(misuse_packets)
     CHECK(wb_wait_packets(link, wb_local(data), inbox, bytes, round, WB_BLOCK) == WB_ERR_ARG);
 }
 
+KERNEL(take_a_message_to_nowhere)
+{
+    CHECK(wb_wait_packets(wb_link_to(k.ctx, 1 - k.rank, 0), wb_local(wb_at(k.buffer, MIB)),
+                          wb_at(k.buffer, INBOX_AT), 64, 1, WB_BLOCK) == WB_ERR_ARG);
+}
+
 KERNEL(miss_a_message)
 {
     CHECK(wb_wait_packets(wb_link_to(k.ctx, 0, 0), bytes_at(k, TAKEN_AT), wb_at(k.buffer, INBOX_AT),
@@ -106,6 +131,9 @@ static void packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again(
         expect_words("wb_put_packets");
         expect_ok(wb_comm_clear_status(rank->comm));
     }
+    RUN(rank, take_a_message_to_nowhere, 1, 64, 0);
+    expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, "past its buffer's end");
+    expect_ok(wb_comm_clear_status(rank->comm));
     world_meet(rank);
     if (rank->rank == 1) {
         expect_ok(wb_comm_set_timeouts(rank->comm, 20, 0));
@@ -211,6 +239,7 @@ static void lanes_that_post_to_one_queue_make_one_reservation(world_rank *rank)
 
 const scenario fast_path_scenarios[] = {
     SCENARIO(packets_of_changing_size_reuse_one_inbox_in_every_scope, 2, 128 * KIB, 0, 0),
+    SCENARIO(packets_stay_inside_an_inbox_of_their_own_size, 2, 128 * KIB, 0, 0),
     SCENARIO(packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again, 2, 128 * KIB, 0,
              0),
     SCENARIO(a_signal_covers_a_bulk_put_of_any_shape_in_every_scope, 2, 2 * MIB, 0, 0),
