@@ -59,6 +59,8 @@ breaks() {
 
 holds posts
 holds flushes -DFLUSHES -DSLOTS=7
+holds one_segment -DSEGMENT=4 -DSLOTS=9
+holds posts_that_fill_the_ring -DDEPTH=2 -DSLOTS=9
 
 breaks IGNORES_READY_BITS only_written_slots_are_rung
 breaks HANDS_OVER_BEFORE_RINGING record_only_rises

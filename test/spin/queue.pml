@@ -6,8 +6,12 @@
  * the states in which nothing can move. */
 
 #define POSTERS 3
+#ifndef DEPTH
 #define DEPTH 4
-#define SEGMENT 2 /* also the longest post, as no post may hold two boundaries */
+#endif
+#ifndef SEGMENT
+#define SEGMENT 2 /* at least the longest post, as no post may hold two boundaries */
+#endif
 #ifndef SLOTS
 #define SLOTS 12 /* reserved in one run, at most */
 #endif
