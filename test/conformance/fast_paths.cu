@@ -197,19 +197,31 @@ static void a_signal_covers_a_bulk_put_of_any_shape_in_every_scope(world_rank *r
 
 #define CREW_ROUNDS 40
 
-/* A warp's lanes use two queues, and a third of them post nothing but the signal. Only the last WQE
- * of a reservation asks for a completion, so the ring shows how many there were. */
+/* In these rounds all lanes put and signal on one queue, which takes the whole ring. In the others
+ * they use two queues, and a third of them post nothing but the signal. */
+WB_DEVICE_FN bool crew_is_full(size_t round)
+{
+    return round % 4 == 3;
+}
+
+WB_DEVICE_FN bool lane_puts(size_t round, size_t lane)
+{
+    return crew_is_full(round) || lane % 3;
+}
+
+/* Only the last WQE of a reservation asks for a completion, so the ring shows how many there were.
+ */
 KERNEL(post_from_every_lane)
 {
-    const wb_link link = wb_link_to(k.ctx, 1, (int)k.lane % 2);
-    const wb_route_entry *route = wb_route_of(link);
     fill_words(k, DATA, 2 * 32 * CREW_ROUNDS, 1);
     for (uint32_t round = 0; round < CREW_ROUNDS; round++) {
+        const wb_link link = wb_link_to(k.ctx, 1, crew_is_full(round) ? 0 : (int)k.lane % 2);
+        const wb_route_entry *route = wb_route_of(link);
         const uint32_t first = wb_cursor_next(wb_rank_load(&route->cursor));
         const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
         wb_scope_sync(WB_WARP);
-        CHECK_OK(wb_put_signal(link, place, place, k.lane % 3 ? 16 : 0, signal_ref(k, 0), WB_ADD, 1,
-                               WB_THREAD));
+        CHECK_OK(wb_put_signal(link, place, place, lane_puts(round, k.lane) ? 16 : 0,
+                               signal_ref(k, 0), WB_ADD, 1, WB_THREAD));
         wb_scope_sync(WB_WARP);
         uint32_t reservations = 0;
         for (uint32_t i = first; i != wb_cursor_next(wb_rank_load(&route->cursor)); i++)
@@ -217,7 +229,7 @@ KERNEL(post_from_every_lane)
                              WB_WQE_SIGNALLED) != 0;
         CHECK(reservations == 1);
     }
-    CHECK_OK(wb_flush(link, WB_THREAD));
+    CHECK_OK(wb_flush(wb_link_to(k.ctx, 1, (int)k.lane % 2), WB_THREAD));
 }
 
 KERNEL(check_every_lanes_post)
@@ -226,7 +238,7 @@ KERNEL(check_every_lanes_post)
     CHECK_OK(wb_wait(wb_link_to(k.ctx, 0, 0), signal_ref(k, 0), 32 * CREW_ROUNDS, &seen, WB_BLOCK));
     CHECK(seen == 32 * CREW_ROUNDS);
     for (size_t i = k.lane; i < 2 * 32 * CREW_ROUNDS; i += k.lanes)
-        CHECK(words_at(k, DATA)[i] == (i / 2 % 32 % 3 ? pattern(1, i) : 0));
+        CHECK(words_at(k, DATA)[i] == (lane_puts(i / 64, i / 2 % 32) ? pattern(1, i) : 0));
 }
 
 static void lanes_that_post_to_one_queue_make_one_reservation(world_rank *rank)
