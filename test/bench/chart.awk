@@ -27,7 +27,7 @@ substr($0, 71, 1) == "x" {
     sub(/ +$/, "", work)
     ours = substr($0, 42, 10) + 0
     theirs = substr($0, 53, 10) + 0
-    times = timed ? theirs / ours : ours / theirs
+    times = timed ? theirs / ours : substr($0, 64, 7) + 0 # as printed, before the rates' rounding
     from = x_of(times < 1 ? times : 1)
     to = x_of(times < 1 ? 1 : times)
     y += 18

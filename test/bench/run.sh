@@ -39,4 +39,9 @@ mapped() {
     done
     footprint
 } | tee "$build/bench.txt"
-awk -f "$here/chart.awk" "$build/bench.txt" >"$build/bench.svg"
+if grep -q '^Skipped: this benchmark needs a GPU' "$build/bench.txt"; then
+    rm -f "$build/bench.svg"
+    printf '\nNo chart: its benchmarks need a GPU.\n'
+else
+    awk -f "$here/chart.awk" "$build/bench.txt" >"$build/bench.svg"
+fi
