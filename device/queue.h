@@ -132,8 +132,7 @@ WB_DEVICE_FN wb_claim wb_queue_claim(wb_link link, uint32_t count, bool in_crew,
     return claim;
 }
 
-/* Waits until the claimed slots are free. Those taken on a failed link are never written or rung.
- */
+/* Waits until the claimed slots are free. On a failed link they are never written or rung. */
 WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, wb_claim claim, wb_post *post)
 {
     wb_fault fault = claim.fault;
@@ -251,10 +250,8 @@ WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, ui
     /* These arrive during the fence. The last brings the route back into the cache, which the
      * acquire has emptied, for the link's next post. */
     if (!frugal) {
-
         next = wb_cursor_next(wb_rank_load(&post->route->cursor));
         ready = wb_ready_bits_around(post, *to);
-
         wb_load_here(&post->ring, &post->route->ring, sizeof post->ring);
     }
     wb_fence_ringing_before_handover();
