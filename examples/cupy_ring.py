@@ -1,10 +1,9 @@
 """A CuPy kernel that includes Warpbell's header: each rank passes an array to the next.
 
-    warpbell run -n 2 --mps python3 examples/cupy_ring.py
+warpbell run -n 2 --mps python3 examples/cupy_ring.py
 """
 
 import cupy
-
 import warpbell
 
 SOURCE = r"""

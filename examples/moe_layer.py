@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch.nn.functional import silu
-
 from warpbell import deep_ep
 
 EXPERTS_PER_RANK, TOP_K, HIDDEN, INNER, MAX_TOKENS = 4, 3, 512, 256, 32
@@ -27,7 +26,9 @@ class Weights:
 
 def random(seed: int, device: torch.device, *shape: int) -> torch.Tensor:
     """The same on every rank."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, torch.bfloat16)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(
+        device, torch.bfloat16
+    )
 
 
 def route(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,7 +39,9 @@ def route(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor
 def layer(buffer: deep_ep.Buffer, x: torch.Tensor, weights: Weights, fp8: bool) -> torch.Tensor:
     """Every shape is fixed and nothing waits on the host, so a graph can capture it."""
     choices, shares = route(x, weights)
-    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, choices, MAX_TOKENS, len(weights.up), use_fp8=fp8)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(
+        x, choices, MAX_TOKENS, len(weights.up), use_fp8=fp8
+    )
     if fp8:
         values, scales = rows
         rows = (values.float() * scales.repeat_interleave(128, dim=-1)).bfloat16()
@@ -74,11 +77,15 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
     experts = ranks * EXPERTS_PER_RANK
-    weights = Weights(random(1, device, HIDDEN, experts) / HIDDEN**0.5,
-                      random(2, device, experts, HIDDEN, INNER) / HIDDEN**0.5,
-                      random(3, device, experts, INNER, HIDDEN) / INNER**0.5)
+    weights = Weights(
+        random(1, device, HIDDEN, experts) / HIDDEN**0.5,
+        random(2, device, experts, HIDDEN, INNER) / HIDDEN**0.5,
+        random(3, device, experts, INNER, HIDDEN) / INNER**0.5,
+    )
     size = deep_ep.Buffer.get_low_latency_rdma_size_hint(MAX_TOKENS, HIDDEN, ranks, experts)
-    buffer = deep_ep.Buffer(dist.group.WORLD, num_rdma_bytes=size, low_latency_mode=True, explicitly_destroy=True)
+    buffer = deep_ep.Buffer(
+        dist.group.WORLD, num_rdma_bytes=size, low_latency_mode=True, explicitly_destroy=True
+    )
 
     for fp8 in (False, True):
         x = random(100 + rank, device, MAX_TOKENS - rank % MAX_TOKENS, HIDDEN)

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-
 import warpbell
 from warpbell import _native
 
@@ -33,7 +32,9 @@ def test_a_group_gives_rank_size_and_host(comm, group, device):
     assert comm.rail_ranks() == [comm.rank]
     assert comm.alive(0)
     assert not comm.alive(comm.nranks)
-    assert comm.allgather(bytes([comm.rank, 0])) == [bytes([rank, 0]) for rank in range(comm.nranks)]
+    assert comm.allgather(bytes([comm.rank, 0])) == [
+        bytes([rank, 0]) for rank in range(comm.nranks)
+    ]
     assert comm.allgather(b"") == [b""] * comm.nranks
 
 
@@ -80,7 +81,9 @@ def test_a_registered_tensor_is_written_in_place_and_kept_alive(group, device, f
 
 def test_one_ranks_unfit_tensor_fails_on_all(comm, device):
     tensor = torch.zeros(64, 64, device=device)
-    with pytest.raises(warpbell.ArgumentError, match="not contiguous" if comm.rank == 1 else "rank 1"):
+    with pytest.raises(
+        warpbell.ArgumentError, match="not contiguous" if comm.rank == 1 else "rank 1"
+    ):
         comm.register(tensor.T if comm.rank == 1 else tensor)
 
 
@@ -170,26 +173,54 @@ def test_a_groups_own_exception_is_the_cause():
 
 
 def test_the_structs_match_the_headers_and_an_extension_can_link(tmp_path):
-    structs = {"wb_options": _native.Options, "wb_location": _native.Location, "wb_moe_config": _native.MoeConfig,
-               "wb_moe_dispatch_args": _native.DispatchArgs, "wb_moe_combine_args": _native.CombineArgs}
+    structs = {
+        "wb_options": _native.Options,
+        "wb_location": _native.Location,
+        "wb_moe_config": _native.MoeConfig,
+        "wb_moe_dispatch_args": _native.DispatchArgs,
+        "wb_moe_combine_args": _native.CombineArgs,
+    }
     lines = ["#include <warpbell/device.h>", "#include <warpbell/moe.h>"]
     for name, struct in structs.items():
         lines.append(f'_Static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "");')
         for field, _ in struct._fields_:
-            lines.append(f'_Static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset}, "");')
-    constants = ["RANK_AUTO", "DEVICE_AUTO", "DEVICE_CPU", "ALL_RANKS", *(n for n in vars(_native) if n.startswith("MOE_"))]
+            lines.append(
+                f'_Static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset}, "");'
+            )
+    constants = [
+        "RANK_AUTO",
+        "DEVICE_AUTO",
+        "DEVICE_CPU",
+        "ALL_RANKS",
+        *(n for n in vars(_native) if n.startswith("MOE_")),
+    ]
     lines += [f'_Static_assert(WB_{name} == {getattr(_native, name)}, "");' for name in constants]
-    lines.append(f'_Static_assert(WB_SIGNAL_BYTES == {warpbell.SIGNAL_BYTES} && WB_ANY_PEER == {warpbell.ANY_PEER}, "");')
+    lines.append(
+        f'_Static_assert(WB_SIGNAL_BYTES == {warpbell.SIGNAL_BYTES} && WB_ANY_PEER == {warpbell.ANY_PEER}, "");'
+    )
     lines.append("int main(void) { puts(wb_version()); }")
     (tmp_path / "main.c").write_text("\n".join(lines))
     libraries = warpbell.get_library_dir()
-    subprocess.run(["cc", "main.c", f"-I{warpbell.get_include()}", f"-L{libraries}", "-lwarpbell", f"-Wl,-rpath,{libraries}"],
-                   cwd=tmp_path, check=True)
+    subprocess.run(
+        [
+            "cc",
+            "main.c",
+            f"-I{warpbell.get_include()}",
+            f"-L{libraries}",
+            "-lwarpbell",
+            f"-Wl,-rpath,{libraries}",
+        ],
+        cwd=tmp_path,
+        check=True,
+    )
     assert subprocess.check_output([tmp_path / "a.out"], text=True).strip() == warpbell.__version__
 
 
 def test_the_command_runs_ranks():
     package = str(Path(warpbell.__file__).parents[1])
-    printed = subprocess.check_output([sys.executable, "-m", "warpbell", "run", "-n", "2", "printenv", "WB_RANK"],
-                                      env={**os.environ, "PYTHONPATH": package}, text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "warpbell", "run", "-n", "2", "printenv", "WB_RANK"],
+        env={**os.environ, "PYTHONPATH": package},
+        text=True,
+    )
     assert sorted(printed.split()) == ["0", "1"]

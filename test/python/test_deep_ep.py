@@ -4,7 +4,6 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-
 import warpbell
 from warpbell import deep_ep
 
@@ -16,13 +15,19 @@ class Batch:
 
     def __init__(self, buffer, device, seed=0, top_k=TOP_K):
         generator = torch.Generator().manual_seed(seed)
-        self.buffer, self.rank, self.experts = buffer, buffer.rank, LOCAL_EXPERTS * buffer.group_size
+        self.buffer, self.rank, self.experts = (
+            buffer,
+            buffer.rank,
+            LOCAL_EXPERTS * buffer.group_size,
+        )
         self.all_x, self.all_choices = [], []
         for rank in range(buffer.group_size):
             tokens = (TOKENS - 5 * rank * seed) % (TOKENS + 1)
             choices = torch.rand(tokens, self.experts, generator=generator).topk(top_k).indices
             choices[1::4, 0] = -1
-            self.all_x.append(torch.randn(tokens, HIDDEN, generator=generator).to(device, torch.bfloat16))
+            self.all_x.append(
+                torch.randn(tokens, HIDDEN, generator=generator).to(device, torch.bfloat16)
+            )
             self.all_choices.append(choices.to(device))
         self.x, self.choices = self.all_x[self.rank], self.all_choices[self.rank]
         self.weights = torch.rand(self.choices.shape, generator=generator).to(device)
@@ -30,11 +35,15 @@ class Batch:
         self.gains = (own + 1).bfloat16()[:, None, None]
 
     def dispatch(self, use_fp8=False, **options):
-        return self.buffer.low_latency_dispatch(self.x, self.choices, TOKENS, self.experts, use_fp8=use_fp8, **options)
+        return self.buffer.low_latency_dispatch(
+            self.x, self.choices, TOKENS, self.experts, use_fp8=use_fp8, **options
+        )
 
     def combine(self, rows, handle, **options):
         """Expert e multiplies by e + 1."""
-        return self.buffer.low_latency_combine(rows * self.gains, self.choices, self.weights, handle, **options)
+        return self.buffer.low_latency_combine(
+            rows * self.gains, self.choices, self.weights, handle, **options
+        )
 
     def check_rows(self, rows, count, handle, tolerance=0.0):
         src_info, layout_range, *shape = handle
@@ -47,7 +56,12 @@ class Batch:
                 span = slice(first, first + len(tokens))
                 assert layout_range[local, source] == first << 32 | len(tokens)
                 assert src_info[local, span].tolist() == tokens.tolist()
-                torch.testing.assert_close(rows[local, span].float(), x[tokens].float(), rtol=tolerance, atol=tolerance / 100)
+                torch.testing.assert_close(
+                    rows[local, span].float(),
+                    x[tokens].float(),
+                    rtol=tolerance,
+                    atol=tolerance / 100,
+                )
                 first += len(tokens)
             assert count[local] == first
 
@@ -58,8 +72,18 @@ class Batch:
 
 
 def make_buffer(group, **options):
-    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, group.size(), LOCAL_EXPERTS * group.size())
-    return deep_ep.Buffer(group, 0, size, low_latency_mode=True, num_qps_per_rank=LOCAL_EXPERTS, explicitly_destroy=True, **options)
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(
+        TOKENS, HIDDEN, group.size(), LOCAL_EXPERTS * group.size()
+    )
+    return deep_ep.Buffer(
+        group,
+        0,
+        size,
+        low_latency_mode=True,
+        num_qps_per_rank=LOCAL_EXPERTS,
+        explicitly_destroy=True,
+        **options,
+    )
 
 
 @pytest.fixture
@@ -84,14 +108,17 @@ def test_the_signatures_are_deep_eps():
     assert arguments(deep_ep.Buffer) == (
         "group num_nvl_bytes=0 num_rdma_bytes=0 low_latency_mode=False num_qps_per_rank=24 "
         "allow_nvlink_for_low_latency_mode=True allow_mnnvl=False explicitly_destroy=False "
-        "enable_shrink=False comm=None")
+        "enable_shrink=False comm=None"
+    )
     assert arguments(deep_ep.Buffer.low_latency_dispatch) == (
         "self x topk_idx num_max_dispatch_tokens_per_rank num_experts "
         "cumulative_local_expert_recv_stats=None dispatch_wait_recv_cost_stats=None use_fp8=True "
-        "round_scale=False use_ue8m0=False async_finish=False return_recv_hook=False")
+        "round_scale=False use_ue8m0=False async_finish=False return_recv_hook=False"
+    )
     assert arguments(deep_ep.Buffer.low_latency_combine) == (
         "self x topk_idx topk_weights handle use_logfmt=False zero_copy=False async_finish=False "
-        "return_recv_hook=False out=None combine_wait_recv_cost_stats=None")
+        "return_recv_hook=False out=None combine_wait_recv_cost_stats=None"
+    )
 
 
 @with_buffer({}, {"allow_nvlink_for_low_latency_mode": False})
@@ -106,13 +133,23 @@ def test_rows_and_sums_for_changing_batches_and_top_k(buffer, device):
     buffer.check()
 
 
-@pytest.mark.parametrize(("round_scale", "use_ue8m0"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("round_scale", "use_ue8m0"), [(False, False), (True, False), (True, True)]
+)
 def test_fp8_scales_are_column_major(buffer, device, round_scale, use_ue8m0):
     batch = Batch(buffer, device)
-    (values, scales), count, handle, _, _ = batch.dispatch(True, round_scale=round_scale, use_ue8m0=use_ue8m0)
+    (values, scales), count, handle, _, _ = batch.dispatch(
+        True, round_scale=round_scale, use_ue8m0=use_ue8m0
+    )
     rows, groups = values.size(1), HIDDEN // (512 if use_ue8m0 else 128)
-    assert (values.dtype, scales.dtype) == (torch.float8_e4m3fn, torch.int32 if use_ue8m0 else torch.float32)
-    assert (scales.shape, scales.stride()) == ((LOCAL_EXPERTS, rows, groups), (groups * rows, 1, rows))
+    assert (values.dtype, scales.dtype) == (
+        torch.float8_e4m3fn,
+        torch.int32 if use_ue8m0 else torch.float32,
+    )
+    assert (scales.shape, scales.stride()) == (
+        (LOCAL_EXPERTS, rows, groups),
+        (groups * rows, 1, rows),
+    )
     if use_ue8m0:
         scales = (scales.contiguous().view(torch.uint8).int() << 23).view(torch.float32)
     assert bool((scales[0, : count[0]].log2().frac() == 0).all()) == round_scale
@@ -157,7 +194,9 @@ def test_zero_copy_sends_the_buffer_and_a_combine_may_drop_choices(buffer, devic
     fewer[:, 1] = -1
     for choices in (batch.choices, fewer, batch.choices):
         buffer.get_next_low_latency_combine_buffer(handle).copy_(rows * batch.gains)
-        out, _, _ = buffer.low_latency_combine(torch.zeros_like(rows), choices, batch.weights, handle, zero_copy=True)
+        out, _, _ = buffer.low_latency_combine(
+            torch.zeros_like(rows), choices, batch.weights, handle, zero_copy=True
+        )
         batch.check_sums(out, choices)
 
 
@@ -168,7 +207,9 @@ def test_statistics_add_up_and_point_at_the_slow_rank(buffer, device, finish):
     batch.dispatch(cumulative_local_expert_recv_stats=counts)
     finish()
     time.sleep(0.2 * (buffer.rank == 1))
-    rows, count, handle, _, _ = batch.dispatch(cumulative_local_expert_recv_stats=counts, dispatch_wait_recv_cost_stats=waits[0])
+    rows, count, handle, _, _ = batch.dispatch(
+        cumulative_local_expert_recv_stats=counts, dispatch_wait_recv_cost_stats=waits[0]
+    )
     finish()
     time.sleep(0.2 * (buffer.rank == 1))
     batch.combine(rows, handle, combine_wait_recv_cost_stats=waits[1])
@@ -214,7 +255,9 @@ def test_the_caller_can_mask_ranks(buffer, device, used_before):
         buffer.low_latency_update_mask_buffer(rank, True)
     rows, _, handle, _, _ = batch.dispatch()
     out, _, _ = batch.combine(rows, handle)
-    batch.check_sums(out, batch.choices.masked_fill(batch.choices // LOCAL_EXPERTS != buffer.rank, -1))
+    batch.check_sums(
+        out, batch.choices.masked_fill(batch.choices // LOCAL_EXPERTS != buffer.rank, -1)
+    )
 
 
 def test_without_shrinking_a_late_rank_is_an_error(buffer, device, finish):
@@ -283,8 +326,15 @@ def test_what_is_missing_says_so(buffer, group, device):
     rows, _, handle, _, _ = batch.dispatch()
     with pytest.raises(NotImplementedError, match="LogFMT"):
         batch.combine(rows, handle, use_logfmt=True)
-    for call in (buffer.dispatch, buffer.combine, buffer.get_dispatch_layout, deep_ep.Buffer.get_dispatch_config,
-                 deep_ep.Buffer.get_combine_config, deep_ep.Config, deep_ep.Buffer):
+    for call in (
+        buffer.dispatch,
+        buffer.combine,
+        buffer.get_dispatch_layout,
+        deep_ep.Buffer.get_dispatch_config,
+        deep_ep.Buffer.get_combine_config,
+        deep_ep.Config,
+        deep_ep.Buffer,
+    ):
         with pytest.raises(NotImplementedError, match="high-throughput"):
             call(group)
 

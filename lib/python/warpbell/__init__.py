@@ -16,9 +16,22 @@ from .errors import (
 from .memory import SymmetricBuffer
 
 __all__ = [
-    "ANY_PEER", "SIGNAL_BYTES", "AbortedError", "ArgumentError", "Communicator", "Error",
-    "MismatchError", "NoMemoryError", "PeerError", "SymmetricBuffer", "SystemFailure", "Team",
-    "TimedOutError", "UnsupportedError", "get_include", "get_library_dir",
+    "ANY_PEER",
+    "SIGNAL_BYTES",
+    "AbortedError",
+    "ArgumentError",
+    "Communicator",
+    "Error",
+    "MismatchError",
+    "NoMemoryError",
+    "PeerError",
+    "SymmetricBuffer",
+    "SystemFailure",
+    "Team",
+    "TimedOutError",
+    "UnsupportedError",
+    "get_include",
+    "get_library_dir",
 ]
 
 __version__: str = _native.lib.wb_version().decode()

@@ -78,7 +78,9 @@ def extent_of(array: Any, device: int | None) -> tuple[int, int]:
     return address, size
 
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -93,13 +95,24 @@ class Export:
     def __init__(self, address: int, nbytes: int, device: int | None, owner: object) -> None:
         self.owner = owner
         self.device = device
-        self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (DLPACK_CPU, 0) if self.device is None else (DLPACK_CUDA, self.device)
 
-    def __dlpack__(self, *, stream: Any = None, max_version: tuple[int, int] | None = None,
-                   dl_device: tuple[int, int] | None = None, copy: bool | None = None) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a Warpbell buffer can only be shared where it is; copy the tensor")
         # NumPy makes the capsule, because a deleter has to be in C. It never reads the memory.
@@ -107,6 +120,8 @@ class Export:
         versioned = max_version is not None and numpy.lib.NumpyVersion(numpy.__version__) >= "2.1.0"
         capsule = array.__dlpack__(max_version=max_version) if versioned else array.__dlpack__()
         name = _capsule_name(capsule)
-        device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name])
+        device = (ctypes.c_int32 * 2).from_address(
+            _capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name]
+        )
         device[0], device[1] = self.__dlpack_device__()
         return capsule

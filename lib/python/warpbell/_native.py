@@ -42,7 +42,10 @@ class Location(ctypes.Structure):
 
 
 class MoeConfig(ctypes.Structure):
-    _fields_ = (("size", c_size_t), *_fields(c_int, "experts top_k hidden max_tokens max_sms reserved"))
+    _fields_ = (
+        ("size", c_size_t),
+        *_fields(c_int, "experts top_k hidden max_tokens max_sms reserved"),
+    )
 
 
 class DispatchArgs(ctypes.Structure):
@@ -71,7 +74,9 @@ def _load(name: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(HOME / "lib" / name))
     except OSError as error:
-        raise ImportError(f"cannot load Warpbell's library (in a checkout, run make): {error}") from None
+        raise ImportError(
+            f"cannot load Warpbell's library (in a checkout, run make): {error}"
+        ) from None
 
 
 lib = _load("libwarpbell.so.0")
@@ -117,46 +122,62 @@ def _declare(library: ctypes.CDLL, result: Any, functions: dict[str, list[Any]])
 
 _ANY, _OUT, _INTS = c_void_p, POINTER(c_void_p), POINTER(c_int)
 
-_declare(lib, Error, {
-    "wb_comm_create": [POINTER(Options), _OUT],
-    "wb_alloc": [_ANY, c_size_t, _OUT],
-    "wb_register": [_ANY, _ANY, c_size_t, _OUT],
-    "wb_free": [_ANY, _ANY],
-    "wb_team_create": [_ANY, _INTS, c_int, _OUT],
-    "wb_team_destroy": [_ANY, _ANY],
-    "wb_stream_put_signal": [_ANY, c_int, c_int, Location, Location, c_size_t, Location, _ANY],
-    "wb_stream_wait": [_ANY, c_int, Location, c_uint64, _ANY],
-    "wb_stream_barrier": [_ANY, _ANY, _ANY],
-    "wb_comm_allgather": [_ANY, c_char_p, _ANY, c_size_t],
-    "wb_comm_barrier": [_ANY],
-    "wb_comm_status": [_ANY],
-    "wb_comm_clear_status": [_ANY],
-    "wb_comm_set_timeouts": [_ANY, c_int, c_int],
-    "wb_comm_report": [_ANY, _ANY],
-    "wb_comm_abort": [_ANY],
-})
-_declare(lib, c_int, {
-    "wb_comm_rank": [_ANY],
-    "wb_comm_nranks": [_ANY],
-    "wb_comm_device": [_ANY],
-    "wb_comm_route": [_ANY, c_int],
-    "wb_comm_host_ranks": [_ANY, _INTS, c_int],
-    "wb_comm_rail_ranks": [_ANY, _INTS, c_int],
-})
+_declare(
+    lib,
+    Error,
+    {
+        "wb_comm_create": [POINTER(Options), _OUT],
+        "wb_alloc": [_ANY, c_size_t, _OUT],
+        "wb_register": [_ANY, _ANY, c_size_t, _OUT],
+        "wb_free": [_ANY, _ANY],
+        "wb_team_create": [_ANY, _INTS, c_int, _OUT],
+        "wb_team_destroy": [_ANY, _ANY],
+        "wb_stream_put_signal": [_ANY, c_int, c_int, Location, Location, c_size_t, Location, _ANY],
+        "wb_stream_wait": [_ANY, c_int, Location, c_uint64, _ANY],
+        "wb_stream_barrier": [_ANY, _ANY, _ANY],
+        "wb_comm_allgather": [_ANY, c_char_p, _ANY, c_size_t],
+        "wb_comm_barrier": [_ANY],
+        "wb_comm_status": [_ANY],
+        "wb_comm_clear_status": [_ANY],
+        "wb_comm_set_timeouts": [_ANY, c_int, c_int],
+        "wb_comm_report": [_ANY, _ANY],
+        "wb_comm_abort": [_ANY],
+    },
+)
+_declare(
+    lib,
+    c_int,
+    {
+        "wb_comm_rank": [_ANY],
+        "wb_comm_nranks": [_ANY],
+        "wb_comm_device": [_ANY],
+        "wb_comm_route": [_ANY, c_int],
+        "wb_comm_host_ranks": [_ANY, _INTS, c_int],
+        "wb_comm_rail_ranks": [_ANY, _INTS, c_int],
+    },
+)
 _declare(lib, c_bool, {"wb_comm_alive": [_ANY, c_int]})
 _declare(lib, c_void_p, {"wb_comm_ctx": [_ANY], "wb_buffer_ptr": [_ANY, _ANY]})
 _declare(lib, c_char_p, {"wb_comm_engine": [_ANY], "wb_last_error": [], "wb_version": []})
 _declare(lib, None, {"wb_comm_destroy": [_ANY]})
 
-_declare(moe_lib, Error, {
-    "wb_moe_create": [_ANY, POINTER(MoeConfig), _OUT],
-    "wb_moe_destroy": [_ANY],
-    "wb_moe_dispatch": [_ANY, POINTER(DispatchArgs), c_int, _ANY],
-    "wb_moe_combine": [_ANY, POINTER(CombineArgs), c_int, _ANY],
-    "wb_moe_status": [_ANY, _ANY],
-    "wb_moe_reset": [_ANY, _ANY],
-})
-_declare(moe_lib, c_size_t, {"wb_moe_registered_bytes": [POINTER(MoeConfig), c_int], "wb_moe_handle_bytes": [_ANY]})
+_declare(
+    moe_lib,
+    Error,
+    {
+        "wb_moe_create": [_ANY, POINTER(MoeConfig), _OUT],
+        "wb_moe_destroy": [_ANY],
+        "wb_moe_dispatch": [_ANY, POINTER(DispatchArgs), c_int, _ANY],
+        "wb_moe_combine": [_ANY, POINTER(CombineArgs), c_int, _ANY],
+        "wb_moe_status": [_ANY, _ANY],
+        "wb_moe_reset": [_ANY, _ANY],
+    },
+)
+_declare(
+    moe_lib,
+    c_size_t,
+    {"wb_moe_registered_bytes": [POINTER(MoeConfig), c_int], "wb_moe_handle_bytes": [_ANY]},
+)
 _declare(moe_lib, c_void_p, {"wb_moe_mask": [_ANY]})
 
 _declare(libc, c_void_p, {"fopen": [c_char_p, c_char_p]})

@@ -91,7 +91,9 @@ class Team:
 
     def barrier(self, stream: Any = None) -> None:
         """Stream-ordered."""
-        lib.wb_stream_barrier(self._comm.address, int(self.handle), stream_pointer(stream, self._comm.device))
+        lib.wb_stream_barrier(
+            self._comm.address, int(self.handle), stream_pointer(stream, self._comm.device)
+        )
 
     def destroy(self) -> None:
         """Collective over the whole communicator."""
@@ -105,8 +107,16 @@ class Communicator:
     `device` is an ordinal, "cuda:N", "cpu" or a torch.device. `settings` beat the environment.
     """
 
-    def __init__(self, group: Any = None, *, device: Any = None, channels: int = 0, queue_depth: int = 0,
-                 timeout_ms: int = 0, settings: Mapping[str, object] | None = None) -> None:
+    def __init__(
+        self,
+        group: Any = None,
+        *,
+        device: Any = None,
+        channels: int = 0,
+        queue_depth: int = 0,
+        timeout_ms: int = 0,
+        settings: Mapping[str, object] | None = None,
+    ) -> None:
         lines = [_as_text(f"{name}={value}", name) for name, value in (settings or {}).items()]
         options = _native.Options(
             size=ctypes.sizeof(_native.Options),
@@ -161,7 +171,9 @@ class Communicator:
     def route(self, peer: int) -> Literal["mapped", "queued"]:
         route = lib.wb_comm_route(self.address, as_int(peer, "the peer"))
         if not route:
-            raise ArgumentError(f"the peer is {peer}; it must be a rank from 0 to {self.nranks - 1}")
+            raise ArgumentError(
+                f"the peer is {peer}; it must be a rank from 0 to {self.nranks - 1}"
+            )
         return "mapped" if route == 1 else "queued"
 
     def alive(self, peer: int) -> bool:
@@ -205,16 +217,38 @@ class Communicator:
         lib.wb_team_create(self.address, (ctypes.c_int * len(listed))(*listed), count, made)
         return Team(self, made.value or 0)
 
-    def put_signal(self, peer: int, dst: Location, src: Location, nbytes: int, signal: Location, *,
-                   channel: int = 0, stream: Any = None) -> None:
+    def put_signal(
+        self,
+        peer: int,
+        dst: Location,
+        src: Location,
+        nbytes: int,
+        signal: Location,
+        *,
+        channel: int = 0,
+        stream: Any = None,
+    ) -> None:
         """Stream-ordered: puts, adds 1 to the peer's signal, and flushes. Places are buffer.at(offset)."""
-        lib.wb_stream_put_signal(self.address, as_int(peer, "the peer"), as_int(channel, "the channel"),
-                                 dst, src, as_size(nbytes, "nbytes"), signal, stream_pointer(stream, self.device))
+        lib.wb_stream_put_signal(
+            self.address,
+            as_int(peer, "the peer"),
+            as_int(channel, "the channel"),
+            dst,
+            src,
+            as_size(nbytes, "nbytes"),
+            signal,
+            stream_pointer(stream, self.device),
+        )
 
     def wait(self, peer: int, signal: Location, count: int = 1, *, stream: Any = None) -> None:
         """Stream-ordered: waits for `count` more than earlier waits on that signal took."""
-        lib.wb_stream_wait(self.address, as_int(peer, "the peer"), signal, as_size(count, "the count"),
-                           stream_pointer(stream, self.device))
+        lib.wb_stream_wait(
+            self.address,
+            as_int(peer, "the peer"),
+            signal,
+            as_size(count, "the count"),
+            stream_pointer(stream, self.device),
+        )
 
     def barrier(self) -> None:
         """Collective. Meets the other ranks' host threads; it does not wait for kernels."""
@@ -237,7 +271,11 @@ class Communicator:
 
     def set_timeouts(self, timeout_ms: int = 0, link_timeout_ms: int = 0) -> None:
         """0 leaves one as it is. Running kernels and captured graphs follow."""
-        lib.wb_comm_set_timeouts(self.address, as_int(timeout_ms, "timeout_ms"), as_int(link_timeout_ms, "link_timeout_ms"))
+        lib.wb_comm_set_timeouts(
+            self.address,
+            as_int(timeout_ms, "timeout_ms"),
+            as_int(link_timeout_ms, "link_timeout_ms"),
+        )
 
     def report(self) -> str:
         """The first failure, the lost ranks, and how far each queue is."""

@@ -50,7 +50,9 @@ class SymmetricBuffer:
         """A place for the stream-ordered calls."""
         return Location(self._live_handle(), as_size(offset, "the offset"))
 
-    def tensor(self, dtype: torch.dtype, shape: Sequence[int] | None = None, offset: int = 0) -> torch.Tensor:
+    def tensor(
+        self, dtype: torch.dtype, shape: Sequence[int] | None = None, offset: int = 0
+    ) -> torch.Tensor:
         """This rank's copy from byte `offset` on. Without a shape, a vector of all that fits."""
         import torch
 
@@ -62,7 +64,9 @@ class SymmetricBuffer:
                 f"{dtype} {list(shape)} at offset {offset} is misaligned, or does not fit the "
                 f"buffer's {self.nbytes} bytes"
             )
-        return torch.utils.dlpack.from_dlpack(self)[offset : offset + nbytes].view(dtype).view(shape)
+        return (
+            torch.utils.dlpack.from_dlpack(self)[offset : offset + nbytes].view(dtype).view(shape)
+        )
 
     def free(self) -> None:
         """Collective. Tensors that were made from the buffer must be gone."""

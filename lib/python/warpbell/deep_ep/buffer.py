@@ -22,7 +22,9 @@ Hook = Callable[[], None]
 
 
 def _lacks_high_throughput(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError("Warpbell has DeepEP's low-latency mode only, not its high-throughput mode")
+    raise NotImplementedError(
+        "Warpbell has DeepEP's low-latency mode only, not its high-throughput mode"
+    )
 
 
 class Config:
@@ -47,10 +49,19 @@ class Buffer:
     timeout_seconds: float = 100.0
     """After which a silent rank is masked. Set it on the class or on a buffer."""
 
-    def __init__(self, group: Any, num_nvl_bytes: int = 0, num_rdma_bytes: int = 0, low_latency_mode: bool = False,
-                 num_qps_per_rank: int = 24, allow_nvlink_for_low_latency_mode: bool = True,
-                 allow_mnnvl: bool = False, explicitly_destroy: bool = False, enable_shrink: bool = False,
-                 comm: Any = None) -> None:
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+    ) -> None:
         if not low_latency_mode:
             _lacks_high_throughput()
         if group is None and comm is None:
@@ -77,7 +88,9 @@ class Buffer:
 
     def _share_of_sms(self) -> int:
         """Ranks on one GPU wait for each other, so all their kernels must fit at once."""
-        card: Any = torch.cuda.get_device_properties(self._device) if self._device.type == "cuda" else None
+        card: Any = (
+            torch.cuda.get_device_properties(self._device) if self._device.type == "cuda" else None
+        )
         name = f"{socket.gethostname()} {getattr(card, 'uuid', self._device)}"
         mine = hashlib.sha256(name.encode()).digest()
         sharers = self.communicator.allgather(mine).count(mine)
@@ -113,10 +126,16 @@ class Buffer:
         return EventOverlap(EventHandle())
 
     @staticmethod
-    def get_low_latency_rdma_size_hint(num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int) -> int:
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
         """The bytes that a rank will register, at the largest top-k."""
-        shape = Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts, min(num_experts, MAX_TOP_K))
-        nbytes: int = moe_lib.wb_moe_registered_bytes(shape.config(), as_int(num_ranks, "num_ranks"))
+        shape = Shape(
+            num_max_dispatch_tokens_per_rank, hidden, num_experts, min(num_experts, MAX_TOP_K)
+        )
+        nbytes: int = moe_lib.wb_moe_registered_bytes(
+            shape.config(), as_int(num_ranks, "num_ranks")
+        )
         if not nbytes:
             raise ArgumentError(_native.lib.wb_last_error().decode(errors="replace"))
         return nbytes
@@ -125,12 +144,19 @@ class Buffer:
         """Where calls with async_finish run; None on a CPU rank."""
         return self._streams.side
 
-    def get_local_buffer_tensor(self, dtype: torch.dtype, size: torch.Size | None = None, offset: int = 0,
-                                use_rdma_buffer: bool = False) -> torch.Tensor:
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: torch.Size | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> torch.Tensor:
         """Memory of the size given to the constructor. No exchange uses it, so writing is harmless."""
         if use_rdma_buffer not in self._scratch:
             nbytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
-            self._scratch[use_rdma_buffer] = torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
+            self._scratch[use_rdma_buffer] = torch.zeros(
+                nbytes, dtype=torch.uint8, device=self._device
+            )
         memory = self._scratch[use_rdma_buffer]
         items = memory[: len(memory) // dtype.itemsize * dtype.itemsize].view(dtype)[offset:]
         return items if size is None else items[: size.numel()].view(size)
@@ -139,7 +165,9 @@ class Buffer:
     get_dispatch_layout = dispatch = combine = _lacks_high_throughput
     internode_dispatch = internode_combine = _lacks_high_throughput
 
-    def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
         """There is never anything to clean."""
 
     def _exchange_for(self, shape: Shape) -> Exchange:
@@ -147,7 +175,9 @@ class Buffer:
             if exchange.shape[:3] == shape[:3] and exchange.shape.top_k >= shape.top_k:
                 return exchange
         if self._streams.is_capturing():
-            raise ArgumentError(f"the first dispatch of {shape} allocates memory: run one before capturing a graph")
+            raise ArgumentError(
+                f"the first dispatch of {shape} allocates memory: run one before capturing a graph"
+            )
         exchange = Exchange(self.communicator, self._device, shape, self._max_sms)
         for rank in self._masked_by_caller:
             exchange.mask[rank].fill_(1)
@@ -158,11 +188,18 @@ class Buffer:
         """Without enable_shrink a masked rank is an error. It shows once a combine has ended."""
         if not self.enable_shrink and any(exchange.seen_mask):
             ranks = [rank for rank, masked in enumerate(exchange.seen_mask) if masked]
-            raise PeerError(f"ranks {ranks} were lost or late, and earlier results left them out; "
-                            "enable_shrink=True would go on without them")
+            raise PeerError(
+                f"ranks {ranks} were lost or late, and earlier results left them out; "
+                "enable_shrink=True would go on without them"
+            )
 
-    def _launch(self, call: Callable[[int, int], object], tensors: Sequence[torch.Tensor | None],
-                async_finish: bool, return_recv_hook: bool) -> tuple[EventOverlap, Hook | None]:
+    def _launch(
+        self,
+        call: Callable[[int, int], object],
+        tensors: Sequence[torch.Tensor | None],
+        async_finish: bool,
+        return_recv_hook: bool,
+    ) -> tuple[EventOverlap, Hook | None]:
         """`call` takes the phases and a stream."""
         if async_finish and return_recv_hook:
             raise ArgumentError("async_finish and return_recv_hook exclude each other")
@@ -176,49 +213,99 @@ class Buffer:
 
         return EventOverlap(), hook
 
-    def low_latency_dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, num_max_dispatch_tokens_per_rank: int,
-                             num_experts: int, cumulative_local_expert_recv_stats: torch.Tensor | None = None,
-                             dispatch_wait_recv_cost_stats: torch.Tensor | None = None, use_fp8: bool = True,
-                             round_scale: bool = False, use_ue8m0: bool = False, async_finish: bool = False,
-                             return_recv_hook: bool = False,
-                             ) -> tuple[Any, torch.Tensor, Handle, EventOverlap, Hook | None]:
+    def low_latency_dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Any, torch.Tensor, Handle, EventOverlap, Hook | None]:
         """Returns the rows (with their scales, for FP8), their counts, a handle, an event and a hook."""
         counts, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         require("x", x, self._device, torch.bfloat16, None, None)
         require("topk_idx", topk_idx, self._device, torch.int64, len(x), None)
         require("dispatch_wait_recv_cost_stats", waits, self._device, torch.int64, self.group_size)
-        require("cumulative_local_expert_recv_stats", counts, self._device, torch.int32, num_experts // self.group_size)
+        require(
+            "cumulative_local_expert_recv_stats",
+            counts,
+            self._device,
+            torch.int32,
+            num_experts // self.group_size,
+        )
         if use_ue8m0 and not round_scale:
             raise ArgumentError("use_ue8m0 needs round_scale")
         if not topk_idx.size(1):
             raise ArgumentError("`topk_idx` has no columns")
         hidden = x.size(1)
-        exchange = self._exchange_for(Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts, topk_idx.size(1)))
+        exchange = self._exchange_for(
+            Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts, topk_idx.size(1))
+        )
         self._refuse_partial_sums(exchange)
-        row_format = _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _native.MOE_BF16
-        rows = exchange.empty(torch.float8_e4m3fn if use_fp8 else torch.bfloat16, *exchange.rows, hidden)
+        row_format = (
+            _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _native.MOE_BF16
+        )
+        rows = exchange.empty(
+            torch.float8_e4m3fn if use_fp8 else torch.bfloat16, *exchange.rows, hidden
+        )
         scales = exchange.scales_for(row_format)
         count = exchange.empty(torch.int32, exchange.rows[0])
         src_info = exchange.empty(torch.int32, *exchange.rows)
         layout_range = exchange.empty(torch.int64, exchange.rows[0], self.group_size)
-        handle = Handle((src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts))
+        handle = Handle(
+            (src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts)
+        )
         handle.exchange, handle.topk_idx = exchange, topk_idx
         handle.memory = exchange.empty(torch.uint8, exchange.handle_bytes)
-        tensors = {"x": x, "topk_idx": topk_idx, "handle": handle.memory, "recv_x": rows, "recv_scales": scales,
-                   "recv_count": count, "src_info": src_info, "layout_range": layout_range,
-                   "cumulative_count": counts, "wait_ns": waits}
+        tensors = {
+            "x": x,
+            "topk_idx": topk_idx,
+            "handle": handle.memory,
+            "recv_x": rows,
+            "recv_scales": scales,
+            "recv_count": count,
+            "src_info": src_info,
+            "layout_range": layout_range,
+            "cumulative_count": counts,
+            "wait_ns": waits,
+        }
         arguments = self._arguments(_native.DispatchArgs, topk_idx, tensors)
         arguments.format = row_format
         event, hook = self._launch(
-            lambda phases, stream: moe_lib.wb_moe_dispatch(exchange.address, arguments, phases, stream),
-            tuple(tensors.values()), async_finish, return_recv_hook)
-        return rows if scales is None else (rows, scales.transpose(1, 2)), count, handle, event, hook
+            lambda phases, stream: moe_lib.wb_moe_dispatch(
+                exchange.address, arguments, phases, stream
+            ),
+            tuple(tensors.values()),
+            async_finish,
+            return_recv_hook,
+        )
+        return (
+            rows if scales is None else (rows, scales.transpose(1, 2)),
+            count,
+            handle,
+            event,
+            hook,
+        )
 
-    def low_latency_combine(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, handle: tuple[Any, ...],
-                            use_logfmt: bool = False, zero_copy: bool = False, async_finish: bool = False,
-                            return_recv_hook: bool = False, out: torch.Tensor | None = None,
-                            combine_wait_recv_cost_stats: torch.Tensor | None = None,
-                            ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
+    def low_latency_combine(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        handle: tuple[Any, ...],
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: torch.Tensor | None = None,
+        combine_wait_recv_cost_stats: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum, an event and a hook."""
         if use_logfmt:
             raise NotImplementedError("Warpbell has no LogFMT: pass use_logfmt=False")
@@ -234,8 +321,13 @@ class Buffer:
         if topk_idx.data_ptr() != handle.topk_idx.data_ptr():  # it may drop more choices
             topk_weights = topk_weights.masked_fill(topk_idx < 0, 0)
         out = exchange.empty(torch.bfloat16, tokens, hidden) if out is None else out
-        tensors = {"x": exchange.take_outbox() if zero_copy else x, "topk_weights": topk_weights,
-                   "handle": handle.memory, "out": out, "wait_ns": waits}
+        tensors = {
+            "x": exchange.take_outbox() if zero_copy else x,
+            "topk_weights": topk_weights,
+            "handle": handle.memory,
+            "out": out,
+            "wait_ns": waits,
+        }
         arguments = self._arguments(_native.CombineArgs, topk_idx, tensors)
 
         def combine(phases: int, stream: int) -> None:
@@ -245,10 +337,18 @@ class Buffer:
 
         return out, *self._launch(combine, tuple(tensors.values()), async_finish, return_recv_hook)
 
-    def _arguments(self, kind: Any, topk_idx: torch.Tensor, tensors: dict[str, torch.Tensor | None]) -> Any:
-        return kind(size=ctypes.sizeof(kind), tokens=as_int(len(topk_idx), "the number of tokens"), top_k=topk_idx.size(1),
-                    timeout_us=_native.as_size(max(round(self.timeout_seconds * 1e6), 1), "timeout_seconds"),
-                    **{name: address_of(tensor) for name, tensor in tensors.items()})
+    def _arguments(
+        self, kind: Any, topk_idx: torch.Tensor, tensors: dict[str, torch.Tensor | None]
+    ) -> Any:
+        return kind(
+            size=ctypes.sizeof(kind),
+            tokens=as_int(len(topk_idx), "the number of tokens"),
+            top_k=topk_idx.size(1),
+            timeout_us=_native.as_size(
+                max(round(self.timeout_seconds * 1e6), 1), "timeout_seconds"
+            ),
+            **{name: address_of(tensor) for name, tensor in tensors.items()},
+        )
 
     def _own(self, handle: object) -> Handle:
         if not isinstance(handle, Handle) or handle.exchange not in self._exchanges:
@@ -261,13 +361,18 @@ class Buffer:
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         if not 0 <= rank_to_mask < self.group_size:
-            raise ArgumentError(f"rank_to_mask is {rank_to_mask}; it must be from 0 to {self.group_size - 1}")
+            raise ArgumentError(
+                f"rank_to_mask is {rank_to_mask}; it must be from 0 to {self.group_size - 1}"
+            )
         if mask:
             self._masked_by_caller.add(rank_to_mask)
-            self._streams.run(lambda _: [each.mask[rank_to_mask].fill_(1) for each in self._exchanges])
+            self._streams.run(
+                lambda _: [each.mask[rank_to_mask].fill_(1) for each in self._exchanges]
+            )
         elif any(exchange.mask[rank_to_mask].item() for exchange in self._exchanges):
             raise NotImplementedError(
-                "one rank cannot unmask another by itself: call low_latency_clean_mask_buffer on all ranks")
+                "one rank cannot unmask another by itself: call low_latency_clean_mask_buffer on all ranks"
+            )
         else:
             self._masked_by_caller.discard(rank_to_mask)
 

@@ -23,7 +23,11 @@ class EventHandle:
 class EventOverlap:
     """An event, and the tensors that must live until it. Leaving a `with` block waits for it."""
 
-    def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[torch.Tensor | None] | None = None) -> None:
+    def __init__(
+        self,
+        event: EventHandle | None = None,
+        extra_tensors: Sequence[torch.Tensor | None] | None = None,
+    ) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
 

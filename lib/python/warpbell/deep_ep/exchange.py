@@ -33,7 +33,9 @@ def address_of(tensor: torch.Tensor | None) -> int | None:
 class Exchange:
     """Making one is collective."""
 
-    def __init__(self, comm: Communicator, device: torch.device, shape: Shape, max_sms: int) -> None:
+    def __init__(
+        self, comm: Communicator, device: torch.device, shape: Shape, max_sms: int
+    ) -> None:
         made = ctypes.c_void_p()
         moe_lib.wb_moe_create(comm.address, shape.config(max_sms), made)
         self.address = made.value
@@ -44,7 +46,9 @@ class Exchange:
         self.rows = (shape.experts // comm.nranks, comm.nranks * shape.max_tokens)
         mask = comm._export(moe_lib.wb_moe_mask(made), 4 * comm.nranks)
         self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
-        self._mask_on_host = torch.zeros(comm.nranks, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self._mask_on_host = torch.zeros(
+            comm.nranks, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
+        )
         self.seen_mask = (ctypes.c_int32 * comm.nranks).from_address(self._mask_on_host.data_ptr())
         self._outboxes: list[torch.Tensor | None] = [None, None]
 
@@ -73,7 +77,9 @@ class Exchange:
             return None
         packed = row_format == _native.MOE_FP8_UE8M0
         groups = -(-self.shape.hidden // (512 if packed else 128))
-        return self.empty(torch.int32 if packed else torch.float32, self.rows[0], groups, self.rows[1])
+        return self.empty(
+            torch.int32 if packed else torch.float32, self.rows[0], groups, self.rows[1]
+        )
 
     def outbox(self) -> torch.Tensor:
         """For the next zero-copy combine. Two take turns, since two combines may be in flight."""
@@ -89,11 +95,19 @@ class Exchange:
         return outbox
 
 
-def require(name: str, tensor: torch.Tensor | None, device: torch.device, dtype: torch.dtype, *shape: int | None) -> None:
+def require(
+    name: str,
+    tensor: torch.Tensor | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    *shape: int | None,
+) -> None:
     """None in `shape` is any length. A missing tensor passes."""
     if tensor is None:
         return
-    fits = tensor.dim() == len(shape) and all(wanted in (None, got) for wanted, got in zip(shape, tensor.shape, strict=True))
+    fits = tensor.dim() == len(shape) and all(
+        wanted in (None, got) for wanted, got in zip(shape, tensor.shape, strict=True)
+    )
     if fits and tensor.dtype == dtype and tensor.device == device and tensor.is_contiguous():
         return
     lengths = ", ".join("any" if length is None else str(length) for length in shape)
