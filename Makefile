@@ -11,6 +11,7 @@
 #
 # CUDA=0 builds for CPU ranks alone. CUDA_ARCHS="80 90" names the GPUs to compile for.
 # LIBFABRIC=0 leaves out the fabric engine, as the lack of its headers does.
+# NVTX=0 leaves out the profiler ranges, as the lack of a toolkit does.
 # SANITIZE=address,undefined or SANITIZE=thread instruments a CUDA=0 build.
 # QUICK_TEST_KERNELS=1 hardly optimises the tests' kernels, for a machine with no GPU to run them.
 
@@ -63,6 +64,9 @@ else
 # The .cu files that CPU ranks need are written in the common subset of C and CUDA.
 COMPILE_CU = $(CC) -x c $(C_FLAGS)
 endif
+
+NVTX ?= $(if $(and $(TOOLKIT),$(wildcard $(TOOLKIT)/include/nvtx3/nvToolsExt.h)),1,0)
+PRIVATE += $(if $(filter 1,$(NVTX)),-DWB_NVTX)
 
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 
@@ -158,7 +162,8 @@ include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk
 
 FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)
 # clang-tidy reads the .cu files as C, which leaves out those that are CUDA alone.
-TIDIED = $(addprefix tidy/,$(filter-out $(CUDA_CXX),$(filter %.c %.cu,$(FORMATTED))))
+# UNTIDIED are the files whose headers this build lacks.
+TIDIED = $(addprefix tidy/,$(filter-out $(CUDA_CXX) $(UNTIDIED),$(filter %.c %.cu,$(FORMATTED))))
 
 format:
 	@clang-format -i $(FORMATTED)

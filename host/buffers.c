@@ -2,6 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include <warpbell/trace.h>
+
 #include "comm.h"
 #include "error.h"
 #include "os.h"
@@ -152,6 +154,7 @@ wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffe
 
 wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     return wb_buffer_create(
         comm, (wb_symmetric_request){.what = __func__, .first_step = true, .bytes = bytes}, buf);
@@ -159,6 +162,7 @@ wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf)
 
 wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     wb_symmetric_request request = {
         .what = __func__, .first_step = true, .bytes = bytes, .borrowed = ptr};
@@ -202,6 +206,7 @@ static wb_status drain_everywhere(wb_comm *comm)
 
 wb_status wb_free(wb_comm *comm, wb_buffer buf)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     const int slot = wb_slot_of(comm, buf);
     wb_comm_enter(comm);

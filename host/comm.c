@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <warpbell/trace.h>
+
 #include "error.h"
 #include "library.h"
 #include "probe.h"
@@ -73,6 +75,7 @@ static void release(wb_comm *comm)
 
 wb_status wb_comm_create(const wb_options *options, wb_comm **comm)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     *comm = NULL;
     wb_options adopted;
@@ -99,6 +102,7 @@ wb_status wb_comm_create(const wb_options *options, wb_comm **comm)
 
 void wb_comm_destroy(wb_comm *comm)
 {
+    WB_TRACE_CALL();
     if (!comm)
         return;
     wb_comm_enter(comm);

@@ -2,14 +2,18 @@
 #include "comm.h"
 #include "error.h"
 
+#include <warpbell/trace.h>
+
 wb_status wb_comm_barrier(wb_comm *comm)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     return wb_job_meet(&comm->job, __func__, WB_OK, NULL, NULL, 0);
 }
 
 wb_status wb_comm_allgather(wb_comm *comm, const void *mine, void *all, size_t bytes)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     const wb_status status = bytes && !(mine && all)
                                  ? wb_fail(WB_ERR_ARG, "wb_comm_allgather: `mine` or `all` is NULL")
@@ -30,6 +34,7 @@ static wb_status check_message(const char *call, const wb_comm *comm, int peer, 
 
 wb_status wb_comm_send(wb_comm *comm, int peer, int tag, const void *data, size_t bytes)
 {
+    WB_TRACE_CALL();
     WB_TRY(check_message(__func__, comm, peer, tag, data, bytes));
     return wb_bootstrap_send(comm->job.bootstrap, peer, (uint32_t)tag, data, bytes,
                              comm->job.timeout_ms);
@@ -37,6 +42,7 @@ wb_status wb_comm_send(wb_comm *comm, int peer, int tag, const void *data, size_
 
 wb_status wb_comm_recv(wb_comm *comm, int peer, int tag, void *data, size_t bytes)
 {
+    WB_TRACE_CALL();
     WB_TRY(check_message(__func__, comm, peer, tag, data, bytes));
     return wb_bootstrap_recv(comm->job.bootstrap, peer, (uint32_t)tag, data, bytes,
                              comm->job.timeout_ms);

@@ -4,6 +4,8 @@
 #include "error.h"
 #include "os.h"
 
+#include <warpbell/trace.h>
+
 enum { COPY_THREADS = 512, BARRIER_THREADS = 128, SMALLEST_PART = 128 << 10, MOST_PARTS = 128 };
 
 static wb_status launch(wb_comm *comm, wb_stream_args args, wb_launch_shape shape, void *stream)
@@ -42,6 +44,7 @@ static wb_status check_peer(const wb_comm *comm, const char *call, int peer)
 wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location dst,
                                wb_location src, size_t bytes, wb_location sig, void *stream)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     WB_TRY(check_peer(comm, __func__, peer));
     WB_TRY(check_location(comm, __func__, "dst", dst, bytes, 1));
@@ -68,6 +71,7 @@ wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location
 
 wb_status wb_stream_wait(wb_comm *comm, int peer, wb_location sig, uint64_t count, void *stream)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     if (peer != WB_ANY_PEER)
         WB_TRY(check_peer(comm, __func__, peer));
@@ -78,6 +82,7 @@ wb_status wb_stream_wait(wb_comm *comm, int peer, wb_location sig, uint64_t coun
 
 wb_status wb_stream_barrier(wb_comm *comm, wb_team team, void *stream)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     WB_TRY(check_location(comm, __func__, "team", (wb_location){(wb_buffer)team, 0}, 0, 1));
     const wb_stream_args args = {.step = WB_STEP_BARRIER, .team = team};

@@ -2,6 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <warpbell/trace.h>
+
 #include "comm.h"
 #include "error.h"
 
@@ -106,6 +108,7 @@ static wb_status create(wb_comm *comm, wb_team_state *state, uint64_t *all, wb_t
 
 wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *team)
 {
+    WB_TRACE_CALL();
     WB_REQUIRE(comm);
     const size_t nranks = (size_t)comm->job.nranks;
     wb_team_state *state = calloc(1, sizeof *state + nranks * sizeof(int32_t));
@@ -126,5 +129,6 @@ wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *te
 
 wb_status wb_team_destroy(wb_comm *comm, wb_team team)
 {
+    WB_TRACE_CALL();
     return wb_free(comm, (wb_buffer)team);
 }

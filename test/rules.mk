@@ -70,3 +70,13 @@ endif
 $(BUILD)/test/test_info: $(call objects,$(wildcard host/cli/info*.c))
 $(BUILD)/test/test_check: $(call objects,$(wildcard host/cli/check*.c host/cli/check*.cu))
 $(BUILD)/test/test_info $(BUILD)/test/test_check: $(call objects,host/cli/json.c host/cli/options.c)
+
+ifeq ($(NVTX),1)
+$(BUILD)/test/test_nvtx: | $(BUILD)/test/nvtx_recorder.so
+
+$(BUILD)/test/nvtx_recorder.so: $(call objects,test/nvtx/recorder.c)
+	@mkdir -p $(@D); echo "LINK $@"
+	@$(LINK) -shared $^ -o $@
+else
+UNTIDIED += test/nvtx/recorder.c
+endif

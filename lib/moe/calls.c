@@ -2,6 +2,8 @@
 #include "block.h"
 #include "moe.h"
 
+#include <warpbell/trace.h>
+
 #define DEFAULT_TIMEOUT_US 100000000u
 
 static wb_status check_array(const char *name, const void *array, bool needed, size_t alignment)
@@ -81,6 +83,7 @@ static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, const moe_c
 wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_phases phases,
                           void *stream)
 {
+    WB_TRACE_CALL();
     if (!moe)
         return wb_error(WB_ERR_ARG, "wb_moe_dispatch: `moe` is NULL");
     moe_call call = moe->call;
@@ -110,6 +113,7 @@ wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_
 wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_phases phases,
                          void *stream)
 {
+    WB_TRACE_CALL();
     if (!moe)
         return wb_error(WB_ERR_ARG, "wb_moe_combine: `moe` is NULL");
     moe_call call = moe->call;

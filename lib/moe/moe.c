@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <warpbell/trace.h>
+
 /* What ranks compare before anything is allocated, so that a failure reaches them all. */
 typedef struct proposal {
     int32_t status, experts, top_k, hidden, max_tokens;
@@ -79,6 +81,7 @@ static void release(wb_moe *moe)
 
 wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe)
 {
+    WB_TRACE_CALL();
     if (!comm || !moe)
         return wb_error(WB_ERR_ARG, "wb_moe_create: `comm` or `moe` is NULL");
     *moe = NULL;
@@ -111,6 +114,7 @@ wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe
 
 wb_status wb_moe_destroy(wb_moe *moe)
 {
+    WB_TRACE_CALL();
     if (moe)
         MOE_TRY(wb_free(moe->comm, moe->call.buffer));
     release(moe);
@@ -169,6 +173,7 @@ static wb_status describe_mask(const wb_moe *moe, const int32_t *mask)
 
 wb_status wb_moe_status(wb_moe *moe, void *stream)
 {
+    WB_TRACE_CALL();
     if (!moe)
         return wb_error(WB_ERR_ARG, "wb_moe_status: `moe` is NULL");
     const moe_plan *plan = &moe->call.plan;
@@ -189,6 +194,7 @@ wb_status wb_moe_status(wb_moe *moe, void *stream)
 
 wb_status wb_moe_reset(wb_moe *moe, void *stream)
 {
+    WB_TRACE_CALL();
     if (!moe)
         return wb_error(WB_ERR_ARG, "wb_moe_reset: `moe` is NULL");
     /* Nothing may be on its way while the words are zeroed, or be sent before they all are. */
