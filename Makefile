@@ -1,10 +1,14 @@
 # make            the library, the warpbell command and the examples, in $(BUILD)
 # make setup      installs missing distribution packages (Debian, Ubuntu)
 # make run        ping-pong over both routes
+# make install    into PREFIX (/usr/local), below DESTDIR; also BINDIR, LIBDIR and INCLUDEDIR
+# make uninstall  with the same variables
+# make dist       the source archive, $(BUILD)/warpbell-VERSION.tar.gz
 # make test       the test suites; those that need a GPU skip without one
 # make test-hardware  the conformance suite on this host's ConnectX adapters
 # make bench      the benchmarks, beside GPUNetIO and NVSHMEM (GPU)
 # make check-footprint  the registers and stack of a put with signal
+# make check-install  ping-pong against an install from the archive; CHECK_INSTALL_CUDA=1 uses nvcc
 # make check-model  the Spin model of the queue
 # make fuzz       the libFuzzer targets, FUZZ_SECONDS each
 # make lint       clang-format and clang-tidy
@@ -22,7 +26,6 @@ CUDA_ARCHS ?= 80 90
 HAS_LIBFABRIC := $(shell $(CC) $(CPPFLAGS) -E -include rdma/fabric.h -xc /dev/null >/dev/null 2>&1 && echo 1)
 LIBFABRIC ?= $(if $(HAS_LIBFABRIC)$(filter setup,$(MAKECMDGOALS)),1,0)
 CFLAGS ?= -O2 -g
-SOVERSION := 0
 
 ifeq ($(filter -j%,$(MAKEFLAGS))$(MAKELEVEL),0)
 MAKEFLAGS += -j$(shell nproc)
@@ -140,10 +143,10 @@ $(STATIC) $(MOE_STATIC):
 	@mkdir -p $(@D); rm -f $@
 	@$(AR) rcs $@ $^
 
-$(SHARED) $(MOE_SHARED):
+$(SHARED) $(MOE_SHARED): $(BUILD)/lib/%.so: host/package/%.map
 	@mkdir -p $(@D); echo "LINK $@"
 	@$(LINK) -shared -Wl,-soname,$(@F).$(SOVERSION),-z,defs,--exclude-libs,ALL $(filter %.o,$^) $(NEEDS) \
-	    -o $@.$(SOVERSION)
+	    -Wl,--version-script,$(filter %.map,$^),--no-undefined-version -o $@.$(SOVERSION)
 	@ln -sf $(@F).$(SOVERSION) $@
 
 $(BUILD)/bin/warpbell: $(call objects,$(CLI_SOURCES)) $(STATIC)
@@ -158,7 +161,8 @@ run: all
 	$(BUILD)/bin/pingpong
 	WB_P2P=0 $(BUILD)/bin/pingpong
 
-include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk
+include host/package/rules.mk
+include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk test/package/rules.mk
 
 FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)
 # clang-tidy reads the .cu files as C, which leaves out those that are CUDA alone.
