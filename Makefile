@@ -8,6 +8,7 @@
 # make test-hardware  the conformance suite on this host's ConnectX adapters
 # make bench      the benchmarks, beside GPUNetIO and NVSHMEM (GPU)
 # make check-footprint  the registers and stack of a put with signal
+# make check-compilers  the device layer under NVRTC, and for sm_100
 # make check-install  ping-pong against an install from the archive; CHECK_INSTALL_CUDA=1 uses nvcc
 # make check-model  the Spin model of the queue
 # make fuzz       the libFuzzer targets, FUZZ_SECONDS each
@@ -162,7 +163,7 @@ run: all
 	WB_P2P=0 $(BUILD)/bin/pingpong
 
 include host/package/rules.mk
-include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk test/package/rules.mk
+include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk test/package/rules.mk test/compilers/rules.mk
 
 FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)
 # clang-tidy reads the .cu files as C, which leaves out those that are CUDA alone.
