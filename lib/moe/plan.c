@@ -8,8 +8,8 @@ enum { LINE = 128, LARGEST_HIDDEN = 1 << 20, PREFETCH_SLACK = 4096 };
 /* A field added in padding at the end would not change `size`. */
 #define ENDS_WITH(type, field) (sizeof(type) == offsetof(type, field) + sizeof(((type *)0)->field))
 _Static_assert(ENDS_WITH(wb_moe_config, reserved), "wb_moe_config ends in padding");
-_Static_assert(ENDS_WITH(wb_moe_dispatch_args, reserved), "wb_moe_dispatch_args ends in padding");
-_Static_assert(ENDS_WITH(wb_moe_combine_args, timeout_us), "wb_moe_combine_args ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_dispatch_args, wait_ns), "wb_moe_dispatch_args ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_combine_args, wait_ns), "wb_moe_combine_args ends in padding");
 
 wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size)
 {
