@@ -91,7 +91,10 @@ static wb_status exchange_facts(wb_job *job)
 
     for (int rank = 0; rank < job->rank; rank++)
         mine.local_rank += all[rank].machine == machine;
-    const wb_status opened = wb_platform_open(settings->device, mine.local_rank, &job->platform);
+    const wb_launch *launch = &settings->launch;
+    const int seat =
+        launch->launcher && launch->local_rank >= 0 ? launch->local_rank : mine.local_rank;
+    const wb_status opened = wb_platform_open(settings->device, seat, &job->platform);
     mine.is_gpu = wb_platform_is_gpu(&job->platform);
     mine.under_mps = job->platform.under_mps;
     mine.gpu = job->platform.gpu;

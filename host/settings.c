@@ -320,6 +320,25 @@ static wb_status check_rank(wb_settings *settings, wb_status earlier)
                    rank, nranks - 1, nranks_source, nranks);
 }
 
+/* Whoever gives a rank or a size has a job of their own in mind. */
+static wb_status ask_launcher(wb_settings *settings, wb_status earlier)
+{
+    if (!settings->can_meet || settings->origins[RANK_ROW] != WB_ORIGIN_DEFAULT ||
+        settings->origins[NRANKS_ROW] != WB_ORIGIN_DEFAULT)
+        return earlier;
+    const wb_status status = wb_launch_read(&settings->launch);
+    if (status != WB_OK) {
+        settings->can_meet = false;
+        return status;
+    }
+    if (settings->launch.launcher) {
+        settings->rank = settings->launch.rank;
+        settings->nranks = settings->launch.nranks;
+        settings->origins[RANK_ROW] = settings->origins[NRANKS_ROW] = WB_ORIGIN_LAUNCHER;
+    }
+    return earlier;
+}
+
 wb_status wb_settings_load(const wb_options *options, wb_settings *settings)
 {
     *settings = (wb_settings){.can_meet = true};
@@ -342,7 +361,7 @@ wb_status wb_settings_load(const wb_options *options, wb_settings *settings)
     }
     wb_log_set_level((wb_log_level)settings->log);
     warn_of_unknown_variables();
-    return check_rank(settings, status);
+    return check_rank(settings, ask_launcher(settings, status));
 }
 
 wb_setting_info wb_settings_describe(const wb_settings *settings, int index)
@@ -351,7 +370,7 @@ wb_setting_info wb_settings_describe(const wb_settings *settings, int index)
     const char *const origin_names[] = {
         [WB_ORIGIN_DEFAULT] = "default",         [WB_ORIGIN_NCCL] = s->nccl_name,
         [WB_ORIGIN_ENVIRONMENT] = "environment", [WB_ORIGIN_LIST] = "wb_options.settings",
-        [WB_ORIGIN_OPTION] = s->option,
+        [WB_ORIGIN_OPTION] = s->option,          [WB_ORIGIN_LAUNCHER] = settings->launch.name,
     };
     const wb_origin origin = settings->origins[index];
     wb_setting_info info = {s->name, s->help, s->nccl_name, origin, origin_names[origin], ""};

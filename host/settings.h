@@ -4,6 +4,8 @@
 
 #include <warpbell.h>
 
+#include "launcher.h"
+
 #define WB_SETTING_TEXT_BYTES 256
 #define WB_SETTING_COUNT 22
 
@@ -19,6 +21,7 @@ typedef enum wb_engine_kind {
 typedef enum wb_origin {
     WB_ORIGIN_DEFAULT,
     WB_ORIGIN_NCCL,
+    WB_ORIGIN_LAUNCHER,
     WB_ORIGIN_ENVIRONMENT,
     WB_ORIGIN_LIST,
     WB_ORIGIN_OPTION
@@ -48,19 +51,22 @@ typedef struct wb_settings {
     /* False when a bad value leaves this rank unable to find the others and tell them. */
     bool can_meet;
 
+    wb_launch launch; /* without a launcher, unless the rank came from one */
+
     wb_origin origins[WB_SETTING_COUNT]; /* in the table's order */
 } wb_settings;
 
 /* Fills every field, from the options' fields, their settings list, the environment, NCCL's
- * variables and the defaults, in that order, and sets the log level. `options` has this library's
- * size. On a bad value it returns WB_ERR_ARG for the first, and the field keeps its default. */
+ * or the launcher's variables and the defaults, in that order, and sets the log level. `options`
+ * has this library's size. On a bad value it returns WB_ERR_ARG for the first, and the field keeps
+ * its default. */
 wb_status wb_settings_load(const wb_options *options, wb_settings *settings);
 
 typedef struct wb_setting_info {
     const char *name, *help;
     const char *nccl_name; /* NULL if there is none */
     wb_origin origin;
-    const char *origin_name;           /* such as "environment" or "NCCL_IB_HCA" */
+    const char *origin_name;           /* such as "environment", "Slurm" or "NCCL_IB_HCA" */
     char value[WB_SETTING_TEXT_BYTES]; /* empty when unset; never the token itself */
 } wb_setting_info;
 

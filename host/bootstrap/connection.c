@@ -1,6 +1,5 @@
 /* Frames over non-blocking sockets. */
 #include <netinet/tcp.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -68,14 +67,19 @@ void wb_frames_clear(wb_frame_queue *queue)
         wb_frame_drop(wb_frames_take(queue, NULL));
 }
 
+bool wb_door_is_unix(const wb_bootstrap *b, wb_door door)
+{
+    return door == WB_DOOR_UNIX || (door == WB_DOOR_VENUE && b->venue.unix_name);
+}
+
 /* Owns `fd` from here on. A failure leaves errno set. */
 wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door door, int peer)
 {
     const int on = 1;
-    if (door != WB_DOOR_UNIX)
+    if (!wb_door_is_unix(b, door))
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     wb_connection *c = malloc(sizeof *c);
-    /* A Unix socket carries one header each way, for which it always has room. */
+    /* The Unix door carries one header each way, for which it always has room. */
     const uint32_t room = door == WB_DOOR_UNIX ? 0 : EPOLLOUT;
     struct epoll_event event = {EPOLLIN | room | EPOLLET, {.ptr = c}};
     if (!c || epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event)) {
@@ -95,14 +99,6 @@ wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door 
     return c;
 }
 
-socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address)
-{
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    const int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
-                                "warpbell-%016llx", (unsigned long long)name);
-    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
-}
-
 bool wb_is_same_user(int fd)
 {
     struct ucred peer;
@@ -119,15 +115,17 @@ wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, i
     const struct sockaddr *target = &tcp->any;
     socklen_t bytes = wb_address_bytes(tcp);
     struct sockaddr_un local;
-    if (door == WB_DOOR_UNIX) {
-        bytes = wb_unix_address(b->directory->contacts[peer].unix_name, &local);
+    if (wb_door_is_unix(b, door)) {
+        bytes = wb_unix_address(door == WB_DOOR_VENUE ? b->venue.unix_name
+                                                      : b->directory->contacts[peer].unix_name,
+                                &local);
         target = (const struct sockaddr *)&local;
     }
     const int fd = socket(target->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return NULL;
     int error = connect(fd, target, bytes) && errno != EINPROGRESS ? errno : 0;
-    if (!error && door == WB_DOOR_UNIX && !wb_is_same_user(fd))
+    if (!error && wb_door_is_unix(b, door) && !wb_is_same_user(fd))
         error = EACCES;
     wb_connection *c = wb_connection_add(b, fd, role, door, peer);
     if (c && error) {

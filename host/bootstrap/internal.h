@@ -179,7 +179,7 @@ wb_frame *wb_connection_read(wb_bootstrap *b, wb_connection *c, bool *ended);
 void wb_connection_close(wb_bootstrap *b, wb_connection *c);
 void wb_connection_reset(wb_bootstrap *b, wb_connection *c);
 void wb_connections_sweep(wb_bootstrap *b);
-socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address);
+bool wb_door_is_unix(const wb_bootstrap *b, wb_door door);
 bool wb_is_same_user(int fd);
 
 /* Steps `*c`, from NULL, through the open connections with one role. */

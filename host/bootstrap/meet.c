@@ -8,20 +8,9 @@
 enum {
     STRAGGLER_MS = 500, /* a doomed meeting stays open this long, so that more ranks hear why */
     ANSWER_GRACE_MS = 1000,
-    LONGEST_RETRY_MS = 64
+    LONGEST_RETRY_MS = 64,
+    TIMEOUT_SHARES = 8 /* one is what a port that may be a stranger's gets to answer */
 };
-
-static wb_status open_unix_door(wb_bootstrap *b)
-{
-    struct sockaddr_un address;
-    WB_TRY(wb_random(&b->self.contact.unix_name, sizeof b->self.contact.unix_name));
-    const socklen_t bytes = wb_unix_address(b->self.contact.unix_name, &address);
-    const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    b->listeners[WB_DOOR_UNIX] = fd;
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, bytes) || listen(fd, WB_MAX_RANKS))
-        return wb_fail_errno(errno, "cannot listen on a Unix socket");
-    return WB_OK;
-}
 
 /* Listens on the chosen interface, or else on the local address of `venue_fd`. */
 static wb_status open_doors(wb_bootstrap *b, const char *ifname, int venue_fd)
@@ -32,11 +21,14 @@ static wb_status open_doors(wb_bootstrap *b, const char *ifname, int venue_fd)
     wb_close_door(b, WB_DOOR_UNIX);
     if (*ifname)
         WB_TRY(wb_address_of_interface(ifname, address));
-    if ((!*ifname || b->rank == 0) && getsockname(venue_fd, &address->any, &bytes))
+    if (b->venue.unix_name)
+        *address = b->venue.addresses[0];
+    else if ((!*ifname || b->rank == 0) && getsockname(venue_fd, &address->any, &bytes))
         return wb_fail_errno(errno, "cannot read a socket's address");
     *wb_address_port(address) = 0;
     WB_TRY(wb_listen(address, &b->listeners[WB_DOOR_TCP]));
-    return open_unix_door(b);
+    WB_TRY(wb_random(&b->self.contact.unix_name, sizeof b->self.contact.unix_name));
+    return wb_listen_unix(b->self.contact.unix_name, &b->listeners[WB_DOOR_UNIX]);
 }
 
 void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame)
@@ -230,6 +222,18 @@ static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, bool *hun
     return WB_ERR_TIMEOUT;
 }
 
+/* Where rank 0 may have had to take a spare port, a silent program must not use up all the time. */
+static bool seems_a_stranger(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms)
+{
+    const int share_ms = b->timeout_ms / TIMEOUT_SHARES;
+    const int64_t until = wb_now_ms() + (share_ms > ANSWER_GRACE_MS ? share_ms : ANSWER_GRACE_MS);
+    if (!b->venue.spare_count || until >= deadline_ms)
+        return false;
+    while (c->fd >= 0 && !c->answered && wb_await_change(b, until)) {
+    }
+    return c->fd >= 0 && !c->answered;
+}
+
 static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline_ms,
                            bool *hung_up_on)
 {
@@ -242,9 +246,11 @@ static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline
     c->held = true;
     if (c->fd >= 0)
         send_join(b, c, ifname);
-    wb_await_close(b, c, deadline_ms);
-    wb_connection_say(b, c, WB_FRAME_JOIN, 0); /* asks rank 0 for the names of the absent */
-    wb_await_close(b, c, deadline_ms + ANSWER_GRACE_MS);
+    if (!seems_a_stranger(b, c, deadline_ms)) {
+        wb_await_close(b, c, deadline_ms);
+        wb_connection_say(b, c, WB_FRAME_JOIN, 0); /* asks rank 0 for the names of the absent */
+        wb_await_close(b, c, deadline_ms + ANSWER_GRACE_MS);
+    }
     const wb_status status = explain_join(b, c, hung_up_on);
     wb_connection_reset(b, c);
     c->held = false;
@@ -255,8 +261,7 @@ static wb_status join(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
 {
     bool hung_up_on = false;
     for (int pause_ms = 1;; pause_ms += pause_ms < LONGEST_RETRY_MS ? pause_ms : 0) {
-        for (int i = 0; i < b->venue.count; i++) {
-            b->dialled_venue = b->venue.addresses[i];
+        for (int i = 0; wb_venue_candidate(&b->venue, i, &b->dialled_venue); i++) {
             const wb_status status = join_once(b, ifname, deadline_ms, &hung_up_on);
             if (status != WB_ERR_TIMEOUT || b->refusal.status != WB_OK ||
                 wb_now_ms() >= deadline_ms + ANSWER_GRACE_MS)

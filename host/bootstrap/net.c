@@ -94,6 +94,29 @@ wb_status wb_listen(wb_address *address, int *listener)
     return WB_ERR_SYSTEM;
 }
 
+socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    const int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
+                                "warpbell-%016llx", (unsigned long long)name);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+wb_status wb_listen_unix(uint64_t name, int *listener)
+{
+    struct sockaddr_un address;
+    const socklen_t bytes = wb_unix_address(name, &address);
+    const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd >= 0 && !bind(fd, (struct sockaddr *)&address, bytes) && !listen(fd, WB_MAX_RANKS)) {
+        *listener = fd;
+        return WB_OK;
+    }
+    const int error = errno;
+    if (fd >= 0)
+        close(fd);
+    return wb_fail_errno(error, "cannot listen at the Unix socket @%s", address.sun_path + 1);
+}
+
 void wb_close_listener(int *listener)
 {
     if (*listener < 0)
@@ -161,6 +184,16 @@ wb_status wb_venue_from_address(const char *text, const char *token, wb_venue *v
     const bool literal = *text == '[' || !host[strspn(host, "0123456789.")];
     venue->own_name = !literal && !strcasestr(host, "localhost") && wb_venue_is_loopback(venue);
     return WB_OK;
+}
+
+bool wb_venue_candidate(const wb_venue *venue, int index, wb_address *address)
+{
+    if (index >= venue->count * (1 + venue->spare_count))
+        return false;
+    *address = venue->addresses[index % venue->count];
+    if (index >= venue->count)
+        *wb_address_port(address) = htons(venue->spare_ports[index / venue->count - 1]);
+    return true;
 }
 
 bool wb_venue_is_loopback(const wb_venue *venue)

@@ -4,6 +4,7 @@
 
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include "settings.h"
 
@@ -21,6 +22,9 @@ typedef struct wb_secret {
 typedef struct wb_venue {
     wb_address addresses[4]; /* a host name may have several */
     int count;
+    in_port_t spare_ports[3]; /* for when a port that we chose ourselves is taken */
+    int spare_count;
+    uint64_t unix_name; /* unless 0, ranks meet at this Unix socket, then listen on addresses[0] */
     wb_secret secret;
     bool from_id;
     bool own_name; /* this host's name, which it resolves to loopback although others do not */
@@ -35,6 +39,8 @@ wb_status wb_address_of_interface(const char *filter, wb_address *address);
 
 /* Port 0 in `address` becomes the port that the kernel chose. A failure leaves errno set. */
 wb_status wb_listen(wb_address *address, int *listener);
+socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address); /* an abstract one */
+wb_status wb_listen_unix(uint64_t name, int *listener);
 void wb_close_listener(int *listener);
 
 wb_status wb_random(void *data, size_t bytes);
@@ -42,6 +48,11 @@ uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes);
 
 wb_status wb_venue_from_address(const char *text, const char *token, wb_venue *venue);
 bool wb_venue_is_loopback(const wb_venue *venue);
+
+/* The venue's addresses at the first port, then at each spare one. False after the last. */
+bool wb_venue_candidate(const wb_venue *venue, int index, wb_address *address);
+
+wb_status wb_venue_from_launch(const wb_launch *launch, const char *token, wb_venue *venue);
 wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, wb_venue *venue);
 
 /* For rank 0: takes over the id's listener, or binds the address. */

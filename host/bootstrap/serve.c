@@ -135,7 +135,7 @@ static void accept_some(wb_bootstrap *b, wb_door door)
         }
         if (fd < 0)
             break;
-        if (door == WB_DOOR_UNIX && !wb_is_same_user(fd)) {
+        if (wb_door_is_unix(b, door) && !wb_is_same_user(fd)) {
             close(fd);
             continue;
         }

@@ -1,4 +1,5 @@
-/* The three ways to find rank 0: an id, an address, and an id spread by the caller's all-gather. */
+/* The ways to find rank 0: an id, an id spread by the caller's all-gather, an address, a launcher.
+ */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -106,12 +107,14 @@ wb_status wb_venue_open(const wb_venue *venue, int *listener)
 {
     if (venue->from_id)
         return take_id_listener(venue, listener);
-    for (int i = 0; i < venue->count; i++) {
-        wb_address address = venue->addresses[i];
+    if (venue->unix_name)
+        return wb_listen_unix(venue->unix_name, listener);
+    wb_address address;
+    for (int i = 0; wb_venue_candidate(venue, i, &address); i++) {
         if (wb_listen(&address, listener) == WB_OK)
             return WB_OK;
-        if (errno == EADDRINUSE)
-            break;
+        if (errno == EADDRINUSE) /* on to the next port */
+            i += venue->count - 1 - i % venue->count;
     }
     return wb_fail(WB_ERR_SYSTEM, "rank 0 %s", wb_last_error());
 }
@@ -185,12 +188,13 @@ wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, 
         return WB_OK;
     if (options->allgather)
         return venue_from_allgather(options, settings, venue);
-    if (!*settings->address)
+    if (!*settings->address && !settings->launch.launcher)
         return wb_fail(WB_ERR_ARG,
                        "%d ranks need a way to find rank 0: set WB_ADDRESS=host:port, or one of "
                        "the options id, address and allgather",
                        settings->nranks);
-    WB_TRY(wb_venue_from_address(settings->address, settings->token, venue));
+    WB_TRY(*settings->address ? wb_venue_from_address(settings->address, settings->token, venue)
+                              : wb_venue_from_launch(&settings->launch, settings->token, venue));
     if (venue->own_name)
         WB_TRY(leave_loopback(settings, venue));
     if (settings->rank == 0 && !*settings->token && !wb_venue_is_loopback(venue) &&

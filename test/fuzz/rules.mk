@@ -20,7 +20,8 @@ $(BUILD)/obj/fuzz/%.c.o: %.c test/fuzz/rules.mk | $(HEADERS)
 $(BUILD)/fuzz/frames: $(call fuzz_objects,$(wildcard host/bootstrap/*.c))
 
 $(addprefix $(BUILD)/fuzz/,$(FUZZ_NAMES)): $(BUILD)/fuzz/%: $(call fuzz_objects,test/fuzz/%.c \
-        host/bootstrap/net.c host/error.c host/name_filter.c host/os.c host/settings.c)
+        host/bootstrap/net.c host/error.c host/host_list.c host/launcher.c host/name_filter.c \
+        host/os.c host/settings.c)
 	@mkdir -p $(@D); echo "LINK $@"
 	@$(FUZZ_CC) $(FUZZ_FLAGS) $^ -o $@
 

@@ -1,9 +1,11 @@
-/* Text goes to the settings by every source, and to the parsers of addresses and name filters. */
+/* Text goes to the settings by every source, and to the parsers of addresses, filters and host
+ * lists. */
 #include <netdb.h>
 
 #include "bootstrap/net.h"
 #include "error.h"
 #include "fuzz/fuzz.h"
+#include "host_list.h"
 #include "name_filter.h"
 #include "os.h"
 
@@ -73,6 +75,21 @@ static void check_filter(const char *list)
     invariant(accepted || !wb_name_filter_accepts(filter, "mlx5_1", 1));
 }
 
+/* A list's first host is a list of itself alone, and stays first when another follows. */
+static void check_host_list(const char *text)
+{
+    wb_host_list list, other;
+    char longer[LINE_BYTES + NAME_BYTES];
+    if (!wb_host_list_parse(text, &list))
+        return;
+    invariant(*list.first && !strpbrk(list.first, "[],:"));
+    invariant(wb_host_list_parse(list.first, &other) && !other.has_several);
+    invariant(strcmp(other.first, list.first) == 0);
+    snprintf(longer, sizeof longer, "%s,gpu[01-03,07]", text);
+    invariant(wb_host_list_parse(longer, &other) && other.has_several);
+    invariant(strcmp(other.first, list.first) == 0);
+}
+
 /* A line is a byte for the source, a byte for the setting, and text up to a zero. */
 static void take_sources(fuzz_input *input, sources *s)
 {
@@ -92,6 +109,7 @@ static void take_sources(fuzz_input *input, sources *s)
         value[length] = '\0';
         check_address(value);
         check_filter(value);
+        check_host_list(value);
         switch (source % 6) {
         case 0:
             snprintf(s->entries[line], sizeof s->entries[line], "%s=%s", info.name, value);
@@ -126,7 +144,7 @@ static void check_values(const wb_settings *s)
     invariant(within(s->nranks, 1, WB_MAX_RANKS) && within(s->rank, 0, s->nranks - 1));
     invariant(s->device >= 0 || s->device == WB_DEVICE_AUTO || s->device == WB_DEVICE_CPU);
     invariant(within(s->p2p, 0, 1) && within(s->log, WB_LOG_NONE, WB_LOG_DEBUG));
-    invariant(within(s->engine, WB_ENGINE_AUTO, WB_ENGINE_COPY));
+    invariant(within(s->engine, WB_ENGINE_AUTO, WB_ENGINE_FABRIC));
     invariant(within(s->doorbell, WB_DOORBELL_AUTO, WB_DOORBELL_CPU));
     invariant(within(s->gid_index, -1, 255) && within(s->traffic_class, 0, 255));
     invariant(within(s->service_level, 0, 15) && within(s->channels, 1, WB_MAX_CHANNELS));
