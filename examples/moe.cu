@@ -3,6 +3,7 @@
  *
  *   moe                       four ranks as threads
  *   warpbell run -n 3 moe     a rank a process (add --mps if they share a GPU)
+ *   mpirun -n 3 moe           the same, as under torchrun or srun
  *
  * A token crosses to a rank once, with its choices. That rank runs the chosen experts that live
  * there and returns their weighted sum. Nothing is cleared between rounds: signals only rise, and
@@ -229,9 +230,8 @@ static void check_token(const token *t, const float *out)
     }
 }
 
-static void *run_rank(void *arg)
+static wb_comm *join(wb_options *options)
 {
-    wb_options *options = (wb_options *)arg;
 #ifdef __CUDACC__
     if (options->id) /* as threads, all ranks take the first GPU: that works on every host */
         cudaSetDevice(0);
@@ -241,6 +241,11 @@ static void *run_rank(void *arg)
 #endif
     wb_comm *comm;
     check_call(wb_comm_create(options, &comm));
+    return comm;
+}
+
+static void run_rank(wb_comm *comm)
+{
     const int rank = wb_comm_rank(comm), nranks = wb_comm_nranks(comm);
     if (rank == 0)
         printf("%d %s ranks, route %s, engine %s\n", nranks,
@@ -280,21 +285,28 @@ static void *run_rank(void *arg)
     wb_comm_destroy(comm);
     if (rank == 0)
         printf("Every sum of %d rounds was right.\n", ROUNDS);
+}
+
+static void *run_thread(void *options)
+{
+    run_rank(join((wb_options *)options));
     return NULL;
 }
 
 int main(void)
 {
+    /* Before CUDA starts, so that no thread's stream queues behind another's waiting kernel. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     wb_options alone = WB_OPTIONS_INIT, options[THREAD_RANKS];
-    const char *launched = getenv("WB_NRANKS");
-    if (launched && *launched) {
-        run_rank(&alone);
+    wb_comm *comm = join(&alone);
+    if (wb_comm_nranks(comm) > 1) { /* a launcher started several of us */
+        run_rank(comm);
         return 0;
     }
+    wb_comm_destroy(comm);
+
     wb_id id;
     pthread_t threads[THREAD_RANKS];
-    /* So that no rank's stream queues behind another's waiting kernel. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     setenv("WB_IFNAME", "lo", 0);
     check_call(wb_id_create(&id));
     for (int rank = 0; rank < THREAD_RANKS; rank++) {
@@ -302,7 +314,7 @@ int main(void)
         options[rank].id = &id;
         options[rank].nranks = THREAD_RANKS;
         options[rank].rank = rank;
-        check(!pthread_create(&threads[rank], NULL, run_rank, &options[rank]),
+        check(!pthread_create(&threads[rank], NULL, run_thread, &options[rank]),
               "cannot start a thread");
     }
     for (int rank = 0; rank < THREAD_RANKS; rank++)

@@ -2,6 +2,7 @@
  *
  *   pingpong                       two ranks as threads
  *   warpbell run -n 2 pingpong     a rank a process (add --mps if they share a GPU)
+ *   mpirun -n 2 pingpong           the same, as under torchrun or srun
  *
  * One source serves GPU ranks and CPU ranks: compile it with nvcc, or as C with `cc -x c`. */
 #define _POSIX_C_SOURCE 200809L /* NOLINT(bugprone-reserved-identifier) */
@@ -107,9 +108,8 @@ static double run(wb_comm *comm, rally game)
     return (double)(end.tv_sec - start.tv_sec) + (double)(end.tv_nsec - start.tv_nsec) * 1e-9;
 }
 
-static void *run_rank(void *arg)
+static wb_comm *join(wb_options *options)
 {
-    wb_options *options = (wb_options *)arg;
 #ifdef __CUDACC__
     if (options->id) /* as threads, both ranks take the first GPU: that works on every host */
         cudaSetDevice(0);
@@ -119,6 +119,11 @@ static void *run_rank(void *arg)
 #endif
     wb_comm *comm;
     check_call(wb_comm_create(options, &comm));
+    return comm;
+}
+
+static void run_rank(wb_comm *comm)
+{
     check(wb_comm_nranks(comm) % 2 == 0, "ranks play in pairs: start an even number");
     const bool prints = wb_comm_rank(comm) == 0;
     if (prints)
@@ -142,17 +147,24 @@ static void *run_rank(void *arg)
     wb_comm_destroy(comm);
     if (prints)
         printf("Every payload was right. Times include writing and checking it.\n");
+}
+
+static void *run_thread(void *options)
+{
+    run_rank(join((wb_options *)options));
     return NULL;
 }
 
 int main(void)
 {
     wb_options first = WB_OPTIONS_INIT;
-    const char *launched = getenv("WB_NRANKS");
-    if (launched && *launched) {
-        run_rank(&first);
+    wb_comm *comm = join(&first);
+    if (wb_comm_nranks(comm) > 1) { /* a launcher started several of us */
+        run_rank(comm);
         return 0;
     }
+    wb_comm_destroy(comm);
+
     wb_id id;
     setenv("WB_IFNAME", "lo", 0);
     check_call(wb_id_create(&id));
@@ -162,7 +174,7 @@ int main(void)
     wb_options second = first;
     second.rank = 1;
     pthread_t thread;
-    check(pthread_create(&thread, NULL, run_rank, &second) == 0, "cannot start a thread");
-    run_rank(&first);
+    check(pthread_create(&thread, NULL, run_thread, &second) == 0, "cannot start a thread");
+    run_thread(&first);
     return pthread_join(thread, NULL);
 }
