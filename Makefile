@@ -10,9 +10,12 @@
 # make check-footprint  the registers and stack of a put with signal
 # make check-compilers  the device layer under NVRTC, and for sm_100
 # make check-install  ping-pong against an install from the archive; CHECK_INSTALL_CUDA=1 uses nvcc
+# make test-python  the Python tests and the MoE layer, under torchrun
+# make check-wheel  two ranks from a wheel and from `pip install git+file://`
 # make check-model  the Spin model of the queue
 # make fuzz       the libFuzzer targets, FUZZ_SECONDS each
 # make lint       clang-format and clang-tidy
+# make lint-python  ruff and mypy
 #
 # CUDA=0 builds for CPU ranks alone. CUDA_ARCHS="80 90" names the GPUs to compile for.
 # LIBFABRIC=0 leaves out the fabric engine, as the lack of its headers does.
@@ -164,6 +167,7 @@ run: all
 
 include host/package/rules.mk
 include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk test/package/rules.mk test/compilers/rules.mk
+include test/python/rules.mk
 
 FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)
 # clang-tidy reads the .cu files as C, which leaves out those that are CUDA alone.

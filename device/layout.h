@@ -133,6 +133,7 @@ typedef struct WB_ALIGNED(16) wb_bell {
 
 /* One for each peer and channel. The first 32 bytes are one cache sector, so making a link also
  * fetches what its first post needs, and the cursor is found without a load. */
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): contended words have a line each
 typedef struct WB_ALIGNED(128) wb_route_entry {
     uint32_t link_bits;
     wb_fault fault;  /* set once the link has failed for good */

@@ -61,10 +61,14 @@ def test_stream_calls_move_a_tensor_round_the_ring(comm, finish):
     team.destroy()
 
 
-def test_a_registered_tensor_is_written_in_place_and_kept_alive(group, device, finish):
-    # Other processes cannot map a CPU rank's heap, but they can reach it through libfabric.
+def able_to_register(group, device):
+    """Other processes cannot map a CPU rank's heap, but they can reach it through libfabric."""
     settings = {"WB_P2P": 0, "WB_ENGINE": "fabric"} if device.type == "cpu" else {}
-    with warpbell.Communicator(group, device=device, settings=settings) as comm:
+    return warpbell.Communicator(group, device=device, settings=settings)
+
+
+def test_a_registered_tensor_is_written_in_place_and_kept_alive(group, device, finish):
+    with able_to_register(group, device) as comm:
         following, previous = neighbours(comm)
         whole = torch.full((4096,), float(comm.rank), device=device)
         part = whole[1024:3072]
@@ -79,12 +83,12 @@ def test_a_registered_tensor_is_written_in_place_and_kept_alive(group, device, f
         assert kept() is None
 
 
-def test_one_ranks_unfit_tensor_fails_on_all(comm, device):
+def test_one_ranks_unfit_tensor_fails_on_all(group, device):
     tensor = torch.zeros(64, 64, device=device)
-    with pytest.raises(
-        warpbell.ArgumentError, match="not contiguous" if comm.rank == 1 else "rank 1"
-    ):
-        comm.register(tensor.T if comm.rank == 1 else tensor)
+    with able_to_register(group, device) as comm:
+        words = "not contiguous" if comm.rank == 1 else "rank 1"
+        with pytest.raises(warpbell.ArgumentError, match=words):
+            comm.register(tensor.T if comm.rank == 1 else tensor)
 
 
 def test_tensors_keep_their_memory(group, device):
@@ -148,7 +152,7 @@ def test_an_abort_is_seen_by_the_others(group, device):
 
 
 def test_bad_options_name_their_cause(group):
-    with pytest.raises(warpbell.ArgumentError, match='WB_ENGINE.* "verbz"'):
+    with pytest.raises(warpbell.ArgumentError, match=r'WB_ENGINE.* "verbz"'):
         warpbell.Communicator(group, settings={"WB_ENGINE": "verbz"})
     with pytest.raises(warpbell.ArgumentError, match="the device is 'tpu'"):
         warpbell.Communicator(group, device="tpu")
@@ -195,9 +199,8 @@ def test_the_structs_match_the_headers_and_an_extension_can_link(tmp_path):
         *(n for n in vars(_native) if n.startswith("MOE_")),
     ]
     lines += [f'_Static_assert(WB_{name} == {getattr(_native, name)}, "");' for name in constants]
-    lines.append(
-        f'_Static_assert(WB_SIGNAL_BYTES == {warpbell.SIGNAL_BYTES} && WB_ANY_PEER == {warpbell.ANY_PEER}, "");'
-    )
+    for name in ("SIGNAL_BYTES", "ANY_PEER"):
+        lines.append(f'_Static_assert(WB_{name} == {getattr(warpbell, name)}, "");')
     lines.append("int main(void) { puts(wb_version()); }")
     (tmp_path / "main.c").write_text("\n".join(lines))
     libraries = warpbell.get_library_dir()

@@ -196,7 +196,7 @@ class Communicator:
         return SymmetricBuffer(self, made.value or 0, nbytes)
 
     def register(self, tensor: Any) -> SymmetricBuffer:
-        """Collective: makes a contiguous, 32-aligned tensor or array a buffer, and keeps it alive."""
+        """Collective: makes a contiguous, 32-aligned tensor a buffer, and keeps it alive."""
         made, unfit = ctypes.c_void_p(), None
         try:
             address, nbytes = extent_of(tensor, self.device)
@@ -228,7 +228,7 @@ class Communicator:
         channel: int = 0,
         stream: Any = None,
     ) -> None:
-        """Stream-ordered: puts, adds 1 to the peer's signal, and flushes. Places are buffer.at(offset)."""
+        """Stream-ordered: puts, adds 1 to the peer's signal, and flushes. See buffer.at."""
         lib.wb_stream_put_signal(
             self.address,
             as_int(peer, "the peer"),

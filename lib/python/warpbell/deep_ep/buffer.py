@@ -107,7 +107,7 @@ class Buffer:
         self.communicator.close()
 
     def check(self) -> None:
-        """Waits for the current stream, and raises what kernels met: bad expert ids, masked ranks."""
+        """Waits for the current stream, and raises for bad expert ids and masked ranks."""
         for exchange in self._exchanges:
             self._streams.run(exchange.check)
 
@@ -151,7 +151,7 @@ class Buffer:
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> torch.Tensor:
-        """Memory of the size given to the constructor. No exchange uses it, so writing is harmless."""
+        """Memory of the size given to the constructor. No exchange uses it."""
         if use_rdma_buffer not in self._scratch:
             nbytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
             self._scratch[use_rdma_buffer] = torch.zeros(
@@ -227,7 +227,7 @@ class Buffer:
         async_finish: bool = False,
         return_recv_hook: bool = False,
     ) -> tuple[Any, torch.Tensor, Handle, EventOverlap, Hook | None]:
-        """Returns the rows (with their scales, for FP8), their counts, a handle, an event and a hook."""
+        """Returns the rows (with scales, for FP8), their counts, a handle, an event and a hook."""
         counts, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         require("x", x, self._device, torch.bfloat16, None, None)
         require("topk_idx", topk_idx, self._device, torch.int64, len(x), None)
@@ -371,7 +371,8 @@ class Buffer:
             )
         elif any(exchange.mask[rank_to_mask].item() for exchange in self._exchanges):
             raise NotImplementedError(
-                "one rank cannot unmask another by itself: call low_latency_clean_mask_buffer on all ranks"
+                "one rank cannot unmask another by itself: "
+                "call low_latency_clean_mask_buffer on all ranks"
             )
         else:
             self._masked_by_caller.discard(rank_to_mask)

@@ -83,9 +83,10 @@ class Exchange:
 
     def outbox(self) -> torch.Tensor:
         """For the next zero-copy combine. Two take turns, since two combines may be in flight."""
-        if self._outboxes[0] is None:
-            self._outboxes[0] = self.empty(torch.bfloat16, *self.rows, self.shape.hidden)
-        return self._outboxes[0]
+        outbox = self._outboxes[0]
+        if outbox is None:
+            outbox = self._outboxes[0] = self.empty(torch.bfloat16, *self.rows, self.shape.hidden)
+        return outbox
 
     def take_outbox(self) -> torch.Tensor:
         outbox = self._outboxes[0]
@@ -113,5 +114,6 @@ def require(
     lengths = ", ".join("any" if length is None else str(length) for length in shape)
     raise ArgumentError(
         f"`{name}` must be contiguous {dtype} [{lengths}] on {device}, and is "
-        f"{'' if tensor.is_contiguous() else 'strided '}{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        f"{'' if tensor.is_contiguous() else 'strided '}{tensor.dtype} {list(tensor.shape)} "
+        f"on {tensor.device}"
     )
