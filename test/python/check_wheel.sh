@@ -15,7 +15,10 @@ exchange_after_installing() {
     python3 -m venv "$1"
     "$1/bin/pip" install -q "$2"
     timeout 120 "$1/bin/warpbell" run -n 2 "$1/bin/python" "$root/test/python/two_ranks.py" >"$1.log"
-    [ "$(grep -c 'has its neighbour' "$1.log")" = 2 ]
+    if [ "$(grep -o 'has its neighbour' "$1.log" | wc -l)" != 2 ]; then # ranks may share a line
+        echo "FAILED: from the $1, the ranks printed: $(cat "$1.log")" >&2
+        exit 1
+    fi
     echo "From the $1: two ranks exchanged data."
 }
 
