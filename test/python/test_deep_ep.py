@@ -274,6 +274,20 @@ def test_without_shrinking_a_late_rank_is_an_error(buffer, device, finish):
             buffer.check()
 
 
+def test_a_buffer_first_used_in_inference_mode_serves_outside_it(buffer, device):
+    batch = Batch(buffer, device)
+    with torch.inference_mode():
+        rows, _, handle, _, _ = batch.dispatch()
+        buffer.get_next_low_latency_combine_buffer(handle)
+        buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True)
+    buffer.get_next_low_latency_combine_buffer(handle).zero_()
+    buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_()
+    batch.check_sums(batch.combine(rows, handle)[0])
+    buffer.low_latency_update_mask_buffer((buffer.rank + 1) % buffer.group_size, True)
+    buffer.low_latency_clean_mask_buffer()
+    buffer.check()
+
+
 def test_graphs_replay_hooks_and_events(buffer, device):
     if device.type != "cuda":
         pytest.skip("this needs a GPU")

@@ -144,6 +144,7 @@ class Buffer:
         """Where calls with async_finish run; None on a CPU rank."""
         return self._streams.side
 
+    @torch.inference_mode(False)
     def get_local_buffer_tensor(
         self,
         dtype: torch.dtype,

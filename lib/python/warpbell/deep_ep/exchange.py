@@ -33,6 +33,7 @@ def address_of(tensor: torch.Tensor | None) -> int | None:
 class Exchange:
     """Making one is collective."""
 
+    @torch.inference_mode(False)  # or its tensors could be written in that mode only
     def __init__(
         self, comm: Communicator, device: torch.device, shape: Shape, max_sms: int
     ) -> None:
@@ -81,6 +82,7 @@ class Exchange:
             torch.int32 if packed else torch.float32, self.rows[0], groups, self.rows[1]
         )
 
+    @torch.inference_mode(False)
     def outbox(self) -> torch.Tensor:
         """For the next zero-copy combine. Two take turns, since two combines may be in flight."""
         outbox = self._outboxes[0]
