@@ -288,6 +288,17 @@ def test_a_buffer_first_used_in_inference_mode_serves_outside_it(buffer, device)
     buffer.check()
 
 
+def test_a_combine_sees_choices_dropped_in_place(buffer, device):
+    batch = Batch(buffer, device)
+    rows, _, handle, _, _ = batch.dispatch()
+    batch.choices[:, 1] = -1
+    batch.check_sums(batch.combine(rows, handle)[0])
+    with torch.inference_mode():
+        batch = Batch(buffer, device)
+        rows, _, handle, _, _ = batch.dispatch()
+        batch.check_sums(batch.combine(rows, handle)[0])
+
+
 def test_graphs_replay_hooks_and_events(buffer, device):
     if device.type != "cuda":
         pytest.skip("this needs a GPU")

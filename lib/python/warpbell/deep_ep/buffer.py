@@ -39,6 +39,12 @@ class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
     exchange: Exchange
     memory: torch.Tensor
     topk_idx: torch.Tensor
+    topk_version: int
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    """Rises with each write in place. PyTorch does not count them for inference tensors."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 class Buffer:
@@ -263,6 +269,7 @@ class Buffer:
             (src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts)
         )
         handle.exchange, handle.topk_idx = exchange, topk_idx
+        handle.topk_version = _version_of(topk_idx)
         handle.memory = exchange.empty(torch.uint8, exchange.handle_bytes)
         tensors = {
             "x": x,
@@ -319,7 +326,10 @@ class Buffer:
         require("out", out, self._device, torch.bfloat16, tokens, hidden)
         require("combine_wait_recv_cost_stats", waits, self._device, torch.int64, self.group_size)
         self._refuse_partial_sums(exchange)
-        if topk_idx.data_ptr() != handle.topk_idx.data_ptr():  # it may drop more choices
+        if (
+            topk_idx.data_ptr() != handle.topk_idx.data_ptr()
+            or _version_of(handle.topk_idx) != handle.topk_version
+        ):  # it may drop more choices
             topk_weights = topk_weights.masked_fill(topk_idx < 0, 0)
         out = exchange.empty(torch.bfloat16, tokens, hidden) if out is None else out
         tensors = {
