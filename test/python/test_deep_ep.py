@@ -299,6 +299,14 @@ def test_a_combine_sees_choices_dropped_in_place(buffer, device):
         batch.check_sums(batch.combine(rows, handle)[0])
 
 
+def test_ranks_may_differ_in_top_k(buffer, device):
+    for top_k in (1 + buffer.rank % 2, 2 + 3 * (buffer.rank % 2)):
+        batch = Batch(buffer, device, top_k=top_k)
+        rows, _, handle, _, _ = batch.dispatch()
+        batch.check_sums(batch.combine(rows, handle)[0])
+    buffer.check()
+
+
 def test_graphs_replay_hooks_and_events(buffer, device):
     if device.type != "cuda":
         pytest.skip("this needs a GPU")

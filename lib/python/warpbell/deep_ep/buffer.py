@@ -16,7 +16,7 @@ from .._native import as_int, moe_lib
 from ..communicator import Communicator
 from ..errors import ArgumentError, PeerError
 from .events import EventHandle, EventOverlap, Streams
-from .exchange import MAX_TOP_K, Exchange, Shape, address_of, require
+from .exchange import Exchange, Shape, address_of, require
 
 Hook = Callable[[], None]
 
@@ -135,10 +135,8 @@ class Buffer:
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """The bytes that a rank will register, at the largest top-k."""
-        shape = Shape(
-            num_max_dispatch_tokens_per_rank, hidden, num_experts, min(num_experts, MAX_TOP_K)
-        )
+        """The bytes that a rank will register."""
+        shape = Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts)
         nbytes: int = moe_lib.wb_moe_registered_bytes(
             shape.config(), as_int(num_ranks, "num_ranks")
         )
@@ -179,7 +177,7 @@ class Buffer:
 
     def _exchange_for(self, shape: Shape) -> Exchange:
         for exchange in self._exchanges:
-            if exchange.shape[:3] == shape[:3] and exchange.shape.top_k >= shape.top_k:
+            if exchange.shape == shape:
                 return exchange
         if self._streams.is_capturing():
             raise ArgumentError(
@@ -251,9 +249,7 @@ class Buffer:
         if not topk_idx.size(1):
             raise ArgumentError("`topk_idx` has no columns")
         hidden = x.size(1)
-        exchange = self._exchange_for(
-            Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts, topk_idx.size(1))
-        )
+        exchange = self._exchange_for(Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts))
         self._refuse_partial_sums(exchange)
         row_format = (
             _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _native.MOE_BF16

@@ -19,10 +19,11 @@ class Shape(NamedTuple):
     max_tokens: int
     hidden: int
     experts: int
-    top_k: int
 
     def config(self, max_sms: int = 0) -> _native.MoeConfig:
+        """With the largest top-k: a rank cannot know which the others use, now or later."""
         numbers = {name: as_int(value, name) for name, value in self._asdict().items()}
+        numbers["top_k"] = min(self.experts, MAX_TOP_K)
         return _native.MoeConfig(size=ctypes.sizeof(_native.MoeConfig), max_sms=max_sms, **numbers)
 
 
