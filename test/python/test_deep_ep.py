@@ -1,5 +1,6 @@
 import inspect
 import time
+import weakref
 
 import pytest
 import torch
@@ -305,6 +306,23 @@ def test_ranks_may_differ_in_top_k(buffer, device):
         rows, _, handle, _, _ = batch.dispatch()
         batch.check_sums(batch.combine(rows, handle)[0])
     buffer.check()
+
+
+def test_a_dropped_buffer_waits_for_its_kernels_before_its_memory_goes(group, device, monkeypatch):
+    wait, memory_was_there = deep_ep.buffer._wait_for_kernels, []
+
+    def watched_wait(*arguments):
+        wait(*arguments)
+        memory_was_there.append(resources() is not None)
+
+    monkeypatch.setattr(deep_ep.buffer, "_wait_for_kernels", watched_wait)
+    buffer = make_buffer(group)
+    resources = weakref.ref(buffer.communicator._resources)
+    Batch(buffer, device).dispatch()
+    dist.barrier()
+    del buffer
+    assert memory_was_there == [True]
+    assert resources() is None
 
 
 def test_graphs_replay_hooks_and_events(buffer, device):

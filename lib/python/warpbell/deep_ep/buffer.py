@@ -6,6 +6,7 @@ import ctypes
 import hashlib
 import os
 import socket
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -25,6 +26,11 @@ def _lacks_high_throughput(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError(
         "Warpbell has DeepEP's low-latency mode only, not its high-throughput mode"
     )
+
+
+def _wait_for_kernels(device: torch.device, process: int, _kept_alive: Communicator) -> None:
+    if device.type == "cuda" and os.getpid() == process:  # not in a forked data loader
+        torch.cuda.synchronize(device)
 
 
 class Config:
@@ -91,6 +97,10 @@ class Buffer:
         self._exchanges: list[Exchange] = []
         self._masked_by_caller: set[int] = set()
         self._scratch: dict[bool, torch.Tensor] = {}
+        # A buffer that is just dropped must not lose its memory under running kernels either.
+        self._finish = weakref.finalize(
+            self, _wait_for_kernels, self._device, os.getpid(), self.communicator
+        )
 
     def _share_of_sms(self) -> int:
         """Ranks on one GPU wait for each other, so all their kernels must fit at once."""
@@ -104,8 +114,7 @@ class Buffer:
 
     def destroy(self) -> None:
         """Local. Waits for this GPU's work."""
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        self._finish()
         for exchange in self._exchanges:
             exchange.close()
         self._exchanges.clear()
