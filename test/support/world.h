@@ -21,6 +21,8 @@ typedef struct world {
     int nranks;
     bool gpu;
     bool processes; /* forked, so a GPU world's caller must not have used CUDA */
+    /* The function then makes its own communicator from rank->options, and may leave it to us. */
+    bool bare;
     /* NULL maps every peer. Otherwise peers on other hosts are queued; without `hosts`, all are. */
     const char *engine;
     const char *hosts;         /* a letter for each rank */
@@ -29,9 +31,6 @@ typedef struct world {
     unsigned unmappable_doorbells; /* a bit for each rank whose GPU may not map them */
     size_t buffer_bytes;           /* of the buffer that every rank starts with */
     const char *settings[WORLD_MAX_SETTINGS];
-
-    /* The function then makes its own communicator from rank->options, and may leave it to us. */
-    bool bare;
     void *arg;
 } world;
 

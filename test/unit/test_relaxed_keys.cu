@@ -52,7 +52,7 @@ static uint64_t late_payloads(bool relaxed)
     model_config model = {.adapters = 2, .seed = 5};
     model.profiles[0].force_relaxed_keys = model.profiles[1].force_relaxed_keys = relaxed;
     const world setup = {
-        .nranks = 2, .engine = "mlx5", .model = &model, .bare = true, .arg = &late};
+        .nranks = 2, .bare = true, .engine = "mlx5", .model = &model, .arg = &late};
     assert_int_equal(assert_world(setup, count_late_payloads).relaxed_registrations, 0);
     return late;
 }
