@@ -199,9 +199,9 @@ WB_DEVICE_FN bool wb_others_are_here(void)
     return false;
 }
 
-WB_DEVICE_FN wb_crew wb_crew_gather(const void *key, bool willing)
+WB_DEVICE_FN wb_crew wb_crew_gather(const void *key)
 {
-    (void)key, (void)willing;
+    (void)key;
     return WB_ALONE;
 }
 
@@ -217,10 +217,16 @@ WB_DEVICE_FN void wb_crew_sync(wb_crew crew)
     (void)crew;
 }
 
-WB_DEVICE_FN uint32_t wb_crew_share(wb_crew crew, uint32_t value)
+WB_DEVICE_FN uint64_t wb_crew_share(wb_crew crew, uint64_t value)
 {
     (void)crew;
     return value;
+}
+
+WB_DEVICE_FN bool wb_crew_all(wb_crew crew, bool condition)
+{
+    (void)crew;
+    return condition;
 }
 
 WB_DEVICE_FN uint32_t wb_scope_lane(wb_scope scope)

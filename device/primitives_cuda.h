@@ -254,10 +254,10 @@ WB_DEVICE_FN bool wb_others_are_here(void)
     return here & (here - 1);
 }
 
-WB_DEVICE_FN wb_crew wb_crew_gather(const void *key, bool willing)
+WB_DEVICE_FN wb_crew wb_crew_gather(const void *key)
 {
     const uint32_t crew = __match_any_sync(__activemask(), (unsigned long long)key);
-    return willing && crew & (crew - 1) ? crew : WB_ALONE;
+    return crew & (crew - 1) ? crew : WB_ALONE;
 }
 
 /* The rest are not for WB_ALONE. Of the crew's counts, each 1 or 2. */
@@ -277,9 +277,14 @@ WB_DEVICE_FN void wb_crew_sync(wb_crew crew)
 }
 
 /* Gives every lane the first one's value. */
-WB_DEVICE_FN uint32_t wb_crew_share(wb_crew crew, uint32_t value)
+WB_DEVICE_FN uint64_t wb_crew_share(wb_crew crew, uint64_t value)
 {
     return __shfl_sync(crew, value, __ffs((int)crew) - 1);
+}
+
+WB_DEVICE_FN bool wb_crew_all(wb_crew crew, bool condition)
+{
+    return __all_sync(crew, condition);
 }
 
 /* Scopes. */

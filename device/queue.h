@@ -7,9 +7,6 @@
 
 #define WB_SEGMENT_SLOTS 128u
 
-/* A warp's posts of two slots each must fit one segment. */
-#define WB_LEAST_DEPTH_FOR_CREWS 64u
-
 /* Reserved slots. Between wb_queue_reserve and wb_queue_publish, wait for nothing else. */
 typedef struct wb_post {
     wb_route_entry *route;
@@ -24,6 +21,7 @@ typedef struct wb_post {
 
 /* What a claim for slots has found. The three loads travel together. */
 typedef struct wb_claim {
+    uint32_t count; /* of this lane */
     wb_fault fault;
     uint64_t known, cursor;
 } wb_claim;
@@ -109,47 +107,45 @@ WB_DEVICE_FN void wb_post_find_bell(wb_post *post)
 }
 
 /* Claims one or two slots for this lane; wb_queue_reserve must follow. With `in_crew`, the lanes of
- * the warp that are here for the same queue claim as one, and go on together until they publish. */
+ * the warp that are here for the same queue claim as one. */
 WB_DEVICE_FN wb_claim wb_queue_claim(wb_link link, uint32_t count, bool in_crew, wb_post *post)
 {
     wb_route_entry *route = wb_route_of(link);
     wb_post_begin(post, 0, count);
-    if (in_crew && wb_others_are_here() &&
-        (post->crew = wb_crew_gather(route, wb_load_stale32(&route->ring.depth) >=
-                                                WB_LEAST_DEPTH_FOR_CREWS))) {
+    if (in_crew && wb_others_are_here() && (post->crew = wb_crew_gather(route))) {
         const wb_tally tally = wb_crew_tally(post->crew, count);
         post->before = tally.before;
         post->count = tally.total;
     }
-    wb_claim claim = {0, 0, 0};
-    if (post->before == 0) {
-        claim.fault = wb_load32(&route->fault);
-        claim.known = wb_rank_load(&route->known);
+    wb_claim claim = {count, wb_load32(&route->fault), wb_rank_load(&route->known), 0};
+    if (post->before == 0)
         claim.cursor = wb_rank_fetch_add(&route->cursor, wb_cursor_step(post->count));
-    }
     wb_post_locate(post, route); /* afterwards, since loads are answered in order */
     wb_post_find_bell(post);
     return claim;
 }
 
-/* Waits until the claimed slots are free. On a failed link they are never written or rung. */
+/* Waits until the claimed slots are free. On a failed link they are never written or rung.
+ * A crew that would have to wait breaks up, as if its lanes had claimed one after the other. They
+ * must not wait for each other across a spin: on an H200 with CUDA 13.0, a shuffle then came back
+ * without its source lane's value when other lanes of the warp were leaving the kernel. */
 WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, wb_claim claim, wb_post *post)
 {
     wb_fault fault = claim.fault;
+    if (post->crew)
+        claim.cursor = wb_crew_share(post->crew, claim.cursor);
     post->index = wb_cursor_next(claim.cursor);
     post->idle = (uint32_t)claim.cursor == 0;
-    if (WB_UNLIKELY(!post->before && !fault && !wb_known_room(post, claim.known))) {
-        fault = wb_queue_wait_for_room(link, post, wb_cursor_head(claim.cursor));
+    const bool has_room = !fault && wb_known_room(post, claim.known);
+    if (WB_UNLIKELY(post->crew ? !wb_crew_all(post->crew, has_room) : !has_room)) {
+        wb_post_begin(post, claim.cursor + wb_cursor_step(post->before), claim.count);
+        if (!fault && !wb_known_room(post, claim.known))
+            fault = wb_queue_wait_for_room(link, post, wb_cursor_head(claim.cursor));
         /* Loaded again, to leave their registers to the wait. */
         wb_post_locate(post, wb_route_of(link));
         wb_post_find_bell(post);
     }
     wb_fence_queue_words_before_use();
-    if (post->crew) {
-        wb_crew_sync(post->crew); /* passes on the first lane's knowledge that the slots are free */
-        post->index = wb_crew_share(post->crew, post->index);
-        fault = wb_crew_share(post->crew, fault);
-    }
     return fault;
 }
 

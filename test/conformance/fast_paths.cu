@@ -195,9 +195,9 @@ static void a_signal_covers_a_bulk_put_of_any_shape_in_every_scope(world_rank *r
     }
 }
 
-#define CREW_ROUNDS 40
+#define CREW_ROUNDS 12 /* less than a lap, since a crew that must wait for room breaks up */
 
-/* In these rounds all lanes put and signal on one queue, which takes the whole ring. In the others
+/* In these rounds all lanes put and signal on one queue, which takes 64 slots. In the others
  * they use two queues, and a third of them post nothing but the signal. */
 WB_DEVICE_FN bool crew_is_full(size_t round)
 {
@@ -255,6 +255,6 @@ const scenario fast_path_scenarios[] = {
     SCENARIO(packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again, 2, 128 * KIB, 0,
              0),
     SCENARIO(a_signal_covers_a_bulk_put_of_any_shape_in_every_scope, 2, 2 * MIB, 0, 0),
-    SCENARIO(lanes_that_post_to_one_queue_make_one_reservation, 2, 128 * KIB, 64,
+    SCENARIO(lanes_that_post_to_one_queue_make_one_reservation, 2, 128 * KIB, 1024,
              NEEDS_QUEUES | NEEDS_GPU),
     END_OF_SCENARIOS};

@@ -204,7 +204,8 @@ active [POSTERS] proctype poster()
     bool idle, flushing;
 end:
     do
-    /* wb_queue_claim, wb_queue_reserve and wb_queue_wait_for_room. A crew is one poster. */
+    /* wb_queue_claim, wb_queue_reserve and wb_queue_wait_for_room. A crew is one poster,
+     * or several if it breaks up. */
     :: d_step { MAY_BEGIN(1) -> reserve(1) }
     :: d_step { MAY_BEGIN(2) -> reserve(2) }
     /* `known` is first read beside the add, when it may have been as high as `completed`. */
