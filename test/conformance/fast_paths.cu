@@ -209,27 +209,30 @@ WB_DEVICE_FN bool lane_puts(size_t round, size_t lane)
     return crew_is_full(round) || lane % 3;
 }
 
-/* Only the last WQE of a reservation asks for a completion, so the ring shows how many there were.
+/* values: the round. Only the last WQE of a reservation asks for a completion, so the ring shows
+ * how many there were. Each round is a launch, since lanes that a spin has parted may stay apart.
  */
 KERNEL(post_from_every_lane)
 {
+    const size_t round = k.values[0];
+    const wb_link link = wb_link_to(k.ctx, 1, crew_is_full(round) ? 0 : (int)k.lane % 2);
+    const wb_route_entry *route = wb_route_of(link);
+    const uint32_t first = wb_cursor_next(wb_rank_load(&route->cursor));
+    const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
     fill_words(k, DATA, 2 * 32 * CREW_ROUNDS, 1);
-    for (uint32_t round = 0; round < CREW_ROUNDS; round++) {
-        const wb_link link = wb_link_to(k.ctx, 1, crew_is_full(round) ? 0 : (int)k.lane % 2);
-        const wb_route_entry *route = wb_route_of(link);
-        const uint32_t first = wb_cursor_next(wb_rank_load(&route->cursor));
-        const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
-        wb_scope_sync(WB_WARP);
-        CHECK_OK(wb_put_signal(link, place, place, lane_puts(round, k.lane) ? 16 : 0,
-                               signal_ref(k, 0), WB_ADD, 1, WB_THREAD));
-        wb_scope_sync(WB_WARP);
-        uint32_t reservations = 0;
-        for (uint32_t i = first; i != wb_cursor_next(wb_rank_load(&route->cursor)); i++)
-            reservations += (route->ring.blocks[i % route->ring.depth * WB_WQE_BYTES + 11] &
-                             WB_WQE_SIGNALLED) != 0;
-        CHECK(reservations == 1);
-    }
-    CHECK_OK(wb_flush(wb_link_to(k.ctx, 1, (int)k.lane % 2), WB_THREAD));
+    wb_scope_sync(WB_WARP);
+    CHECK_OK(wb_put_signal(link, place, place, lane_puts(round, k.lane) ? 16 : 0, signal_ref(k, 0),
+                           WB_ADD, 1, WB_THREAD));
+    wb_scope_sync(WB_WARP);
+    const uint32_t end = wb_cursor_next(wb_rank_load(&route->cursor));
+    uint32_t reservations = 0;
+    for (uint32_t i = first; i != end; i++)
+        reservations +=
+            (route->ring.blocks[i % route->ring.depth * WB_WQE_BYTES + 11] & WB_WQE_SIGNALLED) != 0;
+    CHECK(reservations == 1);
+    wb_scope_sync(WB_WARP);
+    if (k.lane < 2)
+        CHECK_OK(wb_flush(link, WB_THREAD));
 }
 
 KERNEL(check_every_lanes_post)
@@ -243,9 +246,9 @@ KERNEL(check_every_lanes_post)
 
 static void lanes_that_post_to_one_queue_make_one_reservation(world_rank *rank)
 {
-    if (rank->rank == 0)
-        RUN(rank, post_from_every_lane, 1, 32, 0);
-    else
+    for (uint64_t round = 0; round < CREW_ROUNDS && rank->rank == 0; round++)
+        RUN(rank, post_from_every_lane, 1, 32, round);
+    if (rank->rank == 1)
         RUN(rank, check_every_lanes_post, 1, 256, 0);
 }
 
