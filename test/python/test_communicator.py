@@ -61,6 +61,13 @@ def test_stream_calls_move_a_tensor_round_the_ring(comm, finish):
     team.destroy()
 
 
+def test_a_team_may_be_listed_in_an_array(comm, finish):
+    comm.team(numpy.arange(comm.nranks)).barrier()
+    comm.team(torch.tensor([comm.rank])).barrier()
+    finish()
+    comm.check()
+
+
 def able_to_register(group, device):
     """Other processes cannot map a CPU rank's heap, but they can reach it through libfabric."""
     settings = {"WB_P2P": 0, "WB_ENGINE": "fabric"} if device.type == "cpu" else {}

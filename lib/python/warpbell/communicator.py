@@ -211,7 +211,7 @@ class Communicator:
 
     def team(self, ranks: Sequence[int] | None = None) -> Team:
         """Collective over all ranks, each of which lists its own team. None is everyone."""
-        listed = [as_int(rank, "a team's rank") for rank in ranks or ()]
+        listed = [as_int(rank, "a team's rank") for rank in (() if ranks is None else ranks)]
         made = ctypes.c_void_p()
         count = _native.ALL_RANKS if ranks is None else len(listed)
         lib.wb_team_create(self.address, (ctypes.c_int * len(listed))(*listed), count, made)
