@@ -12,6 +12,8 @@ import torch
 import warpbell
 from warpbell import _native
 
+ALONE = {"WB_RANK": 0, "WB_NRANKS": 1}
+
 
 @pytest.fixture(params=["mapped", "queued"])
 def comm(request, group, device):
@@ -165,6 +167,11 @@ def test_bad_options_name_their_cause(group):
         warpbell.Communicator(group, device="tpu")
     with pytest.raises(warpbell.ArgumentError, match="the group is 5"):
         warpbell.Communicator(5)
+
+
+def test_asking_for_a_gpu_never_gives_a_cpu_rank():
+    with pytest.raises(warpbell.UnsupportedError, match="no GPU"):
+        warpbell.Communicator(device="cuda", settings={**ALONE, "WB_DEVICE": "cpu"})
 
 
 def test_a_groups_own_exception_is_the_cause():

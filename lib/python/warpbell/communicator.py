@@ -14,7 +14,7 @@ import numpy
 from . import _native
 from ._interop import Export, extent_of, group_of, stream_pointer
 from ._native import Location, as_int, as_size, lib, libc
-from .errors import ArgumentError, Error, SystemFailure
+from .errors import ArgumentError, Error, SystemFailure, UnsupportedError
 from .memory import SymmetricBuffer
 
 
@@ -135,6 +135,12 @@ class Communicator:
         number = lib.wb_comm_device(self.address)
         self.device: int | None = None if number == _native.DEVICE_CPU else number
         """The GPU's ordinal; None on a CPU rank."""
+        if self.device is None and str(device) == "cuda":
+            self.close()
+            raise UnsupportedError(
+                'the device is "cuda", but this rank has no GPU that it may use; '
+                "WB_DEVICE and `warpbell info` say why"
+            )
 
     def _open(self) -> _Resources:
         if self._resources is None:
