@@ -3,6 +3,8 @@ import gc
 import os
 import subprocess
 import sys
+import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -172,6 +174,56 @@ def test_bad_options_name_their_cause(group):
 def test_asking_for_a_gpu_never_gives_a_cpu_rank():
     with pytest.raises(warpbell.UnsupportedError, match="no GPU"):
         warpbell.Communicator(device="cuda", settings={**ALONE, "WB_DEVICE": "cpu"})
+
+
+def test_closing_leaves_another_threads_call_its_communicator():
+    comm = warpbell.Communicator(device="cpu", timeout_ms=500, settings=ALONE)
+    resources = weakref.ref(comm._resources)
+    waiter = threading.Thread(target=comm.wait, args=(0, comm.alloc(32).at(0)))
+    waiter.start()
+    while waiter.is_alive() and not comm._resources.calls:
+        time.sleep(0.001)
+    comm.close()
+    waiter.join()
+    assert resources() is None
+
+
+def test_a_kept_exception_does_not_keep_the_communicator():
+    with warpbell.Communicator(device="cpu", settings=ALONE) as comm:
+        resources = weakref.ref(comm._resources)
+        with pytest.raises(warpbell.ArgumentError) as raised:
+            comm.alloc(0)
+    assert raised.tb is not None
+    assert resources() is None
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("atexit.register(lambda: comm.barrier()); comm = make()", "Python is exiting"),
+        (
+            "comm = make(); signal = comm.alloc(32).at(0)\n"
+            "threading.Thread(target=comm.wait, args=(0, signal), daemon=True).start()\n"
+            "atexit.register(time.sleep, 0.2)",
+            "",
+        ),
+    ],
+    ids=["late handler", "daemon thread"],
+)
+def test_calls_at_exit_do_not_crash(script, words):
+    prelude = (
+        "import atexit, threading, time; atexit.register(time.sleep, 0.1); import warpbell\n"
+        f"def make(): return warpbell.Communicator(device='cpu', settings={ALONE})\n"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", prelude + script],
+        env={**os.environ, "PYTHONPATH": str(Path(warpbell.__file__).parents[1])},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert words in ended.stderr
 
 
 def test_a_groups_own_exception_is_the_cause():

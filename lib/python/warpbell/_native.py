@@ -90,7 +90,8 @@ def constant(header: str, name: str) -> int:
     return int(re.findall(rf"#define {name} (\d+)", text)[0])
 
 
-def _raise_on_failure(status: Any, *_: Any) -> Any:
+def _raise_on_failure(status: Any, *call: Any) -> Any:
+    del call  # or the traceback would keep the communicator
     if status:
         raise BY_STATUS.get(status, Error)(lib.wb_last_error().decode(errors="replace"))
 

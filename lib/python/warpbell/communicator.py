@@ -18,7 +18,11 @@ from .errors import ArgumentError, Error, SystemFailure, UnsupportedError
 from .memory import SymmetricBuffer
 
 
-def _destroy(address: int, process: int, registered: dict[int, object]) -> None:
+def _destroy(
+    address: int, process: int, registered: dict[int, object], calls: weakref.WeakSet[_Call]
+) -> None:
+    if calls:  # Python is exiting, and a daemon thread is still inside the library
+        return
     if os.getpid() == process:  # not in a forked data loader
         lib.wb_comm_destroy(address)
     registered.clear()
@@ -30,7 +34,19 @@ class _Resources:
     def __init__(self, address: int) -> None:
         self.address = address
         self.registered: dict[int, object] = {}
-        weakref.finalize(self, _destroy, address, os.getpid(), self.registered)
+        self.calls: weakref.WeakSet[_Call] = weakref.WeakSet()
+        self.finalizer = weakref.finalize(
+            self, _destroy, address, os.getpid(), self.registered, self.calls
+        )
+
+
+class _Call:
+    """The wb_comm * as an argument. It keeps the wb_comm from other threads until the call ends."""
+
+    def __init__(self, resources: _Resources) -> None:
+        self._resources = resources
+        self._as_parameter_ = ctypes.c_void_p(resources.address)
+        resources.calls.add(self)
 
 
 def _as_text(text: str, what: str) -> bytes:
@@ -92,12 +108,12 @@ class Team:
     def barrier(self, stream: Any = None) -> None:
         """Stream-ordered."""
         lib.wb_stream_barrier(
-            self._comm.address, int(self.handle), stream_pointer(stream, self._comm.device)
+            self._comm._held(), int(self.handle), stream_pointer(stream, self._comm.device)
         )
 
     def destroy(self) -> None:
         """Collective over the whole communicator."""
-        lib.wb_team_destroy(self._comm.address, int(self.handle))
+        lib.wb_team_destroy(self._comm._held(), int(self.handle))
 
 
 class Communicator:
@@ -129,10 +145,10 @@ class Communicator:
             settings=(ctypes.c_char_p * (len(lines) + 1))(*lines),
         )
         self._resources: _Resources | None = _Resources(_create(options, group))
-        self.rank: int = lib.wb_comm_rank(self.address)
-        self.nranks: int = lib.wb_comm_nranks(self.address)
-        self.engine: str = lib.wb_comm_engine(self.address).decode()
-        number = lib.wb_comm_device(self.address)
+        self.rank: int = lib.wb_comm_rank(self._held())
+        self.nranks: int = lib.wb_comm_nranks(self._held())
+        self.engine: str = lib.wb_comm_engine(self._held()).decode()
+        number = lib.wb_comm_device(self._held())
         self.device: int | None = None if number == _native.DEVICE_CPU else number
         """The GPU's ordinal; None on a CPU rank."""
         if self.device is None and str(device) == "cuda":
@@ -143,16 +159,23 @@ class Communicator:
             )
 
     def _open(self) -> _Resources:
-        if self._resources is None:
+        resources = self._resources
+        if resources is None:
             raise ArgumentError("the communicator is closed")
-        return self._resources
+        if not resources.finalizer.alive:
+            raise ArgumentError("the communicator is closed, because Python is exiting")
+        return resources
+
+    def _held(self) -> _Call:
+        return _Call(self._open())
 
     def _export(self, address: int, nbytes: int) -> Export:
         return Export(address, nbytes, self.device, self._open())
 
     def _free(self, handle: int) -> None:
-        lib.wb_free(self.address, handle)
-        self._open().registered.pop(handle, None)
+        registered = self._open().registered
+        lib.wb_free(self._held(), handle)
+        registered.pop(handle, None)
 
     @property
     def address(self) -> int:
@@ -162,7 +185,7 @@ class Communicator:
     @property
     def ctx(self) -> numpy.uint64:
         """A kernel's wb_ctx argument."""
-        return numpy.uint64(lib.wb_comm_ctx(self.address))
+        return numpy.uint64(lib.wb_comm_ctx(self._held()))
 
     def close(self) -> None:
         """Local. Its kernels must have ended. It goes once no tensor is left on its buffers."""
@@ -175,7 +198,7 @@ class Communicator:
         self.close()
 
     def route(self, peer: int) -> Literal["mapped", "queued"]:
-        route = lib.wb_comm_route(self.address, as_int(peer, "the peer"))
+        route = lib.wb_comm_route(self._held(), as_int(peer, "the peer"))
         if not route:
             raise ArgumentError(
                 f"the peer is {peer}; it must be a rank from 0 to {self.nranks - 1}"
@@ -183,11 +206,11 @@ class Communicator:
         return "mapped" if route == 1 else "queued"
 
     def alive(self, peer: int) -> bool:
-        return bool(lib.wb_comm_alive(self.address, as_int(peer, "the peer")))
+        return bool(lib.wb_comm_alive(self._held(), as_int(peer, "the peer")))
 
     def _ranks(self, query: Any) -> list[int]:
         ranks = (ctypes.c_int * self.nranks)()
-        return list(ranks[: query(self.address, ranks, self.nranks)])
+        return list(ranks[: query(self._held(), ranks, self.nranks)])
 
     def host_ranks(self) -> list[int]:
         return self._ranks(lib.wb_comm_host_ranks)
@@ -198,21 +221,21 @@ class Communicator:
     def alloc(self, nbytes: int) -> SymmetricBuffer:
         """Collective, with the same size on every rank. The memory is zeroed."""
         made = ctypes.c_void_p()
-        lib.wb_alloc(self.address, as_size(nbytes, "nbytes"), made)
+        lib.wb_alloc(self._held(), as_size(nbytes, "nbytes"), made)
         return SymmetricBuffer(self, made.value or 0, nbytes)
 
     def register(self, tensor: Any) -> SymmetricBuffer:
         """Collective: makes a contiguous, 32-aligned tensor a buffer, and keeps it alive."""
-        made, unfit = ctypes.c_void_p(), None
+        made, unfit, registered = ctypes.c_void_p(), None, self._open().registered
         try:
             address, nbytes = extent_of(tensor, self.device)
         except ArgumentError as error:
             address, nbytes, unfit = 0, 0, error  # the call then fails on every rank
         try:
-            lib.wb_register(self.address, address, nbytes, made)
+            lib.wb_register(self._held(), address, nbytes, made)
         except Error as error:
             raise unfit or error from None
-        self._open().registered[made.value or 0] = tensor
+        registered[made.value or 0] = tensor
         return SymmetricBuffer(self, made.value or 0, nbytes)
 
     def team(self, ranks: Sequence[int] | None = None) -> Team:
@@ -220,7 +243,7 @@ class Communicator:
         listed = [as_int(rank, "a team's rank") for rank in (() if ranks is None else ranks)]
         made = ctypes.c_void_p()
         count = _native.ALL_RANKS if ranks is None else len(listed)
-        lib.wb_team_create(self.address, (ctypes.c_int * len(listed))(*listed), count, made)
+        lib.wb_team_create(self._held(), (ctypes.c_int * len(listed))(*listed), count, made)
         return Team(self, made.value or 0)
 
     def put_signal(
@@ -236,7 +259,7 @@ class Communicator:
     ) -> None:
         """Stream-ordered: puts, adds 1 to the peer's signal, and flushes. See buffer.at."""
         lib.wb_stream_put_signal(
-            self.address,
+            self._held(),
             as_int(peer, "the peer"),
             as_int(channel, "the channel"),
             dst,
@@ -249,7 +272,7 @@ class Communicator:
     def wait(self, peer: int, signal: Location, count: int = 1, *, stream: Any = None) -> None:
         """Stream-ordered: waits for `count` more than earlier waits on that signal took."""
         lib.wb_stream_wait(
-            self.address,
+            self._held(),
             as_int(peer, "the peer"),
             signal,
             as_size(count, "the count"),
@@ -258,27 +281,27 @@ class Communicator:
 
     def barrier(self) -> None:
         """Collective. Meets the other ranks' host threads; it does not wait for kernels."""
-        lib.wb_comm_barrier(self.address)
+        lib.wb_comm_barrier(self._held())
 
     def allgather(self, mine: bytes) -> list[bytes]:
         """Collective, with the same length on every rank."""
         size = len(mine)
         everyone = ctypes.create_string_buffer(size * self.nranks + 1)
-        lib.wb_comm_allgather(self.address, mine, everyone, size)
+        lib.wb_comm_allgather(self._held(), mine, everyone, size)
         gathered = everyone.raw
         return [gathered[rank * size : (rank + 1) * size] for rank in range(self.nranks)]
 
     def check(self) -> None:
         """Raises the first failure that any kernel met. It does not wait for kernels."""
-        lib.wb_comm_status(self.address)
+        lib.wb_comm_status(self._held())
 
     def clear_status(self) -> None:
-        lib.wb_comm_clear_status(self.address)
+        lib.wb_comm_clear_status(self._held())
 
     def set_timeouts(self, timeout_ms: int = 0, link_timeout_ms: int = 0) -> None:
         """0 leaves one as it is. Running kernels and captured graphs follow."""
         lib.wb_comm_set_timeouts(
-            self.address,
+            self._held(),
             as_int(timeout_ms, "timeout_ms"),
             as_int(link_timeout_ms, "link_timeout_ms"),
         )
@@ -290,11 +313,11 @@ class Communicator:
             if not file:
                 raise SystemFailure(f"cannot write the report to {text.name}")
             try:
-                lib.wb_comm_report(self.address, file)
+                lib.wb_comm_report(self._held(), file)
             finally:
                 libc.fclose(file)
             return text.read()
 
     def abort(self) -> None:
         """From any thread: releases every local waiter, for good."""
-        lib.wb_comm_abort(self.address)
+        lib.wb_comm_abort(self._held())
