@@ -40,6 +40,7 @@ def test_a_group_gives_rank_size_and_host(comm, group, device):
         bytes([rank, 0]) for rank in range(comm.nranks)
     ]
     assert comm.allgather(b"") == [b""] * comm.nranks
+    assert comm.allgather(bytearray(b"ab")) == [b"ab"] * comm.nranks
 
 
 def test_without_a_group_the_launcher_is_asked(group):
@@ -293,3 +294,10 @@ def test_the_command_runs_ranks():
         text=True,
     )
     assert sorted(printed.split()) == ["0", "1"]
+
+
+def test_a_buffer_that_the_library_has_freed_has_no_address(comm):
+    buffer = comm.alloc(64)
+    warpbell._native.lib.wb_free(comm.address, int(buffer.handle))
+    with pytest.raises(warpbell.ArgumentError, match="has been freed"):
+        _ = buffer.address

@@ -283,8 +283,9 @@ class Communicator:
         """Collective. Meets the other ranks' host threads; it does not wait for kernels."""
         lib.wb_comm_barrier(self._held())
 
-    def allgather(self, mine: bytes) -> list[bytes]:
+    def allgather(self, mine: bytes | bytearray | memoryview) -> list[bytes]:
         """Collective, with the same length on every rank."""
+        mine = memoryview(mine).tobytes()
         size = len(mine)
         everyone = ctypes.create_string_buffer(size * self.nranks + 1)
         lib.wb_comm_allgather(self._held(), mine, everyone, size)

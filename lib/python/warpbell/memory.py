@@ -44,7 +44,10 @@ class SymmetricBuffer:
     @property
     def address(self) -> int:
         """Of this rank's copy."""
-        return int(lib.wb_buffer_ptr(self._comm.address, self._live_handle()))
+        address: int | None = lib.wb_buffer_ptr(self._comm._held(), self._live_handle())
+        if address is None:  # by an extension, or by a free() that then timed out
+            raise ArgumentError("the buffer has been freed")
+        return address
 
     def at(self, offset: int) -> Location:
         """A place for the stream-ordered calls."""
