@@ -7,6 +7,8 @@
 
 #include <warpbell/moe.h>
 
+#ifdef WB_NVTX
+
 static char *recorded;
 
 /* Everything recorded since the last look lies within one range, `name`. */
@@ -34,22 +36,15 @@ static void assert_one_range(const char *name)
 static int attach_recorder(void **state)
 {
     (void)state;
-#ifdef WB_NVTX
     char path[PATH_MAX];
     setenv("NVTX_INJECTION64_PATH", build_path(path, "test/nvtx_recorder.so"), 1);
     void *recorder = dlopen(path, RTLD_NOW);
     recorded = recorder ? dlsym(recorder, "recorded_ranges") : NULL;
     return recorded ? 0 : -1;
-#else
-    print_message("This build has no NVTX.\n");
-    return 0;
-#endif
 }
 
 static wb_comm *create_lone_rank(void)
 {
-    if (!recorded)
-        skip();
     wb_id id;
     setenv("WB_IFNAME", "lo", 1);
     assert_int_equal(wb_id_create(&id), WB_OK);
@@ -117,3 +112,20 @@ int main(void)
     };
     return cmocka_run_group_tests(tests, attach_recorder, NULL);
 }
+
+#else
+
+static void host_calls_are_ranges(void **state)
+{
+    (void)state;
+    print_message("This build has no NVTX.\n");
+    skip();
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(host_calls_are_ranges)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+
+#endif
