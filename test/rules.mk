@@ -33,10 +33,12 @@ $(BENCHMARKS): $(BUILD)/test/bench_%: $(BUILD)/obj/test/bench/%.cu.o $(SUPPORT) 
 	@mkdir -p $(@D); echo "LINK $@"
 	@$(TEST_LINK) -o $@
 
-tests: all $(TESTS)
+CHOSEN_TESTS := $(filter-out $(addprefix $(BUILD)/test/,$(WITHOUT)),$(TESTS))
+
+tests: all $(CHOSEN_TESTS)
 
 test: tests
-	@sh test/run.sh $(BUILD)/test/logs $(TESTS)
+	@sh test/run.sh $(BUILD)/test/logs $(CHOSEN_TESTS)
 
 test-hardware: tests
 	@$(BUILD)/test/conformance --hardware
