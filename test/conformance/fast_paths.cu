@@ -195,7 +195,7 @@ static void a_signal_covers_a_bulk_put_of_any_shape_in_every_scope(world_rank *r
     }
 }
 
-#define CREW_ROUNDS 12 /* less than a lap, since a crew that must wait for room breaks up */
+#define CREW_ROUNDS 12 /* less than a lap, so that every crew is known to have room */
 
 /* In these rounds all lanes put and signal on one queue, which takes 64 slots. In the others
  * they use two queues, and a third of them post nothing but the signal. */
