@@ -298,6 +298,6 @@ def test_the_command_runs_ranks():
 
 def test_a_buffer_that_the_library_has_freed_has_no_address(comm):
     buffer = comm.alloc(64)
-    warpbell._native.lib.wb_free(comm.address, int(buffer.handle))
+    _native.lib.wb_free(comm.address, int(buffer.handle))
     with pytest.raises(warpbell.ArgumentError, match="has been freed"):
         _ = buffer.address

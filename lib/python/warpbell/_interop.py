@@ -11,7 +11,7 @@ import numpy
 
 from .errors import ArgumentError
 
-DLPACK_CPU, DLPACK_CUDA = 1, 2
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
 
 
+def dlpack_device(device: int | None) -> tuple[int, int]:
+    return (_DLPACK_CPU, 0) if device is None else (_DLPACK_CUDA, device)
+
+
 class Export:
     """Bytes in a rank's memory, for DLPack. It and its `owner` live as long as any tensor on it."""
 
@@ -103,7 +107,7 @@ class Export:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (DLPACK_CPU, 0) if self.device is None else (DLPACK_CUDA, self.device)
+        return dlpack_device(self.device)
 
     def __dlpack__(
         self,

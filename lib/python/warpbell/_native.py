@@ -90,10 +90,15 @@ def constant(header: str, name: str) -> int:
     return int(re.findall(rf"#define {name} (\d+)", text)[0])
 
 
+def last_error() -> str:
+    sentence: bytes = lib.wb_last_error()
+    return sentence.decode(errors="replace")
+
+
 def _raise_on_failure(status: Any, *call: Any) -> Any:
     del call  # or the traceback would keep the communicator
     if status:
-        raise BY_STATUS.get(status, Error)(lib.wb_last_error().decode(errors="replace"))
+        raise BY_STATUS.get(status, Error)(last_error())
 
 
 def _in_range(value: int, low: int, high: int, what: str) -> int:

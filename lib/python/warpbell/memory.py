@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from ._interop import DLPACK_CPU, DLPACK_CUDA, Export
+from ._interop import Export, dlpack_device
 from ._native import Location, as_size, lib
 from .errors import ArgumentError
 
@@ -79,8 +79,7 @@ class SymmetricBuffer:
         self._handle = None
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        device = self._comm.device
-        return (DLPACK_CPU, 0) if device is None else (DLPACK_CUDA, device)
+        return dlpack_device(self._comm.device)
 
     def __dlpack__(self, **options: Any) -> Any:
         export = self._comm._export(self.address, self.nbytes)

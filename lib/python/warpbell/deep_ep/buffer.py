@@ -76,16 +76,16 @@ class Buffer:
     ) -> None:
         if not low_latency_mode:
             _lacks_high_throughput()
-        if group is None and comm is None:
+        self.group = comm if group is None else group
+        if self.group is None:
             raise ArgumentError("a Buffer needs a `group` or a `comm`")
         on_gpu = torch.cuda.is_available() and not os.environ.get("WB_DEVICE", "").strip()
         self.communicator = Communicator(
-            comm if group is None else group,
+            self.group,
             device=torch.cuda.current_device() if on_gpu else None,
             channels=1,
             settings={} if allow_nvlink_for_low_latency_mode else {"WB_P2P": 0},
         )
-        self.group = comm if group is None else group
         self.rank, self.group_size = self.communicator.rank, self.communicator.nranks
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
@@ -150,7 +150,7 @@ class Buffer:
             shape.config(), as_int(num_ranks, "num_ranks")
         )
         if not nbytes:
-            raise ArgumentError(_native.lib.wb_last_error().decode(errors="replace"))
+            raise ArgumentError(_native.last_error())
         return nbytes
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
