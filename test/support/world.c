@@ -17,10 +17,11 @@
 #include "proxy/proxy.h"
 #include "support/boundary.h"
 
+enum { HANG_SECONDS = 240 };
 #ifdef __SANITIZE_THREAD__ /* which makes the longest scenarios ten times as long */
-enum { HANG_SECONDS = 240, DEADLINE_MS = 80000 };
+enum { DEADLINE_MS = 80000 };
 #else
-enum { HANG_SECONDS = 240, DEADLINE_MS = 20000 };
+enum { DEADLINE_MS = 20000 };
 #endif
 
 /* Shared with forked ranks. */
