@@ -132,8 +132,10 @@ WB_DEVICE_FN wb_claim wb_queue_claim(wb_link link, uint32_t count, bool in_crew,
 WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, wb_claim claim, wb_post *post)
 {
     wb_fault fault = claim.fault;
-    if (post->crew)
+    if (post->crew) {
+        wb_crew_sync(post->crew); /* so that the add comes before any lane's ready bits */
         claim.cursor = wb_crew_share(post->crew, claim.cursor);
+    }
     post->index = wb_cursor_next(claim.cursor);
     post->idle = (uint32_t)claim.cursor == 0;
     const bool has_room = !fault && wb_known_room(post, claim.known);
