@@ -220,6 +220,8 @@ KERNEL(find_link_failed)
     CHECK(wb_flush(link, WB_BLOCK) == WB_ERR_PEER);
     CHECK(wb_put(link, data, data, 8, WB_WARP) == WB_ERR_PEER);
     CHECK(wb_put64(link, data, 1) == WB_ERR_PEER);
+    CHECK(wb_put_packets(link, signal_ref(k, 6), data, 8, 1, WB_WARP) == WB_ERR_PEER);
+    CHECK(wb_wait_packets(link, wb_local(data), signal_ref(k, 6), 8, 1, WB_BLOCK) == WB_ERR_PEER);
     CHECK(wb_test(link, signal_ref(k, 5), NULL) == WB_ERR_PEER);
     CHECK(wb_wait(link, signal_ref(k, 5), 1, NULL, WB_BLOCK) == WB_ERR_PEER);
 }

@@ -195,18 +195,18 @@ static void a_signal_covers_a_bulk_put_of_any_shape_in_every_scope(world_rank *r
     }
 }
 
-#define CREW_ROUNDS 12 /* less than a lap, so that every crew is known to have room */
+#define CREW_ROUNDS 12
 
 /* In these rounds all lanes put and signal on one queue, which takes 64 slots. In the others
  * they use two queues, and a third of them post nothing but the signal. */
-WB_DEVICE_FN bool crew_is_full(size_t round)
+WB_DEVICE_FN bool crew_is_full(kernel_args k, size_t round)
 {
-    return round % 4 == 3;
+    return round % 4 == 3 && wb_route_of(wb_link_to(k.ctx, 1 - k.rank, 0))->ring.depth >= 64;
 }
 
-WB_DEVICE_FN bool lane_puts(size_t round, size_t lane)
+WB_DEVICE_FN bool lane_puts(kernel_args k, size_t round, size_t lane)
 {
-    return crew_is_full(round) || lane % 3;
+    return crew_is_full(k, round) || lane % 3;
 }
 
 /* values: the round. Only the last WQE of a reservation asks for a completion, so the ring shows
@@ -214,15 +214,15 @@ WB_DEVICE_FN bool lane_puts(size_t round, size_t lane)
  */
 KERNEL(post_from_every_lane)
 {
-    const size_t round = k.values[0];
-    const wb_link link = wb_link_to(k.ctx, 1, crew_is_full(round) ? 0 : (int)k.lane % 2);
+    const size_t round = k.values[0], channels = crew_is_full(k, round) ? 1 : 2;
+    const wb_link link = wb_link_to(k.ctx, 1, (int)(k.lane % channels));
     const wb_route_entry *route = wb_route_of(link);
     const uint32_t first = wb_cursor_next(wb_rank_load(&route->cursor));
     const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
     fill_words(k, DATA, 2 * 32 * CREW_ROUNDS, 1);
     wb_scope_sync(WB_WARP);
-    CHECK_OK(wb_put_signal(link, place, place, lane_puts(round, k.lane) ? 16 : 0, signal_ref(k, 0),
-                           WB_ADD, 1, WB_THREAD));
+    CHECK_OK(wb_put_signal(link, place, place, lane_puts(k, round, k.lane) ? 16 : 0,
+                           signal_ref(k, 0), WB_ADD, 1, WB_THREAD));
     wb_scope_sync(WB_WARP);
     const uint32_t end = wb_cursor_next(wb_rank_load(&route->cursor));
     uint32_t reservations = 0;
@@ -231,7 +231,7 @@ KERNEL(post_from_every_lane)
             (route->ring.blocks[i % route->ring.depth * WB_WQE_BYTES + 11] & WB_WQE_SIGNALLED) != 0;
     CHECK(reservations == 1);
     wb_scope_sync(WB_WARP);
-    if (k.lane < 2)
+    if (k.lane < channels) /* a lone flush leaves the whole ring known to be free */
         CHECK_OK(wb_flush(link, WB_THREAD));
 }
 
@@ -241,7 +241,7 @@ KERNEL(check_every_lanes_post)
     CHECK_OK(wb_wait(wb_link_to(k.ctx, 0, 0), signal_ref(k, 0), 32 * CREW_ROUNDS, &seen, WB_BLOCK));
     CHECK(seen == 32 * CREW_ROUNDS);
     for (size_t i = k.lane; i < 2 * 32 * CREW_ROUNDS; i += k.lanes)
-        CHECK(words_at(k, DATA)[i] == (lane_puts(i / 64, i / 2 % 32) ? pattern(1, i) : 0));
+        CHECK(words_at(k, DATA)[i] == (lane_puts(k, i / 64, i / 2 % 32) ? pattern(1, i) : 0));
 }
 
 static void lanes_that_post_to_one_queue_make_one_reservation(world_rank *rank)
@@ -252,12 +252,19 @@ static void lanes_that_post_to_one_queue_make_one_reservation(world_rank *rank)
         RUN(rank, check_every_lanes_post, 1, 256, 0);
 }
 
+static void crews_wrap_a_ring_that_is_shorter_than_a_ready_word(world_rank *rank)
+{
+    lanes_that_post_to_one_queue_make_one_reservation(rank);
+}
+
 const scenario fast_path_scenarios[] = {
     SCENARIO(packets_of_changing_size_reuse_one_inbox_in_every_scope, 2, 128 * KIB, 0, 0),
     SCENARIO(packets_stay_inside_an_inbox_of_their_own_size, 2, 128 * KIB, 0, 0),
     SCENARIO(packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again, 2, 128 * KIB, 0,
              0),
     SCENARIO(a_signal_covers_a_bulk_put_of_any_shape_in_every_scope, 2, 2 * MIB, 0, 0),
-    SCENARIO(lanes_that_post_to_one_queue_make_one_reservation, 2, 128 * KIB, 1024,
+    SCENARIO(lanes_that_post_to_one_queue_make_one_reservation, 2, 128 * KIB, 64,
+             NEEDS_QUEUES | NEEDS_GPU),
+    SCENARIO(crews_wrap_a_ring_that_is_shorter_than_a_ready_word, 2, 128 * KIB, 32,
              NEEDS_QUEUES | NEEDS_GPU),
     END_OF_SCENARIOS};
