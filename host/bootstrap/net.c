@@ -72,23 +72,32 @@ wb_status wb_address_of_interface(const char *filter, wb_address *address)
     return WB_OK;
 }
 
-wb_status wb_listen(wb_address *address, int *listener)
+/* Returns 0, or the errno. `address` gets the port that the kernel chose. */
+static int listen_at(struct sockaddr *address, socklen_t bytes, bool reuse, int *listener)
 {
     const int on = 1;
-    socklen_t bytes = wb_address_bytes(address);
-    const int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    /* Without SO_REUSEADDR, a port that the kernel chooses is nobody else's reservation. */
-    if (fd >= 0 && *wb_address_port(address))
+    const int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return errno;
+    if (reuse)
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    if (fd >= 0 && !bind(fd, &address->any, bytes) && !listen(fd, WB_MAX_RANKS) &&
-        !getsockname(fd, &address->any, &bytes)) {
-        *listener = fd;
-        return WB_OK;
-    }
-    const int error = errno;
-    char text[WB_SETTING_TEXT_BYTES];
-    if (fd >= 0)
+    if (bind(fd, address, bytes) || listen(fd, WB_MAX_RANKS) || getsockname(fd, address, &bytes)) {
+        const int error = errno;
         close(fd);
+        return error;
+    }
+    *listener = fd;
+    return 0;
+}
+
+wb_status wb_listen(wb_address *address, int *listener)
+{
+    /* Without SO_REUSEADDR, a port that the kernel chooses is nobody else's reservation. */
+    const bool reuse = *wb_address_port(address);
+    const int error = listen_at(&address->any, wb_address_bytes(address), reuse, listener);
+    if (!error)
+        return WB_OK;
+    char text[WB_SETTING_TEXT_BYTES];
     wb_address_format(address, text);
     errno = wb_set_errno_error(error, "cannot listen at %s", text);
     return WB_ERR_SYSTEM;
@@ -106,14 +115,9 @@ wb_status wb_listen_unix(uint64_t name, int *listener)
 {
     struct sockaddr_un address;
     const socklen_t bytes = wb_unix_address(name, &address);
-    const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (fd >= 0 && !bind(fd, (struct sockaddr *)&address, bytes) && !listen(fd, WB_MAX_RANKS)) {
-        *listener = fd;
+    const int error = listen_at((struct sockaddr *)&address, bytes, false, listener);
+    if (!error)
         return WB_OK;
-    }
-    const int error = errno;
-    if (fd >= 0)
-        close(fd);
     return wb_fail_errno(error, "cannot listen at the Unix socket @%s", address.sun_path + 1);
 }
 
