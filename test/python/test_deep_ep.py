@@ -397,3 +397,15 @@ def test_a_hook_that_outlives_its_buffer_is_refused(group, device):
     buffer.destroy()
     with pytest.raises(warpbell.ArgumentError):
         hook()
+
+
+def test_a_call_after_the_communicator_has_gone_raises(group, device, finish):
+    buffer = make_buffer(group)
+    batch = Batch(buffer, device)
+    rows, _, handle, _, _ = batch.dispatch()
+    finish()
+    dist.barrier()
+    buffer.communicator.close()
+    for call in (batch.dispatch, lambda: batch.combine(rows, handle), buffer.check):
+        with pytest.raises(warpbell.ArgumentError, match="the communicator is closed"):
+            call()

@@ -41,11 +41,11 @@ class _Resources:
 
 
 class _Call:
-    """The wb_comm * as an argument. It keeps the wb_comm from other threads until the call ends."""
+    """A pointer as an argument. It keeps the wb_comm from other threads until the call ends."""
 
-    def __init__(self, resources: _Resources) -> None:
+    def __init__(self, resources: _Resources, address: int) -> None:
         self._resources = resources
-        self._as_parameter_ = ctypes.c_void_p(resources.address)
+        self._as_parameter_ = ctypes.c_void_p(address)
         resources.calls.add(self)
 
 
@@ -166,8 +166,10 @@ class Communicator:
             raise ArgumentError("the communicator is closed, because Python is exiting")
         return resources
 
-    def _held(self) -> _Call:
-        return _Call(self._open())
+    def _held(self, part: int | None = None) -> _Call:
+        """The wb_comm *, or the address of a `part` that goes when it does."""
+        resources = self._open()
+        return _Call(resources, part or resources.address)
 
     def _export(self, address: int, nbytes: int) -> Export:
         return Export(address, nbytes, self.device, self._open())

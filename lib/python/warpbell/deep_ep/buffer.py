@@ -292,7 +292,7 @@ class Buffer:
         arguments.format = row_format
         event, hook = self._launch(
             lambda phases, stream: moe_lib.wb_moe_dispatch(
-                exchange.address, arguments, phases, stream
+                exchange.held(), arguments, phases, stream
             ),
             tuple(tensors.values()),
             async_finish,
@@ -347,7 +347,7 @@ class Buffer:
         arguments = self._arguments(_native.CombineArgs, topk_idx, tensors)
 
         def combine(phases: int, stream: int) -> None:
-            moe_lib.wb_moe_combine(exchange.address, arguments, phases, stream)
+            moe_lib.wb_moe_combine(exchange.held(), arguments, phases, stream)
             if phases & _native.MOE_RECEIVE and not self.enable_shrink:
                 exchange.show_mask_to_host()
 

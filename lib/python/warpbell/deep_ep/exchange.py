@@ -39,9 +39,8 @@ class Exchange:
         self, comm: Communicator, device: torch.device, shape: Shape, max_sms: int
     ) -> None:
         made = ctypes.c_void_p()
-        moe_lib.wb_moe_create(comm.address, shape.config(max_sms), made)
-        self.address = made.value
-        """None once closed, which the library refuses."""
+        moe_lib.wb_moe_create(comm._held(), shape.config(max_sms), made)
+        self._comm, self._address = comm, made.value
         self.shape = shape
         self.device = device
         self.handle_bytes: int = moe_lib.wb_moe_handle_bytes(made)
@@ -56,14 +55,17 @@ class Exchange:
 
     def close(self) -> None:
         """Its memory goes with the communicator: wb_moe_destroy would wait for the other ranks."""
-        self.address = None
         self.mask = self._mask_on_host
 
+    def held(self) -> object:
+        """The wb_moe * as an argument. Raises once the communicator is closed."""
+        return self._comm._held(self._address)
+
     def check(self, stream: int) -> None:
-        moe_lib.wb_moe_status(self.address, stream)
+        moe_lib.wb_moe_status(self.held(), stream)
 
     def reset(self, stream: int) -> None:
-        moe_lib.wb_moe_reset(self.address, stream)
+        moe_lib.wb_moe_reset(self.held(), stream)
         self._mask_on_host.zero_()
 
     def show_mask_to_host(self) -> None:
