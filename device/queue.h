@@ -214,8 +214,10 @@ WB_DEVICE_FN wb_fault wb_queue_await_run(wb_link link, const wb_post *post, bool
     *to = from;
     for (bool near = at_head;;) {
         const uint64_t cursor = wb_rank_load(&post->route->cursor);
+        /* With a whole segment in hand, scanning on would only delay the handover. */
+        const bool scans = near && *to - from != WB_SEGMENT_SLOTS;
         const uint32_t run =
-            near ? wb_end_of_run(wb_ready_bits_around(post, from), depth, from) : from;
+            scans ? wb_end_of_run(wb_ready_bits_around(post, from), depth, from) : *to;
         const uint32_t ahead = from - wb_cursor_head(cursor);
         if (run != *to)
             wb_queue_adopt_wqes(link);
@@ -243,19 +245,18 @@ WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, ui
     wb_write_record(post->bell, *to);
     if (!(link.bits & WB_LINK_HOST_RUNG))
         wb_ring_doorbell(post->bell, post->ring.qpn, *to);
-    wb_pair ready = {0, 0};
     uint32_t next = *to;
-    /* These arrive during the fence. The last brings the route back into the cache, which the
+    /* These arrive during the fence. The second brings the route back into the cache, which the
      * acquire has emptied, for the link's next post. */
     if (!frugal) {
         next = wb_cursor_next(wb_rank_load(&post->route->cursor));
-        ready = wb_ready_bits_around(post, *to);
         wb_load_here(&post->ring, &post->route->ring, sizeof post->ring);
     }
     wb_fence_ringing_before_handover();
     if (next != *to && !on_boundary) {
         const uint32_t from = *to;
-        if ((*to = wb_end_of_run(ready, depth, from)) != from) {
+        /* Only now: bits from before the fence miss the rest of a burst, which costs a ring. */
+        if ((*to = wb_end_of_run(wb_ready_bits_around(post, from), depth, from)) != from) {
             wb_queue_adopt_wqes(link);
             return true;
         }
