@@ -226,9 +226,13 @@ KERNEL(post_from_every_lane)
     wb_scope_sync(WB_WARP);
     const uint32_t end = wb_cursor_next(wb_rank_load(&route->cursor));
     uint32_t reservations = 0;
-    for (uint32_t i = first; i != end; i++)
-        reservations +=
-            (route->ring.blocks[i % route->ring.depth * WB_WQE_BYTES + 11] & WB_WQE_SIGNALLED) != 0;
+    for (uint32_t i = first; i != end; i++) {
+        const uint32_t slot = i % route->ring.depth;
+        reservations += (route->ring.blocks[slot * WB_WQE_BYTES + 11] & WB_WQE_SIGNALLED) != 0;
+        /* A lone crew rings for itself, so nothing else reads its ready bits. */
+        CHECK((wb_rank_load(route->ready + slot / 64) >> slot % 64 & 1) ==
+              !(i & route->ring.depth));
+    }
     CHECK(reservations == 1);
     wb_scope_sync(WB_WARP);
     if (k.lane < channels) /* a lone flush leaves the whole ring known to be free */
