@@ -406,6 +406,13 @@ def test_a_call_after_the_communicator_has_gone_raises(group, device, finish):
     finish()
     dist.barrier()
     buffer.communicator.close()
-    for call in (batch.dispatch, lambda: batch.combine(rows, handle), buffer.check):
+    status = torch.zeros(buffer.group_size, dtype=torch.int32, device=device)
+    for call in (
+        batch.dispatch,
+        lambda: batch.combine(rows, handle),
+        buffer.check,
+        lambda: buffer.low_latency_query_mask_buffer(status),
+        lambda: buffer.low_latency_update_mask_buffer(0, False),
+    ):
         with pytest.raises(warpbell.ArgumentError, match="the communicator is closed"):
             call()
