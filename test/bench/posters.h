@@ -10,6 +10,7 @@ constexpr uint32_t DEEPEST = 32768, MOST_QUEUES = 64, PUT_BYTES = 7168, PLACES =
 struct row {
     const char *name;
     uint32_t warps, lanes, queues, each;
+    uint32_t first_queue = 0;
 
     uint32_t puts() const
     {
@@ -31,10 +32,12 @@ __global__ void __launch_bounds__(BLOCK) post(Poster poster, row shape, span *ti
         return;
     bool failed = false;
     const uint64_t start = wb_clock_ns();
-    const auto queue = poster.queue(0);
-    for (uint32_t i = 0; i < shape.each; i++)
-        failed |= !poster.put(one_queue ? queue : poster.queue((warp + i) & (shape.queues - 1)),
+    const auto queue = poster.queue(shape.first_queue);
+    for (uint32_t i = 0; i < shape.each; i++) {
+        const uint32_t nth = shape.first_queue + ((warp + i) & (shape.queues - 1));
+        failed |= !poster.put(one_queue ? queue : poster.queue(nth),
                               (warp + i) % PLACES * PUT_BYTES, i + shape.queues >= shape.each);
+    }
     atomicMax(&time->last, wb_clock_ns());
     atomicMin(&time->first, start);
     if (failed)

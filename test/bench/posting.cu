@@ -15,9 +15,22 @@ static const row rows[] = {
     {"32 warps x 32 lanes, 1 queue", 32, 32, 1, 2},
 };
 
-static __global__ void flush_queues(wb_ctx ctx)
+/* Where a queue's words lie in memory moves either side's rate by a fifth, so a sample runs on
+ * queues from all over the range. It is their puts over their time. */
+template <class Rate> static double median_over_places(row shape, Rate rate_of)
 {
-    wb_flush(wb_link_to(ctx, 1, (int)threadIdx.x), WB_THREAD);
+    const uint32_t step = std::max(shape.queues, 8u);
+    return median_of([&] {
+        double time = 0;
+        for (shape.first_queue = 0; shape.first_queue < MOST_QUEUES; shape.first_queue += step)
+            time += step / rate_of(shape);
+        return MOST_QUEUES / time;
+    });
+}
+
+static __global__ void flush_queues(wb_ctx ctx, uint32_t first)
+{
+    wb_flush(wb_link_to(ctx, 1, (int)(first + threadIdx.x)), WB_THREAD);
 }
 
 static double warpbell_rate(world_rank *rank, row shape)
@@ -27,9 +40,9 @@ static double warpbell_rate(world_rank *rank, row shape)
     world_pause_engine(rank, true);
     const double result = rate(warpbell_poster{ctx, rank->buffer}, shape);
     for (uint32_t queue = 0; queue < shape.queues; queue++)
-        expect(world_pending_slots(rank, 1, (int)queue) == 0);
+        expect(world_pending_slots(rank, 1, (int)(shape.first_queue + queue)) == 0);
     world_pause_engine(rank, false);
-    flush_queues<<<1, shape.queues, 0, cudaStreamPerThread>>>(ctx);
+    flush_queues<<<1, shape.queues, 0, cudaStreamPerThread>>>(ctx, shape.first_queue);
     finish_stream();
     expect_ok(wb_comm_status(rank->comm));
     expect(model_read_counters(0).writes - before == shape.puts());
@@ -40,10 +53,10 @@ static double warpbell_rate(world_rank *rank, row shape)
 template <class Poster> static double gpunetio_rate(row shape)
 {
     static const gpunetio_queues queues;
-    return median_of([&] {
-        queues.empty(shape.queues);
-        const double result = rate(Poster{queues.qps}, shape);
-        queues.expect_rung(shape.queues, shape.puts() / shape.queues);
+    return median_over_places(shape, [](row placed) {
+        queues.empty(placed.first_queue + placed.queues);
+        const double result = rate(Poster{queues.qps}, placed);
+        queues.expect_rung(placed);
         return result;
     });
 }
@@ -51,7 +64,8 @@ template <class Poster> static double gpunetio_rate(row shape)
 
 static void measure_row(world_rank *rank, row shape)
 {
-    const double ours = median_of([&] { return warpbell_rate(rank, shape); });
+    const double ours =
+        median_over_places(shape, [&](row placed) { return warpbell_rate(rank, placed); });
 #ifdef HAVE_GPUNETIO
     print_row(shape.name, ours, gpunetio_rate<gpunetio_poster>(shape), "");
     printf(" %10.2f\n", gpunetio_rate<gpunetio_late_ringer>(shape));

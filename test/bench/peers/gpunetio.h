@@ -82,12 +82,12 @@ struct gpunetio_queues {
         copy_now(qps, copies.data(), count * sizeof *qps);
     }
 
-    void expect_rung(uint32_t count, uint64_t each) const
+    void expect_rung(row shape) const
     {
-        std::vector<doca_gpu_dev_verbs_qp> copies(count);
-        copy_now(copies.data(), qps, count * sizeof *qps);
+        std::vector<doca_gpu_dev_verbs_qp> copies(shape.queues);
+        copy_now(copies.data(), qps + shape.first_queue, shape.queues * sizeof *qps);
         for (const doca_gpu_dev_verbs_qp &qp : copies)
-            expect(qp.sq_wqe_pi == each);
+            expect(qp.sq_wqe_pi == shape.puts() / shape.queues);
     }
 };
 #endif
