@@ -5,12 +5,6 @@
 
 #ifdef __SANITIZE_THREAD__
 
-/* libmlx5 seeds its source of flow labels and sequence numbers without a lock. */
-__attribute__((visibility("default"))) const char *__tsan_default_suppressions(void)
-{
-    return "race:rand_r\n";
-}
-
 static struct ibv_context_ops real;
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *work, struct ibv_send_wr **refused)

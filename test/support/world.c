@@ -15,6 +15,7 @@
 #include "error.h"
 #include "os.h"
 #include "proxy/proxy.h"
+#include "support/address_handles.h"
 #include "support/boundary.h"
 
 enum { HANG_SECONDS = 240 };
@@ -313,6 +314,7 @@ world_outcome world_run(const world *setup, void (*rank_main)(world_rank *rank))
     alarm(HANG_SECONDS);
     if (setup->model) {
         model_start(setup->model);
+        address_handles_take_turns();
         boundary_install(setup->gpu, setup->model->profiles[0].unordered_gpu_writes);
     }
     for (int rank = 0; rank < setup->nranks; rank++) {
