@@ -5,7 +5,7 @@
 #include "bench/rally.h"
 #include "support/command.h"
 
-constexpr size_t GIB = size_t(1) << 30, FROM = 1 << 20, TO = FROM + GIB;
+constexpr size_t GIB = size_t(1) << 30, FROM = AFTER_COURTS, TO = FROM + GIB;
 constexpr uint32_t WARP_SHARED_BYTES = 32 << 10, BLOCK_SHARED_BYTES = 48 << 10;
 
 static command nvshmem;
@@ -83,7 +83,7 @@ static void measure_round_trips(world_rank *rank)
     report("floor: a relaxed flag", bounce<by_bare_flag<false>>, 0);
     for (size_t bytes : RALLY_SIZES) {
         report("with signal", bounce<by_signal>, bytes);
-        if (bytes <= 1024)
+        if (bytes <= LONGEST_PACKETS)
             report("in flagged packets", bounce<by_packets>, bytes);
         else
             report("in bulk, and a signal", bounce<by_bulk_copy>, bytes);

@@ -1,7 +1,9 @@
 /* The proxy and the copy engine, between two ranks that are threads on one GPU. */
 #include "bench/rally.h"
 
-constexpr size_t MIB = 1 << 20, LONG_PUT_BYTES = 64 * MIB, FROM = MIB, TO = FROM + LONG_PUT_BYTES;
+constexpr uint32_t HOST_ROUNDS = 2000;
+constexpr size_t MIB = 1 << 20, LONG_PUT_BYTES = 64 * MIB, FROM = AFTER_COURTS,
+                 TO = FROM + LONG_PUT_BYTES;
 constexpr uint32_t CHANNELS = 8, LONG_PUTS = 64;
 
 template <class Work> static double seconds_for(Work work)
@@ -50,7 +52,7 @@ static void measure_intake(world_rank *rank)
 static __global__ void ask_host(uint64_t *words, uint64_t first)
 {
     const uint64_t deadline = wb_clock_ns() + 1000000000;
-    for (uint64_t round = first; round < first + RALLY_ROUNDS; round++) {
+    for (uint64_t round = first; round < first + HOST_ROUNDS; round++) {
         wb_store64(words, round);
         for (uint32_t spins = 1; wb_load64(words + 16) != round; spins++)
             if (spins % 1024 == 0 && wb_clock_ns() > deadline)
@@ -68,7 +70,7 @@ static double floor_microseconds()
         ask_host<<<1, 1, 0, cudaStreamPerThread>>>(words, round);
         const double deadline = seconds_of(CLOCK_MONOTONIC) + 2;
         double start = 0;
-        for (uint32_t i = 0; i < RALLY_ROUNDS; i++, round++) {
+        for (uint32_t i = 0; i < HOST_ROUNDS; i++, round++) {
             for (uint32_t spins = 1; wb_load64(words) != round; spins++)
                 expect(spins % 4096 || seconds_of(CLOCK_MONOTONIC) < deadline);
             wb_store64(words + 16, round);
@@ -76,7 +78,7 @@ static double floor_microseconds()
         }
         const double seconds = seconds_of(CLOCK_MONOTONIC) - start;
         finish_stream();
-        return seconds * 1e6 / (RALLY_ROUNDS - 1);
+        return seconds * 1e6 / (HOST_ROUNDS - 1);
     });
 }
 

@@ -6,11 +6,14 @@
 
 constexpr size_t LONGEST_RALLY = 65536, SIGNAL = 0, FLAG = 1024, OUTBOX = 4096,
                  INBOX = OUTBOX + LONGEST_RALLY, PACKET_INBOX = INBOX + LONGEST_RALLY;
+constexpr size_t LONGEST_PACKETS = 1024, AFTER_COURTS = 4 << 20;
+static_assert(PACKET_INBOX + WB_INBOX_BYTES(LONGEST_PACKETS) <= COURT_BYTES &&
+              COURTS * COURT_BYTES <= AFTER_COURTS);
 
 struct rally {
     wb_ctx ctx;
     wb_buffer buffer;
-    size_t bytes;
+    size_t court, bytes;
     uint64_t first;
     uint64_t *nanoseconds; /* 0 if a call failed or the data is wrong */
 };
@@ -44,9 +47,13 @@ static __device__ uint64_t payload(rally game, int rank, size_t word)
 template <class Way> __global__ void bounce(rally game)
 {
     const int rank = wb_rank(game.ctx);
-    const court on = {wb_link_to(game.ctx, 1 - rank, 0), wb_at(game.buffer, SIGNAL),
-                      wb_at(game.buffer, OUTBOX),        wb_at(game.buffer, INBOX),
-                      wb_at(game.buffer, PACKET_INBOX),  game.bytes};
+    const auto at = [&](size_t offset) { return wb_at(game.buffer, game.court + offset); };
+    const court on = {wb_link_to(game.ctx, 1 - rank, 0),
+                      at(SIGNAL),
+                      at(OUTBOX),
+                      at(INBOX),
+                      at(PACKET_INBOX),
+                      game.bytes};
     for (size_t word = threadIdx.x; word < game.bytes / 8; word += 32)
         ((uint64_t *)wb_local(on.outbox))[word] = payload(game, rank, word);
     uint64_t start = 0;
@@ -68,7 +75,7 @@ template <class Way> __global__ void bounce(rally game)
 
 inline rally rally_of(const world_rank *rank)
 {
-    rally game = {wb_comm_ctx(rank->comm), rank->buffer, 0, 1, nullptr};
+    rally game = {wb_comm_ctx(rank->comm), rank->buffer, 0, 0, 1, nullptr};
     expect_cuda(cudaMallocHost(&game.nanoseconds, sizeof *game.nanoseconds));
     return game;
 }
@@ -76,7 +83,8 @@ inline rally rally_of(const world_rank *rank)
 inline double microseconds(world_rank *rank, void (*kernel)(rally), rally &game, size_t bytes)
 {
     game.bytes = bytes;
-    return median_of([&] {
+    return median_over_courts([&](size_t court) {
+        game.court = court;
         world_meet(rank);
         kernel<<<1, 32, 0, cudaStreamPerThread>>>(game);
         finish_stream();

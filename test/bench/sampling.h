@@ -7,8 +7,9 @@
 #include <vector>
 
 constexpr int REPEATS = 7;
-constexpr uint32_t RALLY_ROUNDS = 2000;
+constexpr uint32_t RALLY_ROUNDS = 250;
 constexpr size_t RALLY_SIZES[] = {8, 1024, 7168, 65536};
+constexpr size_t COURTS = 16, COURT_BYTES = 140 << 10;
 constexpr size_t FEW_BLOCKS[] = {1, 8, 32}, FEW_BLOCKS_BYTES = size_t(256) << 20;
 
 inline double median(std::vector<double> samples)
@@ -24,6 +25,18 @@ template <class Sample> double median_of(Sample sample)
     for (int i = 0; i < REPEATS; i++)
         samples.push_back(sample());
     return median(samples);
+}
+
+/* A word's address decides how far its part of the L2 cache is from each SM, so a sample of a round
+ * trip is the mean over many places. `time_at` takes the place's offset. */
+template <class Time> double median_over_courts(Time time_at)
+{
+    return median_of([&] {
+        double sum = 0;
+        for (size_t court = 0; court < COURTS; court++)
+            sum += time_at(court * COURT_BYTES);
+        return sum / COURTS;
+    });
 }
 
 /* Of what `enqueue` puts on the thread's stream; 0 after an error. */

@@ -68,12 +68,13 @@ static void measure(int rank)
 {
     char *from = (char *)nvshmem_malloc(FEW_BLOCKS_BYTES),
          *to = (char *)nvshmem_malloc(FEW_BLOCKS_BYTES);
-    uint64_t *signal = (uint64_t *)nvshmem_calloc(1, 8), *nanoseconds, first = 1;
+    uint64_t *signal = (uint64_t *)nvshmem_calloc(COURTS, COURT_BYTES), *nanoseconds, first = 1;
     require(from && to && signal && !cudaMallocHost(&nanoseconds, 8), "allocating");
     for (size_t bytes : RALLY_SIZES) {
-        const double time = median_of([&] {
+        const double time = median_over_courts([&](size_t court) {
             nvshmem_barrier_all();
-            bounce<<<1, 32>>>((uint64_t *)to, (uint64_t *)from, bytes, signal, first, nanoseconds);
+            bounce<<<1, 32>>>((uint64_t *)(to + court), (uint64_t *)(from + court), bytes,
+                              signal + court / 8, first, nanoseconds);
             require(!cudaDeviceSynchronize() && *nanoseconds, "a round trip");
             first += RALLY_ROUNDS + 1;
             return double(*nanoseconds) / 1e3 / RALLY_ROUNDS;
