@@ -399,20 +399,28 @@ def test_a_hook_that_outlives_its_buffer_is_refused(group, device):
         hook()
 
 
-def test_a_call_after_the_communicator_has_gone_raises(group, device, finish):
+@pytest.mark.parametrize("dispatched", [False, True])
+@pytest.mark.parametrize("destroyed", [False, True])
+def test_a_call_after_the_communicator_has_gone_raises(
+    group, device, finish, dispatched, destroyed
+):
     buffer = make_buffer(group)
     batch = Batch(buffer, device)
-    rows, _, handle, _, _ = batch.dispatch()
-    finish()
-    dist.barrier()
-    buffer.communicator.close()
     status = torch.zeros(buffer.group_size, dtype=torch.int32, device=device)
-    for call in (
+    calls = [
         batch.dispatch,
-        lambda: batch.combine(rows, handle),
         buffer.check,
         lambda: buffer.low_latency_query_mask_buffer(status),
         lambda: buffer.low_latency_update_mask_buffer(0, False),
-    ):
+        lambda: buffer.low_latency_update_mask_buffer(0, True),
+        buffer.low_latency_clean_mask_buffer,
+    ]
+    if dispatched:
+        rows, _, handle, _, _ = batch.dispatch()
+        calls.append(lambda: batch.combine(rows, handle))
+    finish()
+    dist.barrier()
+    (buffer.destroy if destroyed else buffer.communicator.close)()
+    for call in calls:
         with pytest.raises(warpbell.ArgumentError, match="the communicator is closed"):
             call()

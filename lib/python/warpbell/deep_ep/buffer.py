@@ -121,9 +121,14 @@ class Buffer:
         self._scratch.clear()
         self.communicator.close()
 
+    def _open_exchanges(self) -> list[Exchange]:
+        """Raises once the communicator is closed, as it is at exit: their masks go with it."""
+        self.communicator._open()
+        return self._exchanges
+
     def check(self) -> None:
         """Waits for the current stream, and raises for bad expert ids and masked ranks."""
-        for exchange in self._exchanges:
+        for exchange in self._open_exchanges():
             self._streams.run(exchange.check)
 
     @staticmethod
@@ -185,7 +190,7 @@ class Buffer:
         """There is never anything to clean."""
 
     def _exchange_for(self, shape: Shape) -> Exchange:
-        for exchange in self._exchanges:
+        for exchange in self._open_exchanges():
             if exchange.shape == shape:
                 return exchange
         if self._streams.is_capturing():
@@ -367,7 +372,7 @@ class Buffer:
         )
 
     def _own(self, handle: object) -> Handle:
-        if not isinstance(handle, Handle) or handle.exchange not in self._exchanges:
+        if not isinstance(handle, Handle) or handle.exchange not in self._open_exchanges():
             raise ArgumentError("the handle is not one that this buffer's dispatch returned")
         return handle
 
@@ -380,12 +385,11 @@ class Buffer:
             raise ArgumentError(
                 f"rank_to_mask is {rank_to_mask}; it must be from 0 to {self.group_size - 1}"
             )
+        exchanges = self._open_exchanges()
         if mask:
             self._masked_by_caller.add(rank_to_mask)
-            self._streams.run(
-                lambda _: [each.mask[rank_to_mask].fill_(1) for each in self._exchanges]
-            )
-        elif any(exchange.mask[rank_to_mask].item() for exchange in self._exchanges):
+            self._streams.run(lambda _: [each.mask[rank_to_mask].fill_(1) for each in exchanges])
+        elif any(exchange.mask[rank_to_mask].item() for exchange in exchanges):
             raise NotImplementedError(
                 "one rank cannot unmask another by itself: "
                 "call low_latency_clean_mask_buffer on all ranks"
@@ -396,18 +400,19 @@ class Buffer:
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         """Sets 1 for each masked rank, in stream order."""
         require("mask_status", mask_status, self._device, torch.int32, self.group_size)
+        exchanges = self._open_exchanges()
 
         def gather(_: int) -> None:
             mask_status.zero_()
             for rank in self._masked_by_caller:
                 mask_status[rank].fill_(1)
-            for exchange in self._exchanges:
+            for exchange in exchanges:
                 mask_status.bitwise_or_(exchange.mask)
 
         self._streams.run(gather)
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Collective, so every rank must live. Drops the exchanges in flight."""
-        for exchange in self._exchanges:
+        for exchange in self._open_exchanges():
             self._streams.run(exchange.reset)
         self._masked_by_caller.clear()

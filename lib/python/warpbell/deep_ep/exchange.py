@@ -46,7 +46,7 @@ class Exchange:
         self.handle_bytes: int = moe_lib.wb_moe_handle_bytes(made)
         self.rows = (shape.experts // comm.nranks, comm.nranks * shape.max_tokens)
         mask = comm._export(moe_lib.wb_moe_mask(made), 4 * comm.nranks)
-        self._mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
+        self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
         self._mask_on_host = torch.zeros(
             comm.nranks, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
         )
@@ -55,13 +55,7 @@ class Exchange:
 
     def close(self) -> None:
         """Its memory goes with the communicator: wb_moe_destroy would wait for the other ranks."""
-        self._mask = self._mask_on_host
-
-    @property
-    def mask(self) -> torch.Tensor:
-        """It lies in the communicator's memory, which goes at exit whatever still refers to it."""
-        self._comm._open()
-        return self._mask
+        self.mask = self._mask_on_host
 
     def held(self) -> object:
         """The wb_moe * as an argument. Raises once the communicator is closed."""
