@@ -40,10 +40,16 @@ WB_DEVICE_FN void wb_fence_queue_words_before_use(void)
  * memory through the L2 cache, so only a host thread needs the wider scope. */
 WB_DEVICE_FN void wb_fence_wqes_before_offer(bool host_rung)
 {
-    if (host_rung)
-        wb_release_system();
-    else
+    uint32_t turns = wb_opaque32(host_rung);
+    if (!turns) {
         wb_release_rank();
+        return;
+    }
+    /* A loop, or ptxas would predicate both fences, and the unused one still takes over 100 ns. */
+    WB_NO_UNROLL
+    do
+        wb_release_system();
+    while (--turns);
 }
 
 /* An adapter that recovers from a dropped doorbell reads the record, which must not be behind. */
