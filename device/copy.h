@@ -106,6 +106,11 @@ WB_DEVICE_FN void wb_copy(char *to, const char *from, uint64_t bytes, uint64_t a
 
 #else
 
+WB_DEVICE_FN void wb_copy_word(char *to, const char *from)
+{
+    __builtin_memmove(to, from, 4);
+}
+
 WB_DEVICE_FN void wb_copy(char *to, const char *from, uint64_t bytes, uint64_t addresses,
                           wb_scope scope)
 {
@@ -115,4 +120,12 @@ WB_DEVICE_FN void wb_copy(char *to, const char *from, uint64_t bytes, uint64_t a
 }
 
 #endif
+
+/* Whether one word from each lane of a warp makes the whole copy. */
+WB_DEVICE_FN bool wb_copy_is_brief(uint64_t bytes, uint64_t addresses, wb_scope scope)
+{
+    const uint32_t lanes = wb_scope_lanes(scope);
+    return ((uint32_t)(addresses | bytes) & 3) == 0 && bytes <= 4 * (lanes < 32 ? lanes : 32);
+}
+
 #endif

@@ -40,6 +40,31 @@ WB_DEVICE_FN void wb_mapped_word(char *word, wb_word_op op, uint64_t value)
         wb_atomic_add64(word, value);
 }
 
+/* The scope has synchronised since it stored the data. */
+WB_DEVICE_FN void wb_mapped_word_after_data(char *target, wb_word word, wb_scope scope)
+{
+    /* A whole warp fences as cheaply as one lane, and so stays converged. */
+    if (wb_scope_lane(scope) < 32)
+        wb_fence_data_before_signal();
+    if (wb_scope_lane(scope) == 0)
+        wb_mapped_word(target, word.op, word.value);
+}
+
+/* Synchronises. If a signal's data is brief, says so, and lanes with a mapped link copy it. Such a
+ * message is all latency, so no vote or branch stands before its load. */
+WB_DEVICE_FN bool wb_copy_if_brief(wb_link link, wb_transfer transfer, bool usable, wb_scope scope)
+{
+    const uint64_t addresses = (uint64_t)transfer.remote.local | (uint64_t)transfer.local.local;
+    const bool brief = usable && wb_copy_is_brief(transfer.bytes, addresses, scope);
+    const uint32_t at = wb_scope_lane(scope) * 4;
+    const bool copies = brief && link.bits & WB_LINK_MAPPED && at < (uint32_t)transfer.bytes;
+    const char *from = (const char *)wb_opaque64((uint64_t)transfer.local.local + at);
+    wb_scope_sync(scope);
+    if (copies)
+        wb_copy_word(wb_mapped_address(link, transfer.remote) + at, from);
+    return brief;
+}
+
 WB_DEVICE_FN void wb_mapped_send(wb_link link, wb_transfer transfer, wb_word word, wb_scope scope)
 {
     char *target = word.op ? wb_mapped_address(link, word.ref) : 0;
@@ -52,11 +77,7 @@ WB_DEVICE_FN void wb_mapped_send(wb_link link, wb_transfer transfer, wb_word wor
     if (!word.op)
         return;
     wb_scope_sync(scope);
-    /* A whole warp fences as cheaply as one lane, and so stays converged. */
-    if (wb_scope_lane(scope) < 32)
-        wb_fence_data_before_signal();
-    if (wb_scope_lane(scope) == 0)
-        wb_mapped_word(target, word.op, word.value);
+    wb_mapped_word_after_data(target, word, scope);
 }
 
 WB_DEVICE_FN void wb_queued_word(wb_link link, wb_wqe_slot slot, wb_keyed_address target,
@@ -147,8 +168,6 @@ WB_DEVICE_FN wb_fault wb_queued_send(wb_link link, wb_transfer transfer, wb_word
 WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer transfer,
                                wb_word word, uint32_t word_bytes, wb_scope scope)
 {
-    /* Lanes that made their links either side of a failure must still meet at the same barriers. */
-    const bool mapped = wb_scope_all(link.bits & WB_LINK_MAPPED, scope);
     const bool remote_ok =
         !transfer.opcode || wb_ref_usable(link, transfer.remote, transfer.bytes, 1);
     const bool local_ok =
@@ -158,9 +177,18 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
     const bool word_ok =
         !word_bytes || (word.op && wb_ref_usable(link, word.ref, word_span, word_bytes));
     const bool usable = remote_ok && local_ok && word_ok;
+    const bool brief = operation == WB_OP_PUT_SIGNAL && scope != WB_THREAD &&
+                       wb_copy_if_brief(link, transfer, usable, scope);
+    /* Lanes that made their links either side of a failure must still meet at the same barriers. */
+    const bool mapped = wb_scope_all(link.bits & WB_LINK_MAPPED, scope);
     wb_fault fault = 0;
 
-    if (usable && mapped) {
+    if (brief && mapped) {
+        wb_mapped_word_after_data(wb_mapped_address(link, word.ref), word, scope);
+        fault = wb_load32(&wb_route_of(link)->fault); /* afterwards: the fence would wait for it */
+        if (wb_scope_all(!fault, scope))
+            return WB_OK;
+    } else if (usable && mapped) {
         fault = wb_load32(&wb_route_of(link)->fault); /* in flight while the copy runs */
         wb_mapped_send(link, transfer, word, scope);
         if (wb_scope_all(!fault, scope))

@@ -1,4 +1,5 @@
-/* Flagged packets, bulk copies, and lanes that post together. */
+/* The mapped route's short cuts, on every route: flagged packets, bulk copies and brief messages.
+ */
 #include "conformance/scenario.h"
 
 #define LONGEST_MESSAGE ((size_t)4100)
@@ -195,70 +196,75 @@ static void a_signal_covers_a_bulk_put_of_any_shape_in_every_scope(world_rank *r
     }
 }
 
-#define CREW_ROUNDS 12
+#define BRIEF_SIZES 9
+#define BRIEF_WORDS 34
 
-/* In these rounds all lanes put and signal on one queue, which takes 64 slots. In the others
- * they use two queues, and a third of them post nothing but the signal. */
-WB_DEVICE_FN bool crew_is_full(kernel_args k, size_t round)
+WB_DEVICE_FN uint32_t brief_bytes(uint64_t round)
 {
-    return round % 4 == 3 && wb_route_of(wb_link_to(k.ctx, 1 - k.rank, 0))->ring.depth >= 64;
+    const uint32_t sizes[BRIEF_SIZES] = {8, 4, 0, 28, 32, 36, 124, 128, 132};
+    return sizes[round % BRIEF_SIZES];
 }
 
-WB_DEVICE_FN bool lane_puts(kernel_args k, size_t round, size_t lane)
+/* values: the scope, the first round. A warp's part falls to the last, which may be short. No lane
+ * writes the word that it will copy. */
+KERNEL(bounce_brief_messages)
 {
-    return crew_is_full(k, round) || lane % 3;
+    const wb_scope scope = (wb_scope)k.values[0];
+    const wb_link link = wb_link_to(k.ctx, 1 - k.rank, 0);
+    const uint32_t lane = wb_scope_lane(scope), lanes = wb_scope_lanes(scope);
+    uint32_t *source = (uint32_t *)bytes_at(k, DATA + 4),
+             *inbox = (uint32_t *)bytes_at(k, INBOX_AT);
+    if (scope == WB_WARP && k.lane / 32 != (k.lanes - 1) / 32)
+        return;
+    for (uint64_t round = k.values[1]; round < k.values[1] + BRIEF_SIZES; round++)
+        for (int sender = 0; sender < 2; sender++) {
+            const uint32_t bytes = brief_bytes(round);
+            if (sender == k.rank) {
+                for (uint32_t i = lanes - 1 - lane; i < BRIEF_WORDS; i += lanes)
+                    source[i] = message_word(round, sender, i);
+                CHECK_OK(wb_put_signal(link, wb_at(k.buffer, INBOX_AT), wb_at(k.buffer, DATA + 4),
+                                       bytes, signal_ref(k, 0), WB_SET, round, scope));
+                continue;
+            }
+            CHECK_OK(wb_wait(link, signal_ref(k, 0), round, NULL, scope));
+            for (uint32_t i = lane; i < BRIEF_WORDS; i += lanes) {
+                CHECK(inbox[i] == (i < bytes / 4 ? message_word(round, sender, i) : 0));
+                inbox[i] = 0;
+            }
+        }
+    CHECK_OK(wb_flush(link, scope));
 }
 
-/* values: the round. Only the last WQE of a reservation asks for a completion, so the ring shows
- * how many there were. Each round is a launch, since lanes that a spin has parted may stay apart.
- */
-KERNEL(post_from_every_lane)
+static void a_signal_covers_a_word_a_lane_in_short_warps_and_blocks_too(world_rank *rank)
 {
-    const size_t round = k.values[0], channels = crew_is_full(k, round) ? 1 : 2;
-    const wb_link link = wb_link_to(k.ctx, 1, (int)(k.lane % channels));
-    const wb_route_entry *route = wb_route_of(link);
-    const uint32_t first = wb_cursor_next(wb_rank_load(&route->cursor));
-    const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
-    fill_words(k, DATA, 2 * 32 * CREW_ROUNDS, 1);
-    wb_scope_sync(WB_WARP);
-    CHECK_OK(wb_put_signal(link, place, place, lane_puts(k, round, k.lane) ? 16 : 0,
-                           signal_ref(k, 0), WB_ADD, 1, WB_THREAD));
-    wb_scope_sync(WB_WARP);
-    const uint32_t end = wb_cursor_next(wb_rank_load(&route->cursor));
-    uint32_t reservations = 0;
-    for (uint32_t i = first; i != end; i++) {
-        const uint32_t slot = i % route->ring.depth;
-        reservations += (route->ring.blocks[slot * WB_WQE_BYTES + 11] & WB_WQE_SIGNALLED) != 0;
-        /* A lone crew rings for itself, so nothing else reads its ready bits. */
-        CHECK((wb_rank_load(route->ready + slot / 64) >> slot % 64 & 1) ==
-              !(i & route->ring.depth));
+    const uint32_t block_sizes[] = {8, 40, 96};
+    uint64_t round = 1;
+    for (uint64_t scope = WB_WARP; scope <= WB_BLOCK; scope++)
+        for (int nth = 0; nth < 3; nth++, round += BRIEF_SIZES)
+            RUN(rank, bounce_brief_messages, 1, block_sizes[nth], scope, round);
+}
+
+/* values: the scope. In the second call odd lanes have a link as one made after the failure is. */
+KERNEL(send_briefly_across_a_failure)
+{
+    const wb_scope scope = (wb_scope)k.values[0];
+    const wb_ref data = wb_at(k.buffer, DATA), sig = signal_ref(k, 0);
+    wb_link link = wb_link_to(k.ctx, 1, (int)scope);
+    wb_scope_sync(WB_BLOCK);
+    wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
+    CHECK(wb_put_signal(link, data, data, 4, sig, WB_ADD, 1, scope) == WB_ERR_PEER);
+    if (k.lane % 2)
+        link.bits &= ~(uint32_t)(WB_LINK_MAPPED | WB_LINK_QUEUED);
+    CHECK(wb_put_signal(link, data, data, 4, sig, WB_ADD, 1, scope) == WB_ERR_PEER);
+}
+
+static void a_brief_message_learns_that_its_link_has_failed(world_rank *rank)
+{
+    for (uint64_t scope = WB_WARP; scope <= WB_BLOCK && rank->rank == 0; scope++) {
+        expect_ok(wb_comm_clear_status(rank->comm));
+        RUN(rank, send_briefly_across_a_failure, 1, 64, scope);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_PEER, "wb_put_signal with rank 1");
     }
-    CHECK(reservations == 1);
-    wb_scope_sync(WB_WARP);
-    if (k.lane < channels) /* a lone flush leaves the whole ring known to be free */
-        CHECK_OK(wb_flush(link, WB_THREAD));
-}
-
-KERNEL(check_every_lanes_post)
-{
-    uint64_t seen = 0;
-    CHECK_OK(wb_wait(wb_link_to(k.ctx, 0, 0), signal_ref(k, 0), 32 * CREW_ROUNDS, &seen, WB_BLOCK));
-    CHECK(seen == 32 * CREW_ROUNDS);
-    for (size_t i = k.lane; i < 2 * 32 * CREW_ROUNDS; i += k.lanes)
-        CHECK(words_at(k, DATA)[i] == (lane_puts(k, i / 64, i / 2 % 32) ? pattern(1, i) : 0));
-}
-
-static void lanes_that_post_to_one_queue_make_one_reservation(world_rank *rank)
-{
-    for (uint64_t round = 0; round < CREW_ROUNDS && rank->rank == 0; round++)
-        RUN(rank, post_from_every_lane, 1, 32, round);
-    if (rank->rank == 1)
-        RUN(rank, check_every_lanes_post, 1, 256, 0);
-}
-
-static void crews_wrap_a_ring_that_is_shorter_than_a_ready_word(world_rank *rank)
-{
-    lanes_that_post_to_one_queue_make_one_reservation(rank);
 }
 
 const scenario fast_path_scenarios[] = {
@@ -267,8 +273,6 @@ const scenario fast_path_scenarios[] = {
     SCENARIO(packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again, 2, 128 * KIB, 0,
              0),
     SCENARIO(a_signal_covers_a_bulk_put_of_any_shape_in_every_scope, 2, 2 * MIB, 0, 0),
-    SCENARIO(lanes_that_post_to_one_queue_make_one_reservation, 2, 128 * KIB, 64,
-             NEEDS_QUEUES | NEEDS_GPU),
-    SCENARIO(crews_wrap_a_ring_that_is_shorter_than_a_ready_word, 2, 128 * KIB, 32,
-             NEEDS_QUEUES | NEEDS_GPU),
+    SCENARIO(a_signal_covers_a_word_a_lane_in_short_warps_and_blocks_too, 2, 128 * KIB, 0, 0),
+    SCENARIO(a_brief_message_learns_that_its_link_has_failed, 2, 128 * KIB, 0, SENDS_NOTHING),
     END_OF_SCENARIOS};

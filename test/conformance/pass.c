@@ -137,8 +137,8 @@ static void skip_variant(void **state)
 static int run_group(const char *pattern)
 {
     static const scenario *const lists[] = {
-        transfer_scenarios,    order_scenarios,   queue_scenarios,    failure_scenarios,
-        get_and_add_scenarios, barrier_scenarios, fast_path_scenarios};
+        transfer_scenarios,    order_scenarios,   queue_scenarios,     failure_scenarios,
+        get_and_add_scenarios, barrier_scenarios, fast_path_scenarios, crew_scenarios};
     struct CMUnitTest tests[MAX_SCENARIOS + 1] = {
         {.name = running.name, .test_func = skip_variant}};
     size_t count = 0;
