@@ -18,6 +18,16 @@ struct row {
     }
 };
 
+/* Where a queue's words lie in memory moves either side's time by a fifth, so a sample is the mean
+ * over queues from all over the range. `time_from` takes the first of `queues` to use. */
+constexpr uint32_t QUEUE_STEP = 8;
+
+template <class Time> double median_over_queues(uint32_t queues, Time time_from)
+{
+    const uint32_t step = std::max(queues, QUEUE_STEP);
+    return median_of_means(MOST_QUEUES / step, [&](uint32_t nth) { return time_from(nth * step); });
+}
+
 struct span {
     unsigned long long first, last, failures;
 };

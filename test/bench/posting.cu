@@ -15,17 +15,13 @@ static const row rows[] = {
     {"32 warps x 32 lanes, 1 queue", 32, 32, 1, 2},
 };
 
-/* Where a queue's words lie in memory moves either side's rate by a fifth, so a sample runs on
- * queues from all over the range. It is their puts over their time. */
-template <class Rate> static double median_over_places(row shape, Rate rate_of)
+/* A sample is all its launches' puts over their time. */
+template <class Rate> static double median_rate(row shape, Rate rate_of)
 {
-    const uint32_t step = std::max(shape.queues, 8u);
-    return median_of([&] {
-        double time = 0;
-        for (shape.first_queue = 0; shape.first_queue < MOST_QUEUES; shape.first_queue += step)
-            time += step / rate_of(shape);
-        return MOST_QUEUES / time;
-    });
+    return 1 / median_over_queues(shape.queues, [&](uint32_t first) {
+               shape.first_queue = first;
+               return 1 / rate_of(shape);
+           });
 }
 
 static __global__ void flush_queues(wb_ctx ctx, uint32_t first)
@@ -53,7 +49,7 @@ static double warpbell_rate(world_rank *rank, row shape)
 template <class Poster> static double gpunetio_rate(row shape)
 {
     static const gpunetio_queues queues;
-    return median_over_places(shape, [](row placed) {
+    return median_rate(shape, [](row placed) {
         queues.empty(placed.first_queue + placed.queues);
         const double result = rate(Poster{queues.qps}, placed);
         queues.expect_rung(placed);
@@ -64,8 +60,7 @@ template <class Poster> static double gpunetio_rate(row shape)
 
 static void measure_row(world_rank *rank, row shape)
 {
-    const double ours =
-        median_over_places(shape, [&](row placed) { return warpbell_rate(rank, placed); });
+    const double ours = median_rate(shape, [&](row placed) { return warpbell_rate(rank, placed); });
 #ifdef HAVE_GPUNETIO
     print_row(shape.name, ours, gpunetio_rate<gpunetio_poster>(shape), "");
     printf(" %10.2f\n", gpunetio_rate<gpunetio_late_ringer>(shape));

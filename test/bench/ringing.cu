@@ -1,5 +1,5 @@
 /* The queue against consumers that the model adapter is too slow to play: a kernel that checks and
- * completes every WQE, and a host thread that watches the doorbell. The link is given a ring,
+ * completes every WQE, and a host thread that watches the doorbell. Links are given a ring,
  * record, doorbell and CQE of our own, placed as the mlx5 engine places them. */
 #include "bench/peers/gpunetio.h"
 
@@ -26,11 +26,18 @@ struct rig {
     own_queue *queue;
     host_words *host;
     cudaStream_t consumer;
+    uint32_t channel;
+
+    /* From the rig of channel 0. Every QUEUE_STEP-th channel has a queue of ours. */
+    rig on_channel(uint32_t nth) const
+    {
+        return {poster, queue + nth / QUEUE_STEP, host, consumer, nth};
+    }
 };
 
 static __global__ void take_over_link(rig on)
 {
-    wb_route_entry *route = wb_route_of(wb_link_to(on.poster.ctx, 1, 0));
+    wb_route_entry *route = wb_route_of(on.poster.queue(on.channel));
     const uint32_t next = wb_cursor_next(route->cursor);
     route->ring.blocks = on.queue->blocks;
     route->bell = {&on.queue->record, &on.host->doorbell};
@@ -147,7 +154,8 @@ static void measure_longest_call(rig on)
 
 constexpr uint32_t CALLS = 500;
 
-template <class Poster> static __global__ void post_when_told(Poster poster, host_words *host)
+template <class Poster>
+static __global__ void post_when_told(Poster poster, uint32_t queue, host_words *host)
 {
     const uint64_t deadline = wb_clock_ns() + 2000000000u;
     for (uint32_t call = 1; call <= CALLS; call++) {
@@ -155,7 +163,7 @@ template <class Poster> static __global__ void post_when_told(Poster poster, hos
         for (uint32_t spins = 1; wb_load64(&host->go) != call; spins++)
             if (spins % 1024 == 0 && wb_clock_ns() > deadline)
                 return;
-        poster.put(poster.queue(0), (call - 1) % PLACES * PUT_BYTES, true);
+        poster.put(poster.queue(queue), (call - 1) % PLACES * PUT_BYTES, true);
     }
 }
 
@@ -177,10 +185,11 @@ struct bare_ringer {
 /* From the host's word that starts the call until the host sees the doorbell change. The calls come
  * at uneven times, so that they meet the kernel's polling in every phase. */
 template <class Poster>
-static double doorbell_microseconds(Poster poster, host_words *host, const uint64_t *doorbell)
+static double doorbell_microseconds(Poster poster, uint32_t queue, host_words *host,
+                                    const uint64_t *doorbell)
 {
     host->go = host->listening = 0;
-    post_when_told<<<1, 1, 0, cudaStreamPerThread>>>(poster, host);
+    post_when_told<<<1, 1, 0, cudaStreamPerThread>>>(poster, queue, host);
     const double deadline = seconds_of(CLOCK_MONOTONIC) + 2;
     std::vector<double> delays;
     for (uint32_t call = 1; call <= CALLS; call++) {
@@ -203,19 +212,20 @@ static double doorbell_microseconds(Poster poster, host_words *host, const uint6
 static void measure_doorbell(rig on)
 {
     uint64_t *doorbell = &on.host->doorbell;
-    const double floor =
-        median_of([&] { return doorbell_microseconds(bare_ringer{doorbell}, on.host, doorbell); });
-    const double ours = median_of([&] {
-        return with_consumer(on, {"", 1, 1, 1, CALLS},
-                             [&] { return doorbell_microseconds(on.poster, on.host, doorbell); });
+    const double floor = median_of(
+        [&] { return doorbell_microseconds(bare_ringer{doorbell}, 0, on.host, doorbell); });
+    const double ours = median_over_queues(1, [&](uint32_t queue) {
+        return with_consumer(on.on_channel(queue), {"", 1, 1, 1, CALLS}, [&] {
+            return doorbell_microseconds(on.poster, queue, on.host, doorbell);
+        });
     });
     double theirs = floor;
 #ifdef HAVE_GPUNETIO
     const gpunetio_queues queues;
-    theirs = median_of([&] {
-        queues.empty(1);
-        return doorbell_microseconds(gpunetio_poster{queues.qps}, on.host,
-                                     (const uint64_t *)queues.doorbells);
+    theirs = median_over_queues(1, [&](uint32_t queue) {
+        queues.empty(queue + 1);
+        return doorbell_microseconds(gpunetio_poster{queues.qps}, queue, on.host,
+                                     queues.doorbell(queue));
     });
 #endif
     print_title("Call to doorbell on an idle queue, seen from the host, microseconds");
@@ -229,11 +239,12 @@ static void measure(world_rank *rank)
     if (rank->rank != 0)
         return;
     rig on = {{wb_comm_ctx(rank->comm), rank->buffer}};
-    expect_cuda(cudaMalloc(&on.queue, sizeof *on.queue));
+    expect_cuda(cudaMalloc(&on.queue, MOST_QUEUES / QUEUE_STEP * sizeof *on.queue));
     expect_cuda(cudaMallocHost(&on.host, sizeof *on.host));
     expect_cuda(cudaStreamCreateWithFlags(&on.consumer, cudaStreamNonBlocking));
     span_on_gpu();
-    take_over_link<<<1, 1, 0, cudaStreamPerThread>>>(on);
+    for (uint32_t channel = 0; channel < MOST_QUEUES; channel += QUEUE_STEP)
+        take_over_link<<<1, 1, 0, cudaStreamPerThread>>>(on.on_channel(channel));
     finish_stream();
     measure_wrapping(on);
     measure_longest_call(on);
@@ -248,7 +259,7 @@ int main()
                          .gpu = true,
                          .engine = "mlx5",
                          .model = &model,
-                         .channels = 1,
+                         .channels = MOST_QUEUES,
                          .queue_depth = DEFAULT_DEPTH,
                          .buffer_bytes = PLACES * PUT_BYTES};
     const int failed = run_benchmark(setup, measure);

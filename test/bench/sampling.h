@@ -27,16 +27,21 @@ template <class Sample> double median_of(Sample sample)
     return median(samples);
 }
 
+template <class Sample> double median_of_means(uint32_t count, Sample nth_sample)
+{
+    return median_of([&] {
+        double sum = 0;
+        for (uint32_t nth = 0; nth < count; nth++)
+            sum += nth_sample(nth);
+        return sum / count;
+    });
+}
+
 /* A word's address decides how far its part of the L2 cache is from each SM, so a sample of a round
  * trip is the mean over many places. `time_at` takes the place's offset. */
 template <class Time> double median_over_courts(Time time_at)
 {
-    return median_of([&] {
-        double sum = 0;
-        for (size_t court = 0; court < COURTS; court++)
-            sum += time_at(court * COURT_BYTES);
-        return sum / COURTS;
-    });
+    return median_of_means(COURTS, [&](uint32_t nth) { return time_at(nth * COURT_BYTES); });
 }
 
 /* Of what `enqueue` puts on the thread's stream; 0 after an error. */

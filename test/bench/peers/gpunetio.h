@@ -60,6 +60,11 @@ struct gpunetio_queues {
         expect_cuda(cudaMallocHost(&doorbells, MOST_QUEUES * 4096));
     }
 
+    uint64_t *doorbell(uint32_t nth) const
+    {
+        return (uint64_t *)(doorbells + nth * 4096);
+    }
+
     void empty(uint32_t count) const
     {
         std::vector<doca_gpu_dev_verbs_qp> copies(count);
@@ -73,7 +78,7 @@ struct gpunetio_queues {
             qp.sq_wqe_mask = DEEPEST - 1;
             qp.sq_wqe_daddr = memory + i * QUEUE_BYTES;
             qp.sq_dbrec = (__be32 *)(qp.sq_wqe_daddr + 2 * RING_BYTES);
-            qp.sq_db = (uint64_t *)(doorbells + i * 4096);
+            qp.sq_db = doorbell(i);
             qp.cq_sq.cqe_daddr = qp.sq_wqe_daddr + RING_BYTES;
             qp.cq_sq.cqe_num = DEEPEST;
             qp.cq_sq.cqe_mask = DEEPEST - 1;
