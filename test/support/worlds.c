@@ -1,6 +1,7 @@
 #include "support/worlds.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,6 +18,13 @@ void assert_world_on_gpu(world setup, void (*rank_main)(world_rank *rank))
     if (!world_has_gpu()) {
         print_message("             on the GPU: skipped, there is none\n");
         return;
+    }
+    if (getenv("TEST_GPU_PROCESSES") && setup.nranks > 1 && !setup.processes) {
+        if (setup.model) {
+            print_message("             on the GPU: skipped, the model adapter needs threads\n");
+            return;
+        }
+        setup.processes = true;
     }
     fflush(NULL);
     const pid_t child = fork();
