@@ -106,6 +106,13 @@ WB_DEVICE_FN void wb_post_find_bell(wb_post *post)
     wb_load_here(&post->bell, &post->route->bell, sizeof post->bell);
 }
 
+/* After a wait, which can then have the registers that these would hold. */
+WB_DEVICE_FN void wb_post_reload(wb_link link, wb_post *post)
+{
+    wb_post_locate(post, wb_route_of(link));
+    wb_post_find_bell(post);
+}
+
 /* Claims one or two slots for this lane; wb_queue_reserve must follow. With `in_crew`, the lanes of
  * the warp that are here for the same queue claim as one. */
 WB_DEVICE_FN wb_claim wb_queue_claim(wb_link link, uint32_t count, bool in_crew, wb_post *post)
@@ -143,9 +150,7 @@ WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, wb_claim claim, wb_post *po
         wb_post_begin(post, claim.cursor + wb_cursor_step(post->before), claim.count);
         if (!fault && !wb_known_room(post, claim.known))
             fault = wb_queue_wait_for_room(link, post, wb_cursor_head(claim.cursor));
-        /* Loaded again, to leave their registers to the wait. */
-        wb_post_locate(post, wb_route_of(link));
-        wb_post_find_bell(post);
+        wb_post_reload(link, post);
     }
     wb_fence_queue_words_before_use();
     return fault;
@@ -177,9 +182,10 @@ WB_DEVICE_FN uint32_t wb_end_of_run(wb_pair ready, uint32_t depth, uint32_t from
 {
     const uint32_t bit = from & (wb_segment_span(depth) - 1);
     const uint64_t written = from & depth ? 0 : ~(uint64_t)0; /* what this lap flips to */
-    uint32_t run = wb_trailing_zeros(((bit < 64 ? ready.low : ready.high) ^ written) >> bit % 64);
-    if (bit < 64 && run == 64)
-        run = 64 - bit + wb_trailing_zeros(ready.high ^ written);
+    const uint64_t gaps = ((bit < 64 ? ready.low : ready.high) ^ written) >> bit % 64;
+    const bool crosses = bit < 64 && !gaps;
+    const uint32_t run =
+        (crosses ? 64 - bit : 0) + wb_trailing_zeros(crosses ? ready.high ^ written : gaps);
     const uint32_t left = wb_segment_span(depth) - bit;
     return from + (run < left ? run : left);
 }
@@ -234,49 +240,42 @@ WB_DEVICE_FN wb_fault wb_queue_await_run(wb_link link, const wb_post *post, bool
     }
 }
 
-/* Rings up to `*to`. If more WQEs are ready, it adopts them and moves `*to` past them. Only
- * otherwise does the head move on, since that is a round trip to memory. Returns whether we still
- * lead. */
+/* Rings up to `*to`, and moves the head there. Returns whether we still lead. If so, it has adopted
+ * the WQEs that were ready meanwhile, and moved `*to` past them. */
 WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, uint32_t *head,
                                     uint32_t *to)
 {
-    const uint32_t depth = post->ring.depth;
+    const uint32_t depth = post->ring.depth, rung = *to - *head;
     const bool on_boundary = (*to & (wb_segment_span(depth) - 1)) == 0;
     wb_write_record(post->bell, *to);
     if (!(link.bits & WB_LINK_HOST_RUNG))
         wb_ring_doorbell(post->bell, post->ring.qpn, *to);
-    uint32_t next = *to;
-    /* These arrive during the fence. The second brings the route back into the cache, which the
-     * acquire has emptied, for the link's next post. */
-    if (!frugal) {
-        next = wb_cursor_next(wb_rank_load(&post->route->cursor));
+    /* Brings the route back into the cache, which the acquire has emptied, for the link's next
+     * post. It arrives during the fence. */
+    if (!frugal)
         wb_load_here(&post->ring, &post->route->ring, sizeof post->ring);
-    }
     wb_fence_ringing_before_handover();
-    if (next != *to && !on_boundary) {
-        const uint32_t from = *to;
-        /* Only now: bits from before the fence miss the rest of a burst, which costs a ring. */
-        if ((*to = wb_end_of_run(wb_ready_bits_around(post, from), depth, from)) != from) {
-            wb_queue_adopt_wqes(link);
-            return true;
-        }
-    }
-    const uint32_t rung = *to - *head;
+    /* These two travel together. Bits from before the fence would miss the rest of a burst. */
     const uint64_t cursor = wb_rank_fetch_add(&post->route->cursor, 0 - (uint64_t)rung);
+    const wb_pair ready = wb_ready_bits_around(post, *to);
+    if ((uint32_t)cursor == rung || on_boundary)
+        return false;
     *head = *to;
-    return !on_boundary && (uint32_t)cursor != rung;
+    *to = wb_end_of_run(ready, depth, *head);
+    if (*to != *head)
+        wb_queue_adopt_wqes(link);
+    return true;
 }
 
-/* A post spans two words at most. */
+/* A post spans two words at most. Bits past the end of a ring shorter than a word mean nothing. */
 WB_DEVICE_FN void wb_queue_flip_ready_bits(const wb_post *post)
 {
     const uint32_t slot = post->index & (post->ring.depth - 1);
-    const uint32_t word_slots = post->ring.depth < 64 ? post->ring.depth : 64;
-    const uint32_t room = word_slots - slot % 64, first = post->count < room ? post->count : room;
-    wb_rank_xor(post->ready + slot / 64, ~(uint64_t)0 >> (64 - first) << slot % 64);
-    if (WB_UNLIKELY(first < post->count))
-        wb_rank_xor(post->ready + ((slot + first) & (post->ring.depth - 1)) / 64,
-                    ~(uint64_t)0 >> (64 - (post->count - first)));
+    const uint32_t room = (post->ring.depth < 64 ? post->ring.depth : 64) - slot % 64;
+    const uint64_t bits = ~(uint64_t)0 >> (64 - post->count);
+    wb_rank_xor(post->ready + slot / 64, bits << slot % 64);
+    if (WB_UNLIKELY(room < post->count))
+        wb_rank_xor(post->ready + ((slot + room) & (post->ring.depth - 1)) / 64, bits >> room);
 }
 
 /* An idle poster rings its own WQEs first. Any other leads only from a boundary that it holds. A
@@ -304,7 +303,7 @@ WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post, bool frugal)
         if (WB_UNLIKELY(fault))
             return fault;
         if (frugal)
-            wb_post_find_bell(post);
+            wb_post_reload(link, post);
         if (!wb_queue_ring_run(link, post, frugal, &head, &to))
             return 0;
     }

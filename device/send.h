@@ -183,7 +183,12 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
     const bool mapped = wb_scope_all(link.bits & WB_LINK_MAPPED, scope);
     wb_fault fault = 0;
 
-    if (brief && mapped) {
+    if (usable && link.bits & WB_LINK_QUEUED) {
+        if (word_bytes == WB_SIGNAL_BYTES)
+            word.ref.local += WB_SIGNAL_ENGINE_WORD;
+        if (wb_scope_lane(scope) == 0)
+            fault = wb_queued_send(link, transfer, word, scope);
+    } else if (brief && mapped) {
         wb_mapped_word_after_data(wb_mapped_address(link, word.ref), word, scope);
         fault = wb_load32(&wb_route_of(link)->fault); /* afterwards: the fence would wait for it */
         if (wb_scope_all(!fault, scope))
@@ -193,11 +198,6 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
         wb_mapped_send(link, transfer, word, scope);
         if (wb_scope_all(!fault, scope))
             return WB_OK;
-    } else if (usable && link.bits & WB_LINK_QUEUED) {
-        if (word_bytes == WB_SIGNAL_BYTES)
-            word.ref.local += WB_SIGNAL_ENGINE_WORD;
-        if (wb_scope_lane(scope) == 0)
-            fault = wb_queued_send(link, transfer, word, scope);
     } else {
         const bool blame_word = remote_ok && local_ok && word_bytes;
         const wb_ref ref = blame_word ? word.ref : remote_ok ? transfer.local : transfer.remote;

@@ -160,6 +160,15 @@ inline scan()
     od
 }
 
+inline look_ahead()
+{
+    seen = to;
+    scan();
+    found = WRAP(to - seen);
+    to = seen;
+    seen = 0
+}
+
 /* The next in line may scan once its segment's last lap has been rung. */
 #ifdef FAULT_SCANS_FROM_AFAR
 #define NEAR true
@@ -192,15 +201,16 @@ inline hand_over()
 inline lead_on_or_stop(more)
 {
     if
-    :: more -> from = to; stage = SCAN
+    :: more -> from = to; to = WRAP(to + found); stage = (found -> RING : SCAN)
     :: else -> end_publish()
-    fi
+    fi;
+    found = 0
 }
 
 active [POSTERS] proctype poster()
 {
     mtype stage = OUTSIDE;
-    byte index, count, seen, nth, from, to;
+    byte index, count, seen, nth, from, to, found;
     bool idle, flushing;
 end:
     do
@@ -226,7 +236,7 @@ end:
                 :: else
                 fi }
 
-    /* wb_queue_await_run and wb_queue_ring_run. A frugal leader does not look ahead. */
+    /* wb_queue_await_run and wb_queue_ring_run. */
     :: d_step { stage == WAIT_FOR_HEAD && NEAR && to == from && READY(to) -> scan(); skip }
     :: d_step { stage == WAIT_FOR_HEAD && HEAD == from -> stage = (to == from -> SCAN : RING) }
     :: d_step { stage == SCAN && READY(to) -> scan(); stage = RING }
@@ -235,7 +245,8 @@ end:
     :: d_step { stage == HAND_OVER -> ring(); lead_on_or_stop(seen) }
 #else
     :: d_step { stage == RING -> ring(); stage = HAND_OVER }
-    :: d_step { stage == HAND_OVER && !ON_BOUNDARY(to) && READY(to) -> scan(); stage = RING }
+    /* The ready bits are read before or after the subtraction that they travel with. */
+    :: d_step { stage == HAND_OVER && found == 0 && !ON_BOUNDARY(to) && READY(to) -> look_ahead() }
     :: d_step { stage == HAND_OVER -> hand_over(); lead_on_or_stop(LEADS_ON) }
 #endif
 
