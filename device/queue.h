@@ -7,6 +7,9 @@
 
 #define WB_SEGMENT_SLOTS 128u
 
+/* A post that has room is less far from the head: a ring, and the run that is being rung. */
+#define WB_FARTHEST_FROM_HEAD (2u * WB_MAX_QUEUE_DEPTH)
+
 /* Reserved slots. Between wb_queue_reserve and wb_queue_publish, wait for nothing else. */
 typedef struct wb_post {
     wb_route_entry *route;
@@ -211,7 +214,7 @@ WB_DEVICE_FN void wb_queue_adopt_wqes(wb_link link)
 
 /* Waits until the head is at `from` and some WQEs from there on are written, and adopts them; `*to`
  * ends them. The next in line adopts while it waits, once the segment's last lap has been rung:
- * until then its bits may be that lap's. */
+ * until then its bits may be that lap's. `*to` is `from` if another leader has rung past it. */
 WB_DEVICE_FN wb_fault wb_queue_await_run(wb_link link, const wb_post *post, bool at_head,
                                          uint32_t from, uint32_t *to)
 {
@@ -233,6 +236,10 @@ WB_DEVICE_FN wb_fault wb_queue_await_run(wb_link link, const wb_post *post, bool
             wb_fence_queue_words_before_use();
         if (!ahead && run != from)
             return 0;
+        if (ahead > WB_FARTHEST_FROM_HEAD) {
+            *to = from;
+            return 0;
+        }
         const wb_fault fault =
             wb_spin_holding_slots(link, &patience, near ? 0 : wb_naps_for(ahead - 1, depth));
         if (fault)
@@ -241,9 +248,10 @@ WB_DEVICE_FN wb_fault wb_queue_await_run(wb_link link, const wb_post *post, bool
 }
 
 /* Rings up to `*to`, and moves the head there. Returns whether we still lead. If so, it has adopted
- * the WQEs that were ready meanwhile, and moved `*to` past them. */
-WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, uint32_t *head,
-                                    uint32_t *to)
+ * the WQEs that were ready meanwhile, and moved `*to` past them. If it `may_cross`, those reach
+ * into the next segment, which spares a burst a handover and a ring. */
+WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, bool may_cross,
+                                    uint32_t *head, uint32_t *to)
 {
     const uint32_t depth = post->ring.depth, rung = *to - *head;
     const bool on_boundary = (*to & (wb_segment_span(depth) - 1)) == 0;
@@ -255,13 +263,17 @@ WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, ui
     if (!frugal)
         wb_load_here(&post->ring, &post->route->ring, sizeof post->ring);
     wb_fence_ringing_before_handover();
-    /* These two travel together. Bits from before the fence would miss the rest of a burst. */
+    /* These travel together. Bits from before the fence would miss the rest of a burst. */
     const uint64_t cursor = wb_rank_fetch_add(&post->route->cursor, 0 - (uint64_t)rung);
-    const wb_pair ready = wb_ready_bits_around(post, *to);
+    const uint32_t boundary = (*to | (WB_SEGMENT_SLOTS - 1)) + 1;
+    const wb_pair ready = wb_ready_bits_around(post, *to), none = {0, 0},
+                  beyond = may_cross ? wb_ready_bits_around(post, boundary) : none;
     if ((uint32_t)cursor == rung || on_boundary)
         return false;
     *head = *to;
     *to = wb_end_of_run(ready, depth, *head);
+    if (may_cross && *to == boundary)
+        *to = wb_end_of_run(beyond, depth, boundary);
     if (*to != *head)
         wb_queue_adopt_wqes(link);
     return true;
@@ -278,9 +290,10 @@ WB_DEVICE_FN void wb_queue_flip_ready_bits(const wb_post *post)
         wb_rank_xor(post->ready + ((slot + room) & (post->ring.depth - 1)) / 64, bits >> room);
 }
 
-/* An idle poster rings its own WQEs first. Any other leads only from a boundary that it holds. A
- * leader goes on until nothing is pending or a run ends on a boundary. A `frugal` one saves
- * registers for its caller, and rings more slowly. */
+/* An idle poster rings its own WQEs first, and only its next run may cross a boundary. Any other
+ * leads only from a boundary that it holds, unless that run has crossed it. A leader goes on until
+ * nothing is pending or a run ends on a boundary. A `frugal` one saves registers for its caller,
+ * and rings more slowly. */
 WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post, bool frugal)
 {
     if (post->crew)
@@ -294,17 +307,18 @@ WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post, bool frugal)
     const uint32_t to_boundary = wb_slots_to_boundary(post);
     uint32_t head = post->index + (post->idle ? 0 : to_boundary),
              to = post->idle ? head + post->count : head;
-    if (post->idle ? !wb_queue_ring_run(link, post, frugal, &head, &to)
+    const bool may_cross = !frugal && post->ring.depth > WB_SEGMENT_SLOTS;
+    if (post->idle ? !wb_queue_ring_run(link, post, frugal, may_cross, &head, &to)
                    : to_boundary >= post->count)
         return 0; /* nothing is left, or whoever is ringing will cover us */
     WB_NO_UNROLL
     for (bool at_head = post->idle;; at_head = true) {
         const wb_fault fault = to == head ? wb_queue_await_run(link, post, at_head, head, &to) : 0;
-        if (WB_UNLIKELY(fault))
+        if (WB_UNLIKELY(fault) || to == head)
             return fault;
         if (frugal)
             wb_post_reload(link, post);
-        if (!wb_queue_ring_run(link, post, frugal, &head, &to))
+        if (!wb_queue_ring_run(link, post, frugal, false, &head, &to))
             return 0;
     }
 }

@@ -116,6 +116,7 @@ inline end_publish()
 {
     from = 0;
     to = 0;
+    idle = false;
     if
     :: flushing -> stage = AWAIT_FLUSH
     :: else -> leave()
@@ -146,8 +147,7 @@ inline lead_or_follow()
     fi;
     index = (flushing -> index : 0);
     count = 0;
-    nth = 0;
-    idle = false
+    nth = 0
 }
 
 /* Moves `to` past the ready run that begins there. */
@@ -160,10 +160,24 @@ inline scan()
     od
 }
 
-inline look_ahead()
+/* An idle poster's first scan may go on into the next segment. A frugal one's does not. */
+#define MAY_CROSS (idle && DEPTH > SEGMENT)
+
+inline scan_and_cross()
 {
-    seen = to;
     scan();
+    if
+    :: MAY_CROSS && ON_BOUNDARY(to) && READY(to) -> scan()
+    :: else
+    fi
+}
+
+inline look_ahead(crossing)
+{
+    idle = idle && crossing;
+    seen = to;
+    scan_and_cross();
+    idle = false;
     found = WRAP(to - seen);
     to = seen;
     seen = 0
@@ -239,14 +253,19 @@ end:
     /* wb_queue_await_run and wb_queue_ring_run. */
     :: d_step { stage == WAIT_FOR_HEAD && NEAR && to == from && READY(to) -> scan(); skip }
     :: d_step { stage == WAIT_FOR_HEAD && HEAD == from -> stage = (to == from -> SCAN : RING) }
-    :: d_step { stage == SCAN && READY(to) -> scan(); stage = RING }
+#ifndef FAULT_WAITS_FOR_A_HEAD_THAT_HAS_PASSED
+    :: d_step { stage == WAIT_FOR_HEAD && PAST(from) > 0 -> end_publish() }
+#endif
+    :: d_step { stage == SCAN && READY(to) -> scan(); idle = false; stage = RING }
+    :: d_step { stage == SCAN && MAY_CROSS && READY(to) -> scan_and_cross(); idle = false; stage = RING }
 #ifdef FAULT_HANDS_OVER_BEFORE_RINGING
     :: d_step { stage == RING -> hand_over(); seen = LEADS_ON; stage = HAND_OVER }
     :: d_step { stage == HAND_OVER -> ring(); lead_on_or_stop(seen) }
 #else
     :: d_step { stage == RING -> ring(); stage = HAND_OVER }
     /* The ready bits are read before or after the subtraction that they travel with. */
-    :: d_step { stage == HAND_OVER && found == 0 && !ON_BOUNDARY(to) && READY(to) -> look_ahead() }
+    :: d_step { stage == HAND_OVER && found == 0 && !ON_BOUNDARY(to) && READY(to) -> look_ahead(false) }
+    :: d_step { stage == HAND_OVER && MAY_CROSS && !ON_BOUNDARY(to) && READY(to) -> look_ahead(true) }
     :: d_step { stage == HAND_OVER -> hand_over(); lead_on_or_stop(LEADS_ON) }
 #endif
 
