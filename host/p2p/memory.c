@@ -24,12 +24,21 @@ static wb_status add(const wb_platform *platform, wb_mapping mapping, wb_memory_
     return WB_OK;
 }
 
+/* Borrowed memory serves only the very same range. Shared with a part of it, its other pieces would
+ * stay mapped and named after the caller had freed them. */
+static bool serves(const wb_mapping *mapping, const wb_mapping *range)
+{
+    if (mapping->kind == WB_MAPPING_BORROWED)
+        return mapping->base == range->base && mapping->bytes == range->bytes;
+    return mapping->base <= range->base &&
+           range->base + range->bytes <= mapping->base + mapping->bytes;
+}
+
 static wb_memory *find_owned(const wb_mapping *range)
 {
     for (wb_memory *memory = registry; memory; memory = memory->next)
         if (memory->owners && memory->name.process == wb_process_id() &&
-            memory->mapping.base <= range->base &&
-            range->base + range->bytes <= memory->mapping.base + memory->mapping.bytes)
+            serves(&memory->mapping, range))
             return memory;
     return NULL;
 }

@@ -1,4 +1,4 @@
-/* Counted mappings. A process maps each piece of memory once, whichever of its ranks and buffers
+/* Counted mappings. A process maps each run of allocations once, whichever of its ranks and buffers
  * ask, and unmaps it when the last lets go: no rank can pull it from under another's kernel. */
 #ifndef WB_HOST_P2P_MEMORY_H
 #define WB_HOST_P2P_MEMORY_H

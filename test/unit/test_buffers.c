@@ -248,6 +248,26 @@ static void a_wait_for_a_descriptor_holds_up_no_other_rank_of_the_process(void *
     assert_world((world){.nranks = 2}, allocate_while_a_fetch_waits);
 }
 
+/* Peers know memory by its name, so pages that may have been replaced need a new one. */
+static void a_part_does_not_keep_the_name_of_a_freed_whole(void **state)
+{
+    (void)state;
+    static char pages[3 * 4096];
+    const wb_platform platform = wb_cpu_platform();
+    wb_memory *whole, *part, *same_part, *later;
+    assert_int_equal(wb_memory_borrow(&platform, pages, sizeof pages, &whole), WB_OK);
+    assert_int_equal(wb_memory_borrow(&platform, pages, 4096, &part), WB_OK);
+    assert_int_equal(wb_memory_borrow(&platform, pages, 4096, &same_part), WB_OK);
+    const uint64_t freed = whole->name.serial;
+    wb_memory_release(whole);
+    assert_int_equal(wb_memory_borrow(&platform, pages + 4096, 4096, &later), WB_OK);
+    assert_ptr_equal(part, same_part);
+    assert_int_not_equal(later->name.serial, freed);
+    wb_memory_release(part);
+    wb_memory_release(same_part);
+    wb_memory_release(later);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -257,6 +277,7 @@ int main(void)
         leak_checked_test(a_slot_used_again_does_not_revive_its_old_handle),
         leak_checked_test(registered_memory_is_not_returned_while_a_survivor_can_write_to_it),
         leak_checked_test(a_failed_registration_waits_for_the_peers_to_let_go),
+        leak_checked_test(a_part_does_not_keep_the_name_of_a_freed_whole),
         leak_checked_test(a_wait_for_a_descriptor_holds_up_no_other_rank_of_the_process),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

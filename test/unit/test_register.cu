@@ -1,5 +1,6 @@
 /* wb_register: the caller's memory as a buffer, and the life of its peers' mappings. */
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "support/kernels.h"
 #include "support/resources.h"
@@ -175,15 +176,12 @@ static void to_cuda(char *memory)
 }
 
 /* In pieces of 2 MiB, as PyTorch's expandable segments are. */
-template <CUmemAllocationHandleType type> static char *from_pieces(size_t bytes)
+static void map_pieces(CUmemAllocationHandleType type, CUdeviceptr base, size_t bytes)
 {
     CUmemAllocationProp properties = {
         CU_MEM_ALLOCATION_TYPE_PINNED, type, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
     properties.allocFlags.gpuDirectRDMACapable = 1;
     const CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    CUdeviceptr base;
-    cudaSetDevice(0);
-    expect(DRIVER(cuMemAddressReserve)(&base, bytes, 0, 0, 0) == CUDA_SUCCESS);
     for (size_t at = 0; at < bytes; at += 2 * MIB) {
         CUmemGenericAllocationHandle handle;
         expect(DRIVER(cuMemCreate)(&handle, 2 * MIB, &properties, 0) == CUDA_SUCCESS);
@@ -191,6 +189,14 @@ template <CUmemAllocationHandleType type> static char *from_pieces(size_t bytes)
         expect(DRIVER(cuMemRelease)(handle) == CUDA_SUCCESS);
     }
     expect(DRIVER(cuMemSetAccess)(base, bytes, &access, 1) == CUDA_SUCCESS);
+}
+
+template <CUmemAllocationHandleType type> static char *from_pieces(size_t bytes)
+{
+    CUdeviceptr base;
+    cudaSetDevice(0);
+    expect(DRIVER(cuMemAddressReserve)(&base, bytes, 0, 0, 0) == CUDA_SUCCESS);
+    map_pieces(type, base, bytes);
     return (char *)base;
 }
 
@@ -206,6 +212,25 @@ static const allocator gpu_allocators[] = {
     {from_pieces<CU_MEM_HANDLE_TYPE_NONE>, to_pieces, "was not asked for CU_MEM_HANDLE_TYPE_POSIX"},
     {from_pool, to_cuda, "use cudaMalloc or wb_alloc"},
 };
+
+/* A small buffer in the first piece lives on while the others are replaced, at the same addresses.
+ */
+static void replace_pieces_beside_a_live_buffer(world_rank *rank)
+{
+    constexpr auto type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    char *block = from_pieces<type>(8 * MIB), *rest = block + 2 * MIB;
+    wb_buffer whole, small;
+    expect_ok(wb_register(rank->comm, block, 8 * MIB, &whole));
+    expect_ok(wb_register(rank->comm, block, 4096, &small));
+    expect_ok(wb_free(rank->comm, whole));
+    expect(DRIVER(cuMemUnmap)((CUdeviceptr)rest, 6 * MIB) == CUDA_SUCCESS);
+    map_pieces(type, (CUdeviceptr)rest, 6 * MIB);
+    const wb_buffer renewed = register_zeroed(rank, rest);
+    RUN(rank, pass_on, 1, 512, (uint64_t)renewed, 0);
+    expect_ok(wb_free(rank->comm, renewed));
+    expect_ok(wb_free(rank->comm, small));
+    to_pieces(block);
+}
 #endif
 
 static void gpu_memory_of_each_kind_serves_or_says_why_not(void **state)
@@ -223,15 +248,22 @@ static void gpu_memory_of_each_kind_serves_or_says_why_not(void **state)
 #endif
 }
 
+static void peers_reach_new_pieces_at_old_addresses(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+#ifdef __CUDACC__
+    assert_world_on_gpu({.nranks = 2, .processes = true}, replace_pieces_beside_a_live_buffer);
+#endif
+}
+
+/* arg: a shared flag, for whether the driver has them. */
 static void pass_on_by_fabric_handles(world_rank *rank)
 {
     wb_buffer buffer;
-    if (!world_use_fabric_handles(rank)) {
-        if (rank->rank == 0)
-            printf(
-                "             Not run: this driver gives no fabric handles (no IMEX channel).\n");
+    if (!world_use_fabric_handles(rank))
         return;
-    }
+    *(bool *)rank->setup->arg = true;
     expect_ok(wb_alloc(rank->comm, BYTES, &buffer));
     RUN(rank, pass_on, 1, 512, (uint64_t)buffer, 0);
 }
@@ -240,8 +272,17 @@ static void fabric_handles_map_peers(void **state)
 {
     (void)state;
     skip_unless_gpu();
-    const world setup = {.nranks = 2, .processes = true};
+    bool *flag =
+        (bool *)mmap(NULL, sizeof *flag, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    assert_true(flag != MAP_FAILED);
+    const world setup = {.nranks = 2, .processes = true, .arg = flag};
     assert_world_on_gpu(setup, pass_on_by_fabric_handles);
+    const bool has_handles = *flag;
+    munmap(flag, sizeof *flag);
+    if (!has_handles) {
+        print_message("This driver gives no fabric handles: it has no IMEX channel.\n");
+        skip();
+    }
 }
 
 int main(void)
@@ -250,6 +291,7 @@ int main(void)
         leak_checked_test(a_cpu_ranks_memory_serves_threads_and_says_why_not_processes),
         leak_checked_test(bad_memory_is_refused_on_every_rank),
         cmocka_unit_test(gpu_memory_of_each_kind_serves_or_says_why_not),
+        cmocka_unit_test(peers_reach_new_pieces_at_old_addresses),
         cmocka_unit_test(fabric_handles_map_peers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
