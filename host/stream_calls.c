@@ -85,6 +85,6 @@ wb_status wb_stream_barrier(wb_comm *comm, wb_team team, void *stream)
     WB_TRACE_CALL();
     WB_REQUIRE(comm);
     WB_TRY(check_location(comm, __func__, "team", (wb_location){(wb_buffer)team, 0}, 0, 1));
-    const wb_stream_args args = {.step = WB_STEP_BARRIER, .team = team};
+    const wb_stream_args args = {.step = WB_STEP_BARRIER, .peer = comm->job.rank, .team = team};
     return launch(comm, args, (wb_launch_shape){1, BARRIER_THREADS}, stream);
 }

@@ -70,7 +70,12 @@ static void replay_among_eager_calls(world_rank *rank)
     world_copy(rank, &result, state, sizeof result);
     expect_ok(wb_comm_status(rank->comm));
     expect(result.rounds == 30 && !result.wrong);
+    const cudaGraphExec_t barrier =
+        capture(stream, [&] { expect_ok(wb_stream_barrier(rank->comm, team, stream)); });
     expect_ok(wb_team_destroy(rank->comm, team));
+    expect_cuda(cudaGraphLaunch(barrier, stream));
+    expect_cuda(cudaStreamSynchronize(stream));
+    expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, "is freed");
 }
 
 static void change_the_deadline_after_capture(world_rank *rank)
