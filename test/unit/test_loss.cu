@@ -12,7 +12,7 @@
 #define WORDS 64
 #define NOBODY 99
 
-enum { NEVER_SET };
+enum { NEVER_SET, ROUNDS };
 
 /* Shared with forked ranks. */
 typedef struct board {
@@ -197,6 +197,17 @@ static void wake_up_in_any_case(void)
     expect(timer_settime(timer, 0, &when, NULL) == 0);
 }
 
+static bool is_stopped(pid_t process)
+{
+    char path[32], state = 0;
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)process);
+    FILE *stat = fopen(path, "r");
+    expect(stat);
+    const bool known = fscanf(stat, "%*s (%*[^)]) %c", &state) == 1;
+    fclose(stat);
+    return known && state == 'T';
+}
+
 static void be_the_victim(world_rank *rank)
 {
     board *shared = board_of(rank);
@@ -274,6 +285,60 @@ static void survivors_of_a_stop_go_on_and_start_afresh(void **state)
     run_with_board(setup, 2, true, false, lose_a_rank);
     setup.hosts = "aab";
     run_with_board(setup, 1, true, true, lose_a_rank);
+}
+
+/* Each rank answers the other's message, until one does not come. */
+KERNEL(rally_until_it_stalls)
+{
+    const wb_link link = wb_link_to(k.ctx, 1 - k.rank, 0);
+    wb_status status = WB_OK;
+    for (uint64_t round = 1; !status; round++) {
+        status = wb_put_signal(link, inbox_of(k, k.rank), wb_at(k.buffer, OUT), (size_t)WORDS * 8,
+                               signal_at(k, ROUNDS), WB_ADD, 1, WB_BLOCK);
+        status = status ? status : wb_wait(link, signal_at(k, ROUNDS), round, NULL, WB_BLOCK);
+        if (round == 20 + (uint64_t)k.rank) /* so rank 0 is there before rank 1 stops */
+            count_block(k, ENTERED);
+    }
+    CHECK(status == WB_ERR_TIMEOUT || status == WB_ERR_PEER);
+}
+
+/* Rank 1 stays frozen, and not yet lost, until rank 0 has nothing left of the communicator. */
+static void leave_a_frozen_peer(world_rank *rank)
+{
+    board *shared = board_of(rank);
+    if (rank->rank == 1)
+        shared->process = getpid();
+    world_meet(rank);
+    START(rank, rally_until_it_stalls, 1, 64, 0);
+    expect_eventually(blocks_that(rank, ENTERED));
+    if (rank->rank == 1) {
+        wake_up_in_any_case();
+        raise(SIGSTOP);
+        kernels_finish(rank);
+        world_die(rank);
+    }
+    expect_eventually(is_stopped(shared->process));
+    expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+    kernels_finish(rank);
+    expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "with rank 1");
+    const double began = clock_ms();
+    expect_ok(wb_comm_abort(rank->comm));
+    wb_comm_destroy(rank->comm);
+    rank->comm = NULL;
+    print_time(rank, "left a frozen peer in", clock_ms() - began);
+    forget_blocks(rank);
+    RUN(rank, prove_that_kernels_run, 2, 32, 0);
+    expect(blocks_that(rank, RETURNED) == 2 && is_stopped(shared->process));
+    kill(shared->process, SIGCONT);
+    start_afresh(rank, 1);
+}
+
+static void a_rank_times_out_aborts_and_destroys_beside_a_frozen_peer(void **state)
+{
+    (void)state;
+    const world setup = {
+        .nranks = 2, .processes = true, .engine = "copy", .settings = {"WB_HEARTBEAT_MS=10000"}};
+    run_with_board(setup, 1, true, true, leave_a_frozen_peer);
 }
 
 /* values: the team, the status. */
@@ -422,6 +487,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(survivors_of_a_kill_go_on_and_start_afresh),
         cmocka_unit_test(survivors_of_a_stop_go_on_and_start_afresh),
+        cmocka_unit_test(a_rank_times_out_aborts_and_destroys_beside_a_frozen_peer),
         cmocka_unit_test(a_barrier_leaves_out_a_member_that_arrived_and_died),
         cmocka_unit_test(processes_start_afresh_after_a_timeout_and_after_an_abort),
         cmocka_unit_test(a_rank_that_leaves_is_left_out_even_if_the_adapter_notices_first)};
