@@ -101,7 +101,7 @@ WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t 
         if (has_room && mapped) /* so that the last store does not have to look its page up */
             moe_prefetch(mapped + MOE_PEER_FIELD(call->plan, call->rank, arrivals));
     }
-    wb_acquire_system();
+    wb_acquire_system(); /* or our stores could overtake the reads that a credit ends */
     if (block.thread == 0)
         block.scratch->exchange = ticket / MOE_WHOLE;
 }
@@ -124,7 +124,7 @@ WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn 
     FOR_THREADS (rank, call->plan.nranks, block) {
         const uint64_t mapped = moe_rank_words(block)[rank];
         if (mapped > MOE_QUEUED) {
-            wb_release_system();
+            wb_release_system(); /* or the rank could count us in and read old rows */
             wb_atomic_add64((char *)mapped + MOE_PEER_FIELD(call->plan, call->rank, arrivals) +
                                 turn.slot * 8,
                             moe_share_of(block));
@@ -133,11 +133,11 @@ WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn 
     if (!block.any_queued)
         return false;
     if (block.thread == 0) {
-        wb_release_rank();
+        wb_release_rank(); /* this block's puts come before its count... */
         const uint64_t before =
             wb_rank_fetch_add(&moe_state_of(call)->finished_blocks, moe_share_of(block));
         block.scratch->is_last_block = (before + moe_share_of(block)) % MOE_WHOLE == 0;
-        wb_acquire_rank();
+        wb_acquire_rank(); /* ...and all of them before the last block's signals */
     }
     wb_scope_sync(WB_BLOCK);
     return block.scratch->is_last_block;
@@ -183,7 +183,7 @@ WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, moe_block block, uint32_
     const bool arrived =
         !masked && ((arrivals >= wanted && arrivals < MOE_GIVEN_UP) ||
                     moe_await_arrival(call, rank, turn.slot, wanted, block.index == 0));
-    wb_acquire_system();
+    wb_acquire_system(); /* or rows could be read from lines older than the arrival */
     return arrived;
 }
 
