@@ -185,9 +185,9 @@ struct bare_ringer {
 /* From the host's word that starts the call until the host sees the doorbell change. The calls come
  * at uneven times, so that they meet the kernel's polling in every phase. */
 template <class Poster>
-static double doorbell_microseconds(Poster poster, uint32_t queue, host_words *host,
-                                    const uint64_t *doorbell)
+static double doorbell_microseconds(Poster poster, uint32_t queue, host_words *host)
 {
+    const uint64_t *doorbell = &host->doorbell;
     host->go = host->listening = 0;
     post_when_told<<<1, 1, 0, cudaStreamPerThread>>>(poster, queue, host);
     const double deadline = seconds_of(CLOCK_MONOTONIC) + 2;
@@ -212,20 +212,18 @@ static double doorbell_microseconds(Poster poster, uint32_t queue, host_words *h
 static void measure_doorbell(rig on)
 {
     uint64_t *doorbell = &on.host->doorbell;
-    const double floor = median_of(
-        [&] { return doorbell_microseconds(bare_ringer{doorbell}, 0, on.host, doorbell); });
+    const double floor =
+        median_of([&] { return doorbell_microseconds(bare_ringer{doorbell}, 0, on.host); });
     const double ours = median_over_queues(1, [&](uint32_t queue) {
-        return with_consumer(on.on_channel(queue), {"", 1, 1, 1, CALLS}, [&] {
-            return doorbell_microseconds(on.poster, queue, on.host, doorbell);
-        });
+        return with_consumer(on.on_channel(queue), {"", 1, 1, 1, CALLS},
+                             [&] { return doorbell_microseconds(on.poster, queue, on.host); });
     });
     double theirs = floor;
 #ifdef HAVE_GPUNETIO
     const gpunetio_queues queues;
     theirs = median_over_queues(1, [&](uint32_t queue) {
-        queues.empty(queue + 1);
-        return doorbell_microseconds(gpunetio_poster{queues.qps}, queue, on.host,
-                                     queues.doorbell(queue));
+        queues.empty(queue + 1, doorbell);
+        return doorbell_microseconds(gpunetio_poster{queues.qps}, queue, on.host);
     });
 #endif
     print_title("Call to doorbell on an idle queue, seen from the host, microseconds");

@@ -60,12 +60,8 @@ struct gpunetio_queues {
         expect_cuda(cudaMallocHost(&doorbells, MOST_QUEUES * 4096));
     }
 
-    uint64_t *doorbell(uint32_t nth) const
-    {
-        return (uint64_t *)(doorbells + nth * 4096);
-    }
-
-    void empty(uint32_t count) const
+    /* Each has a doorbell page of its own, unless they are to share `doorbell`. */
+    void empty(uint32_t count, uint64_t *doorbell = nullptr) const
     {
         std::vector<doca_gpu_dev_verbs_qp> copies(count);
         for (uint32_t i = 0; i < count; i++) {
@@ -78,7 +74,7 @@ struct gpunetio_queues {
             qp.sq_wqe_mask = DEEPEST - 1;
             qp.sq_wqe_daddr = memory + i * QUEUE_BYTES;
             qp.sq_dbrec = (__be32 *)(qp.sq_wqe_daddr + 2 * RING_BYTES);
-            qp.sq_db = doorbell(i);
+            qp.sq_db = doorbell ? doorbell : (uint64_t *)(doorbells + i * 4096);
             qp.cq_sq.cqe_daddr = qp.sq_wqe_daddr + RING_BYTES;
             qp.cq_sq.cqe_num = DEEPEST;
             qp.cq_sq.cqe_mask = DEEPEST - 1;
