@@ -7,7 +7,8 @@
 
 #define WB_SEGMENT_SLOTS 128u
 
-/* A post that has room is less far from the head: a ring, and the run that is being rung. */
+/* A post with room is within a ring of `known`, whose writer had seen the head within another. A
+ * head that seems further back has passed the post, even by more than 2^31. */
 #define WB_FARTHEST_FROM_HEAD (2u * WB_MAX_QUEUE_DEPTH)
 
 /* Reserved slots. Between wb_queue_reserve and wb_queue_publish, wait for nothing else. */
@@ -307,6 +308,7 @@ WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post, bool frugal)
     const uint32_t to_boundary = wb_slots_to_boundary(post);
     uint32_t head = post->index + (post->idle ? 0 : to_boundary),
              to = post->idle ? head + post->count : head;
+    /* On a ring of one segment, the bits beyond its end would be this lap's. */
     const bool may_cross = !frugal && post->ring.depth > WB_SEGMENT_SLOTS;
     if (post->idle ? !wb_queue_ring_run(link, post, frugal, may_cross, &head, &to)
                    : to_boundary >= post->count)

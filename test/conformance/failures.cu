@@ -40,11 +40,11 @@ WB_DEVICE_FN wb_status bad_call(kernel_args k, uint64_t nth, wb_scope scope)
     case 3:
         return wb_put(link, data, data, ~(size_t)0 - 15, scope);
     case 4:
-        return wb_put_signal(link, data, data, 8, wb_at(k.buffer, 16), WB_SET, 1, scope);
+        return wb_put_signal(link, data, data, 4, wb_at(k.buffer, 16), WB_SET, 1, scope);
     case 5:
         return wb_signal(link, wb_at(k.buffer, BYTES), WB_SET, 1);
     case 6:
-        return wb_put_signal(link, data, data, 8, signal, (wb_signal_op)k.values[3], 1, scope);
+        return wb_put_signal(link, data, data, 4, signal, (wb_signal_op)k.values[3], 1, scope);
     case 7:
         return wb_put(wb_link_to(k.ctx, k.nranks, 0), data, data, 8, scope);
     case 8:

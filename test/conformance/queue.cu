@@ -139,15 +139,15 @@ static void more_than_65536_slots_can_be_reserved_at_once(world_rank *rank)
 /* Reserves one slot and writes a put of word `nth` there. */
 WB_DEVICE_FN wb_post begin_put(kernel_args k, wb_link link, size_t nth)
 {
+    const uint64_t word = pattern(k.values[0], nth);
     wb_post post;
     CHECK(!wb_queue_reserve(link, wb_queue_claim(link, 1, false, &post), &post));
     wb_wqe_inline_write(wb_post_slot(&post, 0, 0),
-                        wb_remote_address(link, wb_at(k.buffer, INBOX + nth * 8)), pattern(1, nth),
-                        8);
+                        wb_remote_address(link, wb_at(k.buffer, INBOX + nth * 8)), word, 8);
     return post;
 }
 
-/* One thread plays all the posters of a burst that comes while the first is ringing. */
+/* values: the round. One thread plays all posters of a burst that comes while the first rings. */
 KERNEL(post_a_burst_past_a_boundary)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
@@ -162,19 +162,27 @@ KERNEL(post_a_burst_past_a_boundary)
     }
     CHECK(first.idle && holder.index == boundary && first.index + 1 != boundary);
     CHECK(!wb_queue_publish(link, &first, false));
-    CHECK(wb_cursor_head(wb_rank_load(&first.route->cursor)) == first.index + WB_SEGMENT_SLOTS);
-    uint32_t to = 0;
-    CHECK(!wb_queue_await_run(link, &holder, false, boundary, &to) && to == boundary);
+    const uint32_t end = first.index + WB_SEGMENT_SLOTS;
+    CHECK(wb_rank_load(&first.route->cursor) == (uint64_t)end << 32);
+    wb_queue_flip_ready_bits(&holder); /* back, for its own call to flip */
+    CHECK(!wb_queue_publish(link, &holder, false));
+    CHECK(wb_rank_load(&first.route->cursor) == (uint64_t)end << 32);
+    CHECK(wb_load32(first.bell.record) == wb_record_value(end));
 }
 
+/* Every second boundary is the ring's end, past which ready bits flip the other way. */
 static void one_leader_rings_a_burst_across_a_boundary(world_rank *rank)
 {
-    if (rank->rank == 0) {
+    if (rank->rank == 0)
         RUN(rank, close_round, 1, 1, 0); /* leaves the segment's first slot behind */
-        RUN(rank, post_a_burst_past_a_boundary, 1, 1, 0);
-        RUN(rank, close_round, 1, 1, 1);
-    } else {
-        RUN(rank, check_round, 1, 512, WB_SEGMENT_SLOTS, 0, 1);
+    for (uint64_t round = 1; round <= 4; round++) {
+        if (rank->rank == 0) {
+            RUN(rank, post_a_burst_past_a_boundary, 1, 1, round);
+            RUN(rank, close_round, 1, 1, round);
+        } else {
+            RUN(rank, check_round, 1, 512, WB_SEGMENT_SLOTS, 0, round);
+        }
+        world_meet(rank);
     }
 }
 
@@ -189,11 +197,17 @@ static void bursts_begin_anywhere_in_a_segment(world_rank *rank)
     }
 }
 
+static void bursts_wrap_a_ring_of_one_segment(world_rank *rank)
+{
+    bursts_begin_anywhere_in_a_segment(rank);
+}
+
 const scenario queue_scenarios[] = {
     SCENARIO(many_posters_share_a_queue_of_depth_8, 2, 2 * INBOX, 8, 0),
     SCENARIO(indices_cross_16_24_and_32_bits, 2, 2 * INBOX, 512, 0),
     SCENARIO(one_leader_rings_a_burst_across_a_boundary, 2, 2 * INBOX, 256, NEEDS_QUEUES),
     SCENARIO(bursts_begin_anywhere_in_a_segment, 2, 2 * INBOX, 256, NEEDS_QUEUES),
+    SCENARIO(bursts_wrap_a_ring_of_one_segment, 2, 2 * INBOX, 128, NEEDS_QUEUES),
     SCENARIO(a_full_queue_waits_instead_of_overwriting, 2, 2 * INBOX, 8,
              NEEDS_QUEUES | NEEDS_PAUSE),
     SCENARIO(more_than_65536_slots_can_be_reserved_at_once, 2, 2 * INBOX, 256,

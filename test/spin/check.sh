@@ -50,11 +50,13 @@ holds() {
     echo "ok   $name: $(awk '/states, stored/ { print $1 }' log) states"
 }
 
-# breaks FAULT PROPERTY
+# breaks FAULT PROPERTY SWITCH...
 breaks() {
-    search "$1" -O0 "-DFAULT_$1"
-    grep -q "assertion violated $2 " log || fail "Spin did not report $2"
-    echo "ok   $1 breaks $2"
+    fault=$1 property=$2
+    shift 2
+    search "$fault" -O0 "-DFAULT_$fault" "$@"
+    grep -q "assertion violated $property " log || fail "Spin did not report $property"
+    echo "ok   $fault breaks $property"
 }
 
 holds posts
@@ -68,4 +70,5 @@ breaks LEAVES_WITHOUT_RECHECK every_post_is_rung
 breaks WAITS_FOR_A_HEAD_THAT_HAS_PASSED every_post_is_rung
 breaks SKIPS_WAIT_FOR_ROOM only_completed_slots_are_reused
 breaks READS_CQE_FROM_AFAR known_is_complete
+breaks CROSSES_ON_ONE_SEGMENT only_written_slots_are_rung -DSEGMENT=4
 breaks SCANS_FROM_AFAR only_written_slots_are_rung

@@ -117,6 +117,7 @@ inline end_publish()
     from = 0;
     to = 0;
     idle = false;
+    beyond = 0;
     if
     :: flushing -> stage = AWAIT_FLUSH
     :: else -> leave()
@@ -161,15 +162,34 @@ inline scan()
 }
 
 /* An idle poster's first scan may go on into the next segment. A frugal one's does not. */
+#ifdef FAULT_CROSSES_ON_ONE_SEGMENT
+#define MAY_CROSS idle
+#else
 #define MAY_CROSS (idle && DEPTH > SEGMENT)
+#endif
+#define NEXT_BOUNDARY WRAP((to | (SEGMENT - 1)) + 1)
+
+/* The next segment's bits are a load of their own, which may be the older one. */
+inline look_beyond()
+{
+    seen = to;
+    to = NEXT_BOUNDARY;
+    beyond = to;
+    scan();
+    beyond = WRAP(to - beyond);
+    to = seen;
+    seen = 0
+}
 
 inline scan_and_cross()
 {
     scan();
     if
-    :: MAY_CROSS && ON_BOUNDARY(to) && READY(to) -> scan()
+    :: MAY_CROSS && ON_BOUNDARY(to) && beyond -> to = WRAP(to + beyond)
+    :: MAY_CROSS && ON_BOUNDARY(to) && !beyond && READY(to) -> scan()
     :: else
-    fi
+    fi;
+    beyond = 0
 }
 
 inline look_ahead(crossing)
@@ -224,7 +244,7 @@ inline lead_on_or_stop(more)
 active [POSTERS] proctype poster()
 {
     mtype stage = OUTSIDE;
-    byte index, count, seen, nth, from, to, found;
+    byte index, count, seen, nth, from, to, found, beyond;
     bool idle, flushing;
 end:
     do
@@ -254,9 +274,9 @@ end:
     :: d_step { stage == WAIT_FOR_HEAD && NEAR && to == from && READY(to) -> scan(); skip }
     :: d_step { stage == WAIT_FOR_HEAD && HEAD == from -> stage = (to == from -> SCAN : RING) }
 #ifndef FAULT_WAITS_FOR_A_HEAD_THAT_HAS_PASSED
-    :: d_step { stage == WAIT_FOR_HEAD && PAST(from) > 0 -> end_publish() }
+    :: d_step { stage == WAIT_FOR_HEAD && WRAP(from - HEAD) > 2 * DEPTH -> end_publish() }
 #endif
-    :: d_step { stage == SCAN && READY(to) -> scan(); idle = false; stage = RING }
+    :: d_step { stage == SCAN && READY(to) -> scan(); idle = false; beyond = 0; stage = RING }
     :: d_step { stage == SCAN && MAY_CROSS && READY(to) -> scan_and_cross(); idle = false; stage = RING }
 #ifdef FAULT_HANDS_OVER_BEFORE_RINGING
     :: d_step { stage == RING -> hand_over(); seen = LEADS_ON; stage = HAND_OVER }
@@ -266,6 +286,8 @@ end:
     /* The ready bits are read before or after the subtraction that they travel with. */
     :: d_step { stage == HAND_OVER && found == 0 && !ON_BOUNDARY(to) && READY(to) -> look_ahead(false) }
     :: d_step { stage == HAND_OVER && MAY_CROSS && !ON_BOUNDARY(to) && READY(to) -> look_ahead(true) }
+    :: d_step { stage == HAND_OVER && MAY_CROSS && !beyond && !ON_BOUNDARY(to) &&
+                READY(NEXT_BOUNDARY) -> look_beyond() }
     :: d_step { stage == HAND_OVER -> hand_over(); lead_on_or_stop(LEADS_ON) }
 #endif
 

@@ -19,7 +19,8 @@ void assert_world_on_gpu(world setup, void (*rank_main)(world_rank *rank))
         print_message("             on the GPU: skipped, there is none\n");
         return;
     }
-    if (getenv("TEST_GPU_PROCESSES") && setup.nranks > 1 && !setup.processes) {
+    const char *as_processes = getenv("TEST_GPU_PROCESSES"); /* for compute-sanitizer */
+    if (as_processes && strcmp(as_processes, "1") == 0 && setup.nranks > 1 && !setup.processes) {
         if (setup.model) {
             print_message("             on the GPU: skipped, the model adapter needs threads\n");
             return;
