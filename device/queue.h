@@ -266,15 +266,13 @@ WB_DEVICE_FN bool wb_queue_ring_run(wb_link link, wb_post *post, bool frugal, bo
     wb_fence_ringing_before_handover();
     /* These travel together. Bits from before the fence would miss the rest of a burst. */
     const uint64_t cursor = wb_rank_fetch_add(&post->route->cursor, 0 - (uint64_t)rung);
-    const uint32_t boundary = (*to | (WB_SEGMENT_SLOTS - 1)) + 1;
-    const wb_pair ready = wb_ready_bits_around(post, *to), none = {0, 0},
-                  beyond = may_cross ? wb_ready_bits_around(post, boundary) : none;
+    const wb_pair ready = wb_ready_bits_around(post, *to);
     if ((uint32_t)cursor == rung || on_boundary)
         return false;
     *head = *to;
     *to = wb_end_of_run(ready, depth, *head);
-    if (may_cross && *to == boundary)
-        *to = wb_end_of_run(beyond, depth, boundary);
+    if (may_cross && *to % WB_SEGMENT_SLOTS == 0)
+        *to = wb_end_of_run(wb_ready_bits_around(post, *to), depth, *to);
     if (*to != *head)
         wb_queue_adopt_wqes(link);
     return true;

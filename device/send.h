@@ -188,6 +188,8 @@ WB_DEVICE_FN wb_status wb_send(wb_link link, wb_operation operation, wb_transfer
             word.ref.local += WB_SIGNAL_ENGINE_WORD;
         if (wb_scope_lane(scope) == 0)
             fault = wb_queued_send(link, transfer, word, scope);
+        if (scope == WB_THREAD) /* meets nobody below, and so can save the jumps there */
+            return wb_finish(link, operation, fault, 0, 0, scope);
     } else if (brief && mapped) {
         wb_mapped_word_after_data(wb_mapped_address(link, word.ref), word, scope);
         fault = wb_load32(&wb_route_of(link)->fault); /* afterwards: the fence would wait for it */
