@@ -2,6 +2,7 @@
 #ifndef WB_TEST_WATCH_H
 #define WB_TEST_WATCH_H
 
+#include <string.h>
 #include <time.h>
 
 #include "support/kernels.h"
@@ -9,14 +10,27 @@
 #define SHORT_MS 40
 #define LONG_MS 20000
 
-/* Counts of blocks, in the report's results. */
-enum { ENTERED, RETURNED };
+/* Each block stores how far it has come in its own byte of the report's results. A shared count
+ * would need an atomic on host memory, which a GPU behind PCIe does not promise. */
+enum { ENTERED = 1, RETURNED };
+#define WATCHED_BLOCKS (KERNEL_VALUES * sizeof(uint64_t))
 
-WB_DEVICE_FN void count_block(kernel_args k, int which)
+WB_DEVICE_FN uint8_t *stage_of(kernel_report *report, size_t block)
+{
+    return (uint8_t *)report->results + block;
+}
+
+WB_DEVICE_FN void mark_block(kernel_args k, uint8_t stage)
 {
     wb_scope_sync(WB_BLOCK);
-    if (k.lane == 0)
-        wb_atomic_add64(&k.report->results[which], 1);
+    CHECK(k.block < WATCHED_BLOCKS);
+    if (k.lane != 0 || k.block >= WATCHED_BLOCKS)
+        return;
+#ifdef __CUDA_ARCH__
+    *(volatile uint8_t *)stage_of(k.report, k.block) = stage;
+#else
+    __atomic_store_n(stage_of(k.report, k.block), stage, __ATOMIC_RELEASE);
+#endif
 }
 
 WB_DEVICE_FN wb_ref signal_at(kernel_args k, int nth)
@@ -24,14 +38,18 @@ WB_DEVICE_FN wb_ref signal_at(kernel_args k, int nth)
     return wb_at(k.buffer, (size_t)nth * WB_SIGNAL_BYTES);
 }
 
-static inline uint64_t blocks_that(world_rank *rank, int which)
+/* Those that have come at least so far. */
+static inline uint64_t blocks_that(world_rank *rank, uint8_t stage)
 {
-    return __atomic_load_n(&kernels_report(rank)->results[which], __ATOMIC_ACQUIRE);
+    uint64_t count = 0;
+    for (size_t block = 0; block < WATCHED_BLOCKS; block++)
+        count += __atomic_load_n(stage_of(kernels_report(rank), block), __ATOMIC_ACQUIRE) >= stage;
+    return count;
 }
 
 static inline void forget_blocks(world_rank *rank)
 {
-    kernels_report(rank)->results[ENTERED] = kernels_report(rank)->results[RETURNED] = 0;
+    memset(kernels_report(rank)->results, 0, WATCHED_BLOCKS);
 }
 
 static inline double clock_ms(void)

@@ -62,7 +62,7 @@ KERNEL(get_stuck)
     const int way = (int)k.block % WAYS;
     const wb_link link = wb_link_to(k.ctx, 1, way);
     wb_status status = WB_OK;
-    count_block(k, ENTERED);
+    mark_block(k, ENTERED);
     if (k.values[2] && k.block + 1 == k.blocks) {
         status = wb_barrier((wb_team)k.values[2], WB_BLOCK);
     } else if (way == IN_WAIT) {
@@ -76,7 +76,7 @@ KERNEL(get_stuck)
             status = wb_put64(link, wb_at(k.buffer, DATA + 8), 1);
     }
     CHECK(status == (wb_status)k.values[0]);
-    count_block(k, RETURNED);
+    mark_block(k, RETURNED);
 }
 
 /* Gives the flushes something to wait for. */

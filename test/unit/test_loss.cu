@@ -80,7 +80,7 @@ KERNEL(exchange)
 
 KERNEL(prove_that_kernels_run)
 {
-    count_block(k, RETURNED);
+    mark_block(k, RETURNED);
 }
 
 /* Destroys the communicator, and makes one of all ranks but `absent`. */
@@ -113,7 +113,7 @@ KERNEL(outlive)
 {
     const int victim = (int)k.values[0];
     CHECK(wb_alive(k.ctx, victim));
-    count_block(k, ENTERED);
+    mark_block(k, ENTERED);
     if (k.block == 0)
         CHECK(wb_wait(wb_link_to(k.ctx, victim, 1), signal_at(k, NEVER_SET), 1, NULL, WB_BLOCK) ==
               WB_ERR_PEER);
@@ -297,7 +297,7 @@ KERNEL(rally_until_it_stalls)
                                signal_at(k, ROUNDS), WB_ADD, 1, WB_BLOCK);
         status = status ? status : wb_wait(link, signal_at(k, ROUNDS), round, NULL, WB_BLOCK);
         if (round == 20 + (uint64_t)k.rank) /* so rank 0 is there before rank 1 stops */
-            count_block(k, ENTERED);
+            mark_block(k, ENTERED);
     }
     CHECK(status == WB_ERR_TIMEOUT || status == WB_ERR_PEER);
 }
@@ -344,7 +344,7 @@ static void a_rank_times_out_aborts_and_destroys_beside_a_frozen_peer(void **sta
 /* values: the team, the status. */
 KERNEL(meet)
 {
-    count_block(k, ENTERED);
+    mark_block(k, ENTERED);
     CHECK(wb_barrier((wb_team)k.values[0], WB_BLOCK) == (wb_status)k.values[1]);
 }
 
@@ -388,7 +388,7 @@ KERNEL(send_until_it_has_left)
 {
     const wb_link link = wb_link_to(k.ctx, 2, 0);
     wb_status status = WB_OK;
-    count_block(k, ENTERED);
+    mark_block(k, ENTERED);
     while (!status) {
         status = wb_put(link, inbox_of(k, k.rank), wb_at(k.buffer, OUT), 8, WB_BLOCK);
         status = status ? status : wb_flush(link, WB_BLOCK);
@@ -453,7 +453,7 @@ static void a_rank_that_leaves_is_left_out_even_if_the_adapter_notices_first(voi
 /* values: the status. */
 KERNEL(wait_in_vain)
 {
-    count_block(k, ENTERED);
+    mark_block(k, ENTERED);
     CHECK(wb_wait(wb_link_to(k.ctx, WB_ANY_PEER, 0), signal_at(k, NEVER_SET), 1, NULL, WB_BLOCK) ==
           (wb_status)k.values[0]);
 }
