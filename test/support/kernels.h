@@ -11,12 +11,14 @@ extern "C" {
 #endif
 
 #define KERNEL_VALUES 4
+#define WATCHED_BLOCKS 64
 
 /* In host memory. */
 typedef struct kernel_report {
     uint32_t failed_line;
     uint32_t go; /* for the host to release a kernel that waits on it */
     uint64_t results[KERNEL_VALUES];
+    uint32_t stages[WATCHED_BLOCKS]; /* see watch.h */
 } kernel_report;
 
 typedef struct kernel_args {

@@ -10,27 +10,16 @@
 #define SHORT_MS 40
 #define LONG_MS 20000
 
-/* Each block stores how far it has come in its own byte of the report's results. A shared count
- * would need an atomic on host memory, which a GPU behind PCIe does not promise. */
+/* Each block stores how far it has come in a word of its own. A shared count would need an atomic
+ * on host memory, which a GPU behind PCIe does not promise. */
 enum { ENTERED = 1, RETURNED };
-#define WATCHED_BLOCKS (KERNEL_VALUES * sizeof(uint64_t))
 
-WB_DEVICE_FN uint8_t *stage_of(kernel_report *report, size_t block)
-{
-    return (uint8_t *)report->results + block;
-}
-
-WB_DEVICE_FN void mark_block(kernel_args k, uint8_t stage)
+WB_DEVICE_FN void mark_block(kernel_args k, uint32_t stage)
 {
     wb_scope_sync(WB_BLOCK);
     CHECK(k.block < WATCHED_BLOCKS);
-    if (k.lane != 0 || k.block >= WATCHED_BLOCKS)
-        return;
-#ifdef __CUDA_ARCH__
-    *(volatile uint8_t *)stage_of(k.report, k.block) = stage;
-#else
-    __atomic_store_n(stage_of(k.report, k.block), stage, __ATOMIC_RELEASE);
-#endif
+    if (k.lane == 0 && k.block < WATCHED_BLOCKS)
+        wb_store32(&k.report->stages[k.block], stage);
 }
 
 WB_DEVICE_FN wb_ref signal_at(kernel_args k, int nth)
@@ -39,17 +28,18 @@ WB_DEVICE_FN wb_ref signal_at(kernel_args k, int nth)
 }
 
 /* Those that have come at least so far. */
-static inline uint64_t blocks_that(world_rank *rank, uint8_t stage)
+static inline uint64_t blocks_that(world_rank *rank, uint32_t stage)
 {
     uint64_t count = 0;
     for (size_t block = 0; block < WATCHED_BLOCKS; block++)
-        count += __atomic_load_n(stage_of(kernels_report(rank), block), __ATOMIC_ACQUIRE) >= stage;
+        count += wb_load32(&kernels_report(rank)->stages[block]) >= stage;
     return count;
 }
 
 static inline void forget_blocks(world_rank *rank)
 {
-    memset(kernels_report(rank)->results, 0, WATCHED_BLOCKS);
+    kernel_report *report = kernels_report(rank);
+    memset(report->stages, 0, sizeof report->stages);
 }
 
 static inline double clock_ms(void)

@@ -344,7 +344,6 @@ static void a_rank_times_out_aborts_and_destroys_beside_a_frozen_peer(void **sta
 /* values: the team, the status. */
 KERNEL(meet)
 {
-    mark_block(k, ENTERED);
     CHECK(wb_barrier((wb_team)k.values[0], WB_BLOCK) == (wb_status)k.values[1]);
 }
 
