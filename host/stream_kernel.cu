@@ -32,15 +32,15 @@ WB_DEVICE_FN void wait_for_more(wb_stream_args args, wb_link link)
         *taken = wanted;
 }
 
-/* A stream does not try again, so a barrier that times out uses up its round. Resumed by the next,
- * it would leave this rank a round behind for good. */
+/* A stream does not try again, so a barrier that fails uses up its round. Resumed by the next, it
+ * would leave this rank a round behind for good. */
 WB_DEVICE_FN void meet_team(wb_stream_args args, wb_link link)
 {
     wb_team_state *state = (wb_team_state *)wb_local(wb_at((wb_buffer)args.team, 0));
     if (!state) /* destroyed since a graph captured the call */
         wb_finish(link, WB_OP_BARRIER, WB_FAULT(WB_ERR_ARG, WB_CAUSE_NO_SUCH_BUFFER), 0, 0,
                   WB_BLOCK);
-    else if (wb_barrier(args.team, WB_BLOCK) == WB_ERR_TIMEOUT && wb_scope_lane(WB_BLOCK) == 0)
+    else if (wb_barrier(args.team, WB_BLOCK) != WB_OK && wb_scope_lane(WB_BLOCK) == 0)
         wb_rank_fetch_add(&state->rounds, 1);
 }
 

@@ -110,8 +110,8 @@ WB_EXPORT wb_status wb_team_destroy(wb_comm *comm, wb_team team);
  * runs them at once. Later failures show in wb_comm_status.
  *
  * The put adds 1 to `sig`, and has freed its source before the stream goes on. The wait is for
- * `count` more than the earlier stream waits on that signal took. A wait or barrier that times out
- * counts as done, so the next is for the next signal or round. */
+ * `count` more than the earlier stream waits on that signal took. A wait or barrier that fails is
+ * not tried again: the next is for the next signal or round. */
 WB_EXPORT wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location dst,
                                          wb_location src, size_t bytes, wb_location sig,
                                          void *stream);

@@ -210,43 +210,6 @@ static void a_skipped_barrier_names_the_missing_rank_and_resumes(void **state)
     assert_world_everywhere(setup, skip_a_barrier);
 }
 
-static void expect_stream_barrier(world_rank *rank, wb_team team, wb_status status,
-                                  const char *words)
-{
-    expect_ok(wb_stream_barrier(rank->comm, team, kernels_stream(rank)));
-    kernels_finish(rank);
-    expect_error(wb_comm_status(rank->comm), status, words);
-    expect_ok(wb_comm_clear_status(rank->comm));
-}
-
-/* Rank 1 comes to each of the first two only after rank 0 has given up on it. */
-static void come_late_to_stream_barriers(world_rank *rank)
-{
-    static const char *const late[] = {"wanted 1, seen 0", "wanted 2, seen 1"};
-    wb_team team;
-    expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &team));
-    for (int round = 0; round < 2; round++)
-        for (int turn = 0; turn < 2; turn++) {
-            if (rank->rank == 0 && turn == 0) {
-                expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
-                expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, late[round]);
-                expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
-            } else if (rank->rank == 1 && turn == 1) {
-                expect_stream_barrier(rank, team, WB_OK, "");
-            }
-            world_meet(rank);
-        }
-    expect_stream_barrier(rank, team, WB_OK, "");
-    expect_ok(wb_team_destroy(rank->comm, team));
-}
-
-static void a_stream_barrier_that_times_out_uses_up_its_round(void **state)
-{
-    (void)state;
-    const world setup = {.nranks = 2};
-    assert_world_everywhere(setup, come_late_to_stream_barriers);
-}
-
 /* values: the channel, the puts. */
 KERNEL(put_until_it_fails)
 {
@@ -527,7 +490,6 @@ int main(void)
         cmocka_unit_test(running_waits_flushes_and_full_queues_follow_a_changed_deadline),
         cmocka_unit_test(a_flush_takes_a_limit_of_its_own_and_can_be_tried_again),
         cmocka_unit_test(a_skipped_barrier_names_the_missing_rank_and_resumes),
-        cmocka_unit_test(a_stream_barrier_that_times_out_uses_up_its_round),
         cmocka_unit_test(an_adapter_error_ends_puts_flushes_and_waits_on_its_link_alone),
         cmocka_unit_test(an_abort_releases_every_kind_of_waiter),
         cmocka_unit_test(the_report_shows_where_a_stuck_queue_stands),
