@@ -69,14 +69,16 @@ wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location
     return launch(comm, args, (wb_launch_shape){1, COPY_THREADS}, stream);
 }
 
-wb_status wb_stream_wait(wb_comm *comm, int peer, wb_location sig, uint64_t count, void *stream)
+wb_status wb_stream_wait(wb_comm *comm, int peer, int channel, wb_location sig, uint64_t count,
+                         void *stream)
 {
     WB_TRACE_CALL();
     WB_REQUIRE(comm);
     if (peer != WB_ANY_PEER)
         WB_TRY(check_peer(comm, __func__, peer));
     WB_TRY(check_location(comm, __func__, "sig", sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES));
-    const wb_stream_args args = {.step = WB_STEP_WAIT, .peer = peer, .sig = sig, .count = count};
+    const wb_stream_args args = {
+        .step = WB_STEP_WAIT, .peer = peer, .channel = channel, .sig = sig, .count = count};
     return launch(comm, args, (wb_launch_shape){1, 1}, stream);
 }
 

@@ -115,8 +115,8 @@ WB_EXPORT wb_status wb_team_destroy(wb_comm *comm, wb_team team);
 WB_EXPORT wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location dst,
                                          wb_location src, size_t bytes, wb_location sig,
                                          void *stream);
-WB_EXPORT wb_status wb_stream_wait(wb_comm *comm, int peer, wb_location sig, uint64_t count,
-                                   void *stream);
+WB_EXPORT wb_status wb_stream_wait(wb_comm *comm, int peer, int channel, wb_location sig,
+                                   uint64_t count, void *stream);
 WB_EXPORT wb_status wb_stream_barrier(wb_comm *comm, wb_team team, void *stream);
 
 /* Host memory over sockets, for set-up. The all-gather is collective. Messages with one sender and

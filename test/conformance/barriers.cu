@@ -119,13 +119,14 @@ static void stream_calls_put_wait_and_meet(world_rank *rank)
                  WB_ERR_ARG, "`dst` needs 1048576 bytes");
     expect_error(wb_stream_put_signal(rank->comm, 9, 0, inbox, outbox, 8, signal, stream),
                  WB_ERR_ARG, "9 is not a rank");
-    expect_error(wb_stream_wait(rank->comm, next, crooked, 1, stream), WB_ERR_ARG, "not aligned");
+    expect_error(wb_stream_wait(rank->comm, next, 0, crooked, 1, stream), WB_ERR_ARG,
+                 "not aligned");
     expect_error(wb_stream_barrier(rank->comm, NULL, stream), WB_ERR_ARG, "`team`");
     for (uint64_t round = 0; round < 4; round++) {
         RUN(rank, fill_outbox, 1, 512, round * 8);
         expect_ok(
             wb_stream_put_signal(rank->comm, next, 1, inbox, outbox, STREAM_BYTES, signal, stream));
-        expect_ok(wb_stream_wait(rank->comm, WB_ANY_PEER, signal, 1, stream));
+        expect_ok(wb_stream_wait(rank->comm, WB_ANY_PEER, 1, signal, 1, stream));
         RUN(rank, check_inbox, 1, 512, round * 8);
         expect_ok(wb_stream_barrier(rank->comm, team, stream));
     }

@@ -57,8 +57,9 @@ def test_stream_calls_move_a_tensor_round_the_ring(comm, finish):
     team = comm.team()
     for lap in range(3):
         outbox.fill_(10 * lap + comm.rank)
-        comm.put_signal(following, buffer.at(4096), buffer.at(1024), 1024, buffer.at(0))
-        comm.wait(previous, buffer.at(0))
+        signal = buffer.at(0)
+        comm.put_signal(following, buffer.at(4096), buffer.at(1024), 1024, signal, channel=lap)
+        comm.wait(previous, signal, channel=lap)
         assert (inbox == 10 * lap + previous).all()
         team.barrier()
     finish()

@@ -227,17 +227,17 @@ static void signal_one_round_late(world_rank *rank)
 {
     const wb_location signal = {rank->buffer, 0};
     expect_ok(wb_comm_set_timeouts(rank->comm, 20, 0));
-    expect_ok(wb_stream_wait(rank->comm, 0, signal, 1, NULL));
+    expect_ok(wb_stream_wait(rank->comm, 0, 0, signal, 1, NULL));
     expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wanted 1, seen 0");
     expect_ok(wb_comm_clear_status(rank->comm));
 
     expect_ok(wb_stream_put_signal(rank->comm, 0, 0, signal, signal, 0, signal, NULL));
-    expect_ok(wb_stream_wait(rank->comm, 0, signal, 1, NULL));
+    expect_ok(wb_stream_wait(rank->comm, 0, 0, signal, 1, NULL));
     expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wanted 2, seen 1");
     expect_ok(wb_comm_clear_status(rank->comm));
 
     expect_ok(wb_stream_put_signal(rank->comm, 0, 0, signal, signal, 0, signal, NULL));
-    expect_ok(wb_stream_wait(rank->comm, 0, signal, 0, NULL));
+    expect_ok(wb_stream_wait(rank->comm, 0, 0, signal, 0, NULL));
     expect_ok(wb_comm_status(rank->comm));
 }
 
@@ -257,7 +257,7 @@ static wb_status refuse_to_copy(const wb_platform *platform, void *to, const voi
 static void clear_while_copies_fail(world_rank *rank)
 {
     expect_ok(wb_comm_set_timeouts(rank->comm, 20, 0));
-    expect_ok(wb_stream_wait(rank->comm, 0, (wb_location){rank->buffer, 0}, 1, NULL));
+    expect_ok(wb_stream_wait(rank->comm, 0, 0, (wb_location){rank->buffer, 0}, 1, NULL));
     wb_platform_ops *ops = (wb_platform_ops *)rank->comm->job.platform.ops;
     const wb_platform_ops working = *ops;
     ops->copy = refuse_to_copy;

@@ -55,7 +55,7 @@ static void replay_among_eager_calls(world_rank *rank)
         produce<<<1, 512, 0, stream>>>((uint64_t *)(memory + OUTBOX), rank->rank, state);
         expect_ok(wb_stream_put_signal(rank->comm, next, 0, {rank->buffer, INBOX},
                                        {rank->buffer, OUTBOX}, WORDS * 8, signal, stream));
-        expect_ok(wb_stream_wait(rank->comm, previous, signal, 1, stream));
+        expect_ok(wb_stream_wait(rank->comm, previous, 0, signal, 1, stream));
         consume<<<1, 256, 0, stream>>>((uint64_t *)(memory + INBOX), previous, state, team);
         expect_ok(wb_stream_barrier(rank->comm, team, stream));
     };
@@ -83,8 +83,8 @@ static void change_the_deadline_after_capture(world_rank *rank)
     const cudaStream_t stream = (cudaStream_t)kernels_stream(rank);
     const wb_location signal = {rank->buffer, 0};
     if (rank->rank == 0) {
-        const cudaGraphExec_t wait =
-            capture(stream, [&] { expect_ok(wb_stream_wait(rank->comm, 1, signal, 1, stream)); });
+        const cudaGraphExec_t wait = capture(
+            stream, [&] { expect_ok(wb_stream_wait(rank->comm, 1, 0, signal, 1, stream)); });
         expect_ok(wb_comm_set_timeouts(rank->comm, 20, 0));
         expect_cuda(cudaGraphLaunch(wait, stream));
         expect_eventually(cudaStreamQuery(stream) == cudaSuccess);

@@ -61,8 +61,8 @@ static void send_bulk_traffic(moe_rank *self, uint64_t seed)
     expect_ok(wb_stream_put_signal(rank->comm, (rank->rank + 1) % rank->nranks, 0,
                                    {rank->buffer, 2 * BULK}, {rank->buffer, BULK}, BULK, signal,
                                    self->stream));
-    expect_ok(wb_stream_wait(rank->comm, (rank->rank + rank->nranks - 1) % rank->nranks, signal, 1,
-                             self->stream));
+    expect_ok(wb_stream_wait(rank->comm, (rank->rank + rank->nranks - 1) % rank->nranks, 0, signal,
+                             1, self->stream));
     moe_round_trip(&self->exchanges[GRAPHS], {.seed = seed, .tokens = MAX_TOKENS});
 }
 

@@ -81,7 +81,7 @@ static void each_host_call_is_one_range(void **state)
     assert_traced(WB_OK, wb_team_create, comm, &mine, 1, &team);
     const wb_location signal = {buffer, 0}, from = {buffer, 64}, to = {buffer, 128};
     assert_traced(WB_OK, wb_stream_put_signal, comm, 0, 0, to, from, 8, signal, NULL);
-    assert_traced(WB_OK, wb_stream_wait, comm, 0, signal, 1, NULL);
+    assert_traced(WB_OK, wb_stream_wait, comm, 0, 0, signal, 1, NULL);
     assert_traced(WB_OK, wb_stream_barrier, comm, team, NULL);
     assert_traced(WB_OK, wb_team_destroy, comm, team);
     assert_traced(WB_OK, wb_free, comm, buffer);

@@ -124,12 +124,42 @@ static void a_stream_barrier_that_meets_a_failed_link_uses_up_its_round(void **s
     assert_world_everywhere(setup, break_a_link_under_a_stream_barrier);
 }
 
+static void wait_beside_a_failed_channel(world_rank *rank)
+{
+    const wb_location signal = {rank->buffer, 0};
+    void *stream = kernels_stream(rank);
+    world_meet(rank);
+    if (rank->rank == 0) {
+        break_link(rank, 1, 1);
+        expect_ok(wb_stream_wait(rank->comm, 1, 1, signal, 1, stream));
+        kernels_finish(rank);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_PEER, "with rank 1 on channel 1");
+        expect_ok(wb_comm_clear_status(rank->comm));
+    }
+    world_meet(rank);
+    expect_ok(rank->rank == 0
+                  ? wb_stream_wait(rank->comm, 1, 0, signal, 0, stream)
+                  : wb_stream_put_signal(rank->comm, 0, 0, signal, signal, 0, signal, stream));
+    kernels_finish(rank);
+    expect_ok(wb_comm_status(rank->comm));
+}
+
+static void a_stream_wait_fails_with_the_channel_that_it_names(void **state)
+{
+    (void)state;
+    const model_config model = {.adapters = 2};
+    const world setup = {
+        .nranks = 2, .engine = "mlx5", .model = &model, .channels = 2, .buffer_bytes = BYTES};
+    assert_world_everywhere(setup, wait_beside_a_failed_channel);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stream_barrier_that_times_out_uses_up_its_round),
         cmocka_unit_test(a_stream_barrier_whose_flush_stalls_releases_nobody_and_stays_in_step),
         cmocka_unit_test(a_stream_barrier_that_meets_a_failed_link_uses_up_its_round),
+        cmocka_unit_test(a_stream_wait_fails_with_the_channel_that_it_names),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

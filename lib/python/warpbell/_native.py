@@ -139,7 +139,7 @@ _declare(
         "wb_team_create": [_ANY, _INTS, c_int, _OUT],
         "wb_team_destroy": [_ANY, _ANY],
         "wb_stream_put_signal": [_ANY, c_int, c_int, Location, Location, c_size_t, Location, _ANY],
-        "wb_stream_wait": [_ANY, c_int, Location, c_uint64, _ANY],
+        "wb_stream_wait": [_ANY, c_int, c_int, Location, c_uint64, _ANY],
         "wb_stream_barrier": [_ANY, _ANY, _ANY],
         "wb_comm_allgather": [_ANY, c_char_p, _ANY, c_size_t],
         "wb_comm_barrier": [_ANY],

@@ -271,11 +271,14 @@ class Communicator:
             stream_pointer(stream, self.device),
         )
 
-    def wait(self, peer: int, signal: Location, count: int = 1, *, stream: Any = None) -> None:
+    def wait(
+        self, peer: int, signal: Location, count: int = 1, *, channel: int = 0, stream: Any = None
+    ) -> None:
         """Stream-ordered: waits for `count` more than earlier waits on that signal took."""
         lib.wb_stream_wait(
             self._held(),
             as_int(peer, "the peer"),
+            as_int(channel, "the channel"),
             signal,
             as_size(count, "the count"),
             stream_pointer(stream, self.device),
