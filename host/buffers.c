@@ -89,7 +89,9 @@ wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
     wb_status status = wb_symmetric_create(&comm->job, &request, &memory);
     const bool lent_to_peers = memory.borrowed && memory.offered;
     if (status == WB_OK) {
-        comm->slots[slot] = (wb_slot){memory, (uint16_t)(comm->slots[slot].generation + 1), true};
+        comm->slots[slot] = (wb_slot){.memory = memory,
+                                      .generation = (uint16_t)(comm->slots[slot].generation + 1),
+                                      .live = true};
         status = exchange_keys(comm, slot, request.what);
         if (status != WB_OK)
             wb_slot_empty(comm, slot);
@@ -173,30 +175,30 @@ wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf)
     return wb_buffer_create(comm, request, buf);
 }
 
-static wb_status agree_on_slot(wb_job *job, int slot)
+static wb_status agree_on_slot(wb_job *job, int slot, const char *what)
 {
     int *slots = calloc((size_t)job->nranks, sizeof *slots);
     wb_status status = slots ? WB_OK : wb_fail_nomem("the list of buffers");
     if (slot < 0)
         status = wb_fail(WB_ERR_ARG,
-                         "wb_free: the buffer is freed already, or is not this communicator's");
-    status = wb_job_meet(job, "wb_free", status, &slot, slots, sizeof slot);
+                         "%s: the handle is freed already, or is not this communicator's", what);
+    status = wb_job_meet(job, what, status, &slot, slots, sizeof slot);
     for (int rank = 1; status == WB_OK && slots && rank < job->nranks; rank++)
         if (slots[rank] != slots[0])
             status =
-                wb_fail(WB_ERR_MISMATCH, "wb_free: ranks 0 and %d named different buffers", rank);
+                wb_fail(WB_ERR_MISMATCH, "%s: ranks 0 and %d gave different handles", what, rank);
     free(slots);
     return status;
 }
 
 /* Only the sender knows that a link has failed, and its target's engine has to know too. */
-static wb_status drain_everywhere(wb_comm *comm)
+static wb_status drain_everywhere(wb_comm *comm, const char *what)
 {
     wb_job *job = &comm->job;
     bool *unfinished = calloc((size_t)job->nranks, sizeof *unfinished);
     wb_status status = unfinished ? wb_context_drain(&comm->context, job->timeout_ms)
                                   : wb_fail_nomem("the list of ranks");
-    status = wb_job_agree(job, "wb_free", status, &comm->context.left_unfinished, unfinished,
+    status = wb_job_agree(job, what, status, &comm->context.left_unfinished, unfinished,
                           sizeof *unfinished);
     for (int rank = 0; status == WB_OK && unfinished && rank < job->nranks; rank++)
         job->has_stragglers |= unfinished[rank];
@@ -204,30 +206,34 @@ static wb_status drain_everywhere(wb_comm *comm)
     return status;
 }
 
-wb_status wb_free(wb_comm *comm, wb_buffer buf)
+wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
 {
-    WB_TRACE_CALL();
-    WB_REQUIRE(comm);
     const int slot = wb_slot_of(comm, buf);
     wb_comm_enter(comm);
-    wb_status status = agree_on_slot(&comm->job, slot);
+    wb_status status = agree_on_slot(&comm->job, slot, what);
     /* A put still on its way to a freed buffer would fail its whole link. */
     if (status == WB_OK && comm->engine)
-        status = drain_everywhere(comm);
+        status = drain_everywhere(comm, what);
     else if (status == WB_ERR_PEER)
         wb_context_drain(&comm->context, comm->job.timeout_ms);
     if (status == WB_ERR_PEER || status == WB_ERR_ABORTED)
-        status = slot < 0 ? wb_fail(WB_ERR_ARG, "wb_free: no such buffer") : WB_OK;
+        status = slot < 0 ? wb_fail(WB_ERR_ARG, "%s: no such handle", what) : WB_OK;
     if (status == WB_OK) {
         const bool borrowed = comm->slots[slot].memory.borrowed;
         wb_slot_empty(comm, slot);
         if (borrowed)
-            status =
-                await_unmapping(&comm->job, __func__,
-                                (uint32_t)(comm->slots[slot].generation * WB_MAX_BUFFERS + slot));
+            status = await_unmapping(
+                &comm->job, what, (uint32_t)(comm->slots[slot].generation * WB_MAX_BUFFERS + slot));
     }
     wb_comm_leave(comm);
     return status;
+}
+
+wb_status wb_free(wb_comm *comm, wb_buffer buf)
+{
+    WB_TRACE_CALL();
+    WB_REQUIRE(comm);
+    return wb_buffer_destroy(comm, buf, __func__);
 }
 
 void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)

@@ -12,6 +12,7 @@ typedef struct wb_slot {
     wb_symmetric memory;
     uint16_t generation;
     bool live;
+    bool holds_own_team; /* one that has this rank as a member */
 } wb_slot;
 
 /* Carries the loss of a rank to the device. It has a thread of its own because a CUDA call may
@@ -57,6 +58,7 @@ static inline void wb_comm_leave(const wb_comm *comm)
 wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request);
 void wb_slot_empty(wb_comm *comm, int slot);
 wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf);
+wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what);
 int wb_slot_of(const wb_comm *comm, wb_buffer buf); /* -1 unless it is live and the user's */
 
 /* startup.c. Collective: starts the first engine that every rank can, and writes the routes. */

@@ -99,8 +99,11 @@ static wb_status create(wb_comm *comm, wb_team_state *state, uint64_t *all, wb_t
         job->platform.ops->copy(&job->platform, wb_buffer_ptr(comm, buffer), state,
                                 sizeof *state + (size_t)state->size * sizeof(int32_t));
     status = wb_job_agree(job, request.what, status, NULL, NULL, 0);
-    if (status != WB_OK)
-        wb_slot_empty(comm, wb_slot_of(comm, buffer));
+    const int slot = wb_slot_of(comm, buffer);
+    if (status == WB_OK)
+        comm->slots[slot].holds_own_team = state->size > 0;
+    else
+        wb_slot_empty(comm, slot);
     wb_comm_leave(comm);
     *team = status == WB_OK ? (wb_team)buffer : NULL;
     return status;
@@ -130,5 +133,6 @@ wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *te
 wb_status wb_team_destroy(wb_comm *comm, wb_team team)
 {
     WB_TRACE_CALL();
-    return wb_free(comm, (wb_buffer)team);
+    WB_REQUIRE(comm);
+    return wb_buffer_destroy(comm, (wb_buffer)team, __func__);
 }

@@ -89,8 +89,12 @@ static void bad_teams_are_refused_on_every_rank(world_rank *rank)
     if (rank->rank == 1) {
         RUN(rank, barrier_is_refused, 1, 64, (uint64_t)team);
         expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, "not in the team");
+        expect_error(wb_stream_barrier(rank->comm, team, kernels_stream(rank)), WB_ERR_ARG,
+                     "not in the team");
     }
     expect_ok(wb_team_destroy(rank->comm, team));
+    expect_error(wb_team_destroy(rank->comm, team), WB_ERR_ARG,
+                 "wb_team_destroy: the handle is freed already");
     RUN(rank, barrier_is_refused, 1, 64, (uint64_t)team);
 }
 

@@ -42,7 +42,7 @@ static void allocate_badly(world_rank *rank)
     expect_ok(wb_alloc(rank->comm, 64, &buffer));
     expect_ok(wb_alloc(rank->comm, 64, &other));
     expect_error(wb_free(rank->comm, odd_one ? other : buffer), WB_ERR_MISMATCH,
-                 "different buffers");
+                 "different handles");
     expect_ok(wb_free(rank->comm, buffer));
     expect_error(wb_free(rank->comm, odd_one ? buffer : other), WB_ERR_ARG, "freed already");
     expect(wb_buffer_ptr(rank->comm, other));
