@@ -134,8 +134,12 @@ static wb_status export_handle(CUmemGenericAllocationHandle handle, bool fabric,
         return wb_fail(WB_ERR_UNSUPPORTED, "cuMemCreate was not asked for CU_MEM_HANDLE_TYPE_%s",
                        fabric ? "FABRIC" : "POSIX_FILE_DESCRIPTOR");
     piece->kind = fabric ? WB_PIECE_FABRIC : WB_PIECE_FD;
-    return WB_CUDA_CALL(cuMemExportToShareableHandle, fabric ? (void *)piece->handle : &piece->fd,
-                        handle, handle_type(fabric), 0);
+    const wb_status status =
+        WB_CUDA_CALL(cuMemExportToShareableHandle, fabric ? (void *)piece->handle : &piece->fd,
+                     handle, handle_type(fabric), 0);
+    if (status != WB_OK && wb_is_out_of_descriptors())
+        return wb_fail_errno(EMFILE, "each of its pieces takes a descriptor (see ulimit -n)");
+    return status;
 }
 
 wb_status wb_cuda_export_piece(const wb_platform *platform, const wb_mapping *mapping, size_t at,

@@ -1,5 +1,6 @@
 #include "os.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/random.h>
 #include <time.h>
@@ -23,6 +24,15 @@ void wb_sleep_us(int64_t microseconds)
 {
     const struct timespec span = {microseconds / 1000000, microseconds % 1000000 * 1000};
     nanosleep(&span, NULL);
+}
+
+bool wb_is_out_of_descriptors(void)
+{
+    const int spare = open("/", O_PATH | O_CLOEXEC);
+    if (spare < 0)
+        return errno == EMFILE;
+    close(spare);
+    return false;
 }
 
 static uint64_t process_salt;

@@ -15,6 +15,9 @@ void wb_sleep_us(int64_t microseconds);
 /* Differs between any two processes of a job, on any hosts, a forked child included. */
 uint64_t wb_process_id(void);
 
+/* For naming the cause when a library that needed one gives only "operating system error". */
+bool wb_is_out_of_descriptors(void);
+
 /* Starts a library thread. It takes no signals: those belong to the application. */
 wb_status wb_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
 

@@ -1,6 +1,8 @@
 /* wb_register: the caller's memory as a buffer, and the life of its peers' mappings. */
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include "support/kernels.h"
 #include "support/resources.h"
@@ -231,6 +233,24 @@ static void replace_pieces_beside_a_live_buffer(world_rank *rank)
     expect_ok(wb_free(rank->comm, small));
     to_pieces(block);
 }
+
+static void register_with_few_descriptors(world_rank *rank)
+{
+    enum { PIECES = 64 };
+    const size_t bytes = 2 * MIB * PIECES;
+    char *block = from_pieces<CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR>(bytes);
+    struct rlimit usual;
+    expect(getrlimit(RLIMIT_NOFILE, &usual) == 0);
+    const int lowest_free = dup(STDOUT_FILENO);
+    expect(lowest_free >= 0 && close(lowest_free) == 0);
+    const struct rlimit tight = {(rlim_t)lowest_free + PIECES / 4, usual.rlim_max};
+    wb_buffer buffer;
+    expect(rank->rank == 0 || setrlimit(RLIMIT_NOFILE, &tight) == 0);
+    expect_error(wb_register(rank->comm, block, bytes, &buffer), WB_ERR_SYSTEM, "ulimit -n");
+    expect(setrlimit(RLIMIT_NOFILE, &usual) == 0);
+    expect_ok(wb_register(rank->comm, block, bytes, &buffer));
+    expect_ok(wb_free(rank->comm, buffer));
+}
 #endif
 
 static void gpu_memory_of_each_kind_serves_or_says_why_not(void **state)
@@ -254,6 +274,15 @@ static void peers_reach_new_pieces_at_old_addresses(void **state)
     skip_unless_gpu();
 #ifdef __CUDACC__
     assert_world_on_gpu({.nranks = 2, .processes = true}, replace_pieces_beside_a_live_buffer);
+#endif
+}
+
+static void more_pieces_than_descriptors_are_refused_until_the_limit_rises(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+#ifdef __CUDACC__
+    assert_world_on_gpu({.nranks = 2, .processes = true}, register_with_few_descriptors);
 #endif
 }
 
@@ -292,6 +321,7 @@ int main(void)
         leak_checked_test(bad_memory_is_refused_on_every_rank),
         cmocka_unit_test(gpu_memory_of_each_kind_serves_or_says_why_not),
         cmocka_unit_test(peers_reach_new_pieces_at_old_addresses),
+        cmocka_unit_test(more_pieces_than_descriptors_are_refused_until_the_limit_rises),
         cmocka_unit_test(fabric_handles_map_peers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
