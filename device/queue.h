@@ -306,7 +306,7 @@ WB_DEVICE_FN wb_fault wb_queue_publish(wb_link link, wb_post *post, bool frugal)
     const uint32_t to_boundary = wb_slots_to_boundary(post);
     uint32_t head = post->index + (post->idle ? 0 : to_boundary),
              to = post->idle ? head + post->count : head;
-    /* On a ring of one segment, the bits beyond its end would be this lap's. */
+    /* On a ring of one segment, a stale look beyond its end would take this lap for the next. */
     const bool may_cross = !frugal && post->ring.depth > WB_SEGMENT_SLOTS;
     if (post->idle ? !wb_queue_ring_run(link, post, frugal, may_cross, &head, &to)
                    : to_boundary >= post->count)

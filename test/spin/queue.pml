@@ -169,7 +169,8 @@ inline scan()
 #endif
 #define NEXT_BOUNDARY WRAP((to | (SEGMENT - 1)) + 1)
 
-/* The next segment's bits are a load of their own, which may be the older one. */
+/* The next segment's bits are a load of their own. It is issued second, but no fence orders the two,
+ * so the model lets it be the older one. */
 inline look_beyond()
 {
     seen = to;
