@@ -138,7 +138,7 @@ static wb_status export_handle(CUmemGenericAllocationHandle handle, bool fabric,
         WB_CUDA_CALL(cuMemExportToShareableHandle, fabric ? (void *)piece->handle : &piece->fd,
                      handle, handle_type(fabric), 0);
     if (status != WB_OK && wb_is_out_of_descriptors())
-        return wb_fail_errno(EMFILE, "each of its pieces takes a descriptor (see ulimit -n)");
+        return wb_fail_errno(EMFILE, "each of its pieces takes a descriptor");
     return status;
 }
 

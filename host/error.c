@@ -48,7 +48,8 @@ int wb_set_errno_error(int error, const char *format, ...)
     va_start(args, format);
     format_line(line, format, args);
     va_end(args);
-    wb_set_error("%s: %s", line, strerror_r(error, reason, sizeof reason));
+    wb_set_error("%s: %s%s", line, strerror_r(error, reason, sizeof reason),
+                 error == EMFILE ? " (see ulimit -n)" : "");
     return error;
 }
 

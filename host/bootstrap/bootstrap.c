@@ -77,6 +77,7 @@ static wb_bootstrap *allocate(const wb_options *options, const wb_settings *sett
         .heartbeat_ms = settings->heartbeat_ms,
         .epoll = -1,
         .wakeup = -1,
+        .reserve = -1,
         .listeners = {-1, -1, -1},
         .self = {.version = {WB_VERSION_MAJOR, WB_VERSION_MINOR, WB_VERSION_PATCH},
                  .layout = options->layout,
@@ -182,6 +183,8 @@ void wb_bootstrap_destroy(wb_bootstrap *bootstrap)
         close(b->epoll);
     if (b->wakeup >= 0)
         close(b->wakeup);
+    if (b->reserve >= 0)
+        close(b->reserve);
     wb_bootstrap_withdraw_fds(b);
     wb_frames_clear(&b->mailbox);
     wb_frames_clear(&b->verdicts);

@@ -125,6 +125,7 @@ struct wb_bootstrap {
     pthread_t thread;
     bool has_thread, leaving;
     int epoll, wakeup, listeners[WB_DOORS];
+    int reserve; /* a descriptor to give up, so that a process that has run out can still answer */
     bool armed[WB_DOORS];
     wb_connection *connections;
     int64_t awake_ms; /* a clock that skips the time this process was stopped or starved */

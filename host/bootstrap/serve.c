@@ -1,4 +1,5 @@
 /* The bootstrap's thread: it accepts, reads, hands frames to their owners and keeps time. */
+#include <fcntl.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -122,6 +123,21 @@ void wb_close_door(wb_bootstrap *b, wb_door door)
     b->armed[door] = false;
 }
 
+static void keep_reserve(wb_bootstrap *b)
+{
+    if (b->reserve < 0)
+        b->reserve = fcntl(b->wakeup, F_DUPFD_CLOEXEC, 0);
+}
+
+static bool spend_reserve(wb_bootstrap *b)
+{
+    if (b->reserve < 0)
+        return false;
+    close(b->reserve);
+    b->reserve = -1;
+    return true;
+}
+
 static void accept_some(wb_bootstrap *b, wb_door door)
 {
     b->armed[door] = false;
@@ -131,6 +147,8 @@ static void accept_some(wb_bootstrap *b, wb_door door)
         if (fd < 0 && (error == EMFILE || error == ENFILE) && !evict_stranger(b, 0)) {
             if (door == WB_DOOR_VENUE)
                 wb_outcome_set(&b->refusal, wb_fail_errno(error, "rank 0 cannot admit every rank"));
+            else if (spend_reserve(b))
+                continue;
             return;
         }
         if (fd < 0)
@@ -216,6 +234,7 @@ static void *serve(void *arg)
         }
         done = b->leaving && has_left(b);
         wb_connections_sweep(b);
+        keep_reserve(b);
         pthread_mutex_unlock(&b->lock);
     }
     return NULL;
@@ -229,6 +248,7 @@ wb_status wb_serve_start(wb_bootstrap *b)
         b->wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (b->wakeup < 0 || epoll_ctl(b->epoll, EPOLL_CTL_ADD, b->wakeup, &event))
         return wb_fail_errno(errno, "cannot set up the bootstrap's event loop");
+    keep_reserve(b);
     WB_TRY(wb_thread_start(&b->thread, "wb-bootstrap", serve, b));
     b->has_thread = true;
     return WB_OK;

@@ -104,6 +104,7 @@ static wb_bootstrap *set_scene(const scene *s)
                         .changed = PTHREAD_COND_INITIALIZER,
                         .epoll = epoll_create1(EPOLL_CLOEXEC),
                         .wakeup = -1,
+                        .reserve = -1,
                         .listeners = {-1, -1, -1},
                         .venue.secret = secret,
                         .self = join_for(s),

@@ -1,5 +1,6 @@
 /* Buffers: when one rank goes wrong, all hear why and nothing is left. */
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "comm.h"
 #include "error.h"
@@ -144,6 +145,39 @@ static void a_slot_used_again_does_not_revive_its_old_handle(void **state)
     assert_world((world){.nranks = 1}, use_every_slot);
 }
 
+typedef struct shortage {
+    unsigned ranks; /* as bits */
+    int spare;
+} shortage;
+
+static void allocate_with_few_descriptors(world_rank *rank)
+{
+    const shortage *test = rank->setup->arg;
+    struct rlimit usual;
+    expect(getrlimit(RLIMIT_NOFILE, &usual) == 0);
+    expect_ok(wb_comm_barrier(rank->comm));
+    const int lowest_free = dup(STDOUT_FILENO);
+    expect(lowest_free >= 0 && close(lowest_free) == 0);
+    const struct rlimit tight = {(rlim_t)(lowest_free + test->spare), usual.rlim_max};
+    expect(!(test->ranks >> rank->rank & 1) || setrlimit(RLIMIT_NOFILE, &tight) == 0);
+    wb_buffer buffer;
+    const wb_status status = wb_alloc(rank->comm, 4096, &buffer);
+    expect(setrlimit(RLIMIT_NOFILE, &usual) == 0);
+    if (status != WB_OK || test->spare == 0)
+        expect_error(status, WB_ERR_SYSTEM, "Too many open files (see ulimit -n)");
+    expect_usable(rank);
+}
+
+/* A rank that has none left must still answer its peers, or they would wait out the deadline. */
+static void every_shortage_of_descriptors_is_named_on_all_and_loses_nothing(void **state)
+{
+    (void)state;
+    for (shortage test = {0, 0}; test.spare < 7; test.spare++)
+        for (test.ranks = 1; test.ranks <= 7; test.ranks += 6)
+            assert_world((world){.nranks = 3, .processes = true, .arg = &test},
+                         allocate_with_few_descriptors);
+}
+
 static void free_registered_memory_after_a_loss(world_rank *rank)
 {
     static _Alignas(WB_SIGNAL_BYTES) char memory[3][2][4096];
@@ -275,6 +309,7 @@ int main(void)
         leak_checked_test(an_allocation_that_fails_on_one_rank_fails_on_all),
         leak_checked_test(a_collective_that_times_out_fails_for_the_latecomer_too),
         leak_checked_test(a_slot_used_again_does_not_revive_its_old_handle),
+        leak_checked_test(every_shortage_of_descriptors_is_named_on_all_and_loses_nothing),
         leak_checked_test(registered_memory_is_not_returned_while_a_survivor_can_write_to_it),
         leak_checked_test(a_failed_registration_waits_for_the_peers_to_let_go),
         leak_checked_test(a_part_does_not_keep_the_name_of_a_freed_whole),

@@ -202,10 +202,15 @@ template <CUmemAllocationHandleType type> static char *from_pieces(size_t bytes)
     return (char *)base;
 }
 
+static void unmap_pieces(char *memory, size_t bytes)
+{
+    expect(DRIVER(cuMemUnmap)((CUdeviceptr)memory, bytes) == CUDA_SUCCESS);
+    expect(DRIVER(cuMemAddressFree)((CUdeviceptr)memory, bytes) == CUDA_SUCCESS);
+}
+
 static void to_pieces(char *memory)
 {
-    expect(DRIVER(cuMemUnmap)((CUdeviceptr)memory, 8 * MIB) == CUDA_SUCCESS);
-    expect(DRIVER(cuMemAddressFree)((CUdeviceptr)memory, 8 * MIB) == CUDA_SUCCESS);
+    unmap_pieces(memory, 8 * MIB);
 }
 
 static const allocator gpu_allocators[] = {
@@ -250,6 +255,7 @@ static void register_with_few_descriptors(world_rank *rank)
     expect(setrlimit(RLIMIT_NOFILE, &usual) == 0);
     expect_ok(wb_register(rank->comm, block, bytes, &buffer));
     expect_ok(wb_free(rank->comm, buffer));
+    unmap_pieces(block, bytes);
 }
 #endif
 
