@@ -90,7 +90,8 @@ wb_status wb_stream_barrier(wb_comm *comm, wb_team team, void *stream)
     if (slot < 0)
         return wb_fail(WB_ERR_ARG, "%s: `team` is not a live team of this communicator", __func__);
     if (!comm->slots[slot].holds_own_team)
-        return wb_fail(WB_ERR_ARG, "%s: this rank is not in the team", __func__);
+        return wb_fail(WB_ERR_ARG, "%s: `team` is a plain buffer, or this rank is not in the team",
+                       __func__);
     const wb_stream_args args = {.step = WB_STEP_BARRIER, .peer = comm->job.rank, .team = team};
     return launch(comm, args, (wb_launch_shape){1, BARRIER_THREADS}, stream);
 }

@@ -110,9 +110,12 @@ WB_EXPORT wb_status wb_team_destroy(wb_comm *comm, wb_team team);
 /* Stream-ordered calls; CUDA graphs may capture them. `stream` is a cudaStream_t, and a CPU rank
  * runs them at once. Later failures show in wb_comm_status.
  *
- * The put adds 1 to `sig`, and has freed its source before the stream goes on. The wait is for
- * `count` more than the earlier stream waits on that signal took. A wait or barrier that fails is
- * not tried again: the next is for the next signal or round. */
+ * The put adds 1 to `sig`, and has freed its source before the stream goes on. If it times out, it
+ * may still arrive, signal and all, with whatever the source holds by then.
+ *
+ * The wait is for `count` more than the earlier stream waits on that signal took; `peer` and
+ * `channel` name the link whose failure ends it. A wait or barrier that fails is not tried again:
+ * the next is for the next signal or round. */
 WB_EXPORT wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location dst,
                                          wb_location src, size_t bytes, wb_location sig,
                                          void *stream);

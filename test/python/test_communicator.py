@@ -145,10 +145,10 @@ def test_errors_are_exceptions_with_the_librarys_sentence(comm, finish):
         with pytest.raises(warpbell.ArgumentError, match="does not fit"):
             buffer.tensor(torch.int32, shape, offset)
     comm.set_timeouts(30)
-    comm.wait(neighbours(comm)[0], buffer.at(0))
+    comm.wait(neighbours(comm)[0], buffer.at(0), channel=1)
     finish()
     comm.set_timeouts(20000)
-    with pytest.raises(warpbell.TimedOutError, match="wanted 1, seen 0"):
+    with pytest.raises(warpbell.TimedOutError, match=r"on channel 1.*wanted 1, seen 0"):
         comm.check()
     assert "wanted 1, seen 0" in comm.report()
     comm.clear_status()

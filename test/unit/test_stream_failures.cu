@@ -55,29 +55,64 @@ KERNEL(put_unflushed)
     CHECK_OK(wb_put64(wb_link_to(k.ctx, 1, 1), wb_at(k.buffer, DATA), 1));
 }
 
+static void time_out_in_a_stream_barrier(world_rank *rank, wb_team team)
+{
+    expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+    expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, "wb_barrier with rank ");
+    expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
+}
+
+/* Rank 0 arrives in neither of the first two rounds. Its third ends rank 1's second as well. */
 static void stall_under_a_stream_barrier(world_rank *rank)
 {
     const wb_team team = make_streams_and_team(rank);
-    expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
     if (rank->rank == 0) {
         world_pause_engine(rank, true);
         RUN(rank, put_unflushed, 1, 1, 0);
-        expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, "wb_barrier with rank ");
+        for (int round = 1; round <= 2; round++)
+            time_out_in_a_stream_barrier(rank, team);
         world_pause_engine(rank, false);
     }
     world_meet(rank);
     if (rank->rank == 1)
-        expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, "wanted 1, seen 0");
-    expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
+        time_out_in_a_stream_barrier(rank, team);
     world_meet(rank);
+    if (rank->rank == 1)
+        expect_stream_barrier(rank, team, WB_OK, "");
     expect_stream_barrier(rank, team, WB_OK, "");
 }
 
-static void a_stream_barrier_whose_flush_stalls_releases_nobody_and_stays_in_step(void **state)
+static void a_stream_barrier_whose_flush_stalls_releases_nobody_until_the_next(void **state)
 {
     (void)state;
     const world setup = {.nranks = 2, .engine = "copy", .channels = 2, .buffer_bytes = BYTES};
     assert_world_everywhere(setup, stall_under_a_stream_barrier);
+}
+
+static void stall_under_a_stream_put(world_rank *rank)
+{
+    const wb_location signal = {rank->buffer, 0}, data = {rank->buffer, DATA};
+    void *stream = kernels_stream(rank);
+    world_meet(rank);
+    if (rank->rank == 0) {
+        world_pause_engine(rank, true);
+        expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+        expect_ok(wb_stream_put_signal(rank->comm, 1, 0, data, data, 1024, signal, stream));
+        kernels_finish(rank);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wb_flush with rank 1");
+        world_pause_engine(rank, false);
+    } else {
+        expect_ok(wb_stream_wait(rank->comm, 0, 0, signal, 1, stream));
+        kernels_finish(rank);
+        expect_ok(wb_comm_status(rank->comm));
+    }
+}
+
+static void a_stream_put_that_times_out_tells_its_sender_and_still_signals(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = 2, .engine = "copy", .buffer_bytes = BYTES};
+    assert_world_everywhere(setup, stall_under_a_stream_put);
 }
 
 /* values: the peer, the channel. */
@@ -103,9 +138,7 @@ static void break_a_link_under_a_stream_barrier(world_rank *rank)
         break_link(rank, 2, 0);
         expect_stream_barrier(rank, team, WB_ERR_PEER, "wb_barrier with rank 2");
     } else if (rank->rank == 1) {
-        expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
-        expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, "wb_barrier with rank ");
-        expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
+        time_out_in_a_stream_barrier(rank, team);
     }
     world_meet(rank);
     if (rank->rank == 2) {
@@ -157,7 +190,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stream_barrier_that_times_out_uses_up_its_round),
-        cmocka_unit_test(a_stream_barrier_whose_flush_stalls_releases_nobody_and_stays_in_step),
+        cmocka_unit_test(a_stream_barrier_whose_flush_stalls_releases_nobody_until_the_next),
+        cmocka_unit_test(a_stream_put_that_times_out_tells_its_sender_and_still_signals),
         cmocka_unit_test(a_stream_barrier_that_meets_a_failed_link_uses_up_its_round),
         cmocka_unit_test(a_stream_wait_fails_with_the_channel_that_it_names),
     };
