@@ -1,10 +1,10 @@
 /* Buffers: when one rank goes wrong, all hear why and nothing is left. */
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include "comm.h"
 #include "error.h"
 #include "os.h"
+#include "support/descriptors.h"
 #include "support/resources.h"
 #include "support/worlds.h"
 
@@ -153,13 +153,8 @@ typedef struct shortage {
 static void allocate_with_few_descriptors(world_rank *rank)
 {
     const shortage *test = rank->setup->arg;
-    struct rlimit usual;
-    expect(getrlimit(RLIMIT_NOFILE, &usual) == 0);
     expect_ok(wb_comm_barrier(rank->comm));
-    const int lowest_free = dup(STDOUT_FILENO);
-    expect(lowest_free >= 0 && close(lowest_free) == 0);
-    const struct rlimit tight = {(rlim_t)(lowest_free + test->spare), usual.rlim_max};
-    expect(!(test->ranks >> rank->rank & 1) || setrlimit(RLIMIT_NOFILE, &tight) == 0);
+    const struct rlimit usual = limit_descriptors(test->ranks >> rank->rank & 1, test->spare);
     wb_buffer buffer;
     const wb_status status = wb_alloc(rank->comm, 4096, &buffer);
     expect(setrlimit(RLIMIT_NOFILE, &usual) == 0);

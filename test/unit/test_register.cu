@@ -1,9 +1,8 @@
 /* wb_register: the caller's memory as a buffer, and the life of its peers' mappings. */
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
+#include "support/descriptors.h"
 #include "support/kernels.h"
 #include "support/resources.h"
 #include "support/worlds.h"
@@ -244,13 +243,8 @@ static void register_with_few_descriptors(world_rank *rank)
     enum { PIECES = 64 };
     const size_t bytes = 2 * MIB * PIECES;
     char *block = from_pieces<CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR>(bytes);
-    struct rlimit usual;
-    expect(getrlimit(RLIMIT_NOFILE, &usual) == 0);
-    const int lowest_free = dup(STDOUT_FILENO);
-    expect(lowest_free >= 0 && close(lowest_free) == 0);
-    const struct rlimit tight = {(rlim_t)lowest_free + PIECES / 4, usual.rlim_max};
+    const struct rlimit usual = limit_descriptors(rank->rank != 0, PIECES / 4);
     wb_buffer buffer;
-    expect(rank->rank == 0 || setrlimit(RLIMIT_NOFILE, &tight) == 0);
     expect_error(wb_register(rank->comm, block, bytes, &buffer), WB_ERR_SYSTEM, "ulimit -n");
     expect(setrlimit(RLIMIT_NOFILE, &usual) == 0);
     expect_ok(wb_register(rank->comm, block, bytes, &buffer));

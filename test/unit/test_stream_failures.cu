@@ -23,6 +23,13 @@ static void expect_stream_barrier(world_rank *rank, wb_team team, wb_status stat
     expect_ok(wb_comm_clear_status(rank->comm));
 }
 
+static void time_out_in_a_stream_barrier(world_rank *rank, wb_team team, const char *words)
+{
+    expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+    expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, words);
+    expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
+}
+
 /* Rank 1 comes to each of the first two only after rank 0 has given up on it. */
 static void come_late_to_stream_barriers(world_rank *rank)
 {
@@ -30,13 +37,10 @@ static void come_late_to_stream_barriers(world_rank *rank)
     const wb_team team = make_streams_and_team(rank);
     for (int round = 0; round < 2; round++)
         for (int turn = 0; turn < 2; turn++) {
-            if (rank->rank == 0 && turn == 0) {
-                expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
-                expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, late[round]);
-                expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
-            } else if (rank->rank == 1 && turn == 1) {
+            if (rank->rank == 0 && turn == 0)
+                time_out_in_a_stream_barrier(rank, team, late[round]);
+            else if (rank->rank == 1 && turn == 1)
                 expect_stream_barrier(rank, team, WB_OK, "");
-            }
             world_meet(rank);
         }
     expect_stream_barrier(rank, team, WB_OK, "");
@@ -55,13 +59,6 @@ KERNEL(put_unflushed)
     CHECK_OK(wb_put64(wb_link_to(k.ctx, 1, 1), wb_at(k.buffer, DATA), 1));
 }
 
-static void time_out_in_a_stream_barrier(world_rank *rank, wb_team team)
-{
-    expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
-    expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, "wb_barrier with rank ");
-    expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
-}
-
 /* Rank 0 arrives in neither of the first two rounds. Its third ends rank 1's second as well. */
 static void stall_under_a_stream_barrier(world_rank *rank)
 {
@@ -70,12 +67,12 @@ static void stall_under_a_stream_barrier(world_rank *rank)
         world_pause_engine(rank, true);
         RUN(rank, put_unflushed, 1, 1, 0);
         for (int round = 1; round <= 2; round++)
-            time_out_in_a_stream_barrier(rank, team);
+            time_out_in_a_stream_barrier(rank, team, "wb_barrier with rank ");
         world_pause_engine(rank, false);
     }
     world_meet(rank);
     if (rank->rank == 1)
-        time_out_in_a_stream_barrier(rank, team);
+        time_out_in_a_stream_barrier(rank, team, "wb_barrier with rank ");
     world_meet(rank);
     if (rank->rank == 1)
         expect_stream_barrier(rank, team, WB_OK, "");
@@ -138,7 +135,7 @@ static void break_a_link_under_a_stream_barrier(world_rank *rank)
         break_link(rank, 2, 0);
         expect_stream_barrier(rank, team, WB_ERR_PEER, "wb_barrier with rank 2");
     } else if (rank->rank == 1) {
-        time_out_in_a_stream_barrier(rank, team);
+        time_out_in_a_stream_barrier(rank, team, "wb_barrier with rank ");
     }
     world_meet(rank);
     if (rank->rank == 2) {
