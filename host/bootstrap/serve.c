@@ -1,5 +1,6 @@
 /* The bootstrap's thread: it accepts, reads, hands frames to their owners and keeps time. */
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -138,17 +139,30 @@ static bool spend_reserve(wb_bootstrap *b)
     return true;
 }
 
+static bool has_caller(const wb_bootstrap *b, wb_door door)
+{
+    struct pollfd listener = {.fd = b->listeners[door], .events = POLLIN};
+    return poll(&listener, 1, 0) != 0;
+}
+
 static void accept_some(wb_bootstrap *b, wb_door door)
 {
     b->armed[door] = false;
     for (int i = 0; i < BATCH && b->listeners[door] >= 0; i++) {
         const int fd = accept4(b->listeners[door], NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         const int error = errno;
-        if (fd < 0 && (error == EMFILE || error == ENFILE) && !evict_stranger(b, 0)) {
+        /* Linux reports a full table even when nobody waits. */
+        const bool needs_room =
+            fd < 0 && (error == EMFILE || error == ENFILE) && has_caller(b, door);
+        if (needs_room && !evict_stranger(b, 0)) {
             if (door == WB_DOOR_VENUE)
                 wb_outcome_set(&b->refusal, wb_fail_errno(error, "rank 0 cannot admit every rank"));
             else if (spend_reserve(b))
                 continue;
+            else
+                wb_warn_once("rank %d keeps a peer waiting for want of a file descriptor "
+                             "(see ulimit -n)",
+                             b->rank);
             return;
         }
         if (fd < 0)
