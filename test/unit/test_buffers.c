@@ -145,6 +145,8 @@ static void a_slot_used_again_does_not_revive_its_old_handle(void **state)
     assert_world((world){.nranks = 1}, use_every_slot);
 }
 
+enum { ENOUGH_DESCRIPTORS = 7 };
+
 typedef struct shortage {
     unsigned ranks; /* as bits */
     int spare;
@@ -158,7 +160,9 @@ static void allocate_with_few_descriptors(world_rank *rank)
     wb_buffer buffer;
     const wb_status status = wb_alloc(rank->comm, 4096, &buffer);
     expect(setrlimit(RLIMIT_NOFILE, &usual) == 0);
-    if (status != WB_OK || test->spare == 0)
+    if (test->spare == ENOUGH_DESCRIPTORS)
+        expect_ok(status);
+    else if (status != WB_OK || test->spare == 0)
         expect_error(status, WB_ERR_SYSTEM, "Too many open files (see ulimit -n)");
     expect_usable(rank);
 }
@@ -167,7 +171,7 @@ static void allocate_with_few_descriptors(world_rank *rank)
 static void every_shortage_of_descriptors_is_named_on_all_and_loses_nothing(void **state)
 {
     (void)state;
-    for (shortage test = {0, 0}; test.spare < 7; test.spare++)
+    for (shortage test = {0, 0}; test.spare <= ENOUGH_DESCRIPTORS; test.spare++)
         for (test.ranks = 1; test.ranks <= 7; test.ranks += 6)
             assert_world((world){.nranks = 3, .processes = true, .arg = &test},
                          allocate_with_few_descriptors);
