@@ -92,8 +92,8 @@ WB_EXPORT int wb_comm_rail_ranks(const wb_comm *comm, int *ranks, int capacity);
 WB_EXPORT wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf);
 
 /* Collective, with the same size on every rank: makes the caller's memory a buffer. It is aligned
- * to 32 bytes, may lie inside a larger allocation, and must stay until wb_free returns WB_OK. It is
- * not zeroed, so zero its signals first. */
+ * to 32 bytes, may lie inside a larger allocation, and must stay until wb_free returns WB_OK
+ * (docs/api.md has the cases after a lost rank). It is not zeroed, so zero its signals first. */
 WB_EXPORT wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf);
 
 /* Collective. Once a rank is lost, it waits for the survivors only if the memory is registered. */
