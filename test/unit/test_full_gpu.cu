@@ -46,12 +46,14 @@ KERNEL(exchange)
         ;
 }
 
-/* Small blocks, which fill every gap. */
+/* Small blocks, which fill every gap. They poll seldom: when thousands poll often, a kernel beside
+ * them crawls under memcheck. */
 static __global__ void hog(const uint32_t *released)
 {
     const uint64_t deadline = wb_clock_ns() + 20000000000u;
     while (threadIdx.x == 0 && !wb_load32(released) && wb_clock_ns() < deadline)
-        __nanosleep(100000);
+        for (int ms = 0; ms < 100; ms++)
+            __nanosleep(1000000);
     __syncthreads();
 }
 
