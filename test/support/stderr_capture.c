@@ -13,11 +13,17 @@ void capture_stderr(void)
     dup2(file, STDERR_FILENO);
 }
 
-const char *release_stderr(void)
+const char *captured_stderr(void)
 {
     static char text[16384];
     const ssize_t length = pread(file, text, sizeof text - 1, 0);
     text[length > 0 ? length : 0] = '\0';
+    return text;
+}
+
+const char *release_stderr(void)
+{
+    const char *text = captured_stderr();
     dup2(real_stderr, STDERR_FILENO);
     close(real_stderr);
     close(file);

@@ -7,7 +7,8 @@ extern "C" {
 #endif
 
 void capture_stderr(void);
-const char *release_stderr(void); /* what was written since */
+const char *captured_stderr(void); /* what was written since */
+const char *release_stderr(void);  /* the same, and ends the capture */
 
 int count_occurrences(const char *text, const char *part);
 

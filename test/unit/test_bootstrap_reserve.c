@@ -1,9 +1,8 @@
 /* A rank that has run out of file descriptors answers its peers on the one it keeps in reserve. */
-#include <stdio.h>
-
 #include "bootstrap/internal.h"
 #include "comm.h"
 #include "support/descriptors.h"
+#include "support/stderr_capture.h"
 #include "support/worlds.h"
 
 enum { CALLER, FULL, SHORT_MS = 300 };
@@ -88,18 +87,15 @@ static void a_slow_caller_is_not_sent_away_while_nobody_else_waits(void **state)
     assert_world(two_processes, dial_and_say_nothing);
 }
 
-static bool has_warned(FILE *log)
+static bool has_warned(void)
 {
-    char text[1024] = "";
-    return pread(fileno(log), text, sizeof text - 1, 0) > 0 &&
-           strstr(text, "rank 1 keeps a peer waiting") && strstr(text, "(see ulimit -n)");
+    const char *text = captured_stderr();
+    return strstr(text, "rank 1 keeps a peer waiting") && strstr(text, "(see ulimit -n)");
 }
 
 static void lose_the_reserve(world_rank *rank)
 {
-    FILE *log = tmpfile();
-    const int saved = dup(STDERR_FILENO);
-    expect(log && saved >= 0 && dup2(fileno(log), STDERR_FILENO) >= 0);
+    capture_stderr();
     const struct rlimit usual = run_out(rank);
     /* Below the reserve's number, so that closing it gains nothing. */
     const struct rlimit none = {STDERR_FILENO + 1, usual.rlim_max};
@@ -109,13 +105,13 @@ static void lose_the_reserve(world_rank *rank)
     if (rank->rank == CALLER) {
         expect_ok(wb_comm_send(rank->comm, FULL, 0, &word, sizeof word));
     } else {
-        expect_eventually(has_warned(log));
+        expect_eventually(has_warned());
         expect(setrlimit(RLIMIT_NOFILE, &usual) == 0);
         word = 0;
         expect_ok(wb_comm_recv(rank->comm, CALLER, 0, &word, sizeof word));
         expect(word == 7);
     }
-    expect(dup2(saved, STDERR_FILENO) >= 0 && close(saved) == 0 && fclose(log) == 0);
+    release_stderr();
     world_meet(rank);
 }
 

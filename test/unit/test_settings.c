@@ -8,6 +8,7 @@
 #include "name_filter.h"
 #include "os.h"
 #include "settings.h"
+#include "support/stderr_capture.h"
 
 #define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
 
@@ -53,15 +54,9 @@ static void unknown_variables_warn_once(void **state)
     setenv("WB_CHANELS", "2", 1);
     setenv("WB_TOKN", "sesame", 1);
     setenv("WB_CHANNELS", "2", 1);
-    FILE *log = tmpfile();
-    const int saved = dup(STDERR_FILENO);
-    dup2(fileno(log), STDERR_FILENO);
+    capture_stderr();
     const wb_status first = load(), second = load();
-    dup2(saved, STDERR_FILENO);
-    close(saved);
-    char text[512] = "";
-    assert_true(pread(fileno(log), text, sizeof text - 1, 0) > 0);
-    fclose(log);
+    const char *text = release_stderr();
     assert_int_equal(first, WB_OK);
     assert_int_equal(second, WB_OK);
     assert_string_equal(
