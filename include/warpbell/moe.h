@@ -19,7 +19,8 @@ extern "C" {
 
 typedef struct wb_moe wb_moe;
 
-/* Each struct starts with its own size, so that it can grow: begin with WB_MOE_INIT(type). */
+/* Each struct starts with its own size, so that it can grow: begin with WB_MOE_INIT(type). Fields
+ * beyond the caller's size count as 0. */
 /* clang-format off */
 #define WB_MOE_INIT(type) {sizeof(type)}
 /* clang-format on */
@@ -30,8 +31,15 @@ typedef struct wb_moe_config {
     int top_k;      /* the most that a call will use */
     int hidden;     /* a multiple of 8 */
     int max_tokens; /* of one rank in one call */
-    int max_sms;    /* 0: all. The only field that may differ between ranks */
-    int reserved;   /* must be 0 */
+
+    /* These may differ between ranks. */
+    int max_sms;  /* 0: an equal share of the GPU among the ranks that are on it */
+    int reserved; /* must be 0 */
+    /* 1: sums leave out lost and late ranks. 0: a token that needs such a rank is NaN. */
+    int shrink;
+    /* 1: a captured call that meets an error prints it and traps, which ends the CUDA context. For
+     * programs that check nothing after they replay a graph. */
+    int trap_in_graphs;
 } wb_moe_config;
 
 typedef enum wb_moe_format {
@@ -49,7 +57,7 @@ typedef struct wb_moe_dispatch_args {
     int tokens;
     int top_k;               /* 0: the config's */
     const void *x;           /* BF16 [tokens, H] */
-    const int64_t *topk_idx; /* [tokens, top_k]; -1 sends nothing */
+    const int64_t *topk_idx; /* [tokens, top_k]; -1 sends nothing, and a repeat gets its own row */
     void *handle;            /* wb_moe_handle_bytes(), to be filled for the combine */
 
     void *recv_x;          /* [L, R*T, H]; an expert's rows go by source rank, then by token */
@@ -74,6 +82,9 @@ typedef struct wb_moe_combine_args {
     void *out;                 /* BF16 [tokens, H] */
     uint64_t timeout_us;
     int64_t *wait_ns;
+    /* [tokens, top_k]: the expert that each weight is for. Any of the token's dispatched choices,
+     * or -1 for none. NULL: the dispatch's. The receive half reads it, and the weights. */
+    const int64_t *topk_idx;
 } wb_moe_combine_args;
 
 /* What wb_moe_create will allocate on each rank; 0 for a bad config. */
@@ -82,6 +93,10 @@ WB_EXPORT size_t wb_moe_registered_bytes(const wb_moe_config *config, int nranks
 /* Both are collective. Destroy it before its communicator, once its kernels have ended. */
 WB_EXPORT wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe);
 WB_EXPORT wb_status wb_moe_destroy(wb_moe *moe);
+
+/* wb_moe_destroy for a rank that cannot wait for the others: local, before or after
+ * wb_comm_destroy, which frees the registered memory. */
+WB_EXPORT void wb_moe_abandon(wb_moe *moe);
 
 WB_EXPORT size_t wb_moe_handle_bytes(const wb_moe *moe);
 
@@ -97,13 +112,22 @@ WB_EXPORT wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args,
  * Otherwise WB_ERR_PEER names the masked ranks, for as long as there are any. */
 WB_EXPORT wb_status wb_moe_status(wb_moe *moe, void *stream);
 
-/* int32 [R] in the rank's memory; 1 for a masked rank. Write a 1 between calls to mask one.
- * Never write a 0: use wb_moe_reset. */
+/* The errors behind incomplete results, as far as kernels have run: bad input that wb_moe_status
+ * has not told of yet, or a rank that is missing though the caller did not choose to go on without
+ * it. Makes no CUDA call, never blocks, and clears nothing. */
+WB_EXPORT wb_status wb_moe_poll(const wb_moe *moe);
+
+/* Masks a rank in stream order. That is the choice to go on without it, also if it has been found
+ * lost or late before. */
+WB_EXPORT wb_status wb_moe_mask_rank(wb_moe *moe, int rank, void *stream);
+
+/* int32 [R] in the rank's memory; 1 for a masked rank. A 1 written over a 0 between calls does what
+ * wb_moe_mask_rank does. Never write a 0: use wb_moe_reset. */
 WB_EXPORT int32_t *wb_moe_mask(const wb_moe *moe);
 
-/* Collective, so every rank must live: waits for `stream`, drops the exchanges in flight and
- * unmasks all ranks. Captured graphs stay valid. A handle from before it must not be used until a
- * new dispatch has filled it. */
+/* Collective, so every rank must live: waits for `stream` and for this rank's puts, drops the
+ * exchanges in flight, forgets errors and unmasks all ranks. Captured graphs stay valid. Handles
+ * from before it are refused until a new dispatch has filled them. */
 WB_EXPORT wb_status wb_moe_reset(wb_moe *moe, void *stream);
 
 #ifdef __cplusplus

@@ -4,8 +4,6 @@
 
 #include "plan.h"
 
-#define MOE_THREADS 512
-
 #ifdef __CUDA_ARCH__
 #define MOE_ROLLED _Pragma("unroll 1")
 #define MOE_WARP 32u
@@ -22,6 +20,13 @@ typedef struct moe_block {
     moe_scratch *scratch;
     bool any_queued; /* a constant in each kernel, so that a mapped job's has no queue code */
 } moe_block;
+
+/* Out of line, or every kernel's common path would be strewn with code that seldom runs. */
+#ifdef __CUDACC__
+#define MOE_RARE_FN static __host__ __device__ __noinline__ __attribute__((unused))
+#else
+#define MOE_RARE_FN static __attribute__((unused))
+#endif
 
 /* Not unrolled: these kernels run once, from a cold instruction cache. */
 #define FOR_THREADS(i, count, block) \
@@ -47,6 +52,22 @@ WB_DEVICE_FN uint32_t moe_warps(moe_block block)
 WB_DEVICE_FN uint64_t *moe_rank_words(moe_block block)
 {
     return (uint64_t *)(block.scratch + 1);
+}
+
+/* A dispatch's send has one for each expert, and a combine's send one for each rank. */
+WB_DEVICE_FN uint32_t *moe_counters(const moe_plan *plan, moe_block block)
+{
+    return (uint32_t *)(moe_rank_words(block) + plan->nranks);
+}
+
+/* Synchronises the block. */
+WB_DEVICE_FN bool moe_block_any(bool condition)
+{
+#ifdef __CUDA_ARCH__
+    return __syncthreads_or(condition);
+#else
+    return condition;
+#endif
 }
 
 WB_DEVICE_FN void moe_count_in_block(uint32_t *counter)

@@ -48,14 +48,17 @@ static bool is_in_flight(const wb_moe *moe, const void *handle)
 }
 
 /* `wanted` blocks for the send and for the receive, as far as the SMs go. */
-static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, const moe_call *call,
+static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, moe_call *call,
                         const uint32_t wanted[2], void *stream)
 {
     /* Graphs are replayed unseen, so only eager calls can be counted. */
     const void **unreceived = moe->unreceived[kind];
     const bool in_flight = is_in_flight(moe, call->handle);
     const bool counted = phases != WB_MOE_BOTH || in_flight || unreceived[0] || unreceived[1];
-    const bool eager = counted && !moe_is_capturing(&moe->launcher, stream);
+    const bool captured =
+        (counted || moe->traps_in_graphs) && moe_is_capturing(&moe->launcher, stream);
+    const bool eager = counted && !captured;
+    call->traps = captured && moe->traps_in_graphs;
     if (!eager && phases == WB_MOE_RECEIVE) { /* its replays will receive eager sends */
         moe->received_unseen[kind] = true;
         unreceived[0] = unreceived[1] = NULL;
@@ -123,6 +126,7 @@ wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_ph
     const bool sums = phases & WB_MOE_RECEIVE && own->tokens;
     MOE_TRY(check_array("x", own->x, phases & WB_MOE_SEND, 16));
     MOE_TRY(check_array("topk_weights", own->topk_weights, sums, 4));
+    MOE_TRY(check_array("topk_idx", own->topk_idx, false, 8));
     MOE_TRY(check_array("out", own->out, sums, 16));
     MOE_TRY(check_array("wait_ns", call.wait_ns = own->wait_ns, false, 8));
     call.by_parts = pieces_of(2 * call.plan.hidden, MOE_PART_BYTES);

@@ -7,13 +7,13 @@
 
 #define MOE_PADDING_WARPS 8 /* that share the marking of an expert's unused rows */
 
-/* How many of `sender`'s tokens go to one of our experts. */
+/* How many of `sender`'s rows go to one of our experts. */
 WB_DEVICE_FN uint32_t moe_count_from(const moe_call *call, moe_block block, moe_turn turn,
                                      uint32_t sender, uint32_t local_expert)
 {
     const moe_plan *plan = &call->plan;
-    const uint16_t *counts =
-        (const uint16_t *)(call->base + moe_message_at(plan, turn, sender) + plan->counts_at);
+    const uint32_t *counts =
+        (const uint32_t *)(call->base + moe_message_at(plan, turn, sender) + plan->counts_at);
     return moe_rank_words(block)[sender] ? counts[call->rank * plan->local_experts + local_expert]
                                          : 0;
 }
@@ -34,7 +34,8 @@ WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe
     const moe_plan *plan = &call->plan;
     const wb_moe_dispatch_args *args = &call->dispatch;
     const uint32_t capacity = plan->nranks * plan->max_tokens;
-    const uint32_t rows = moe_rows_before(call, block, turn, plan->nranks, expert);
+    const uint32_t sent = moe_rows_before(call, block, turn, plan->nranks, expert),
+                   rows = moe_min(sent, capacity);
     MOE_ROLLED
     for (uint32_t unused = rows + share * MOE_WARP + block.thread % MOE_WARP;
          args->src_info && unused < capacity; unused += MOE_PADDING_WARPS * MOE_WARP)
@@ -45,6 +46,10 @@ WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe
         args->recv_count[expert] = (int32_t)rows;
         if (args->cumulative_count)
             args->cumulative_count[expert] += (int32_t)rows;
+        if (sent > capacity) { /* only repeated choices can do that */
+            call->handle->overflowed = 1;
+            moe_fail(call, MOE_EXPERT_OVERFLOW, call->rank * plan->local_experts + expert, sent);
+        }
     }
     uint32_t first_row = 0;
     MOE_ROLLED
@@ -52,9 +57,10 @@ WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe
         const uint32_t sender = first + block.thread % MOE_WARP;
         const uint32_t count =
             sender < plan->nranks ? moe_count_from(call, block, turn, sender, expert) : 0;
-        const uint32_t begin = first_row + moe_warp_sum_before(count, block);
+        const uint32_t begin = moe_min(first_row + moe_warp_sum_before(count, block), rows);
         if (sender < plan->nranks)
-            args->layout_range[expert * plan->nranks + sender] = (int64_t)begin << 32 | count;
+            args->layout_range[expert * plan->nranks + sender] =
+                (int64_t)begin << 32 | moe_min(count, rows - begin);
         first_row += moe_warp_sum(count);
     }
 }
@@ -81,7 +87,7 @@ typedef struct moe_item {
     uint32_t token, sender, part, parts;
     uint32_t row_bytes, offset, bytes; /* the part's */
     const char *values;
-    const moe_choice *choices;
+    const uint32_t *choices;
 } moe_item;
 
 WB_DEVICE_FN moe_item moe_item_at(const moe_call *call, moe_turn turn, uint32_t index)
@@ -98,7 +104,7 @@ WB_DEVICE_FN moe_item moe_item_at(const moe_call *call, moe_turn turn, uint32_t 
     item.bytes = moe_min(MOE_PART_BYTES, item.row_bytes - item.offset);
     const char *message = call->base + moe_message_at(plan, turn, item.sender);
     item.values = message + plan->tokens_at + item.token * plan->token_bytes;
-    item.choices = (const moe_choice *)(message + sizeof(moe_header)) + item.token * plan->top_k;
+    item.choices = (const uint32_t *)(message + sizeof(moe_header)) + item.token * plan->top_k;
     return item;
 }
 
@@ -108,6 +114,8 @@ WB_DEVICE_FN void moe_deliver(const moe_call *call, moe_block block, moe_turn tu
     const moe_plan *plan = &call->plan;
     const wb_moe_dispatch_args *args = &call->dispatch;
     const uint32_t in_expert = moe_rows_before(call, block, turn, item.sender, expert) + position;
+    if (in_expert >= plan->nranks * plan->max_tokens)
+        return;
     const uint32_t row = expert * plan->nranks * plan->max_tokens + in_expert;
     const bool keeps_books = item.part == 0 && block.thread % MOE_WARP == 0;
     const uint64_t nth_return = keeps_books ? wb_rank_fetch_add(&call->handle->returns, 1) : 0;
@@ -130,10 +138,14 @@ WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn tur
     MOE_ROLLED
     for (uint32_t first = 0; first < plan->top_k; first += MOE_WARP) {
         const uint32_t k = first + block.thread % MOE_WARP;
-        const moe_choice none = {MOE_NO_EXPERT, 0},
-                         choice = k < plan->top_k ? item.choices[k] : none;
-        const uint32_t expert = choice.expert - call->rank * plan->local_experts;
-        uint32_t ours = moe_warp_ballot(expert < plan->local_experts);
+        const uint32_t choice = k < plan->top_k ? item.choices[k] : MOE_NO_CHOICE;
+        const uint32_t expert = (choice >> MOE_POSITION_BITS) - call->rank * plan->local_experts,
+                       position = choice % (1u << MOE_POSITION_BITS);
+        /* MOE_NO_CHOICE is also the last row of the last expert, if the sender has that many. */
+        uint32_t ours =
+            moe_warp_ballot(k < plan->top_k && expert < plan->local_experts &&
+                            (choice != MOE_NO_CHOICE ||
+                             position < moe_count_from(call, block, turn, item.sender, expert)));
         if (!ours)
             continue;
         moe_part part;
@@ -142,7 +154,7 @@ WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn tur
         for (; ours; ours &= ours - 1) {
             const uint32_t lane = moe_lowest_bit(ours);
             moe_deliver(call, block, turn, item, &part, first + lane, moe_warp_take(expert, lane),
-                        moe_warp_take(choice.position, lane));
+                        moe_warp_take(position, lane));
         }
     }
 }
@@ -153,14 +165,16 @@ WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, 
     const moe_header *header =
         (const moe_header *)(call->base + moe_message_at(&call->plan, turn, sender));
     moe_prefetch(header);
-    if (!moe_has_arrived(call, block, sender, turn))
+    if (!moe_has_arrived(call, block, sender, turn)) {
+        moe_may_leave_out(call, block, sender);
         return 0;
+    }
     const moe_header arrived = *header;
     if (arrived.format == (uint32_t)call->dispatch.format)
         return arrived.tokens + 1;
     if (block.index == 0) {
         moe_fail(call, MOE_OTHER_FORMAT, sender, arrived.format);
-        moe_mask(call, sender);
+        moe_give_up(call, sender);
     }
     return 0;
 }
@@ -178,10 +192,10 @@ WB_DEVICE_FN void moe_prefetch_item(const moe_call *call, moe_block block, moe_t
     const char *message = call->base + moe_message_at(plan, turn, item.sender);
     const uint32_t lane = block.thread % MOE_WARP, first_expert = call->rank * plan->local_experts;
     moe_prefetch(message + plan->counts_at +
-                 2 * (first_expert + moe_min(lane, plan->local_experts - 1)));
+                 sizeof(uint32_t) * (first_expert + moe_min(lane, plan->local_experts - 1)));
     const uint32_t tokens = wb_load32(message),
                    choice = wb_load32(item.choices + moe_min(lane, plan->top_k - 1));
-    const uint32_t expert = (choice & 0xffff) - first_expert,
+    const uint32_t expert = (choice >> MOE_POSITION_BITS) - first_expert,
                    scale_bytes = call->dispatch.format == WB_MOE_BF16 ? 0 : 4 * plan->groups;
     if (moe_warp_ballot(item.token < tokens && expert < plan->local_experts))
         moe_prefetch_range(block, item.values + item.offset,
@@ -195,14 +209,18 @@ WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
 {
     const moe_plan *plan = &call->plan;
     moe_turn turn;
-    if (!moe_begin_receive(call, block, MOE_DISPATCH, &turn))
+    /* A second receive leaves the first one's rows alone. Any other that is refused gives none. */
+    const bool awaited = moe_begin_receive(call, block, MOE_DISPATCH, &turn);
+    if (!awaited && call->handle->owner == call->owner && call->handle->received)
         return;
     if (block.thread >= MOE_WARP)
         moe_prefetch_item(call, block, turn, moe_item_at(call, turn, moe_warp(block)));
     FOR_THREADS (sender, plan->nranks, block)
-        moe_rank_words(block)[sender] = moe_examine_sender(call, block, turn, sender);
-    moe_take_round(call, block, turn);
-    if (block.index == 0 && block.thread == 0)
+        moe_rank_words(block)[sender] = awaited ? moe_examine_sender(call, block, turn, sender) : 0;
+    wb_scope_sync(WB_BLOCK);
+    if (awaited)
+        moe_take_round(call, block, turn);
+    if (awaited && block.index == 0 && block.thread == 0)
         call->handle->received = 1;
 
     /* The last warps have the least else to do. */

@@ -13,43 +13,29 @@ WB_DEVICE_FN uint64_t moe_message_at(const moe_plan *plan, moe_turn turn, uint32
     return plan->dispatch_inbox_at + (turn.side * plan->nranks + sender) * plan->message_bytes;
 }
 
-/* One copy of our message serves every queued rank. */
-WB_DEVICE_FN uint64_t moe_outbox_at(const moe_plan *plan, moe_turn turn)
-{
-    return plan->dispatch_outbox_at + turn.side * plan->message_bytes;
-}
+/* Beside the ranks, a message is written to the block's outbox. All but its tokens also goes to the
+ * cautious one, in case the last block turns out cautious though this one was not. */
+#define MOE_OUTBOXES 2
 
-/* Where to write our message for `rank`, or for nranks the outbox; NULL for nowhere. */
+/* Where to write our message for `rank`, or from nranks on for an outbox; NULL for nowhere. */
 WB_DEVICE_FN char *moe_message_for(const moe_call *call, moe_block block, moe_turn turn,
                                    uint32_t rank)
 {
-    if (rank == call->plan.nranks)
-        return block.any_queued ? call->base + moe_outbox_at(&call->plan, turn) : NULL;
+    const moe_plan *plan = &call->plan;
+    if (rank >= plan->nranks)
+        return block.any_queued
+                   ? call->base +
+                         moe_outbox_at(plan, turn, rank > plan->nranks || block.scratch->cautious)
+                   : NULL;
     const uint64_t word = moe_rank_words(block)[rank];
-    return word > MOE_QUEUED ? (char *)word + moe_message_at(&call->plan, turn, call->rank) : NULL;
+    return word > MOE_QUEUED ? (char *)word + moe_message_at(plan, turn, call->rank) : NULL;
 }
 
-/* An id that is out of range, or that its token has named before, counts as -1. */
-WB_DEVICE_FN uint32_t moe_expert_of(const moe_call *call, uint32_t token, uint32_t k)
+WB_DEVICE_FN uint32_t moe_expert_of(const moe_call *call, int64_t id)
 {
-    const int64_t *ids = call->dispatch.topk_idx + (size_t)token * (size_t)call->dispatch.top_k;
-    const int64_t id = ids[k];
-    bool usable = (uint64_t)id < call->plan.experts;
-    MOE_ROLLED
-    for (uint32_t earlier = 0; earlier < k; earlier++)
-        usable &= ids[earlier] != id;
-    return usable ? (uint32_t)id : MOE_NO_EXPERT;
-}
-
-WB_DEVICE_FN uint32_t moe_expert_of_entry(const moe_call *call, uint32_t entry)
-{
-    const uint32_t token = moe_divide(entry, call->by_top_k);
-    return moe_expert_of(call, token, entry - token * call->by_top_k.value);
-}
-
-WB_DEVICE_FN uint32_t *moe_counts_of(const moe_call *call, moe_block block)
-{
-    return (uint32_t *)(moe_rank_words(block) + call->plan.nranks);
+    return (uint64_t)id < call->plan.experts ? (uint32_t)id
+           : id == -1                        ? MOE_NO_EXPERT
+                                             : MOE_UNKNOWN_EXPERT;
 }
 
 /* The counts start as zero. */
@@ -57,25 +43,25 @@ WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_tur
 {
     const moe_plan *plan = &call->plan;
     const uint32_t tokens = (uint32_t)call->dispatch.tokens, top_k = (uint32_t)call->dispatch.top_k;
-    uint32_t *counts = moe_counts_of(call, block);
+    uint32_t *counts = moe_counters(plan, block);
     FOR_THREADS (entry, tokens * top_k, block) {
-        const uint32_t expert = moe_expert_of_entry(call, entry);
         const int64_t id = call->dispatch.topk_idx[entry];
-        if (expert != MOE_NO_EXPERT)
-            moe_count_in_block(&counts[expert]);
+        if ((uint64_t)id < plan->experts)
+            moe_count_in_block(&counts[id]);
         else if (id != -1)
-            moe_fail(call, (uint64_t)id < plan->experts ? MOE_REPEATED_EXPERT : MOE_BAD_EXPERT,
-                     moe_divide(entry, call->by_top_k), (uint64_t)id);
+            moe_fail(call, MOE_BAD_EXPERT, moe_divide(entry, call->by_top_k), (uint64_t)id);
     }
     wb_scope_sync(WB_BLOCK);
     FOR_THREADS (expert, plan->experts, block) {
         const uint32_t rank = moe_divide(expert, call->by_local_experts);
-        char *message = moe_message_for(
-            call, block, turn, moe_rank_words(block)[rank] == MOE_QUEUED ? plan->nranks : rank);
-        if (message)
-            ((uint16_t *)(message + plan->counts_at))[expert] = (uint16_t)counts[expert];
+        const bool queued = block.any_queued && moe_rank_words(block)[rank] == MOE_QUEUED;
+        for (uint32_t copy = 0; copy < (queued ? MOE_OUTBOXES : 1); copy++) {
+            char *message = moe_message_for(call, block, turn, queued ? plan->nranks + copy : rank);
+            if (message)
+                ((uint32_t *)(message + plan->counts_at))[expert] = counts[expert];
+        }
     }
-    FOR_THREADS (rank, plan->nranks + 1, block) {
+    FOR_THREADS (rank, plan->nranks + MOE_OUTBOXES, block) {
         moe_header *header = (moe_header *)moe_message_for(call, block, turn, rank);
         if (header) {
             header->tokens = tokens;
@@ -84,7 +70,7 @@ WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_tur
     }
     if (block.thread == 0) {
         const moe_handle handle = {
-            (uint64_t)call->buffer, {block.scratch->exchange + 1, 0}, 0, tokens, top_k, 0, {0, 0}};
+            call->owner, {block.scratch->exchange + 1, 0}, 0, tokens, top_k, 0, 0, 0};
         *call->handle = handle;
     }
 }
@@ -94,7 +80,7 @@ WB_DEVICE_FN uint32_t moe_first_rank(const moe_call *call, const uint32_t *exper
 {
     const uint32_t local_experts = call->plan.local_experts,
                    rank = moe_divide(experts[k], call->by_local_experts);
-    bool first = experts[k] != MOE_NO_EXPERT;
+    bool first = experts[k] < call->plan.experts;
     MOE_ROLLED
     for (uint32_t earlier = 0; earlier < k; earlier++)
         first &= experts[earlier] - rank * local_experts >= local_experts;
@@ -107,27 +93,34 @@ WB_DEVICE_FN void moe_prepare_token(const moe_call *call, moe_block block, uint3
     moe_scratch *scratch = block.scratch;
     if (block.thread / MOE_WARP != 1 % MOE_BLOCK_WARPS)
         return;
-    FOR_LANES (k, call->plan.top_k, block) {
-        scratch->experts[k] =
-            k < (uint32_t)call->dispatch.top_k ? moe_expert_of(call, token, k) : MOE_NO_EXPERT;
-        scratch->positions[k] = 0;
-    }
-    wb_scope_sync(WB_WARP);
+    const uint32_t top_k = (uint32_t)call->dispatch.top_k;
     FOR_LANES (k, call->plan.top_k, block)
+        scratch->experts[k] =
+            moe_expert_of(call, k < top_k ? call->dispatch.topk_idx[token * top_k + k] : -1);
+    wb_scope_sync(WB_WARP);
+    FOR_LANES (k, call->plan.top_k, block) {
+        uint32_t repeats = 0;
+        MOE_ROLLED
+        for (uint32_t earlier = 0; earlier < k; earlier++)
+            repeats += scratch->experts[earlier] == scratch->experts[k];
+        scratch->positions[k] = repeats;
         scratch->ranks[k] = moe_first_rank(call, scratch->experts, k);
+    }
 }
 
+/* Adds the rows of earlier tokens to the positions. */
 WB_DEVICE_FN void moe_find_positions(const moe_call *call, moe_block block, uint32_t token)
 {
     const uint32_t top_k = (uint32_t)call->dispatch.top_k;
     FOR_THREADS (entry, token * top_k, block) {
         const int64_t id = call->dispatch.topk_idx[entry];
-        uint32_t same = top_k;
+        uint32_t same = 0;
         MOE_ROLLED
         for (uint32_t k = 0; k < top_k; k++)
-            same = id == block.scratch->experts[k] ? k : same;
-        if (same < top_k && moe_expert_of_entry(call, entry) != MOE_NO_EXPERT)
-            moe_count_in_block(&block.scratch->positions[same]);
+            same |= (uint32_t)(id == block.scratch->experts[k]) << k;
+        MOE_ROLLED
+        for (; same; same &= same - 1)
+            moe_count_in_block(&block.scratch->positions[moe_lowest_bit(same)]);
     }
 }
 
@@ -152,21 +145,26 @@ WB_DEVICE_FN void moe_send_token(const moe_call *call, moe_block block, moe_turn
     moe_find_positions(call, block, token);
     wb_scope_sync(WB_BLOCK);
 
-    FOR_THREADS (i, (plan->nranks + 1) * WB_MOE_MAX_TOP_K, block) {
+    FOR_THREADS (i, (plan->nranks + MOE_OUTBOXES) * WB_MOE_MAX_TOP_K, block) {
         const uint32_t k = i % WB_MOE_MAX_TOP_K;
         char *message = moe_message_for(call, block, turn, i / WB_MOE_MAX_TOP_K);
-        if (k < plan->top_k && message) {
-            const moe_choice choice = {(uint16_t)scratch->experts[k],
-                                       (uint16_t)scratch->positions[k]};
-            ((moe_choice *)(message + sizeof(moe_header)))[token * plan->top_k + k] = choice;
-        }
+        if (k < plan->top_k && message)
+            ((uint32_t *)(message + sizeof(moe_header)))[token * plan->top_k + k] =
+                scratch->experts[k] < plan->experts
+                    ? scratch->experts[k] << MOE_POSITION_BITS | scratch->positions[k]
+                    : MOE_NO_CHOICE;
     }
     FOR_THREADS (k, plan->top_k, block) {
-        ((uint16_t *)(call->handle + 1))[token * plan->top_k + k] = (uint16_t)scratch->experts[k];
+        const uint32_t expert = scratch->experts[k];
+        const bool unsent =
+            expert < plan->experts &&
+            moe_rank_words(block)[moe_divide(expert, call->by_local_experts)] == MOE_SKIPPED;
+        ((uint16_t *)(call->handle + 1))[token * plan->top_k + k] =
+            (uint16_t)(expert | (unsent ? MOE_UNSENT : 0));
         const uint32_t rank = block.any_queued ? scratch->ranks[k] : plan->nranks;
         if (rank < plan->nranks && moe_rank_words(block)[rank] == MOE_QUEUED)
             moe_put(call, rank, moe_message_at(plan, turn, call->rank) + token_at,
-                    moe_outbox_at(plan, turn) + token_at,
+                    moe_outbox_at(plan, turn, scratch->cautious) + token_at,
                     args->format == WB_MOE_BF16 ? 2 * plan->hidden
                                                 : moe_scales_at(plan->hidden) + 4 * plan->groups);
     }
@@ -175,17 +173,19 @@ WB_DEVICE_FN void moe_send_token(const moe_call *call, moe_block block, moe_turn
 WB_DEVICE_FN void moe_close_queued_messages(const moe_call *call, moe_block block, moe_turn turn)
 {
     const moe_plan *plan = &call->plan;
-    const uint64_t to = moe_message_at(plan, turn, call->rank), from = moe_outbox_at(plan, turn);
+    const bool cautious = block.scratch->cautious;
+    const uint64_t to = moe_message_at(plan, turn, call->rank),
+                   from = moe_outbox_at(plan, turn, cautious);
     FOR_THREADS (rank, plan->nranks, block) {
         if (!moe_awaits_signal(call, block, rank))
             continue;
-        const uint64_t counts_at = plan->counts_at + rank * plan->local_experts * sizeof(uint16_t);
+        const uint64_t counts_at = plan->counts_at + rank * plan->local_experts * sizeof(uint32_t);
         moe_put(call, rank, to, from,
                 sizeof(moe_header) +
-                    (uint32_t)call->dispatch.tokens * plan->top_k * sizeof(moe_choice));
+                    (uint32_t)call->dispatch.tokens * plan->top_k * sizeof(uint32_t));
         moe_put(call, rank, to + counts_at, from + counts_at,
-                plan->local_experts * sizeof(uint16_t));
-        moe_signal_queued(call, rank, turn.slot);
+                plan->local_experts * sizeof(uint32_t));
+        moe_signal_queued(call, rank, turn.slot, moe_stamp(turn, 0), cautious);
     }
 }
 
@@ -207,7 +207,7 @@ WB_DEVICE_FN void moe_dispatch_send(const moe_call *call, moe_block block)
     for (uint32_t item = block.index; item <= tokens; item += block.count) {
         if (item == 0)
             FOR_THREADS (expert, call->plan.experts, block)
-                moe_counts_of(call, block)[expert] = 0;
+                moe_counters(&call->plan, block)[expert] = 0;
         else
             moe_prepare_token(call, block, item - 1);
         if (item == block.index)
@@ -220,7 +220,7 @@ WB_DEVICE_FN void moe_dispatch_send(const moe_call *call, moe_block block)
             moe_send_token(call, block, turn, item - 1);
         wb_scope_sync(WB_BLOCK);
     }
-    if (moe_end_block(call, block, turn))
+    if (moe_end_block(call, block, turn, 0))
         moe_close_queued_messages(call, block, turn);
 }
 

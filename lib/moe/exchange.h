@@ -1,7 +1,13 @@
 /* What dispatch and combine share: numbering, credits and signals.
  *
  * Exchange n of a kind uses slot n % 2 for the round n / 2. A sender may write a peer's slot once
- * that peer has credited the round before. Nothing is ever cleared: all words only rise. */
+ * that peer has credited the round before. Nothing is ever cleared: all words only rise.
+ *
+ * The credit also shows that our puts from that slot's outbox have left it. A masked rank gives no
+ * credit, so a put to it may still be on its way, with a signal behind it that vouches for the
+ * outbox's bytes. Hence a send that leaves out a queued rank is *cautious*: it leaves those
+ * outboxes as they are and uses a third, and it signals a rank only once the puts have landed. The
+ * third outbox can be used again at once, since no signal ever waits behind a put from it. */
 #ifndef WB_MOE_EXCHANGE_H
 #define WB_MOE_EXCHANGE_H
 
@@ -22,11 +28,24 @@ WB_DEVICE_FN moe_turn moe_turn_of(uint32_t kind, uint64_t exchange)
     return turn;
 }
 
-WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
+/* `dispatch` is a handle's exchange[MOE_DISPATCH] for a combine, and 0 for a dispatch. */
+WB_DEVICE_FN uint64_t moe_stamp(moe_turn turn, uint64_t dispatch)
 {
-    FOR_THREADS (rank, call->plan.nranks, block)
-        moe_peer_of(call, rank)->mapped =
-            (char *)wb_peer_ptr(moe_link(call, rank), wb_at(call->buffer, 0));
+    return (turn.round + 1) << MOE_STAMP_ROUND_SHIFT | (dispatch & (MOE_STAMP_OVERFLOWED - 1));
+}
+
+/* One copy of a dispatch's message serves every queued rank. */
+WB_DEVICE_FN uint64_t moe_outbox_at(const moe_plan *plan, moe_turn turn, bool cautious)
+{
+    return plan->dispatch_outbox_at + (cautious ? 2 : turn.side) * plan->message_bytes;
+}
+
+/* Whether the handle is from a dispatch of this wb_moe since its last reset. No short circuit, so
+ * that the loads leave together. */
+WB_DEVICE_FN bool moe_handle_is_current(const moe_call *call)
+{
+    return (call->handle->owner == call->owner) &
+           (call->handle->exchange[MOE_DISPATCH] > moe_state_of(call)->epoch);
 }
 
 /* A receive's slot is free once its kernel has ended, so the next kernel says so. That spares every
@@ -41,21 +60,24 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
     moe_prefetch(moe_peer_of(call, first_rank));
     const uint32_t first_masked = wb_load32(moe_mask_of(call, first_rank)); /* leaves with these: */
     for (uint32_t slot = 0; slot < MOE_SLOTS; slot++)
-        owed |= (uint32_t)(state->received[slot] != state->credited[slot]) << slot;
+        owed |=
+            (uint32_t)(wb_rank_load(&state->received[slot]) / MOE_WHOLE != state->credited[slot])
+            << slot;
+    const uint64_t moved = wb_rank_load(&state->spares_used) ? MOE_HAS_MOVED_PLACES : 0;
     wb_scope_sync(WB_WARP);
     MOE_ROLLED
     for (; owed; owed &= owed - 1) {
         const uint32_t slot = moe_lowest_bit(owed);
-        const uint64_t rounds = state->received[slot],
+        const uint64_t rounds = wb_rank_load(&state->received[slot]) / MOE_WHOLE,
                        offset = MOE_PEER_FIELD(call->plan, call->rank, credit) + slot * 8;
         FOR_LANES (rank, call->plan.nranks, block) {
             char *mapped = moe_peer_of(call, rank)->mapped;
             if (wb_load32(moe_mask_of(call, rank)))
                 continue;
             if (mapped) /* the kernel boundary has ordered the slot's reads */
-                wb_store64(mapped + offset, rounds);
+                wb_store64(mapped + offset, 2 * rounds + moved);
             else if (block.any_queued)
-                moe_put_word(call, rank, offset, rounds);
+                moe_put_word(call, rank, offset, 2 * rounds + moved);
         }
         if (block.thread % MOE_WARP == 0)
             state->credited[slot] = rounds;
@@ -64,12 +86,18 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
     if (first_masked || call->plan.nranks > MOE_WARP)
         FOR_LANES (rank, call->plan.nranks, block)
             if (wb_load32(moe_mask_of(call, rank)))
-                moe_flush_and_tell(call, rank);
+                moe_tell(call, rank);
 }
 
 WB_DEVICE_FN uint64_t moe_share_of(moe_block block)
 {
     return block.index == 0 ? MOE_WHOLE - (block.count - 1) : 1;
+}
+
+/* A queued rank has put moves ahead of its credit, and wb_test is what makes those visible. */
+MOE_RARE_FN void moe_admit_moves(const moe_call *call, uint32_t rank, uint32_t slot)
+{
+    wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), NULL);
 }
 
 /* By the first warp, whose loads all leave together. */
@@ -78,23 +106,32 @@ WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t 
     uint64_t ticket = block.thread == 0 ? wb_rank_fetch_add(&moe_state_of(call)->tickets[kind],
                                                             moe_share_of(block))
                                         : 0;
+    bool cautious = false;
     MOE_ROLLED
     for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
         const uint32_t rank = moe_min(first + block.thread, call->plan.nranks - 1);
         const moe_peer *peer = moe_peer_of(call, rank);
         const uint64_t even = wb_load64(&peer->credit[2 * kind]),
                        odd = wb_load64(&peer->credit[2 * kind + 1]);
-        const uint32_t masked = wb_load32(moe_mask_of(call, rank)),
-                       has_masked_us = wb_load32(&peer->has_masked_us);
+        const uint32_t masked = wb_load32(moe_mask_of(call, rank));
+        const bool has_masked_us = moe_has_masked_us(call, rank);
         const char *mapped = peer->mapped;
         ticket = (uint64_t)moe_warp_take((uint32_t)(ticket >> 32), 0) << 32 |
                  moe_warp_take((uint32_t)ticket, 0);
         const moe_turn turn = moe_turn_of(kind, ticket / MOE_WHOLE);
         if (rank != first + block.thread)
             continue;
-        const bool has_room =
-            !masked && ((!has_masked_us && (turn.side ? odd : even) >= turn.round) ||
-                        moe_await_credit(call, rank, turn.slot, turn.round, block.index == 0));
+        uint64_t credit = turn.side ? odd : even;
+        bool has_room = !masked;
+        if (has_room && (has_masked_us || credit / 2 < turn.round)) {
+            has_room = moe_await_credit(call, rank, turn.slot, turn.round, block.index == 0);
+            credit = wb_load64(&peer->credit[turn.slot]);
+        }
+        if (kind == MOE_COMBINE)
+            moe_counters(&call->plan, block)[rank] = credit & MOE_HAS_MOVED_PLACES;
+        if (kind == MOE_COMBINE && block.any_queued && has_room && credit & MOE_HAS_MOVED_PLACES)
+            moe_admit_moves(call, rank, turn.slot);
+        cautious |= !has_room && !mapped;
         moe_rank_words(block)[rank] = !has_room ? (uint64_t)MOE_SKIPPED
                                       : mapped  ? (uint64_t)mapped
                                                 : (uint64_t)MOE_QUEUED;
@@ -102,8 +139,11 @@ WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t 
             moe_prefetch(mapped + MOE_PEER_FIELD(call->plan, call->rank, arrivals));
     }
     wb_acquire_system(); /* or our stores could overtake the reads that a credit ends */
-    if (block.thread == 0)
+    cautious = block.any_queued && moe_warp_ballot(cautious);
+    if (block.thread == 0) {
         block.scratch->exchange = ticket / MOE_WHOLE;
+        block.scratch->cautious = cautious;
+    }
 }
 
 /* Numbers this send, and fills the ranks' words once they have room. Synchronises the block. */
@@ -117,27 +157,34 @@ WB_DEVICE_FN moe_turn moe_begin_send(const moe_call *call, moe_block block, uint
 }
 
 /* Tells mapped ranks that this block's stores are done. Returns true in the block that ends last,
- * if there are queued ranks: it speaks for all, so that each of those gets one signal. */
-WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn turn)
+ * if there are queued ranks: it speaks for all, so that each of those gets one signal. Blocks can
+ * differ on whether a credit came in time, so that one is cautious if any has been. */
+WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn turn,
+                                uint64_t stamp)
 {
     wb_scope_sync(WB_BLOCK);
     FOR_THREADS (rank, call->plan.nranks, block) {
         const uint64_t mapped = moe_rank_words(block)[rank];
-        if (mapped > MOE_QUEUED) {
-            wb_release_system(); /* or the rank could count us in and read old rows */
-            wb_atomic_add64((char *)mapped + MOE_PEER_FIELD(call->plan, call->rank, arrivals) +
-                                turn.slot * 8,
-                            moe_share_of(block));
-        }
+        if (mapped <= MOE_QUEUED)
+            continue;
+        moe_peer *ours = (moe_peer *)((char *)mapped + call->plan.peers_at) + call->rank;
+        if (turn.slot / 2 == MOE_COMBINE && block.index == 0)
+            wb_store64(&ours->stamps[turn.side], stamp);
+        wb_release_system(); /* or the rank could count us in and read old rows */
+        wb_atomic_add64(&ours->arrivals[turn.slot], moe_share_of(block));
     }
     if (!block.any_queued)
         return false;
     if (block.thread == 0) {
+        uint64_t *finished = &moe_state_of(call)->finished_blocks;
+        const uint64_t own = (uint64_t)block.scratch->cautious << 32 | moe_share_of(block);
         wb_release_rank(); /* this block's puts come before its count... */
-        const uint64_t before =
-            wb_rank_fetch_add(&moe_state_of(call)->finished_blocks, moe_share_of(block));
-        block.scratch->is_last_block = (before + moe_share_of(block)) % MOE_WHOLE == 0;
+        const uint64_t all = wb_rank_fetch_add(finished, own) + own;
         wb_acquire_rank(); /* ...and all of them before the last block's signals */
+        block.scratch->is_last_block = (uint32_t)all == MOE_WHOLE;
+        block.scratch->cautious = all >> 32 != 0;
+        if (block.scratch->is_last_block)
+            wb_store64(finished, 0);
     }
     wb_scope_sync(WB_BLOCK);
     return block.scratch->is_last_block;
@@ -149,28 +196,36 @@ WB_DEVICE_FN bool moe_awaits_signal(const moe_call *call, moe_block block, uint3
     return moe_rank_words(block)[rank] == MOE_QUEUED && !wb_load32(moe_mask_of(call, rank));
 }
 
-MOE_RARE_FN void moe_signal_queued(const moe_call *call, uint32_t rank, uint32_t slot)
+/* By the last block, behind all puts to that rank. */
+MOE_RARE_FN void moe_signal_queued(const moe_call *call, uint32_t rank, uint32_t slot,
+                                   uint64_t stamp, bool cautious)
 {
-    if (wb_signal(moe_link(call, rank), moe_arrival_signal(call, call->rank, slot), WB_ADD,
-                  MOE_WHOLE) != WB_OK)
-        wb_store32(moe_mask_of(call, rank), 1);
+    if (cautious && !moe_await_flush(call, rank, true))
+        return;
+    if (wb_signal(moe_link(call, rank), moe_arrival_signal(call, call->rank, slot), WB_SET,
+                  stamp) != WB_OK)
+        moe_give_up(call, rank);
 }
 
-/* False, in every thread, if the handle is not from a send of ours. */
+/* False, in every thread, unless the handle names a send of ours that is not yet received. */
 WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint32_t kind,
                                     moe_turn *turn)
 {
-    const uint64_t owner = call->handle->owner, exchange = call->handle->exchange[kind];
+    const uint64_t *received = &moe_state_of(call)->received[2 * kind];
+    const uint64_t exchange = call->handle->exchange[kind], even = wb_rank_load(received),
+                   odd = wb_rank_load(received + 1);
+    const bool current = moe_handle_is_current(call);
     if (block.thread < call->plan.nranks) { /* what the wait will need, meanwhile */
         moe_prefetch(moe_peer_of(call, block.thread)->arrivals);
         moe_prefetch(moe_mask_of(call, block.thread));
     }
     moe_return_credits(call, block);
     *turn = moe_turn_of(kind, exchange - 1);
-    const bool sent = owner == (uint64_t)call->buffer && exchange != 0;
-    if (!sent && block.index == 0 && block.thread == 0)
+    const bool awaited =
+        current && exchange != 0 && (turn->side ? odd : even) / MOE_WHOLE == turn->round;
+    if (!awaited && block.index == 0 && block.thread == 0)
         moe_fail(call, MOE_BAD_HANDLE, 0, 0);
-    return sent;
+    return awaited;
 }
 
 /* Every block asks, and all get the same answer. */
@@ -187,13 +242,12 @@ WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, moe_block block, uint32_
     return arrived;
 }
 
-/* Once the ranks' words say who has arrived. Synchronises the block. */
+/* The block has synchronised since moe_begin_receive. So the round counts as received only when
+ * every thread of every block has found that it was not. */
 WB_DEVICE_FN void moe_take_round(const moe_call *call, moe_block block, moe_turn turn)
 {
-    wb_scope_sync(WB_BLOCK);
-    if (block.index == 0 && block.thread == MOE_BLOCK_THREADS - 1 &&
-        moe_state_of(call)->received[turn.slot] <= turn.round)
-        moe_state_of(call)->received[turn.slot] = turn.round + 1;
+    if (block.thread == MOE_BLOCK_THREADS - 1)
+        wb_rank_fetch_add(&moe_state_of(call)->received[turn.slot], moe_share_of(block));
 }
 
 #endif

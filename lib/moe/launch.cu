@@ -1,9 +1,12 @@
 #include "launch.h"
 
+#include <stdlib.h>
 #include <string.h>
 
-#include "combine.h"
+#include "combine_receive.h"
+#include "combine_send.h"
 #include "dispatch_receive.h"
+#include "upkeep.h"
 
 WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
 {
@@ -17,8 +20,12 @@ WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
         moe_combine_receive(call, block);
     else if (step == MOE_FIND_PEERS)
         moe_find_peers(call, block);
+    else if (step == MOE_MASK_RANK)
+        moe_mask_by_choice(call, block);
+    else if (step == MOE_END_EPOCH)
+        moe_end_epoch(call, block);
     else
-        wb_flush_all(call->ctx, WB_BLOCK);
+        moe_begin_epoch(call, block);
 }
 
 #ifdef __CUDACC__
@@ -39,10 +46,14 @@ template <moe_step step> static const void *kernel_for(bool any_queued)
 static const void *kernel_for(const moe_launcher *launcher, int step)
 {
     const bool queued = launcher->any_queued;
-    const void *const kernels[MOE_STEPS] = {
-        kernel_for<MOE_DISPATCH_SEND>(queued),     kernel_for<MOE_DISPATCH_RECEIVE>(queued),
-        kernel_for<MOE_COMBINE_SEND>(queued),      kernel_for<MOE_COMBINE_RECEIVE>(queued),
-        (const void *)moe_kernel<MOE_FLUSH, true>, (const void *)moe_kernel<MOE_FIND_PEERS, true>};
+    const void *const kernels[MOE_STEPS] = {kernel_for<MOE_DISPATCH_SEND>(queued),
+                                            kernel_for<MOE_DISPATCH_RECEIVE>(queued),
+                                            kernel_for<MOE_COMBINE_SEND>(queued),
+                                            kernel_for<MOE_COMBINE_RECEIVE>(queued),
+                                            (const void *)moe_kernel<MOE_FIND_PEERS, true>,
+                                            (const void *)moe_kernel<MOE_MASK_RANK, true>,
+                                            (const void *)moe_kernel<MOE_END_EPOCH, true>,
+                                            (const void *)moe_kernel<MOE_BEGIN_EPOCH, true>};
     return kernels[step];
 }
 
@@ -63,15 +74,26 @@ template <class Work> static wb_status on_device(int device, const char *what, W
 }
 #endif
 
-wb_status moe_launcher_open(moe_launcher *launcher)
+wb_status moe_launcher_open(moe_launcher *launcher, size_t report_bytes)
 {
     launcher->sms = 1;
-    if (launcher->device == WB_DEVICE_CPU)
-        return WB_OK;
+    if (launcher->device == WB_DEVICE_CPU) {
+        launcher->cpu_scratch = (moe_scratch *)malloc(launcher->scratch_bytes);
+        launcher->report = (moe_report *)calloc(1, report_bytes);
+        return launcher->cpu_scratch && launcher->report
+                   ? WB_OK
+                   : wb_error(WB_ERR_NOMEM, "out of host memory");
+    }
 #ifdef __CUDACC__
     return on_device(launcher->device, "load the MoE kernels", [&] {
-        cudaError_t error = cudaDeviceGetAttribute(
-            (int *)&launcher->sms, cudaDevAttrMultiProcessorCount, launcher->device);
+        cudaDeviceProp gpu = {};
+        cudaError_t error = cudaGetDeviceProperties(&gpu, launcher->device);
+        launcher->sms = (unsigned)gpu.multiProcessorCount;
+        memcpy(launcher->gpu_uuid, &gpu.uuid, sizeof launcher->gpu_uuid);
+        if (error == cudaSuccess)
+            error = cudaHostAlloc((void **)&launcher->report, report_bytes, cudaHostAllocMapped);
+        if (error == cudaSuccess)
+            memset(launcher->report, 0, report_bytes);
         cudaFuncAttributes attributes;
         for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
             error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, step));
@@ -84,6 +106,18 @@ wb_status moe_launcher_open(moe_launcher *launcher)
     });
 #else
     return wb_error(WB_ERR_UNSUPPORTED, "this libwarpbell_moe was built without a CUDA toolkit");
+#endif
+}
+
+void moe_launcher_close(moe_launcher *launcher)
+{
+    free(launcher->cpu_scratch);
+    if (launcher->device == WB_DEVICE_CPU)
+        free(launcher->report);
+#ifdef __CUDACC__
+    else if (launcher->report)
+        on_device(launcher->device, "free the MoE report",
+                  [&] { return cudaFreeHost(launcher->report); });
 #endif
 }
 

@@ -15,12 +15,16 @@ typedef struct moe_launcher {
     int device;
     bool any_queued;
     unsigned sms;
+    char gpu_uuid[16];
     size_t scratch_bytes;
     moe_scratch *cpu_scratch;
+    moe_report *report; /* zeroed host memory that kernels can write */
 } moe_launcher;
 
-/* Loads the kernels, which must not wait until a peer's are running, and counts the SMs. */
-wb_status moe_launcher_open(moe_launcher *launcher);
+/* Loads the kernels, which must not wait until a peer's are running, and counts the SMs.
+ * Close it whatever the outcome. */
+wb_status moe_launcher_open(moe_launcher *launcher, size_t report_bytes);
+void moe_launcher_close(moe_launcher *launcher);
 
 wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call *call,
                      unsigned blocks, void *stream);

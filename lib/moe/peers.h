@@ -2,22 +2,10 @@
 #ifndef WB_MOE_PEERS_H
 #define WB_MOE_PEERS_H
 
-#include "block.h"
-
-/* Out of line, or every kernel's common path would be strewn with the queued route's code. */
-#ifdef __CUDACC__
-#define MOE_RARE_FN static __host__ __device__ __noinline__
-#else
-#define MOE_RARE_FN static
-#endif
+#include "failures.h"
 
 #define MOE_PEER_FIELD(plan, rank, field) \
     ((plan).peers_at + (rank) * sizeof(moe_peer) + offsetof(moe_peer, field))
-
-WB_DEVICE_FN moe_state *moe_state_of(const moe_call *call)
-{
-    return (moe_state *)call->base;
-}
 
 WB_DEVICE_FN moe_peer *moe_peer_of(const moe_call *call, uint32_t rank)
 {
@@ -27,6 +15,16 @@ WB_DEVICE_FN moe_peer *moe_peer_of(const moe_call *call, uint32_t rank)
 WB_DEVICE_FN uint32_t *moe_mask_of(const moe_call *call, uint32_t rank)
 {
     return (uint32_t *)(call->base + call->plan.mask_at) + rank;
+}
+
+WB_DEVICE_FN uint32_t *moe_given_up_of(const moe_call *call, uint32_t rank)
+{
+    return moe_mask_of(call, call->plan.nranks + rank);
+}
+
+WB_DEVICE_FN bool moe_has_masked_us(const moe_call *call, uint32_t rank)
+{
+    return wb_load64(&moe_peer_of(call, rank)->masked_us) > moe_state_of(call)->epoch;
 }
 
 WB_DEVICE_FN wb_link moe_link(const moe_call *call, uint32_t rank)
@@ -40,16 +38,6 @@ WB_DEVICE_FN wb_ref moe_arrival_signal(const moe_call *call, uint32_t sender, ui
                  MOE_PEER_FIELD(call->plan, sender, signals) + slot * WB_SIGNAL_BYTES);
 }
 
-MOE_RARE_FN void moe_fail(const moe_call *call, moe_error error, uint64_t where, uint64_t value)
-{
-    moe_failure *failure = &moe_state_of(call)->failure;
-    if (wb_rank_fetch_add(&failure->count, 1) == 0) {
-        failure->error = error;
-        failure->where = where;
-        failure->value = value;
-    }
-}
-
 /* If this fails, so will the next wait for that rank. */
 MOE_RARE_FN void moe_put_word(const moe_call *call, uint32_t rank, uint64_t offset, uint64_t value)
 {
@@ -57,37 +45,35 @@ MOE_RARE_FN void moe_put_word(const moe_call *call, uint32_t rank, uint64_t offs
         wb_put64(moe_link(call, rank), wb_at(call->buffer, offset), value);
 }
 
-/* So that a rank that is only late stops writing into our memory. Telling it twice is harmless. */
-WB_DEVICE_FN void moe_tell(const moe_call *call, uint32_t rank)
-{
-    wb_store64(&moe_peer_of(call, rank)->told, 1);
-    moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, has_masked_us), 1);
-}
-
-/* A masked rank's credit no longer guards the outboxes, so our puts to it must end first. That may
- * take half the deadline, but always long enough for a sound link. */
-MOE_RARE_FN void moe_flush_before_masking(const moe_call *call, uint32_t rank)
-{
-    const uint64_t half = call->timeout_ns / 2, least = 20000000;
-    if (!moe_peer_of(call, rank)->mapped && wb_alive(call->ctx, (int)rank))
-        wb_flush_within(moe_link(call, rank), half > least ? half : least, WB_THREAD);
-}
-
-/* For a rank that no wait has masked. */
-MOE_RARE_FN void moe_flush_and_tell(const moe_call *call, uint32_t rank)
+/* So that a masked rank that lives does not wait out its deadline for us. Nothing relies on its
+ * hearing this in time, and telling it twice is harmless. */
+MOE_RARE_FN void moe_tell(const moe_call *call, uint32_t rank)
 {
     if (wb_load64(&moe_peer_of(call, rank)->told))
         return;
-    moe_flush_before_masking(call, rank);
-    moe_tell(call, rank);
+    wb_store64(&moe_peer_of(call, rank)->told, 1);
+    moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, masked_us),
+                 moe_state_of(call)->epoch + 1);
 }
 
-MOE_RARE_FN void moe_mask(const moe_call *call, uint32_t rank)
+/* Masks a rank that the caller has not masked. */
+MOE_RARE_FN void moe_give_up(const moe_call *call, uint32_t rank)
 {
     if (wb_load32(moe_mask_of(call, rank)))
         return;
+    wb_store32(moe_given_up_of(call, rank), 1);
+    wb_release_rank(); /* or another block could take the mask for the caller's choice */
     wb_store32(moe_mask_of(call, rank), 1);
     moe_tell(call, rank);
+}
+
+/* For a rank that a receive has found masked. If the caller did not choose that, it is an error. */
+MOE_RARE_FN bool moe_may_leave_out(const moe_call *call, moe_block block, uint32_t rank)
+{
+    const bool chosen = call->shrinks || !wb_load32(moe_given_up_of(call, rank));
+    if (!chosen && block.index == 0)
+        moe_fail(call, MOE_RANK_MISSING, rank, wb_alive(call->ctx, (int)rank));
+    return chosen;
 }
 
 /* For a queued rank; one thread calls it. */
@@ -96,7 +82,7 @@ MOE_RARE_FN void moe_put(const moe_call *call, uint32_t rank, uint64_t to, uint6
 {
     if (wb_put(moe_link(call, rank), wb_at(call->buffer, to), wb_at(call->buffer, from), bytes,
                WB_THREAD) != WB_OK)
-        wb_store32(moe_mask_of(call, rank), 1);
+        moe_give_up(call, rank);
 }
 
 #endif

@@ -5,16 +5,26 @@
 /* Senders' messages start on a cache line, and so do the tokens in them. */
 enum { LINE = 128, LARGEST_HIDDEN = 1 << 20, PREFETCH_SLACK = 4096 };
 
+/* Small shapes get this many spare rows, which is enough to lose all peers under any routing. */
+enum { FEWEST_SPARE_ROWS = 1024 };
+
+/* Slack and spare rows grow with top_k only this far. Callers set more mostly as a bound. */
+enum { USUAL_TOP_K = 8 };
+
+_Static_assert(WB_MOE_MAX_TOKENS *WB_MOE_MAX_TOP_K <= 1 << MOE_POSITION_BITS &&
+                   WB_MOE_MAX_EXPERTS <= 1 << (32 - MOE_POSITION_BITS),
+               "a choice does not fit its word");
+
 /* A field added in padding at the end would not change `size`. */
 #define ENDS_WITH(type, field) (sizeof(type) == offsetof(type, field) + sizeof(((type *)0)->field))
-_Static_assert(ENDS_WITH(wb_moe_config, reserved), "wb_moe_config ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_config, trap_in_graphs), "wb_moe_config ends in padding");
 _Static_assert(ENDS_WITH(wb_moe_dispatch_args, wait_ns), "wb_moe_dispatch_args ends in padding");
-_Static_assert(ENDS_WITH(wb_moe_combine_args, wait_ns), "wb_moe_combine_args ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_combine_args, topk_idx), "wb_moe_combine_args ends in padding");
 
 wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size)
 {
     const size_t given_size = given ? *(const size_t *)given : 0;
-    if (given_size < size || given_size > 4096)
+    if (given_size <= sizeof given_size || given_size % sizeof(int) || given_size > 4096)
         return wb_error(WB_ERR_ARG, "%s is NULL or has no size: start from WB_MOE_INIT(%s)", name,
                         name);
     for (size_t at = size; at < given_size; at++)
@@ -22,7 +32,8 @@ wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size
             return wb_error(WB_ERR_UNSUPPORTED,
                             "%s sets a field that libwarpbell_moe %s does not have", name,
                             wb_version());
-    memcpy(ours, given, size);
+    memset(ours, 0, size);
+    memcpy(ours, given, given_size < size ? given_size : size);
     return WB_OK;
 }
 
@@ -43,10 +54,13 @@ static wb_status check_config(const wb_moe_config *config, int nranks)
         return wb_error(WB_ERR_ARG, "max_tokens is %d; it must be 1 to %d", config->max_tokens,
                         WB_MOE_MAX_TOKENS);
     if (config->max_sms < 0)
-        return wb_error(WB_ERR_ARG, "max_sms is %d; it must be 0 for all, or more",
+        return wb_error(WB_ERR_ARG, "max_sms is %d; it must be 0 for this rank's share, or more",
                         config->max_sms);
     if (config->reserved)
         return wb_error(WB_ERR_ARG, "`reserved` is %d; it must be 0", config->reserved);
+    if ((config->shrink | config->trap_in_graphs) & ~1)
+        return wb_error(WB_ERR_ARG, "shrink is %d and trap_in_graphs %d; each must be 0 or 1",
+                        config->shrink, config->trap_in_graphs);
     return WB_OK;
 }
 
@@ -58,13 +72,19 @@ static uint64_t append(uint64_t *end, uint64_t bytes)
     return at;
 }
 
+static uint64_t smaller(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
 wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan)
 {
     MOE_TRY(check_config(config, nranks));
     const uint64_t ranks = (uint64_t)nranks, tokens = (uint64_t)config->max_tokens;
     const uint64_t places = tokens * (uint64_t)config->top_k,
                    row_bytes = 2 * (uint64_t)config->hidden;
-    const int local_experts = config->experts / nranks;
+    const uint64_t local_experts = (uint64_t)(config->experts / nranks),
+                   usual_places = smaller(places, tokens * USUAL_TOP_K);
     *plan = (moe_plan){
         .nranks = (uint32_t)nranks,
         .experts = (uint32_t)config->experts,
@@ -73,23 +93,26 @@ wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan)
         .hidden = (uint32_t)config->hidden,
         .max_tokens = (uint32_t)tokens,
         .groups = ((uint32_t)config->hidden + MOE_SCALE_GROUP - 1) / MOE_SCALE_GROUP,
-        .pool_rows = (uint32_t)(places + places / 4), /* even routing then never waits for it */
+        .pool_rows = (uint32_t)(places + usual_places / 4), /* even routing never waits for it */
+        .places = (uint32_t)places,
+        .spare_rows =
+            (uint32_t)smaller(2 * (ranks - 1) * places,
+                              usual_places < FEWEST_SPARE_ROWS ? FEWEST_SPARE_ROWS : usual_places),
         .most_returns =
-            (uint32_t)(ranks * tokens *
-                       (uint64_t)(local_experts < config->top_k ? local_experts : config->top_k)),
+            (uint32_t)(ranks * tokens * smaller(local_experts, (uint64_t)config->top_k)),
     };
     append(&plan->token_bytes, row_bytes); /* FP8 and its scales take less */
-    append(&plan->message_bytes, sizeof(moe_header) + places * sizeof(moe_choice));
-    plan->counts_at = append(&plan->message_bytes, WB_MOE_MAX_EXPERTS * sizeof(uint16_t));
+    append(&plan->message_bytes, sizeof(moe_header) + places * sizeof(uint32_t));
+    plan->counts_at = append(&plan->message_bytes, WB_MOE_MAX_EXPERTS * sizeof(uint32_t));
     plan->tokens_at = append(&plan->message_bytes, tokens * plan->token_bytes);
 
     append(&plan->bytes, sizeof(moe_state));
-    plan->mask_at = append(&plan->bytes, ranks * sizeof(int32_t));
+    plan->mask_at = append(&plan->bytes, 2 * ranks * sizeof(int32_t));
     plan->peers_at = append(&plan->bytes, ranks * sizeof(moe_peer));
-    plan->control_bytes = plan->bytes;
+    plan->moves_at = append(&plan->bytes, 2 * ranks * places * sizeof(uint32_t));
     plan->dispatch_inbox_at = append(&plan->bytes, 2 * ranks * plan->message_bytes);
-    plan->dispatch_outbox_at = append(&plan->bytes, 2 * plan->message_bytes);
-    plan->combine_inbox_at = append(&plan->bytes, 2 * places * row_bytes);
+    plan->dispatch_outbox_at = append(&plan->bytes, 3 * plan->message_bytes);
+    plan->combine_inbox_at = append(&plan->bytes, (2 * places + plan->spare_rows) * row_bytes);
     plan->combine_outbox_at =
         append(&plan->bytes, 2 * plan->pool_rows * row_bytes + PREFETCH_SLACK);
 

@@ -5,12 +5,12 @@
 #include <warpbell/device.h>
 #include <warpbell/moe.h>
 
+#define MOE_THREADS 512
 #define MOE_SCALE_GROUP 128
-#define MOE_NO_EXPERT 0xffffu
 #define MOE_PART_BYTES 4096u /* the most that a warp copies at once */
 #define MOE_SLICE_BYTES 512u /* of a row, that a warp sums at once */
 
-/* A send's blocks add up to this, in tickets and in each peer's signal, however many they are. */
+/* A kernel's blocks add up to this in each word that counts kernels, however many they are. */
 #define MOE_WHOLE ((uint64_t)1 << 16)
 
 /* Each kind of exchange alternates between two slots of memory. */
@@ -20,40 +20,59 @@ enum { MOE_DISPATCH, MOE_COMBINE };
 typedef enum moe_error {
     MOE_NO_ERROR,
     MOE_BAD_EXPERT,
-    MOE_REPEATED_EXPERT,
+    MOE_NOT_DISPATCHED,
+    MOE_EXPERT_OVERFLOW,
+    MOE_PEER_OVERFLOW,
     MOE_OTHER_FORMAT,
-    MOE_BAD_HANDLE
+    MOE_OTHER_DISPATCH,
+    MOE_BAD_HANDLE,
+    MOE_NO_SPARE_ROW,
+    MOE_RANK_MISSING
 } moe_error;
 
-typedef struct moe_failure {
-    uint64_t count; /* the first one's details are kept */
-    uint64_t error, where, value;
-} moe_failure;
+/* In host memory, so that the host needs no CUDA call. Exchanges write to it only when they fail.
+ * A uint32_t for each rank follows: 1 once a result has lacked that rank against the caller's
+ * will. */
+typedef struct moe_report {
+    uint64_t error, where, value;    /* of the first bad input; `error` is written last */
+    uint64_t flushed, next_exchange; /* for a reset: a wb_status, and the first unused number */
+} moe_report;
 
 /* At the start of the buffer; only this rank touches it. */
 typedef struct moe_state {
     uint64_t tickets[2];          /* MOE_WHOLE for each send of a kind */
-    uint64_t finished_blocks;     /* MOE_WHOLE for each send that has queued peers */
-    uint64_t received[MOE_SLOTS]; /* rounds taken out of a slot */
-    uint64_t credited[MOE_SLOTS]; /* ... of which the peers have been told */
-    moe_failure failure;
+    uint64_t epoch;               /* the number of the first exchange since the last reset */
+    uint64_t spares_used;         /* see places.h */
+    uint64_t received[MOE_SLOTS]; /* MOE_WHOLE for each round taken out of a slot */
+    uint64_t credited[MOE_SLOTS]; /* the rounds of which the peers have been told */
+    uint64_t finished_blocks;     /* of the running send, if it has queued peers */
+    uint64_t failures, traps;     /* the first thread to count itself in reports for all */
 } moe_state;
 
 /* One for each rank. */
 typedef struct moe_peer {
-    char *mapped; /* its buffer, or NULL if it is queued */
-    uint64_t has_masked_us;
+    char *mapped;       /* its buffer, or NULL if it is queued */
+    uint64_t masked_us; /* its epoch + 1, once it has masked us */
     uint64_t told;      /* that we have masked it */
     uint64_t heartbeat; /* its clock, when it last said that it is held up by another rank */
-    uint64_t credit[MOE_SLOTS]; /* the peer's `received` */
+    /* Twice the rounds that it has received, plus MOE_HAS_MOVED_PLACES. */
+    uint64_t credit[MOE_SLOTS];
     /* MOE_WHOLE for each round that is all here. A mapped rank adds to it, and for a queued one we
-     * copy its signal. Giving up sets MOE_GIVEN_UP in the same word, so all blocks agree. */
+     * do when its signal shows. Giving up sets MOE_GIVEN_UP in the same word, so all blocks agree.
+     */
     uint64_t arrivals[MOE_SLOTS];
-    uint64_t unused_too[4];
-    char signals[MOE_SLOTS][WB_SIGNAL_BYTES];
+    uint64_t stamps[2];     /* of its last combine on each side */
+    uint64_t fenced_off[2]; /* 1 once the places that it may write on that side are out of use */
+    char signals[MOE_SLOTS][WB_SIGNAL_BYTES]; /* a queued rank sets them to its stamps */
 } moe_peer;
 
+#define MOE_HAS_MOVED_PLACES 1u
 #define MOE_GIVEN_UP ((uint64_t)1 << 63)
+
+/* A send's stamp is (round + 1) << MOE_STAMP_ROUND_SHIFT. A combine's also has the low bits of the
+ * number of the dispatch that it answers, and says whether that dispatch had to drop rows. */
+#define MOE_STAMP_ROUND_SHIFT 24
+#define MOE_STAMP_OVERFLOWED ((uint64_t)1 << 23)
 
 /* Division is slow on a GPU, so each divisor comes with its reciprocal. */
 typedef struct moe_divisor {
@@ -61,26 +80,30 @@ typedef struct moe_divisor {
     uint32_t value;
 } moe_divisor;
 
-/* A dispatch begins with this, and a moe_choice for each token and k. */
+/* A dispatch begins with this, and a choice for each token and k. */
 typedef struct moe_header {
     uint32_t tokens, format;
     uint32_t unused[2];
 } moe_header;
 
-typedef struct __attribute__((aligned(4))) moe_choice {
-    uint16_t expert;
-    uint16_t position; /* among the sender's tokens for that expert */
-} moe_choice;
+/* A choice is a uint32_t: the expert, and below it the position among the sender's rows for it. */
+#define MOE_POSITION_BITS 19
+#define MOE_NO_CHOICE 0xffffffffu
 
 /* A handle is this, then a uint16_t expert for each of our tokens and k, then the returns. */
 typedef struct moe_handle {
-    uint64_t owner;       /* the buffer's handle */
+    uint64_t owner;
     uint64_t exchange[2]; /* its number among its kind + 1, or 0 until it is sent */
     uint64_t returns;
     uint32_t tokens, top_k;
-    uint64_t received; /* 1 once the dispatch is */
-    uint64_t unused[2];
+    uint64_t received;   /* 1 once the dispatch is */
+    uint64_t overflowed; /* 1 if it had more rows for an expert than recv_x has room for */
+    uint64_t unused;
 } moe_handle;
+
+#define MOE_NO_EXPERT 0x7fffu      /* the id was -1 */
+#define MOE_UNKNOWN_EXPERT 0x7ffeu /* the id was out of range */
+#define MOE_UNSENT 0x8000u         /* beside an expert whose rank was masked at the time */
 
 /* A received row, and where the combine sends it. */
 typedef struct __attribute__((aligned(16))) moe_return {
@@ -91,13 +114,15 @@ typedef struct moe_plan {
     uint32_t nranks, experts, local_experts, top_k, hidden, max_tokens;
     uint32_t groups;    /* of scales in a token */
     uint32_t pool_rows; /* in each of the combine's two outboxes */
-    uint32_t most_returns;
+    uint32_t places;    /* in each of the combine's two inboxes: one for each token and k */
+    uint32_t spare_rows, most_returns;
 
-    /* One sender's dispatch: header and choices, a uint16_t count for each expert, the tokens. */
+    /* One sender's dispatch: header and choices, a uint32_t count for each expert, the tokens. */
     uint64_t counts_at, tokens_at, token_bytes, message_bytes;
 
-    /* In the buffer. */
-    uint64_t mask_at, peers_at, control_bytes;
+    /* In the buffer. The mask has an int32_t for each rank, and then one that is 1 if we gave up on
+     * that rank, and 0 if the caller masked it. */
+    uint64_t mask_at, peers_at, moves_at;
     uint64_t dispatch_inbox_at, dispatch_outbox_at, combine_inbox_at, combine_outbox_at, bytes;
 
     uint64_t returns_at, handle_bytes;
@@ -108,8 +133,10 @@ typedef enum moe_step {
     MOE_DISPATCH_RECEIVE,
     MOE_COMBINE_SEND,
     MOE_COMBINE_RECEIVE,
-    MOE_FLUSH,
     MOE_FIND_PEERS,
+    MOE_MASK_RANK,
+    MOE_END_EPOCH,
+    MOE_BEGIN_EPOCH,
     MOE_STEPS
 } moe_step;
 
@@ -118,6 +145,9 @@ typedef struct moe_call {
     wb_buffer buffer;
     char *base;
     uint32_t rank;
+    bool shrinks, traps;
+    uint64_t owner; /* tells this wb_moe's handles from those of any other */
+    moe_report *report;
     uint64_t timeout_ns;
     int64_t *wait_ns;
     moe_handle *handle;
@@ -127,6 +157,8 @@ typedef struct moe_call {
     union {
         wb_moe_dispatch_args dispatch;
         wb_moe_combine_args combine;
+        uint32_t masked_rank; /* MOE_MASK_RANK */
+        uint64_t new_epoch;   /* MOE_BEGIN_EPOCH */
     };
 } moe_call;
 
@@ -134,7 +166,10 @@ typedef struct moe_call {
 typedef struct moe_scratch {
     char *targets[WB_MOE_MAX_TOP_K + 1];
     uint32_t experts[WB_MOE_MAX_TOP_K], ranks[WB_MOE_MAX_TOP_K], positions[WB_MOE_MAX_TOP_K];
-    uint64_t exchange, is_last_block;
+    uint32_t rows[MOE_THREADS / 32][WB_MOE_MAX_TOP_K]; /* that each warp is summing */
+    uint64_t exchange;
+    uint32_t is_last_block;
+    uint32_t cautious; /* see exchange.h */
 } moe_scratch;
 
 #endif

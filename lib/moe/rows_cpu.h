@@ -75,14 +75,21 @@ WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to
     memcpy(to, part->from, bytes);
 }
 
-/* One thread sums 8 channels of the rows whose bits are set in `present`, in FP32, in order. */
-WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, uint32_t hidden,
-                                   const float *weights, uint32_t top_k, uint32_t present)
+/* One thread, 8 channels. */
+WB_DEVICE_FN void moe_fill_with_nan(uint16_t *out)
+{
+    memset(out, 0xff, 8 * sizeof *out);
+}
+
+/* One thread sums 8 channels of the `rows` whose bits are set in `present`, in FP32, in order. */
+WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, const uint32_t *rows,
+                                   uint32_t hidden, const float *weights, uint32_t top_k,
+                                   uint32_t present)
 {
     float sums[8] = {0};
     for (uint32_t k = 0; k < top_k; k++)
         for (int i = 0; i < 8 && present >> k & 1; i++)
-            sums[i] += weights[k] * moe_widen(first_row[(size_t)k * hidden + (size_t)i]);
+            sums[i] += weights[k] * moe_widen(first_row[(size_t)rows[k] * hidden + (size_t)i]);
     for (int i = 0; i < 8; i++)
         out[i] = moe_to_bf16(sums[i]);
 }

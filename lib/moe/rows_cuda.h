@@ -102,24 +102,30 @@ WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to
     }
 }
 
-WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, uint32_t hidden,
-                                   const float *weights, uint32_t top_k, uint32_t present)
+WB_DEVICE_FN void moe_fill_with_nan(uint16_t *out)
+{
+    *(uint4 *)out = make_uint4(~0u, ~0u, ~0u, ~0u);
+}
+
+WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, const uint32_t *rows,
+                                   uint32_t hidden, const float *weights, uint32_t top_k,
+                                   uint32_t present)
 {
     float2 sums[4] = {};
 #pragma unroll 1
     for (uint32_t first = 0; first < top_k; first += 8) {
-        uint4 rows[8];
+        uint4 values[8];
         float factors[8];
 #pragma unroll
         for (uint32_t i = 0; i < 8; i++) {
             const bool in = present >> (first + i) & 1;
-            rows[i] =
-                in ? moe_load(first_row + (size_t)(first + i) * hidden) : make_uint4(0, 0, 0, 0);
+            values[i] = in ? moe_load(first_row + (size_t)rows[first + i] * hidden)
+                           : make_uint4(0, 0, 0, 0);
             factors[i] = in ? __ldg(weights + first + i) : 0;
         }
 #pragma unroll
         for (uint32_t i = 0; i < 8; i++) {
-            const uint32_t pairs[] = {rows[i].x, rows[i].y, rows[i].z, rows[i].w};
+            const uint32_t pairs[] = {values[i].x, values[i].y, values[i].z, values[i].w};
 #pragma unroll
             for (int j = 0; j < 4; j++) {
                 sums[j].x += factors[i] * moe_widen(pairs[j]).x;

@@ -1,4 +1,5 @@
-/* Waiting for a peer's credit or data, under a deadline that heartbeats can extend. */
+/* Waiting for a peer's credit, its data or our puts to it, under a deadline that heartbeats can
+ * extend. */
 #ifndef WB_MOE_WAITS_H
 #define WB_MOE_WAITS_H
 
@@ -11,14 +12,12 @@ typedef struct moe_wait {
     uint64_t heartbeat;          /* the awaited rank's, at `started` */
     uint32_t restarts;
     bool beats; /* block 0 speaks for the rank */
-    bool flushed;
 } moe_wait;
 
 WB_DEVICE_FN moe_wait moe_begin_wait(const moe_call *call, uint32_t rank, bool beats)
 {
     const uint64_t now = wb_clock_ns();
-    const moe_wait wait = {now, now,   wb_load64(&moe_peer_of(call, rank)->heartbeat),
-                           0,   beats, false};
+    const moe_wait wait = {now, now, wb_load64(&moe_peer_of(call, rank)->heartbeat), 0, beats};
     return wait;
 }
 
@@ -57,11 +56,7 @@ WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t
     const uint64_t waited = moe_time_waited(call, rank, wait);
     wb_pause(0, waited > 1000000);
     const bool hopeless = waited > call->timeout_ns || wb_load32(moe_mask_of(call, rank)) ||
-                          wb_load32(&moe_peer_of(call, rank)->has_masked_us);
-    if (!wait->flushed && (hopeless || waited > call->timeout_ns / 2)) {
-        wait->flushed = true;
-        moe_flush_before_masking(call, rank);
-    }
+                          moe_has_masked_us(call, rank);
     return wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), signal) == WB_OK &&
            !hopeless;
 }
@@ -74,30 +69,48 @@ MOE_RARE_FN bool moe_await_credit(const moe_call *call, uint32_t rank, uint32_t 
     uint64_t signal;
     for (moe_wait wait = moe_begin_wait(call, rank, beats);
          moe_keep_waiting(call, rank, slot, &wait, &signal);)
-        if (wb_load64(&peer->credit[slot]) >= round)
+        if (wb_load64(&peer->credit[slot]) / 2 >= round)
             return true;
-    moe_mask(call, rank);
+    moe_give_up(call, rank);
     return false;
+}
+
+/* Masks a queued rank unless our puts to it land. Half a deadline at a time, for the heartbeats. */
+MOE_RARE_FN bool moe_await_flush(const moe_call *call, uint32_t rank, bool beats)
+{
+    moe_wait wait = moe_begin_wait(call, rank, beats);
+    wb_status status;
+    do
+        status = wb_flush_within(moe_link(call, rank), call->timeout_ns / 2, WB_THREAD);
+    while (status == WB_ERR_TIMEOUT && moe_time_waited(call, rank, &wait) <= call->timeout_ns &&
+           !wb_load32(moe_mask_of(call, rank)));
+    if (status != WB_OK)
+        moe_give_up(call, rank);
+    return status == WB_OK;
 }
 
 /* Masks the rank unless its round arrives. The arrivals word decides between the two. */
 WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
                                      uint64_t wanted, bool beats)
 {
-    uint64_t *word = &moe_peer_of(call, rank)->arrivals[slot];
+    moe_peer *peer = moe_peer_of(call, rank);
+    uint64_t *word = &peer->arrivals[slot];
     for (moe_wait wait = moe_begin_wait(call, rank, beats);;) {
         uint64_t signal = 0;
         const bool patient = moe_keep_waiting(call, rank, slot, &wait, &signal);
         const uint64_t arrivals = wb_load64(word);
         if (arrivals & MOE_GIVEN_UP) {
-            moe_mask(call, rank);
+            moe_give_up(call, rank);
             return false;
         }
         if (arrivals >= wanted)
             return true;
-        if (signal >= wanted || !patient) {
+        const bool signalled = (signal >> MOE_STAMP_ROUND_SHIFT) * MOE_WHOLE >= wanted;
+        if (signalled && slot / 2 == MOE_COMBINE)
+            wb_store64(&peer->stamps[slot % 2], signal);
+        if (signalled || !patient) {
             wb_release_rank(); /* passes on what the signal showed us */
-            wb_compare_swap64(word, arrivals, signal >= wanted ? wanted : arrivals | MOE_GIVEN_UP);
+            wb_compare_swap64(word, arrivals, signalled ? wanted : arrivals | MOE_GIVEN_UP);
         }
     }
 }

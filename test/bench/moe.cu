@@ -72,7 +72,8 @@ struct layer {
 
     explicit layer(world_rank *own) : rank(own), random(own->rank)
     {
-        const wb_moe_config config = {sizeof config, EXPERTS, TOP_K, HIDDEN, MAX_TOKENS, 0};
+        /* All SMs, as on a GPU of its own: the ranks take turns here. */
+        const wb_moe_config config = {sizeof config, EXPERTS, TOP_K, HIDDEN, MAX_TOKENS, INT32_MAX};
         expect_ok(wb_moe_create(rank->comm, &config, &moe));
         dispatch.format = WB_MOE_FP8;
         dispatch.timeout_us = combine.timeout_us = 10000000;

@@ -3,9 +3,7 @@
 #include <stdlib.h>
 
 #include "support/kernels.h"
-
-/* A block takes a whole SM, and every rank's kernels must fit at once. */
-enum { SHARED_SMS = 96 };
+#include "support/worlds.h"
 
 static void *allocate(const world_rank *rank, size_t bytes)
 {
@@ -30,14 +28,13 @@ static void release(const world_rank *rank, void *memory)
 
 wb_moe_config moe_config_of(int experts, int top_k, int hidden, int max_tokens)
 {
-    const wb_moe_config config = {sizeof config, experts, top_k, hidden, max_tokens, 0, 0};
+    const wb_moe_config config = {sizeof config, experts, top_k, hidden, max_tokens};
     return config;
 }
 
 void moe_open(moe_rank *self, world_rank *rank, wb_moe_config config, int exchanges)
 {
     memset(self, 0, sizeof *self);
-    config.max_sms = config.max_sms ? config.max_sms : SHARED_SMS / rank->nranks;
     const moe_shape shape = {config, rank->rank, rank->nranks};
     self->rank = rank;
     self->shape = shape;
@@ -56,16 +53,21 @@ void moe_open(moe_rank *self, world_rank *rank, wb_moe_config config, int exchan
     world_meet(rank);
 }
 
-void moe_close(moe_rank *self)
+void moe_release_arrays(moe_rank *self)
 {
-    kernels_finish(self->rank);
-    world_meet(self->rank);
     for (moe_exchange *one = self->exchanges; one < self->exchanges + MOE_MAX_EXCHANGES; one++) {
         release(self->rank, one->own.base);
         release(self->rank, one->dispatch.handle);
         free(one->seen.base);
         free(one->wanted.base);
     }
+}
+
+void moe_close(moe_rank *self)
+{
+    kernels_finish(self->rank);
+    world_meet(self->rank);
+    moe_release_arrays(self);
     expect_ok(wb_moe_destroy(self->moe));
     world_meet(self->rank);
 }
@@ -124,6 +126,11 @@ wb_status moe_status(moe_rank *self)
     return wb_moe_status(self->moe, self->stream);
 }
 
+void moe_mask(moe_rank *self, int rank)
+{
+    expect_ok(wb_moe_mask_rank(self->moe, rank, self->stream));
+}
+
 static void check(moe_exchange *exchange, bool combined)
 {
     const moe_rank *self = exchange->owner;
@@ -151,4 +158,11 @@ void moe_round_trip(moe_exchange *exchange, moe_batch batch)
     moe_check_dispatched(exchange);
     expect_ok(moe_combine(exchange, WB_MOE_BOTH));
     moe_check_combined(exchange);
+}
+
+void moe_assert_on_both_routes(int nranks, void (*rank_main)(world_rank *rank))
+{
+    const world mapped = {.nranks = nranks}, queued = {.nranks = nranks, .engine = "copy"};
+    assert_world_everywhere(mapped, rank_main);
+    assert_world_everywhere(queued, rank_main);
 }

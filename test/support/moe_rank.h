@@ -33,10 +33,10 @@ struct moe_rank {
 
 wb_moe_config moe_config_of(int experts, int top_k, int hidden, int max_tokens);
 
-/* Collective. They do all the allocating and freeing, which may wait for other ranks' kernels. If
- * max_sms is 0, ranks share out the GPU. */
+/* Collective. They do all the allocating and freeing, which may wait for other ranks' kernels. */
 void moe_open(moe_rank *self, world_rank *rank, wb_moe_config config, int exchanges);
 void moe_close(moe_rank *self);
+void moe_release_arrays(moe_rank *self); /* the local part of moe_close */
 
 /* Writes inputs and the experts' results, poisons the outputs, and sets the arguments. */
 void moe_load(moe_exchange *exchange, moe_batch batch);
@@ -44,6 +44,7 @@ void moe_load(moe_exchange *exchange, moe_batch batch);
 wb_status moe_dispatch(moe_exchange *exchange, wb_moe_phases phases);
 wb_status moe_combine(moe_exchange *exchange, wb_moe_phases phases);
 wb_status moe_status(moe_rank *self);
+void moe_mask(moe_rank *self, int rank);
 
 /* Wait for the stream and check all arrays: after the dispatch alone, and after both calls. */
 void moe_check_dispatched(moe_exchange *exchange);
@@ -51,6 +52,9 @@ void moe_check_combined(moe_exchange *exchange);
 
 /* Loads, dispatches, combines and checks. */
 void moe_round_trip(moe_exchange *exchange, moe_batch batch);
+
+/* With all peers mapped and with all queued, on CPU ranks and on a GPU. */
+void moe_assert_on_both_routes(int nranks, void (*rank_main)(world_rank *rank));
 
 #ifdef __cplusplus
 }

@@ -6,7 +6,8 @@
 
 #include "support/world.h"
 
-enum { GROUP = 128, GAP = 16, POISON = 0xff /* a NaN in BF16, E4M3 and FP32 */ };
+enum { GROUP = 128, GAP = 16 };
+enum { POISON = 0xff /* a NaN in BF16, E4M3 and FP32 */, SUM_POISON = 0x7f /* huge, and no NaN */ };
 
 static size_t count_of_groups(const moe_shape *shape)
 {
@@ -114,6 +115,9 @@ void reference_route(const moe_shape *shape, const moe_batch *batch, int rank, i
         if (batch->routing == ROUTE_WITH_HOLES && (token % 4 == 3 || mix(random, 1) % 3 == 0))
             ids[k] = -1;
     }
+    for (int k = 0; batch->routing == ROUTE_WITH_REPEATS && k < top_k / 2; k++)
+        if (mix(random, (uint64_t)k) % 2)
+            ids[top_k - 1 - k] = ids[k];
 }
 
 /* Groups differ in size by up to 2^31, from well below the smallest scale, and some are all zero.
@@ -241,6 +245,8 @@ static void fill_inputs(const moe_shape *shape, const moe_batch *batch, const mo
 {
     const int top_k = reference_top_k(shape, batch);
     memset(arrays->base, POISON, arrays->bytes);
+    memset(arrays->out, SUM_POISON,
+           (size_t)shape->config.max_tokens * (size_t)shape->config.hidden * 2);
     for (int token = 0; token < reference_tokens(batch, shape->rank); token++) {
         int64_t ids[WB_MOE_MAX_TOP_K];
         reference_route(shape, batch, shape->rank, token, ids);
@@ -331,22 +337,28 @@ void reference_accept_sums(const moe_shape *shape, const moe_batch *batch, const
         int64_t ids[WB_MOE_MAX_TOP_K], experts[WB_MOE_MAX_TOP_K];
         double weights[WB_MOE_MAX_TOP_K];
         int terms = 0;
+        bool lacking = token < 64 && batch->nan_tokens >> token & 1;
         reference_route(shape, batch, shape->rank, token, ids);
-        for (int k = 0; k < WB_MOE_MAX_TOP_K; k++)
-            if (ids[k] >= 0 && !(masked >> ids[k] / count_of_local_experts(shape) & 1)) {
+        for (int k = 0; k < WB_MOE_MAX_TOP_K; k++) {
+            const unsigned rank = ids[k] < 0 ? 0 : 1u << ids[k] / count_of_local_experts(shape);
+            lacking |= (rank & batch->missing) != 0;
+            if (rank & ~masked) {
                 experts[terms] = ids[k];
                 weights[terms++] = weight_of(batch, shape->rank, token, k);
             }
+        }
         for (size_t i = 0, at = (size_t)token * hidden; i < hidden; i++, at++) {
-            double sum = 0, size = 0;
+            double sum = lacking ? NAN : 0, size = 0;
             for (int k = 0; k < terms; k++) {
                 const double term = weights[k] * widen(expert_result(experts[k], wanted->x[at], i));
                 sum += term;
                 size += fabs(term);
             }
             /* Half a BF16 step, and what summing in FP32 may lose. */
-            const double allowed = (sum ? ldexp(1, ilogb(sum) - 8) : 0) + size * terms * 0x1p-23;
-            if (!(fabs(widen(got->out[at]) - sum) <= allowed))
+            const double allowed =
+                (isnormal(sum) ? ldexp(1, ilogb(sum) - 8) : 0) + size * terms * 0x1p-23;
+            if (lacking ? !isnan(widen(got->out[at]))
+                        : !(fabs(widen(got->out[at]) - sum) <= allowed))
                 world_fail(__FILE__, __LINE__,
                            "seed %" PRIu64 ", routing %d: token %d, channel %zu sums to %g, not %g",
                            batch->seed, batch->routing, token, i, widen(got->out[at]), sum);

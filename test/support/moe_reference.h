@@ -15,7 +15,8 @@ typedef enum moe_routing {
     ROUTE_UNIFORM,
     ROUTE_WITH_HOLES, /* a third of the ids are -1, and all of every fourth token's */
     ROUTE_TO_ONE_EXPERT,
-    ROUTE_TO_LAST_RANK /* as many of its experts as top_k allows */
+    ROUTE_TO_LAST_RANK, /* as many of its experts as top_k allows */
+    ROUTE_WITH_REPEATS  /* about half of a token's experts are named twice */
 } moe_routing;
 
 /* One dispatch and its combine, on all ranks. Sets of ranks have a bit for each. */
@@ -29,6 +30,8 @@ typedef struct moe_batch {
     bool no_optional_outputs;     /* src_info, layout_range and cumulative_count are NULL */
     unsigned idle;                /* ranks with no tokens */
     unsigned masked, masked_late; /* left out of both calls, and of the combine alone */
+    unsigned missing;    /* masked against the caller's will, so that their tokens are NaN */
+    uint64_t nan_tokens; /* a bit for each further one of this rank's first 64 */
     uint64_t timeout_us;
 } moe_batch;
 

@@ -95,6 +95,7 @@ static void try_shape(world_rank *rank, shape given, uint64_t seed)
         {.tokens = all, .top_k = (given.top_k + 1) / 2, .idle = 0x55},
         {.tokens = 0},
         {.tokens = 1, .no_optional_outputs = true},
+        {.tokens = all / 2, .routing = ROUTE_WITH_REPEATS},
     };
     moe_rank self;
     moe_open(&self, rank, config, 1);

@@ -163,33 +163,39 @@ static void pass_too_many_tokens(moe_rank *self)
     expect_ok(moe_status(self));
 }
 
-/* Rank 1 puts `id` in place of a -1, so the results must not change. */
+/* Rank 1 puts `id` in place of a -1, so no other result may change. */
 static void name_a_bad_expert(moe_rank *self, moe_batch batch, int token, int64_t id)
 {
     moe_exchange *one = self->exchanges;
     const int at = token * TOP_K + TOP_K - 1;
+    batch.nan_tokens = self->shape.rank == 1 ? 1u << token : 0;
     moe_load(one, batch);
     if (self->shape.rank == 1) {
         expect(one->wanted.topk_idx[at] == -1);
         one->wanted.topk_idx[at] = id;
         world_copy(self->rank, one->own.topk_idx + at, &id, sizeof id);
     }
+    one->combine.topk_idx = id % 2 ? one->own.topk_idx : NULL;
     expect_ok(moe_dispatch(one, WB_MOE_BOTH));
     expect_ok(moe_combine(one, WB_MOE_BOTH));
     moe_check_combined(one);
+    moe_round_trip(one, full_batch(7)); /* the error stays until it is read */
     if (self->shape.rank == 1) {
-        char words[64];
-        snprintf(words, sizeof words, "token %d names expert %lld%s", token, (long long)id,
-                 id >= 0 && id < EXPERTS ? " twice" : ", but ids go from -1 to 11");
+        char words[80];
+        snprintf(words, sizeof words, "token %d names expert %lld, but ids go from -1 to 11", token,
+                 (long long)id);
+        expect_error(wb_moe_poll(self->moe), WB_ERR_ARG, words);
         expect_error(moe_status(self), WB_ERR_ARG, words);
     }
+    expect_ok(wb_moe_poll(self->moe));
     expect_ok(moe_status(self));
 }
 
 static void pass_bad_input(world_rank *rank)
 {
     /* Cut to 16 or 32 bits, some would be valid. */
-    static const int64_t bad[] = {EXPERTS, -2, 0xffff, 0x10001, 0x100000002, INT64_MIN};
+    static const int64_t bad[] = {EXPERTS, -2,      0x7ffe,      0x7fff,
+                                  0xffff,  0x10001, 0x100000002, INT64_MIN};
     moe_rank self;
     open_usual(&self, rank, 1);
     pass_too_many_tokens(&self);
@@ -197,14 +203,6 @@ static void pass_bad_input(world_rank *rank)
         moe_batch batch = full_batch(10 + i);
         batch.routing = ROUTE_WITH_HOLES;
         name_a_bad_expert(&self, batch, 3, bad[i]);
-    }
-    moe_batch batch = full_batch(5);
-    batch.routing = ROUTE_TO_ONE_EXPERT;
-    for (int token = 0; token < TOKENS; token++) {
-        int64_t ids[WB_MOE_MAX_TOP_K];
-        reference_route(&self.shape, &batch, 1, token, ids);
-        if (ids[TOP_K - 1] == -1)
-            name_a_bad_expert(&self, batch, token, 5);
     }
     moe_close(&self);
 }
@@ -234,6 +232,10 @@ static void propose_bad_configs(world_rank *rank)
         {{size, 12, 4, 64, 0}, WB_ERR_ARG, "max_tokens is 0"},
         {{size, 12, 4, 64, 32769}, WB_ERR_ARG, "max_tokens is 32769"},
         {{size, 12, 4, 64, 8, -1}, WB_ERR_ARG, "max_sms is -1"},
+        {{size, 12, 4, 64, 8, 0, 0, 2}, WB_ERR_ARG, "shrink is 2"},
+        {{size, 12, 4, 64, 8, 0, 0, 0, -1}, WB_ERR_ARG, "trap_in_graphs -1"},
+        {{offsetof(wb_moe_config, max_tokens), 12, 4, 64, 8}, WB_ERR_ARG, "max_tokens is 0"},
+        {{size - 1, 12, 4, 64, 8}, WB_ERR_ARG, "WB_MOE_INIT"},
         {{size, 15, 4, 64, 8}, WB_ERR_MISMATCH, "rank 2 has 15, 4, 64 and 8"},
         {{size, 12, 5, 64, 8}, WB_ERR_MISMATCH, "rank 2 has 12, 5, 64 and 8"},
         {{size, 12, 4, 72, 8}, WB_ERR_MISMATCH, "rank 2 has 12, 4, 72 and 8"},
@@ -263,15 +265,32 @@ static void a_bad_or_unequal_config_fails_on_every_rank(void **state)
     assert_world_everywhere(setup, propose_bad_configs);
 }
 
+static void open_to_lose_a_rank(moe_rank *self, world_rank *rank, bool shrink)
+{
+    wb_moe_config config = moe_config_of(EXPERTS, TOP_K, HIDDEN, TOKENS);
+    config.shrink = shrink;
+    moe_open(self, rank, config, 1);
+}
+
+/* For `ranks` that the library has given up on. */
+static moe_batch batch_without(const moe_rank *self, uint64_t seed, unsigned ranks)
+{
+    moe_batch batch = full_batch(seed);
+    batch.masked = ranks;
+    batch.missing = self->shape.config.shrink ? 0 : ranks;
+    return batch;
+}
+
 /* Rank 2 stays away from the first dispatch, or only from its combine. Later calls have the usual
  * deadline of 10 s, and must not wait for it. */
 static void carry_on_without_rank_2(moe_rank *self, bool after_dispatch, bool dies)
 {
     moe_exchange *one = self->exchanges;
     const bool leaves = self->shape.rank == 2;
-    moe_batch batch = full_batch(300);
+    moe_batch batch = batch_without(self, 300, 1 << 2);
     batch.timeout_us = DEADLINE_US;
-    *(after_dispatch ? &batch.masked_late : &batch.masked) = 1 << 2;
+    if (after_dispatch)
+        batch.masked_late = batch.masked, batch.masked = 0;
     moe_load(one, batch);
     world_meet(self->rank);
     if (after_dispatch) {
@@ -292,10 +311,12 @@ static void carry_on_without_rank_2(moe_rank *self, bool after_dispatch, bool di
     moe_check_combined(one);
     expect(dies || wb_clock_ns() - started >= DEADLINE_US * (uint64_t)1000);
     for (uint64_t seed = 301; seed < 305; seed++) {
-        batch = full_batch(seed);
-        batch.masked = 1 << 2;
-        moe_round_trip(one, batch);
+        moe_round_trip(one, batch_without(self, seed, 1 << 2));
         expect_error(moe_status(self), WB_ERR_PEER, "rank 2");
+        if (self->shape.config.shrink)
+            expect_ok(wb_moe_poll(self->moe));
+        else
+            expect_error(wb_moe_poll(self->moe), WB_ERR_PEER, "missing rank are NaN");
     }
     expect(wb_clock_ns() - started < (DEADLINE_US + 2000000) * (uint64_t)1000);
     int32_t mask[RANKS];
@@ -303,10 +324,10 @@ static void carry_on_without_rank_2(moe_rank *self, bool after_dispatch, bool di
     expect(mask[0] == 0 && mask[1] == 0 && mask[2] == 1);
 }
 
-static void be_late_and_come_back(world_rank *rank)
+static void be_late_and_come_back(world_rank *rank, bool shrink)
 {
     moe_rank self;
-    open_usual(&self, rank, 1);
+    open_to_lose_a_rank(&self, rank, shrink);
     moe_exchange *one = self.exchanges;
     for (int after_dispatch = 0; after_dispatch < 2; after_dispatch++) {
         carry_on_without_rank_2(&self, after_dispatch, false);
@@ -317,16 +338,12 @@ static void be_late_and_come_back(world_rank *rank)
             expect_ok(moe_combine(one, WB_MOE_BOTH));
             /* Word of its masking may still be on its way, but ends the next wait early. */
             const uint64_t started = wb_clock_ns();
-            moe_batch alone = full_batch(311);
-            alone.masked = 1 << 0 | 1 << 1;
             kernels_finish(rank);
-            moe_round_trip(one, alone);
+            moe_round_trip(one, batch_without(&self, 311, 1 << 0 | 1 << 1));
             expect(wb_clock_ns() - started < 2000000000);
             expect_error(moe_status(&self), WB_ERR_PEER, "rank 0 (late), rank 1 (late)");
         } else {
-            moe_batch batch = full_batch(310);
-            batch.masked = 1 << 2;
-            moe_round_trip(one, batch);
+            moe_round_trip(one, batch_without(&self, 310, 1 << 2));
             expect_error(moe_status(&self), WB_ERR_PEER, "left out: rank 2 (late)");
             expect_ok(moe_dispatch(one, WB_MOE_SEND)); /* for the reset to drop */
         }
@@ -334,25 +351,41 @@ static void be_late_and_come_back(world_rank *rank)
         for (uint64_t seed = 320; seed < 323; seed++)
             moe_round_trip(one, full_batch(seed));
         expect_ok(moe_status(&self));
+        expect_ok(wb_moe_poll(self.moe));
     }
     expect_ok(wb_comm_status(rank->comm));
     moe_close(&self);
 }
 
+static void be_late_with_and_without_shrinking(world_rank *rank)
+{
+    be_late_and_come_back(rank, false);
+    be_late_and_come_back(rank, true);
+}
+
 static void a_late_rank_is_masked_until_a_reset(void **state)
 {
     (void)state;
-    assert_on_every_route(be_late_and_come_back);
+    assert_on_every_route(be_late_with_and_without_shrinking);
 }
 
 static void outlive_rank_2(world_rank *rank)
 {
     moe_rank self;
-    open_usual(&self, rank, 1);
+    open_to_lose_a_rank(&self, rank, rank->rank == 0);
     moe_round_trip(self.exchanges, full_batch(1));
     carry_on_without_rank_2(&self, rank->setup->engine != NULL, true);
     expect_eventually(!wb_comm_alive(rank->comm, 2));
     expect_error(moe_status(&self), WB_ERR_PEER, "left out: rank 2 (lost)");
+
+    /* A reset needs every rank, and changes nothing without. Masking is the choice to go on. */
+    expect_error(wb_moe_reset(self.moe, self.stream), WB_ERR_PEER, "rank 2");
+    expect_error(wb_moe_mask_rank(self.moe, RANKS, self.stream), WB_ERR_ARG, "3 is not a rank");
+    moe_mask(&self, 2);
+    moe_batch batch = full_batch(330);
+    batch.masked = 1 << 2;
+    moe_round_trip(self.exchanges, batch);
+    expect_ok(wb_moe_poll(self.moe));
     moe_close(&self);
 }
 

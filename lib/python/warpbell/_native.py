@@ -44,7 +44,7 @@ class Location(ctypes.Structure):
 class MoeConfig(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
-        *_fields(c_int, "experts top_k hidden max_tokens max_sms reserved"),
+        *_fields(c_int, "experts top_k hidden max_tokens max_sms reserved shrink trap_in_graphs"),
     )
 
 
@@ -66,7 +66,7 @@ class CombineArgs(ctypes.Structure):
         *_fields(c_int, "tokens top_k"),
         *_fields(c_void_p, "x topk_weights handle out"),
         ("timeout_us", c_uint64),
-        ("wait_ns", c_void_p),
+        *_fields(c_void_p, "wait_ns topk_idx"),
     )
 
 
@@ -172,10 +172,11 @@ _declare(
     Error,
     {
         "wb_moe_create": [_ANY, POINTER(MoeConfig), _OUT],
-        "wb_moe_destroy": [_ANY],
         "wb_moe_dispatch": [_ANY, POINTER(DispatchArgs), c_int, _ANY],
         "wb_moe_combine": [_ANY, POINTER(CombineArgs), c_int, _ANY],
         "wb_moe_status": [_ANY, _ANY],
+        "wb_moe_poll": [_ANY],
+        "wb_moe_mask_rank": [_ANY, c_int, _ANY],
         "wb_moe_reset": [_ANY, _ANY],
     },
 )
@@ -185,6 +186,7 @@ _declare(
     {"wb_moe_registered_bytes": [POINTER(MoeConfig), c_int], "wb_moe_handle_bytes": [_ANY]},
 )
 _declare(moe_lib, c_void_p, {"wb_moe_mask": [_ANY]})
+_declare(moe_lib, None, {"wb_moe_abandon": [_ANY]})
 
 _declare(libc, c_void_p, {"fopen": [c_char_p, c_char_p]})
 _declare(libc, c_int, {"fclose": [_ANY]})

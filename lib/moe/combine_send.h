@@ -1,0 +1,159 @@
+/* Combine, first half. Each row goes to the place of its token and k on the token's rank. */
+#ifndef WB_MOE_COMBINE_SEND_H
+#define WB_MOE_COMBINE_SEND_H
+
+#include "places.h"
+#include "rows.h"
+
+#define MOE_PARTS_PER_BLOCK 8 /* that make another block worth its ticket and fence */
+
+WB_DEVICE_FN moe_return moe_return_at(const moe_call *call, uint32_t nth)
+{
+    return ((const moe_return *)((const char *)call->handle + call->plan.returns_at))[nth];
+}
+
+#define MOE_RETURNS_PER_LINE (64 / (uint32_t)sizeof(moe_return))
+#define MOE_NO_RETURNS (~0u)
+
+WB_DEVICE_FN uint32_t moe_returns_of(const moe_call *call)
+{
+    const uint64_t returns = call->handle->returns, received = call->handle->received;
+    /* No short circuit, so that the loads leave together. */
+    const bool usable =
+        moe_handle_is_current(call) & (received == 1) & (returns <= call->plan.most_returns);
+    return usable ? (uint32_t)returns : MOE_NO_RETURNS;
+}
+
+WB_DEVICE_FN const char *moe_row_of(const moe_call *call, moe_return way_back)
+{
+    return (const char *)call->combine.x + (size_t)way_back.row * 2 * call->plan.hidden;
+}
+
+/* Once the block has its credits. */
+WB_DEVICE_FN uint32_t moe_target_of(const moe_call *call, moe_block block, moe_turn turn,
+                                    moe_return way_back)
+{
+    return moe_inbox_row(call, way_back.rank, turn, way_back.place,
+                         moe_counters(&call->plan, block)[way_back.rank]);
+}
+
+WB_DEVICE_FN void moe_copy_part(moe_block block, char *to, const char *from, uint32_t offset,
+                                uint32_t row_bytes)
+{
+    const uint32_t bytes = moe_min(MOE_PART_BYTES, row_bytes - offset);
+    moe_part part;
+    moe_load_part(block, &part, from + offset, bytes);
+    moe_store_part(block, &part, to + offset, bytes);
+}
+
+/* A warp takes a part of a row at a time. The first is loaded before the block has its credits. */
+WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_block block,
+                                                     uint32_t returns)
+{
+    const moe_plan *plan = &call->plan;
+    moe_turn turn = {0, 0, 0};
+    MOE_ROLLED
+    for (uint32_t item = moe_warp(block), first = item;; item += moe_warps(block)) {
+        const uint32_t nth = moe_divide(item, call->by_parts),
+                       offset = (item - nth * call->by_parts.value) * MOE_PART_BYTES;
+        const uint32_t bytes = moe_min(MOE_PART_BYTES, 2 * plan->hidden - offset);
+        const uint32_t next_item = item + moe_warps(block),
+                       next = moe_divide(next_item, call->by_parts);
+        const moe_return way_back = moe_return_at(call, moe_min(nth, plan->most_returns - 1));
+        const moe_return next_back = moe_return_at(call, moe_min(next, plan->most_returns - 1));
+        const bool exists = returns != MOE_NO_RETURNS && nth < returns;
+        moe_part part;
+        moe_load_part(block, &part, exists ? moe_row_of(call, way_back) + offset : NULL,
+                      exists ? bytes : 0);
+        if (exists && next < returns) {
+            const uint32_t next_offset = (next_item - next * call->by_parts.value) * MOE_PART_BYTES;
+            moe_prefetch_range(block, moe_row_of(call, next_back) + next_offset,
+                               moe_min(MOE_PART_BYTES, 2 * plan->hidden - next_offset));
+        }
+        if (item == first)
+            turn = moe_begin_send(call, block, MOE_COMBINE);
+        if (!exists)
+            return turn;
+        const uint64_t mapped = moe_rank_words(block)[way_back.rank];
+        const uint32_t target = moe_target_of(call, block, turn, way_back);
+        if (mapped > MOE_QUEUED && target != MOE_NOWHERE)
+            moe_store_part(block, &part, (char *)mapped + moe_inbox_row_at(plan, target) + offset,
+                           bytes);
+    }
+}
+
+/* Rows for queued ranks pass through a pool. Each warp has its own rows of it, and flushes before
+ * it uses one again. The credits have freed what the exchange before last left there. A cautious
+ * send's pool is the tokens of the cautious outbox. */
+MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe_turn turn,
+                                      uint32_t returns)
+{
+    const moe_plan *plan = &call->plan;
+    const bool cautious = block.scratch->cautious, leads = block.thread % MOE_WARP == 0;
+    const uint32_t row_bytes = 2 * plan->hidden,
+                   room = cautious ? plan->max_tokens : plan->pool_rows;
+    const uint64_t pool_at = cautious
+                                 ? moe_outbox_at(plan, turn, true) + plan->tokens_at
+                                 : plan->combine_outbox_at + (uint64_t)turn.side * room * row_bytes;
+    const uint32_t warps = moe_min(moe_warps(block), room);
+    /* A row that is used again must stay with its warp. */
+    const uint32_t pool_rows = returns > room ? room / warps * warps : room;
+    for (uint32_t nth = moe_warp(block); moe_warp(block) < warps && nth < returns; nth += warps) {
+        const uint32_t last_user =
+            nth >= pool_rows ? moe_return_at(call, nth - pool_rows).rank : plan->nranks;
+        if (leads && last_user < plan->nranks && moe_awaits_signal(call, block, last_user))
+            moe_await_flush(call, last_user, true);
+        wb_scope_sync(WB_WARP);
+        const moe_return way_back = moe_return_at(call, nth);
+        if (moe_rank_words(block)[way_back.rank] != MOE_QUEUED)
+            continue;
+        const uint64_t staged = pool_at + (uint64_t)(nth % pool_rows) * row_bytes;
+        for (uint32_t offset = 0; offset < row_bytes; offset += MOE_PART_BYTES)
+            moe_copy_part(block, call->base + staged, moe_row_of(call, way_back), offset,
+                          row_bytes);
+        wb_scope_sync(WB_WARP);
+        const uint32_t target = moe_target_of(call, block, turn, way_back);
+        if (leads && target != MOE_NOWHERE && moe_awaits_signal(call, block, way_back.rank))
+            moe_put(call, way_back.rank, moe_inbox_row_at(plan, target), staged, row_bytes);
+    }
+}
+
+WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
+{
+    const moe_plan *plan = &call->plan;
+    if (block.thread < MOE_WARP) {
+        moe_prefetch(&moe_peer_of(call, moe_min(block.thread, plan->nranks - 1))->credit);
+        moe_prefetch((const moe_return *)((const char *)call->handle + plan->returns_at) +
+                     moe_min(block.thread * MOE_RETURNS_PER_LINE, plan->most_returns - 1));
+    }
+    /* The host cannot know how many rows there are, so the blocks that aren't needed leave. */
+    const uint32_t returns = moe_returns_of(call);
+    block.count =
+        returns == MOE_NO_RETURNS
+            ? 1
+            : moe_min(block.count, returns * call->by_parts.value / MOE_PARTS_PER_BLOCK + 1);
+    if (block.index >= block.count)
+        return;
+    const uint64_t dispatch = call->handle->exchange[MOE_DISPATCH],
+                   overflowed = call->handle->overflowed;
+    const moe_turn turn = moe_begin_and_return_to_mapped(call, block, returns);
+    /* This round will never be whole, so the ranks are out of step with us until a reset. */
+    if (returns == MOE_NO_RETURNS) {
+        if (block.thread == 0)
+            moe_fail(call, MOE_BAD_HANDLE, 0, 0);
+        FOR_THREADS (rank, plan->nranks, block)
+            moe_give_up(call, rank);
+        return;
+    }
+    if (block.index == 0 && block.thread == 0)
+        call->handle->exchange[MOE_COMBINE] = block.scratch->exchange + 1;
+    if (block.any_queued)
+        moe_return_to_queued(call, block, turn, returns);
+    const uint64_t stamp = moe_stamp(turn, dispatch) | (overflowed ? MOE_STAMP_OVERFLOWED : 0);
+    if (moe_end_block(call, block, turn, stamp))
+        FOR_THREADS (rank, call->plan.nranks, block)
+            if (moe_awaits_signal(call, block, rank))
+                moe_signal_queued(call, rank, turn.slot, stamp, block.scratch->cautious);
+}
+
+#endif

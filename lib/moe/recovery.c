@@ -1,0 +1,135 @@
+/* After a failure: asking what went wrong, going on without a rank, and the reset. */
+#include <stdlib.h>
+#include <string.h>
+
+#include <warpbell/trace.h>
+
+#include "failures.h"
+#include "moe.h"
+
+static wb_status describe_bad_input(const wb_moe *moe)
+{
+    const moe_report *report = moe->call.report;
+    const moe_error error = (moe_error)wb_load64(&report->error);
+    return error ? moe_describe(&moe->call, error, (long long)wb_load64(&report->where),
+                                (long long)wb_load64(&report->value))
+                 : WB_OK;
+}
+
+/* `listed` has a word for each rank. */
+static wb_status describe_ranks(const wb_moe *moe, const uint32_t *listed)
+{
+    char ranks[512];
+    size_t used = 0;
+    bool any_missing = false;
+    for (int rank = 0; rank < (int)moe->call.plan.nranks; rank++) {
+        if (!wb_load32(&listed[rank]))
+            continue;
+        any_missing |= wb_load32(&moe_missing_ranks(moe->call.report)[rank]) != 0;
+        if (used < sizeof ranks)
+            used += (size_t)snprintf(ranks + used, sizeof ranks - used, "%srank %d (%s)",
+                                     used ? ", " : "", rank,
+                                     wb_comm_alive(moe->comm, rank) ? "late" : "lost");
+    }
+    return used ? wb_error(WB_ERR_PEER, MOE_MASKED_RANKS "%s%s", ranks,
+                           any_missing ? MOE_LACKING_TOKENS : "")
+                : WB_OK;
+}
+
+wb_status wb_moe_poll(const wb_moe *moe)
+{
+    if (!moe)
+        return wb_error(WB_ERR_ARG, "wb_moe_poll: `moe` is NULL");
+    MOE_TRY(describe_bad_input(moe));
+    return describe_ranks(moe, moe_missing_ranks(moe->call.report));
+}
+
+/* So that the next bad input is kept. */
+static wb_status take_bad_input(wb_moe *moe, void *stream)
+{
+    if (!wb_load64(&moe->call.report->error))
+        return WB_OK;
+    uint64_t *failures = &moe_state_of(&moe->call)->failures;
+    MOE_TRY(moe_copy(&moe->launcher, failures, NULL, sizeof *failures, stream));
+    const wb_status status = describe_bad_input(moe);
+    wb_store64(&moe->call.report->error, MOE_NO_ERROR);
+    return status;
+}
+
+wb_status wb_moe_status(wb_moe *moe, void *stream)
+{
+    WB_TRACE_CALL();
+    if (!moe)
+        return wb_error(WB_ERR_ARG, "wb_moe_status: `moe` is NULL");
+    const size_t bytes = moe->call.plan.nranks * sizeof(uint32_t);
+    uint32_t *mask = malloc(bytes);
+    if (!mask)
+        return wb_error(WB_ERR_NOMEM, "out of host memory");
+    wb_status status = moe_copy(&moe->launcher, mask, wb_moe_mask(moe), bytes, stream);
+    if (status == WB_OK && (status = take_bad_input(moe, stream)) == WB_OK)
+        status = describe_ranks(moe, mask);
+    free(mask);
+    return status;
+}
+
+int32_t *wb_moe_mask(const wb_moe *moe)
+{
+    return moe ? (int32_t *)(moe->call.base + moe->call.plan.mask_at) : NULL;
+}
+
+wb_status wb_moe_mask_rank(wb_moe *moe, int rank, void *stream)
+{
+    WB_TRACE_CALL();
+    if (!moe)
+        return wb_error(WB_ERR_ARG, "wb_moe_mask_rank: `moe` is NULL");
+    if (wb_comm_route(moe->comm, rank) == WB_ROUTE_NONE)
+        return wb_error(WB_ERR_ARG, "wb_moe_mask_rank: %d is not a rank from 0 to %u", rank,
+                        moe->call.plan.nranks - 1);
+    moe_call call = moe->call;
+    call.masked_rank = (uint32_t)rank;
+    uint32_t *missing = &moe_missing_ranks(call.report)[rank];
+    if (!wb_load32(missing))
+        return moe_launch(&moe->launcher, MOE_MASK_RANK, &call, 1, stream);
+    /* The calls before this one would report the rank again, so they must end first. */
+    MOE_TRY(moe_run_to_end(moe, MOE_MASK_RANK, &call, stream));
+    wb_store32(missing, 0);
+    return WB_OK;
+}
+
+static wb_status end_epoch(wb_moe *moe, void *stream)
+{
+    MOE_TRY(moe_run_to_end(moe, MOE_END_EPOCH, &moe->call, stream));
+    const wb_status flushed = (wb_status)moe->call.report->flushed;
+    return flushed ? wb_error(flushed, "its puts have not all landed (%s), so nothing was reset",
+                              wb_status_name(flushed))
+                   : WB_OK;
+}
+
+/* An even number, so that it begins a round, and above all that any rank has used. */
+static wb_status agree_on_epoch(wb_moe *moe, void *stream, uint64_t *epoch)
+{
+    wb_status status = end_epoch(moe, stream);
+    moe_vote *all, mine = {.next_exchange = moe->call.report->next_exchange};
+    status = moe_gather_votes(moe->comm, "wb_moe_reset", status, mine, &all);
+    uint64_t highest = 0;
+    for (uint32_t rank = 0; all && rank < moe->call.plan.nranks; rank++)
+        highest = all[rank].next_exchange > highest ? all[rank].next_exchange : highest;
+    *epoch = highest / 2 * 2 + 2;
+    free(all);
+    return status;
+}
+
+wb_status wb_moe_reset(wb_moe *moe, void *stream)
+{
+    WB_TRACE_CALL();
+    if (!moe)
+        return wb_error(WB_ERR_ARG, "wb_moe_reset: `moe` is NULL");
+    moe_call call = moe->call;
+    MOE_TRY(agree_on_epoch(moe, stream, &call.new_epoch));
+    memset(moe->unreceived, 0, sizeof moe->unreceived);
+    /* If this fails, some rank may still be in the old epoch, and all stay masked. */
+    MOE_TRY(moe_agree(moe->comm, __func__, moe_run_to_end(moe, MOE_BEGIN_EPOCH, &call, stream)));
+    const size_t bytes = call.plan.nranks * sizeof(uint32_t);
+    memset(call.report, 0, sizeof *call.report + bytes);
+    return moe_copy(&moe->launcher, wb_moe_mask(moe), NULL, 2 * bytes, stream);
+}

@@ -1,0 +1,65 @@
+/* The one-block kernels that run between exchanges: set-up, masking and the halves of a reset. */
+#ifndef WB_MOE_UPKEEP_H
+#define WB_MOE_UPKEEP_H
+
+#include "peers.h"
+
+WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
+{
+    FOR_THREADS (rank, call->plan.nranks, block)
+        moe_peer_of(call, rank)->mapped =
+            (char *)wb_peer_ptr(moe_link(call, rank), wb_at(call->buffer, 0));
+}
+
+WB_DEVICE_FN void moe_mask_by_choice(const moe_call *call, moe_block block)
+{
+    if (block.thread != 0)
+        return;
+    wb_store32(moe_given_up_of(call, call->masked_rank), 0);
+    wb_store32(moe_mask_of(call, call->masked_rank), 1);
+}
+
+/* Rows carry no number, and puts are not ordered among themselves. So an old one that has not
+ * landed could land over a new one, and a reset must not go on before all have. */
+WB_DEVICE_FN void moe_end_epoch(const moe_call *call, moe_block block)
+{
+    const uint64_t *tickets = moe_state_of(call)->tickets;
+    const wb_status flushed = wb_flush_all(call->ctx, WB_BLOCK);
+    if (block.thread != 0)
+        return;
+    call->report->flushed = flushed;
+    call->report->next_exchange = tickets[tickets[MOE_COMBINE] > tickets[MOE_DISPATCH]] / MOE_WHOLE;
+}
+
+/* Raises every count to the new epoch, as if all exchanges before it had ended well. Signals,
+ * stamps and words of masking from before are below it, and stay. It leaves every rank given up:
+ * the host unmasks them once all have come this far. */
+WB_DEVICE_FN void moe_begin_epoch(const moe_call *call, moe_block block)
+{
+    const moe_plan *plan = &call->plan;
+    const uint64_t round = call->new_epoch / 2;
+    moe_state *state = moe_state_of(call);
+    if (block.thread == 0) {
+        state->epoch = call->new_epoch;
+        state->tickets[MOE_DISPATCH] = state->tickets[MOE_COMBINE] = call->new_epoch * MOE_WHOLE;
+        state->spares_used = state->failures = 0;
+    }
+    FOR_THREADS (slot, MOE_SLOTS, block) {
+        state->received[slot] = round * MOE_WHOLE;
+        state->credited[slot] = round;
+    }
+    FOR_THREADS (rank, plan->nranks, block) {
+        moe_peer *peer = moe_peer_of(call, rank);
+        for (uint32_t slot = 0; slot < MOE_SLOTS; slot++) {
+            wb_store64(&peer->credit[slot], 2 * round);
+            wb_store64(&peer->arrivals[slot], round * MOE_WHOLE);
+        }
+        peer->told = peer->fenced_off[0] = peer->fenced_off[1] = 0;
+        *moe_mask_of(call, rank) = *moe_given_up_of(call, rank) = 1;
+    }
+    for (uint64_t move = block.thread; move < (uint64_t)2 * plan->nranks * plan->places;
+         move += MOE_BLOCK_THREADS)
+        wb_store32((uint32_t *)(call->base + plan->moves_at) + move, 0);
+}
+
+#endif
