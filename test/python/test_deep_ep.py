@@ -1,12 +1,16 @@
 import inspect
+import subprocess
+import sys
 import time
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import warpbell
 from warpbell import deep_ep
+from warpbell._native import moe_lib
 
 TOKENS, HIDDEN, TOP_K, LOCAL_EXPERTS = 12, 1024, 3, 3
 
@@ -53,7 +57,7 @@ class Batch:
         for local in range(LOCAL_EXPERTS):
             first = 0
             for source, (x, choices) in enumerate(zip(self.all_x, self.all_choices, strict=True)):
-                tokens = (choices == self.rank * LOCAL_EXPERTS + local).any(dim=1).nonzero()[:, 0]
+                tokens = (choices == self.rank * LOCAL_EXPERTS + local).nonzero()[:, 0]
                 span = slice(first, first + len(tokens))
                 assert layout_range[local, source] == first << 32 | len(tokens)
                 assert src_info[local, span].tolist() == tokens.tolist()
@@ -245,7 +249,7 @@ def test_a_late_rank_is_masked_until_the_mask_is_cleaned(buffer, device, finish)
     batch.check_sums(batch.combine(rows, handle)[0])
 
 
-@with_buffer({"enable_shrink": True})
+@with_buffer({}, {"enable_shrink": True})
 @pytest.mark.parametrize("used_before", [False, True])
 def test_the_caller_can_mask_ranks(buffer, device, used_before):
     batch = Batch(buffer, device)
@@ -261,18 +265,102 @@ def test_the_caller_can_mask_ranks(buffer, device, used_before):
     )
 
 
-def test_without_shrinking_a_late_rank_is_an_error(buffer, device, finish):
+@with_buffer({}, {"allow_nvlink_for_low_latency_mode": False})
+def test_without_shrinking_a_late_rank_gives_nan_and_every_later_call_raises(
+    buffer, device, finish
+):
     batch = Batch(buffer, device)
-    batch.dispatch()
+    other_shape = (batch.x, batch.choices, TOKENS + 1, batch.experts)
+    buffer.low_latency_dispatch(*other_shape)
+    hook = buffer.low_latency_dispatch(*other_shape, return_recv_hook=True)[4]
+    rows, _, handle, _, _ = batch.dispatch()
     buffer.timeout_seconds = 0.5
     if buffer.rank != 1:
+        out, _, _ = batch.combine(rows, handle)
+        lacking = (batch.choices // LOCAL_EXPERTS == 1).any(dim=1)
+        assert lacking.any()
+        assert out[lacking].isnan().all()
+        assert out[~lacking].isfinite().all()
+        for call in 2 * [
+            batch.dispatch,
+            lambda: batch.combine(rows, handle),
+            lambda: buffer.low_latency_dispatch(*other_shape),
+            lambda: buffer.low_latency_dispatch(batch.x, batch.choices, 99, batch.experts),
+            hook,
+            buffer.check,
+        ]:
+            with pytest.raises(warpbell.PeerError, match=r"rank 1 \(late\); tokens .* are NaN"):
+                call()
+        buffer.low_latency_update_mask_buffer(1, True)  # the choice to go on without it
         rows, _, handle, _, _ = batch.dispatch()
-        batch.combine(rows, handle)
-        finish()
-        with pytest.raises(warpbell.PeerError, match=r"ranks \[1\] were lost or late"):
-            batch.dispatch()
-        with pytest.raises(warpbell.PeerError, match=r"rank 1 \(late\)"):
-            buffer.check()
+        batch.check_sums(
+            batch.combine(rows, handle)[0],
+            batch.choices.masked_fill(batch.choices // LOCAL_EXPERTS == 1, -1),
+        )
+    finish()
+    dist.barrier()
+    buffer.timeout_seconds = 20
+    buffer.low_latency_clean_mask_buffer()
+    rows, _, handle, _, _ = batch.dispatch()
+    batch.check_sums(batch.combine(rows, handle)[0])
+
+
+@with_buffer({}, {"enable_shrink": True})
+def test_a_bad_id_gives_nan_and_later_calls_raise_until_it_is_checked(buffer, device):
+    batch = Batch(buffer, device)
+    batch.choices[2, 1] = 99
+    rows, _, handle, _, hook = batch.dispatch(return_recv_hook=True)
+    with pytest.raises(warpbell.ArgumentError, match="token 2 names expert 99"):
+        buffer.check()
+    hook()
+    out, _, _ = batch.combine(rows, handle)
+    assert out.isnan().all(dim=1).nonzero().tolist() == [[2]]
+    for call in (batch.dispatch, batch.dispatch, buffer.check):
+        with pytest.raises(warpbell.ArgumentError, match="choice 1 of token 2"):
+            call()
+    batch.choices[2, 1] = -1
+    rows, _, handle, _, _ = batch.dispatch()
+    batch.check_sums(batch.combine(rows, handle)[0])
+
+
+@pytest.mark.parametrize("mode", ["strict", "shrink", "bad id"])
+def test_a_replay_that_meets_an_error_says_so_and_fails_the_stream(group, device, mode):
+    if device.type != "cuda":
+        pytest.skip("this needs a GPU")
+    if group.rank() == 0:
+        script = Path(__file__).with_name("failing_replay.py")
+        ended = subprocess.run(
+            [sys.executable, script, mode], capture_output=True, text=True, timeout=120
+        )
+        assert ended.returncode == 0, ended.stdout + ended.stderr
+        assert ("the stream failed" in ended.stdout) == (mode != "shrink")
+        assert {
+            "strict": "warpbell: rank 0: masked and left out: rank 1 (late)",
+            "shrink": "the sum is 0.5",
+            "bad id": "warpbell: rank 0: token 0 names expert 7",
+        }[mode] in ended.stdout
+    dist.barrier()
+
+
+@with_buffer({}, {"allow_nvlink_for_low_latency_mode": False})
+def test_a_repeated_expert_gets_a_row_for_each_choice(buffer, device):
+    batch = Batch(buffer, device)
+    for choices in batch.all_choices:
+        choices[::2, 2] = choices[::2, 1]
+    rows, count, handle, _, _ = batch.dispatch()
+    batch.check_rows(rows, count, handle)
+    batch.check_sums(batch.combine(rows, handle)[0])
+    buffer.check()
+
+
+@pytest.mark.parametrize("seconds", [0, -1, float("nan")])
+def test_a_timeout_must_be_positive(buffer, device, seconds):
+    batch = Batch(buffer, device)
+    buffer.timeout_seconds = seconds
+    with pytest.raises(warpbell.ArgumentError, match="timeout_seconds is"):
+        batch.dispatch()
+    buffer.timeout_seconds = float("inf")
+    batch.check_rows(*batch.dispatch()[:3])
 
 
 def test_a_buffer_first_used_in_inference_mode_serves_outside_it(buffer, device):
@@ -289,15 +377,46 @@ def test_a_buffer_first_used_in_inference_mode_serves_outside_it(buffer, device)
     buffer.check()
 
 
-def test_a_combine_sees_choices_dropped_in_place(buffer, device):
-    batch = Batch(buffer, device)
-    rows, _, handle, _, _ = batch.dispatch()
-    batch.choices[:, 1] = -1
-    batch.check_sums(batch.combine(rows, handle)[0])
-    with torch.inference_mode():
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_combine_reads_its_choices_and_weights_in_its_hook(buffer, device, inference):
+    with torch.inference_mode(inference):
         batch = Batch(buffer, device)
         rows, _, handle, _, _ = batch.dispatch()
-        batch.check_sums(batch.combine(rows, handle)[0])
+        if buffer.rank == 0:
+            rows[0] = float("nan")
+        out, _, hook = batch.combine(rows, handle, return_recv_hook=True)
+        batch.choices.copy_(batch.choices.flip(1).masked_fill(batch.choices.flip(1) == 0, -1))
+        batch.weights.mul_(3)
+        hook()
+        batch.check_sums(out)
+        buffer.check()
+
+
+def test_a_refused_zero_copy_combine_keeps_its_buffer(buffer, device):
+    batch = Batch(buffer, device)
+    rows, _, handle, _, _ = batch.dispatch()
+    buffer.get_next_low_latency_combine_buffer(handle).copy_(rows * batch.gains)
+    with pytest.raises(warpbell.ArgumentError, match="exclude each other"):
+        batch.combine(0 * rows, handle, zero_copy=True, async_finish=True, return_recv_hook=True)
+    batch.check_sums(batch.combine(0 * rows, handle, zero_copy=True)[0])
+
+
+@pytest.mark.parametrize("destroyed", [False, True])
+def test_a_buffer_gives_each_wb_moe_back(group, device, finish, monkeypatch, destroyed):
+    abandon, freed = moe_lib.wb_moe_abandon, []
+    monkeypatch.setattr(moe_lib, "wb_moe_abandon", lambda moe: (freed.append(moe), abandon(moe)))
+    buffer = make_buffer(group)
+    batch = Batch(buffer, device)
+    handle = batch.dispatch()[2]
+    buffer.low_latency_dispatch(batch.x, batch.choices, TOKENS + 1, batch.experts)
+    finish()
+    dist.barrier()
+    assert not freed
+    if destroyed:
+        buffer.destroy()
+    else:
+        del buffer, batch, handle
+    assert len(set(freed)) == len(freed) == 2
 
 
 def test_ranks_may_differ_in_top_k(buffer, device):

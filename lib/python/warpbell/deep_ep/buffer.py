@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
+import functools
+import math
 import os
-import socket
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -15,7 +15,7 @@ import torch
 from .. import _native
 from .._native import as_int, moe_lib
 from ..communicator import Communicator
-from ..errors import ArgumentError, PeerError
+from ..errors import ArgumentError
 from .events import EventHandle, EventOverlap, Streams
 from .exchange import Exchange, Shape, address_of, require
 
@@ -44,13 +44,13 @@ class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
 
     exchange: Exchange
     memory: torch.Tensor
-    topk_idx: torch.Tensor
-    topk_version: int
+    choices: torch.Size
 
 
-def _version_of(tensor: torch.Tensor) -> int:
-    """Rises with each write in place. PyTorch does not count them for inference tensors."""
-    return 0 if tensor.is_inference() else tensor._version
+def _microseconds(timeout_seconds: float) -> int:
+    if not timeout_seconds > 0:
+        raise ArgumentError(f"timeout_seconds is {timeout_seconds}; it must be more than 0")
+    return math.ceil(min(timeout_seconds * 1e6, 2**63))
 
 
 class Buffer:
@@ -93,7 +93,6 @@ class Buffer:
         ordinal = self.communicator.device
         self._device = torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
         self._streams = Streams(self._device)
-        self._max_sms = self._share_of_sms()
         self._exchanges: list[Exchange] = []
         self._masked_by_caller: set[int] = set()
         self._scratch: dict[bool, torch.Tensor] = {}
@@ -101,16 +100,6 @@ class Buffer:
         self._finish = weakref.finalize(
             self, _wait_for_kernels, self._device, os.getpid(), self.communicator
         )
-
-    def _share_of_sms(self) -> int:
-        """Ranks on one GPU wait for each other, so all their kernels must fit at once."""
-        card: Any = (
-            torch.cuda.get_device_properties(self._device) if self._device.type == "cuda" else None
-        )
-        name = f"{socket.gethostname()} {getattr(card, 'uuid', self._device)}"
-        mine = hashlib.sha256(name.encode()).digest()
-        sharers = self.communicator.allgather(mine).count(mine)
-        return max(card.multi_processor_count // sharers, 1) if card else 0
 
     def destroy(self) -> None:
         """Local. Waits for this GPU's work."""
@@ -127,7 +116,7 @@ class Buffer:
         return self._exchanges
 
     def check(self) -> None:
-        """Waits for the current stream, and raises for bad expert ids and masked ranks."""
+        """Waits for the current stream, and raises for bad input and masked ranks."""
         for exchange in self._open_exchanges():
             self._streams.run(exchange.check)
 
@@ -197,20 +186,16 @@ class Buffer:
             raise ArgumentError(
                 f"the first dispatch of {shape} allocates memory: run one before capturing a graph"
             )
-        exchange = Exchange(self.communicator, self._device, shape, self._max_sms)
+        exchange = Exchange(self.communicator, self._device, shape, bool(self.enable_shrink))
         for rank in self._masked_by_caller:
-            exchange.mask[rank].fill_(1)
+            self._streams.run(functools.partial(exchange.mask_rank, rank))
         self._exchanges.append(exchange)
         return exchange
 
-    def _refuse_partial_sums(self, exchange: Exchange) -> None:
-        """Without enable_shrink a masked rank is an error. It shows once a combine has ended."""
-        if not self.enable_shrink and any(exchange.seen_mask):
-            ranks = [rank for rank, masked in enumerate(exchange.seen_mask) if masked]
-            raise PeerError(
-                f"ranks {ranks} were lost or late, and earlier results left them out; "
-                "enable_shrink=True would go on without them"
-            )
+    def _raise_earlier_errors(self) -> None:
+        """Once a kernel of any shape has met an error, until it is dealt with. Copies nothing."""
+        for exchange in self._open_exchanges():
+            exchange.poll()
 
     def _launch(
         self,
@@ -228,6 +213,7 @@ class Buffer:
         self._streams.run(lambda stream: call(_native.MOE_SEND, stream))
 
         def hook(_kept_alive: object = tensors) -> None:
+            self._raise_earlier_errors()
             self._streams.run(lambda stream: call(_native.MOE_RECEIVE, stream))
 
         return EventOverlap(), hook
@@ -263,8 +249,8 @@ class Buffer:
         if not topk_idx.size(1):
             raise ArgumentError("`topk_idx` has no columns")
         hidden = x.size(1)
+        self._raise_earlier_errors()
         exchange = self._exchange_for(Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts))
-        self._refuse_partial_sums(exchange)
         row_format = (
             _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _native.MOE_BF16
         )
@@ -278,8 +264,7 @@ class Buffer:
         handle = Handle(
             (src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts)
         )
-        handle.exchange, handle.topk_idx = exchange, topk_idx
-        handle.topk_version = _version_of(topk_idx)
+        handle.exchange, handle.choices = exchange, topk_idx.shape
         handle.memory = exchange.empty(torch.uint8, exchange.handle_bytes)
         tensors = {
             "x": x,
@@ -329,34 +314,34 @@ class Buffer:
             raise NotImplementedError("Warpbell has no LogFMT: pass use_logfmt=False")
         handle = self._own(handle)
         exchange, waits = handle.exchange, combine_wait_recv_cost_stats
-        tokens, hidden = len(handle.topk_idx), exchange.shape.hidden
+        tokens, hidden = handle.choices[0], exchange.shape.hidden
         require("x", x, self._device, torch.bfloat16, *exchange.rows, hidden)
-        require("topk_idx", topk_idx, self._device, torch.int64, *handle.topk_idx.shape)
+        require("topk_idx", topk_idx, self._device, torch.int64, *handle.choices)
         require("topk_weights", topk_weights, self._device, torch.float32, *topk_idx.shape)
         require("out", out, self._device, torch.bfloat16, tokens, hidden)
         require("combine_wait_recv_cost_stats", waits, self._device, torch.int64, self.group_size)
-        self._refuse_partial_sums(exchange)
-        if (
-            topk_idx.data_ptr() != handle.topk_idx.data_ptr()
-            or _version_of(handle.topk_idx) != handle.topk_version
-        ):  # it may drop more choices
-            topk_weights = topk_weights.masked_fill(topk_idx < 0, 0)
+        self._raise_earlier_errors()
         out = exchange.empty(torch.bfloat16, tokens, hidden) if out is None else out
         tensors = {
-            "x": exchange.take_outbox() if zero_copy else x,
+            "x": exchange.filled_outbox() if zero_copy else x,
+            "topk_idx": topk_idx,
             "topk_weights": topk_weights,
             "handle": handle.memory,
             "out": out,
             "wait_ns": waits,
         }
         arguments = self._arguments(_native.CombineArgs, topk_idx, tensors)
-
-        def combine(phases: int, stream: int) -> None:
-            moe_lib.wb_moe_combine(exchange.held(), arguments, phases, stream)
-            if phases & _native.MOE_RECEIVE and not self.enable_shrink:
-                exchange.show_mask_to_host()
-
-        return out, *self._launch(combine, tuple(tensors.values()), async_finish, return_recv_hook)
+        event, hook = self._launch(
+            lambda phases, stream: moe_lib.wb_moe_combine(
+                exchange.held(), arguments, phases, stream
+            ),
+            tuple(tensors.values()),
+            async_finish,
+            return_recv_hook,
+        )
+        if zero_copy:
+            exchange.turn_outboxes()
+        return out, event, hook
 
     def _arguments(
         self, kind: Any, topk_idx: torch.Tensor, tensors: dict[str, torch.Tensor | None]
@@ -365,9 +350,7 @@ class Buffer:
             size=ctypes.sizeof(kind),
             tokens=as_int(len(topk_idx), "the number of tokens"),
             top_k=topk_idx.size(1),
-            timeout_us=_native.as_size(
-                max(round(self.timeout_seconds * 1e6), 1), "timeout_seconds"
-            ),
+            timeout_us=_microseconds(self.timeout_seconds),
             **{name: address_of(tensor) for name, tensor in tensors.items()},
         )
 
@@ -388,7 +371,8 @@ class Buffer:
         exchanges = self._open_exchanges()
         if mask:
             self._masked_by_caller.add(rank_to_mask)
-            self._streams.run(lambda _: [each.mask[rank_to_mask].fill_(1) for each in exchanges])
+            for exchange in exchanges:
+                self._streams.run(functools.partial(exchange.mask_rank, rank_to_mask))
         elif any(exchange.mask[rank_to_mask].item() for exchange in exchanges):
             raise NotImplementedError(
                 "one rank cannot unmask another by itself: "
@@ -412,7 +396,7 @@ class Buffer:
         self._streams.run(gather)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Collective, so every rank must live. Drops the exchanges in flight."""
+        """Collective, so every rank must live. Drops the exchanges in flight, and their errors."""
         for exchange in self._open_exchanges():
             self._streams.run(exchange.reset)
         self._masked_by_caller.clear()

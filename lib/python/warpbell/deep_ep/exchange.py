@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -20,15 +22,42 @@ class Shape(NamedTuple):
     hidden: int
     experts: int
 
-    def config(self, max_sms: int = 0) -> _native.MoeConfig:
+    def config(self, shrink: bool = False) -> _native.MoeConfig:
         """With the largest top-k: a rank cannot know which the others use, now or later."""
         numbers = {name: as_int(value, name) for name, value in self._asdict().items()}
         numbers["top_k"] = min(self.experts, MAX_TOP_K)
-        return _native.MoeConfig(size=ctypes.sizeof(_native.MoeConfig), max_sms=max_sms, **numbers)
+        return _native.MoeConfig(
+            size=ctypes.sizeof(_native.MoeConfig),
+            shrink=shrink,
+            trap_in_graphs=True,  # frameworks check nothing after a replay
+            **numbers,
+        )
 
 
 def address_of(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def _abandon(address: int, process: int) -> None:
+    if os.getpid() == process:  # not in a forked data loader
+        moe_lib.wb_moe_abandon(address)
+
+
+class _Moe:
+    """Owns the wb_moe. It is abandoned, since wb_moe_destroy would wait for the other ranks."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        # At exit this would come before the buffer has waited for its kernels.
+        weakref.finalize(self, _abandon, address, os.getpid()).atexit = False
+
+
+class _Held:
+    """The wb_moe * as an argument. It keeps it from other threads until the call ends."""
+
+    def __init__(self, moe: _Moe, comm: Communicator) -> None:
+        self._moe = moe
+        self._as_parameter_ = comm._held(moe.address)
 
 
 class Exchange:
@@ -36,41 +65,43 @@ class Exchange:
 
     @torch.inference_mode(False)  # or its tensors could be written in that mode only
     def __init__(
-        self, comm: Communicator, device: torch.device, shape: Shape, max_sms: int
+        self, comm: Communicator, device: torch.device, shape: Shape, shrink: bool
     ) -> None:
         made = ctypes.c_void_p()
-        moe_lib.wb_moe_create(comm._held(), shape.config(max_sms), made)
-        self._comm, self._address = comm, made.value
+        moe_lib.wb_moe_create(comm._held(), shape.config(shrink), made)
+        self._comm = comm
+        self._moe: _Moe | None = _Moe(made.value or 0)
         self.shape = shape
         self.device = device
         self.handle_bytes: int = moe_lib.wb_moe_handle_bytes(made)
         self.rows = (shape.experts // comm.nranks, comm.nranks * shape.max_tokens)
         mask = comm._export(moe_lib.wb_moe_mask(made), 4 * comm.nranks)
         self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
-        self._mask_on_host = torch.zeros(
-            comm.nranks, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
-        )
-        self.seen_mask = (ctypes.c_int32 * comm.nranks).from_address(self._mask_on_host.data_ptr())
         self._outboxes: list[torch.Tensor | None] = [None, None]
 
     def close(self) -> None:
-        """Its memory goes with the communicator: wb_moe_destroy would wait for the other ranks."""
-        self.mask = self._mask_on_host
+        """Once its kernels have ended. The registered memory goes with the communicator."""
+        self._moe = None
+        self._outboxes = [None, None]
+        del self.mask
 
-    def held(self) -> object:
-        """The wb_moe * as an argument. Raises once the communicator is closed."""
-        return self._comm._held(self._address)
+    def held(self) -> _Held:
+        """Raises once the communicator is closed."""
+        if self._moe is None:
+            raise ArgumentError("the communicator is closed")
+        return _Held(self._moe, self._comm)
+
+    def poll(self) -> None:
+        moe_lib.wb_moe_poll(self.held())
 
     def check(self, stream: int) -> None:
         moe_lib.wb_moe_status(self.held(), stream)
 
+    def mask_rank(self, rank: int, stream: int) -> None:
+        moe_lib.wb_moe_mask_rank(self.held(), rank, stream)
+
     def reset(self, stream: int) -> None:
         moe_lib.wb_moe_reset(self.held(), stream)
-        self._mask_on_host.zero_()
-
-    def show_mask_to_host(self) -> None:
-        """Updates `seen_mask` in stream order."""
-        self._mask_on_host.copy_(self.mask, non_blocking=True)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -93,12 +124,15 @@ class Exchange:
             outbox = self._outboxes[0] = self.empty(torch.bfloat16, *self.rows, self.shape.hidden)
         return outbox
 
-    def take_outbox(self) -> torch.Tensor:
+    def filled_outbox(self) -> torch.Tensor:
         outbox = self._outboxes[0]
         if outbox is None:
             raise ArgumentError("zero_copy=True needs get_next_low_latency_combine_buffer first")
-        self._outboxes.reverse()
         return outbox
+
+    def turn_outboxes(self) -> None:
+        """Only once a combine is launched: one that was refused may be tried again."""
+        self._outboxes.reverse()
 
 
 def require(
