@@ -28,6 +28,8 @@ typedef struct moe_block {
 #define MOE_RARE_FN static __attribute__((unused))
 #endif
 
+#define MOE_SELDOM(condition) __builtin_expect(!!(condition), 0)
+
 /* Not unrolled: these kernels run once, from a cold instruction cache. */
 #define FOR_THREADS(i, count, block) \
     MOE_ROLLED                       \

@@ -17,41 +17,55 @@ typedef enum moe_answer {
     MOE_STRAY_ROWS /* of another dispatch, so they may lie over anyone's */
 } moe_answer;
 
-WB_DEVICE_FN moe_answer moe_await_answer(const moe_call *call, moe_block block, moe_turn turn,
-                                         uint32_t sender)
+MOE_RARE_FN moe_answer moe_judge_answer(const moe_call *call, moe_block block, uint32_t sender,
+                                        bool arrived, const uint64_t *word, uint64_t expected)
 {
-    const uint64_t *word = &moe_peer_of(call, sender)->stamps[turn.side];
-    const uint64_t expected = moe_stamp(turn, call->handle->exchange[MOE_DISPATCH]);
-    uint64_t stamp = wb_load64(word); /* it names its round, so it can leave with the arrival */
-    if (!moe_has_arrived(call, block, sender, turn))
+    if (!arrived)
         return moe_may_leave_out(call, block, sender) ? MOE_LEFT_OUT : MOE_MISSING;
-    if (stamp == expected || (stamp = wb_load64(word)) == expected)
-        return MOE_WHOLE_ROWS;
-    const bool overflowed = stamp == (expected | MOE_STAMP_OVERFLOWED);
+    const bool overflowed = wb_load64(word) == (expected | MOE_STAMP_OVERFLOWED);
     if (block.index == 0)
         moe_fail(call, overflowed ? MOE_PEER_OVERFLOW : MOE_OTHER_DISPATCH, sender, 0);
     return overflowed ? MOE_BAD_ROWS : MOE_STRAY_ROWS;
 }
 
-/* Fills the ranks' words. False if no row can be trusted. Synchronises the block. */
-WB_DEVICE_FN bool moe_await_answers(const moe_call *call, moe_block block, moe_turn turn)
+WB_DEVICE_FN moe_answer moe_await_answer(const moe_call *call, moe_block block, moe_turn turn,
+                                         uint32_t sender)
 {
-    bool all_whole = true;
-    FOR_THREADS (sender, call->plan.nranks, block) {
-        const moe_answer answer = moe_await_answer(call, block, turn, sender);
-        moe_rank_words(block)[sender] = answer;
-        all_whole &= answer == MOE_WHOLE_ROWS;
-    }
-    all_whole = !moe_block_any(!all_whole);
-    moe_take_round(call, block, turn);
+    const uint64_t *word = &moe_peer_of(call, sender)->stamps[turn.side];
+    const uint64_t expected = moe_stamp(turn, call->handle->exchange[MOE_DISPATCH]);
+    const uint64_t early =
+        wb_load64(word); /* it names its round, so it can leave with the arrival */
+    const bool arrived = moe_has_arrived(call, block, sender, turn);
+    if (MOE_SELDOM(!arrived || (early != expected && wb_load64(word) != expected)))
+        return moe_judge_answer(call, block, sender, arrived, word, expected);
+    return MOE_WHOLE_ROWS;
+}
+
+/* When some answer is not whole. False if no row can be trusted. */
+MOE_RARE_FN bool moe_contain_damage(const moe_call *call, moe_block block, moe_turn turn)
+{
     bool trusted = true;
     MOE_ROLLED
-    for (uint32_t sender = 0; !all_whole && sender < call->plan.nranks; sender++) {
+    for (uint32_t sender = 0; sender < call->plan.nranks; sender++) {
         trusted &= moe_rank_words(block)[sender] != MOE_STRAY_ROWS;
         if (block.index == 0 && moe_rank_words(block)[sender] <= MOE_MISSING)
             moe_fence_off(call, block, turn, sender);
     }
     return trusted;
+}
+
+/* Fills the ranks' words. False if no row can be trusted. Synchronises the block. */
+WB_DEVICE_FN bool moe_await_answers(const moe_call *call, moe_block block, moe_turn turn)
+{
+    bool damaged = false;
+    FOR_THREADS (sender, call->plan.nranks, block) {
+        const moe_answer answer = moe_await_answer(call, block, turn, sender);
+        moe_rank_words(block)[sender] = answer;
+        damaged |= answer != MOE_WHOLE_ROWS;
+    }
+    damaged = moe_block_any(damaged);
+    moe_take_round(call, block, turn);
+    return !MOE_SELDOM(damaged) || moe_contain_damage(call, block, turn);
 }
 
 WB_DEVICE_FN uint32_t moe_dispatched_expert(const moe_call *call, uint32_t token, uint32_t k)
@@ -84,7 +98,7 @@ WB_DEVICE_FN moe_answer moe_find_row(const moe_call *call, moe_block block, moe_
                                                      : (int64_t)dispatched;
     if (id == -1)
         return MOE_LEFT_OUT;
-    if ((id != dispatched || dispatched >= plan->experts) &&
+    if (MOE_SELDOM(id != dispatched || dispatched >= plan->experts) &&
         (k = moe_find_choice(call, token, k, id)) == top_k)
         return MOE_BAD_ROWS;
     const moe_answer answer =
@@ -92,7 +106,7 @@ WB_DEVICE_FN moe_answer moe_find_row(const moe_call *call, moe_block block, moe_
     if (answer != MOE_WHOLE_ROWS)
         return answer;
     *row = moe_inbox_row(call, call->rank, turn, token * plan->top_k + k, has_moves);
-    if (*row != MOE_NOWHERE)
+    if (!MOE_SELDOM(*row == MOE_NOWHERE))
         return MOE_WHOLE_ROWS;
     moe_fail(call, MOE_NO_SPARE_ROW, token, 0);
     return MOE_BAD_ROWS;
@@ -145,7 +159,8 @@ WB_DEVICE_FN void moe_combine_receive(const moe_call *call, moe_block block)
     const uint32_t first_token = moe_divide(moe_warp(block), call->by_slices);
     const bool fits_handle =
         (call->handle->tokens == (uint32_t)args->tokens) & (call->handle->top_k == top_k);
-    const bool has_moves = wb_rank_load(&moe_state_of(call)->spares_used) != 0;
+    const bool has_moves =
+        moe_state_of(call)->spares_used != 0; /* block 0 may move unread places meanwhile */
     if (moe_warp(block) < items) {
         moe_prefetch((const uint16_t *)(call->handle + 1) + first_token * plan->top_k);
         moe_prefetch(args->topk_weights + first_token * top_k);
@@ -157,7 +172,7 @@ WB_DEVICE_FN void moe_combine_receive(const moe_call *call, moe_block block)
     if (block.thread >= MOE_WARP)
         moe_prefetch_slices(call, block, turn, items);
     const bool trusted = awaited && moe_await_answers(call, block, turn) && fits_handle;
-    if (!fits_handle && block.index == 0 && block.thread == 0)
+    if (MOE_SELDOM(!fits_handle) && block.index == 0 && block.thread == 0)
         moe_fail(call, MOE_BAD_HANDLE, 0, 0);
 
     uint32_t *rows = block.scratch->rows[block.thread / MOE_WARP];

@@ -19,8 +19,8 @@ WB_DEVICE_FN uint32_t moe_returns_of(const moe_call *call)
 {
     const uint64_t returns = call->handle->returns, received = call->handle->received;
     /* No short circuit, so that the loads leave together. */
-    const bool usable =
-        moe_handle_is_current(call) & (received == 1) & (returns <= call->plan.most_returns);
+    const bool usable = moe_is_current(call, moe_origin_of(call)) & (received == 1) &
+                        (returns <= call->plan.most_returns);
     return usable ? (uint32_t)returns : MOE_NO_RETURNS;
 }
 
@@ -82,6 +82,12 @@ WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_b
     }
 }
 
+/* A queued rank has put its moves ahead of its credit, and wb_test is what makes them visible. */
+MOE_RARE_FN void moe_admit_moves(const moe_call *call, uint32_t rank, uint32_t slot)
+{
+    wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), NULL);
+}
+
 /* Rows for queued ranks pass through a pool. Each warp has its own rows of it, and flushes before
  * it uses one again. The credits have freed what the exchange before last left there. A cautious
  * send's pool is the tokens of the cautious outbox. */
@@ -112,8 +118,12 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
             moe_copy_part(block, call->base + staged, moe_row_of(call, way_back), offset,
                           row_bytes);
         wb_scope_sync(WB_WARP);
+        if (!leads || !moe_awaits_signal(call, block, way_back.rank))
+            continue;
+        if (MOE_SELDOM(moe_counters(plan, block)[way_back.rank]))
+            moe_admit_moves(call, way_back.rank, turn.slot);
         const uint32_t target = moe_target_of(call, block, turn, way_back);
-        if (leads && target != MOE_NOWHERE && moe_awaits_signal(call, block, way_back.rank))
+        if (target != MOE_NOWHERE)
             moe_put(call, way_back.rank, moe_inbox_row_at(plan, target), staged, row_bytes);
     }
 }
@@ -134,11 +144,9 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
             : moe_min(block.count, returns * call->by_parts.value / MOE_PARTS_PER_BLOCK + 1);
     if (block.index >= block.count)
         return;
-    const uint64_t dispatch = call->handle->exchange[MOE_DISPATCH],
-                   overflowed = call->handle->overflowed;
     const moe_turn turn = moe_begin_and_return_to_mapped(call, block, returns);
     /* This round will never be whole, so the ranks are out of step with us until a reset. */
-    if (returns == MOE_NO_RETURNS) {
+    if (MOE_SELDOM(returns == MOE_NO_RETURNS)) {
         if (block.thread == 0)
             moe_fail(call, MOE_BAD_HANDLE, 0, 0);
         FOR_THREADS (rank, plan->nranks, block)
@@ -149,7 +157,8 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
         call->handle->exchange[MOE_COMBINE] = block.scratch->exchange + 1;
     if (block.any_queued)
         moe_return_to_queued(call, block, turn, returns);
-    const uint64_t stamp = moe_stamp(turn, dispatch) | (overflowed ? MOE_STAMP_OVERFLOWED : 0);
+    const uint64_t stamp = moe_stamp(turn, call->handle->exchange[MOE_DISPATCH]) |
+                           (call->handle->overflowed ? MOE_STAMP_OVERFLOWED : 0);
     if (moe_end_block(call, block, turn, stamp))
         FOR_THREADS (rank, call->plan.nranks, block)
             if (moe_awaits_signal(call, block, rank))

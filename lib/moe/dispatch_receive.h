@@ -46,7 +46,7 @@ WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe
         args->recv_count[expert] = (int32_t)rows;
         if (args->cumulative_count)
             args->cumulative_count[expert] += (int32_t)rows;
-        if (sent > capacity) { /* only repeated choices can do that */
+        if (MOE_SELDOM(sent > capacity)) { /* only repeated choices can do that */
             call->handle->overflowed = 1;
             moe_fail(call, MOE_EXPERT_OVERFLOW, call->rank * plan->local_experts + expert, sent);
         }
@@ -165,7 +165,7 @@ WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, 
     const moe_header *header =
         (const moe_header *)(call->base + moe_message_at(&call->plan, turn, sender));
     moe_prefetch(header);
-    if (!moe_has_arrived(call, block, sender, turn)) {
+    if (MOE_SELDOM(!moe_has_arrived(call, block, sender, turn))) {
         moe_may_leave_out(call, block, sender);
         return 0;
     }
@@ -211,7 +211,7 @@ WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
     moe_turn turn;
     /* A second receive leaves the first one's rows alone. Any other that is refused gives none. */
     const bool awaited = moe_begin_receive(call, block, MOE_DISPATCH, &turn);
-    if (!awaited && call->handle->owner == call->owner && call->handle->received)
+    if (MOE_SELDOM(!awaited) && call->handle->owner == call->owner && call->handle->received)
         return;
     if (block.thread >= MOE_WARP)
         moe_prefetch_item(call, block, turn, moe_item_at(call, turn, moe_warp(block)));

@@ -40,12 +40,22 @@ WB_DEVICE_FN uint64_t moe_outbox_at(const moe_plan *plan, moe_turn turn, bool ca
     return plan->dispatch_outbox_at + (cautious ? 2 : turn.side) * plan->message_bytes;
 }
 
-/* Whether the handle is from a dispatch of this wb_moe since its last reset. No short circuit, so
- * that the loads leave together. */
-WB_DEVICE_FN bool moe_handle_is_current(const moe_call *call)
+/* Loaded apart from its use, so that a kernel can start other loads before it waits for these. */
+typedef struct moe_origin {
+    uint64_t owner, dispatch, epoch;
+} moe_origin;
+
+WB_DEVICE_FN moe_origin moe_origin_of(const moe_call *call)
 {
-    return (call->handle->owner == call->owner) &
-           (call->handle->exchange[MOE_DISPATCH] > moe_state_of(call)->epoch);
+    const moe_origin origin = {call->handle->owner, call->handle->exchange[MOE_DISPATCH],
+                               moe_state_of(call)->epoch};
+    return origin;
+}
+
+/* Whether the handle is from a dispatch of this wb_moe since its last reset. */
+WB_DEVICE_FN bool moe_is_current(const moe_call *call, moe_origin origin)
+{
+    return (origin.owner == call->owner) & (origin.dispatch > origin.epoch);
 }
 
 /* A receive's slot is free once its kernel has ended, so the next kernel says so. That spares every
@@ -60,15 +70,13 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
     moe_prefetch(moe_peer_of(call, first_rank));
     const uint32_t first_masked = wb_load32(moe_mask_of(call, first_rank)); /* leaves with these: */
     for (uint32_t slot = 0; slot < MOE_SLOTS; slot++)
-        owed |=
-            (uint32_t)(wb_rank_load(&state->received[slot]) / MOE_WHOLE != state->credited[slot])
-            << slot;
-    const uint64_t moved = wb_rank_load(&state->spares_used) ? MOE_HAS_MOVED_PLACES : 0;
+        owed |= (uint32_t)(state->received[slot] / MOE_WHOLE != state->credited[slot]) << slot;
+    const uint64_t moved = state->spares_used ? MOE_HAS_MOVED_PLACES : 0;
     wb_scope_sync(WB_WARP);
     MOE_ROLLED
     for (; owed; owed &= owed - 1) {
         const uint32_t slot = moe_lowest_bit(owed);
-        const uint64_t rounds = wb_rank_load(&state->received[slot]) / MOE_WHOLE,
+        const uint64_t rounds = state->received[slot] / MOE_WHOLE,
                        offset = MOE_PEER_FIELD(call->plan, call->rank, credit) + slot * 8;
         FOR_LANES (rank, call->plan.nranks, block) {
             char *mapped = moe_peer_of(call, rank)->mapped;
@@ -94,12 +102,6 @@ WB_DEVICE_FN uint64_t moe_share_of(moe_block block)
     return block.index == 0 ? MOE_WHOLE - (block.count - 1) : 1;
 }
 
-/* A queued rank has put moves ahead of its credit, and wb_test is what makes those visible. */
-MOE_RARE_FN void moe_admit_moves(const moe_call *call, uint32_t rank, uint32_t slot)
-{
-    wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), NULL);
-}
-
 /* By the first warp, whose loads all leave together. */
 WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t kind)
 {
@@ -123,14 +125,12 @@ WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t 
             continue;
         uint64_t credit = turn.side ? odd : even;
         bool has_room = !masked;
-        if (has_room && (has_masked_us || credit / 2 < turn.round)) {
+        if (MOE_SELDOM(has_room && (has_masked_us || credit / 2 < turn.round))) {
             has_room = moe_await_credit(call, rank, turn.slot, turn.round, block.index == 0);
             credit = wb_load64(&peer->credit[turn.slot]);
         }
         if (kind == MOE_COMBINE)
             moe_counters(&call->plan, block)[rank] = credit & MOE_HAS_MOVED_PLACES;
-        if (kind == MOE_COMBINE && block.any_queued && has_room && credit & MOE_HAS_MOVED_PLACES)
-            moe_admit_moves(call, rank, turn.slot);
         cautious |= !has_room && !mapped;
         moe_rank_words(block)[rank] = !has_room ? (uint64_t)MOE_SKIPPED
                                       : mapped  ? (uint64_t)mapped
@@ -211,19 +211,19 @@ MOE_RARE_FN void moe_signal_queued(const moe_call *call, uint32_t rank, uint32_t
 WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint32_t kind,
                                     moe_turn *turn)
 {
+    /* Plain loads, which an SM makes once: the blocks' adds cannot change the round yet. */
     const uint64_t *received = &moe_state_of(call)->received[2 * kind];
-    const uint64_t exchange = call->handle->exchange[kind], even = wb_rank_load(received),
-                   odd = wb_rank_load(received + 1);
-    const bool current = moe_handle_is_current(call);
+    const uint64_t exchange = call->handle->exchange[kind], even = received[0], odd = received[1];
+    const moe_origin origin = moe_origin_of(call);
     if (block.thread < call->plan.nranks) { /* what the wait will need, meanwhile */
         moe_prefetch(moe_peer_of(call, block.thread)->arrivals);
         moe_prefetch(moe_mask_of(call, block.thread));
     }
     moe_return_credits(call, block);
     *turn = moe_turn_of(kind, exchange - 1);
-    const bool awaited =
-        current && exchange != 0 && (turn->side ? odd : even) / MOE_WHOLE == turn->round;
-    if (!awaited && block.index == 0 && block.thread == 0)
+    const bool awaited = moe_is_current(call, origin) & (exchange != 0) &
+                         ((turn->side ? odd : even) / MOE_WHOLE == turn->round);
+    if (MOE_SELDOM(!awaited) && block.index == 0 && block.thread == 0)
         moe_fail(call, MOE_BAD_HANDLE, 0, 0);
     return awaited;
 }

@@ -29,8 +29,9 @@ WB_DEVICE_FN uint64_t moe_move_at(const moe_plan *plan, uint32_t rank, moe_turn 
 WB_DEVICE_FN uint32_t moe_inbox_row(const moe_call *call, uint32_t rank, moe_turn turn,
                                     uint32_t place, bool rank_has_moves)
 {
-    const uint32_t moved =
-        rank_has_moves ? wb_load32(call->base + moe_move_at(&call->plan, rank, turn, place)) : 0;
+    const uint32_t moved = MOE_SELDOM(rank_has_moves)
+                               ? wb_load32(call->base + moe_move_at(&call->plan, rank, turn, place))
+                               : 0;
     return moved ? moved : turn.side * call->plan.places + place;
 }
 

@@ -110,7 +110,9 @@ WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32
             wb_store64(&peer->stamps[slot % 2], signal);
         if (signalled || !patient) {
             wb_release_rank(); /* passes on what the signal showed us */
-            wb_compare_swap64(word, arrivals, signalled ? wanted : arrivals | MOE_GIVEN_UP);
+            const uint64_t decided = signalled ? wanted : arrivals | MOE_GIVEN_UP;
+            if (wb_compare_swap64(word, arrivals, decided) && signalled)
+                return true;
         }
     }
 }

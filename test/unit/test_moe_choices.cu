@@ -3,8 +3,17 @@
 #include "support/moe_rank.h"
 #include "support/worlds.h"
 
-enum { RANKS = 3, EXPERTS = 12, TOP_K = 4, HIDDEN = 264, TOKENS = 8, CHOICES = TOKENS * TOP_K };
-enum { LOCAL = EXPERTS / RANKS, CAPACITY = RANKS * TOKENS, BF16_NAN = 0x7fc0 };
+enum {
+    RANKS = 3,
+    EXPERTS = 12,
+    TOP_K = 4,
+    HIDDEN = 264,
+    TOKENS = 8,
+    CHOICES = TOKENS * TOP_K,
+    LOCAL = EXPERTS / RANKS,
+    CAPACITY = RANKS * TOKENS,
+    BF16_NAN = 0x7fc0
+};
 
 /* Expert e answers e + 1 to any token, so sums are small whole numbers. */
 typedef struct layer {
