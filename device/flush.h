@@ -18,7 +18,7 @@ WB_DEVICE_FN wb_fault wb_read_scratch(wb_link link, bool loopback, uint32_t *ind
     if (loopback)
         wb_wqe_dump(wb_post_slot(&post, 0, WB_WQE_AFTER_READS), wb_local_address(link, constant));
     else
-        wb_wqe_transfer(wb_post_slot(&post, 0, wb_order_flags(link)), WB_WQE_READ,
+        wb_wqe_transfer(wb_post_slot(&post, 0, wb_order_flags(link, false)), WB_WQE_READ,
                         wb_remote_address(link, constant),
                         wb_local_address(link, wb_scratch_ref(link, WB_SCRATCH_SINK)), 8);
     *index = post.index;

@@ -104,7 +104,7 @@ typedef struct wb_lookout {
  * every job instead of a rare one. */
 #define WB_FIRST_INDEX 0xffff0000u
 
-/* The low byte of a link's bits. The communicator's tag follows. */
+/* A link's flags. Its bits 8-15 hold the communicator's tag, and the top ones its peer. */
 enum {
     WB_LINK_MAPPED = 1,
     WB_LINK_QUEUED = 2,
@@ -113,8 +113,11 @@ enum {
     WB_LINK_FLUSH_ARRIVALS = 16, /* this GPU shows an adapter's writes in order only when made to */
     WB_LINK_MASKED_ADD = 32,     /* the engine has a 32-bit add */
     WB_LINK_INLINE_PUTS = 64,    /* a put of one word carries it in the WQE */
-    WB_LINK_FOREIGN_LAYOUT = 128
+    WB_LINK_FOREIGN_LAYOUT = 128,
+    WB_LINK_UNORDERED_WRITES = 1 << 16 /* adaptive routing: a WRITE may pass earlier ones */
 };
+
+#define WB_LINK_PEER_SHIFT 17
 
 /* A live communicator's tag is neither of these, so one comparison vets a link and a ref. */
 enum { WB_TAG_NO_BUFFER = 0, WB_TAG_NO_PEER = 0xff };

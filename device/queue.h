@@ -160,10 +160,12 @@ WB_DEVICE_FN wb_fault wb_queue_reserve(wb_link link, wb_claim claim, wb_post *po
     return fault;
 }
 
-/* For a WQE that must not pass the link's earlier writes. */
-WB_DEVICE_FN uint32_t wb_order_flags(wb_link link)
+/* For a WQE that must not pass the link's earlier writes. With relaxed keys any WQE could; with
+ * adaptive routing only a WRITE. */
+WB_DEVICE_FN uint32_t wb_order_flags(wb_link link, bool is_write)
 {
-    return link.bits & WB_LINK_STRONG_ORDER ? WB_WQE_STRONG_ORDER : 0;
+    const uint32_t reasons = WB_LINK_STRONG_ORDER | (is_write ? WB_LINK_UNORDERED_WRITES : 0);
+    return link.bits & reasons ? WB_WQE_STRONG_ORDER : 0;
 }
 
 /* This lane's `nth` slot. The post's last asks for a completion, so every wait for room has one. */

@@ -14,7 +14,7 @@ typedef struct wb_ref {
 typedef struct wb_link {
     wb_ctx_header *ctx;
     uint32_t route;
-    uint32_t bits; /* peer << 16 | tag << 8 | WB_LINK_ flags */
+    uint32_t bits; /* peer << WB_LINK_PEER_SHIFT | tag << 8 | WB_LINK_ flags */
 } wb_link;
 
 /* The first 16 bytes of wb_ctx_header. */
@@ -52,16 +52,17 @@ WB_DEVICE_FN wb_route_entry *wb_route_of(wb_link link)
 
 WB_DEVICE_FN uint32_t wb_link_peer(wb_link link)
 {
-    return link.bits >> 16;
+    return link.bits >> WB_LINK_PEER_SHIFT;
 }
 
 WB_DEVICE_FN wb_link wb_link_at(wb_ctx_header *ctx, uint32_t route, uint32_t peer)
 {
-    wb_link link = {ctx, route, peer << 16};
+    wb_link link = {ctx, route, peer << WB_LINK_PEER_SHIFT};
     const wb_route_entry *entry = wb_route_of(link);
     /* A failed link sends nothing: stores to a lost peer's memory might even fault. */
+    const uint32_t all = (1u << WB_LINK_PEER_SHIFT) - 1;
     const uint32_t kept =
-        wb_load_stale32(&entry->fault) ? 0xffff ^ (WB_LINK_MAPPED | WB_LINK_QUEUED) : 0xffff;
+        wb_load_stale32(&entry->fault) ? all ^ (WB_LINK_MAPPED | WB_LINK_QUEUED) : all;
     link.bits |= wb_load_stale32(&entry->link_bits) & kept;
     return link;
 }

@@ -80,10 +80,15 @@ WB_DEVICE_FN void wb_mapped_send(wb_link link, wb_transfer transfer, wb_word wor
     wb_mapped_word_after_data(target, word, scope);
 }
 
+WB_DEVICE_FN bool wb_word_is_set(wb_word word)
+{
+    return word.op == WB_WORD_SET32 || word.op == WB_WORD_SET64;
+}
+
 WB_DEVICE_FN void wb_queued_word(wb_link link, wb_wqe_slot slot, wb_keyed_address target,
                                  wb_word word)
 {
-    if (word.op == WB_WORD_SET32 || word.op == WB_WORD_SET64) {
+    if (wb_word_is_set(word)) {
         wb_wqe_inline_write(slot, target, word.value, word.op == WB_WORD_SET32 ? 4 : 8);
         return;
     }
@@ -137,7 +142,9 @@ WB_DEVICE_FN wb_fault wb_queued_part(wb_link link, wb_transfer transfer, wb_word
     else if (bytes)
         wb_wqe_transfer(wb_post_slot(&post, 0, 0), transfer.opcode, remote, local, bytes);
     if (word.op)
-        wb_queued_word(link, wb_post_slot(&post, bytes != 0, wb_order_flags(link)), target, word);
+        wb_queued_word(link,
+                       wb_post_slot(&post, bytes != 0, wb_order_flags(link, wb_word_is_set(word))),
+                       target, word);
     return wb_queue_publish(link, &post, more);
 }
 

@@ -1,4 +1,5 @@
-/* The start-up probe: a real put and signal, from a kernel, over every link. */
+/* The start-up probe: a real put and add, from a kernel, over every link, and a set to every peer.
+ */
 #ifndef WB_HOST_PROBE_H
 #define WB_HOST_PROBE_H
 
@@ -6,7 +7,7 @@
 
 /* In the scratch buffer, after its fixed part: ours, and then one for each sender. */
 typedef struct WB_ALIGNED(WB_SIGNAL_BYTES) wb_probe_slot {
-    char signal[WB_SIGNAL_BYTES];
+    char added[WB_SIGNAL_BYTES], set[WB_SIGNAL_BYTES]; /* signals */
     uint64_t payload[3];
     uint32_t damaged_by; /* in ours: the rank + 1 whose payload was wrong */
 } wb_probe_slot;

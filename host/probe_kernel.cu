@@ -1,6 +1,7 @@
 #include "probe.h"
 
-#define PAYLOAD_AT WB_SIGNAL_BYTES
+#define SET_AT WB_SIGNAL_BYTES
+#define PAYLOAD_AT (SET_AT + WB_SIGNAL_BYTES)
 #define PAYLOAD_WORDS 3
 
 WB_DEVICE_FN uint64_t payload_of(int sender, int word)
@@ -27,6 +28,11 @@ WB_DEVICE_FN void send_to_all(wb_probe_args args, int lane, int lanes)
             wb_link_to(args.ctx, i / channels, i), wb_at(args.scratch, theirs + PAYLOAD_AT),
             wb_at(args.scratch, WB_PROBE_OFFSET(0) + PAYLOAD_AT), PAYLOAD_WORDS * 8,
             wb_at(args.scratch, theirs), WB_ADD, 1, WB_THREAD);
+    /* By the lane that will flush that channel 0. */
+    for (int i = lane; i < links && !status; i += lanes)
+        if (i % channels == 0)
+            status = wb_signal(wb_link_to(args.ctx, i / channels, 0),
+                               wb_at(args.scratch, theirs + SET_AT), WB_SET, 1);
     for (int i = lane; i < links && !status; i += lanes)
         status = wb_flush(wb_link_to(args.ctx, i / channels, i), WB_THREAD);
 }
@@ -34,9 +40,11 @@ WB_DEVICE_FN void send_to_all(wb_probe_args args, int lane, int lanes)
 WB_DEVICE_FN void check_all(wb_probe_args args, int lane, int lanes)
 {
     for (int sender = lane; sender < wb_nranks(args.ctx); sender += lanes) {
-        if (wb_wait(wb_link_to(args.ctx, sender, 0),
-                    wb_at(args.scratch, WB_PROBE_OFFSET(1 + sender)),
-                    (uint64_t)wb_channels(args.ctx), NULL, WB_THREAD))
+        const wb_link link = wb_link_to(args.ctx, sender, 0);
+        const size_t slot = WB_PROBE_OFFSET(1 + sender);
+        if (wb_wait(link, wb_at(args.scratch, slot + SET_AT), 1, NULL, WB_THREAD) ||
+            wb_wait(link, wb_at(args.scratch, slot), (uint64_t)wb_channels(args.ctx), NULL,
+                    WB_THREAD))
             return;
         for (int word = 0; word < PAYLOAD_WORDS; word++)
             if (slot_at(args, 1 + sender)->payload[word] != payload_of(sender, word))

@@ -17,7 +17,7 @@ typedef struct wb_adapter {
 typedef struct wb_adapter_card {
     wb_port_address address;
     uint8_t log_reads_served;
-    bool relaxed_only_keys, masked_add32;
+    bool relaxed_only_keys, places_out_of_order, masked_add32;
     bool may_leave_ringing_to_cpu;
 } wb_adapter_card;
 

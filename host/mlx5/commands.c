@@ -83,7 +83,7 @@ static const struct {
 
 static const struct {
     field log_max_qp, log_max_cq, log_reads_issued, log_reads_served, log_max_message, roce, atomic,
-        overrun_ignorable, relaxed_only_keys, timestamps;
+        overrun_ignorable, relaxed_only_keys, out_of_order[2], timestamps;
     field atomic_operations, atomic_sizes;
     field roce_timestamps, max_udp_port, min_udp_port;
 } capability = {
@@ -96,6 +96,7 @@ static const struct {
     .atomic = {0x29e, 1},
     .overrun_ignorable = {0x2a0, 1},
     .relaxed_only_keys = {0x429, 1},
+    .out_of_order = {{0x24a, 1}, {0x3b4, 1}}, /* two modes of placement */
     .timestamps = {0x4c0, 2},
     .atomic_operations = {0x110, 16},
     .atomic_sizes = {0x130, 16},
@@ -262,6 +263,8 @@ void wb_reply_capabilities(const uint32_t *reply, wb_capability_page page, wb_ca
             .atomic = get(reply, capability.atomic),
             .overrun_ignorable = get(reply, capability.overrun_ignorable),
             .relaxed_only_keys = get(reply, capability.relaxed_only_keys),
+            .places_out_of_order =
+                get(reply, capability.out_of_order[0]) || get(reply, capability.out_of_order[1]),
             .default_timestamps = get(reply, capability.timestamps),
         };
     } else if (page == WB_CAPABILITIES_ATOMIC) {

@@ -39,6 +39,7 @@ typedef struct wb_capabilities {
     uint32_t log_max_queue, log_max_message;
     uint32_t log_reads_issued, log_reads_served;
     bool roce, atomic, overrun_ignorable, relaxed_only_keys, default_timestamps;
+    bool places_out_of_order; /* it can; firmware and the fabric decide whether it does */
     bool fetch_add64, masked_add32;
     uint32_t min_udp_port, max_udp_port;
 } wb_capabilities;

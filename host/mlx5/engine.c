@@ -99,9 +99,11 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     WB_TRY(wb_job_agree(job, starting, opened, &card, mlx5->cards, sizeof card));
     bool masked_add = true;
     for (int rank = 0; mlx5->cards && rank < job->nranks; rank++) {
-        masked_add &= mlx5->cards[rank].masked_add32;
-        mlx5->engine.link_flags |= mlx5->cards[rank].relaxed_only_keys ? WB_LINK_STRONG_ORDER : 0;
-        mlx5->engine.cpu_doorbells_may_help |= mlx5->cards[rank].may_leave_ringing_to_cpu;
+        const wb_adapter_card *theirs = &mlx5->cards[rank];
+        masked_add &= theirs->masked_add32;
+        mlx5->engine.link_flags |= theirs->relaxed_only_keys ? WB_LINK_STRONG_ORDER : 0;
+        mlx5->engine.link_flags |= theirs->places_out_of_order ? WB_LINK_UNORDERED_WRITES : 0;
+        mlx5->engine.cpu_doorbells_may_help |= theirs->may_leave_ringing_to_cpu;
     }
     mlx5->engine.link_flags |= masked_add ? WB_LINK_MASKED_ADD : 0;
     if (job->settings.chaos >= 0)

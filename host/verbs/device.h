@@ -8,7 +8,7 @@
 typedef struct wb_verbs_card {
     wb_port_address address;
     uint8_t reads_served;
-    bool relaxed_keys; /* writes to it may pass each other */
+    bool relaxed_keys; /* even an atomic may pass earlier writes to it */
     uint32_t max_message;
 } wb_verbs_card;
 

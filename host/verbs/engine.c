@@ -108,9 +108,8 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     wb_status status = open_locally(verbs, job);
     WB_TRY(wb_job_agree(job, starting, status, &verbs->device.card, verbs->cards,
                         sizeof(wb_verbs_card)));
-    for (int rank = 0; verbs->cards && rank < job->nranks; rank++)
-        if (verbs->cards[rank].relaxed_keys) /* a put that goes as a word would cost a READ */
-            verbs->proxy.engine.link_flags &= ~(uint32_t)WB_LINK_INLINE_PUTS;
+    /* A put that goes as a word would cost a READ. */
+    verbs->proxy.engine.link_flags &= ~(uint32_t)WB_LINK_INLINE_PUTS;
     status = wb_qp_exchange(job, *engine, &connector);
     if (status == WB_OK)
         status = wb_proxy_run(&verbs->proxy);

@@ -138,20 +138,22 @@ static void describe_transfer(sender from, const wb_request *request, struct ibv
     at->requests++;
 }
 
-/* With relaxed keys a word may pass earlier writes, and plain verbs cannot ask for strong order.
- * But a READ passes none, and a fence holds the word back until the READ is answered. */
+/* A set may pass earlier writes under adaptive routing, and an add with relaxed keys. Plain verbs
+ * can neither detect these nor ask for strong order. But a READ passes no write, and a fence holds
+ * the word back until the READ is answered. */
 static void describe_word(sender from, const wb_request *request, struct ibv_send_wr *work,
                           wb_verbs_position *at)
 {
-    const bool relaxed = from.verbs->cards[from.queue->peer].relaxed_keys;
-    if (relaxed && at->writes_unconfirmed) {
+    const bool may_pass =
+        request->kind == WB_REQUEST_SET || from.verbs->cards[from.queue->peer].relaxed_keys;
+    if (may_pass && at->writes_unconfirmed) {
         aim(work, IBV_WR_RDMA_READ, peers_copy(from, WB_SCRATCH_SLOT), WB_SCRATCH_CONSTANT);
         *work->sg_list = sink_of(from);
         at->writes_unconfirmed = false;
         return;
     }
     const wb_copy_of *copy = peers_copy(from, request->remote_slot);
-    work->send_flags = relaxed ? IBV_SEND_FENCE : 0;
+    work->send_flags = may_pass ? IBV_SEND_FENCE : 0;
     if (request->kind == WB_REQUEST_SET) {
         aim(work, IBV_WR_RDMA_WRITE, copy, request->remote_offset);
         work->send_flags |= from.link->pair.inlines_words ? IBV_SEND_INLINE : 0;

@@ -28,7 +28,7 @@ typedef __INT64_TYPE__ int64_t;
 #define WB_VERSION_PATCH 0
 
 /* Rises whenever the memory behind the handles changes shape: kernels inline that shape. */
-#define WB_LAYOUT_VERSION 2
+#define WB_LAYOUT_VERSION 3
 
 #define WB_MAX_RANKS 16384
 #define WB_MAX_CHANNELS 256

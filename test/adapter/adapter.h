@@ -14,10 +14,19 @@ extern "C" {
 
 #define MODEL_MAX_ADAPTERS 16
 
+/* How an adapter places the WRITEs that it receives. With adaptive routing, one that is not
+ * strongly ordered passes earlier ones, on any key. Either of two capability bits admits that. */
+typedef enum model_placement {
+    MODEL_IN_ORDER,
+    MODEL_OUT_OF_ORDER,
+    MODEL_OUT_OF_ORDER_BY_SECOND_BIT
+} model_placement;
+
 /* All zero is a ConnectX-7 on InfiniBand at MTU 4096 that can do everything. */
 typedef struct model_profile {
     int mtu;                /* bytes */
     unsigned max_uar_pages; /* per context, with the one libmlx5 takes at open; 0 is no limit */
+    model_placement placement;
     bool roce;
     bool grh_required;
     bool no_dedicated_uar, no_blueflame_uar;

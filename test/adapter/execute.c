@@ -80,7 +80,10 @@ static uint8_t resolve_at_responder(const nic_qp *peer, const nic_wqe *wqe, reso
         translate(peer, true, wqe->rkey, wqe->remote_address, wqe->bytes, access, &to->remote);
     if (!mr)
         return NIC_SYNDROME_REMOTE_ACCESS;
-    to->relaxed = mr->access & IB_UVERBS_ACCESS_RELAXED_ORDERING && wqe->fence != NIC_FENCE_STRONG;
+    const bool routed_adaptively =
+        wqe->opcode == NIC_OP_WRITE && to->target->profile.placement != MODEL_IN_ORDER;
+    to->relaxed = (mr->access & IB_UVERBS_ACCESS_RELAXED_ORDERING || routed_adaptively) &&
+                  wqe->fence != NIC_FENCE_STRONG;
     return 0;
 }
 

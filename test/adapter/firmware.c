@@ -59,6 +59,8 @@ static void describe_general(nic_command *command, const model_profile *profile)
     nic_reply(command, 0x310, 16, NIC_MAX_WQE_BYTES);         /* max_wqe_sz_sq */
     nic_reply(command, 0x429, 1, profile->relaxed_only_keys); /* mkc_order_..._ro_only */
     nic_reply(command, 0x4c0, 2, clock_formats(profile));     /* sq_ts_format */
+    nic_reply(command, 0x24a, 1, profile->placement == MODEL_OUT_OF_ORDER);
+    nic_reply(command, 0x3b4, 1, profile->placement == MODEL_OUT_OF_ORDER_BY_SECOND_BIT);
 }
 
 static void describe_atomics(nic_command *command, const model_profile *profile)

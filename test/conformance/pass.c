@@ -92,6 +92,8 @@ static void run_scenario(void **state)
         model.profiles[adapter] = on->profile;
         if (adapter % 2 && on->odd_ranks_mtu)
             model.profiles[adapter].mtu = on->odd_ranks_mtu;
+        if (adapter % 2 && on->odd_ranks_placement)
+            model.profiles[adapter].placement = on->odd_ranks_placement;
     }
     const world setup = {.nranks = test->nranks,
                          .gpu = running.gpu,

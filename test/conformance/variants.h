@@ -19,6 +19,7 @@ typedef struct variant {
     bool in_order;    /* the model neither delays nor reorders */
     model_profile profile;
     int odd_ranks_mtu;
+    model_placement odd_ranks_placement;
     unsigned unmappable_doorbells;
 } variant;
 

@@ -158,6 +158,22 @@ static void adapters_that_differ_still_connect(void **state)
             profiles[i], (expectation){.engine = "mlx5"}, false);
 }
 
+static void the_probe_sends_an_add_on_each_link_and_a_set_to_each_peer(void **state)
+{
+    (void)state;
+    const model_config model = {.adapters = 3, .profiles[1].placement = MODEL_OUT_OF_ORDER};
+    expectation expected = {.engine = "mlx5"};
+    const world setup = {.nranks = 3,
+                         .engine = "mlx5",
+                         .model = &model,
+                         .channels = 2,
+                         .bare = true,
+                         .arg = &expected};
+    const model_counters counters = assert_world(setup, start_as_expected);
+    assert_int_equal(counters.atomics, counters.qps_created);
+    assert_int_equal(counters.inline_writes, counters.qps_created / 2);
+}
+
 typedef struct sweep {
     uint64_t nth;
     int error;
@@ -363,6 +379,7 @@ int main(void)
         leak_checked_test(one_rank_without_a_capability_moves_the_whole_job_down),
         leak_checked_test(an_adapter_without_atomics_cannot_serve_verbs),
         leak_checked_test(adapters_that_differ_still_connect),
+        leak_checked_test(the_probe_sends_an_add_on_each_link_and_a_set_to_each_peer),
         leak_checked_test(failing_any_one_set_up_call_ends_alike_on_all_ranks_and_leaves_nothing),
         leak_checked_test(failing_any_one_platform_call_ends_alike_on_all_ranks_and_leaves_nothing),
         leak_checked_test(host_queues_are_allocated_on_the_adapters_node),

@@ -78,7 +78,9 @@ static world world_of(int nranks, const model_config *model)
     return setup;
 }
 
-/* So that each request is one work request. */
+/* A round is then a put, two sets with a READ before each, and an add. */
+enum { WORK_A_ROUND = 6 };
+
 static const model_config *with_strict_keys(model_config *model)
 {
     for (int adapter = 0; adapter < model->adapters; adapter++)
@@ -100,11 +102,11 @@ static void post_a_backlog(world_rank *rank)
     if (rank->rank != 0)
         return;
     const model_counters after = model_read_counters(0);
-    expect(after.verbs_wqes - before.verbs_wqes == 4 * rounds + 1);
-    expect(after.inline_writes - before.inline_writes == 3 * rounds);
-    expect(verbs_driver_posts() <= rounds / 8);
-    expect(after.doorbells - before.doorbells <= rounds / 8);
-    expect(after.completions - before.completions <= rounds / 8);
+    expect(after.verbs_wqes - before.verbs_wqes == WORK_A_ROUND * rounds + 1);
+    expect(after.inline_writes - before.inline_writes == 2 * rounds);
+    expect(verbs_driver_posts() <= WORK_A_ROUND * rounds / 32);
+    expect(after.doorbells - before.doorbells <= WORK_A_ROUND * rounds / 32);
+    expect(after.completions - before.completions <= WORK_A_ROUND * rounds / 32);
 }
 
 static void a_backlog_goes_in_chains_with_few_completions(void **state)
@@ -128,7 +130,7 @@ static void post_to_a_moody_driver(world_rank *rank)
     flush_and_check(rank, 1, rounds);
     if (rank->rank != 0)
         return;
-    expect(model_read_counters(0).verbs_wqes - before == 4 * rounds + 1);
+    expect(model_read_counters(0).verbs_wqes - before == WORK_A_ROUND * rounds + 1);
     expect(verbs_driver_refusals() > 20);
 }
 
@@ -194,7 +196,8 @@ static void fail_the_third_of_many(world_rank *rank)
             verbs_driver_reject_next_post();
         RUN(rank, send_rounds, 1, 1, 1, 10);
         world_pause_engine(rank, false);
-        expect_eventually(!cause->syndrome || model_read_counters(0).error_completions == 38);
+        expect_eventually(!cause->syndrome ||
+                          model_read_counters(0).error_completions == WORK_A_ROUND * 10 - 2);
         RUN(rank, flush_link, 1, 1, 1, WB_ERR_PEER);
         expect_error(wb_comm_status(rank->comm), WB_ERR_PEER, cause->words);
         RUN(rank, add_many, 1, 1, 2, 10);
@@ -289,7 +292,7 @@ static void another_makers_adapter_without_inline_room_serves(void **state)
     verbs_driver_pose_as_another_maker(false);
     assert_string_equal(outcome.failure, "");
     assert_int_equal(outcome.counters.inline_writes, 0);
-    assert_in_range(outcome.counters.reads, 1, 20); /* none before each word */
+    assert_in_range(outcome.counters.reads, 200, 220); /* before each set, and before no add */
 }
 
 static void start_only(world_rank *rank)
