@@ -1,6 +1,10 @@
 /* Flagged packets. To a mapped peer, each 8-byte store holds 4 bytes of data and the round, so the
  * data is there once the round shows, and no fence is needed. A queued write's bytes land in any
- * order, so there the inbox is a signal and then the plain data. */
+ * order, so there the inbox is a signal and then the plain data.
+ *
+ * A flag holds 31 bits of the round, so it is unique only within a lap of 2^31 rounds. After the
+ * first lap, a mapped inbox's signal says how many pairs the sender has written in the current one.
+ * Only a message that is the longest of its lap so far has to set it, or to wait for it. */
 #ifndef WARPBELL_PACKETS_H
 #define WARPBELL_PACKETS_H
 
@@ -8,6 +12,7 @@
 #include "wait.h"
 
 #define WB_PAIRS_IN_FLIGHT 4
+#define WB_LAP_SHIFT 31
 
 /* Never 0, which is what an unused inbox holds. */
 WB_DEVICE_FN uint32_t wb_packet_flag(uint64_t round)
@@ -15,11 +20,41 @@ WB_DEVICE_FN uint32_t wb_packet_flag(uint64_t round)
     return (uint32_t)round | 0x80000000u;
 }
 
-/* Packets go two to a store. An empty message has a pair too, which fits because packets begin
- * where a queued inbox has its signal. */
+/* Packets begin after the two words of the signal that count. Opaque, or the sum would be made
+ * between a packet's load and its store. */
+WB_DEVICE_FN char *wb_packets_in(char *inbox)
+{
+    return (char *)wb_opaque64((uint64_t)inbox + sizeof(wb_pair));
+}
+
+/* Packets go two to a store. An empty message has a pair too, in the signal's second half. */
 WB_DEVICE_FN uint32_t wb_pair_count(uint32_t words)
 {
     return words ? (words + 1) / 2 : 1;
+}
+
+/* What a mapped inbox's signal must have reached before this message's flags can be trusted. It
+ * rises with the lap and then with the pairs. The first lap finds only zeros and its own flags. */
+WB_DEVICE_FN uint64_t wb_lap_mark(uint64_t round, uint32_t words)
+{
+    const uint64_t lap = round >> WB_LAP_SHIFT;
+    return lap ? lap << WB_LAP_SHIFT | wb_pair_count(words) : 0;
+}
+
+/* The scope has synchronised since it stored the packets. */
+WB_DEVICE_FN void wb_raise_lap_mark(char *inbox, uint64_t mark)
+{
+    if (wb_load64(inbox) >= mark)
+        return;
+    wb_fence_data_before_signal();
+    wb_store64(inbox, mark);
+}
+
+WB_DEVICE_FN bool wb_has_lap_mark(wb_ref inbox, uint64_t mark)
+{
+    const bool reached = wb_poll_eagerly(inbox, mark) >= mark;
+    wb_fence_signal_before_data();
+    return reached;
 }
 
 WB_DEVICE_FN uint64_t wb_inbox_span(uint64_t bytes)
@@ -102,11 +137,14 @@ WB_DEVICE_FN wb_status wb_put_packets(wb_link link, wb_ref inbox, wb_ref src, si
                         wb_ref_usable(link, src, bytes, 1);
     wb_fault fault = 0;
     if (usable && mapped) {
-        wb_store_packets(wb_mapped_address(link, inbox), (const uint32_t *)src.local,
-                         (uint32_t)bytes / 4, wb_packet_flag(round), scope);
+        char *target = wb_mapped_address(link, inbox);
+        wb_store_packets(wb_packets_in(target), (const uint32_t *)src.local, (uint32_t)bytes / 4,
+                         wb_packet_flag(round), scope);
         fault = wb_load32(&wb_route_of(link)->fault);
-        if (wb_scope_all(!fault, scope))
+        if (wb_scope_all(!fault && !(round >> WB_LAP_SHIFT), scope))
             return WB_OK;
+        if (!fault && wb_scope_lane(scope) == 0)
+            wb_raise_lap_mark(target, wb_lap_mark(round, (uint32_t)bytes / 4));
     } else if (usable && link.bits & WB_LINK_QUEUED) {
         const wb_transfer transfer = {WB_WQE_WRITE, wb_queued_inbox_data(inbox), src, bytes};
         wb_word word = {WB_WORD_SET64, inbox, round};
@@ -179,16 +217,12 @@ WB_DEVICE_FN wb_fault wb_take_packets(wb_link from, uint32_t *to, const char *in
     return 0;
 }
 
-WB_DEVICE_FN wb_status wb_take_queued_message(wb_link from, uint32_t *to, wb_ref inbox,
-                                              uint32_t words, uint64_t round, wb_scope scope)
+WB_DEVICE_FN void wb_take_queued_message(uint32_t *to, wb_ref inbox, uint32_t words, wb_scope scope)
 {
-    const wb_status status = wb_watch(from, WB_OP_WAIT_PACKETS, inbox, round, 0, scope);
     WB_NO_UNROLL
-    for (uint32_t word = wb_scope_lane(scope); word < words && !status;
-         word += wb_scope_lanes(scope))
+    for (uint32_t word = wb_scope_lane(scope); word < words; word += wb_scope_lanes(scope))
         to[word] = ((const uint32_t *)wb_queued_inbox_data(inbox).local)[word];
     wb_scope_sync(scope);
-    return status;
 }
 
 WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, size_t bytes,
@@ -197,10 +231,12 @@ WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, siz
     const uint32_t words = (uint32_t)bytes / 4, flag = wb_packet_flag(round);
     const bool placed = to || !bytes; /* wb_local gives NULL for a bad ref */
     const bool usable = placed && wb_packets_usable(from, inbox, to, bytes, round);
-    const bool eager = usable && from.bits & WB_LINK_MAPPED && words <= 2 * wb_scope_lanes(scope);
+    bool eager = usable && from.bits & WB_LINK_MAPPED && words <= 2 * wb_scope_lanes(scope);
     wb_scope_sync(scope);
-    if (wb_scope_all(eager && wb_take_packets_eagerly((uint32_t *)to, inbox.local, words, flag,
-                                                      wb_scope_lane(scope)),
+    if (WB_UNLIKELY(eager && round >> WB_LAP_SHIFT))
+        eager = wb_has_lap_mark(inbox, wb_lap_mark(round, words));
+    if (wb_scope_all(eager && wb_take_packets_eagerly((uint32_t *)to, wb_packets_in(inbox.local),
+                                                      words, flag, wb_scope_lane(scope)),
                      scope))
         return WB_OK;
     /* A link that was made after a failure has no route, but what had arrived still counts. */
@@ -213,9 +249,17 @@ WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, siz
                                                    placed ? inbox : nowhere, bytes, scope);
         return wb_scope_share_status(WB_FAULT_STATUS(refusal), scope);
     }
-    if (route == WB_LINK_QUEUED)
-        return wb_take_queued_message(from, (uint32_t *)to, inbox, words, round, scope);
-    const wb_fault fault = wb_take_packets(from, (uint32_t *)to, inbox.local, words, flag, scope);
+    const uint64_t signal = route == WB_LINK_QUEUED ? round : wb_lap_mark(round, words);
+    const wb_status status =
+        signal ? wb_watch(from, WB_OP_WAIT_PACKETS, inbox, signal, 0, scope) : WB_OK;
+    if (status)
+        return status;
+    if (route == WB_LINK_QUEUED) {
+        wb_take_queued_message((uint32_t *)to, inbox, words, scope);
+        return WB_OK;
+    }
+    const wb_fault fault =
+        wb_take_packets(from, (uint32_t *)to, wb_packets_in(inbox.local), words, flag, scope);
     return wb_scope_worst_status(wb_finish(from, WB_OP_WAIT_PACKETS, fault, round, 0, WB_THREAD),
                                  scope);
 }

@@ -70,6 +70,52 @@ static void packets_of_changing_size_reuse_one_inbox_in_every_scope(world_rank *
     }
 }
 
+/* values: the round, the size, the status that a receiver expects. */
+KERNEL(pass_one_message)
+{
+    const uint64_t round = k.values[0];
+    const uint32_t words = (uint32_t)k.values[1] / 4;
+    const wb_link link = wb_link_to(k.ctx, 1 - k.rank, 0);
+    const wb_ref inbox = wb_at(k.buffer, INBOX_AT), data = wb_at(k.buffer, DATA);
+    uint32_t *message = (uint32_t *)wb_local(data);
+    if (k.rank == 0) {
+        for (uint32_t i = k.lane; i < words; i += k.lanes)
+            message[i] = (uint32_t)pattern(round >> 31, round + i);
+        CHECK_OK(wb_put_packets(link, inbox, data, k.values[1], round, WB_BLOCK));
+        CHECK_OK(wb_flush(link, WB_BLOCK));
+        return;
+    }
+    const wb_status status = wb_wait_packets(link, message, inbox, k.values[1], round, WB_BLOCK);
+    CHECK(status == (wb_status)k.values[2]);
+    for (uint32_t i = k.lane; i < words && !status; i += k.lanes)
+        CHECK(message[i] == (uint32_t)pattern(round >> 31, round + i));
+}
+
+/* Nearly all of these rounds share their low 31 bits with an earlier one. */
+static void old_packets_never_pass_for_a_later_round(world_rank *rank)
+{
+    const uint64_t lap = (uint64_t)1 << 31;
+    const uint64_t messages[][2] = {{1, 64},
+                                    {lap, 8},
+                                    {lap + 1, 64},
+                                    {2 * lap + 1, 8},
+                                    {2 * lap + 2, 1028},
+                                    {3 * lap + 2, 0},
+                                    {4 * lap + 2, 1028},
+                                    {4 * lap + 3, 8},
+                                    {0 - lap + 3, 8}};
+    for (size_t i = 0; i < sizeof messages / sizeof *messages; i++) {
+        if (rank->rank == 1) {
+            expect_ok(wb_comm_set_timeouts(rank->comm, 2, 0));
+            RUN(rank, pass_one_message, 1, 32, messages[i][0], messages[i][1], WB_ERR_TIMEOUT);
+            expect_ok(wb_comm_set_timeouts(rank->comm, 20000, 0));
+        }
+        world_meet(rank);
+        RUN(rank, pass_one_message, 1, 32, messages[i][0], messages[i][1], WB_OK);
+        world_meet(rank);
+    }
+}
+
 /* values: the message's size, the inbox's place. */
 KERNEL(fill_an_inbox)
 {
@@ -269,6 +315,7 @@ static void a_brief_message_learns_that_its_link_has_failed(world_rank *rank)
 
 const scenario fast_path_scenarios[] = {
     SCENARIO(packets_of_changing_size_reuse_one_inbox_in_every_scope, 2, 128 * KIB, 0, 0),
+    SCENARIO(old_packets_never_pass_for_a_later_round, 2, 128 * KIB, 0, 0),
     SCENARIO(packets_stay_inside_an_inbox_of_their_own_size, 2, 128 * KIB, 0, 0),
     SCENARIO(packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again, 2, 128 * KIB, 0,
              0),
