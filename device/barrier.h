@@ -1,5 +1,6 @@
 /* A team's barrier. Each member sets its own signal on every other to the round's number, so a
- * round can be repeated, a missing member named and a dead one left out. */
+ * round can be resumed and a missing member named. A member that abandons a round says so before
+ * it arrives at any later one, so a higher number never passes for the round that it skipped. */
 #ifndef WARPBELL_BARRIER_H
 #define WARPBELL_BARRIER_H
 
@@ -24,37 +25,51 @@ WB_DEVICE_FN bool wb_turns_out_lost(wb_link link)
     return true;
 }
 
-WB_DEVICE_FN wb_status wb_judge_member(wb_link link, wb_fault fault, uint64_t round, uint64_t seen)
+/* A send to a lost member fails nothing yet: the member may have arrived before it left. */
+WB_DEVICE_FN wb_status wb_judge_send(wb_link link, wb_fault fault)
 {
     if (WB_FAULT_STATUS(fault) == WB_ERR_PEER && wb_turns_out_lost(link))
         return WB_OK;
-    return wb_finish(link, WB_OP_BARRIER, fault, round, seen, WB_THREAD);
+    return wb_finish(link, WB_OP_BARRIER, fault, 0, 0, WB_THREAD);
 }
 
-WB_DEVICE_FN wb_ref wb_team_signal(wb_team team, wb_ctx ctx, int rank)
+WB_DEVICE_FN wb_ref wb_team_signal(wb_team team, wb_ctx ctx, int rank, uint32_t half)
 {
-    return wb_at((wb_buffer)team, WB_TEAM_SIGNAL_OFFSET(wb_nranks(ctx), rank));
+    return wb_at((wb_buffer)team, WB_TEAM_SIGNAL_OFFSET(wb_nranks(ctx), rank) + half);
 }
 
-WB_DEVICE_FN wb_status wb_barrier_flush(wb_ctx ctx, const wb_team_state *state,
-                                        wb_patience *patience, wb_scope scope)
+WB_DEVICE_FN uint32_t wb_team_link_count(const wb_team_state *state)
 {
-    const uint32_t channels = (uint32_t)wb_channels(ctx), links = (uint32_t)state->size * channels;
+    return (uint32_t)state->size * (uint32_t)wb_channels(state->ctx);
+}
+
+WB_DEVICE_FN wb_link wb_team_link(const wb_team_state *state, uint32_t nth)
+{
+    const uint32_t channels = (uint32_t)wb_channels(state->ctx);
+    return wb_link_to(state->ctx, wb_team_members(state)[nth / channels], (int)(nth % channels));
+}
+
+WB_DEVICE_FN wb_status wb_barrier_flush(const wb_team_state *state, wb_patience *patience,
+                                        wb_scope scope)
+{
+    const uint32_t links = wb_team_link_count(state);
     wb_status status = WB_OK;
     WB_NO_UNROLL
     for (uint32_t i = wb_scope_lane(scope); i < links && !status; i += wb_scope_lanes(scope)) {
-        const wb_link link =
-            wb_link_to(ctx, wb_team_members(state)[i / channels], (int)(i % channels));
-        status = wb_judge_member(link, wb_flush_unless_mapped(link, patience), 0, 0);
+        const wb_link link = wb_team_link(state, i);
+        status = wb_judge_send(link, wb_flush_unless_mapped(link, patience));
     }
     wb_fence_stores_before_return();
     return wb_scope_worst_status(status, scope);
 }
 
-WB_DEVICE_FN wb_fault wb_barrier_arrive(wb_link link, wb_ref sig, uint64_t round)
+/* A lost member is told nothing: it may still run, and puts to it may have been dropped. */
+WB_DEVICE_FN wb_fault wb_barrier_tell(wb_link link, wb_ref sig, uint64_t round)
 {
     const wb_transfer none = {0, {0, 0}, {0, 0}, 0};
     wb_word word = {WB_WORD_SET64, sig, round};
+    if (!wb_alive((wb_ctx)link.ctx, (int)wb_link_peer(link)))
+        return 0;
     if (link.bits & WB_LINK_QUEUED) {
         word.ref.local += WB_SIGNAL_ENGINE_WORD;
         return wb_queued_send(link, none, word, WB_THREAD);
@@ -62,6 +77,86 @@ WB_DEVICE_FN wb_fault wb_barrier_arrive(wb_link link, wb_ref sig, uint64_t round
     if (link.bits & WB_LINK_MAPPED)
         wb_mapped_send(link, none, word, WB_THREAD);
     return wb_load32(&wb_route_of(link)->fault);
+}
+
+WB_DEVICE_FN bool wb_is_left_out(const wb_team_state *state, int member)
+{
+    return wb_load32(&state->tolerates_loss) && !wb_alive(state->ctx, member);
+}
+
+WB_DEVICE_FN uint64_t wb_last_arrival(wb_team team, const wb_team_state *state, int member)
+{
+    return wb_signal_value(wb_team_signal(team, state->ctx, member, WB_TEAM_ARRIVED));
+}
+
+WB_DEVICE_FN bool wb_is_awaited(wb_team team, const wb_team_state *state, int member,
+                                uint64_t round)
+{
+    return wb_last_arrival(team, state, member) < round && !wb_is_left_out(state, member);
+}
+
+/* Why the wait for `member` must end, or WB_OK. */
+WB_DEVICE_FN wb_status wb_judge_absence(wb_team team, const wb_team_state *state, int member,
+                                        uint64_t round, wb_patience *patience)
+{
+    if (!wb_is_awaited(team, state, member, round))
+        return WB_OK;
+    const wb_link link = wb_link_to(state->ctx, member, 0);
+    const wb_fault fault = wb_reason_to_stop(link, patience, false);
+    /* The signal is read once more after a fault: a member may arrive and then leave. */
+    const uint64_t seen = wb_last_arrival(team, state, member);
+    if (seen >= round || (WB_FAULT_STATUS(fault) == WB_ERR_PEER &&
+                          wb_load32(&state->tolerates_loss) && wb_turns_out_lost(link)))
+        return WB_OK;
+    return wb_finish(link, WB_OP_BARRIER, fault, round, seen, WB_THREAD);
+}
+
+/* Watches all absent members at once: one that is late must not hide another's loss. */
+WB_DEVICE_FN wb_status wb_barrier_await(wb_team team, const wb_team_state *state, uint64_t round,
+                                        wb_patience *patience, wb_scope scope)
+{
+    const int32_t *members = wb_team_members(state);
+    const int size = state->size, lanes = (int)wb_scope_lanes(scope);
+    int first_absent = (int)wb_scope_lane(scope);
+    wb_status status = WB_OK;
+    WB_NO_UNROLL
+    do {
+        WB_NO_UNROLL
+        while (first_absent < size && !wb_is_awaited(team, state, members[first_absent], round))
+            first_absent += lanes;
+        if (first_absent < size && wb_spin(patience, 0)) {
+            WB_NO_UNROLL
+            for (int i = first_absent; i < size && !status; i += lanes)
+                status = wb_judge_absence(team, state, members[i], round, patience);
+        }
+    } while (!wb_scope_all(first_absent >= size, scope) && wb_scope_all(!status, scope));
+    return wb_scope_worst_status(status, scope);
+}
+
+/* Makes an arrived member's puts visible. One that has abandoned the round may have reused their
+ * sources or sent later data since, so its arrival vouches for nothing. */
+WB_DEVICE_FN wb_status wb_accept_arrival(wb_team team, const wb_team_state *state, int member,
+                                         uint64_t round, wb_patience *patience)
+{
+    const wb_link link = wb_link_to(state->ctx, member, 0);
+    uint64_t seen;
+    wb_fault fault = wb_poll_patiently(
+        link, wb_team_signal(team, state->ctx, member, WB_TEAM_ARRIVED), 0, &seen, patience);
+    if (!fault &&
+        wb_signal_value(wb_team_signal(team, state->ctx, member, WB_TEAM_ABANDONED)) >= round &&
+        !wb_is_left_out(state, member))
+        fault = WB_FAULT(WB_ERR_PEER, WB_CAUSE_BARRIER_ABANDONED);
+    return wb_finish(link, WB_OP_BARRIER, fault, 0, 0, WB_THREAD);
+}
+
+/* So that this rank may end right after the barrier, and its arrival still count. A failure here
+ * harms only the member that misses the arrival, whose own barrier then fails. */
+WB_DEVICE_FN void wb_deliver_arrivals(const wb_team_state *state, wb_scope scope)
+{
+    wb_patience patience = {0, 0, 0, 0, 0};
+    WB_NO_UNROLL
+    for (int i = (int)wb_scope_lane(scope); i < state->size; i += (int)wb_scope_lanes(scope))
+        wb_flush_unless_mapped(wb_link_to(state->ctx, wb_team_members(state)[i], 0), &patience);
 }
 
 /* A team that is gone has no communicator to tell. One of another layout has. */
@@ -75,41 +170,92 @@ WB_DEVICE_FN wb_status wb_refuse_team(wb_team team)
     return WB_ERR_MISMATCH;
 }
 
-WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
+/* Synchronises. */
+WB_DEVICE_FN wb_status wb_enter_team(wb_team team, wb_team_state **state, wb_scope scope)
 {
     wb_scope_sync(scope);
-    wb_team_state *state = (wb_team_state *)wb_local(wb_at((wb_buffer)team, 0));
-    if (!state)
+    *state = (wb_team_state *)wb_local(wb_at((wb_buffer)team, 0));
+    if (!*state)
         return wb_refuse_team(team);
+    if ((*state)->size)
+        return WB_OK;
+    return wb_finish(wb_link_to((*state)->ctx, wb_rank((*state)->ctx), 0), WB_OP_BARRIER,
+                     WB_FAULT(WB_ERR_ARG, WB_CAUSE_NOT_A_MEMBER), 0, 0, scope);
+}
+
+WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
+{
+    wb_team_state *state;
+    wb_status status = wb_enter_team(team, &state, scope);
+    if (status)
+        return status;
     const wb_ctx ctx = state->ctx;
-    const int rank = wb_rank(ctx);
-    if (!state->size)
-        return wb_finish(wb_link_to(ctx, rank, 0), WB_OP_BARRIER,
-                         WB_FAULT(WB_ERR_ARG, WB_CAUSE_NOT_A_MEMBER), 0, 0, scope);
     const uint64_t round = wb_rank_load(&state->rounds) + 1;
     const int lane = (int)wb_scope_lane(scope), lanes = (int)wb_scope_lanes(scope);
     wb_patience patience = {0, 0, 0, 0, 0};
-    wb_status status = wb_barrier_flush(ctx, state, &patience, scope);
+    status = wb_barrier_flush(state, &patience, scope);
+    if (lane == 0)
+        wb_store64(&state->flushed_round, status ? 0 : round);
     WB_NO_UNROLL
     for (int i = lane; i < state->size && !status; i += lanes) {
         const wb_link link = wb_link_to(ctx, wb_team_members(state)[i], 0);
-        status = wb_judge_member(
-            link, wb_barrier_arrive(link, wb_team_signal(team, ctx, rank), round), 0, 0);
-    }
-    WB_NO_UNROLL
-    for (int i = lane; i < state->size && !status; i += lanes) {
-        const int member = wb_team_members(state)[i];
-        const wb_link link = wb_link_to(ctx, member, 0);
-        uint64_t seen;
-        const wb_fault fault =
-            wb_poll_patiently(link, wb_team_signal(team, ctx, member), round, &seen, &patience);
-        status = wb_judge_member(link, fault, round, seen);
+        const wb_ref own = wb_team_signal(team, ctx, wb_rank(ctx), WB_TEAM_ARRIVED);
+        status = wb_judge_send(link, wb_barrier_tell(link, own, round));
     }
     status = wb_scope_worst_status(status, scope);
-    if (!status && lane == 0)
-        wb_store64(&state->rounds, round);
+    if (!status)
+        status = wb_barrier_await(team, state, round, &patience, scope);
+    WB_NO_UNROLL
+    for (int i = lane; i < state->size && !status; i += lanes)
+        status = wb_accept_arrival(team, state, wb_team_members(state)[i], round, &patience);
+    status = wb_scope_worst_status(status, scope);
+    if (!status) {
+        wb_deliver_arrivals(state, scope);
+        if (lane == 0)
+            wb_store64(&state->rounds, round);
+    }
     wb_scope_sync(scope);
     return status;
+}
+
+/* The caller is about to reuse its sources. A link that may still read them must carry no signal
+ * again, so each gets a last second to flush. */
+WB_DEVICE_FN void wb_fail_unflushed_links(const wb_team_state *state, wb_scope scope)
+{
+    const uint32_t links = wb_team_link_count(state);
+    WB_NO_UNROLL
+    for (uint32_t i = wb_scope_lane(scope); i < links; i += wb_scope_lanes(scope)) {
+        const wb_link link = wb_team_link(state, i);
+        wb_patience patience = {0, 0, 0, 0, WB_LOSS_GRACE_TICKS};
+        if (WB_FAULT_STATUS(wb_flush_unless_mapped(link, &patience)) == WB_ERR_TIMEOUT)
+            wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PUTS_ABANDONED));
+    }
+}
+
+WB_DEVICE_FN wb_status wb_barrier_abandon(wb_team team, wb_scope scope)
+{
+    wb_team_state *state;
+    const wb_status status = wb_enter_team(team, &state, scope);
+    if (status)
+        return status;
+    const wb_ctx ctx = state->ctx;
+    const uint64_t round = wb_rank_load(&state->rounds) + 1;
+    if (wb_rank_load(&state->flushed_round) != round)
+        wb_fail_unflushed_links(state, scope);
+    wb_scope_sync(scope);
+    /* The arrival follows the news, and ends the member's wait. A member that a failed link keeps
+     * from hearing gets no later arrival either. */
+    WB_NO_UNROLL
+    for (int i = (int)wb_scope_lane(scope); i < state->size; i += (int)wb_scope_lanes(scope)) {
+        const wb_link link = wb_link_to(ctx, wb_team_members(state)[i], 0);
+        if (!wb_barrier_tell(link, wb_team_signal(team, ctx, wb_rank(ctx), WB_TEAM_ABANDONED),
+                             round))
+            wb_barrier_tell(link, wb_team_signal(team, ctx, wb_rank(ctx), WB_TEAM_ARRIVED), round);
+    }
+    if (wb_scope_lane(scope) == 0)
+        wb_store64(&state->rounds, round);
+    wb_scope_sync(scope);
+    return WB_OK;
 }
 
 #endif

@@ -78,9 +78,14 @@ WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope);
 /* wb_flush, which also times out once `nanoseconds` have passed. */
 WB_DEVICE_FN wb_status wb_flush_within(wb_link link, uint64_t nanoseconds, wb_scope scope);
 
-/* Flushes the links to the team first, and leaves out lost members. One caller a rank. After a
- * timeout the next call resumes the same round. */
+/* Flushes the links to the team, and meets it. One caller a rank. WB_ERR_PEER if a member was lost
+ * before it arrived, unless wb_team_tolerate_loss was called. A barrier that fails stays open, and
+ * the next call resumes it. */
 WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope);
+
+/* Moves on from a failed barrier, which then fails on the members that have not passed it yet.
+ * Links whose puts cannot be flushed fail for good. */
+WB_DEVICE_FN wb_status wb_barrier_abandon(wb_team team, wb_scope scope);
 
 /* For protocols of your own that serve GPU ranks and CPU ranks alike.
  *

@@ -58,7 +58,9 @@ typedef enum wb_cause {
     WB_CAUSE_ERROR_COMPLETION,
     WB_CAUSE_PEER_LOST,
     WB_CAUSE_ABORTED,
-    WB_CAUSE_PACKETS
+    WB_CAUSE_PACKETS,
+    WB_CAUSE_BARRIER_ABANDONED,
+    WB_CAUSE_PUTS_ABANDONED
 } wb_cause;
 
 /* A status with its reason; 0 is success. Bits 0-7 hold the wb_status, 8-15 the wb_cause, and 16-31
@@ -183,10 +185,15 @@ typedef struct WB_ALIGNED(32) wb_buffer_entry {
 
 /* A team is a buffer: this, room for nranks members' numbers, and then a signal for each rank. */
 typedef struct wb_team_state {
-    wb_ctx ctx;      /* frozen */
-    uint64_t rounds; /* of the barrier, completed */
-    int32_t size;    /* 0 on a rank that is no member */
+    wb_ctx ctx;             /* frozen */
+    uint64_t rounds;        /* of the barrier, passed or abandoned */
+    uint64_t flushed_round; /* the open round, if its last try flushed this rank's puts */
+    int32_t size;           /* 0 on a rank that is no member */
+    uint32_t tolerates_loss;
 } wb_team_state;
+
+/* A member's signal counts its arrivals. Its second half is the last round that it abandoned. */
+enum { WB_TEAM_ARRIVED = 0, WB_TEAM_ABANDONED = 16 };
 
 #define wb_team_members(state) ((const int32_t *)((state) + 1))
 #define WB_TEAM_SIGNAL_OFFSET(nranks, rank) \

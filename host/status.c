@@ -71,6 +71,12 @@ void wb_describe_fault(const wb_comm *comm, const wb_failure *failure)
     case WB_CAUSE_NOT_A_MEMBER:
         wb_set_error("this rank is not in the team");
         break;
+    case WB_CAUSE_BARRIER_ABANDONED:
+        wb_set_error("rank %d has abandoned this barrier, after it failed there", peer);
+        break;
+    case WB_CAUSE_PUTS_ABANDONED:
+        wb_set_error("the link failed: an earlier stream put or barrier gave up on its puts");
+        break;
     case WB_CAUSE_DEADLINE:
         wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");
         break;

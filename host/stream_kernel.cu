@@ -5,19 +5,42 @@ WB_DEVICE_FN wb_ref ref_at(wb_location location, uint64_t further)
     return wb_at(location.buffer, location.offset + further);
 }
 
+/* After a put whose signal will not come. The receiver counts signals, so a later put's, on any
+ * channel, would pass for the missing one; and the failed put's data may yet land over later data.
+ */
+WB_DEVICE_FN void fail_links_to_peer(wb_stream_args args)
+{
+    for (int channel = 0; channel < wb_channels(args.ctx) && wb_scope_lane(WB_BLOCK) == 0;
+         channel++)
+        wb_fail_link(wb_link_to(args.ctx, args.peer, channel),
+                     WB_FAULT(WB_ERR_PEER, WB_CAUSE_PUTS_ABANDONED));
+}
+
 WB_DEVICE_FN void put_part(wb_stream_args args, wb_link link)
 {
     const uint64_t from = wb_program_block() * args.part_bytes, left = args.bytes - from;
-    wb_put(link, ref_at(args.dst, from), ref_at(args.src, from),
-           left < args.part_bytes ? left : args.part_bytes, WB_BLOCK);
+    if (wb_put(link, ref_at(args.dst, from), ref_at(args.src, from),
+               left < args.part_bytes ? left : args.part_bytes, WB_BLOCK) != WB_OK)
+        fail_links_to_peer(args);
 }
 
-/* Flushes, because the stream's next kernel may overwrite the source. */
+/* The stream's next kernel may overwrite the source, even after a timeout, and a posted signal
+ * cannot be called back. So a queued signal is posted only once the data has landed. */
 WB_DEVICE_FN void put_signal(wb_stream_args args, wb_link link)
 {
-    if (wb_put_signal(link, ref_at(args.dst, 0), ref_at(args.src, 0), args.bytes,
-                      ref_at(args.sig, 0), WB_ADD, 1, WB_BLOCK) == WB_OK)
-        wb_flush(link, WB_BLOCK);
+    const wb_ref dst = ref_at(args.dst, 0), src = ref_at(args.src, 0);
+    wb_status status = WB_OK;
+    if (args.queued) {
+        status = wb_put(link, dst, src, args.bytes, WB_BLOCK);
+        status = status ? status : wb_flush(link, WB_BLOCK);
+        args.bytes = 0;
+    }
+    if (!status)
+        status =
+            wb_put_signal(link, dst, src, args.bytes, ref_at(args.sig, 0), WB_ADD, 1, WB_BLOCK);
+    /* A signal that is merely late still vouches for its data. */
+    if (status || wb_flush(link, WB_BLOCK) == WB_ERR_PEER)
+        fail_links_to_peer(args);
 }
 
 /* The signal itself remembers how much earlier waits took, so a replayed graph waits for more. A
@@ -26,22 +49,22 @@ WB_DEVICE_FN void wait_for_more(wb_stream_args args, wb_link link)
 {
     const wb_ref sig = ref_at(args.sig, 0);
     uint64_t *taken = sig.local ? (uint64_t *)(sig.local + WB_SIGNAL_TAKEN_WORD) : NULL;
-    const uint64_t wanted = (taken ? *taken : 0) + args.count;
+    const uint64_t sum = (taken ? *taken : 0) + args.count;
+    const uint64_t wanted = sum < args.count ? ~(uint64_t)0 : sum; /* a wrapped sum would be met */
     wb_wait(link, sig, wanted, NULL, WB_THREAD);
     if (taken)
         *taken = wanted;
 }
 
-/* A stream does not try again, so a barrier that fails uses up its round. Resumed by the next, it
- * would leave this rank a round behind for good. */
+/* A stream does not try again, so it abandons a barrier that fails. Resumed by the next, that would
+ * leave this rank a round behind for good. */
 WB_DEVICE_FN void meet_team(wb_stream_args args, wb_link link)
 {
-    wb_team_state *state = (wb_team_state *)wb_local(wb_at((wb_buffer)args.team, 0));
-    if (!state) /* destroyed since a graph captured the call */
+    if (!wb_local(wb_at((wb_buffer)args.team, 0))) /* destroyed since a graph captured the call */
         wb_finish(link, WB_OP_BARRIER, WB_FAULT(WB_ERR_ARG, WB_CAUSE_NO_SUCH_BUFFER), 0, 0,
                   WB_BLOCK);
-    else if (wb_barrier(args.team, WB_BLOCK) != WB_OK && wb_scope_lane(WB_BLOCK) == 0)
-        wb_rank_fetch_add(&state->rounds, 1);
+    else if (wb_barrier(args.team, WB_BLOCK) != WB_OK)
+        wb_barrier_abandon(args.team, WB_BLOCK);
 }
 
 WB_DEVICE_FN void run_step(wb_stream_args args)

@@ -1,4 +1,6 @@
 /* Teams, and the lists of ranks from which they are usually made. A team is a small buffer. */
+#include "teams.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -127,6 +129,31 @@ wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *te
         status = wb_job_meet(&comm->job, __func__, status, NULL, NULL, sizeof *all);
     free(state);
     free(all);
+    return status;
+}
+
+wb_status wb_check_team(const wb_comm *comm, const char *call, wb_team team)
+{
+    const int slot = wb_slot_of(comm, (wb_buffer)team);
+    if (slot < 0)
+        return wb_fail(WB_ERR_ARG, "%s: `team` is not a live team of this communicator", call);
+    if (!comm->slots[slot].holds_own_team)
+        return wb_fail(WB_ERR_ARG, "%s: `team` is a plain buffer, or this rank is not in the team",
+                       call);
+    return WB_OK;
+}
+
+wb_status wb_team_tolerate_loss(wb_comm *comm, wb_team team)
+{
+    WB_REQUIRE(comm);
+    WB_TRY(wb_check_team(comm, __func__, team));
+    const wb_platform *platform = &comm->job.platform;
+    wb_team_state *state = wb_buffer_ptr(comm, (wb_buffer)team);
+    const uint32_t yes = 1;
+    wb_comm_enter(comm);
+    const wb_status status =
+        platform->ops->copy(platform, &state->tolerates_loss, &yes, sizeof yes);
+    wb_comm_leave(comm);
     return status;
 }
 

@@ -28,6 +28,7 @@ extern "C" __global__ void every_call(wb_ctx ctx, wb_buffer buffer, wb_team team
     sum += wb_flush_all(ctx, scope);
     sum += wb_flush_within(link, 1000, scope);
     sum += wb_barrier(team, scope);
+    sum += wb_barrier_abandon(team, scope);
 
     wb_store32(word, wb_load32(word));
     wb_store64(word, wb_load64(word));

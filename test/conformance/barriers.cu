@@ -70,6 +70,7 @@ static void hosts_and_rails_make_teams(world_rank *rank)
 KERNEL(barrier_is_refused)
 {
     CHECK(wb_barrier((wb_team)k.values[0], WB_BLOCK) == WB_ERR_ARG);
+    CHECK(wb_barrier_abandon((wb_team)k.values[0], WB_BLOCK) == WB_ERR_ARG);
     CHECK(!wb_alive(k.ctx, k.nranks) && !wb_alive(k.ctx, -1));
 }
 
@@ -91,6 +92,7 @@ static void bad_teams_are_refused_on_every_rank(world_rank *rank)
         expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, "not in the team");
         expect_error(wb_stream_barrier(rank->comm, team, kernels_stream(rank)), WB_ERR_ARG,
                      "not in the team");
+        expect_error(wb_team_tolerate_loss(rank->comm, team), WB_ERR_ARG, "not in the team");
     }
     expect_ok(wb_team_destroy(rank->comm, team));
     expect_error(wb_team_destroy(rank->comm, team), WB_ERR_ARG,
@@ -125,6 +127,13 @@ static void stream_calls_put_wait_and_meet(world_rank *rank)
                  WB_ERR_ARG, "9 is not a rank");
     expect_error(wb_stream_wait(rank->comm, next, 0, crooked, 1, stream), WB_ERR_ARG,
                  "not aligned");
+    expect_error(wb_stream_put_signal(rank->comm, rank->rank, 0, inbox, outbox, 508 * KIB + 1,
+                                      signal, stream),
+                 WB_ERR_ARG, "`dst` overlaps `src`");
+    expect_error(wb_stream_put_signal(rank->comm, next, 0, crooked, outbox, 1, signal, stream),
+                 WB_ERR_ARG, "`dst` overlaps `sig`");
+    expect_error(wb_stream_wait(rank->comm, next, 0, signal, ~(uint64_t)0, stream), WB_ERR_ARG,
+                 "must be below 2^63");
     expect_error(wb_stream_barrier(rank->comm, NULL, stream), WB_ERR_ARG, "`team`");
     for (uint64_t round = 0; round < 4; round++) {
         RUN(rank, fill_outbox, 1, 512, round * 8);

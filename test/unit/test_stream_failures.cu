@@ -4,6 +4,7 @@
 
 #define BYTES 8192
 #define DATA 4096
+#define LONG_PUT (1 << 20)
 
 /* Making a stream may wait for another rank's kernel. */
 static wb_team make_streams_and_team(world_rank *rank)
@@ -25,7 +26,7 @@ static void expect_stream_barrier(world_rank *rank, wb_team team, wb_status stat
 
 static void time_out_in_a_stream_barrier(world_rank *rank, wb_team team, const char *words)
 {
-    expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+    expect_ok(wb_comm_set_timeouts(rank->comm, 4 * SHORT_MS, 0));
     expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, words);
     expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
 }
@@ -40,17 +41,20 @@ static void come_late_to_stream_barriers(world_rank *rank)
             if (rank->rank == 0 && turn == 0)
                 time_out_in_a_stream_barrier(rank, team, late[round]);
             else if (rank->rank == 1 && turn == 1)
-                expect_stream_barrier(rank, team, WB_OK, "");
+                expect_stream_barrier(rank, team, WB_ERR_PEER, "rank 0 has abandoned");
+            world_drain(rank);
             world_meet(rank);
         }
     expect_stream_barrier(rank, team, WB_OK, "");
     expect_ok(wb_team_destroy(rank->comm, team));
 }
 
-static void a_stream_barrier_that_times_out_uses_up_its_round(void **state)
+static void a_stream_barrier_that_times_out_fails_on_late_members_too(void **state)
 {
     (void)state;
-    const world setup = {.nranks = 2};
+    world setup = {.nranks = 2};
+    assert_world_everywhere(setup, come_late_to_stream_barriers);
+    setup.engine = "copy";
     assert_world_everywhere(setup, come_late_to_stream_barriers);
 }
 
@@ -59,57 +63,133 @@ KERNEL(put_unflushed)
     CHECK_OK(wb_put64(wb_link_to(k.ctx, 1, 1), wb_at(k.buffer, DATA), 1));
 }
 
-/* Rank 0 arrives in neither of the first two rounds. Its third ends rank 1's second as well. */
+/* Rank 0's stream goes on, and may reuse the source of the put that it could not flush. */
 static void stall_under_a_stream_barrier(world_rank *rank)
 {
     const wb_team team = make_streams_and_team(rank);
     if (rank->rank == 0) {
         world_pause_engine(rank, true);
         RUN(rank, put_unflushed, 1, 1, 0);
-        for (int round = 1; round <= 2; round++)
-            time_out_in_a_stream_barrier(rank, team, "wb_barrier with rank ");
+        time_out_in_a_stream_barrier(rank, team, "wb_barrier with rank ");
         world_pause_engine(rank, false);
+        expect_stream_barrier(rank, team, WB_ERR_PEER, "gave up on its puts");
     }
     world_meet(rank);
-    if (rank->rank == 1)
-        time_out_in_a_stream_barrier(rank, team, "wb_barrier with rank ");
+    for (int round = 1; round <= 2 && rank->rank == 1; round++) {
+        expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+        expect_ok(wb_stream_barrier(rank->comm, team, kernels_stream(rank)));
+        kernels_finish(rank);
+        expect(wb_comm_status(rank->comm) != WB_OK);
+        expect_ok(wb_comm_clear_status(rank->comm));
+    }
     world_meet(rank);
-    if (rank->rank == 1)
-        expect_stream_barrier(rank, team, WB_OK, "");
-    expect_stream_barrier(rank, team, WB_OK, "");
 }
 
-static void a_stream_barrier_whose_flush_stalls_releases_nobody_until_the_next(void **state)
+static void a_stream_barrier_whose_flush_stalls_lets_nobody_pass_it_or_the_next(void **state)
 {
     (void)state;
     const world setup = {.nranks = 2, .engine = "copy", .channels = 2, .buffer_bytes = BYTES};
     assert_world_everywhere(setup, stall_under_a_stream_barrier);
 }
 
-static void stall_under_a_stream_put(world_rank *rank)
+static void expect_stream_put(world_rank *rank, int channel, wb_status status, const char *words)
 {
     const wb_location signal = {rank->buffer, 0}, data = {rank->buffer, DATA};
-    void *stream = kernels_stream(rank);
+    expect_ok(wb_stream_put_signal(rank->comm, 1, channel, data, data, 1024, signal,
+                                   kernels_stream(rank)));
+    kernels_finish(rank);
+    expect_error(wb_comm_status(rank->comm), status, words);
+    expect_ok(wb_comm_clear_status(rank->comm));
+}
+
+/* After rank 0's put has failed. Its later ones must not make up for the missing signal. */
+static void expect_no_signal(world_rank *rank)
+{
+    const wb_location signal = {rank->buffer, 0};
+    if (rank->rank == 0)
+        expect_stream_put(rank, 0, WB_ERR_PEER, "gave up on its puts");
     world_meet(rank);
+    if (rank->rank == 1) {
+        expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+        expect_ok(wb_stream_wait(rank->comm, 0, 0, signal, 1, kernels_stream(rank)));
+        kernels_finish(rank);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wanted 1, seen 0");
+    }
+    world_meet(rank);
+}
+
+static void stall_under_a_stream_put(world_rank *rank)
+{
+    make_streams_and_team(rank);
     if (rank->rank == 0) {
         world_pause_engine(rank, true);
         expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
-        expect_ok(wb_stream_put_signal(rank->comm, 1, 0, data, data, 1024, signal, stream));
-        kernels_finish(rank);
-        expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "wb_flush with rank 1");
+        expect_stream_put(rank, 1, WB_ERR_TIMEOUT, "wb_flush with rank 1");
         world_pause_engine(rank, false);
-    } else {
-        expect_ok(wb_stream_wait(rank->comm, 0, 0, signal, 1, stream));
-        kernels_finish(rank);
-        expect_ok(wb_comm_status(rank->comm));
     }
+    expect_no_signal(rank);
 }
 
-static void a_stream_put_that_times_out_tells_its_sender_and_still_signals(void **state)
+static void a_stream_put_that_times_out_never_signals_nor_does_a_later_one(void **state)
 {
     (void)state;
-    const world setup = {.nranks = 2, .engine = "copy", .buffer_bytes = BYTES};
+    const model_config model = {.adapters = 2};
+    world setup = {.nranks = 2, .engine = "copy", .channels = 2, .buffer_bytes = BYTES};
     assert_world_everywhere(setup, stall_under_a_stream_put);
+    setup.engine = "mlx5";
+    setup.model = &model;
+    assert_world_everywhere(setup, stall_under_a_stream_put);
+}
+
+KERNEL(fail_channel_1)
+{
+    wb_fail_link(wb_link_to(k.ctx, 1, 1), WB_FAULT(WB_ERR_PEER, WB_CAUSE_QUEUE_STALLED));
+}
+
+/* On a GPU a mapped put of this length goes in parts. */
+static void refuse_a_long_stream_put(world_rank *rank)
+{
+    const wb_location signal = {rank->buffer, 0}, data = {rank->buffer, DATA};
+    make_streams_and_team(rank);
+    if (rank->rank == 0) {
+        RUN(rank, fail_channel_1, 1, 1, 0);
+        expect_ok(wb_stream_put_signal(rank->comm, 1, 1, data, data, LONG_PUT, signal,
+                                       kernels_stream(rank)));
+        kernels_finish(rank);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_PEER, "with rank 1 on channel 1");
+        expect_ok(wb_comm_clear_status(rank->comm));
+    }
+    expect_no_signal(rank);
+}
+
+static void no_put_on_another_channel_makes_up_for_a_refused_one(void **state)
+{
+    (void)state;
+    world setup = {.nranks = 2, .channels = 2, .buffer_bytes = DATA + LONG_PUT};
+    assert_world_everywhere(setup, refuse_a_long_stream_put);
+    setup.engine = "copy";
+    assert_world_everywhere(setup, refuse_a_long_stream_put);
+}
+
+static void wait_for_more_than_64_bits_hold(world_rank *rank)
+{
+    const wb_location signal = {rank->buffer, 0};
+    const uint64_t counts[] = {INT64_MAX, INT64_MAX, 2};
+    expect_ok(wb_comm_set_timeouts(rank->comm, 1, 0));
+    for (int i = 0; i < 3; i++) {
+        expect_ok(wb_stream_wait(rank->comm, 0, 0, signal, counts[i], kernels_stream(rank)));
+        kernels_finish(rank);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, "seen 0");
+        expect_ok(wb_comm_clear_status(rank->comm));
+    }
+    expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
+}
+
+static void the_tally_of_stream_waits_never_wraps(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = 1, .buffer_bytes = BYTES};
+    assert_world_everywhere(setup, wait_for_more_than_64_bits_hold);
 }
 
 /* values: the peer, the channel. */
@@ -143,6 +223,7 @@ static void break_a_link_under_a_stream_barrier(world_rank *rank)
         return;
     }
     expect_eventually(!wb_comm_alive(rank->comm, 2));
+    expect_ok(wb_team_tolerate_loss(rank->comm, team));
     expect_stream_barrier(rank, team, WB_OK, "");
 }
 
@@ -186,9 +267,11 @@ static void a_stream_wait_fails_with_the_channel_that_it_names(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_stream_barrier_that_times_out_uses_up_its_round),
-        cmocka_unit_test(a_stream_barrier_whose_flush_stalls_releases_nobody_until_the_next),
-        cmocka_unit_test(a_stream_put_that_times_out_tells_its_sender_and_still_signals),
+        cmocka_unit_test(a_stream_barrier_that_times_out_fails_on_late_members_too),
+        cmocka_unit_test(a_stream_barrier_whose_flush_stalls_lets_nobody_pass_it_or_the_next),
+        cmocka_unit_test(a_stream_put_that_times_out_never_signals_nor_does_a_later_one),
+        cmocka_unit_test(no_put_on_another_channel_makes_up_for_a_refused_one),
+        cmocka_unit_test(the_tally_of_stream_waits_never_wraps),
         cmocka_unit_test(a_stream_barrier_that_meets_a_failed_link_uses_up_its_round),
         cmocka_unit_test(a_stream_wait_fails_with_the_channel_that_it_names),
     };
