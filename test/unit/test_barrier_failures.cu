@@ -144,8 +144,9 @@ static void a_rank_that_ends_right_after_the_last_barrier_fails_nobody(void **st
     (void)state;
     world setup = {.nranks = 2, .processes = true};
     assert_world(setup, die_right_after_the_last_barrier);
+    skip_unless_libfabric();
     setup.engine = "fabric";
-    for (int run = 0; run < 5 && HAS_LIBFABRIC && PROXIES_IN_PROCESSES; run++)
+    for (int run = 0; run < 5 && PROXIES_IN_PROCESSES; run++)
         assert_world(setup, die_right_after_the_last_barrier);
 }
 
