@@ -26,7 +26,7 @@ typedef enum model_placement {
 typedef struct model_profile {
     int mtu;                /* bytes */
     unsigned max_uar_pages; /* per context, with the one libmlx5 takes at open; 0 is no limit */
-    model_placement placement;
+    uint8_t placement;      /* a model_placement */
     bool roce;
     bool grh_required;
     bool no_dedicated_uar, no_blueflame_uar;

@@ -24,7 +24,7 @@ static void expect_failure(world_rank *rank, wb_status status, const char *words
 
 static void expect_barrier(world_rank *rank, wb_team team, wb_status status, const char *words)
 {
-    RUN(rank, meet, 1, 64, (uint64_t)team, status, WB_BLOCK);
+    RUN(rank, meet, 1, 64, (uint64_t)team, (uint64_t)status, WB_BLOCK);
     expect_failure(rank, status, words);
 }
 
