@@ -107,11 +107,15 @@ WB_EXPORT void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf);
 WB_EXPORT wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *team);
 WB_EXPORT wb_status wb_team_destroy(wb_comm *comm, wb_team team);
 
+/* Local, before or after a loss. From now on this rank's barriers of `team` leave out lost members
+ * instead of failing, also in running kernels and captured graphs. */
+WB_EXPORT wb_status wb_team_tolerate_loss(wb_comm *comm, wb_team team);
+
 /* Stream-ordered calls; CUDA graphs may capture them. `stream` is a cudaStream_t, and a CPU rank
  * runs them at once. Later failures show in wb_comm_status.
  *
- * The put adds 1 to `sig`, and has freed its source before the stream goes on. If it times out, it
- * may still arrive, signal and all, with whatever the source holds by then.
+ * The put adds 1 to `sig` once its data has landed, and has freed its source before the stream goes
+ * on. If the data fails or times out, no signal is sent, and all links to that peer fail for good.
  *
  * The wait is for `count` more than the earlier stream waits on that signal took; `peer` and
  * `channel` name the link whose failure ends it. A wait or barrier that fails is not tried again:

@@ -55,6 +55,7 @@ def test_stream_calls_move_a_tensor_round_the_ring(comm, finish):
     outbox = buffer.tensor(torch.bfloat16, (16, 32), offset=1024)
     inbox = buffer.tensor(torch.bfloat16, (16, 32), offset=4096)
     team = comm.team()
+    team.tolerate_loss()
     for lap in range(3):
         outbox.fill_(10 * lap + comm.rank)
         signal = buffer.at(0)

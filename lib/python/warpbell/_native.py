@@ -138,6 +138,7 @@ _declare(
         "wb_free": [_ANY, _ANY],
         "wb_team_create": [_ANY, _INTS, c_int, _OUT],
         "wb_team_destroy": [_ANY, _ANY],
+        "wb_team_tolerate_loss": [_ANY, _ANY],
         "wb_stream_put_signal": [_ANY, c_int, c_int, Location, Location, c_size_t, Location, _ANY],
         "wb_stream_wait": [_ANY, c_int, c_int, Location, c_uint64, _ANY],
         "wb_stream_barrier": [_ANY, _ANY, _ANY],

@@ -111,6 +111,10 @@ class Team:
             self._comm._held(), int(self.handle), stream_pointer(stream, self._comm.device)
         )
 
+    def tolerate_loss(self) -> None:
+        """Local. From now on this rank's barriers leave out lost members instead of failing."""
+        lib.wb_team_tolerate_loss(self._comm._held(), int(self.handle))
+
     def destroy(self) -> None:
         """Collective over the whole communicator."""
         lib.wb_team_destroy(self._comm._held(), int(self.handle))
