@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "os.h"
+
 static _Thread_local char last_error[WB_ERROR_BYTES];
 static atomic_int log_level = WB_LOG_WARN;
 
@@ -88,7 +90,9 @@ void wb_log(wb_log_level level, const char *format, ...)
     va_start(args, format);
     format_line(line, format, args);
     va_end(args);
+    const sigset_t held = wb_hold_write_signals();
     fprintf(stderr, "warpbell: %s%s\n", level == WB_LOG_WARN ? "warning: " : "", line);
+    wb_discard_write_signals(&held);
 }
 
 uint64_t wb_hash_text(uint64_t hash, const char *text)

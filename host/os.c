@@ -1,7 +1,6 @@
 #include "os.h"
 
 #include <fcntl.h>
-#include <signal.h>
 #include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
@@ -48,6 +47,28 @@ uint64_t wb_process_id(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, draw_process_salt);
     return process_salt ^ (uint64_t)getpid();
+}
+
+/* A signal that the caller has blocked already stays the caller's to take. */
+sigset_t wb_hold_write_signals(void)
+{
+    sigset_t held, callers;
+    sigemptyset(&held);
+    sigaddset(&held, SIGPIPE);
+    sigaddset(&held, SIGXFSZ);
+    pthread_sigmask(SIG_BLOCK, &held, &callers);
+    if (sigismember(&callers, SIGPIPE))
+        sigdelset(&held, SIGPIPE);
+    if (sigismember(&callers, SIGXFSZ))
+        sigdelset(&held, SIGXFSZ);
+    return held;
+}
+
+void wb_discard_write_signals(const sigset_t *held)
+{
+    while (sigtimedwait(held, NULL, &(struct timespec){0, 0}) > 0) {
+    }
+    pthread_sigmask(SIG_UNBLOCK, held, NULL);
 }
 
 wb_status wb_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg)

@@ -3,6 +3,7 @@
 #define WB_HOST_OS_H
 
 #include <pthread.h>
+#include <signal.h>
 
 #include <warpbell.h>
 
@@ -20,6 +21,11 @@ bool wb_is_out_of_descriptors(void);
 
 /* Starts a library thread. It takes no signals: those belong to the application. */
 wb_status wb_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
+
+/* Between these two, a write by this thread to a closed pipe or past `ulimit -f` only fails. It
+ * raises no SIGPIPE or SIGXFSZ, which would kill the process. */
+sigset_t wb_hold_write_signals(void);
+void wb_discard_write_signals(const sigset_t *held);
 
 static inline size_t wb_round_up(size_t value, size_t unit)
 {

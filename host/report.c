@@ -3,6 +3,7 @@
 
 #include "comm.h"
 #include "error.h"
+#include "os.h"
 
 static wb_status report_link(const wb_comm *comm, int peer, int channel, FILE *to, int *idle)
 {
@@ -55,6 +56,7 @@ wb_status wb_comm_report(wb_comm *comm, FILE *to)
     WB_REQUIRE(to);
     const wb_job *job = &comm->job;
     const int queued = wb_job_queued_peers(job);
+    const sigset_t held = wb_hold_write_signals();
     flockfile(to);
     fprintf(to, "Warpbell rank %d of %d: %d mapped, %d queued; engine %s%s%s\n", job->rank,
             job->nranks, job->nranks - queued, queued, wb_comm_engine(comm),
@@ -64,11 +66,14 @@ wb_status wb_comm_report(wb_comm *comm, FILE *to)
     for (int rank = 0; rank < job->nranks; rank++)
         if (wb_bootstrap_loss(job->bootstrap, rank))
             fprintf(to, "  rank %d %s\n", rank, wb_bootstrap_loss(job->bootstrap, rank));
-    fflush(to); /* what needs no driver is out, even if the driver now blocks */
+    /* What needs no driver is out, even if the driver now blocks. */
+    int error = fflush(to) ? errno : 0;
     wb_comm_enter(comm);
     const wb_status status = report_links(comm, to);
     wb_comm_leave(comm);
-    fflush(to);
+    error = fflush(to) ? errno : error;
+    const bool failed = ferror(to);
     funlockfile(to);
-    return status;
+    wb_discard_write_signals(&held);
+    return failed ? wb_fail_errno(error ? error : EIO, "wb_comm_report: cannot write") : status;
 }
