@@ -6,7 +6,6 @@
 
 #include "comm.h"
 #include "error.h"
-#include "os.h"
 
 #define MAX_BUFFER_BYTES (((size_t)1 << (64 - WB_EXTENT_SHIFT)) - 1)
 
@@ -19,45 +18,12 @@ void wb_slot_empty(wb_comm *comm, int slot)
     comm->slots[slot].live = false;
 }
 
-/* Collective calls fail once a rank is lost, but messages between the survivors do not. */
-static wb_status hear_from_survivors(wb_job *job, const char *what, uint32_t tag)
-{
-    for (int peer = 0; peer < job->nranks; peer++)
-        if (peer != job->rank)
-            wb_bootstrap_send(job->bootstrap, peer, tag, NULL, 0, job->timeout_ms);
-    const int timeout_ms = job->timeout_ms;
-    const int64_t deadline_ms = wb_now_ms() + timeout_ms;
-    for (int peer = 0; peer < job->nranks; peer++) {
-        if (peer == job->rank)
-            continue;
-        const int64_t left_ms = deadline_ms - wb_now_ms();
-        const wb_status status =
-            wb_bootstrap_recv(job->bootstrap, peer, tag, NULL, 0, left_ms > 0 ? (int)left_ms : 0);
-        if (status == WB_ERR_TIMEOUT)
-            return wb_fail(status,
-                           "%s timed out after %d ms waiting for rank %d, which may still write "
-                           "to the registered memory",
-                           what, timeout_ms, peer);
-    }
-    return WB_OK;
-}
-
-/* The caller may reuse registered memory next, so every peer's mapping must be gone by then. Ranks
- * come here once they have unmapped the buffer that they all know by `number`. */
-static wb_status await_unmapping(wb_job *job, const char *what, uint32_t number)
-{
-    const wb_status status = wb_job_agree(job, what, WB_OK, NULL, NULL, 0);
-    if (status == WB_ERR_PEER)
-        return hear_from_survivors(job, what, WB_TAG_UNMAPPED + number);
-    return status == WB_ERR_ABORTED ? WB_OK : status;
-}
-
 /* Keeps the failure's sentence. One number is enough: after a loss nothing is offered again. */
-static void await_unmapping_after_failure(wb_job *job, const char *what)
+static void await_unmapping_after_failure(wb_job *job, const char *what, wb_loan loan)
 {
     char sentence[WB_ERROR_BYTES];
     snprintf(sentence, sizeof sentence, "%s", wb_last_error());
-    await_unmapping(job, what, WB_SCRATCH_SLOT);
+    wb_await_unmapping(job, what, loan, WB_SCRATCH_SLOT);
     wb_set_error("%s", sentence);
 }
 
@@ -87,7 +53,10 @@ wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
     request.map_queued_peers = comm->engine && comm->engine->ops->maps_queued_peers;
     wb_symmetric memory;
     wb_status status = wb_symmetric_create(&comm->job, &request, &memory);
+    const wb_loan loan = memory.loan;
     const bool lent_to_peers = memory.borrowed && memory.offered;
+    if (!memory.offered)
+        wb_loan_clear_far_peers(loan);
     if (status == WB_OK) {
         comm->slots[slot] = (wb_slot){.memory = memory,
                                       .generation = (uint16_t)(comm->slots[slot].generation + 1),
@@ -99,7 +68,7 @@ wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
         wb_symmetric_release(&memory);
     }
     if (status != WB_OK && lent_to_peers)
-        await_unmapping_after_failure(&comm->job, request.what);
+        await_unmapping_after_failure(&comm->job, request.what, loan);
     return status;
 }
 
@@ -214,16 +183,16 @@ wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
     /* A put still on its way to a freed buffer would fail its whole link. */
     if (status == WB_OK && comm->engine)
         status = drain_everywhere(comm, what);
-    else if (status == WB_ERR_PEER)
-        wb_context_drain(&comm->context, comm->job.timeout_ms);
+    if (status == WB_ERR_PEER && slot >= 0)
+        status = wb_context_drain(&comm->context, comm->job.timeout_ms);
     if (status == WB_ERR_PEER || status == WB_ERR_ABORTED)
         status = slot < 0 ? wb_fail(WB_ERR_ARG, "%s: no such handle", what) : WB_OK;
     if (status == WB_OK) {
-        const bool borrowed = comm->slots[slot].memory.borrowed;
+        const wb_loan loan = comm->slots[slot].memory.loan;
+        const uint32_t number = (uint32_t)(comm->slots[slot].generation * WB_MAX_BUFFERS + slot);
         wb_slot_empty(comm, slot);
-        if (borrowed)
-            status = await_unmapping(
-                &comm->job, what, (uint32_t)(comm->slots[slot].generation * WB_MAX_BUFFERS + slot));
+        if (loan)
+            status = wb_await_unmapping(&comm->job, what, loan, number);
     }
     wb_comm_leave(comm);
     return status;
@@ -238,6 +207,6 @@ wb_status wb_free(wb_comm *comm, wb_buffer buf)
 
 void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
 {
-    const int slot = comm ? wb_slot_of(comm, buf) : -1;
+    const int slot = comm && !comm->inherited ? wb_slot_of(comm, buf) : -1;
     return slot < 0 ? NULL : comm->slots[slot].memory.local;
 }

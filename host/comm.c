@@ -7,12 +7,10 @@
 #include <warpbell/trace.h>
 
 #include "error.h"
+#include "flush_program.h"
 #include "library.h"
 #include "probe.h"
 #include "stream_calls.h"
-
-/* Time for a kernel's last puts to leave before their queues go. */
-enum { DESTROY_DRAIN_MS = 1000 };
 
 const char *wb_version(void)
 {
@@ -41,18 +39,23 @@ static wb_status adopt_options(const wb_options *given, wb_options *options)
     return WB_OK;
 }
 
-static wb_status prepare(wb_comm *comm)
+static wb_status prepare(wb_comm *comm, bool needs_gpu)
 {
+    if (needs_gpu && !wb_platform_is_gpu(&comm->job.platform))
+        return wb_fail(WB_ERR_UNSUPPORTED,
+                       "a GPU is asked for, but this rank has no GPU that it may "
+                       "use; WB_DEVICE and `warpbell info` say why");
     WB_TRY(wb_context_open(&comm->context, &comm->job));
     WB_TRY(wb_program_load(&wb_probe_program, &comm->job.platform));
     WB_TRY(wb_program_load(&wb_stream_program, &comm->job.platform));
+    WB_TRY(wb_program_load(&wb_flush_program, &comm->job.platform));
     return wb_loss_watch_start(comm);
 }
 
-static wb_status start(wb_comm *comm)
+static wb_status start(wb_comm *comm, bool needs_gpu)
 {
     wb_job *job = &comm->job;
-    WB_TRY(wb_job_agree(job, "wb_comm_create", prepare(comm), NULL, NULL, 0));
+    WB_TRY(wb_job_agree(job, "wb_comm_create", prepare(comm, needs_gpu), NULL, NULL, 0));
     WB_TRY(wb_routes_start(comm));
     comm->started = true;
     return WB_OK;
@@ -80,6 +83,9 @@ wb_status wb_comm_create(const wb_options *options, wb_comm **comm)
     *comm = NULL;
     wb_options adopted;
     WB_TRY(adopt_options(options, &adopted));
+    const bool needs_gpu = adopted.device == WB_DEVICE_GPU;
+    if (needs_gpu)
+        adopted.device = WB_DEVICE_AUTO;
     wb_comm *made = calloc(1, sizeof *made);
     if (!made)
         return wb_fail_nomem("a communicator");
@@ -87,10 +93,11 @@ wb_status wb_comm_create(const wb_options *options, wb_comm **comm)
     wb_status status = wb_job_join(&made->job, &adopted, wb_on_loss, made);
     if (status == WB_OK) {
         wb_comm_enter(made);
-        status = start(made);
+        status = start(made, needs_gpu);
         wb_comm_leave(made);
     }
     if (status == WB_OK) {
+        wb_fork_guard(made);
         *comm = made;
         return WB_OK;
     }
@@ -100,15 +107,34 @@ wb_status wb_comm_create(const wb_options *options, wb_comm **comm)
     return wb_fail(status, "%s", sentence);
 }
 
-void wb_comm_destroy(wb_comm *comm)
+wb_status wb_comm_destroy(wb_comm *comm)
 {
     WB_TRACE_CALL();
-    if (!comm)
-        return;
-    wb_comm_enter(comm);
-    wb_context_drain(&comm->context, DESTROY_DRAIN_MS);
-    wb_comm_leave(comm);
+    if (!comm || comm->inherited)
+        return WB_OK;
+    const wb_status flushed = wb_comm_flush(comm);
+    char sentence[WB_ERROR_BYTES];
+    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+
+    wb_loan loans[WB_MAX_BUFFERS];
+    int count = 0;
+    for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
+        if (comm->slots[slot].memory.loan)
+            loans[count++] = comm->slots[slot].memory.loan;
+    wb_part_from_far_peers(&comm->job, loans, count);
+    wb_fork_unguard(comm);
     release(comm);
+    const wb_status returned = wb_await_loans(loans, count);
+    if (flushed != WB_OK)
+        return wb_fail(flushed, "wb_comm_destroy: %s", sentence);
+    return returned ? wb_fail(returned, "wb_comm_destroy: %s", wb_last_error()) : WB_OK;
+}
+
+wb_status wb_comm_refuse(wb_comm *comm, const char *reason)
+{
+    WB_REQUIRE(comm);
+    WB_REQUIRE(reason);
+    return wb_job_meet(&comm->job, __func__, wb_fail(WB_ERR_ARG, "%s", reason), NULL, NULL, 0);
 }
 
 wb_status wb_comm_set_timeouts(wb_comm *comm, int timeout_ms, int link_timeout_ms)
@@ -125,7 +151,7 @@ wb_status wb_comm_set_timeouts(wb_comm *comm, int timeout_ms, int link_timeout_m
 
 wb_ctx wb_comm_ctx(const wb_comm *comm)
 {
-    return comm ? (wb_ctx)comm->context.header : NULL;
+    return comm && !comm->inherited ? (wb_ctx)comm->context.header : NULL;
 }
 
 int wb_comm_rank(const wb_comm *comm)

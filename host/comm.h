@@ -34,7 +34,9 @@ struct wb_comm {
     wb_loss_watch watch;
     wb_slot slots[WB_MAX_BUFFERS];
     int last_slot;
-    bool started; /* wb_comm_create has returned it */
+    bool started;   /* wb_comm_create has returned it */
+    bool inherited; /* this process is a forked child of the one that made it */
+    wb_comm *next;  /* in fork.c's list */
 };
 
 /* Every public call that may reach the driver runs between these two. */
@@ -48,10 +50,21 @@ static inline void wb_comm_leave(const wb_comm *comm)
     comm->job.platform.ops->leave(&comm->job.platform);
 }
 
-#define WB_REQUIRE(pointer)                                                     \
-    do {                                                                        \
-        if (!(pointer))                                                         \
-            return wb_fail(WB_ERR_ARG, "%s: `%s` is NULL", __func__, #pointer); \
+static inline wb_status wb_check_process(const char *call, const wb_comm *comm) /* or NULL */
+{
+    if (comm && comm->inherited)
+        return wb_fail(WB_ERR_ARG,
+                       "%s: this process is a forked child, and the communicator is its parent's",
+                       call);
+    return WB_OK;
+}
+
+/* Refuses NULL, and a communicator that is not this process's. */
+#define WB_REQUIRE(pointer)                                                                                                       \
+    do {                                                                                                                          \
+        if (!(pointer))                                                                                                           \
+            return wb_fail(WB_ERR_ARG, "%s: `%s` is NULL", __func__, #pointer);                                                   \
+        WB_TRY(wb_check_process(__func__, _Generic((pointer), wb_comm *: (pointer), const wb_comm *: (pointer), default: NULL))); \
     } while (0)
 
 /* buffers.c. Filling is collective; `request` needs no platform and no map_queued_peers. */
@@ -60,6 +73,15 @@ void wb_slot_empty(wb_comm *comm, int slot);
 wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf);
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what);
 int wb_slot_of(const wb_comm *comm, wb_buffer buf); /* -1 unless it is live and the user's */
+
+/* reclaim.c. Both return once the caller may reuse registered memory, or say why it may not. */
+wb_status wb_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32_t number);
+wb_status wb_await_loans(const wb_loan *loans, int count);
+void wb_part_from_far_peers(wb_job *job, const wb_loan *loans, int count); /* before leaving */
+
+/* fork.c. A child that is forked between these two finds the communicator inherited. */
+void wb_fork_guard(wb_comm *comm);
+void wb_fork_unguard(wb_comm *comm);
 
 /* startup.c. Collective: starts the first engine that every rank can, and writes the routes. */
 wb_status wb_routes_start(wb_comm *comm);

@@ -189,29 +189,62 @@ void wb_context_abort(wb_context *context)
                 WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
 }
 
+/* `last` is the request to ask about. */
+static wb_status read_progress(const wb_context *context, size_t index, uint32_t last,
+                               wb_queue_state *state)
+{
+    const wb_route_entry *route = &context->route_copies[index];
+    const int peer = ((int)index - WB_ROUTE_FIRST_PEER) / context->job->settings.channels;
+    uint64_t cursor;
+    uint32_t word;
+    wb_fault fault;
+    WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
+    WB_TRY(copy(context, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word));
+    *state = WB_QUEUE_COMPLETE;
+    if (!wb_cqe_failed(word) && wb_has_completed(last, cursor, word, route->ring.depth))
+        return WB_OK;
+    WB_TRY(copy(context, &fault, &context->routes[index].fault, sizeof fault));
+    const bool failed = wb_cqe_failed(word) || fault || wb_job_has_lost(context->job, peer);
+    *state = failed ? WB_QUEUE_FAILED : WB_QUEUE_BUSY;
+    return WB_OK;
+}
+
+static wb_status read_next(const wb_context *context, size_t index, uint32_t *next)
+{
+    uint64_t cursor;
+    WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
+    *next = wb_cursor_next(cursor);
+    return WB_OK;
+}
+
+wb_status wb_context_read_queue(const wb_context *context, size_t index, wb_queue_state *state)
+{
+    uint32_t next;
+    uint64_t known;
+    WB_TRY(read_next(context, index, &next));
+    WB_TRY(copy(context, &known, &context->routes[index].known, sizeof known));
+    *state = WB_QUEUE_FLUSHED;
+    return known == (WB_KNOWN_FLUSHED | next) ? WB_OK
+                                              : read_progress(context, index, next - 1, state);
+}
+
 /* A link that has failed may never complete, so that counts as drained. */
 static wb_status drain_route(wb_context *context, size_t index, int64_t deadline_ms)
 {
-    const wb_route_entry *route = &context->route_copies[index];
     const int channels = context->job->settings.channels, link = (int)index - WB_ROUTE_FIRST_PEER;
-    uint64_t cursor;
-    WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
-    for (const uint32_t last = wb_cursor_next(cursor) - 1;; wb_sleep_us(100)) {
-        uint32_t word;
-        wb_fault fault;
-        WB_TRY(copy(context, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word));
-        if (!wb_cqe_failed(word) && wb_has_completed(last, cursor, word, route->ring.depth))
-            return WB_OK;
-        WB_TRY(copy(context, &fault, &context->routes[index].fault, sizeof fault));
-        if (wb_cqe_failed(word) || fault || wb_job_has_lost(context->job, link / channels)) {
+    uint32_t next;
+    WB_TRY(read_next(context, index, &next));
+    for (;; wb_sleep_us(100)) {
+        wb_queue_state state;
+        WB_TRY(read_progress(context, index, next - 1, &state));
+        if (state == WB_QUEUE_FAILED)
             context->left_unfinished = true;
+        if (state != WB_QUEUE_BUSY)
             return WB_OK;
-        }
         if (wb_now_ms() >= deadline_ms)
             return wb_fail(WB_ERR_TIMEOUT,
                            "timed out waiting for the puts to rank %d on channel %d",
                            link / channels, link % channels);
-        WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
     }
 }
 

@@ -39,6 +39,16 @@ void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeo
 void wb_context_lose_peer(const wb_context *context, int peer);
 void wb_context_abort(wb_context *context);
 
+typedef enum wb_queue_state {
+    WB_QUEUE_BUSY,
+    WB_QUEUE_FAILED, /* with requests that have not completed */
+    WB_QUEUE_COMPLETE,
+    WB_QUEUE_FLUSHED
+} wb_queue_state;
+
+/* `index` is a queued route's. */
+wb_status wb_context_read_queue(const wb_context *context, size_t index, wb_queue_state *state);
+
 /* Gives what has been posted so far up to `timeout_ms` to complete. Skips failed links. */
 wb_status wb_context_drain(wb_context *context, int timeout_ms);
 

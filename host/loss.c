@@ -88,7 +88,7 @@ wb_status wb_comm_abort(wb_comm *comm)
 
 bool wb_comm_alive(const wb_comm *comm, int peer)
 {
-    if (wb_comm_route(comm, peer) == WB_ROUTE_NONE)
+    if (wb_comm_route(comm, peer) == WB_ROUTE_NONE || comm->inherited)
         return false;
     /* A kernel or a collective call may have reported the loss before the watch has run. */
     if (has_untold_loss(comm, peer)) {

@@ -92,6 +92,10 @@ wb_status wb_platform_open(int device, int local_rank, wb_platform *platform);
 /* `enter` for a library thread, whose calls must not spoil the user's graph captures. */
 void wb_platform_adopt_thread(const wb_platform *platform);
 
+/* Around a fork, after which the child shares no CPU rank's memory. */
+void wb_cpu_memory_before_fork(void);
+void wb_cpu_memory_after_fork(bool in_child);
+
 wb_platform wb_cpu_platform(void);
 wb_status wb_cuda_platform_open(int device, int local_rank, wb_platform *platform);
 

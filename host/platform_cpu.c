@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -42,17 +43,70 @@ static wb_reach reach(const wb_platform *platform, const wb_gpu_identity *peer)
     return WB_REACH_ATOMIC;
 }
 
-/* The mapping owns `fd` from here on. */
-static wb_status map_file(int fd, size_t bytes, wb_mapping *mapping)
+typedef struct shared_mapping {
+    struct shared_mapping *next;
+    wb_mapping mapping;
+} shared_mapping;
+
+/* Held from a mapping's first system call to its last, so that a fork finds each in the list. */
+static pthread_mutex_t shared_lock = PTHREAD_MUTEX_INITIALIZER;
+static shared_mapping *shared_mappings;
+
+static wb_status map_file(int fd, size_t bytes, bool keeps_fd, wb_mapping *mapping)
 {
+    shared_mapping *entry = malloc(sizeof *entry);
+    if (!entry)
+        return wb_fail_nomem("a mapping");
     void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (base == MAP_FAILED) {
         const int error = errno;
-        close(fd);
+        free(entry);
         return wb_fail_errno(error, "cannot map %zu bytes of shared memory", bytes);
     }
-    *mapping = (wb_mapping){WB_MAPPING_OURS, base, bytes, fd};
+    *mapping = (wb_mapping){WB_MAPPING_OURS, base, bytes, keeps_fd ? fd : -1};
+    *entry = (shared_mapping){shared_mappings, *mapping};
+    shared_mappings = entry;
     return WB_OK;
+}
+
+static wb_status map_new_file(size_t bytes, wb_mapping *mapping)
+{
+    const int fd = memfd_create("warpbell", MFD_CLOEXEC);
+    if (fd < 0)
+        return wb_fail_errno(errno, "cannot create shared memory");
+    const wb_status status =
+        ftruncate(fd, (off_t)bytes) != 0
+            ? wb_fail_errno(errno, "cannot size shared memory to %zu bytes", bytes)
+            : map_file(fd, bytes, true, mapping);
+    if (status != WB_OK)
+        close(fd);
+    return status;
+}
+
+void wb_cpu_memory_before_fork(void)
+{
+    pthread_mutex_lock(&shared_lock);
+}
+
+/* The child can still read this process's buffers, and what it writes stays its own. Other
+ * processes' buffers leave only their addresses, so that nothing else takes those. */
+static void unshare_mapping(const wb_mapping *mapping)
+{
+    const int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+    if (mapping->fd < 0 || mmap(mapping->base, mapping->bytes, PROT_READ | PROT_WRITE, flags,
+                                mapping->fd, 0) == MAP_FAILED)
+        (void)mmap(mapping->base, mapping->bytes, PROT_NONE, flags | MAP_ANONYMOUS, -1, 0);
+    if (mapping->fd >= 0)
+        close(mapping->fd);
+}
+
+void wb_cpu_memory_after_fork(bool in_child)
+{
+    for (shared_mapping *entry; in_child && (entry = shared_mappings); free(entry)) {
+        shared_mappings = entry->next;
+        unshare_mapping(&entry->mapping);
+    }
+    pthread_mutex_unlock(&shared_lock);
 }
 
 static wb_status allocate(const wb_platform *platform, size_t bytes, wb_mapping *mapping)
@@ -63,15 +117,17 @@ static wb_status allocate(const wb_platform *platform, size_t bytes, wb_mapping 
     if (sysinfo(&system) == 0 && bytes / system.mem_unit > system.totalram + system.totalswap)
         return wb_fail(WB_ERR_NOMEM, "%zu bytes are more than this host's memory", bytes);
     bytes = wb_round_up(bytes, (size_t)getpagesize());
-    const int fd = memfd_create("warpbell", MFD_CLOEXEC);
-    if (fd < 0)
-        return wb_fail_errno(errno, "cannot create shared memory");
-    if (ftruncate(fd, (off_t)bytes) != 0) {
-        const int error = errno;
-        close(fd);
-        return wb_fail_errno(error, "cannot size shared memory to %zu bytes", bytes);
-    }
-    return map_file(fd, bytes, mapping);
+    /* Past this limit ftruncate raises SIGXFSZ, which kills the process. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur)
+        return wb_fail(WB_ERR_SYSTEM,
+                       "shared memory is a file, and the limit on file size is %llu bytes (see "
+                       "ulimit -f)",
+                       (unsigned long long)limit.rlim_cur);
+    pthread_mutex_lock(&shared_lock);
+    const wb_status status = map_new_file(bytes, mapping);
+    pthread_mutex_unlock(&shared_lock);
+    return status;
 }
 
 static wb_status duplicate(int original, int *fd)
@@ -104,12 +160,11 @@ static wb_status export_piece(const wb_platform *platform, const wb_mapping *map
 static wb_status import(const wb_piece *pieces, int count, wb_mapping *mapping)
 {
     (void)count;
-    int own;
-    WB_TRY(duplicate(pieces->fd, &own));
-    WB_TRY(map_file(own, pieces->bytes, mapping));
-    close(own); /* an import is never exported, and descriptors are scarce */
-    mapping->fd = -1;
-    return WB_OK;
+    pthread_mutex_lock(&shared_lock);
+    /* An import is never exported, and descriptors are scarce. */
+    const wb_status status = map_file(pieces->fd, pieces->bytes, false, mapping);
+    pthread_mutex_unlock(&shared_lock);
+    return status;
 }
 
 static wb_status grant(const wb_platform *platform, const wb_mapping *mapping)
@@ -120,10 +175,19 @@ static wb_status grant(const wb_platform *platform, const wb_mapping *mapping)
 
 static void unmap(const wb_mapping *mapping)
 {
-    if (mapping->kind == WB_MAPPING_OURS)
-        munmap(mapping->base, mapping->bytes);
+    if (mapping->kind != WB_MAPPING_OURS)
+        return;
+    pthread_mutex_lock(&shared_lock);
+    shared_mapping **link = &shared_mappings;
+    while ((*link)->mapping.base != mapping->base)
+        link = &(*link)->next;
+    shared_mapping *entry = *link;
+    *link = entry->next;
+    free(entry);
+    munmap(mapping->base, mapping->bytes);
     if (mapping->fd >= 0)
         close(mapping->fd);
+    pthread_mutex_unlock(&shared_lock);
 }
 
 static wb_status allocate_pinned(size_t bytes, void **memory)

@@ -157,6 +157,12 @@ static void let_go(wb_memory *memory, bool as_owner)
     }
 }
 
+void wb_memory_forget_all(void)
+{
+    pthread_mutex_init(&registry_lock, NULL); /* a thread that the child lacks may hold it */
+    registry = NULL;
+}
+
 void wb_memory_release(wb_memory *memory)
 {
     let_go(memory, true);

@@ -33,6 +33,9 @@ wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int pee
 void wb_memory_hold(wb_memory *memory);  /* keeps it mapped until one more close */
 void wb_memory_close(wb_memory *memory); /* or NULL */
 
+/* In a forked child, whose own communicators must not take over its parent's mappings. */
+void wb_memory_forget_all(void);
+
 static inline uint64_t wb_piece_key(wb_memory_name name, int piece)
 {
     return name.serial << 24 | (uint64_t)piece;

@@ -7,6 +7,8 @@
 
 #include "error.h"
 
+enum { LEASE_PIECE = 0xffffff }; /* the last number that wb_piece_key has room for */
+
 typedef struct offer {
     uint64_t bytes, address;
     wb_memory_name name;
@@ -57,6 +59,39 @@ static wb_status export_pieces(exchange *x, const wb_mapping *mapping)
     return WB_OK;
 }
 
+static bool is_near(const wb_job *job, int peer)
+{
+    return job->cluster.facts[peer].machine == job->cluster.facts[job->rank].machine;
+}
+
+static wb_status lend(const exchange *x)
+{
+    bool near_peers = false, far_peers = false;
+    for (int peer = 0; peer < x->job->nranks; peer++)
+        if (maps(x, peer))
+            *(is_near(x->job, peer) ? &near_peers : &far_peers) = true;
+    int fd;
+    WB_TRY(wb_loan_open(x->request->borrowed, x->request->bytes, near_peers, far_peers, &fd,
+                        &x->symmetric->loan));
+    return near_peers ? wb_bootstrap_offer_fd(x->job->bootstrap,
+                                              wb_piece_key(x->mine.name, LEASE_PIECE), fd)
+                      : WB_OK;
+}
+
+static wb_status take_lease(const exchange *x, int peer)
+{
+    int fd;
+    wb_status status = wb_bootstrap_fetch_fd(x->job->bootstrap, peer,
+                                             wb_piece_key(x->offers[peer].name, LEASE_PIECE), &fd,
+                                             wb_job_step_timeout_ms(x->job));
+    if (status == WB_OK) {
+        status = wb_lease_take(fd, &x->symmetric->copies[peer].lease);
+        close(fd);
+    }
+    return status ? wb_fail(status, "cannot map rank %d's memory: %s", peer, wb_last_error())
+                  : WB_OK;
+}
+
 static wb_status make_own_copy(exchange *x)
 {
     const wb_symmetric_request *request = x->request;
@@ -70,6 +105,8 @@ static wb_status make_own_copy(exchange *x)
     x->symmetric->local = own->mapped = request->borrowed ? request->borrowed : mapping->base;
     x->mine = (offer){request->bytes, (uint64_t)own->mapped, own->memory->name,
                       (uint64_t)(own->mapped - mapping->base), 0};
+    if (request->borrowed)
+        WB_TRY(lend(x));
     return other_processes_map(x) ? export_pieces(x, mapping) : WB_OK;
 }
 
@@ -106,6 +143,8 @@ static wb_status map_peers(const exchange *x, size_t longest)
         copy->address = theirs->address;
         if (!maps(x, peer))
             continue;
+        if (x->request->borrowed && is_near(x->job, peer))
+            WB_TRY(take_lease(x, peer));
         WB_TRY(wb_memory_open(x->job, x->request->platform, peer, theirs->name,
                               longest ? x->all_pieces + (size_t)peer * longest : NULL,
                               (int)theirs->pieces, &copy->memory));
@@ -157,9 +196,13 @@ wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
 
 void wb_symmetric_release(wb_symmetric *symmetric)
 {
-    for (int rank = 0; symmetric->copies && rank < symmetric->nranks; rank++)
+    for (int rank = 0; symmetric->copies && rank < symmetric->nranks; rank++) {
         (rank == symmetric->rank ? wb_memory_release
                                  : wb_memory_close)(symmetric->copies[rank].memory);
+        wb_lease_drop(symmetric->copies[rank].lease);
+    }
+    if (symmetric->loan)
+        wb_loan_recall(symmetric->loan);
     free(symmetric->copies);
     *symmetric = (wb_symmetric){0};
 }

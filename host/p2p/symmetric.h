@@ -2,12 +2,14 @@
 #ifndef WB_HOST_P2P_SYMMETRIC_H
 #define WB_HOST_P2P_SYMMETRIC_H
 
+#include "p2p/loan.h"
 #include "p2p/memory.h"
 
 typedef struct wb_copy_of {
     uint64_t address; /* in its owner's process */
     char *mapped;     /* in ours, or NULL */
     wb_memory *memory;
+    void *lease;          /* while a peer's registered memory is mapped */
     uint64_t network_key; /* by which a proxy's transport names it */
 } wb_copy_of;
 
@@ -16,6 +18,7 @@ typedef struct wb_symmetric {
     char *local;
     wb_copy_of *copies; /* one a rank */
     int rank, nranks;
+    wb_loan loan; /* if it is borrowed */
     bool borrowed;
     bool offered; /* all ranks have heard of it, so peers may map it even if creation failed */
 } wb_symmetric;

@@ -1,5 +1,7 @@
 /* Communicators: when one rank goes wrong, all hear why and nothing is left. */
 #include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include "bootstrap/internal.h"
 #include "comm.h"
@@ -317,6 +319,81 @@ static void an_engine_retires_before_peers_lose_its_rank(void **state)
                      leave_with_a_watched_engine);
 }
 
+static void refuse_on_rank_1(world_rank *rank)
+{
+    wb_buffer buffer;
+    expect_error(rank->rank == 1 ? wb_comm_refuse(rank->comm, "not today")
+                                 : wb_alloc(rank->comm, 64, &buffer),
+                 WB_ERR_ARG, "rank 1: not today");
+    expect_ok(wb_comm_barrier(rank->comm));
+}
+
+static void refuse_to_create_on_rank_1(world_rank *rank)
+{
+    rank->options.refusal = rank->rank == 1 ? "not today" : NULL;
+    expect_error(create(rank), WB_ERR_ARG, "not today");
+}
+
+static void a_librarys_refusal_reaches_every_rank(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 3}, refuse_on_rank_1);
+    assert_world((world){.nranks = 3, .bare = true}, refuse_to_create_on_rank_1);
+}
+
+static void limit_file_size(rlim_t bytes)
+{
+    struct rlimit limit;
+    expect(getrlimit(RLIMIT_FSIZE, &limit) == 0);
+    limit.rlim_cur = bytes;
+    expect(setrlimit(RLIMIT_FSIZE, &limit) == 0);
+}
+
+static void create_under_a_file_size_limit(world_rank *rank)
+{
+    if (rank->rank == 1)
+        limit_file_size(1024);
+    expect_error(create(rank), WB_ERR_SYSTEM, "1024 bytes (see ulimit -f)");
+}
+
+static void allocate_under_a_file_size_limit(world_rank *rank)
+{
+    enum { LIMIT = 1 << 20 };
+    wb_buffer buffer;
+    if (rank->rank == 1)
+        limit_file_size(LIMIT);
+    expect_error(wb_alloc(rank->comm, LIMIT + 1, &buffer), WB_ERR_SYSTEM, "(see ulimit -f)");
+    expect_ok(wb_alloc(rank->comm, LIMIT, &buffer));
+}
+
+static void a_file_size_limit_is_named_on_all(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 2, .processes = true, .bare = true},
+                 create_under_a_file_size_limit);
+    assert_world((world){.nranks = 2, .processes = true}, allocate_under_a_file_size_limit);
+}
+
+static void write_where_nothing_fits(world_rank *rank)
+{
+    int ends[2];
+    expect(signal(SIGPIPE, SIG_DFL) != SIG_ERR && signal(SIGXFSZ, SIG_DFL) != SIG_ERR);
+    expect(pipe(ends) == 0 && close(ends[0]) == 0 && dup2(ends[1], STDERR_FILENO) >= 0);
+    FILE *closed = fdopen(ends[1], "w"), *full = tmpfile();
+    limit_file_size(0);
+    wb_log(WB_LOG_WARN, "nobody reads this");
+    expect_error(wb_comm_report(rank->comm, closed), WB_ERR_SYSTEM, "Broken pipe");
+    expect_error(wb_comm_report(rank->comm, full), WB_ERR_SYSTEM, "File too large");
+    fclose(closed);
+    fclose(full);
+}
+
+static void a_closed_pipe_or_a_full_file_kills_no_rank(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 1, .processes = true}, write_where_nothing_fits);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -333,6 +410,9 @@ int main(void)
         leak_checked_test(a_late_signal_does_not_satisfy_the_next_stream_wait),
         leak_checked_test(a_status_that_cannot_be_cleared_stays),
         leak_checked_test(an_engine_retires_before_peers_lose_its_rank),
+        leak_checked_test(a_librarys_refusal_reaches_every_rank),
+        leak_checked_test(a_file_size_limit_is_named_on_all),
+        leak_checked_test(a_closed_pipe_or_a_full_file_kills_no_rank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
