@@ -105,6 +105,54 @@ def test_one_ranks_unfit_tensor_fails_on_all(group, device):
             comm.register(tensor.T if comm.rank == 1 else tensor)
 
 
+REFUSALS = {
+    "live tensor": (lambda comm, buffer: buffer.free(), "while tensors"),
+    "negative size": (lambda comm, buffer: comm.alloc(-1), "nbytes is -1"),
+    "fractional size": (lambda comm, buffer: comm.alloc(1.5), "float"),
+    "no tensor": (lambda comm, buffer: comm.register("text"), "no writable tensor"),
+    "huge rank": (lambda comm, buffer: comm.team([2**40]), "a team's rank"),
+    "no list": (lambda comm, buffer: comm.team(3), "not iterable"),
+    "no bytes": (lambda comm, buffer: comm.allgather("text"), "bytes-like"),
+    "closed": (lambda comm, buffer: (comm.close(), comm.barrier()), "closed"),
+}
+
+
+def test_a_call_that_python_refuses_on_one_rank_fails_on_all(group, device):
+    with warpbell.Communicator(group, device=device, timeout_ms=20000) as comm:
+        buffer, freed = comm.alloc(64), comm.alloc(64)
+        freed.free()
+        view = torch.from_dlpack(buffer) if comm.rank == 1 else None
+        for call, words in [(lambda *_: freed.free(), "has been freed"), *REFUSALS.values()]:
+            if comm.rank == 1:
+                with pytest.raises((warpbell.ArgumentError, TypeError), match=words):
+                    call(comm, buffer)
+            else:
+                with pytest.raises(warpbell.ArgumentError, match=f"rank 1: .*{words}"):
+                    buffer.free()
+        group.barrier()
+        del view
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"device": "tpu"}, "the device is 'tpu'"),
+        ({"channels": 2**40}, "channels is"),
+        ({"settings": {"WB_HCA": "\0"}}, "NUL"),
+    ],
+)
+def test_one_ranks_bad_option_fails_on_all(group, options, words):
+    with pytest.raises(warpbell.ArgumentError, match=words):
+        warpbell.Communicator(group, timeout_ms=20000, **(options if group.rank() == 1 else {}))
+
+
+def test_one_ranks_missing_gpu_fails_on_all(group):
+    with pytest.raises(warpbell.UnsupportedError, match=r"rank 1: .*no GPU"):
+        warpbell.Communicator(
+            group, device="cuda" if group.rank() == 1 else "cpu", settings={"WB_DEVICE": "cpu"}
+        )
+
+
 def test_tensors_keep_their_memory(group, device):
     comm = warpbell.Communicator(group, device=device)
     buffer = comm.alloc(4096)
@@ -264,6 +312,7 @@ def test_the_structs_match_the_headers_and_an_extension_can_link(tmp_path):
         "RANK_AUTO",
         "DEVICE_AUTO",
         "DEVICE_CPU",
+        "DEVICE_GPU",
         "ALL_RANKS",
         *(n for n in vars(_native) if n.startswith("MOE_")),
     ]

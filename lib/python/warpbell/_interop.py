@@ -56,6 +56,15 @@ def stream_pointer(stream: Any, device: int | None) -> int:
     return pointer
 
 
+def synchronize(device: int) -> None:
+    """Waits for the GPU's work, by whichever library the program uses."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and torch.cuda.is_initialized():
+        torch.cuda.synchronize(device)
+    elif cupy:
+        cupy.cuda.Device(device).synchronize()
+
+
 def extent_of(array: Any, device: int | None) -> tuple[int, int]:
     """The address and size of a contiguous tensor or array on a rank's device."""
     if hasattr(array, "data_ptr"):

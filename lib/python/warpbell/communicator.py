@@ -2,30 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
-import tempfile
+import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy
 
 from . import _native
-from ._interop import Export, extent_of, group_of, stream_pointer
+from ._interop import Export, extent_of, group_of, stream_pointer, synchronize
+from ._loans import Loan
 from ._native import Location, as_int, as_size, lib, libc
-from .errors import ArgumentError, Error, SystemFailure, UnsupportedError
+from .errors import AbortedError, ArgumentError, Error, NoMemoryError, PeerError, TimedOutError
 from .memory import SymmetricBuffer
 
 
-def _destroy(
-    address: int, process: int, registered: dict[int, object], calls: weakref.WeakSet[_Call]
-) -> None:
-    if calls:  # Python is exiting, and a daemon thread is still inside the library
-        return
-    if os.getpid() == process:  # not in a forked data loader
-        lib.wb_comm_destroy(address)
-    registered.clear()
+class _State:
+    """What the end of a wb_comm needs, which comes after its _Resources have gone."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self.loans: dict[int, Loan] = {}
+        self.calls: weakref.WeakSet[_Call] = weakref.WeakSet()
+        self.putting_gpu: int | None = None  # its streams may still hold a put
+        self.flushed = False
+
+    def is_inherited(self) -> bool:
+        return not lib.wb_comm_ctx(self.address)
+
+    def flush(self) -> None:
+        """The last one: only the first call does anything."""
+        if self.flushed or self.is_inherited():
+            return
+        self.flushed = True
+        if self.putting_gpu is not None:
+            with contextlib.suppress(RuntimeError):  # a failed GPU has no put left to run
+                synchronize(self.putting_gpu)
+        try:
+            lib.wb_comm_flush(self.address)
+        except TimedOutError:
+            lib.wb_comm_abort(self.address)  # or wb_comm_destroy would wait all over again
+            raise
+
+    def destroy(self) -> None:
+        if self.is_inherited():
+            return
+        try:
+            self.flush()
+        except Error as error:
+            _warn_of_puts(error)
+        finally:
+            if not self.calls:  # else Python is exiting, and a daemon thread is in the library
+                lib.wb_comm_destroy(self.address)  # the flush and the loans tell what it would
+                while self.loans:
+                    self.loans.popitem()[1].end_when_unreachable()
+
+
+def _warn_of_puts(error: Error) -> None:
+    warnings.warn(f"closing a Warpbell communicator: {error}", RuntimeWarning, stacklevel=3)
 
 
 class _Resources:
@@ -33,11 +70,9 @@ class _Resources:
 
     def __init__(self, address: int) -> None:
         self.address = address
-        self.registered: dict[int, object] = {}
-        self.calls: weakref.WeakSet[_Call] = weakref.WeakSet()
-        self.finalizer = weakref.finalize(
-            self, _destroy, address, os.getpid(), self.registered, self.calls
-        )
+        self.state = _State(address)
+        self.calls = self.state.calls
+        self.finalizer = weakref.finalize(self, self.state.destroy)
 
 
 class _Call:
@@ -62,14 +97,19 @@ def _device_number(device: Any) -> int:
     if kind == "cpu":
         return _native.DEVICE_CPU
     if kind == "cuda" and not index:
-        return _native.DEVICE_AUTO
+        return _native.DEVICE_GPU
     number = index if kind == "cuda" else str(device)
     if not number.isdecimal():
         raise ArgumentError(f'the device is {device!r}; it must be an ordinal, "cuda:N" or "cpu"')
     return as_int(int(number), "the device")
 
 
-def _create(options: _native.Options, group: Any) -> int:
+def _reason(error: Exception) -> bytes:
+    return str(error).replace("\0", "?").encode(errors="replace")
+
+
+def _create(options: _native.Options, settings: list[bytes], group: Any) -> int:
+    options.settings = (ctypes.c_char_p * (len(settings) + 1))(*settings)
     raised: list[BaseException] = []
     if group is not None:
         members = group_of(group)
@@ -117,7 +157,7 @@ class Team:
 
     def destroy(self) -> None:
         """Collective over the whole communicator."""
-        lib.wb_team_destroy(self._comm._held(), int(self.handle))
+        lib.wb_team_destroy(self._comm._for_collective(), int(self.handle))
 
 
 class Communicator:
@@ -137,30 +177,33 @@ class Communicator:
         timeout_ms: int = 0,
         settings: Mapping[str, object] | None = None,
     ) -> None:
-        lines = [_as_text(f"{name}={value}", name) for name, value in (settings or {}).items()]
         options = _native.Options(
             size=ctypes.sizeof(_native.Options),
             layout=_native.constant("types.h", "WB_LAYOUT_VERSION"),
             rank=_native.RANK_AUTO,
-            device=_device_number(device),
-            channels=as_int(channels, "channels"),
-            queue_depth=as_int(queue_depth, "queue_depth"),
-            timeout_ms=as_int(timeout_ms, "timeout_ms"),
-            settings=(ctypes.c_char_p * (len(lines) + 1))(*lines),
+            device=_native.DEVICE_AUTO,
         )
-        self._resources: _Resources | None = _Resources(_create(options, group))
+        lines: list[bytes] = []
+        try:
+            for name, value in (settings or {}).items():
+                lines.append(_as_text(f"{name}={value}", name))
+            options.timeout_ms = as_int(timeout_ms, "timeout_ms")
+            options.device = _device_number(device)
+            options.channels = as_int(channels, "channels")
+            options.queue_depth = as_int(queue_depth, "queue_depth")
+        except Exception as error:
+            options.refusal = _reason(error)
+            with contextlib.suppress(Error):
+                _create(options, lines, group)
+            raise
+        self._resources: _Resources | None = _Resources(_create(options, lines, group))
+        self._lingering = weakref.ref(self._resources)  # tensors keep them after close()
         self.rank: int = lib.wb_comm_rank(self._held())
         self.nranks: int = lib.wb_comm_nranks(self._held())
         self.engine: str = lib.wb_comm_engine(self._held()).decode()
         number = lib.wb_comm_device(self._held())
         self.device: int | None = None if number == _native.DEVICE_CPU else number
         """The GPU's ordinal; None on a CPU rank."""
-        if self.device is None and str(device) == "cuda":
-            self.close()
-            raise UnsupportedError(
-                'the device is "cuda", but this rank has no GPU that it may use; '
-                "WB_DEVICE and `warpbell info` say why"
-            )
 
     def _open(self) -> _Resources:
         resources = self._resources
@@ -168,6 +211,10 @@ class Communicator:
             raise ArgumentError("the communicator is closed")
         if not resources.finalizer.alive:
             raise ArgumentError("the communicator is closed, because Python is exiting")
+        if resources.state.is_inherited():
+            raise ArgumentError(
+                "this process is a forked child, and the communicator is its parent's"
+            )
         return resources
 
     def _held(self, part: int | None = None) -> _Call:
@@ -178,10 +225,36 @@ class Communicator:
     def _export(self, address: int, nbytes: int) -> Export:
         return Export(address, nbytes, self.device, self._open())
 
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Around the checks of a collective call: what they raise fails the other ranks' too."""
+        try:
+            self._open()
+            yield
+        except Exception as error:
+            self._refuse(error)
+            raise
+
+    def _refuse(self, error: Exception) -> None:
+        resources = self._lingering()
+        if resources and resources.finalizer.alive:
+            with contextlib.suppress(Error):
+                lib.wb_comm_refuse(_Call(resources, resources.address), _reason(error))
+
+    def _for_collective(self) -> _Call:
+        with self._refusing():
+            return self._held()
+
     def _free(self, handle: int) -> None:
-        registered = self._open().registered
-        lib.wb_free(self._held(), handle)
-        registered.pop(handle, None)
+        loans = self._open().state.loans
+        try:
+            lib.wb_free(self._held(), handle)
+        except Error:
+            if handle in loans and not lib.wb_buffer_ptr(self._held(), handle):
+                loans.pop(handle).end_when_unreachable()
+            raise
+        if handle in loans:
+            loans.pop(handle).end()
 
     @property
     def address(self) -> int:
@@ -194,14 +267,34 @@ class Communicator:
         return numpy.uint64(lib.wb_comm_ctx(self._held()))
 
     def close(self) -> None:
-        """Local. Its kernels must have ended. It goes once no tensor is left on its buffers."""
-        self._resources = None
+        """Local. Its kernels must have ended. It goes once no tensor is left on its buffers.
+
+        Waits for this rank's puts, and raises if some may not have arrived. Where the cause is an
+        abort or a lost rank, which a program may be going on without, it warns instead.
+        """
+        resources, self._resources = self._resources, None
+        if resources is None or not resources.finalizer.alive:
+            return
+        try:
+            resources.state.flush()
+        except (AbortedError, PeerError) as error:
+            whole = all(lib.wb_comm_alive(resources.address, peer) for peer in range(self.nranks))
+            if whole and isinstance(error, PeerError):
+                raise
+            _warn_of_puts(error)
+        finally:
+            del resources  # or a traceback would keep the communicator
 
     def __enter__(self) -> Communicator:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            self.close()
+        except Error as error:
+            if kind is None:
+                raise
+            _warn_of_puts(error)  # the exception under way is the likelier cause
 
     def route(self, peer: int) -> Literal["mapped", "queued"]:
         route = lib.wb_comm_route(self._held(), as_int(peer, "the peer"))
@@ -226,27 +319,31 @@ class Communicator:
 
     def alloc(self, nbytes: int) -> SymmetricBuffer:
         """Collective, with the same size on every rank. The memory is zeroed."""
+        with self._refusing():
+            nbytes = as_size(nbytes, "nbytes")
         made = ctypes.c_void_p()
-        lib.wb_alloc(self._held(), as_size(nbytes, "nbytes"), made)
+        lib.wb_alloc(self._held(), nbytes, made)
         return SymmetricBuffer(self, made.value or 0, nbytes)
 
     def register(self, tensor: Any) -> SymmetricBuffer:
-        """Collective: makes a contiguous, 32-aligned tensor a buffer, and keeps it alive."""
-        made, unfit, registered = ctypes.c_void_p(), None, self._open().registered
-        try:
+        """Collective: makes a contiguous, 32-aligned tensor a buffer, and keeps its memory."""
+        with self._refusing():
             address, nbytes = extent_of(tensor, self.device)
-        except ArgumentError as error:
-            address, nbytes, unfit = 0, 0, error  # the call then fails on every rank
+            loans, loan = self._open().state.loans, Loan(tensor, address, nbytes)
+        made = ctypes.c_void_p()
         try:
             lib.wb_register(self._held(), address, nbytes, made)
-        except Error as error:
-            raise unfit or error from None
-        registered[made.value or 0] = tensor
-        return SymmetricBuffer(self, made.value or 0, nbytes)
+        finally:
+            if made.value:
+                loans[made.value] = loan
+            else:
+                loan.end_when_unreachable()
+        return SymmetricBuffer(self, made.value or 0, nbytes, loan)
 
     def team(self, ranks: Sequence[int] | None = None) -> Team:
         """Collective over all ranks, each of which lists its own team. None is everyone."""
-        listed = [as_int(rank, "a team's rank") for rank in (() if ranks is None else ranks)]
+        with self._refusing():
+            listed = [as_int(rank, "a team's rank") for rank in (() if ranks is None else ranks)]
         made = ctypes.c_void_p()
         count = _native.ALL_RANKS if ranks is None else len(listed)
         lib.wb_team_create(self._held(), (ctypes.c_int * len(listed))(*listed), count, made)
@@ -264,6 +361,8 @@ class Communicator:
         stream: Any = None,
     ) -> None:
         """Stream-ordered: puts, adds 1 to the peer's signal, and flushes. See buffer.at."""
+        if self._resources:
+            self._resources.state.putting_gpu = self.device
         lib.wb_stream_put_signal(
             self._held(),
             as_int(peer, "the peer"),
@@ -290,13 +389,14 @@ class Communicator:
 
     def barrier(self) -> None:
         """Collective. Meets the other ranks' host threads; it does not wait for kernels."""
-        lib.wb_comm_barrier(self._held())
+        lib.wb_comm_barrier(self._for_collective())
 
     def allgather(self, mine: bytes | bytearray | memoryview) -> list[bytes]:
         """Collective, with the same length on every rank."""
-        mine = memoryview(mine).tobytes()
-        size = len(mine)
-        everyone = ctypes.create_string_buffer(size * self.nranks + 1)
+        with self._refusing():
+            mine = memoryview(mine).tobytes()
+            size = len(mine)
+            everyone = ctypes.create_string_buffer(size * self.nranks + 1)
         lib.wb_comm_allgather(self._held(), mine, everyone, size)
         gathered = everyone.raw
         return [gathered[rank * size : (rank + 1) * size] for rank in range(self.nranks)]
@@ -304,6 +404,8 @@ class Communicator:
     def check(self) -> None:
         """Raises the first failure that any kernel met. It does not wait for kernels."""
         lib.wb_comm_status(self._held())
+        for loan in list(self._open().state.loans.values()):
+            loan.check()
 
     def clear_status(self) -> None:
         lib.wb_comm_clear_status(self._held())
@@ -318,15 +420,16 @@ class Communicator:
 
     def report(self) -> str:
         """The first failure, the lost ranks, and how far each queue is."""
-        with tempfile.NamedTemporaryFile("r", errors="replace") as text:
-            file = libc.fopen(os.fsencode(text.name), b"we")
-            if not file:
-                raise SystemFailure(f"cannot write the report to {text.name}")
-            try:
-                lib.wb_comm_report(self._held(), file)
-            finally:
-                libc.fclose(file)
-            return text.read()
+        text, size = ctypes.c_void_p(), ctypes.c_size_t()
+        file = libc.open_memstream(text, size)
+        if not file:
+            raise NoMemoryError("out of host memory for the report")
+        try:
+            lib.wb_comm_report(self._held(), file)
+            return ctypes.string_at(text, size.value).decode(errors="replace")
+        finally:
+            libc.fclose(file)
+            libc.free(text)
 
     def abort(self) -> None:
         """From any thread: releases every local waiter, for good."""

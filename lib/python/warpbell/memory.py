@@ -16,6 +16,7 @@ from .errors import ArgumentError
 if TYPE_CHECKING:
     import torch
 
+    from ._loans import Loan
     from .communicator import Communicator
 
 
@@ -25,8 +26,11 @@ class SymmetricBuffer:
     To DLPack it is a vector of bytes: torch.from_dlpack(buffer), cupy.from_dlpack(buffer).
     """
 
-    def __init__(self, comm: Communicator, handle: int, nbytes: int) -> None:
+    def __init__(
+        self, comm: Communicator, handle: int, nbytes: int, loan: Loan | None = None
+    ) -> None:
         self.nbytes = nbytes
+        self._loan = loan
         self._comm = comm
         self._handle: int | None = handle
         self._exports: weakref.WeakSet[Export] = weakref.WeakSet()
@@ -45,12 +49,14 @@ class SymmetricBuffer:
     def address(self) -> int:
         """Of this rank's copy."""
         address: int | None = lib.wb_buffer_ptr(self._comm._held(), self._live_handle())
-        if address is None:  # by an extension, or by a free() that then timed out
+        if address is None:  # by an extension
             raise ArgumentError("the buffer has been freed")
         return address
 
     def at(self, offset: int) -> Location:
         """A place for the stream-ordered calls."""
+        if self._loan:
+            self._loan.check()
         return Location(self._live_handle(), as_size(offset, "the offset"))
 
     def tensor(
@@ -73,10 +79,15 @@ class SymmetricBuffer:
 
     def free(self) -> None:
         """Collective. Tensors that were made from the buffer must be gone."""
-        if self._exports:
-            raise ArgumentError("the buffer cannot be freed while tensors made from it exist")
-        self._comm._free(self._live_handle())
-        self._handle = None
+        with self._comm._refusing():
+            if self._exports:
+                raise ArgumentError("the buffer cannot be freed while tensors made from it exist")
+            handle = self._live_handle()
+        try:
+            self._comm._free(handle)
+        finally:
+            if not lib.wb_buffer_ptr(self._comm._held(), handle):
+                self._handle = None
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack_device(self._comm.device)
