@@ -136,6 +136,8 @@ wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on
 {
     job->platform = wb_cpu_platform();
     wb_status loaded = wb_settings_load(options, &job->settings);
+    if (options->refusal)
+        loaded = wb_fail(WB_ERR_ARG, "%s", options->refusal);
     if (options->layout != WB_LAYOUT_VERSION)
         loaded =
             wb_fail(WB_ERR_MISMATCH,

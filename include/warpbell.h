@@ -26,6 +26,7 @@ typedef int (*wb_allgather_fn)(const void *mine, void *all, size_t bytes, void *
 #define WB_RANK_AUTO (-1)
 #define WB_DEVICE_AUTO (-1)
 #define WB_DEVICE_CPU (-2)
+#define WB_DEVICE_GPU (-3) /* as WB_DEVICE_AUTO, but fails rather than run on the CPU */
 
 /* Start from WB_OPTIONS_INIT. A field left as it is comes from the WB_ settings. */
 typedef struct wb_options {
@@ -33,7 +34,7 @@ typedef struct wb_options {
     uint32_t layout; /* the caller's WB_LAYOUT_VERSION */
     int rank;
     int nranks;
-    int device; /* a CUDA ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
+    int device; /* a CUDA ordinal, WB_DEVICE_AUTO, WB_DEVICE_GPU or WB_DEVICE_CPU */
     int channels;
     int queue_depth;
     int timeout_ms;
@@ -46,11 +47,16 @@ typedef struct wb_options {
 
     /* "WB_NAME=value" strings that beat the environment, ended by NULL. */
     const char *const *settings;
+
+    /* For libraries on top of this one: unless it is NULL, wb_comm_create fails on every rank with
+     * WB_ERR_ARG and this sentence. */
+    const char *refusal;
 } wb_options;
 
 /* clang-format off */
 #define WB_OPTIONS_INIT \
-    {sizeof(wb_options), WB_LAYOUT_VERSION, WB_RANK_AUTO, 0, WB_DEVICE_AUTO, 0, 0, 0, 0, 0, 0, 0, 0}
+    {sizeof(wb_options), WB_LAYOUT_VERSION, WB_RANK_AUTO, 0, WB_DEVICE_AUTO, \
+     0, 0, 0, 0, 0, 0, 0, 0, 0}
 /* clang-format on */
 
 #define WB_ALL_RANKS (-1) /* as wb_team_create's count */
@@ -69,10 +75,16 @@ WB_EXPORT wb_status wb_id_create(wb_id *id);
 /* Collective. NULL options mean WB_OPTIONS_INIT. */
 WB_EXPORT wb_status wb_comm_create(const wb_options *options, wb_comm **comm);
 
-/* Local and bounded; needs no peer. Frees the buffers that are left. Kernels that use the
- * communicator must have ended. */
-WB_EXPORT void wb_comm_destroy(wb_comm *comm);
+/* Local. Waits up to WB_TIMEOUT_MS until all that ended kernels have put is at its targets, and
+ * fails if some may not be. It does not wait for lost ranks, or after an abort. */
+WB_EXPORT wb_status wb_comm_flush(wb_comm *comm);
 
+/* Local and bounded: wb_comm_flush, and then the communicator and its buffers go, whatever the
+ * status. WB_OK also means that registered memory may be reused; otherwise ask wb_reclaim. Kernels
+ * that use the communicator must have ended. In a forked child it does nothing. */
+WB_EXPORT wb_status wb_comm_destroy(wb_comm *comm);
+
+/* NULL in a forked child, where the calls that return a status fail with WB_ERR_ARG. */
 WB_EXPORT wb_ctx wb_comm_ctx(const wb_comm *comm);
 WB_EXPORT int wb_comm_rank(const wb_comm *comm);
 WB_EXPORT int wb_comm_nranks(const wb_comm *comm);
@@ -92,12 +104,17 @@ WB_EXPORT int wb_comm_rail_ranks(const wb_comm *comm, int *ranks, int capacity);
 WB_EXPORT wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf);
 
 /* Collective, with the same size on every rank: makes the caller's memory a buffer. It is aligned
- * to 32 bytes, may lie inside a larger allocation, and must stay until wb_free returns WB_OK
- * (docs/api.md has the cases after a lost rank). It is not zeroed, so zero its signals first. */
+ * to 32 bytes, may lie inside a larger allocation, and must stay until wb_free, wb_comm_destroy or
+ * wb_reclaim returns WB_OK. It is not zeroed, so zero its signals first. */
 WB_EXPORT wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf);
 
-/* Collective. Once a rank is lost, it waits for the survivors only if the memory is registered. */
+/* Collective. Once a rank is lost, it waits for the survivors only if the memory is registered.
+ * After a failure, wb_buffer_ptr says whether the buffer is still there. */
 WB_EXPORT wb_status wb_free(wb_comm *comm, wb_buffer buf);
+
+/* Local. Waits until no rank, lost ones included, can reach memory that was given to wb_register:
+ * for after a failed wb_register, wb_free or wb_comm_destroy. WB_ERR_ARG while it is registered. */
+WB_EXPORT wb_status wb_reclaim(const void *ptr, size_t bytes, int timeout_ms);
 
 /* This rank's copy; NULL unless `buf` is a live buffer of `comm`. */
 WB_EXPORT void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf);
@@ -136,6 +153,10 @@ WB_EXPORT wb_status wb_comm_recv(wb_comm *comm, int peer, int tag, void *data, s
 
 /* Collective. Meets the other ranks' host threads; it does not wait for kernels. */
 WB_EXPORT wb_status wb_comm_barrier(wb_comm *comm);
+
+/* For libraries on top of this one: stands in for a collective call that this rank will not make,
+ * which then fails on the others with WB_ERR_ARG and `reason`. Always fails. */
+WB_EXPORT wb_status wb_comm_refuse(wb_comm *comm, const char *reason);
 
 /* The first failure that any kernel met. Makes no CUDA call and never blocks. */
 WB_EXPORT wb_status wb_comm_status(wb_comm *comm);

@@ -25,6 +25,9 @@ void wb_bootstrap_abort(wb_bootstrap *bootstrap);
  * Never blocks. */
 const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank);
 
+/* Whether a rank was lost by destroying its communicator. Never blocks. */
+bool wb_bootstrap_has_left(const wb_bootstrap *bootstrap, int rank);
+
 /* An address of this rank that the others reach. `ifname` is WB_IFNAME. */
 wb_status wb_bootstrap_address(const wb_bootstrap *bootstrap, const char *ifname,
                                wb_address *address);

@@ -27,6 +27,11 @@ const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank)
         &bootstrap->losses[rank])]; /* gcc would load a bare subscript plainly */
 }
 
+bool wb_bootstrap_has_left(const wb_bootstrap *bootstrap, int rank)
+{
+    return atomic_load(&bootstrap->losses[rank]) == WB_LOSS_LEFT;
+}
+
 wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank)
 {
     return wb_fail(WB_ERR_PEER, "%s: rank %d %s", what, rank, wb_bootstrap_loss(b, rank));

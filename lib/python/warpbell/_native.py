@@ -14,7 +14,7 @@ _PACKAGE = Path(__file__).resolve().parent
 # In a wheel, or else in the checkout that the package lies in.
 HOME = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parents[2] / "build"
 
-RANK_AUTO, DEVICE_AUTO, DEVICE_CPU, ALL_RANKS = -1, -1, -2, -1
+RANK_AUTO, DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU, ALL_RANKS = -1, -1, -2, -3, -1
 MOE_SEND, MOE_RECEIVE, MOE_BOTH = 1, 2, 3
 MOE_BF16, MOE_FP8, MOE_FP8_POW2, MOE_FP8_UE8M0 = range(4)
 
@@ -34,6 +34,7 @@ class Options(ctypes.Structure):
         ("allgather", AllgatherFunction),
         ("allgather_arg", c_void_p),
         ("settings", POINTER(c_char_p)),
+        ("refusal", c_char_p),
     )
 
 
@@ -144,6 +145,8 @@ _declare(
         "wb_stream_barrier": [_ANY, _ANY, _ANY],
         "wb_comm_allgather": [_ANY, c_char_p, _ANY, c_size_t],
         "wb_comm_barrier": [_ANY],
+        "wb_comm_refuse": [_ANY, c_char_p],
+        "wb_comm_flush": [_ANY],
         "wb_comm_status": [_ANY],
         "wb_comm_clear_status": [_ANY],
         "wb_comm_set_timeouts": [_ANY, c_int, c_int],
@@ -155,6 +158,7 @@ _declare(
     lib,
     c_int,
     {
+        "wb_reclaim": [_ANY, c_size_t, c_int],
         "wb_comm_rank": [_ANY],
         "wb_comm_nranks": [_ANY],
         "wb_comm_device": [_ANY],
@@ -189,5 +193,6 @@ _declare(
 _declare(moe_lib, c_void_p, {"wb_moe_mask": [_ANY]})
 _declare(moe_lib, None, {"wb_moe_abandon": [_ANY]})
 
-_declare(libc, c_void_p, {"fopen": [c_char_p, c_char_p]})
+_declare(libc, c_void_p, {"open_memstream": [_OUT, POINTER(c_size_t)]})
+_declare(libc, None, {"free": [_ANY]})
 _declare(libc, c_int, {"fclose": [_ANY]})
