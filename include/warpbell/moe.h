@@ -90,7 +90,8 @@ typedef struct wb_moe_combine_args {
 /* What wb_moe_create will allocate on each rank; 0 for a bad config. */
 WB_EXPORT size_t wb_moe_registered_bytes(const wb_moe_config *config, int nranks);
 
-/* Both are collective. Destroy it before its communicator, once its kernels have ended. */
+/* Both are collective. Destroy it before its communicator, once its kernels have ended. In a forked
+ * child, destroying does nothing and the other calls fail. */
 WB_EXPORT wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe);
 WB_EXPORT wb_status wb_moe_destroy(wb_moe *moe);
 

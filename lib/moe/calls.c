@@ -87,8 +87,7 @@ wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_
                           void *stream)
 {
     WB_TRACE_CALL();
-    if (!moe)
-        return wb_error(WB_ERR_ARG, "wb_moe_dispatch: `moe` is NULL");
+    MOE_TRY(moe_require(moe, __func__));
     moe_call call = moe->call;
     wb_moe_dispatch_args *own = &call.dispatch;
     MOE_TRY(moe_adopt("wb_moe_dispatch_args", args, own, sizeof *own));
@@ -117,8 +116,7 @@ wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_ph
                          void *stream)
 {
     WB_TRACE_CALL();
-    if (!moe)
-        return wb_error(WB_ERR_ARG, "wb_moe_combine: `moe` is NULL");
+    MOE_TRY(moe_require(moe, __func__));
     moe_call call = moe->call;
     wb_moe_combine_args *own = &call.combine;
     MOE_TRY(moe_adopt("wb_moe_combine_args", args, own, sizeof *own));

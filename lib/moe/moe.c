@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <warpbell/trace.h>
 
@@ -118,6 +119,8 @@ wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe
     WB_TRACE_CALL();
     if (!comm)
         return wb_error(WB_ERR_ARG, "wb_moe_create: `comm` is NULL");
+    if (!wb_comm_ctx(comm)) /* in a forked child */
+        return wb_comm_status(comm);
     if (!moe)
         return moe_agree(comm, __func__, wb_error(WB_ERR_ARG, "`moe` is NULL"));
     *moe = NULL;
@@ -125,6 +128,7 @@ wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe
     if (!made)
         return moe_agree(comm, __func__, wb_error(WB_ERR_NOMEM, "out of host memory"));
     made->comm = comm;
+    made->process = getpid();
     const wb_status status = start(made, config);
     if (status == WB_OK)
         *moe = made;
@@ -136,7 +140,7 @@ wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe
 wb_status wb_moe_destroy(wb_moe *moe)
 {
     WB_TRACE_CALL();
-    if (moe)
+    if (moe && moe->process == getpid())
         MOE_TRY(wb_free(moe->comm, moe->call.buffer));
     wb_moe_abandon(moe);
     return WB_OK;
@@ -144,8 +148,9 @@ wb_status wb_moe_destroy(wb_moe *moe)
 
 void wb_moe_abandon(wb_moe *moe)
 {
-    if (moe)
-        moe_launcher_close(&moe->launcher);
+    if (!moe || moe->process != getpid()) /* a forked child must not call CUDA */
+        return;
+    moe_launcher_close(&moe->launcher);
     free(moe);
 }
 

@@ -2,10 +2,13 @@
 #ifndef WB_MOE_MOE_H
 #define WB_MOE_MOE_H
 
+#include <sys/types.h>
+
 #include "launch.h"
 
 struct wb_moe {
     wb_comm *comm;
+    pid_t process; /* that made it */
     moe_call call; /* all but a call's own arguments */
     moe_launcher launcher;
     bool traps_in_graphs;
@@ -21,6 +24,14 @@ struct wb_moe {
         if (tried_ != WB_OK)             \
             return tried_;               \
     } while (0)
+
+/* A forked child's communicator has no context, and its status says why. */
+static inline wb_status moe_require(const wb_moe *moe, const char *call)
+{
+    if (!moe)
+        return wb_error(WB_ERR_ARG, "%s: `moe` is NULL", call);
+    return wb_comm_ctx(moe->comm) ? WB_OK : wb_comm_status(moe->comm);
+}
 
 /* Copies a struct that begins with its size, and may come from an older or newer header. */
 wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size);

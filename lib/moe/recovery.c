@@ -38,8 +38,7 @@ static wb_status describe_ranks(const wb_moe *moe, const uint32_t *listed)
 
 wb_status wb_moe_poll(const wb_moe *moe)
 {
-    if (!moe)
-        return wb_error(WB_ERR_ARG, "wb_moe_poll: `moe` is NULL");
+    MOE_TRY(moe_require(moe, __func__));
     MOE_TRY(describe_bad_input(moe));
     return describe_ranks(moe, moe_missing_ranks(moe->call.report));
 }
@@ -59,8 +58,7 @@ static wb_status take_bad_input(wb_moe *moe, void *stream)
 wb_status wb_moe_status(wb_moe *moe, void *stream)
 {
     WB_TRACE_CALL();
-    if (!moe)
-        return wb_error(WB_ERR_ARG, "wb_moe_status: `moe` is NULL");
+    MOE_TRY(moe_require(moe, __func__));
     const size_t bytes = moe->call.plan.nranks * sizeof(uint32_t);
     uint32_t *mask = malloc(bytes);
     if (!mask)
@@ -74,14 +72,14 @@ wb_status wb_moe_status(wb_moe *moe, void *stream)
 
 int32_t *wb_moe_mask(const wb_moe *moe)
 {
-    return moe ? (int32_t *)(moe->call.base + moe->call.plan.mask_at) : NULL;
+    return moe && wb_comm_ctx(moe->comm) ? (int32_t *)(moe->call.base + moe->call.plan.mask_at)
+                                         : NULL;
 }
 
 wb_status wb_moe_mask_rank(wb_moe *moe, int rank, void *stream)
 {
     WB_TRACE_CALL();
-    if (!moe)
-        return wb_error(WB_ERR_ARG, "wb_moe_mask_rank: `moe` is NULL");
+    MOE_TRY(moe_require(moe, __func__));
     if (wb_comm_route(moe->comm, rank) == WB_ROUTE_NONE)
         return wb_error(WB_ERR_ARG, "wb_moe_mask_rank: %d is not a rank from 0 to %u", rank,
                         moe->call.plan.nranks - 1);
@@ -122,8 +120,7 @@ static wb_status agree_on_epoch(wb_moe *moe, void *stream, uint64_t *epoch)
 wb_status wb_moe_reset(wb_moe *moe, void *stream)
 {
     WB_TRACE_CALL();
-    if (!moe)
-        return wb_error(WB_ERR_ARG, "wb_moe_reset: `moe` is NULL");
+    MOE_TRY(moe_require(moe, __func__));
     moe_call call = moe->call;
     MOE_TRY(agree_on_epoch(moe, stream, &call.new_epoch));
     memset(moe->unreceived, 0, sizeof moe->unreceived);

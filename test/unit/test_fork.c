@@ -2,6 +2,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <warpbell/moe.h>
+
 #include "support/cpu_calls.h"
 #include "support/worlds.h"
 
@@ -9,6 +11,22 @@
 #define CHILD_NEEDS(condition) \
     ((condition) ? (void)0 : (fprintf(stderr, "not true: %s\n", #condition), _exit(1)))
 #define REFUSED(call) CHILD_NEEDS((call) == WB_ERR_ARG && strstr(wb_last_error(), "forked child"))
+
+static const wb_moe_config moe_config = {sizeof moe_config, .experts = 2, .top_k = 1, .hidden = 8,
+                                         .max_tokens = 1};
+
+static void try_every_moe_call(wb_comm *comm, wb_moe *moe)
+{
+    wb_moe *another;
+    REFUSED(wb_moe_create(comm, &moe_config, &another));
+    REFUSED(wb_moe_dispatch(moe, NULL, WB_MOE_BOTH, NULL));
+    REFUSED(wb_moe_combine(moe, NULL, WB_MOE_BOTH, NULL));
+    REFUSED(wb_moe_status(moe, NULL));
+    REFUSED(wb_moe_poll(moe));
+    REFUSED(wb_moe_mask_rank(moe, 0, NULL));
+    REFUSED(wb_moe_reset(moe, NULL));
+    CHILD_NEEDS(!wb_moe_mask(moe) && wb_moe_destroy(moe) == WB_OK);
+}
 
 static void try_every_call(const world_rank *rank, wb_team team)
 {
@@ -55,7 +73,9 @@ static void fork_a_meddler(world_rank *rank)
     wb_ctx ctx = wb_comm_ctx(rank->comm);
     uint64_t *outbox = words_of(rank, OUTBOX);
     wb_team team;
+    wb_moe *moe;
     fill_outbox(rank);
+    expect_ok(wb_moe_create(rank->comm, &moe_config, &moe));
     expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &team));
     fflush(NULL);
     const pid_t child = rank->rank == 1 ? fork() : -1;
@@ -64,6 +84,7 @@ static void fork_a_meddler(world_rank *rank)
         CHILD_NEEDS(outbox[1] == pattern(1, 1));
         memset(outbox, 0, BOX_BYTES);
         CHILD_NEEDS(wb_put64(wb_link_to(ctx, 0, 0), nth_signal(rank, 0), 1) == WB_ERR_ABORTED);
+        try_every_moe_call(rank->comm, moe);
         try_every_call(rank, team);
         if (PROXIES_IN_PROCESSES) /* ThreadSanitizer lets no such child start a thread */
             make_a_communicator_of_its_own();
@@ -75,6 +96,8 @@ static void fork_a_meddler(world_rank *rank)
     send_part(rank, !rank->rank, 0, 0, BOX_BYTES);
     expect_ok(wb_comm_barrier(rank->comm));
     expect(inbox_has(rank, !rank->rank, 0, BOX_BYTES) && *words_of(rank, 0) == 0);
+    expect_ok(wb_moe_reset(moe, NULL));
+    expect_ok(wb_moe_destroy(moe));
     expect_ok(wb_comm_status(rank->comm));
 }
 

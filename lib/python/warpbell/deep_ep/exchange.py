@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import weakref
 from typing import NamedTuple
 
@@ -38,18 +37,13 @@ def address_of(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _abandon(address: int, process: int) -> None:
-    if os.getpid() == process:  # not in a forked data loader
-        moe_lib.wb_moe_abandon(address)
-
-
 class _Moe:
     """Owns the wb_moe. It is abandoned, since wb_moe_destroy would wait for the other ranks."""
 
     def __init__(self, address: int) -> None:
         self.address = address
         # At exit this would come before the buffer has waited for its kernels.
-        weakref.finalize(self, _abandon, address, os.getpid()).atexit = False
+        weakref.finalize(self, moe_lib.wb_moe_abandon, address).atexit = False
 
 
 class _Held:
@@ -68,7 +62,9 @@ class Exchange:
         self, comm: Communicator, device: torch.device, shape: Shape, shrink: bool
     ) -> None:
         made = ctypes.c_void_p()
-        moe_lib.wb_moe_create(comm._held(), shape.config(shrink), made)
+        with comm._refusing():
+            config = shape.config(shrink)
+        moe_lib.wb_moe_create(comm._held(), config, made)
         self._comm = comm
         self._moe: _Moe | None = _Moe(made.value or 0)
         self.shape = shape
