@@ -1,11 +1,30 @@
 #include "poller.h"
 
+#include <linux/futex.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "error.h"
 #include "numa_node.h"
 
 enum { STAY_HOT_US = 2000, NAP_US = 600, SWEEPS_PER_YIELD = 64 };
+
+/* A call that sets the word returns at once, so that a sweep finds what came without a wake. */
+static void nap(const wb_poller *poller)
+{
+    if (!poller->asleep)
+        wb_sleep_us(NAP_US);
+    else if (atomic_exchange(poller->asleep, 1))
+        syscall(SYS_futex, poller->asleep, FUTEX_WAIT, 1,
+                &(struct timespec){.tv_nsec = NAP_US * 1000L});
+}
+
+void wb_poller_wake(atomic_uint *asleep)
+{
+    if (atomic_exchange(asleep, 0))
+        syscall(SYS_futex, asleep, FUTEX_WAKE, 1);
+}
 
 static void *poll_until_stopped(void *arg)
 {
@@ -26,7 +45,7 @@ static void *poll_until_stopped(void *arg)
         else if (!idle_since)
             idle_since = wb_now_us();
         if (idle_since && wb_now_us() - idle_since > STAY_HOT_US)
-            wb_sleep_us(NAP_US);
+            nap(poller);
         else if (!wb_platform_is_gpu(poller->platform) || ++sweeps % SWEEPS_PER_YIELD == 0)
             sched_yield(); /* a CPU rank's kernels may need this core */
     }

@@ -12,6 +12,7 @@ typedef struct wb_poller {
     int numa_node;            /* or -1 */
     bool (*sweep)(void *arg); /* true if anything moved */
     void *arg;
+    atomic_uint *asleep; /* a word for wb_poller_wake, perhaps in shared memory; or NULL */
 
     pthread_t thread;
     pthread_mutex_t sweeping;
@@ -20,9 +21,12 @@ typedef struct wb_poller {
     bool running;
 } wb_poller;
 
-/* Set the first four fields and zero the rest. */
+/* Set the first five fields and zero the rest. */
 wb_status wb_poller_start(wb_poller *poller, const char *name);
 void wb_poller_stop(wb_poller *poller); /* also if it never started */
+
+/* From any process. The poller's next sweep comes at once, and sees the caller's earlier stores. */
+void wb_poller_wake(atomic_uint *asleep);
 
 /* No sweep runs between these two. */
 void wb_poller_pause(wb_poller *poller);

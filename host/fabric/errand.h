@@ -26,7 +26,8 @@ typedef struct wb_errand {
     wb_errand_stage stage;
     bool posted;
     struct wb_fabric_link *link;
-    uint32_t end; /* the queue's requests below this finish with it */
+    uint32_t end;   /* the queue's requests below this finish with it */
+    int local_slot; /* an RMA's */
 
     /* A parcel, and then its reply. */
     char *memory;

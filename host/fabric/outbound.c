@@ -81,6 +81,7 @@ static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_req
     if (!errand)
         return 0;
     errand->link = link;
+    errand->local_slot = request->local_slot;
     errand->bytes = smaller(smaller(request->bytes, LONGEST_RMA_BYTES),
                             fabric->endpoint.provider.info->ep_attr->max_msg_size);
     if (!wb_fabric_posted(errand, post_rma(fabric, errand, request))) {
@@ -168,8 +169,6 @@ uint32_t wb_fabric_submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_reque
 {
     wb_fabric *fabric = (wb_fabric *)proxy;
     wb_fabric_link *link = link_of(proxy, queue);
-    if (wb_job_has_lost(proxy->job, link->peer))
-        return 0; /* kernels hear of that from the host, in better words than a syndrome's */
     const uint32_t taken = link->syndrome ? 0
                            : goes_by_rma(fabric, link->peer, request)
                                ? submit_rma(fabric, link, request, queue->submitted)
@@ -238,6 +237,7 @@ static bool send_and_land(wb_fabric *fabric, wb_fabric_link *link)
             may_send &= errand->stage == WB_STAGE_DONE;
         } else if (errand->stage == WB_STAGE_PREPARING) {
             may_send = may_send && !wb_errand_awaits_mover(errand, &fabric->outbound_mover) &&
+                       !wb_proxy_has_given_up(&fabric->proxy, link->peer) &&
                        wb_fabric_send(fabric, errand, errand->memory, errand->bytes);
             moved |= may_send;
         } else if (errand->stage == WB_STAGE_ANSWERED) {

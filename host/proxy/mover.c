@@ -42,6 +42,25 @@ bool wb_mover_has_finished(const wb_mover *mover, uint32_t batch)
     return (int32_t)(wb_load32(&mover->marks->batch) - batch) >= 0;
 }
 
+static bool has_aborted(const wb_mover *mover)
+{
+    wb_acquire_system(); /* the copies' loads before this one */
+    return mover->aborted && wb_load32(mover->aborted);
+}
+
+bool wb_tally_advance(wb_mover_tally *tally, const wb_mover *mover, uint32_t requests)
+{
+    if (tally->finished == requests)
+        return false;
+    if (tally->finished == tally->awaited)
+        *tally = (wb_mover_tally){tally->finished, requests, .of_awaited = tally->of_later};
+    if ((tally->of_awaited.in_batch && !wb_mover_has_finished(mover, tally->of_awaited.batch)) ||
+        has_aborted(mover)) /* the batch may have left out its words */
+        return false;
+    tally->finished = tally->awaited;
+    return true;
+}
+
 static bool is_gathering(wb_mover *mover)
 {
     mover->has_refused = mover->phase != WB_MOVER_GATHERING;
@@ -143,6 +162,8 @@ static void stage_long_relays(wb_mover *mover)
 
 static void store_words(wb_mover *mover)
 {
+    if (has_aborted(mover))
+        mover->word_count = 0;
     for (size_t i = 0; i < mover->word_count; i++) {
         const wb_mover_word word = mover->words[i];
         if (word.adds)

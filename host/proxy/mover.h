@@ -26,6 +26,9 @@ typedef struct wb_mover_word {
 
 typedef struct wb_mover {
     const wb_platform *platform;
+    /* Or NULL. Once the word is set no word is stored, since the sources of the copies before it
+     * may have been reused. */
+    const uint32_t *aborted;
     wb_lane lane;
     wb_mover_marks *marks;
     uint32_t batch; /* the one being gathered; the first is 1 */
@@ -43,7 +46,19 @@ typedef struct wb_mover {
     wb_bulk bulk;
 } wb_mover;
 
-/* `mover` is zeroed. Close it whatever the outcome. */
+/* The last batch that some requests were given to, if any was. */
+typedef struct wb_milestone {
+    uint32_t batch;
+    bool in_batch;
+} wb_milestone;
+
+/* How many requests of one link have finished. Those that need no mover finish in their turn. */
+typedef struct wb_mover_tally {
+    uint32_t finished, awaited;
+    wb_milestone of_awaited, of_later;
+} wb_mover_tally;
+
+/* `mover` is zeroed but for `aborted`. Close it whatever the outcome. */
 wb_status wb_mover_open(wb_mover *mover, const wb_platform *platform, bool relays);
 void wb_mover_close(wb_mover *mover);
 
@@ -57,6 +72,14 @@ uint32_t wb_mover_update(wb_mover *mover, wb_store store, bool adds);
 bool wb_mover_advance(wb_mover *mover);
 
 bool wb_mover_has_finished(const wb_mover *mover, uint32_t batch);
+
+static inline void wb_tally_joins_batch(wb_mover_tally *tally, const wb_mover *mover)
+{
+    tally->of_later = (wb_milestone){mover->batch, true};
+}
+
+/* `requests` is how many the link has had. True if tally->finished rose. */
+bool wb_tally_advance(wb_mover_tally *tally, const wb_mover *mover, uint32_t requests);
 
 /* Waits until it touches no memory any more. */
 void wb_mover_drain(wb_mover *mover);

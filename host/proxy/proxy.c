@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <warpbell/primitives.h>
 #include <warpbell/wqe.h>
 
 #include "error.h"
@@ -115,6 +116,12 @@ static void take_turn(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
     }
 }
 
+bool wb_proxy_has_given_up(const wb_proxy *proxy, int peer)
+{
+    wb_acquire_system(); /* the loads of sources before these */
+    return wb_job_has_lost(proxy->job, peer) || wb_load32(&proxy->job->control->aborted);
+}
+
 /* Whether the queue moved. One that only waits lets the proxy back off. */
 static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
 {
@@ -125,14 +132,17 @@ static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
     const uint32_t before = queue->submitted + queue->finished;
     if (offered + (queue->taken - queue->reported) > queue->memory.ring.depth)
         queue->syndrome = WB_SYNDROME_BAD_WQE;
-    take_turn(proxy, queue, queue->taken + offered);
+    /* Kernels hear of a loss from the host, in better words than a syndrome's. */
+    const bool goes_on = !wb_proxy_has_given_up(proxy, queue->peer);
+    if (goes_on)
+        take_turn(proxy, queue, queue->taken + offered);
     if (queue->finished != queue->submitted)
         proxy->transport->progress(proxy, queue);
     const uint32_t done = queue->ends[(queue->finished - 1) % WB_PROXY_WINDOW];
     if (queue->syndrome || done != queue->reported)
         report(queue, done);
     return queue->submitted + queue->finished != before ||
-           (queue->chaos && !queue->held.bytes && queue->submitted == queue->finished);
+           (goes_on && queue->chaos && !queue->held.bytes && queue->submitted == queue->finished);
 }
 
 static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
@@ -203,7 +213,8 @@ wb_status wb_proxy_run(wb_proxy *proxy)
     proxy->poller = (wb_poller){.platform = &proxy->job->platform,
                                 .numa_node = proxy->numa_node,
                                 .sweep = sweep,
-                                .arg = proxy};
+                                .arg = proxy,
+                                .asleep = proxy->asleep};
     return wb_poller_start(&proxy->poller, "wb-proxy");
 }
 

@@ -45,6 +45,7 @@ struct wb_proxy {
     const wb_transport *transport;
     int numa_node; /* of its thread and queues */
     wb_poller poller;
+    atomic_uint *asleep; /* for the poller, or NULL */
     void *pinned;
     wb_proxy_queue *queues; /* by peer, then channel, for queued peers only */
     int queue_count, first_in_sweep;
@@ -58,6 +59,11 @@ static inline int wb_proxy_nth_in_sweep(const wb_proxy *proxy, int nth)
     const int queue = proxy->first_in_sweep + nth;
     return queue < proxy->queue_count ? queue : queue - proxy->queue_count;
 }
+
+/* Whether the peer is lost, or this rank has aborted. Kernels then stop waiting for their puts to
+ * the peer and may reuse the sources, so a transport asks after it has read a put's source, and
+ * before it sends a word behind it. */
+bool wb_proxy_has_given_up(const wb_proxy *proxy, int peer);
 
 /* `proxy` is zeroed but for its numa_node and engine.link_flags. With WB_LINK_FLUSH_ARRIVALS it has
  * one more queue, to this rank. Close it whatever the outcome, after wb_poller_stop. */

@@ -1,6 +1,6 @@
 /* WB_CHAOS exposes programs that rely on more than the contract, and spares those that do not.
  *
- * Rank 0 steps its own paused proxy and looks at both ranks' memory between sweeps. It so sees
+ * Rank 0 steps both ranks' paused proxies and looks at their memory between sweeps. It so sees
  * what a racing kernel could, without a race and whatever the machine's load. */
 #include "support/kernels.h"
 #include "support/worlds.h"
@@ -19,28 +19,36 @@ typedef struct trial {
     const kernel *post; /* values: how many channels to use */
     bool (*goes_wrong)(view now);
     uint64_t channels;
-    uint8_t *far;
+    world_rank *target;
     int wrong_rounds;
 } trial;
+
+static bool step_both(world_rank *sender, world_rank *target)
+{
+    const bool sent = world_step_proxy(sender);
+    return world_step_proxy(target) || sent;
+}
+
+static uint8_t *memory_of(const world_rank *rank)
+{
+    return (uint8_t *)wb_buffer_ptr(rank->comm, rank->buffer);
+}
 
 static void run_rounds(world_rank *rank)
 {
     trial *test = (trial *)rank->setup->arg;
-    uint8_t *own = (uint8_t *)wb_buffer_ptr(rank->comm, rank->buffer);
     if (rank->rank == 1)
-        test->far = own;
-    world_meet(rank);
-    if (rank->rank == 1)
-        return;
+        test->target = rank;
     world_pause_engine(rank, true);
-    for (int round = 1; round <= ROUNDS; round++) {
-        view now = {own, test->far, (uint8_t)round, 0};
+    world_meet(rank);
+    for (int round = 1; rank->rank == 0 && round <= ROUNDS; round++) {
+        view now = {memory_of(rank), memory_of(test->target), (uint8_t)round, 0};
         memset(now.near + SOURCE_AT, round, CHUNKS * CHUNK);
         memset(now.far + SOURCE_AT, round, CHUNKS * CHUNK);
         memset(now.far + SIGNAL_AT, 0, WB_SIGNAL_BYTES);
         RUN(rank, *test->post, 1, 1, test->channels);
         bool wrong = false;
-        while (world_step_proxy(rank)) {
+        while (step_both(rank, test->target)) {
             now.sweeps++;
             wrong |= test->goes_wrong(now);
         }
@@ -48,6 +56,7 @@ static void run_rounds(world_rank *rank)
         expect_ok(wb_comm_status(rank->comm));
         test->wrong_rounds += wrong;
     }
+    world_meet(rank);
     world_pause_engine(rank, false);
 }
 

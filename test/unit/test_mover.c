@@ -61,6 +61,23 @@ static void a_full_list_of_copies_takes_more_once_it_has_run(void **state)
     assert_memory_equal(to, from, sizeof from);
 }
 
+static void after_an_abort_no_word_follows_a_copy_and_nothing_counts_as_finished(void **state)
+{
+    (void)state;
+    const uint64_t source = 40;
+    uint64_t data = 0, signal = 0;
+    uint32_t aborted = 0;
+    wb_mover_tally tally = {0};
+    mover.aborted = &aborted;
+    assert_int_equal(wb_mover_copy(&mover, &data, &source, 8), 8);
+    assert_int_equal(wb_mover_update(&mover, (wb_store){&signal, 1, 8}, false), 8);
+    wb_tally_joins_batch(&tally, &mover);
+    aborted = 1;
+    wb_mover_drain(&mover);
+    assert_false(wb_tally_advance(&tally, &mover, 2));
+    assert_int_equal(signal, 0);
+}
+
 /* A choice is an add or a set, of the whole word or of either half. */
 static void every_short_chain_of_mixed_widths_ends_right(void **state)
 {
@@ -92,9 +109,11 @@ static void every_short_chain_of_mixed_widths_ends_right(void **state)
 int main(void)
 {
 #define TEST(name) cmocka_unit_test_setup_teardown(name, open_mover, close_mover)
-    const struct CMUnitTest tests[] = {TEST(adds_and_sets_to_one_word_share_a_batch),
-                                       TEST(an_add_sees_an_earlier_copy_to_its_word),
-                                       TEST(a_full_list_of_copies_takes_more_once_it_has_run),
-                                       TEST(every_short_chain_of_mixed_widths_ends_right)};
+    const struct CMUnitTest tests[] = {
+        TEST(adds_and_sets_to_one_word_share_a_batch),
+        TEST(an_add_sees_an_earlier_copy_to_its_word),
+        TEST(a_full_list_of_copies_takes_more_once_it_has_run),
+        TEST(after_an_abort_no_word_follows_a_copy_and_nothing_counts_as_finished),
+        TEST(every_short_chain_of_mixed_widths_ends_right)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -39,6 +39,11 @@ static uint32_t submit_plainly(wb_proxy *proxy, wb_proxy_queue *queue, const wb_
     return real->submit(proxy, queue, request);
 }
 
+static bool poll_plainly(wb_proxy *proxy)
+{
+    return real->poll(proxy);
+}
+
 /* Takes nothing, a part or all, and follows the rounds: each is a put and then an add. */
 static uint32_t submit_reluctantly(wb_proxy *proxy, wb_proxy_queue *queue,
                                    const wb_request *request)
@@ -68,7 +73,8 @@ static void progress_unless_stalled(wb_proxy *proxy, wb_proxy_queue *queue)
 
 static void post_to_a_reluctant_transport(world_rank *rank)
 {
-    static const wb_transport reluctant = {submit_reluctantly, progress_unless_stalled, NULL};
+    static const wb_transport reluctant = {submit_reluctantly, progress_unless_stalled,
+                                           poll_plainly};
     if (rank->rank == 0) {
         const wb_link link = link_to(rank, 1, 0);
         fill_outbox(rank);
@@ -105,7 +111,7 @@ KERNEL(flush_the_stalled_peer)
 
 static void pass_a_stalled_peer(world_rank *rank)
 {
-    static const wb_transport stalled = {submit_plainly, progress_unless_stalled, NULL};
+    static const wb_transport stalled = {submit_plainly, progress_unless_stalled, poll_plainly};
     fill_outbox(rank);
     world_meet(rank);
     if (rank->rank != 0)
@@ -131,15 +137,16 @@ static uint32_t submit_a_byte(wb_proxy *proxy, wb_proxy_queue *queue, const wb_r
 {
     wb_request part = *request;
     part.bytes = 1;
-    bytes_taken++;
-    return real->submit(proxy, queue, &part);
+    const uint32_t taken = real->submit(proxy, queue, &part);
+    bytes_taken += (int)taken;
+    return taken;
 }
 
 /* With its window full the queue is not looked at, and so never sees the slot empty. */
 static void refill_a_slot_behind_a_stalled_put(world_rank *rank)
 {
     enum { TAKEN = WB_PROXY_WINDOW - 1 };
-    static const wb_transport bytewise = {submit_a_byte, progress_unless_stalled, NULL};
+    static const wb_transport bytewise = {submit_a_byte, progress_unless_stalled, poll_plainly};
     if (rank->rank == 0) {
         const wb_link link = link_to(rank, STALLED, 0);
         const int slot = wb_slot_of(rank->comm, rank->buffer);
@@ -196,11 +203,58 @@ static void a_malformed_wqe_fails_its_link_and_nothing_after_it_runs(void **stat
     assert_world(copy_world(2), spoil_an_opcode);
 }
 
+static void sweep_until_idle(world_rank *rank)
+{
+    for (int idle_sweeps = 0; idle_sweeps < 100;)
+        idle_sweeps += !world_step_proxy(rank);
+}
+
+typedef struct parting {
+    int aborts; /* which rank */
+    wb_signal_op op;
+} parting;
+
+/* Rank 0's flush fails either way, and it then writes over the source. */
+static void reuse_a_source_after_parting(world_rank *rank)
+{
+    const parting *how = rank->setup->arg;
+    const wb_link link = link_to(rank, 1, 0);
+    if (rank->rank == 0) {
+        world_pause_engine(rank, true);
+        expect_ok(put_part(rank, link, 0, PUT_BYTES));
+        expect_ok(wb_signal(link, nth_signal(rank, 0), how->op, 1));
+    }
+    world_meet(rank);
+    if (rank->rank == how->aborts)
+        expect_ok(wb_comm_abort(rank->comm));
+    if (rank->rank == 0) {
+        expect(wb_flush(link, WB_THREAD) == (how->aborts ? WB_ERR_PEER : WB_ERR_ABORTED));
+        fill_outbox(rank);
+        sweep_until_idle(rank);
+    }
+    world_meet(rank);
+    world_pause_engine(rank, true);
+    sweep_until_idle(rank);
+    expect(is_zero(words_of(rank, 0), WB_SIGNAL_BYTES));
+}
+
+static void no_signal_leaves_after_an_abort_or_for_a_lost_rank(void **state)
+{
+    (void)state;
+    static parting ways[] = {{0, WB_SET}, {0, WB_ADD}, {1, WB_SET}, {1, WB_ADD}};
+    for (int fabric = 0; fabric <= HAS_LIBFABRIC; fabric++)
+        for (size_t i = 0; i < WB_COUNT(ways); i++) {
+            world setup = copy_world(2);
+            setup.engine = fabric ? "fabric" : "copy";
+            setup.arg = &ways[i];
+            assert_world(setup, reuse_a_source_after_parting);
+        }
+}
+
 static bool count_sweep(wb_proxy *proxy)
 {
-    (void)proxy;
     sweeps++;
-    return false;
+    return real->poll(proxy);
 }
 
 /* Counts sweeps, since a busy machine would blur any measure of time. */
@@ -242,6 +296,7 @@ int main(void)
         cmocka_unit_test(a_flush_that_waits_holds_up_no_other_peer),
         cmocka_unit_test(the_rest_of_a_put_misses_the_buffer_that_took_its_slot),
         cmocka_unit_test(a_proxy_that_is_idle_or_only_waits_backs_off),
+        cmocka_unit_test(no_signal_leaves_after_an_abort_or_for_a_lost_rank),
         cmocka_unit_test(a_malformed_wqe_fails_its_link_and_nothing_after_it_runs)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
