@@ -7,11 +7,13 @@
 #include "fabric/fabric.h"
 
 /* A provider in software goes on with an RMA that it has begun, even when the region is closed.
- * Our own memory can be kept for it, but not the caller's. */
+ * Our own memory can be kept for it, but not the caller's. And once a link has failed with requests
+ * unfinished, every registered buffer would be kept, without end. */
 static bool may_register(const wb_fabric *fabric, const wb_symmetric *memory)
 {
     const wb_provider *provider = &fabric->endpoint.provider;
-    return provider->rma && !(provider->in_software && memory->borrowed);
+    return provider->rma &&
+           !(provider->in_software && (memory->borrowed || fabric->proxy.job->has_stragglers));
 }
 
 wb_status wb_fabric_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
@@ -49,9 +51,31 @@ static bool rma_may_be_under_way(const wb_fabric *fabric)
     bool troubled = job->has_stragglers || wb_load32(&job->control->aborted);
     for (int rank = 0; rank < job->nranks; rank++)
         troubled |= wb_job_has_lost(job, rank);
-    for (int i = 0; i < fabric->proxy.queue_count; i++)
-        troubled |= fabric->links[i].outgoing.first != NULL;
     return troubled;
+}
+
+static bool has_rma_in(const wb_fabric_link *link, int slot)
+{
+    for (const wb_errand *errand = link->outgoing.first; errand; errand = errand->next)
+        if (errand->kind == WB_ERRAND_RMA && errand->posted && errand->local_slot == slot)
+            return true;
+    return false;
+}
+
+/* The caller may reuse registered memory next, so no word may follow an RMA that is still in it.
+ * Returns whether any of ours is. */
+static bool disown_rma(wb_fabric *fabric, int slot, bool borrowed)
+{
+    bool found = false;
+    for (int i = 0; i < fabric->proxy.queue_count; i++) {
+        wb_fabric_link *link = &fabric->links[i];
+        if (!has_rma_in(link, slot))
+            continue;
+        found = true;
+        if (borrowed && !link->syndrome)
+            link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
+    }
+    return found;
 }
 
 /* Without memory for the note, the buffer is never freed, which is safe too. */
@@ -74,8 +98,9 @@ void wb_fabric_detach(wb_engine *engine, int slot)
     wb_mover_drain(&fabric->outbound_mover);
     wb_mover_drain(&fabric->inbound_mover);
     struct fid_mr *region = fabric->regions[slot];
+    const bool sends = region && disown_rma(fabric, slot, memory->borrowed);
     const bool in_use =
-        region && fabric->endpoint.provider.in_software && rma_may_be_under_way(fabric);
+        sends || (region && fabric->endpoint.provider.in_software && rma_may_be_under_way(fabric));
     fabric->regions[slot] = NULL;
     try_to_close(&region);
     if (region || in_use)

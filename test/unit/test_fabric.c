@@ -1,4 +1,9 @@
 /* The fabric engine on a provider that refuses, reorders, stalls and fails. */
+#include <sys/mman.h>
+
+#include "comm.h"
+#include "os.h"
+#include "proxy/proxy.h"
 #include "support/fabric_worlds.h"
 
 enum { ARRIVED, ANSWERED };
@@ -94,6 +99,53 @@ static void a_signal_waits_for_the_delivery_of_a_write(void **state)
 {
     (void)state;
     assert_picky_world(fabric_world(2), signal_behind_a_slow_write);
+}
+
+/* Rank 0 gives up on a write from registered memory, by an abort or, once rank 2 is lost, by
+ * freeing the memory. */
+static void reuse_the_source_of_a_slow_write(world_rank *rank)
+{
+    static _Alignas(WB_SIGNAL_BYTES) char memory[3][LONG_BYTES];
+    const bool aborts = *(const bool *)rank->setup->arg;
+    const wb_link link = link_to(rank, 1, 0);
+    wb_buffer source;
+    expect_ok(wb_register(rank->comm, memory[rank->rank], LONG_BYTES, &source));
+    if (rank->rank == 0) {
+        picky_set_faults(rank, (picky_faults){.peer = 1, .hold_writes = true});
+        world_pause_engine(rank, true);
+        expect_ok(wb_put_signal(link, ref_at(rank, INBOX), wb_at(source, 0), LONG_BYTES,
+                                nth_signal(rank, ARRIVED), WB_SET, 1, WB_THREAD));
+        world_pause_engine(rank, false);
+        expect_eventually(picky_read_counters().held);
+    }
+    world_meet(rank);
+    if (rank->rank == (aborts ? 0 : 2)) {
+        expect_ok(wb_comm_abort(rank->comm));
+    } else if (!aborts) {
+        expect_eventually(!wb_comm_alive(rank->comm, 2));
+        if (rank->rank == 0)
+            expect_ok(wb_comm_set_timeouts(rank->comm, 50, 0));
+        expect(wb_free(rank->comm, source) != WB_ERR_ARG && !wb_buffer_ptr(rank->comm, source));
+    }
+    if (rank->rank == 0) {
+        memset(memory[0], 'x', LONG_BYTES);
+        picky_set_faults(rank, (picky_faults){0});
+    }
+    wb_sleep_us(200000); /* for the write, and whatever follows it */
+    world_meet(rank);
+    world_pause_engine(rank, true);
+    expect(is_zero(words_of(rank, 0), WB_SIGNAL_BYTES));
+}
+
+static void no_signal_follows_a_write_whose_source_was_given_up(void **state)
+{
+    (void)state;
+    static bool aborts[] = {false, true};
+    world setup = fabric_world(3);
+    for (size_t i = 0; i < WB_COUNT(aborts); i++) {
+        setup.arg = &aborts[i];
+        assert_picky_world(setup, reuse_the_source_of_a_slow_write);
+    }
 }
 
 enum { STALLED = 1, HEALTHY = 2, SMALL_DEPTH = 64 };
@@ -271,6 +323,37 @@ static void a_buffer_that_cannot_be_registered_goes_in_parcels(void **state)
     assert_int_equal(seen.writes + seen.reads, 0);
 }
 
+static void allocate_after_a_link_has_failed(world_rank *rank)
+{
+    const wb_link link = link_to(rank, 1, 0);
+    if (rank->rank == 1) /* so that its proxy refuses the parcel */
+        wb_proxy_detach(rank->comm->engine, wb_slot_of(rank->comm, rank->buffer));
+    world_meet(rank);
+    if (rank->rank == 0) {
+        expect_ok(put_part(rank, link, 0, SHORT_BYTES));
+        expect_link_to_fail(rank, link, "remote access error");
+    }
+    for (int round = 0; round < 3; round++) {
+        expect_ok(wb_alloc(rank->comm, BOXES_END, &rank->buffer));
+        void *memory = wb_buffer_ptr(rank->comm, rank->buffer);
+        fill_outbox(rank);
+        world_meet(rank);
+        fetch_part(rank, 1 - rank->rank, 1, 0, LONG_BYTES);
+        expect_ok(wb_free(rank->comm, rank->buffer));
+        /* The first wb_free tells the ranks of the failure. */
+        expect(round == 0 || msync(memory, 1, MS_ASYNC) != 0);
+        world_meet(rank);
+    }
+}
+
+static void a_failed_link_does_not_keep_every_later_buffer(void **state)
+{
+    (void)state;
+    world setup = fabric_world(2);
+    setup.channels = 2;
+    assert_world(setup, allocate_after_a_link_has_failed);
+}
+
 static void put_in_slices(world_rank *rank)
 {
     enum { SLICE = 256 };
@@ -300,11 +383,13 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(what_is_refused_or_reordered_below_lands_in_order_and_once),
         cmocka_unit_test(a_signal_waits_for_the_delivery_of_a_write),
+        cmocka_unit_test(no_signal_follows_a_write_whose_source_was_given_up),
         cmocka_unit_test(a_peer_that_is_stalled_and_flushed_holds_up_no_other),
         cmocka_unit_test(a_failed_operation_fails_its_link_alone_and_stops_its_signal),
         cmocka_unit_test(long_transfers_go_by_rma_unless_that_is_turned_off),
         cmocka_unit_test(transfers_that_are_split_take_any_alignment),
         cmocka_unit_test(a_buffer_that_cannot_be_registered_goes_in_parcels),
+        cmocka_unit_test(a_failed_link_does_not_keep_every_later_buffer),
         cmocka_unit_test(adjacent_puts_become_one_write)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
