@@ -101,11 +101,11 @@ static void a_signal_waits_for_the_delivery_of_a_write(void **state)
     assert_picky_world(fabric_world(2), signal_behind_a_slow_write);
 }
 
-/* Rank 0 gives up on a write from registered memory, by an abort or, once rank 2 is lost, by
- * freeing the memory. */
+/* Rank 0 gives up on a write from registered memory, by an abort, or by freeing the memory once
+ * the link has failed. */
 static void reuse_the_source_of_a_slow_write(world_rank *rank)
 {
-    static _Alignas(WB_SIGNAL_BYTES) char memory[3][LONG_BYTES];
+    static _Alignas(WB_SIGNAL_BYTES) char memory[2][LONG_BYTES];
     const bool aborts = *(const bool *)rank->setup->arg;
     const wb_link link = link_to(rank, 1, 0);
     wb_buffer source;
@@ -119,14 +119,15 @@ static void reuse_the_source_of_a_slow_write(world_rank *rank)
         expect_eventually(picky_read_counters().held);
     }
     world_meet(rank);
-    if (rank->rank == (aborts ? 0 : 2)) {
+    if (rank->rank == 0 && aborts) {
         expect_ok(wb_comm_abort(rank->comm));
-    } else if (!aborts) {
-        expect_eventually(!wb_comm_alive(rank->comm, 2));
-        if (rank->rank == 0)
-            expect_ok(wb_comm_set_timeouts(rank->comm, 50, 0));
-        expect(wb_free(rank->comm, source) != WB_ERR_ARG && !wb_buffer_ptr(rank->comm, source));
+    } else if (rank->rank == 0) {
+        expect_ok(wb_comm_set_timeouts(rank->comm, 0, 50));
+        while (wb_put64(link, ref_at(rank, SUM), 1) == WB_OK)
+            ;
     }
+    if (!aborts)
+        expect_ok(wb_free(rank->comm, source));
     if (rank->rank == 0) {
         memset(memory[0], 'x', LONG_BYTES);
         picky_set_faults(rank, (picky_faults){0});
@@ -141,7 +142,7 @@ static void no_signal_follows_a_write_whose_source_was_given_up(void **state)
 {
     (void)state;
     static bool aborts[] = {false, true};
-    world setup = fabric_world(3);
+    world setup = fabric_world(2);
     for (size_t i = 0; i < WB_COUNT(aborts); i++) {
         setup.arg = &aborts[i];
         assert_picky_world(setup, reuse_the_source_of_a_slow_write);
