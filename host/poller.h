@@ -25,7 +25,7 @@ typedef struct wb_poller {
 wb_status wb_poller_start(wb_poller *poller, const char *name);
 void wb_poller_stop(wb_poller *poller); /* also if it never started */
 
-/* From any process. The poller's next sweep comes at once, and sees the caller's earlier stores. */
+/* From any process. Cuts the poller's nap short, unless nobody has woken it for long. */
 void wb_poller_wake(atomic_uint *asleep);
 
 /* No sweep runs between these two. */

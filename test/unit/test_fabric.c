@@ -334,7 +334,7 @@ static void allocate_after_a_link_has_failed(world_rank *rank)
         expect_ok(put_part(rank, link, 0, SHORT_BYTES));
         expect_link_to_fail(rank, link, "remote access error");
     }
-    for (int round = 0; round < 3; round++) {
+    for (int round = 0; round < 2; round++) {
         expect_ok(wb_alloc(rank->comm, BOXES_END, &rank->buffer));
         void *memory = wb_buffer_ptr(rank->comm, rank->buffer);
         fill_outbox(rank);

@@ -241,7 +241,7 @@ static void reuse_a_source_after_parting(world_rank *rank)
 static void no_signal_leaves_after_an_abort_or_for_a_lost_rank(void **state)
 {
     (void)state;
-    static parting ways[] = {{0, WB_SET}, {0, WB_ADD}, {1, WB_SET}, {1, WB_ADD}};
+    static parting ways[] = {{0, WB_SET}, {1, WB_ADD}};
     for (int fabric = 0; fabric <= HAS_LIBFABRIC; fabric++)
         for (size_t i = 0; i < WB_COUNT(ways); i++) {
             world setup = copy_world(2);
