@@ -64,7 +64,6 @@ static wb_status start(wb_comm *comm, bool needs_gpu)
 static void release(wb_comm *comm)
 {
     wb_loss_watch_stop(comm);
-    wb_engine_retire(comm->engine);
     /* First, so that peers' kernels stop waiting for us: freeing may have to wait for them. */
     wb_job_leave(&comm->job);
     wb_comm_enter(comm);

@@ -44,19 +44,9 @@ struct wb_engine_ops {
     wb_status (*attach)(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys);
     void (*detach)(wb_engine *engine, int slot);
 
-    /* Local and bounded, from any thread; may be NULL. Precedes the news that this rank is lost,
-     * after which peers take over its locks. */
-    void (*retire)(wb_engine *engine);
-
     /* Local. Detaches what is left. */
     void (*stop)(wb_engine *engine);
 };
-
-static inline void wb_engine_retire(wb_engine *engine) /* or NULL */
-{
-    if (engine && engine->ops->retire)
-        engine->ops->retire(engine);
-}
 
 extern const wb_engine_ops wb_mlx5_engine, wb_verbs_engine, wb_copy_engine, wb_fabric_engine;
 

@@ -78,7 +78,6 @@ wb_status wb_comm_abort(wb_comm *comm)
 {
     WB_REQUIRE(comm);
     wb_store32(&comm->context.control->aborted, 1);
-    wb_engine_retire(comm->engine);
     wb_bootstrap_abort(comm->job.bootstrap);
     wb_comm_enter(comm);
     wb_context_abort(&comm->context);

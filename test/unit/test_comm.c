@@ -277,48 +277,6 @@ static void a_status_that_cannot_be_cleared_stays(void **state)
     assert_world((world){.nranks = 1, .buffer_bytes = 4096}, clear_while_copies_fail);
 }
 
-static wb_comm *leaver;
-static bool retired_in_time, kernels_were_released;
-
-static void note_retirement(wb_engine *engine)
-{
-    (void)engine;
-    char byte = 0;
-    kernels_were_released = wb_comm_status(leaver) == WB_ERR_ABORTED;
-    retired_in_time = leaver->job.bootstrap && wb_comm_send(leaver, 0, 0, &byte, 1) == WB_OK;
-}
-
-static void leave_with_a_watched_engine(world_rank *rank)
-{
-    static wb_engine_ops watched;
-    const bool aborts = *(bool *)rank->setup->arg;
-    world_meet(rank);
-    if (rank->rank == 1) {
-        watched = wb_copy_engine;
-        watched.retire = note_retirement;
-        leaver = rank->comm;
-        leaver->engine->ops = &watched;
-        retired_in_time = false;
-        if (aborts) {
-            expect_ok(wb_comm_abort(leaver));
-        } else {
-            wb_comm_destroy(leaver);
-            rank->comm = NULL;
-        }
-        expect(retired_in_time && kernels_were_released == aborts);
-    }
-    world_meet(rank);
-}
-
-static void an_engine_retires_before_peers_lose_its_rank(void **state)
-{
-    (void)state;
-    static bool aborts[] = {false, true};
-    for (size_t i = 0; i < WB_COUNT(aborts); i++)
-        assert_world((world){.nranks = 2, .engine = "copy", .arg = &aborts[i]},
-                     leave_with_a_watched_engine);
-}
-
 static void refuse_on_rank_1(world_rank *rank)
 {
     wb_buffer buffer;
@@ -409,7 +367,6 @@ int main(void)
         leak_checked_test(without_an_adapter_the_job_steps_down_unless_the_engine_is_forced),
         leak_checked_test(a_late_signal_does_not_satisfy_the_next_stream_wait),
         leak_checked_test(a_status_that_cannot_be_cleared_stays),
-        leak_checked_test(an_engine_retires_before_peers_lose_its_rank),
         leak_checked_test(a_librarys_refusal_reaches_every_rank),
         leak_checked_test(a_file_size_limit_is_named_on_all),
         leak_checked_test(a_closed_pipe_or_a_full_file_kills_no_rank),
