@@ -24,7 +24,7 @@ static void print_usage(FILE *to)
     fputs("\nEach subcommand takes --help.\n", to);
 }
 
-int main(int argc, char **argv)
+static int dispatch(int argc, char **argv)
 {
     if (argc < 2) {
         print_usage(stderr);
@@ -44,4 +44,13 @@ int main(int argc, char **argv)
     complain("\"%s\" is not a subcommand", argv[1]);
     print_usage(stderr);
     return EXIT_USAGE;
+}
+
+int main(int argc, char **argv)
+{
+    const int status = dispatch(argc, argv);
+    if (status != 0 || (fflush(stdout) == 0 && !ferror(stdout)))
+        return status;
+    complain("cannot write the output: %s", strerror(errno));
+    return 1;
 }

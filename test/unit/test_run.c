@@ -117,6 +117,17 @@ static void help_version_and_bad_usage(void **state)
     }
 }
 
+static void output_that_cannot_be_written_is_a_failure(void **state)
+{
+    (void)state;
+    const char *const *lines =
+        STRINGS("--help", "--version", "run --help", "info --help", "info", "check --help");
+    for (; *lines; lines++) {
+        assert_int_equal(run(STRINGS("sh", "-c", "\"$0\" $1 >/dev/full", warpbell, *lines)), 1);
+        assert_contains(job.err, "cannot write the ");
+    }
+}
+
 static void ranks_share_an_address_and_a_fresh_token(void **state)
 {
     (void)state;
@@ -315,6 +326,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(help_version_and_bad_usage),
+        cmocka_unit_test(output_that_cannot_be_written_is_a_failure),
         cmocka_unit_test(ranks_share_an_address_and_a_fresh_token),
         cmocka_unit_test(arguments_stay_as_typed),
         cmocka_unit_test(the_port_is_held_for_rank_0),
