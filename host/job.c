@@ -22,6 +22,16 @@ int wb_job_step_timeout_ms(const wb_job *job)
     return timeout_ms > SHORTEST_STEP_TIMEOUT_MS ? timeout_ms : SHORTEST_STEP_TIMEOUT_MS;
 }
 
+int wb_job_set_timeouts(wb_job *job, int timeout_ms, int link_timeout_ms)
+{
+    if (timeout_ms)
+        job->timeout_ms = timeout_ms;
+    if (link_timeout_ms)
+        job->has_link_timeout = true;
+    return timeout_ms && !job->has_link_timeout ? wb_default_link_timeout_ms(timeout_ms)
+                                                : link_timeout_ms;
+}
+
 static wb_status agree_within(wb_job *job, const char *what, wb_status status, const void *mine,
                               void *all, size_t bytes, int timeout_ms)
 {
@@ -149,6 +159,7 @@ wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on
     job->rank = job->settings.rank;
     job->nranks = job->cluster.nranks = job->settings.nranks;
     job->timeout_ms = job->settings.timeout_ms;
+    job->has_link_timeout = job->settings.has_link_timeout;
     WB_TRY(wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap));
     WB_TRY(exchange_facts(job));
     WB_TRY(exchange_reach(job));

@@ -17,6 +17,7 @@ typedef struct wb_job {
     int rank, nranks;
     wb_settings settings;
     atomic_int timeout_ms;
+    atomic_bool has_link_timeout; /* the user chose one */
     wb_bootstrap *bootstrap;
     wb_platform platform;
     wb_cluster cluster;
@@ -38,6 +39,9 @@ wb_status wb_job_meet(wb_job *job, const char *what, wb_status status, const voi
 wb_status wb_job_agree(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
                        size_t bytes);
 int wb_job_step_timeout_ms(const wb_job *job);
+
+/* 0 keeps a timeout. Returns the link timeout that kernels need now, or 0 if theirs stays. */
+int wb_job_set_timeouts(wb_job *job, int timeout_ms, int link_timeout_ms);
 
 static inline bool wb_job_queues(const wb_job *job, int peer)
 {

@@ -53,6 +53,7 @@ static const word log_levels[] =
     .option = "wb_options." #field, .option_offset = offsetof(wb_options, field), .option_unset = (unset)
 
 enum { RANK_ROW, NRANKS_ROW };
+enum { DEFAULT_TIMEOUT_MS = 120000 };
 
 static const setting table[] = {
     {"WB_RANK", FIELD(rank, NUMBER), RANGE(0, WB_MAX_RANKS - 1), OPTION(rank, WB_RANK_AUTO),
@@ -87,12 +88,13 @@ static const setting table[] = {
      OPTION(channels, 0), .help = "Queues to each queued peer"},
     {"WB_QUEUE_DEPTH", FIELD(queue_depth, POWER_OF_TWO), RANGE(8, 32768), .initial = 1024,
      OPTION(queue_depth, 0), .help = "Slots in each queue"},
-    {"WB_TIMEOUT_MS", FIELD(timeout_ms, NUMBER), RANGE(1, INT_MAX), .initial = 120000,
+    {"WB_TIMEOUT_MS", FIELD(timeout_ms, NUMBER), RANGE(1, INT_MAX), .initial = DEFAULT_TIMEOUT_MS,
      OPTION(timeout_ms, 0), .help = "The limit on waits, flushes and collective host calls"},
-    {"WB_LINK_TIMEOUT_MS", FIELD(link_timeout_ms, NUMBER), RANGE(1, INT_MAX), .initial = 60000,
+    {"WB_LINK_TIMEOUT_MS", FIELD(link_timeout_ms, NUMBER), RANGE(1, INT_MAX),
+     .initial = DEFAULT_TIMEOUT_MS,
      .help = "How long a full queue may stand still before its link fails"},
     {"WB_HEARTBEAT_MS", FIELD(heartbeat_ms, NUMBER), RANGE(1, 86400000), .initial = 2000,
-     .help = "The time between heartbeats; a rank is lost after 5 missed"},
+     .help = "The time between probes of a host; it is lost after 5 missed"},
     {"WB_LOG", FIELD(log, WORD), .initial = WB_LOG_WARN, .words = log_levels,
      .help = "How much goes to stderr"},
     {"WB_CHAOS", FIELD(chaos, NUMBER), RANGE(0, INT_MAX), .initial = -1, .words = no_chaos,
@@ -339,6 +341,19 @@ static wb_status ask_launcher(wb_settings *settings, wb_status earlier)
     return earlier;
 }
 
+int wb_default_link_timeout_ms(int timeout_ms)
+{
+    return timeout_ms > DEFAULT_TIMEOUT_MS ? timeout_ms : DEFAULT_TIMEOUT_MS;
+}
+
+static void default_link_timeout(wb_settings *settings)
+{
+    const setting *s = find_setting(name_of("WB_LINK_TIMEOUT_MS"));
+    settings->has_link_timeout = settings->origins[s - table] != WB_ORIGIN_DEFAULT;
+    if (!settings->has_link_timeout)
+        settings->link_timeout_ms = wb_default_link_timeout_ms(settings->timeout_ms);
+}
+
 wb_status wb_settings_load(const wb_options *options, wb_settings *settings)
 {
     *settings = (wb_settings){.can_meet = true};
@@ -359,6 +374,7 @@ wb_status wb_settings_load(const wb_options *options, wb_settings *settings)
         if (status == WB_OK)
             status = reject(s, given, origin);
     }
+    default_link_timeout(settings);
     wb_log_set_level((wb_log_level)settings->log);
     warn_of_unknown_variables();
     return check_rank(settings, ask_launcher(settings, status));

@@ -38,8 +38,9 @@ typedef struct wb_settings {
     int traffic_class, service_level;
     int channels, queue_depth;
     int timeout_ms, link_timeout_ms, heartbeat_ms;
-    int chaos; /* a seed, or -1 */
-    int log;   /* wb_log_level */
+    bool has_link_timeout; /* otherwise it follows timeout_ms */
+    int chaos;             /* a seed, or -1 */
+    int log;               /* wb_log_level */
 
     /* Empty when unset. */
     char address[WB_SETTING_TEXT_BYTES];
@@ -61,6 +62,10 @@ typedef struct wb_settings {
  * has this library's size. On a bad value it returns WB_ERR_ARG for the first, and the field keeps
  * its default. */
 wb_status wb_settings_load(const wb_options *options, wb_settings *settings);
+
+/* A link fails for good, so by default a stopped peer's outlasts the caller's deadline. A short
+ * deadline, which may be meant for polling, does not shorten it. */
+int wb_default_link_timeout_ms(int timeout_ms);
 
 typedef struct wb_setting_info {
     const char *name, *help;

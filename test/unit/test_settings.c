@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "error.h"
+#include "job.h"
 #include "name_filter.h"
 #include "os.h"
 #include "settings.h"
@@ -151,6 +152,26 @@ static void stronger_sources_win(void **state)
     assert_listed("WB_ADDRESS", "localhost:1", "wb_options.address");
 }
 
+static void the_link_timeout_outlasts_the_deadline_unless_it_is_chosen(void **state)
+{
+    (void)state;
+    const int cases[][2] = {{0, 120000}, {5, 120000}, {600000, 600000}};
+    for (size_t i = 0; i < WB_COUNT(cases); i++) {
+        options.timeout_ms = cases[i][0];
+        assert_int_equal(load(), WB_OK);
+        assert_int_equal(settings.link_timeout_ms, cases[i][1]);
+    }
+    wb_job job = {.has_link_timeout = settings.has_link_timeout};
+    assert_int_equal(wb_job_set_timeouts(&job, 900000, 0), 900000);
+    assert_int_equal(wb_job_set_timeouts(&job, 0, 0), 0);
+    assert_int_equal(wb_job_set_timeouts(&job, 0, 7), 7);
+    assert_int_equal(wb_job_set_timeouts(&job, 900000, 0), 0);
+    setenv("WB_LINK_TIMEOUT_MS", "7", 1);
+    assert_int_equal(load(), WB_OK);
+    assert_int_equal(settings.link_timeout_ms, 7);
+    assert_true(settings.has_link_timeout);
+}
+
 static void nccl_variables_fill_the_gaps(void **state)
 {
     (void)state;
@@ -276,6 +297,8 @@ int main(void)
         cmocka_unit_test_setup(the_manual_matches_the_table, start_clean),
         cmocka_unit_test_setup(every_setting_reaches_its_field, start_clean),
         cmocka_unit_test_setup(stronger_sources_win, start_clean),
+        cmocka_unit_test_setup(the_link_timeout_outlasts_the_deadline_unless_it_is_chosen,
+                               start_clean),
         cmocka_unit_test_setup(nccl_variables_fill_the_gaps, start_clean),
         cmocka_unit_test_setup(bad_values_list_the_good_ones, start_clean),
         cmocka_unit_test_setup(the_first_mistake_is_reported_and_the_rest_still_loads, start_clean),
