@@ -47,7 +47,7 @@ PRIVATE += $(WITH_LIBFABRIC)
 C_FLAGS = -std=c11 -pthread -fPIC -fvisibility=hidden $(WARNINGS) $(SANITIZER) $(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) -pthread $(SANITIZER) $(LDFLAGS)
 RPATH := -Wl,-rpath,'$$ORIGIN/../lib'
-SYSTEM_LIBS := -lnuma -ldl
+SYSTEM_LIBS := -lnettle -lnuma -ldl
 
 ifeq ($(CUDA),1)
 ifeq ($(NVCC),)
@@ -101,7 +101,7 @@ AFTER_SETUP := $(filter setup,$(MAKECMDGOALS))
 
 setup:
 	@sh .ci/install-packages build-essential libibverbs-dev ibverbs-providers libnuma-dev libcmocka-dev libfabric-dev iproute2 \
-	    $(EXTRA_PACKAGES)
+	    nettle-dev $(EXTRA_PACKAGES)
 
 # Rewritten only when the flags change, so that a change of flags rebuilds.
 $(BUILD)/flags: FORCE | $(AFTER_SETUP)

@@ -19,6 +19,7 @@ struct wb_launcher {
     const char *name;
     bool (*is_present)(void);
     const char *rank, *nranks, *older_nranks, *local_rank;
+    wb_status (*identify)(wb_launch_root *root); /* NULL if no name is the same on all hosts */
     wb_status (*find_root)(const wb_launch *launch, wb_launch_root *root);
 };
 
@@ -82,11 +83,17 @@ static bool torchrun_is_present(void)
 }
 
 /* Nodes may spell MASTER_ADDR differently and count restarts differently, so neither identifies. */
-static wb_status torchrun_root(const wb_launch *launch, wb_launch_root *root)
+static wb_status torchrun_job(wb_launch_root *root)
 {
     WB_TRY(read_number("MASTER_PORT", 1, 65535, &root->launcher_port));
     identify_by("MASTER_PORT", root);
     identify_by("TORCHELASTIC_RUN_ID", root);
+    return WB_OK;
+}
+
+static wb_status torchrun_root(const wb_launch *launch, wb_launch_root *root)
+{
+    WB_TRY(torchrun_job(root));
     int local_size = 0;
     if (is_set("LOCAL_WORLD_SIZE"))
         WB_TRY(read_number("LOCAL_WORLD_SIZE", 1, launch->nranks, &local_size));
@@ -103,12 +110,18 @@ static bool open_mpi_is_present(void)
     return is_set("OMPI_COMM_WORLD_RANK") || is_set("OMPI_COMM_WORLD_SIZE");
 }
 
-static wb_status open_mpi_root(const wb_launch *launch, wb_launch_root *root)
+static wb_status open_mpi_job(wb_launch_root *root)
 {
-    WB_TRY(require_one_host(launch, "OMPI_COMM_WORLD_LOCAL_SIZE"));
     const char *job = either("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid");
     WB_TRY(require(job));
     identify_by(job, root);
+    return WB_OK;
+}
+
+static wb_status open_mpi_root(const wb_launch *launch, wb_launch_root *root)
+{
+    WB_TRY(require_one_host(launch, "OMPI_COMM_WORLD_LOCAL_SIZE"));
+    WB_TRY(open_mpi_job(root));
     /* Open MPI 4's job numbers have 16 bits that differ, but its server's port is its own. */
     identify_by("PMIX_SERVER_URI2", root);
     return WB_OK;
@@ -126,15 +139,21 @@ static bool slurm_is_present(void)
     return is_set(slurm_step_variable()) && step >= 0 && step < FIRST_SPECIAL_STEP;
 }
 
+static wb_status slurm_job(wb_launch_root *root)
+{
+    const char *job = either("SLURM_JOB_ID", "SLURM_JOBID");
+    WB_TRY(require(job));
+    identify_by(job, root);
+    identify_by(slurm_step_variable(), root);
+    return WB_OK;
+}
+
 static wb_status slurm_root(const wb_launch *launch, wb_launch_root *root)
 {
     (void)launch;
-    const char *job = either("SLURM_JOB_ID", "SLURM_JOBID");
     const char *hosts = either("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST");
-    WB_TRY(require(job));
+    WB_TRY(slurm_job(root));
     WB_TRY(require(hosts));
-    identify_by(job, root);
-    identify_by(slurm_step_variable(), root);
     wb_host_list list;
     if (!wb_host_list_parse(text_of(hosts), &list))
         return wb_fail(WB_ERR_ARG, "%s is \"%.200s\", not a host list such as gpu[01-03,07]", hosts,
@@ -180,12 +199,13 @@ static wb_status hydra_root(const wb_launch *launch, wb_launch_root *root)
 
 /* Innermost first: each is commonly started by those after it. */
 static const wb_launcher launchers[] = {
-    {"torchrun", torchrun_is_present, "RANK", "WORLD_SIZE", NULL, "LOCAL_RANK", torchrun_root},
+    {"torchrun", torchrun_is_present, "RANK", "WORLD_SIZE", NULL, "LOCAL_RANK", torchrun_job,
+     torchrun_root},
     {"Open MPI", open_mpi_is_present, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", NULL,
-     "OMPI_COMM_WORLD_LOCAL_RANK", open_mpi_root},
-    {"MPICH", hydra_is_present, "PMI_RANK", "PMI_SIZE", NULL, "MPI_LOCALRANKID", hydra_root},
+     "OMPI_COMM_WORLD_LOCAL_RANK", open_mpi_job, open_mpi_root},
+    {"MPICH", hydra_is_present, "PMI_RANK", "PMI_SIZE", NULL, "MPI_LOCALRANKID", NULL, hydra_root},
     {"Slurm", slurm_is_present, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS",
-     "SLURM_LOCALID", slurm_root},
+     "SLURM_LOCALID", slurm_job, slurm_root},
 };
 
 static wb_status read_ranks(const wb_launcher *launcher, wb_launch *launch)
@@ -225,4 +245,13 @@ wb_status wb_launch_find_root(const wb_launch *launch, wb_launch_root *root)
                    "%s does not say where rank 0 is, since %s: set WB_ADDRESS to rank 0's "
                    "host:port on every rank, or use the option allgather",
                    launch->name, wb_last_error());
+}
+
+bool wb_launch_identify(const wb_launch *launch, uint64_t *job)
+{
+    wb_launch_root root = {.job = wb_hash_text(0, launch->name)};
+    if (!launch->launcher->identify || launch->launcher->identify(&root) != WB_OK)
+        return false;
+    *job = root.job;
+    return true;
 }

@@ -28,4 +28,7 @@ wb_status wb_launch_read(wb_launch *launch);
 /* Apart from the above, since a job with an address, an id or an all-gather needs none of it. */
 wb_status wb_launch_find_root(const wb_launch *launch, wb_launch_root *root);
 
+/* The job's name as all its hosts have it. False, leaving `job` alone, if the launcher has none. */
+bool wb_launch_identify(const wb_launch *launch, uint64_t *job);
+
 #endif

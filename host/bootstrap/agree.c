@@ -1,18 +1,24 @@
 /* Rounds. Entries travel over the links to rank 0, which decides each round once and floods the
- * verdict. No rank decides for itself, not even at its deadline: it asks rank 0 to. */
+ * verdict. At its deadline a rank asks rank 0 to decide. Only if no verdict comes, as when rank 0
+ * is stopped, does it withdraw and fail alone. Every call uses up one round, however it ends, so a
+ * call never meets another rank's earlier or later one. */
 #include <stdio.h>
 #include <string.h>
+#include <sys/eventfd.h>
 
 #include "internal.h"
 
 enum { DETOUR_AFTER_MS = 200, ARBITER_GRACE_MS = 2000 };
 
+typedef enum stance { WAITING, OVERDUE, WITHDRAWN } stance;
+
 typedef struct entry {
     char what[64];
     uint64_t bytes;
     int32_t status;
-    int32_t expired_after_ms; /* -1 while the rank still waits */
-    char data[];              /* the rank's bytes, or its sentence */
+    int32_t timeout_ms;
+    int64_t stance;
+    char data[]; /* the rank's bytes, or its sentence */
 } entry;
 
 typedef struct verdict {
@@ -62,7 +68,13 @@ void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection 
     wb_flood(b, frame, source);
     wb_frame_drop(b->last_verdict);
     b->last_verdict = wb_frame_keep(frame);
-    wb_frames_push(b, &b->verdicts, frame);
+    if (frame->header.number >= b->rounds_entered)
+        wb_frames_push(b, &b->verdicts, frame);
+    else if (((const verdict *)frame->payload)->status == WB_OK)
+        wb_outcome_set(&b->out_of_step,
+                       wb_fail(WB_ERR_MISMATCH,
+                               "a collective call timed out here but succeeded on other ranks, so "
+                               "they are out of step; make a new communicator"));
     pthread_cond_broadcast(&b->changed);
 }
 
@@ -88,11 +100,13 @@ static bool is_missing(const wb_bootstrap *b, int rank)
 
 static wb_status judge(const wb_bootstrap *b, const entry *latest)
 {
+    if (latest->stance == WITHDRAWN)
+        return wb_fail(WB_ERR_TIMEOUT, "%s", latest->data);
     if (b->entered < b->nranks) {
         char missing[WB_ERROR_BYTES / 2];
         wb_format_ranks(b, is_missing, missing, sizeof missing);
         return wb_fail(WB_ERR_TIMEOUT, "%s timed out after %d ms waiting for %s", latest->what,
-                       latest->expired_after_ms, missing);
+                       latest->timeout_ms, missing);
     }
     for (int rank = 0; rank < b->nranks; rank++)
         if (entry_of(b, rank)->status != WB_OK)
@@ -131,6 +145,7 @@ static void decide(wb_bootstrap *b, const entry *latest)
         b->entries[rank] = NULL;
     }
     b->entered = 0;
+    b->overdue_rank = -1;
     wb_rounds_on_verdict(b, frame, NULL);
     wb_frame_drop(frame);
 }
@@ -161,32 +176,68 @@ void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame)
         frame->header.bytes < sizeof *latest ||
         (latest->status == WB_OK && frame->header.bytes - sizeof *latest != latest->bytes))
         return;
+    if (latest->stance == WITHDRAWN) {
+        decide(b, latest);
+        return;
+    }
     if (!b->entries[frame->header.rank]) {
         b->entries[frame->header.rank] = wb_frame_keep(frame);
         b->entered++;
     }
-    if (b->entered == b->nranks || latest->expired_after_ms >= 0)
-        decide(b, latest);
+    if (latest->stance == OVERDUE)
+        b->overdue_rank = (int)frame->header.rank;
+}
+
+static bool can_decide(const wb_bootstrap *b)
+{
+    return !b->rounds_over && (b->entered == b->nranks || b->overdue_rank >= 0);
+}
+
+/* Runs once all that has arrived is read: after a stop, a withdrawal may follow the last entry. */
+void wb_rounds_settle(wb_bootstrap *b)
+{
+    if (can_decide(b))
+        decide(b, entry_of(b, b->overdue_rank >= 0 ? b->overdue_rank : 0));
+}
+
+/* It replaces the last detour, so that they do not pile up before a stopped rank 0. */
+static void send_detour(wb_bootstrap *b, wb_frame *frame)
+{
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_CALL, &c);)
+        if (c->is_detour)
+            wb_connection_reset(b, c);
+    wb_connection *call = wb_connection_dial(b, WB_ROLE_CALL, WB_DOOR_CALLS, 0);
+    if (!call)
+        return;
+    call->is_detour = true;
+    wb_connection_send(b, call, frame);
 }
 
 /* A detour goes straight to rank 0, so that a stopped rank on the way gets nobody else blamed. */
-static void submit(wb_bootstrap *b, const entry *head, const void *data, bool detour)
+static void submit(wb_bootstrap *b, uint64_t round, const entry *head, const void *data,
+                   bool detour)
 {
     const size_t bytes = head->status == WB_OK ? head->bytes : strlen(data);
-    wb_frame *frame =
-        wb_frame_new(b, WB_FRAME_ENTRY, b->rounds_entered, NULL, sizeof *head + bytes);
+    wb_frame *frame = wb_frame_new(b, WB_FRAME_ENTRY, round, NULL, sizeof *head + bytes);
     if (!frame)
         return;
     memcpy(frame->payload, head, sizeof *head);
     if (bytes)
         memcpy(frame->payload + sizeof *head, data, bytes);
     wb_rounds_on_entry(b, frame);
+    if (!b->has_thread)
+        wb_rounds_settle(b);
+    else if (can_decide(b))
+        eventfd_write(b->wakeup, 1);
     const wb_connection *hop = detour && b->rank != 0 ? next_hop(b) : NULL;
-    wb_connection *call =
-        hop && hop->peer != 0 ? wb_connection_dial(b, WB_ROLE_CALL, WB_DOOR_TCP, 0) : NULL;
-    if (call)
-        wb_connection_send(b, call, frame);
+    if (hop && hop->peer != 0)
+        send_detour(b, frame);
     wb_frame_drop(frame);
+}
+
+static void withdraw(wb_bootstrap *b, uint64_t round, const char *sentence)
+{
+    submit(b, round, &(entry){.status = WB_ERR_TIMEOUT, .stance = WITHDRAWN}, sentence, true);
 }
 
 static bool is_settled(const wb_bootstrap *b)
@@ -194,38 +245,73 @@ static bool is_settled(const wb_bootstrap *b)
     return b->verdicts.first || b->rounds_over || b->failure.status != WB_OK;
 }
 
-static bool settles_by(wb_bootstrap *b, int64_t deadline_ms)
+/* A loss ends the wait too, though a verdict from before it may still be on its way. */
+static bool must_wait(const wb_bootstrap *b)
 {
-    while (!is_settled(b) && wb_await_change(b, deadline_ms)) {
+    return !is_settled(b) && b->culprit < 0;
+}
+
+static bool ends_by(wb_bootstrap *b, int64_t deadline_ms)
+{
+    while (must_wait(b) && wb_await_change(b, deadline_ms)) {
     }
-    return is_settled(b);
+    return !must_wait(b);
 }
 
-static void take_part(wb_bootstrap *b, entry *head, const void *data, int timeout_ms)
+/* Waits for the verdicts of the rounds that this rank has withdrawn from, which say whether it is
+ * still in step. Each withdrawal is repeated, since rank 0 ignores one that comes out of turn. */
+static bool catch_up(wb_bootstrap *b, int64_t deadline_ms)
 {
-    const int64_t start = wb_now_ms();
-    submit(b, head, data, false);
-    if (settles_by(b,
-                   start + (timeout_ms / 2 < DETOUR_AFTER_MS ? timeout_ms / 2 : DETOUR_AFTER_MS)))
-        return;
-    submit(b, head, data, true);
-    if (settles_by(b, start + timeout_ms))
-        return;
-    head->expired_after_ms = timeout_ms > 0 ? timeout_ms : 0;
-    submit(b, head, data, true);
-
-    /* Rank 0 could still let the round succeed for others, so giving up on it means losing it. */
-    const int64_t asked_at = b->awake_ms;
-    while (!settles_by(b, wb_now_ms() + DETOUR_AFTER_MS))
-        b->arbiter_overdue = b->awake_ms - asked_at >= ARBITER_GRACE_MS;
-    b->arbiter_overdue = false;
+    while (must_wait(b) && b->rounds_decided < b->rounds_entered) {
+        const uint64_t round = b->rounds_decided;
+        withdraw(b, round, "a collective call timed out waiting for rank 0");
+        while (must_wait(b) && b->rounds_decided == round)
+            if (!wb_await_change(b, deadline_ms))
+                return false;
+    }
+    return must_wait(b);
 }
 
-static wb_status read_verdict(wb_bootstrap *b, const char *what, void *all, size_t bytes)
+static void take_part(wb_bootstrap *b, entry *head, const void *data)
+{
+    const int timeout_ms = head->timeout_ms;
+    const int64_t start = wb_now_ms();
+    if (!catch_up(b, start + timeout_ms))
+        return;
+    if (b->out_of_step.status != WB_OK) {
+        head->status = b->out_of_step.status;
+        data = b->out_of_step.sentence;
+    }
+    submit(b, b->rounds_entered, head, data, false);
+    if (!ends_by(b, start + (timeout_ms / 2 < DETOUR_AFTER_MS ? timeout_ms / 2 : DETOUR_AFTER_MS)))
+        submit(b, b->rounds_entered, head, data, true);
+    if (!ends_by(b, start + timeout_ms)) {
+        head->stance = OVERDUE;
+        submit(b, b->rounds_entered, head, data, true);
+    }
+    const int64_t asked_at = b->awake_ms;
+    while (!is_settled(b) && b->awake_ms - asked_at < ARBITER_GRACE_MS)
+        wb_await_change(b, wb_now_ms() + DETOUR_AFTER_MS);
+}
+
+static wb_status fail_alone(wb_bootstrap *b, const entry *head)
+{
+    wb_outcome own = {0};
+    wb_outcome_set(&own, b->culprit >= 0 ? wb_fail_lost(b, head->what, b->culprit)
+                                         : wb_fail(WB_ERR_TIMEOUT,
+                                                   "%s timed out after %d ms waiting for rank 0",
+                                                   head->what, head->timeout_ms));
+    const uint64_t round = b->rounds_entered++;
+    if (b->culprit < 0)
+        withdraw(b, round, own.sentence);
+    return wb_outcome_get(&own);
+}
+
+static wb_status read_verdict(wb_bootstrap *b, const entry *head, void *all, size_t bytes)
 {
     WB_TRY(wb_outcome_get(&b->failure));
     if (!b->verdicts.first)
-        return wb_fail_lost(b, what, b->culprit);
+        return fail_alone(b, head);
     wb_frame *frame = wb_frames_take(&b->verdicts, NULL);
     const verdict *decided = (const verdict *)frame->payload;
     const size_t gathered = frame->header.bytes - sizeof *decided;
@@ -234,7 +320,7 @@ static wb_status read_verdict(wb_bootstrap *b, const char *what, void *all, size
         wb_set_error("%s", decided->data);
     else if (gathered != bytes)
         status = wb_fail(WB_ERR_MISMATCH, "%s: rank 0 gathered %zu bytes, but %zu were expected",
-                         what, gathered, bytes);
+                         head->what, gathered, bytes);
     else if (bytes)
         memcpy(all, decided->data, bytes);
     wb_frame_drop(frame);
@@ -251,15 +337,14 @@ wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_statu
                     "%s: %zu bytes from each of %d ranks is too much; WB_MAX_MESSAGE_BYTES is %d, "
                     "which allows %zu from each",
                     what, bytes, bootstrap->nranks, WB_MAX_MESSAGE_BYTES, largest_share(bootstrap));
-    entry head = {.bytes = bytes, .status = status, .expired_after_ms = -1};
+    entry head = {.bytes = bytes, .status = status, .timeout_ms = timeout_ms > 0 ? timeout_ms : 0};
     snprintf(head.what, sizeof head.what, "%s", what);
     wb_outcome own = {0};
     wb_outcome_set(&own, status);
 
     pthread_mutex_lock(&bootstrap->lock);
-    if (!is_settled(bootstrap) && bootstrap->culprit < 0)
-        take_part(bootstrap, &head, status == WB_OK ? mine : own.sentence, timeout_ms);
-    status = read_verdict(bootstrap, what, all, bytes * (size_t)bootstrap->nranks);
+    take_part(bootstrap, &head, status == WB_OK ? mine : own.sentence);
+    status = read_verdict(bootstrap, &head, all, bytes * (size_t)bootstrap->nranks);
     pthread_mutex_unlock(&bootstrap->lock);
     return status;
 }

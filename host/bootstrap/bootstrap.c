@@ -75,16 +75,18 @@ static wb_bootstrap *allocate(const wb_options *options, const wb_settings *sett
         .nranks = settings->nranks,
         .timeout_ms = settings->timeout_ms,
         .heartbeat_ms = settings->heartbeat_ms,
+        .owner = getpid(),
         .epoll = -1,
         .wakeup = -1,
         .reserve = -1,
-        .listeners = {-1, -1, -1},
+        .listeners = {-1, -1, -1, -1},
         .self = {.version = {WB_VERSION_MAJOR, WB_VERSION_MINOR, WB_VERSION_PATCH},
                  .layout = options->layout,
                  .nranks = settings->nranks},
         .losses = losses,
         .culprit = -1,
         .entries = entries,
+        .overdue_rank = -1,
     };
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
@@ -166,13 +168,14 @@ static void leave(wb_bootstrap *b, wb_loss_reason reason)
 
 void wb_bootstrap_abort(wb_bootstrap *bootstrap)
 {
-    leave(bootstrap, WB_LOSS_ABORTED);
+    if (bootstrap->owner == getpid())
+        leave(bootstrap, WB_LOSS_ABORTED);
 }
 
 void wb_bootstrap_destroy(wb_bootstrap *bootstrap)
 {
     wb_bootstrap *b = bootstrap;
-    if (!b)
+    if (!b || b->owner != getpid()) /* a forked child has neither the thread nor the sockets */
         return;
     leave(b, WB_LOSS_LEFT);
     if (b->has_thread)

@@ -6,8 +6,9 @@
 
 typedef struct wb_bootstrap wb_bootstrap;
 
-/* Runs on the bootstrap's thread, once for each other rank that died, fell silent, aborted or
- * left, and before any call fails because of it. Must not call back into the bootstrap. */
+/* Runs on the bootstrap's thread, once for each other rank that died, aborted or left, or whose
+ * host fell silent, and before any call fails because of it. A rank that is only stopped is not
+ * lost. Must not call back into the bootstrap. */
 typedef void (*wb_loss_handler)(void *arg, int rank);
 
 /* Collective, within settings->timeout_ms. Finds rank 0 by options->id, options->allgather or
@@ -15,7 +16,8 @@ typedef void (*wb_loss_handler)(void *arg, int rank);
 wb_status wb_bootstrap_create(const wb_options *options, const wb_settings *settings,
                               wb_loss_handler on_loss, void *arg, wb_bootstrap **bootstrap);
 
-/* Local and bounded. What this rank has sent still arrives, ahead of the news that it left. */
+/* Local and bounded. What this rank has sent still arrives, ahead of the news that it left. In a
+ * forked child, this and the abort do nothing. */
 void wb_bootstrap_destroy(wb_bootstrap *bootstrap);
 
 /* From any thread. Local calls return WB_ERR_ABORTED from now on; the others lose this rank. */
@@ -38,12 +40,15 @@ wb_status wb_bootstrap_address(const wb_bootstrap *bootstrap, const char *ifname
  * "rank N: " and that rank's wb_last_error(); `mine` and `all` are then not touched, and may be
  * NULL on the failed rank. Ranks that differ in `what` (the call's name, for messages) or `bytes`
  * all get WB_ERR_MISMATCH. A timeout names the missing ranks and fails the round for everyone,
- * latecomers too; later rounds still work. A lost rank gives WB_ERR_PEER. An `all` of more than
+ * latecomers too; later rounds still work. If no verdict comes, as when rank 0 is stopped, a rank
+ * times out alone; should that round succeed for others, all later ones fail with WB_ERR_MISMATCH.
+ * A lost rank gives WB_ERR_PEER. An `all` of more than
  * WB_MAX_MESSAGE_BYTES counts as a `status` of WB_ERR_ARG. */
 wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_status status,
                              const void *mine, void *all, size_t bytes, int timeout_ms);
 
-/* Messages with one sender and tag arrive in order. A send does not wait for the receive. A receive
+/* Messages with one sender and tag arrive in order. A send does not wait for the receive, and
+ * one that fails is never delivered. A receive
  * of the wrong size is WB_ERR_MISMATCH and leaves the message. Both may run on any thread, and go
  * on working between the survivors of a loss. More than WB_MAX_MESSAGE_BYTES is WB_ERR_ARG. */
 wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, const void *data,

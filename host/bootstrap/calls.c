@@ -1,5 +1,8 @@
 /* Messages and descriptors. Each takes a short connection of its own, so no third rank is involved,
- * and is answered by the peer's thread before the next one starts, which keeps them in order. */
+ * and is answered by the peer's thread before the next one starts, which keeps them in order.
+ *
+ * A message takes its place in the mailbox as it arrives, but counts only once the sender has read
+ * the answer and committed it. So the sender alone decides whether a send succeeds. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +33,20 @@ static wb_status check_size(const char *what, size_t bytes)
     return WB_OK;
 }
 
+/* False if the peer cannot get the commit. Otherwise the kernel delivers it, even to a peer that is
+ * stopped until this process has ended. */
+static bool commit(wb_bootstrap *b, wb_connection *c, int64_t deadline_ms)
+{
+    if (b->failure.status != WB_OK)
+        return false;
+    wb_connection_say(b, c, WB_FRAME_COMMIT, 0);
+    c->committed = c->fd >= 0 && !c->outgoing.first && b->failure.status == WB_OK;
+    while (c->committed && c->fd >= 0 && b->failure.status == WB_OK &&
+           wb_await_change(b, deadline_ms)) {
+    }
+    return c->committed;
+}
+
 /* Repeats `request` until it is answered, with a descriptor if `fd` asks for one. A dead peer is
  * not judged here: the news of its loss ends the attempts. */
 static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *request, int *fd,
@@ -39,17 +56,19 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
     for (;;) {
         WB_TRY(check_peer(b, what, peer));
         wb_connection *c =
-            wb_connection_dial(b, WB_ROLE_CALL, fd ? WB_DOOR_UNIX : WB_DOOR_TCP, peer);
+            wb_connection_dial(b, WB_ROLE_CALL, fd ? WB_DOOR_UNIX : WB_DOOR_CALLS, peer);
         if (!c)
             return wb_fail_errno(errno, "%s: cannot open a socket to rank %d", what, peer);
         c->held = true;
         wb_connection_send(b, c, request);
-        wb_await_close(b, c, deadline_ms);
-        wb_connection_reset(b, c);
+        while (c->fd >= 0 && !c->reply && wb_await_change(b, deadline_ms)) {
+        }
+        const bool sent = c->reply && !fd && commit(b, c, deadline_ms);
         c->held = false;
-        if (c->reply && !fd)
+        if (sent)
             return WB_OK;
-        if (c->reply && c->reply->header.number) {
+        wb_connection_reset(b, c);
+        if (fd && c->reply && c->reply->header.number) {
             *fd = c->received_fd;
             c->received_fd = -1;
             return *fd >= 0 ? WB_OK : wb_fail_errno(EMFILE, "%s from rank %d", what, peer);
@@ -57,7 +76,7 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
         WB_TRY(check_peer(b, what, peer));
         if (wb_now_ms() >= deadline_ms) {
             wb_set_error("%s: rank %d did not %s within %d ms", what, peer,
-                         c->reply ? "offer it" : "answer", timeout_ms);
+                         fd && c->reply ? "offer it" : "answer", timeout_ms);
             if (c->error)
                 wb_set_errno_error(c->error, "%s", wb_last_error());
             return WB_ERR_TIMEOUT;
@@ -85,27 +104,74 @@ wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, con
     return status;
 }
 
+void wb_calls_drop_uncommitted(wb_bootstrap *b, wb_connection *c)
+{
+    if (!c->message)
+        return;
+    wb_frame_node *previous = NULL, *node = b->mailbox.first;
+    for (; node && node->frame != c->message; node = node->next)
+        previous = node;
+    if (node)
+        wb_frame_drop(wb_frames_take(&b->mailbox, previous));
+    wb_frame_drop(c->message);
+    c->message = NULL;
+    pthread_cond_broadcast(&b->changed);
+}
+
+void wb_calls_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
+{
+    if (c->role != WB_ROLE_GUEST || c->message)
+        return;
+    frame->uncommitted = true;
+    c->peer = (int)frame->header.rank;
+    c->message = wb_frame_keep(frame);
+    wb_frames_push(b, &b->mailbox, frame);
+    if (b->failure.status == WB_OK)
+        wb_connection_say(b, c, WB_FRAME_REPLY, 0);
+}
+
+void wb_calls_on_commit(wb_bootstrap *b, wb_connection *c)
+{
+    if (!c->message)
+        return;
+    c->message->uncommitted = false;
+    wb_frame_drop(c->message);
+    c->message = NULL;
+    wb_connection_reset(b, c);
+}
+
+static const wb_frame *find_message(const wb_bootstrap *b, int peer, uint32_t tag,
+                                    wb_frame_node **previous)
+{
+    *previous = NULL;
+    for (wb_frame_node *node = b->mailbox.first; node; *previous = node, node = node->next)
+        if ((int)node->frame->header.rank == peer && node->frame->header.number == tag)
+            return node->frame;
+    return NULL;
+}
+
+/* An uncommitted message is waited for even if its sender is lost, since the news of that may have
+ * overtaken the commit. */
 static wb_status receive(wb_bootstrap *b, int peer, uint32_t tag, void *data, size_t bytes,
                          int timeout_ms)
 {
     const int64_t deadline_ms = wb_now_ms() + timeout_ms;
     do {
         WB_TRY(wb_outcome_get(&b->failure));
-        wb_frame_node *previous = NULL;
-        for (wb_frame_node *node = b->mailbox.first; node; previous = node, node = node->next) {
-            const wb_frame_header *header = &node->frame->header;
-            if ((int)header->rank != peer || header->number != tag)
-                continue;
-            if (header->bytes != bytes)
-                return wb_fail(WB_ERR_MISMATCH,
-                               "rank %d sent %zu bytes with tag %u, but %zu were expected", peer,
-                               (size_t)header->bytes, tag, bytes);
-            if (bytes)
-                memcpy(data, node->frame->payload, bytes);
-            wb_frame_drop(wb_frames_take(&b->mailbox, previous));
-            return WB_OK;
-        }
-        WB_TRY(check_peer(b, "receiving a message", peer));
+        wb_frame_node *previous;
+        const wb_frame *message = find_message(b, peer, tag, &previous);
+        if (!message)
+            WB_TRY(check_peer(b, "receiving a message", peer));
+        if (!message || message->uncommitted)
+            continue;
+        if (message->header.bytes != bytes)
+            return wb_fail(WB_ERR_MISMATCH,
+                           "rank %d sent %zu bytes with tag %u, but %zu were expected", peer,
+                           (size_t)message->header.bytes, tag, bytes);
+        if (bytes)
+            memcpy(data, message->payload, bytes);
+        wb_frame_drop(wb_frames_take(&b->mailbox, previous));
+        return WB_OK;
     } while (wb_await_change(b, deadline_ms));
     return wb_fail(WB_ERR_TIMEOUT, "rank %d sent no message with tag %u within %d ms", peer, tag,
                    timeout_ms);
@@ -155,14 +221,21 @@ static const wb_offer *find_offer(const wb_bootstrap *b, uint64_t key)
     return offer;
 }
 
-void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, uint64_t key)
+void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
 {
-    const wb_offer *offer = c->door == WB_DOOR_UNIX ? find_offer(b, key) : NULL;
+    wb_secret shown = {0};
+    memcpy(&shown, frame->payload, frame->header.bytes);
+    if (c->door != WB_DOOR_UNIX || !wb_secrets_match(&shown, &b->secret)) {
+        wb_connection_reset(b, c);
+        return;
+    }
+    c->role = WB_ROLE_GUEST;
+    const wb_offer *offer = find_offer(b, frame->header.number);
     if (!offer) {
         wb_connection_say(b, c, WB_FRAME_REPLY, 0);
         return;
     }
-    wb_frame_header reply = {b->directory->secret, WB_FRAME_REPLY, (uint32_t)b->rank, 1, 0};
+    wb_frame_header reply = {WB_FRAME_REPLY, (uint32_t)b->rank, 1, 0};
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
     const struct msghdr message = {.msg_iov = &(struct iovec){&reply, sizeof reply},
                                    .msg_iovlen = 1,
@@ -192,7 +265,8 @@ wb_status wb_bootstrap_fetch_fd(wb_bootstrap *bootstrap, int peer, uint64_t key,
 {
     *fd = -1;
     pthread_mutex_lock(&bootstrap->lock);
-    wb_frame *frame = wb_frame_new(bootstrap, WB_FRAME_FETCH, key, NULL, 0);
+    wb_frame *frame =
+        wb_frame_new(bootstrap, WB_FRAME_FETCH, key, &bootstrap->secret, sizeof bootstrap->secret);
     const wb_status status = peer == bootstrap->rank ? fetch_own_fd(bootstrap, key, fd)
                                                      : call(bootstrap, "fetching a descriptor",
                                                             peer, frame, fd, timeout_ms);

@@ -17,10 +17,8 @@ wb_frame *wb_frame_new(wb_bootstrap *b, wb_frame_type type, uint64_t number, con
         wb_give_up(b, wb_fail(WB_ERR_NOMEM, "out of host memory for a %zu-byte message", bytes));
         return NULL;
     }
-    const bool met = type > WB_FRAME_WELCOME && b->directory;
     frame->references = 1;
-    frame->header = (wb_frame_header){met ? b->directory->secret : b->venue.secret, type,
-                                      (uint32_t)b->rank, number, bytes};
+    frame->header = (wb_frame_header){type, (uint32_t)b->rank, number, bytes};
     if (payload)
         memcpy(frame->payload, payload, bytes);
     return frame;
@@ -76,15 +74,17 @@ bool wb_door_is_unix(const wb_bootstrap *b, wb_door door)
 wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door door, int peer)
 {
     const int on = 1;
-    if (!wb_door_is_unix(b, door))
+    if (!wb_door_is_unix(b, door)) {
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+        wb_keepalive_start(fd, b->heartbeat_ms);
+    }
     wb_connection *c = malloc(sizeof *c);
-    /* The Unix door carries one header each way, for which it always has room. */
+    /* The Unix door carries one small frame each way, for which it always has room. */
     const uint32_t room = door == WB_DOOR_UNIX ? 0 : EPOLLOUT;
     struct epoll_event event = {EPOLLIN | room | EPOLLET, {.ptr = c}};
     if (!c || epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event)) {
         free(c);
-        close(fd);
+        wb_socket_close(fd);
         errno = ENOMEM;
         return NULL;
     }
@@ -94,7 +94,10 @@ wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door 
                          .door = door,
                          .peer = peer,
                          .received_fd = -1,
-                         .heard_at = b->awake_ms};
+                         .heard_at = b->awake_ms,
+                         /* Both its ends are this user's, so a fetch may show the secret. */
+                         .trusted = door == WB_DOOR_UNIX,
+                         .awaited = WB_FRAME_HELLO};
     b->connections = c;
     return c;
 }
@@ -110,10 +113,12 @@ bool wb_is_same_user(int fd)
  * reached the connection ends, now or later, with its `error` set. */
 wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, int peer)
 {
-    const wb_address *tcp =
-        door == WB_DOOR_VENUE ? &b->dialled_venue : &b->directory->contacts[peer].address;
-    const struct sockaddr *target = &tcp->any;
-    socklen_t bytes = wb_address_bytes(tcp);
+    wb_address tcp =
+        door == WB_DOOR_VENUE ? b->dialled_venue : b->directory->contacts[peer].address;
+    if (door == WB_DOOR_LINKS)
+        *wb_address_port(&tcp) = (in_port_t)b->directory->contacts[peer].link_port;
+    const struct sockaddr *target = &tcp.any;
+    socklen_t bytes = wb_address_bytes(&tcp);
     struct sockaddr_un local;
     if (wb_door_is_unix(b, door)) {
         bytes = wb_unix_address(door == WB_DOOR_VENUE ? b->venue.unix_name
@@ -121,7 +126,7 @@ wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, i
                                 &local);
         target = (const struct sockaddr *)&local;
     }
-    const int fd = socket(target->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    const int fd = wb_socket_open(target->sa_family);
     if (fd < 0)
         return NULL;
     int error = connect(fd, target, bytes) && errno != EINPROGRESS ? errno : 0;
@@ -131,6 +136,8 @@ wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, i
     if (c && error) {
         c->error = error;
         wb_connection_close(b, c);
+    } else if (c && !c->trusted) {
+        wb_handshake_start(b, c);
     }
     return c;
 }
@@ -138,8 +145,9 @@ wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, i
 /* A failed write ends nothing: what the peer said last may still wait to be read. */
 void wb_connection_flush(wb_bootstrap *b, wb_connection *c)
 {
-    while (c->outgoing.first) {
-        const wb_frame *frame = c->outgoing.first->frame;
+    while (c->handshake.first || (c->trusted && c->outgoing.first)) {
+        wb_frame_queue *queue = c->handshake.first ? &c->handshake : &c->outgoing;
+        const wb_frame *frame = queue->first->frame;
         const size_t total = sizeof frame->header + frame->header.bytes;
         const char *start = (const char *)frame + offsetof(wb_frame, header);
         const ssize_t sent =
@@ -153,7 +161,7 @@ void wb_connection_flush(wb_bootstrap *b, wb_connection *c)
         c->bytes_written += (size_t)sent;
         if (c->bytes_written == total) {
             c->bytes_written = 0;
-            wb_frame_drop(wb_frames_take(&c->outgoing, NULL));
+            wb_frame_drop(wb_frames_take(queue, NULL));
         }
     }
 }
@@ -203,6 +211,8 @@ static size_t largest_payload(const wb_bootstrap *b, uint32_t type)
         return wb_largest_verdict();
     case WB_FRAME_MESSAGE:
         return WB_MAX_MESSAGE_BYTES;
+    case WB_FRAME_FETCH:
+        return sizeof(wb_secret);
     default:
         return 0;
     }
@@ -216,24 +226,26 @@ static bool number_is_possible(const wb_frame_header *header)
     return header->number > 0 && header->number <= INT32_MAX;
 }
 
-static bool header_is_genuine(const wb_bootstrap *b, const wb_connection *c)
+static bool header_is_expected(const wb_bootstrap *b, const wb_connection *c)
 {
     const wb_frame_header *header = &c->header;
-    const bool at_venue = c->door == WB_DOOR_VENUE;
-    const wb_secret *secret = at_venue ? &b->venue.secret : &b->directory->secret;
-    if ((header->secret.words[0] ^ secret->words[0]) | (header->secret.words[1] ^ secret->words[1]))
-        return false;
+    if (!c->trusted && header->type == WB_FRAME_DENIAL)
+        return c->awaited == WB_FRAME_CHALLENGE && header->bytes == 0;
+    if (!c->trusted)
+        return header->type == c->awaited && header->bytes == sizeof(wb_handshake_step);
     if (header->bytes > largest_payload(b, header->type) || !number_is_possible(header))
         return false;
-    if (!at_venue)
+    if (c->door == WB_DOOR_UNIX)
+        return header->type == (c->role == WB_ROLE_CALL ? WB_FRAME_REPLY : WB_FRAME_FETCH);
+    if (c->door != WB_DOOR_VENUE)
         return header->type > WB_FRAME_WELCOME && header->rank < (uint32_t)b->nranks;
     if (c->role == WB_ROLE_CALL)
-        return header->type != WB_FRAME_JOIN && header->type <= WB_FRAME_WELCOME;
+        return header->type > WB_FRAME_JOIN && header->type <= WB_FRAME_WELCOME;
     return header->type == WB_FRAME_JOIN;
 }
 
-/* The next whole frame, or NULL. Nothing is allocated until a header has shown the secret and a
- * size that its type allows. */
+/* The next whole frame, or NULL. Nothing is allocated until a header has shown a type that may come
+ * now and a size that the type allows. */
 wb_frame *wb_connection_read(wb_bootstrap *b, wb_connection *c, bool *ended)
 {
     for (;;) {
@@ -255,15 +267,13 @@ wb_frame *wb_connection_read(wb_bootstrap *b, wb_connection *c, bool *ended)
         c->incoming = NULL;
         if (frame)
             return frame;
-        if (header_is_genuine(b, c))
+        if (header_is_expected(b, c))
             c->incoming = wb_frame_new(b, WB_FRAME_JOIN, 0, NULL, c->header.bytes);
         if (!c->incoming) {
             *ended = true;
             return NULL;
         }
         c->incoming->header = c->header;
-        if (c->role == WB_ROLE_STRANGER && c->door != WB_DOOR_VENUE)
-            c->role = WB_ROLE_GUEST;
     }
 }
 
@@ -271,10 +281,12 @@ void wb_connection_close(wb_bootstrap *b, wb_connection *c)
 {
     if (c->fd < 0)
         return;
-    epoll_ctl(b->epoll, EPOLL_CTL_DEL, c->fd, NULL); /* a forked child may hold a copy */
-    close(c->fd);
+    epoll_ctl(b->epoll, EPOLL_CTL_DEL, c->fd, NULL); /* a child may not have closed its copy yet */
+    wb_socket_close(c->fd);
     c->fd = -1;
+    wb_frames_clear(&c->handshake);
     wb_frames_clear(&c->outgoing);
+    wb_calls_drop_uncommitted(b, c);
 }
 
 /* For when nothing more needs to arrive. It leaves no port in TIME_WAIT. */

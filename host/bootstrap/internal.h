@@ -11,37 +11,52 @@
 #include "error.h"
 #include "net.h"
 #include "os.h"
+#include "sockets.h"
 
-/* The header, the first four types and the start of wb_join stay as they are in every version, so
- * that ranks can tell each other that their versions differ. */
+#define WB_SECRET_ADVICE                                                                \
+    "give all ranks of a job one WB_TOKEN of 16 or more characters, unless they share " \
+    "~/" WB_KEY_FILE
+
+/* The header, the types up to the welcome and the start of wb_join stay as they are in every
+ * version, so that ranks can tell each other that their versions differ. */
 typedef enum wb_frame_type {
+    WB_FRAME_HELLO,     /* number: the venue's job; wb_handshake_step */
+    WB_FRAME_CHALLENGE, /* wb_handshake_step */
+    WB_FRAME_PROOF,     /* wb_handshake_step */
+    WB_FRAME_DENIAL,    /* rank 0 has another secret */
+
     WB_FRAME_JOIN,     /* wb_join; a second, empty one says that time is up */
-    WB_FRAME_ADMITTED, /* rank 0 accepts the secret */
+    WB_FRAME_ADMITTED, /* rank 0 has read the join */
     WB_FRAME_REFUSAL,  /* number: a status; a sentence */
     WB_FRAME_WELCOME,  /* wb_directory */
 
-    /* From here on, frames carry the directory's secret instead of the venue's. */
     WB_FRAME_LINK, /* number: the sender's heartbeat_ms */
-    WB_FRAME_HEARTBEAT,
+    WB_FRAME_PING,
+    WB_FRAME_PONG,
     WB_FRAME_LOSS,    /* rank: who; number: a wb_loss_reason */
     WB_FRAME_ENTRY,   /* number: the round */
     WB_FRAME_VERDICT, /* number: the round */
     WB_FRAME_ROUNDS_OVER,
     WB_FRAME_MESSAGE, /* number: the tag */
-    WB_FRAME_FETCH,   /* number: the key */
+    WB_FRAME_COMMIT,  /* the message's send succeeds */
+    WB_FRAME_FETCH,   /* number: the key; the bootstrap's secret */
     WB_FRAME_REPLY    /* number: 1 if a descriptor comes with it */
 } wb_frame_type;
 
 typedef struct wb_frame_header {
-    wb_secret secret;
     uint32_t type;
     uint32_t rank; /* where it came from */
     uint64_t number;
     uint64_t bytes;
 } wb_frame_header;
 
+typedef struct wb_handshake_step {
+    wb_secret nonce, mac;
+} wb_handshake_step;
+
 typedef struct wb_frame {
     size_t references;
+    bool uncommitted; /* a message whose send may still fail */
     wb_frame_header header;
     char payload[]; /* followed by a zero byte, which is not sent */
 } wb_frame;
@@ -57,7 +72,8 @@ typedef struct wb_frame_queue {
 
 typedef struct wb_contact {
     uint64_t unix_name;
-    wb_address address;
+    wb_address address; /* for calls */
+    uint32_t link_port; /* in network order */
 } wb_contact;
 
 typedef struct wb_join {
@@ -69,18 +85,26 @@ typedef struct wb_join {
 } wb_join;
 
 typedef struct wb_directory {
-    wb_secret secret; /* fresh, to keep apart communicators that share a token */
+    wb_secret salt; /* fresh, to keep apart communicators that share a token */
     wb_contact contacts[];
 } wb_directory;
 
 typedef enum wb_role {
-    WB_ROLE_STRANGER, /* accepted; has not shown the secret */
+    WB_ROLE_STRANGER, /* accepted; has not proved that it knows the secret */
     WB_ROLE_GUEST,    /* accepted; the other side closes it once it has its answer */
     WB_ROLE_CALL,     /* dialled, for one request */
     WB_ROLE_LINK      /* to a neighbour, for good */
 } wb_role;
 
-typedef enum wb_door { WB_DOOR_VENUE, WB_DOOR_TCP, WB_DOOR_UNIX, WB_DOORS } wb_door;
+/* Links have a door of their own. Calls can fill a stopped rank's backlog, and its kernel then
+ * ignores new connections there, as a dead host would. */
+typedef enum wb_door {
+    WB_DOOR_VENUE,
+    WB_DOOR_CALLS,
+    WB_DOOR_LINKS,
+    WB_DOOR_UNIX,
+    WB_DOORS
+} wb_door;
 
 typedef struct wb_connection {
     struct wb_connection *next;
@@ -91,11 +115,25 @@ typedef struct wb_connection {
     int peer;  /* -1 if unknown */
     int error; /* the first errno */
     int received_fd;
-    int64_t heard_at, wrote_at, silence_limit_ms; /* on the awake clock */
+    int64_t heard_at, wrote_at; /* these and a link's times are on the awake clock */
     wb_frame_header header;
     wb_frame *incoming, *reply;
     size_t bytes_read, bytes_written;
-    wb_frame_queue outgoing;
+    wb_frame_queue handshake, outgoing; /* the second waits until the other end is trusted */
+
+    bool trusted, denied;
+    wb_frame_type awaited; /* the handshake's next step */
+    wb_secret caller_nonce, listener_nonce;
+
+    /* A link's. */
+    int64_t silence_limit_ms, pinged_at;
+    bool awaits_pong;
+    uint32_t segments;
+    int redials;
+
+    bool is_detour;    /* a call that carries an entry */
+    bool committed;    /* a call whose send has succeeded */
+    wb_frame *message; /* a guest's, in the mailbox but uncommitted */
 } wb_connection;
 
 /* Of several losses, a failure names the one that comes last here: the likeliest first cause. */
@@ -116,6 +154,7 @@ typedef struct wb_outcome {
 
 struct wb_bootstrap {
     int rank, nranks, timeout_ms, heartbeat_ms;
+    pid_t owner;
     wb_loss_handler on_loss;
     void *on_loss_arg;
     pthread_mutex_t lock;
@@ -135,21 +174,25 @@ struct wb_bootstrap {
     wb_address dialled_venue;
     wb_frame *welcome;
     wb_directory *directory; /* in `welcome`; NULL until the ranks have met */
+    wb_secret secret;        /* from the venue's and the directory's salt */
     wb_contact *arrivals;    /* rank 0's, while it admits */
     int64_t admit_until;
     int arrived;
+    bool has_denied;
     wb_outcome refusal;
 
     atomic_uchar *losses; /* a wb_loss_reason for each rank */
     int culprit;          /* -1 while all live */
-    int64_t heartbeat_at, repair_at;
+    int64_t listen_at, repair_at;
 
     uint64_t rounds_entered, rounds_decided;
-    wb_frame_queue verdicts;
+    wb_frame_queue verdicts; /* of the rounds that this rank has yet to finish */
     wb_frame *last_verdict;
     wb_frame **entries; /* rank 0's, for the open round */
     int entered;
-    bool rounds_over, arbiter_overdue;
+    int overdue_rank; /* one whose deadline has passed in the open round, or -1 */
+    bool rounds_over;
+    wb_outcome out_of_step; /* this rank gave up on a round that succeeded for others */
 
     wb_frame_queue mailbox;
     struct wb_offer *offers;
@@ -192,6 +235,16 @@ static inline bool wb_next_open(const wb_bootstrap *b, wb_role role, wb_connecti
     return *c != NULL;
 }
 
+/* handshake.c */
+void wb_handshake_start(wb_bootstrap *b, wb_connection *c);
+bool wb_handshake_on_frame(wb_bootstrap *b, wb_connection *c,
+                           const wb_frame *frame); /* false: end */
+
+/* keepalive.c */
+int64_t wb_silence_limit_ms(int64_t heartbeat_ms);
+void wb_keepalive_start(int fd, int heartbeat_ms);
+bool wb_keepalive_has_heard(wb_connection *c); /* from the peer's kernel, since the last call */
+
 /* serve.c */
 wb_status wb_serve_start(wb_bootstrap *b);
 void wb_serve_connection(wb_bootstrap *b, wb_connection *c);
@@ -208,6 +261,7 @@ void wb_meet_tick(wb_bootstrap *b);
 /* links.c */
 void wb_links_dial(wb_bootstrap *b);
 void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
+void wb_links_on_end(wb_bootstrap *b, const wb_connection *c);
 void wb_links_tick(wb_bootstrap *b);
 void wb_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
 void wb_lose(wb_bootstrap *b, int rank, wb_loss_reason reason);
@@ -218,11 +272,15 @@ size_t wb_largest_entry(const wb_bootstrap *b);
 size_t wb_largest_verdict(void);
 void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame);
 void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
+void wb_rounds_settle(wb_bootstrap *b);
 void wb_rounds_end(wb_bootstrap *b);
 void wb_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int), char *text,
                      size_t capacity);
 
 /* calls.c */
-void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, uint64_t key);
+void wb_calls_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame);
+void wb_calls_on_commit(wb_bootstrap *b, wb_connection *c);
+void wb_calls_drop_uncommitted(wb_bootstrap *b, wb_connection *c);
+void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 
 #endif

@@ -6,15 +6,19 @@
 #include "internal.h"
 
 enum {
-    MISSED_HEARTBEATS = 5,
+    LISTEN_MS = 200, /* between looks at what the peers' kernels have sent */
     FIRST_ANSWER_MS = 2000,
-    REPAIR_DELAY_MS = 100 /* when a job ends, all leave at once and nothing needs repair */
+    MOST_REDIALS = 2,
+    PING_MS = 1000,        /* between pings, and for the next rank's pong */
+    FURTHER_PING_MS = 250, /* for the pongs of the ranks behind a stopped one */
+    MOST_BYPASSED = 64,    /* each takes a descriptor */
+    REPAIR_DELAY_MS = 100  /* when a job ends, all leave at once and nothing needs repair */
 };
 
 const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank)
 {
     static const char *const reasons[] = {
-        [WB_LOSS_EXPELLED_US] = "gave up on this rank, which had not answered in time",
+        [WB_LOSS_EXPELLED_US] = "gave up on this rank, whose host had not answered in time",
         [WB_LOSS_UNREACHABLE] = "is gone or cannot be reached",
         [WB_LOSS_LEFT] = "destroyed its communicator",
         [WB_LOSS_ABORTED] = "aborted",
@@ -93,13 +97,17 @@ void wb_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
         if (c->peer == rank && said_goodbye)
             wb_connection_reset(b, c);
-        tell_loss(b, c, rank); /* to a silent rank too, which may wake up */
+        tell_loss(b, c, rank); /* to a silent host too, which may come back */
         if (c->peer == rank)
             wb_connection_close(b, c);
     }
     /* A rank that said goodbye may have answered a call just before. */
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_CALL, &c);)
         if (c->peer == rank && !said_goodbye)
+            wb_connection_reset(b, c);
+    /* A host that is gone neither commits a message nor closes its connection. */
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_GUEST, &c);)
+        if (c->peer == rank && reason == WB_LOSS_SILENT)
             wb_connection_reset(b, c);
     if (reason != WB_LOSS_UNREACHABLE)
         b->repair_at = b->awake_ms + REPAIR_DELAY_MS;
@@ -122,12 +130,15 @@ static void greet(wb_bootstrap *b, wb_connection *c)
         wb_connection_say(b, c, WB_FRAME_ROUNDS_OVER, 0);
 }
 
-static bool dial_link(wb_bootstrap *b, int peer)
+static bool dial_link(wb_bootstrap *b, int peer, int redials)
 {
-    wb_connection *c = wb_connection_dial(b, WB_ROLE_LINK, WB_DOOR_TCP, peer);
+    wb_connection *c = wb_connection_dial(b, WB_ROLE_LINK, WB_DOOR_LINKS, peer);
     if (!c)
         return false;
-    c->silence_limit_ms = (int64_t)MISSED_HEARTBEATS * b->heartbeat_ms + FIRST_ANSWER_MS;
+    c->redials = redials;
+    c->silence_limit_ms = wb_silence_limit_ms(b->heartbeat_ms) + FIRST_ANSWER_MS;
+    c->awaits_pong = true; /* the peer's greeting serves as one */
+    c->pinged_at = b->awake_ms;
     if (c->fd < 0)
         wb_lose(b, peer, WB_LOSS_UNREACHABLE);
     else
@@ -141,7 +152,7 @@ void wb_links_dial(wb_bootstrap *b)
         const int peer = (b->rank + distance) % b->nranks, back = b->nranks - distance;
         /* Links that lead towards rank 0 carry entries at once, so they are never waited for. */
         const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank && peer != 0;
-        if (!peer_dials && !dial_link(b, peer))
+        if (!peer_dials && !dial_link(b, peer, 0))
             wb_give_up(b, wb_fail_errno(errno, "cannot open a socket to rank %d", peer));
     }
 }
@@ -149,7 +160,11 @@ void wb_links_dial(wb_bootstrap *b)
 void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
 {
     c->answered = true;
-    c->silence_limit_ms = MISSED_HEARTBEATS * (int64_t)frame->header.number;
+    c->awaits_pong = false;
+    const int64_t theirs_ms =
+        (int64_t)frame->header.number; /* either end's probes may be the only ones */
+    c->silence_limit_ms =
+        wb_silence_limit_ms(theirs_ms > b->heartbeat_ms ? theirs_ms : b->heartbeat_ms);
     if (c->role == WB_ROLE_LINK)
         return;
     c->role = WB_ROLE_LINK;
@@ -159,33 +174,74 @@ void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
         wb_connection_close(b, c);
 }
 
-/* A link to the next living rank keeps the survivors connected, however many are lost. */
+void wb_links_on_end(wb_bootstrap *b, const wb_connection *c)
+{
+    const bool hung_up = !c->error || c->error == ECONNRESET || c->error == EPIPE;
+    if (c->answered) {
+        wb_lose(b, c->peer, hung_up ? WB_LOSS_CLOSED : WB_LOSS_SILENT);
+        return;
+    }
+    /* A living peer hangs up too, if this rank was stopped during the handshake. */
+    const bool may_live = hung_up && c->redials < MOST_REDIALS && !b->losses[c->peer];
+    if (b->leaving || !may_live || !dial_link(b, c->peer, c->redials + 1))
+        wb_lose(b, c->peer, WB_LOSS_UNREACHABLE);
+}
+
+static wb_connection *link_to(const wb_bootstrap *b, int peer)
+{
+    wb_connection *c = NULL;
+    while (wb_next_open(b, WB_ROLE_LINK, &c) && c->peer != peer) {
+    }
+    return c;
+}
+
+/* One ping at a time, so that pings never fill a stopped rank's window. */
+static bool seems_stopped(wb_bootstrap *b, wb_connection *c, int patience_ms)
+{
+    if (c->awaits_pong)
+        return b->awake_ms - c->pinged_at > patience_ms;
+    if (b->awake_ms - c->pinged_at >= PING_MS) {
+        c->awaits_pong = true;
+        c->pinged_at = b->awake_ms;
+        wb_connection_say(b, c, WB_FRAME_PING, 0);
+    }
+    return false;
+}
+
+/* Lost and stopped ranks pass no news on. Links to the next rank that runs, and to the stopped ones
+ * before it, keep the running ranks connected and every rank watched. */
 static void repair_ring(wb_bootstrap *b)
 {
+    int bypassed = 0;
     for (int next = (b->rank + 1) % b->nranks; next != b->rank; next = (next + 1) % b->nranks) {
         if (b->losses[next])
             continue;
-        for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
-            if (c->peer == next)
-                return;
-        dial_link(b, next);
-        return;
+        wb_connection *c = link_to(b, next);
+        if (!c)
+            dial_link(b, next, 0);
+        if (!c || !seems_stopped(b, c, bypassed ? FURTHER_PING_MS : PING_MS) ||
+            ++bypassed > MOST_BYPASSED)
+            return;
+    }
+}
+
+static void lose_silent_hosts(wb_bootstrap *b)
+{
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
+        if (wb_keepalive_has_heard(c))
+            c->heard_at = b->awake_ms;
+        else if (b->awake_ms - c->heard_at > c->silence_limit_ms)
+            wb_lose(b, c->peer, c->answered ? WB_LOSS_SILENT : WB_LOSS_UNREACHABLE);
     }
 }
 
 void wb_links_tick(wb_bootstrap *b)
 {
-    const bool beat = b->awake_ms >= b->heartbeat_at;
-    if (beat)
-        b->heartbeat_at += b->heartbeat_ms;
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
-        if (b->awake_ms - c->heard_at > c->silence_limit_ms)
-            wb_lose(b, c->peer, c->answered ? WB_LOSS_SILENT : WB_LOSS_UNREACHABLE);
-        else if (beat && !c->outgoing.first)
-            wb_connection_say(b, c, WB_FRAME_HEARTBEAT, 0);
+    if (b->awake_ms >= b->listen_at) {
+        b->listen_at = b->awake_ms + LISTEN_MS;
+        lose_silent_hosts(b);
     }
-    if (b->arbiter_overdue)
-        wb_lose(b, 0, WB_LOSS_SILENT);
-    if (b->culprit >= 0 && b->awake_ms >= b->repair_at)
+    const bool is_set_up = b->rounds_decided > 0; /* until then, links may be on their way here */
+    if ((is_set_up || b->culprit >= 0) && b->awake_ms >= b->repair_at)
         repair_ring(b);
 }

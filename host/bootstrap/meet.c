@@ -8,17 +8,24 @@
 enum {
     STRAGGLER_MS = 500, /* a doomed meeting stays open this long, so that more ranks hear why */
     ANSWER_GRACE_MS = 1000,
+    DENIAL_MS = 2000, /* for another job to finish its meeting and give up the port */
     LONGEST_RETRY_MS = 64,
     TIMEOUT_SHARES = 8 /* one is what a port that may be a stranger's gets to answer */
 };
+
+/* What a rank's attempts to join have met with so far. */
+typedef struct rebuffs {
+    bool hung_up_on;
+    bool denied; /* in this pass over the venue's addresses */
+} rebuffs;
 
 /* Listens on the chosen interface, or else on the local address of `venue_fd`. */
 static wb_status open_doors(wb_bootstrap *b, const char *ifname, int venue_fd)
 {
     wb_address *address = &b->self.contact.address;
     socklen_t bytes = sizeof *address;
-    wb_close_door(b, WB_DOOR_TCP);
-    wb_close_door(b, WB_DOOR_UNIX);
+    for (wb_door door = WB_DOOR_CALLS; door < WB_DOORS; door++)
+        wb_close_door(b, door);
     if (*ifname)
         WB_TRY(wb_address_of_interface(ifname, address));
     if (b->venue.unix_name)
@@ -26,7 +33,10 @@ static wb_status open_doors(wb_bootstrap *b, const char *ifname, int venue_fd)
     else if ((!*ifname || b->rank == 0) && getsockname(venue_fd, &address->any, &bytes))
         return wb_fail_errno(errno, "cannot read a socket's address");
     *wb_address_port(address) = 0;
-    WB_TRY(wb_listen(address, &b->listeners[WB_DOOR_TCP]));
+    wb_address for_links = *address;
+    WB_TRY(wb_listen(&for_links, &b->listeners[WB_DOOR_LINKS]));
+    b->self.contact.link_port = *wb_address_port(&for_links);
+    WB_TRY(wb_listen(address, &b->listeners[WB_DOOR_CALLS]));
     WB_TRY(wb_random(&b->self.contact.unix_name, sizeof b->self.contact.unix_name));
     return wb_listen_unix(b->self.contact.unix_name, &b->listeners[WB_DOOR_UNIX]);
 }
@@ -37,6 +47,8 @@ void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame)
         return;
     b->welcome = wb_frame_keep(frame);
     b->directory = (wb_directory *)frame->payload;
+    b->secret = wb_mac(&b->venue.secret, sizeof b->venue.secret, &b->directory->salt,
+                       sizeof b->directory->salt);
     if (b->rank != 0) { /* rank 0 may have bound a wildcard */
         wb_address *root = &b->directory->contacts[0].address;
         const in_port_t port = *wb_address_port(root);
@@ -44,8 +56,8 @@ void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame)
         *wb_address_port(root) = port;
     }
     wb_links_dial(b);
-    wb_serve_door(b, WB_DOOR_TCP);
-    wb_serve_door(b, WB_DOOR_UNIX);
+    for (wb_door door = WB_DOOR_CALLS; door < WB_DOORS; door++)
+        wb_serve_door(b, door);
 }
 
 static void admit_at_most(wb_bootstrap *b, int milliseconds)
@@ -73,7 +85,7 @@ static void welcome_all(wb_bootstrap *b)
         return;
     wb_directory *directory = (wb_directory *)frame->payload;
     memcpy(directory->contacts, b->arrivals, bytes);
-    wb_outcome_set(&b->refusal, wb_random(&directory->secret, sizeof directory->secret));
+    wb_outcome_set(&b->refusal, wb_random(&directory->salt, sizeof directory->salt));
     if (b->refusal.status == WB_OK) {
         end_meeting(b, frame);
         wb_meet_on_welcome(b, frame);
@@ -150,9 +162,11 @@ void wb_meet_tick(wb_bootstrap *b)
         return;
     char absent[WB_ERROR_BYTES / 2];
     wb_format_ranks(b, is_absent, absent, sizeof absent);
-    wb_outcome_set(&b->refusal,
-                   wb_fail(WB_ERR_TIMEOUT, "timed out at %s waiting for %s, which never arrived",
-                           b->venue.name, absent));
+    wb_outcome_set(
+        &b->refusal,
+        wb_fail(WB_ERR_TIMEOUT, "timed out at %s waiting for %s, which never arrived%s",
+                b->venue.name, absent,
+                b->has_denied ? "; a caller had another secret, so " WB_SECRET_ADVICE : ""));
     wb_frame *frame = wb_frame_new(b, WB_FRAME_REFUSAL, b->refusal.status, b->refusal.sentence,
                                    strlen(b->refusal.sentence));
     end_meeting(b, frame);
@@ -188,7 +202,7 @@ static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname)
 }
 
 /* WB_ERR_TIMEOUT without a refusal means that another attempt may do better. */
-static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, bool *hung_up_on)
+static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, rebuffs *met)
 {
     const char *venue = b->venue.name;
     if (b->directory || b->failure.status != WB_OK)
@@ -207,8 +221,13 @@ static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, bool *hun
                        "rank 0 no longer listens at %s: the id is used up, or rank 0 gave up or "
                        "died",
                        venue);
-    *hung_up_on |= c->fd < 0 && (!c->error || c->error == ECONNRESET || c->error == EPIPE);
-    if (*hung_up_on)
+    met->denied |= c->denied;
+    met->hung_up_on |= c->fd < 0 && (!c->error || c->error == ECONNRESET || c->error == EPIPE);
+    if (met->denied)
+        return wb_fail(WB_ERR_TIMEOUT,
+                       "rank 0 at %s has another secret, or is another job's: " WB_SECRET_ADVICE,
+                       venue);
+    if (met->hung_up_on)
         return wb_fail(WB_ERR_TIMEOUT,
                        "timed out: rank 0 at %s hung up on this rank; check that WB_TOKEN is the "
                        "same on every rank and that the port is not another job's",
@@ -234,8 +253,7 @@ static bool seems_a_stranger(wb_bootstrap *b, const wb_connection *c, int64_t de
     return c->fd >= 0 && !c->answered;
 }
 
-static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline_ms,
-                           bool *hung_up_on)
+static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline_ms, rebuffs *met)
 {
     wb_connection *c = wb_connection_dial(b, WB_ROLE_CALL, WB_DOOR_VENUE, -1);
     if (!c) {
@@ -251,7 +269,7 @@ static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline
         wb_connection_say(b, c, WB_FRAME_JOIN, 0); /* asks rank 0 for the names of the absent */
         wb_await_close(b, c, deadline_ms + ANSWER_GRACE_MS);
     }
-    const wb_status status = explain_join(b, c, hung_up_on);
+    const wb_status status = explain_join(b, c, met);
     wb_connection_reset(b, c);
     c->held = false;
     return status;
@@ -259,16 +277,22 @@ static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline
 
 static wb_status join(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
 {
-    bool hung_up_on = false;
+    rebuffs met = {0};
+    int64_t undenied_at = wb_now_ms();
     for (int pause_ms = 1;; pause_ms += pause_ms < LONGEST_RETRY_MS ? pause_ms : 0) {
+        met.denied = false;
         for (int i = 0; wb_venue_candidate(&b->venue, i, &b->dialled_venue); i++) {
-            const wb_status status = join_once(b, ifname, deadline_ms, &hung_up_on);
+            const wb_status status = join_once(b, ifname, deadline_ms, &met);
             if (status != WB_ERR_TIMEOUT || b->refusal.status != WB_OK ||
                 wb_now_ms() >= deadline_ms + ANSWER_GRACE_MS)
                 return status;
         }
         if (wb_now_ms() >= deadline_ms)
             return WB_ERR_TIMEOUT;
+        if (!met.denied)
+            undenied_at = wb_now_ms();
+        else if (wb_now_ms() - undenied_at >= DENIAL_MS)
+            return WB_ERR_MISMATCH;
         wb_pause(b, pause_ms);
     }
 }
@@ -283,9 +307,8 @@ wb_status wb_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
     /* The venue may be taken because there is another rank 0, whose ranks should hear of this. */
     wb_outcome taken = {0};
     wb_outcome_set(&taken, b->venue.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
-    bool hung_up_on = false;
     b->dialled_venue = b->venue.addresses[0];
-    (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &hung_up_on);
+    (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &(rebuffs){0});
     return wb_outcome_get(b->refusal.status != WB_OK ? &b->refusal : &taken);
 }
 

@@ -14,6 +14,7 @@
 #include "error.h"
 #include "name_filter.h"
 #include "os.h"
+#include "sockets.h"
 
 socklen_t wb_address_bytes(const wb_address *address)
 {
@@ -76,14 +77,14 @@ wb_status wb_address_of_interface(const char *filter, wb_address *address)
 static int listen_at(struct sockaddr *address, socklen_t bytes, bool reuse, int *listener)
 {
     const int on = 1;
-    const int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    const int fd = wb_socket_open(address->sa_family);
     if (fd < 0)
         return errno;
     if (reuse)
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     if (bind(fd, address, bytes) || listen(fd, WB_MAX_RANKS) || getsockname(fd, address, &bytes)) {
         const int error = errno;
-        close(fd);
+        wb_socket_close(fd);
         return error;
     }
     *listener = fd;
@@ -125,8 +126,8 @@ void wb_close_listener(int *listener)
 {
     if (*listener < 0)
         return;
-    shutdown(*listener, SHUT_RDWR); /* a forked child may hold a copy */
-    close(*listener);
+    shutdown(*listener, SHUT_RDWR); /* a child may not have closed its copy yet */
+    wb_socket_close(*listener);
     *listener = -1;
 }
 
@@ -148,7 +149,7 @@ uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes)
     return hash;
 }
 
-uint64_t wb_machine_id(void)
+uint64_t wb_kernel_id(void)
 {
     char kernel[256] = "";
     FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
@@ -156,15 +157,19 @@ uint64_t wb_machine_id(void)
         gethostname(kernel, sizeof kernel - 1);
     if (file)
         fclose(file);
-    struct stat network;
-    const uint64_t rest[] = {stat("/proc/self/ns/net", &network) ? 0 : network.st_ino, geteuid()};
-    return wb_hash(wb_hash(0, kernel, strlen(kernel)), rest, sizeof rest);
+    return wb_hash(0, kernel, strlen(kernel));
 }
 
-wb_status wb_venue_from_address(const char *text, const char *token, wb_venue *venue)
+uint64_t wb_machine_id(void)
 {
-    *venue = (wb_venue){
-        .secret = {{wb_hash(1, token, strlen(token)), wb_hash(2, token, strlen(token))}}};
+    struct stat network;
+    const uint64_t rest[] = {stat("/proc/self/ns/net", &network) ? 0 : network.st_ino, geteuid()};
+    return wb_hash(wb_kernel_id(), rest, sizeof rest);
+}
+
+wb_status wb_venue_from_address(const char *text, wb_venue *venue)
+{
+    *venue = (wb_venue){0};
     snprintf(venue->name, sizeof venue->name, "%s", text);
 
     char host[WB_SETTING_TEXT_BYTES], port[8], rest;

@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "secret.h"
 #include "settings.h"
 
 typedef union wb_address {
@@ -14,11 +15,7 @@ typedef union wb_address {
     struct sockaddr_in6 v6;
 } wb_address;
 
-typedef struct wb_secret {
-    uint64_t words[2];
-} wb_secret;
-
-/* Where rank 0 waits for the others, and what they must show it. */
+/* Where rank 0 waits for the others, and the secret that both ends must know. */
 typedef struct wb_venue {
     wb_address addresses[4]; /* a host name may have several */
     int count;
@@ -26,6 +23,7 @@ typedef struct wb_venue {
     int spare_count;
     uint64_t unix_name; /* unless 0, ranks meet at this Unix socket, then listen on addresses[0] */
     wb_secret secret;
+    uint64_t job; /* no secret: tells the jobs apart whose ports may be the same by chance */
     bool from_id;
     bool own_name; /* this host's name, which it resolves to loopback although others do not */
     int owner_pid; /* of the process that made the id */
@@ -45,14 +43,16 @@ void wb_close_listener(int *listener);
 
 wb_status wb_random(void *data, size_t bytes);
 uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes);
+uint64_t wb_kernel_id(void); /* equal for the processes of one running kernel */
 
-wb_status wb_venue_from_address(const char *text, const char *token, wb_venue *venue);
+wb_status wb_venue_from_address(const char *text, wb_venue *venue);
 bool wb_venue_is_loopback(const wb_venue *venue);
 
 /* The venue's addresses at the first port, then at each spare one. False after the last. */
 bool wb_venue_candidate(const wb_venue *venue, int index, wb_address *address);
 
 wb_status wb_venue_from_launch(const wb_launch *launch, const char *token, wb_venue *venue);
+wb_status wb_secret_at_address(const wb_settings *settings, wb_secret *secret);
 wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, wb_venue *venue);
 
 /* For rank 0: takes over the id's listener, or binds the address. */

@@ -8,10 +8,11 @@
 #include "internal.h"
 
 enum {
-    LONGEST_TICK_MS = 50,
+    TICK_MS = 50,
     BATCH = 64,
     SPARE_STRANGERS = 64, /* beyond one for each rank */
     STRANGER_MS = 10000,
+    PROOF_MS = 1000, /* a caller that has been challenged keeps its place this long */
     FAREWELL_MS = 1000
 };
 
@@ -37,12 +38,20 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
         break;
     case WB_FRAME_REFUSAL:
     case WB_FRAME_REPLY:
-        c->reply = wb_frame_keep(frame);
-        wb_connection_reset(b, c);
+        if (!c->reply)
+            c->reply = wb_frame_keep(frame);
+        if (c->door != WB_DOOR_CALLS || c->is_detour) /* a message has yet to be committed */
+            wb_connection_reset(b, c);
         break;
     case WB_FRAME_LINK:
         wb_links_on_link(b, c, frame);
         break;
+    case WB_FRAME_PING:
+        wb_connection_say(b, c, WB_FRAME_PONG, 0);
+        return;
+    case WB_FRAME_PONG:
+        c->awaits_pong = false;
+        return;
     case WB_FRAME_LOSS:
         if (header->number > WB_LOSS_NONE && header->number <= WB_LOSS_CLOSED)
             wb_lose(b, (int)header->rank, (wb_loss_reason)header->number);
@@ -59,13 +68,15 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
         wb_rounds_end(b);
         break;
     case WB_FRAME_MESSAGE:
-        wb_frames_push(b, &b->mailbox, frame);
-        wb_connection_say(b, c, WB_FRAME_REPLY, 0);
+        wb_calls_on_message(b, c, frame);
+        return;
+    case WB_FRAME_COMMIT:
+        wb_calls_on_commit(b, c);
         break;
     case WB_FRAME_FETCH:
-        wb_calls_on_fetch(b, c, header->number);
+        wb_calls_on_fetch(b, c, frame);
         return;
-    default: /* a heartbeat has done its work by arriving */
+    default:
         return;
     }
     pthread_cond_broadcast(&b->changed);
@@ -75,19 +86,27 @@ void wb_serve_connection(wb_bootstrap *b, wb_connection *c)
 {
     bool ended = false;
     wb_connection_flush(b, c);
-    for (wb_frame *frame; c->fd >= 0 && (frame = wb_connection_read(b, c, &ended));) {
-        on_frame(b, c, frame);
+    for (wb_frame *frame; c->fd >= 0 && !ended && (frame = wb_connection_read(b, c, &ended));) {
+        if (c->trusted)
+            on_frame(b, c, frame);
+        else
+            ended = !wb_handshake_on_frame(b, c, frame);
         wb_frame_drop(frame);
     }
     if (!ended)
         return;
     wb_connection_reset(b, c);
     if (c->role == WB_ROLE_LINK)
-        wb_lose(b, c->peer, c->answered ? WB_LOSS_CLOSED : WB_LOSS_UNREACHABLE);
+        wb_links_on_end(b, c);
     else if (c->role == WB_ROLE_GUEST && c->door == WB_DOOR_VENUE)
         wb_meet_on_hangup(b, c->peer);
     else if (c->held)
         pthread_cond_broadcast(&b->changed);
+}
+
+static bool is_proving(const wb_bootstrap *b, const wb_connection *c)
+{
+    return c->awaited == WB_FRAME_PROOF && b->awake_ms - c->heard_at < PROOF_MS;
 }
 
 /* Sends the oldest stranger away if there are more than `allowed`. */
@@ -95,12 +114,12 @@ static bool evict_stranger(wb_bootstrap *b, int allowed)
 {
     wb_connection *oldest = NULL;
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_STRANGER, &c);)
-        if (--allowed < 0)
+        if (!is_proving(b, c) && --allowed < 0)
             oldest = c;
     if (!oldest)
         return false;
-    wb_serve_connection(b, oldest); /* its secret may have come by now */
-    if (oldest->role == WB_ROLE_STRANGER)
+    wb_serve_connection(b, oldest); /* its hello may have come by now */
+    if (oldest->role == WB_ROLE_STRANGER && !is_proving(b, oldest))
         wb_connection_reset(b, oldest);
     return true;
 }
@@ -149,7 +168,7 @@ static void accept_some(wb_bootstrap *b, wb_door door)
 {
     b->armed[door] = false;
     for (int i = 0; i < BATCH && b->listeners[door] >= 0; i++) {
-        const int fd = accept4(b->listeners[door], NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        const int fd = wb_socket_accept(b->listeners[door]);
         const int error = errno;
         /* Linux reports a full table even when nobody waits. */
         const bool needs_room =
@@ -168,7 +187,7 @@ static void accept_some(wb_bootstrap *b, wb_door door)
         if (fd < 0)
             break;
         if (wb_door_is_unix(b, door) && !wb_is_same_user(fd)) {
-            close(fd);
+            wb_socket_close(fd);
             continue;
         }
         wb_connection *c = wb_connection_add(b, fd, WB_ROLE_STRANGER, door, -1);
@@ -201,7 +220,7 @@ static void start_leaving(wb_bootstrap *b)
         c->wrote_at = b->awake_ms;
         if (c->role == WB_ROLE_LINK)
             wb_connection_say(b, c, WB_FRAME_LOSS, b->losses[b->rank]);
-        else if (c->role != WB_ROLE_GUEST || (c->door == WB_DOOR_VENUE && b->arrivals))
+        else if (c->role == WB_ROLE_GUEST ? c->door == WB_DOOR_VENUE && b->arrivals : !c->committed)
             wb_connection_reset(b, c);
     }
     pthread_cond_broadcast(&b->changed);
@@ -222,12 +241,10 @@ static bool has_left(wb_bootstrap *b)
 static void *serve(void *arg)
 {
     wb_bootstrap *b = arg;
-    const int tick_ms =
-        b->heartbeat_ms / 2 < LONGEST_TICK_MS ? b->heartbeat_ms / 2 + 1 : LONGEST_TICK_MS;
     int64_t ticked_at = wb_now_ms();
     for (bool done = false; !done;) {
         struct epoll_event events[BATCH];
-        const int64_t until_tick = ticked_at + tick_ms - wb_now_ms();
+        const int64_t until_tick = ticked_at + TICK_MS - wb_now_ms();
         const int count = epoll_wait(b->epoll, events, BATCH, until_tick > 0 ? (int)until_tick : 0);
 
         pthread_mutex_lock(&b->lock);
@@ -237,12 +254,14 @@ static void *serve(void *arg)
             else if (events[i].data.u64 > WB_DOORS)
                 wb_serve_connection(b, events[i].data.ptr);
         }
+        if (count >= 0) /* waking from a stop interrupts the wait, with everything unread */
+            wb_rounds_settle(b);
         if (b->failure.status != WB_OK && !b->leaving)
             start_leaving(b);
         const int64_t elapsed = wb_now_ms() - ticked_at;
-        if (elapsed >= tick_ms) {
+        if (elapsed >= TICK_MS) {
             ticked_at += elapsed;
-            b->awake_ms += tick_ms; /* however long it really took */
+            b->awake_ms += TICK_MS; /* however long it really took */
             if (!b->leaving)
                 tick(b);
         }

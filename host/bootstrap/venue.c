@@ -1,6 +1,5 @@
 /* The ways to find rank 0: an id, an id spread by the caller's all-gather, an address, a launcher.
  */
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,7 +40,7 @@ static wb_status make_id(const char *ifname, wb_id *id)
     WB_TRY(wb_listen(&fields.address, &listener));
     unused_id *entry = malloc(sizeof *entry);
     if (!entry) {
-        close(listener);
+        wb_close_listener(&listener);
         return wb_fail_nomem("an id");
     }
     pthread_mutex_lock(&unused_ids_lock);
@@ -178,7 +177,6 @@ static wb_status leave_loopback(const wb_settings *settings, wb_venue *venue)
 
 wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, wb_venue *venue)
 {
-    static atomic_flag warned = ATOMIC_FLAG_INIT;
     const bool has_address = options->address && *options->address;
     if (!!options->id + has_address + !!options->allgather > 1)
         return wb_fail(WB_ERR_ARG, "set only one of the options id, address and allgather");
@@ -193,13 +191,11 @@ wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, 
                        "%d ranks need a way to find rank 0: set WB_ADDRESS=host:port, or one of "
                        "the options id, address and allgather",
                        settings->nranks);
-    WB_TRY(*settings->address ? wb_venue_from_address(settings->address, settings->token, venue)
-                              : wb_venue_from_launch(&settings->launch, settings->token, venue));
-    if (venue->own_name)
-        WB_TRY(leave_loopback(settings, venue));
-    if (settings->rank == 0 && !*settings->token && !wb_venue_is_loopback(venue) &&
-        !atomic_flag_test_and_set(&warned))
-        wb_log(WB_LOG_WARN, "WB_TOKEN is not set, so anyone who can reach %s can join this job",
-               venue->name);
-    return WB_OK;
+    if (*settings->address) {
+        WB_TRY(wb_venue_from_address(settings->address, venue));
+        WB_TRY(wb_secret_at_address(settings, &venue->secret));
+    } else {
+        WB_TRY(wb_venue_from_launch(&settings->launch, settings->token, venue));
+    }
+    return venue->own_name ? leave_loopback(settings, venue) : WB_OK;
 }

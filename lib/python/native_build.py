@@ -30,7 +30,7 @@ class NativeBuild(BuildHookInterface[BuilderConfig]):
         except (OSError, subprocess.CalledProcessError) as error:
             raise RuntimeError(
                 "Warpbell's native build failed. It needs make, a C compiler, and the headers of "
-                "libibverbs and libnuma (libibverbs-dev, libnuma-dev)."
+                "libibverbs, libnuma and Nettle (libibverbs-dev, libnuma-dev, nettle-dev)."
             ) from error
         if editable:
             return

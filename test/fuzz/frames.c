@@ -9,11 +9,9 @@
 
 enum { MOST_FRAMES = 12, LONGEST_PAYLOAD = 255, MOST_RANKS = 4, SHARE_BYTES = 4 };
 
-static const wb_secret secret = {{0x1234, 0x5678}};
-
 typedef struct scene {
     int rank, nranks;
-    bool met;
+    bool met, trusted;
     size_t piece_bytes;
 } scene;
 
@@ -44,13 +42,16 @@ static size_t write_usual_payload(const scene *s, uint32_t type, char payload[LO
     const size_t empty_entry =
         wb_largest_entry(&(wb_bootstrap){.nranks = 1}) - WB_MAX_MESSAGE_BYTES;
     switch (type) {
+    case WB_FRAME_HELLO:
+    case WB_FRAME_CHALLENGE:
+    case WB_FRAME_PROOF:
+        return sizeof(wb_handshake_step);
     case WB_FRAME_JOIN:
         memcpy(payload, &join, offsetof(wb_join, error));
         return offsetof(wb_join, error);
     case WB_FRAME_WELCOME:
         return sizeof(wb_directory) + nranks * sizeof(wb_contact);
-    case WB_FRAME_ENTRY: /* whose last field is -1 while its rank waits */
-        memset(payload + empty_entry - sizeof(int32_t), -1, sizeof(int32_t));
+    case WB_FRAME_ENTRY:
         return empty_entry;
     case WB_FRAME_VERDICT:
         return sizeof(int64_t) + nranks * SHARE_BYTES;
@@ -63,7 +64,7 @@ static size_t write_usual_payload(const scene *s, uint32_t type, char payload[LO
 static void take_frame(fuzz_input *input, const scene *s, sent_frame *frame)
 {
     const uint8_t kind = take_byte(input), oddity = take_byte(input);
-    *frame = (sent_frame){.header = {.secret = secret, .type = kind % 16, .rank = kind / 16 % 8},
+    *frame = (sent_frame){.header = {.type = kind % 20, .rank = kind / 20 % 6},
                           .on_new_connection = kind >> 7};
     wb_frame_header *header = &frame->header;
     header->number = oddity & 1 ? take_word(input) : take_byte(input) % 8;
@@ -77,9 +78,6 @@ static void take_frame(fuzz_input *input, const scene *s, sent_frame *frame)
     case 12:
         header->rank = (uint32_t)take_word(input);
         return;
-    case 13:
-        header->secret.words[take_byte(input) % 2] ^= 1;
-        break;
     case 14:
         header->bytes = wb_largest_verdict() + 1 + take_byte(input);
         break;
@@ -105,8 +103,9 @@ static wb_bootstrap *set_scene(const scene *s)
                         .epoll = epoll_create1(EPOLL_CLOEXEC),
                         .wakeup = -1,
                         .reserve = -1,
-                        .listeners = {-1, -1, -1},
-                        .venue.secret = secret,
+                        .listeners = {-1, -1, -1, -1},
+                        .owner = getpid(),
+                        .overdue_rank = -1,
                         .self = join_for(s),
                         .losses = calloc(nranks, sizeof *b->losses),
                         .culprit = -1,
@@ -116,7 +115,6 @@ static wb_bootstrap *set_scene(const scene *s)
         b->welcome = wb_frame_new(b, WB_FRAME_WELCOME, 0, NULL,
                                   sizeof(wb_directory) + nranks * sizeof(wb_contact));
         b->directory = (wb_directory *)b->welcome->payload;
-        b->directory->secret = secret;
     } else if (s->rank == 0) {
         b->arrivals = calloc(nranks, sizeof *b->arrivals);
         invariant(b->arrivals);
@@ -139,8 +137,13 @@ static wb_connection *open_connection(wb_bootstrap *b, const scene *s, int *far_
     *far_end = ends[1];
     const wb_role role = s->met || s->rank == 0 ? WB_ROLE_STRANGER : WB_ROLE_CALL;
     wb_connection *c =
-        wb_connection_add(b, ends[0], role, s->met ? WB_DOOR_TCP : WB_DOOR_VENUE, -1);
+        wb_connection_add(b, ends[0], role, s->met ? WB_DOOR_CALLS : WB_DOOR_VENUE, -1);
     invariant(c);
+    c->trusted = s->trusted;
+    if (s->trusted && s->met)
+        c->role = WB_ROLE_GUEST;
+    if (role == WB_ROLE_CALL)
+        c->awaited = WB_FRAME_CHALLENGE;
     return c;
 }
 
@@ -170,7 +173,7 @@ static void check_reader(const scene *s, const sent_frame *sent)
         invariant(!sent->must_be_refused);
         invariant(memcmp(&frame->header, sent, bytes_on_wire(sent)) == 0);
         invariant(frame->payload[frame->header.bytes] == 0);
-    } else if (s->met && sent->header.type == WB_FRAME_MESSAGE) {
+    } else if (s->met && s->trusted && sent->header.type == WB_FRAME_MESSAGE) {
         invariant(sent->must_be_refused || sent->header.rank >= (uint32_t)s->nranks);
     }
     wb_frame_drop(frame);
@@ -230,7 +233,9 @@ static void check_handlers(const scene *s, const sent_frame *frames, int count)
             c = open_connection(b, s, &far_ends[opened++]);
         invariant(write(far_ends[opened - 1], frame, bytes_on_wire(frame)) > 0);
         wb_serve_connection(b, c);
+        wb_rounds_settle(b);
         invariant(!frame->must_be_refused || c->fd < 0);
+        invariant(s->trusted || c->fd < 0); /* no frame here has a good MAC */
         check_state(b);
     }
     for (int i = 0; i < opened; i++)
@@ -250,6 +255,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     const uint8_t choice = take_byte(&input);
     const scene s = {.rank = choice & 1,
                      .met = choice & 2,
+                     .trusted = choice < 224,
                      .nranks = 2 + choice / 4 % (MOST_RANKS - 1),
                      .piece_bytes = 7 + (size_t)take_byte(&input)};
     sent_frame frames[MOST_FRAMES];

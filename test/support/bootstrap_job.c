@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "bootstrap/internal.h"
 #include "cmocka_all.h"
 
 static struct sockaddr_in loopback(int port)
@@ -43,6 +44,26 @@ int job_connect(int port)
     return -1;
 }
 
+bool job_prove(int fd, const wb_secret *secret, int listener)
+{
+    struct {
+        uint64_t step, listener;
+        wb_secret caller_nonce, listener_nonce;
+    } transcript = {.step = WB_FRAME_HELLO, .listener = (uint64_t)listener};
+    struct {
+        wb_frame_header header;
+        wb_handshake_step step;
+    } frame = {{.type = WB_FRAME_HELLO, .bytes = sizeof frame.step},
+               {.mac = wb_mac(secret, sizeof *secret, &transcript, sizeof transcript)}};
+    if (write(fd, &frame, sizeof frame) != sizeof frame ||
+        recv(fd, &frame, sizeof frame, MSG_WAITALL) != sizeof frame)
+        return false;
+    transcript.step = frame.header.type = WB_FRAME_PROOF;
+    transcript.listener_nonce = frame.step.nonce;
+    frame.step.mac = wb_mac(secret, sizeof *secret, &transcript, sizeof transcript);
+    return write(fd, &frame, sizeof frame) == sizeof frame;
+}
+
 bootstrap_job *job_new(int nranks, job_body body)
 {
     bootstrap_job *job =
@@ -62,7 +83,7 @@ bootstrap_job *job_new(int nranks, job_body body)
                                        .nranks = nranks,
                                        .timeout_ms = JOB_PATIENCE_MS,
                                        .heartbeat_ms = JOB_PATIENCE_MS,
-                                       .token = "sesame"};
+                                       .token = "open sesame, open"};
         snprintf(rank->settings.address, WB_SETTING_TEXT_BYTES, "127.0.0.1:%d", job->port);
     }
     return job;

@@ -34,7 +34,7 @@ typedef struct bootstrap_job {
     int nranks, port, port_holder;
     int repeats; /* communicators, one after another */
     job_body body;
-    atomic_int stage; /* for the test's own use */
+    atomic_int stage, other_stage; /* for the test's own use */
     job_rank ranks[JOB_MAX_RANKS];
 } bootstrap_job;
 
@@ -53,6 +53,9 @@ void job_free(bootstrap_job *job);
 wb_status job_barrier(job_rank *self);
 int job_reserve_port(int *port); /* bound, not listening */
 int job_connect(int port);       /* waits for a listener */
+
+/* The caller's half of the handshake, by hand. `listener` is a rank, or 0 for the venue. */
+bool job_prove(int fd, const wb_secret *secret, int listener);
 
 /* For ranks, which cannot assert. */
 #define JOB_CHECK(condition)                                                                 \

@@ -252,16 +252,17 @@ static wb_status announce_too_much(job_rank *self)
                   {WB_FRAME_MESSAGE, UINT64_MAX},
                   {WB_FRAME_ENTRY, WB_MAX_MESSAGE_BYTES},
                   {WB_FRAME_VERDICT, UINT64_MAX},
-                  {WB_FRAME_HEARTBEAT, 1}};
+                  {WB_FRAME_PING, 1}};
     const wb_directory *directory = self->bootstrap->directory;
     const wb_address *own = &directory->contacts[self->rank].address;
     for (size_t i = 0; i < WB_COUNT(claims); i++) {
-        wb_frame_header header = {directory->secret, claims[i].type, 0, 0, claims[i].bytes};
+        wb_frame_header header = {claims[i].type, 0, 0, claims[i].bytes};
         const struct timeval patience = {.tv_sec = JOB_PATIENCE_MS / 1000};
         const int fd = socket(own->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
         JOB_CHECK(fd >= 0);
         setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
         JOB_CHECK(connect(fd, &own->any, wb_address_bytes(own)) == 0);
+        JOB_CHECK(job_prove(fd, &self->bootstrap->secret, self->rank));
         JOB_CHECK(write(fd, &header, sizeof header) == sizeof header);
         JOB_CHECK(read(fd, &header, 1) < 0 && errno == ECONNRESET);
         close(fd);

@@ -1,10 +1,12 @@
-/* Ranks that die, stop, abort or leave. */
+/* Ranks that die, fall silent, abort or leave. */
 #include <signal.h>
 #include <stdio.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include "support/bootstrap_job.h"
 #include "support/cmocka_all.h"
+#include "support/silence.h"
 
 static int victim;
 
@@ -86,46 +88,66 @@ static void every_survivor_notices_a_killed_rank(void **state)
     }
 }
 
-static void a_stopped_rank_falls_silent_and_learns_it(void **state)
+/* The news that it is lost reaches it over its other links. */
+static wb_status fall_silent_to_one_rank(job_rank *self)
+{
+    if (self->rank != victim)
+        return outlive_the_victim(self);
+    report_and_await(self, self->nranks);
+    JOB_CHECK(silence_links_to(self->bootstrap, victim + 1));
+    raise(SIGSTOP);
+    return job_barrier(self);
+}
+
+static void a_rank_whose_host_fell_silent_is_lost_and_learns_it(void **state)
 {
     (void)state;
-    bootstrap_job *job = job_with_victim(8, 3, outlive_the_victim);
-    job->ranks[victim].settings.heartbeat_ms = 100;
+    skip_unless_sockets_can_be_silenced();
+    bootstrap_job *job = job_with_victim(8, 3, fall_silent_to_one_rank);
+    for (int i = 0; i < job->nranks; i++)
+        job->ranks[i].settings.heartbeat_ms = 100;
     start_all(job);
-    stop(&job->ranks[victim]);
     expect_survivors(job, "rank 3 fell silent");
-    job->stage += 2;
     assert_int_equal(kill(job->ranks[victim].pid, SIGCONT), 0);
     job_run(job);
     job_expect_rank(&job->ranks[victim], WB_ERR_PEER, "gave up on this rank");
     job_free(job);
 }
 
-static wb_status meet_when_told(job_rank *self)
+enum { CHILD_STARTED = 1, CHILD_SAW_THE_END };
+
+/* The child lasts until the survivors have finished. */
+static wb_status fork_a_child(job_rank *self)
 {
-    report_and_await(self, self->nranks + 1);
-    return job_barrier(self);
+    if (self->rank == victim) {
+        const pid_t child = fork();
+        if (child == 0) {
+            wb_bootstrap_abort(self->bootstrap);
+            wb_bootstrap_destroy(self->bootstrap);
+            self->job->other_stage = CHILD_STARTED;
+            JOB_AWAIT(self->job->stage >= 2 * self->nranks - 1);
+            self->job->other_stage += self->job->stage >= 2 * self->nranks - 1;
+            _exit(0);
+        }
+        JOB_AWAIT(self->job->other_stage);
+    }
+    WB_TRY(job_barrier(self));
+    WB_TRY(wb_bootstrap_send(self->bootstrap, victim, 1, NULL, 0, JOB_PATIENCE_MS));
+    WB_TRY(job_barrier(self));
+    return outlive_the_victim(self);
 }
 
-static void a_job_stopped_as_a_whole_condemns_nobody(void **state)
+static void a_forked_child_neither_harms_its_parent_nor_hides_its_death(void **state)
 {
     (void)state;
-    bootstrap_job *job = job_new(3, meet_when_told);
-    for (int i = 0; i < job->nranks; i++) {
-        job->ranks[i].forked = true;
-        job->ranks[i].settings.heartbeat_ms = 100;
-    }
+    bootstrap_job *job = job_with_victim(3, 0, fork_a_child);
     start_all(job);
-    for (int i = 0; i < job->nranks; i++)
-        stop(&job->ranks[i]);
-    wb_sleep_us(700000);
-    for (int i = 0; i < job->nranks; i++) {
-        assert_int_equal(kill(job->ranks[i].pid, SIGCONT), 0);
-        wb_sleep_us(20000);
-    }
-    wb_sleep_us(600000); /* only heartbeats keep them alive this long */
-    job->stage++;
-    job_expect(job, WB_OK, "");
+    assert_int_equal(kill(job->ranks[victim].pid, SIGKILL), 0);
+    expect_survivors(job, "closed its connection");
+    job_run(job);
+    JOB_AWAIT(job->other_stage == CHILD_SAW_THE_END);
+    assert_int_equal(job->other_stage, CHILD_SAW_THE_END);
+    job_free(job);
 }
 
 static wb_status time_out_then_meet(job_rank *self)
@@ -149,25 +171,6 @@ static void a_stopped_relay_gets_nobody_else_blamed(void **state)
     JOB_AWAIT(job->stage == 2 * job->nranks);
     assert_int_equal(kill(job->ranks[victim].pid, SIGCONT), 0);
     job_expect(job, WB_OK, "");
-}
-
-static wb_status time_out(job_rank *self)
-{
-    report_and_await(self, self->nranks + 1);
-    return wb_bootstrap_agree(self->bootstrap, "alloc", WB_OK, NULL, NULL, 0, 10);
-}
-
-static void a_stopped_rank_0_is_given_up_after_a_grace(void **state)
-{
-    (void)state;
-    bootstrap_job *job = job_with_victim(4, 0, time_out);
-    start_all(job);
-    stop(&job->ranks[0]);
-    job->stage++;
-    expect_survivors(job, "alloc: rank 0 fell silent");
-    assert_int_equal(kill(job->ranks[0].pid, SIGKILL), 0);
-    job_run(job);
-    job_free(job);
 }
 
 static wb_status wait_until_aborted(job_rank *self)
@@ -231,10 +234,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         leak_checked_test(every_survivor_notices_a_killed_rank),
-        leak_checked_test(a_stopped_rank_falls_silent_and_learns_it),
-        leak_checked_test(a_job_stopped_as_a_whole_condemns_nobody),
+        leak_checked_test(a_rank_whose_host_fell_silent_is_lost_and_learns_it),
+        leak_checked_test(a_forked_child_neither_harms_its_parent_nor_hides_its_death),
         leak_checked_test(a_stopped_relay_gets_nobody_else_blamed),
-        leak_checked_test(a_stopped_rank_0_is_given_up_after_a_grace),
         leak_checked_test(an_abort_releases_local_and_remote_waiters),
         leak_checked_test(the_last_two_ranks_still_watch_each_other),
     };

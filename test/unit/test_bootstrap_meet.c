@@ -92,7 +92,7 @@ static void bad_addresses_are_explained(void **state)
                                "127.0.0.1:65536", "127.0.0.1:8x", "::1:80", "[::1]80"};
     for (size_t i = 0; i < WB_COUNT(bad); i++) {
         wb_venue venue;
-        assert_int_equal(wb_venue_from_address(bad[i], "", &venue), WB_ERR_ARG);
+        assert_int_equal(wb_venue_from_address(bad[i], &venue), WB_ERR_ARG);
         assert_contains(wb_last_error(), "host:port");
     }
 }
@@ -198,13 +198,16 @@ static int join_as(const bootstrap_job *job, int rank, uint32_t major)
 {
     const wb_settings *settings = &job->ranks[0].settings;
     wb_venue venue;
-    assert_int_equal(wb_venue_from_address(settings->address, settings->token, &venue), WB_OK);
-    wb_frame_header header = {venue.secret, WB_FRAME_JOIN, (uint32_t)rank, 0, sizeof(wb_join)};
-    const wb_join join = {.version = {major, WB_VERSION_MINOR, WB_VERSION_PATCH},
-                          .layout = WB_LAYOUT_VERSION,
-                          .nranks = settings->nranks,
-                          .contact = {.address = venue.addresses[0]}};
+    assert_int_equal(wb_venue_from_address(settings->address, &venue), WB_OK);
+    assert_int_equal(wb_secret_at_address(settings, &venue.secret), WB_OK);
+    wb_frame_header header = {WB_FRAME_JOIN, (uint32_t)rank, 0, sizeof(wb_join)};
+    const wb_join join = {
+        .version = {major, WB_VERSION_MINOR, WB_VERSION_PATCH},
+        .layout = WB_LAYOUT_VERSION,
+        .nranks = settings->nranks,
+        .contact = {.address = venue.addresses[0], .link_port = *wb_address_port(venue.addresses)}};
     const int fd = job_connect(job->port);
+    assert_true(job_prove(fd, &venue.secret, 0));
     assert_int_equal(write(fd, &header, sizeof header), sizeof header);
     assert_int_equal(write(fd, &join, sizeof join), sizeof join);
     assert_int_equal(recv(fd, &header, sizeof header, MSG_WAITALL), sizeof header);
@@ -279,7 +282,7 @@ static void a_wrong_token_is_hinted_at_and_disturbs_nothing(void **state)
     outsider->options = job->ranks[1].options;
     outsider->settings = job->ranks[1].settings;
     outsider->settings.timeout_ms = 100;
-    strcpy(outsider->settings.token, "barley");
+    strcpy(outsider->settings.token, "open barley, open");
     job_start(&job->ranks[0]);
     close(job_connect(job->port));
     job_start(outsider);
@@ -344,7 +347,7 @@ static void every_shortage_of_descriptors_fails_cleanly(void **state)
     (void)state;
     struct rlimit usual;
     assert_int_equal(getrlimit(RLIMIT_NOFILE, &usual), 0);
-    for (int spare = 0; spare < 5; spare++) {
+    for (int spare = 0; spare < 6; spare++) {
         bootstrap_job *job = job_new(2, NULL);
         job->nranks = 1;
         job_set_timeout(job, 1);

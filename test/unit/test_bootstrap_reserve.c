@@ -1,4 +1,6 @@
 /* A rank that has run out of file descriptors answers its peers on the one it keeps in reserve. */
+#include <poll.h>
+
 #include "bootstrap/internal.h"
 #include "comm.h"
 #include "support/descriptors.h"
@@ -63,24 +65,17 @@ static void dial_and_say_nothing(world_rank *rank)
     const struct rlimit usual = run_out(rank);
     wb_bootstrap *b = rank->comm->job.bootstrap;
     if (rank->rank == CALLER) {
-        pthread_mutex_lock(&b->lock);
-        wb_connection *call = wb_connection_dial(b, WB_ROLE_CALL, WB_DOOR_TCP, FULL);
-        bool still_open = false;
-        if (call) {
-            call->held = true;
-            wb_await_close(b, call, wb_now_ms() + SHORT_MS);
-            still_open = call->fd >= 0;
-            wb_connection_reset(b, call);
-            call->held = false;
-        }
-        pthread_mutex_unlock(&b->lock);
-        expect(still_open);
+        const wb_address *full = &b->directory->contacts[FULL].address;
+        struct pollfd call = {.fd = socket(full->any.sa_family, SOCK_STREAM, 0), .events = POLLIN};
+        expect(call.fd >= 0 && connect(call.fd, &full->any, wb_address_bytes(full)) == 0);
+        expect(poll(&call, 1, SHORT_MS) == 0);
+        close(call.fd);
     }
     world_meet(rank);
     expect(setrlimit(RLIMIT_NOFILE, &usual) == 0);
 }
 
-/* A peer's first frame may come after its connection, and a link is dialled only once. */
+/* A peer's first frame may come after its connection. */
 static void a_slow_caller_is_not_sent_away_while_nobody_else_waits(void **state)
 {
     (void)state;

@@ -25,11 +25,13 @@
         "SLURM_STEP_NODELIST=gpu[03,07]"
 
 static wb_settings settings;
+static char home[] = "/tmp/warpbell-home-XXXXXX";
 
 /* Later entries win, and an empty value is as good as none. */
 static void use_environment(const char *const *entries)
 {
     clearenv();
+    setenv("HOME", home, 1);
     for (; *entries; entries++) {
         char name[64];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(*entries, "="), *entries);
@@ -174,7 +176,8 @@ static void mpi_across_hosts_needs_an_address(void **state)
     assert_refused(STRINGS(SRUN, OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=3"), "spans hosts",
                    "set WB_ADDRESS");
     assert_refused(STRINGS(HYDRA, "MPI_LOCALNRANKS=2"), "spans hosts", "set WB_ADDRESS");
-    const wb_venue venue = venue_of(STRINGS(HYDRA, "MPI_LOCALNRANKS=2", "WB_ADDRESS=127.0.0.1:7"));
+    const wb_venue venue =
+        venue_of(STRINGS(HYDRA, "MPI_LOCALNRANKS=2", "WB_ADDRESS=127.0.0.1:7", "WB_TOKEN=a"));
     assert_string_equal(venue.name, "127.0.0.1:7");
 }
 
@@ -284,6 +287,18 @@ static void ranks_across_hosts_pass_over_a_taken_port(void **state)
     assert_two_ranks_meet("RANK", 3);
 }
 
+static int make_home(void **state)
+{
+    (void)state;
+    return mkdtemp(home) ? 0 : -1;
+}
+
+static int remove_home(void **state)
+{
+    (void)state;
+    return chdir(home) || remove(WB_KEY_FILE) || rmdir(home);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -299,5 +314,5 @@ int main(void)
         cmocka_unit_test(a_slurm_step_on_one_host_makes_communicators_in_a_row),
         cmocka_unit_test(ranks_across_hosts_pass_over_a_taken_port),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, make_home, remove_home);
 }

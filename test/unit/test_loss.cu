@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "support/silence.h"
 #include "support/watch.h"
 #include "support/worlds.h"
 
@@ -217,7 +218,9 @@ static void be_the_victim(world_rank *rank)
     __atomic_store_n(&shared->lost_at_us, (int64_t)(clock_ms() * 1000), __ATOMIC_RELEASE);
     if (shared->stops) {
         wake_up_in_any_case();
+        expect(silence_comm(rank->comm, true));
         raise(SIGSTOP);
+        expect(silence_comm(rank->comm, false));
         for (int peer = 0; peer < rank->nranks; peer++)
             expect_eventually(peer == rank->rank || !wb_comm_alive(rank->comm, peer));
     }
@@ -241,7 +244,7 @@ static void lose_a_rank(world_rank *rank)
         expect(wb_comm_alive(rank->comm, peer) == (peer != shared->victim));
     const double taken =
         clock_ms() - (double)__atomic_load_n(&shared->lost_at_us, __ATOMIC_ACQUIRE) / 1000;
-    print_time(rank, shared->stops ? "noticed the stop in" : "noticed the kill in", taken);
+    print_time(rank, shared->stops ? "noticed the silence in" : "noticed the kill in", taken);
     expect(taken < 5000);
     char words[64];
     snprintf(words, sizeof words, "rank %d %s", shared->victim,
@@ -275,9 +278,10 @@ static void survivors_of_a_kill_go_on_and_start_afresh(void **state)
     run_with_board(setup, 2, false, false, lose_a_rank);
 }
 
-static void survivors_of_a_stop_go_on_and_start_afresh(void **state)
+static void survivors_of_a_silent_host_go_on_and_start_afresh(void **state)
 {
     (void)state;
+    skip_unless_sockets_can_be_silenced();
     world setup = {
         .nranks = 3, .processes = true, .channels = 2, .settings = {"WB_HEARTBEAT_MS=200"}};
     run_with_board(setup, 0, true, false, lose_a_rank);
@@ -302,7 +306,7 @@ KERNEL(rally_until_it_stalls)
     CHECK(status == WB_ERR_TIMEOUT || status == WB_ERR_PEER);
 }
 
-/* Rank 1 stays frozen, and not yet lost, until rank 0 has nothing left of the communicator. */
+/* Rank 1 stays frozen until rank 0 has nothing left of the communicator. */
 static void leave_a_frozen_peer(world_rank *rank)
 {
     board *shared = board_of(rank);
@@ -336,8 +340,7 @@ static void leave_a_frozen_peer(world_rank *rank)
 static void a_rank_times_out_aborts_and_destroys_beside_a_frozen_peer(void **state)
 {
     (void)state;
-    const world setup = {
-        .nranks = 2, .processes = true, .engine = "copy", .settings = {"WB_HEARTBEAT_MS=10000"}};
+    const world setup = {.nranks = 2, .processes = true, .engine = "copy"};
     run_with_board(setup, 1, true, true, leave_a_frozen_peer);
 }
 
@@ -485,7 +488,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(survivors_of_a_kill_go_on_and_start_afresh),
-        cmocka_unit_test(survivors_of_a_stop_go_on_and_start_afresh),
+        cmocka_unit_test(survivors_of_a_silent_host_go_on_and_start_afresh),
         cmocka_unit_test(a_rank_times_out_aborts_and_destroys_beside_a_frozen_peer),
         cmocka_unit_test(a_barrier_leaves_out_a_member_that_arrived_and_died),
         cmocka_unit_test(processes_start_afresh_after_a_timeout_and_after_an_abort),

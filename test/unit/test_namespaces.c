@@ -52,7 +52,7 @@ static void start_job(const char *hosts, const char *const *argv, const char *se
         snprintf(rank_setting, sizeof rank_setting, "WB_RANK=%d", rank);
         static const char address[] = "WB_ADDRESS=" NETWORK_FIRST_HOST ":29400";
         network_start(hosts[rank] - '0', &ranks[rank], argv,
-                      STRINGS(rank_setting, "WB_NRANKS=6", address, "WB_TOKEN=a secret",
+                      STRINGS(rank_setting, "WB_NRANKS=6", address, "WB_TOKEN=a secret of this job",
                               "WB_DEVICE=cpu", "WB_ENGINE", "WB_P2P", "WB_IFNAME",
                               "NCCL_SOCKET_IFNAME", "FI_PROVIDER", sysfs_setting, setting));
         running[rank] = true;
