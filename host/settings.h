@@ -38,7 +38,6 @@ typedef struct wb_settings {
     int traffic_class, service_level;
     int channels, queue_depth;
     int timeout_ms, link_timeout_ms, heartbeat_ms;
-    bool has_link_timeout; /* otherwise it follows timeout_ms */
     int chaos;             /* a seed, or -1 */
     int log;               /* wb_log_level */
 
@@ -51,6 +50,8 @@ typedef struct wb_settings {
 
     /* False when a bad value leaves this rank unable to find the others and tell them. */
     bool can_meet;
+
+    bool has_link_timeout; /* otherwise link_timeout_ms follows timeout_ms */
 
     wb_launch launch; /* without a launcher, unless the rank came from one */
 

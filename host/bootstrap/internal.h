@@ -154,7 +154,6 @@ typedef struct wb_outcome {
 
 struct wb_bootstrap {
     int rank, nranks, timeout_ms, heartbeat_ms;
-    pid_t owner;
     wb_loss_handler on_loss;
     void *on_loss_arg;
     pthread_mutex_t lock;
@@ -163,6 +162,8 @@ struct wb_bootstrap {
 
     pthread_t thread;
     bool has_thread, leaving;
+    bool has_denied; /* a caller at the venue had another secret */
+    pid_t owner;     /* the process that has the thread */
     int epoll, wakeup, listeners[WB_DOORS];
     int reserve; /* a descriptor to give up, so that a process that has run out can still answer */
     bool armed[WB_DOORS];
@@ -178,7 +179,6 @@ struct wb_bootstrap {
     wb_contact *arrivals;    /* rank 0's, while it admits */
     int64_t admit_until;
     int arrived;
-    bool has_denied;
     wb_outcome refusal;
 
     atomic_uchar *losses; /* a wb_loss_reason for each rank */

@@ -163,8 +163,9 @@ uint64_t wb_kernel_id(void)
 uint64_t wb_machine_id(void)
 {
     struct stat network;
-    const uint64_t rest[] = {stat("/proc/self/ns/net", &network) ? 0 : network.st_ino, geteuid()};
-    return wb_hash(wb_kernel_id(), rest, sizeof rest);
+    const ino_t namespace = stat("/proc/self/ns/net", &network) ? 0 : network.st_ino;
+    const uid_t user = geteuid();
+    return wb_hash(wb_hash(wb_kernel_id(), &namespace, sizeof namespace), &user, sizeof user);
 }
 
 wb_status wb_venue_from_address(const char *text, wb_venue *venue)

@@ -53,7 +53,7 @@ static void check_address(const char *text)
     wb_venue venue;
     char bare[LINE_BYTES];
     *looked_up = '\0';
-    invariant(wb_venue_from_address(text, "", &venue) == WB_ERR_ARG);
+    invariant(wb_venue_from_address(text, &venue) == WB_ERR_ARG);
     const char *bracket = *text == '[' ? strchr(text, ']') : NULL;
     if (bracket)
         snprintf(bare, sizeof bare, "%.*s%s", (int)(bracket - text - 1), text + 1, bracket + 1);

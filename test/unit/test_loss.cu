@@ -185,17 +185,22 @@ static void flush_the_living(world_rank *rank, uint64_t victim)
     RUN(rank, check_again, 1, 64, victim);
 }
 
-/* A survivor that has failed will not send the signal. */
-static void wake_up_in_any_case(void)
+static void wake_up_after(int seconds)
 {
     struct sigevent event;
     memset(&event, 0, sizeof event);
     event.sigev_notify = SIGEV_SIGNAL;
     event.sigev_signo = SIGCONT;
-    const struct itimerspec when = {{0, 0}, {LONG_MS / 1000, 0}};
+    const struct itimerspec when = {{0, 0}, {seconds, 0}};
     timer_t timer;
     expect(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0);
     expect(timer_settime(timer, 0, &when, NULL) == 0);
+}
+
+/* A survivor that has failed will not send the signal. */
+static void wake_up_in_any_case(void)
+{
+    wake_up_after(LONG_MS / 1000);
 }
 
 static bool is_stopped(pid_t process)
@@ -289,6 +294,32 @@ static void survivors_of_a_silent_host_go_on_and_start_afresh(void **state)
     run_with_board(setup, 2, true, false, lose_a_rank);
     setup.hosts = "aab";
     run_with_board(setup, 1, true, true, lose_a_rank);
+}
+
+static void wait_for_a_stopped_rank(world_rank *rank)
+{
+    wb_team team;
+    expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &team));
+    world_meet(rank);
+    if (rank->rank == board_of(rank)->victim) {
+        wake_up_after(4); /* a silent host is lost after 3 s here */
+        raise(SIGSTOP);
+    }
+    RUN(rank, exchange, 1, 64, NOBODY, (uint64_t)team);
+    for (int peer = 0; peer < rank->nranks; peer++)
+        expect(wb_comm_alive(rank->comm, peer));
+    expect_ok(wb_comm_status(rank->comm));
+    expect_ok(wb_comm_barrier(rank->comm));
+}
+
+static void mapped_and_queued_peers_wait_for_a_rank_that_is_only_stopped(void **state)
+{
+    (void)state;
+    world setup = {
+        .nranks = 3, .processes = true, .channels = 2, .settings = {"WB_HEARTBEAT_MS=200"}};
+    setup.engine = "copy";
+    setup.hosts = "aab";
+    run_with_board(setup, 0, true, false, wait_for_a_stopped_rank);
 }
 
 /* Each rank answers the other's message, until one does not come. */
@@ -489,6 +520,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(survivors_of_a_kill_go_on_and_start_afresh),
         cmocka_unit_test(survivors_of_a_silent_host_go_on_and_start_afresh),
+        cmocka_unit_test(mapped_and_queued_peers_wait_for_a_rank_that_is_only_stopped),
         cmocka_unit_test(a_rank_times_out_aborts_and_destroys_beside_a_frozen_peer),
         cmocka_unit_test(a_barrier_leaves_out_a_member_that_arrived_and_died),
         cmocka_unit_test(processes_start_afresh_after_a_timeout_and_after_an_abort),
