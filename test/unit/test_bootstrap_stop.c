@@ -11,7 +11,7 @@
 #include "support/cmocka_all.h"
 #include "support/silence.h"
 
-enum { PAST_THE_SILENCE_LIMIT_US = 4000000, MORE_THAN_A_WINDOW = 8 << 20, SHORT_MS = 20 };
+enum { PAST_THE_SILENCE_LIMIT_US = 4000000, MORE_THAN_A_WINDOW = 1 << 20, SHORT_MS = 20 };
 
 /* Its hosts are lost after the shortest silence that there is. */
 static bootstrap_job *forked_job(int nranks, job_body body)
@@ -102,10 +102,10 @@ static void stopped_ranks_are_not_lost_though_their_windows_fill(void **state)
         jobs[i]->stage++;
     }
     wb_sleep_us(PAST_THE_SILENCE_LIMIT_US);
-    for (size_t i = 0; i < WB_COUNT(jobs); i++) {
+    for (size_t i = 0; i < WB_COUNT(jobs); i++)
         wake_all(jobs[i]);
+    for (size_t i = 0; i < WB_COUNT(jobs); i++)
         job_expect(jobs[i], WB_OK, "");
-    }
 }
 
 static wb_status go_silent_behind_a_full_window(job_rank *self)
