@@ -38,8 +38,8 @@ typedef struct wb_settings {
     int traffic_class, service_level;
     int channels, queue_depth;
     int timeout_ms, link_timeout_ms, heartbeat_ms;
-    int chaos;             /* a seed, or -1 */
-    int log;               /* wb_log_level */
+    int chaos; /* a seed, or -1 */
+    int log;   /* wb_log_level */
 
     /* Empty when unset. */
     char address[WB_SETTING_TEXT_BYTES];

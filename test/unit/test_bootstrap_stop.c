@@ -108,30 +108,32 @@ static void stopped_ranks_are_not_lost_though_their_windows_fill(void **state)
         job_expect(jobs[i], WB_OK, "");
 }
 
-static wb_status go_silent_behind_a_full_window(job_rank *self)
+/* The verdict goes to every link, and keepalive pauses on one whose data is unacknowledged. */
+static wb_status fall_silent_before_a_verdict(job_rank *self)
 {
-    if (self->rank == 1)
-        return gather_too_much_for_a_window(self);
-    pthread_mutex_lock(&self->bootstrap->lock); /* so that it reads nothing */
+    wb_bootstrap *b = self->bootstrap;
+    if (self->rank == 1) {
+        await_stage(self->job, 1);
+        JOB_CHECK(silence_bootstrap(b, true));
+        return raise(SIGSTOP) ? WB_ERR_SYSTEM : WB_OK;
+    }
     check_in(self);
-    wb_sleep_us(500000);
-    pthread_mutex_unlock(&self->bootstrap->lock);
-    JOB_CHECK(silence_bootstrap(self->bootstrap, true));
-    return raise(SIGSTOP) ? WB_ERR_SYSTEM : WB_OK;
+    JOB_CHECK(wb_bootstrap_agree(b, "barrier", WB_OK, NULL, NULL, 0, SHORT_MS) == WB_ERR_TIMEOUT);
+    return job_barrier(self);
 }
 
 static void a_silent_host_is_lost_though_data_waits_for_it(void **state)
 {
     (void)state;
     skip_unless_sockets_can_be_silenced();
-    bootstrap_job *job = forked_job(2, go_silent_behind_a_full_window);
+    bootstrap_job *job = forked_job(2, fall_silent_before_a_verdict);
     start_all(job);
-    await_stage(job, 2);
-    job->stage++;
-    job_join(&job->ranks[1]);
-    assert_int_equal(kill(job->ranks[0].pid, SIGKILL), 0);
+    await_stop(&job->ranks[1]);
+    job->stage += 2;
+    job_join(&job->ranks[0]);
+    assert_int_equal(kill(job->ranks[1].pid, SIGKILL), 0);
     job_run(job);
-    job_expect_rank(&job->ranks[1], WB_ERR_PEER, "gather: rank 0 fell silent");
+    job_expect_rank(&job->ranks[0], WB_ERR_PEER, "barrier: rank 1 fell silent");
     job_free(job);
 }
 
