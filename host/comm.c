@@ -142,8 +142,7 @@ wb_status wb_comm_set_timeouts(wb_comm *comm, int timeout_ms, int link_timeout_m
     if (timeout_ms < 0 || link_timeout_ms < 0)
         return wb_fail(WB_ERR_ARG, "wb_comm_set_timeouts: %d and %d ms: neither may be negative",
                        timeout_ms, link_timeout_ms);
-    if (timeout_ms)
-        comm->job.timeout_ms = timeout_ms;
+    link_timeout_ms = wb_job_set_timeouts(&comm->job, timeout_ms, link_timeout_ms);
     wb_context_set_timeouts(&comm->context, timeout_ms, link_timeout_ms);
     return WB_OK;
 }

@@ -92,7 +92,8 @@ WB_EXPORT int wb_comm_device(const wb_comm *comm);               /* an ordinal o
 WB_EXPORT wb_route wb_comm_route(const wb_comm *comm, int peer); /* NONE: no such rank */
 WB_EXPORT const char *wb_comm_engine(const wb_comm *comm);       /* "none" if all are mapped */
 
-/* False once a rank has died, fallen silent, aborted or left. Kernels launched later agree. */
+/* False once a rank has died, aborted or left, or its host has fallen silent; a stopped rank lives.
+ * Kernels launched later agree. */
 WB_EXPORT bool wb_comm_alive(const wb_comm *comm, int peer);
 
 /* The ranks of this host, and those with this rank's position on their hosts, in rising order and

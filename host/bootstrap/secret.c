@@ -13,6 +13,7 @@
 
 #include "error.h"
 #include "net.h"
+#include "os.h"
 
 enum { LONGEST_KEY_FILE = 4096 };
 
@@ -48,9 +49,11 @@ static wb_status make_key_file(const char *path)
     const int fd = mkostemp(draft, O_CLOEXEC);
     if (fd < 0)
         return wb_fail_errno(errno, "%s cannot be made", path);
+    const sigset_t held = wb_hold_write_signals();
     const bool made = dprintf(fd, "%016llx%016llx\n", key[0], key[1]) > 0 && !fsync(fd) &&
                       (!link(draft, path) || errno == EEXIST);
     const int error = errno;
+    wb_discard_write_signals(&held);
     close(fd);
     unlink(draft);
     return made ? WB_OK : wb_fail_errno(error, "%s cannot be made", path);

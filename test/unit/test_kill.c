@@ -15,6 +15,7 @@
 #include "os.h"
 #include "support/cmocka_all.h"
 #include "support/kernels.h"
+#include "support/seeded_runs.h"
 
 enum { MAX_RANKS = 5, ROUNDS = 12, BURST = 12, MESSAGE_WORDS = 48 };
 
@@ -56,7 +57,7 @@ typedef struct member {
     bool lost[MAX_RANKS];
 } member;
 
-static uint64_t runs = 20, first_seed = 1;
+static seeded_runs runs = {.count = 20, .first_seed = 1};
 
 static void demand_at(const member *self, bool condition, const char *text, int line)
 {
@@ -172,7 +173,8 @@ static wb_status set_up(member *self)
     if (status != WB_OK)
         return status;
     enter(self, TEAM);
-    return wb_team_create(self->comm, NULL, WB_ALL_RANKS, &self->team);
+    status = wb_team_create(self->comm, NULL, WB_ALL_RANKS, &self->team);
+    return status == WB_OK ? wb_team_tolerate_loss(self->comm, self->team) : status;
 }
 
 static void live(member *self)
@@ -264,14 +266,6 @@ static void time_phases(routes kind, int64_t *lengths_us)
     munmap(plan, sizeof *plan);
 }
 
-static uint64_t draw(uint64_t *state, uint64_t bound)
-{
-    uint64_t mixed = *state += 0x9e3779b97f4a7c15u;
-    mixed = (mixed ^ mixed >> 30) * 0xbf58476d1ce4e5b9u;
-    mixed = (mixed ^ mixed >> 27) * 0x94d049bb133111ebu;
-    return (mixed ^ mixed >> 31) % bound;
-}
-
 typedef struct tally {
     int kills[PHASES], of_rank_0;
     int64_t slowest_ms;
@@ -319,29 +313,19 @@ static void survivors_end_in_time_with_their_traffic_intact(void **state)
     tally total = {0};
     for (int kind = 0; kind < ROUTES; kind++)
         time_phases((routes)kind, lengths_us[kind]);
-    for (uint64_t run = 0; run < runs; run++)
-        kill_one(first_seed + run, lengths_us, &total);
-    print_message("%" PRIu64 " kills, %d of rank 0:", runs, total.of_rank_0);
+    for (uint64_t run = 0; run < runs.count; run++)
+        kill_one(runs.first_seed + run, lengths_us, &total);
+    print_message("%" PRIu64 " kills, %d of rank 0:", runs.count, total.of_rank_0);
     for (int at = 0; at < PHASES; at++)
         print_message(" %s %d", phase_names[at], total.kills[at]);
     print_message("\n%" PRIu64 " messages verified; survivors ended within %" PRId64 " ms\n",
                   total.verified, total.slowest_ms);
 }
 
-static bool read_number(const char *text, uint64_t *number)
-{
-    char *end;
-    *number = strtoull(text, &end, 10);
-    return *text >= '0' && *text <= '9' && !*end;
-}
-
 int main(int argc, char **argv)
 {
-    if (argc > 3 || (argc > 1 && !read_number(argv[1], &runs)) ||
-        (argc > 2 && !read_number(argv[2], &first_seed))) {
-        fprintf(stderr, "usage: %s [RUNS [SEED]]\n", argv[0]);
+    if (!read_seeded_runs(argc, argv, &runs))
         return 2;
-    }
     setenv("WB_IFNAME", "lo", 1);
     prctl(PR_SET_TIMERSLACK, 1000); /* the shortest phases last about as long as the default */
     const struct CMUnitTest tests[] = {

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "support/silence.h"
-#include "support/watch.h"
+#include "support/stopping.h"
 #include "support/worlds.h"
 
 #define BYTES 16384
@@ -185,35 +185,6 @@ static void flush_the_living(world_rank *rank, uint64_t victim)
     RUN(rank, check_again, 1, 64, victim);
 }
 
-static void wake_up_after(int seconds)
-{
-    struct sigevent event;
-    memset(&event, 0, sizeof event);
-    event.sigev_notify = SIGEV_SIGNAL;
-    event.sigev_signo = SIGCONT;
-    const struct itimerspec when = {{0, 0}, {seconds, 0}};
-    timer_t timer;
-    expect(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0);
-    expect(timer_settime(timer, 0, &when, NULL) == 0);
-}
-
-/* A survivor that has failed will not send the signal. */
-static void wake_up_in_any_case(void)
-{
-    wake_up_after(LONG_MS / 1000);
-}
-
-static bool is_stopped(pid_t process)
-{
-    char path[32], state = 0;
-    snprintf(path, sizeof path, "/proc/%d/stat", (int)process);
-    FILE *stat = fopen(path, "r");
-    expect(stat);
-    const bool known = fscanf(stat, "%*s (%*[^)]) %c", &state) == 1;
-    fclose(stat);
-    return known && state == 'T';
-}
-
 static void be_the_victim(world_rank *rank)
 {
     board *shared = board_of(rank);
@@ -238,6 +209,7 @@ static void lose_a_rank(world_rank *rank)
     const uint64_t victim = (uint64_t)shared->victim;
     wb_team team;
     expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &team));
+    expect_ok(wb_team_tolerate_loss(rank->comm, team));
     RUN(rank, exchange, 1, 64, NOBODY, (uint64_t)team);
     if (rank->rank == shared->victim)
         be_the_victim(rank);
@@ -386,6 +358,7 @@ static void die_inside_a_barrier(world_rank *rank)
 {
     wb_team team;
     expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &team));
+    expect_ok(wb_team_tolerate_loss(rank->comm, team));
     if (rank->rank == 0)
         START(rank, meet, 1, 64, (uint64_t)team, WB_OK);
     world_meet(rank);
@@ -439,6 +412,7 @@ static void leave_under_traffic(world_rank *rank, bool destroys)
 {
     wb_team team;
     expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &team));
+    expect_ok(wb_team_tolerate_loss(rank->comm, team));
     if (rank->rank == 0) {
         model_fail_wqe(0, 1, 0x15);
         RUN(rank, break_the_link, 1, 1, 0);

@@ -1,11 +1,11 @@
 /* A masked rank's late writes spoil nobody's rows, and late puts to it bring it no wrong ones. */
 #include <signal.h>
-#include <stdio.h>
 #include <unistd.h>
 
 #include "../../lib/moe/moe.h"
 #include "support/kernels.h"
 #include "support/moe_rank.h"
+#include "support/stopping.h"
 #include "support/worlds.h"
 
 enum { RANKS = 4, EXPERTS = 16, TOP_K = 4, HIDDEN = 1032, TOKENS = 8 };
@@ -146,16 +146,6 @@ static void without_a_spare_row_a_token_is_nan_until_a_reset(void **state)
     moe_assert_on_both_routes(2, use_up_the_spare_rows);
 }
 
-static bool is_stopped(pid_t process)
-{
-    char path[32], state = 0;
-    snprintf(path, sizeof path, "/proc/%d/stat", process);
-    FILE *stat = fopen(path, "re");
-    expect(stat && fscanf(stat, "%*d %*s %c", &state) == 1);
-    fclose(stat);
-    return state == 'T';
-}
-
 /* Rank 2 is stopped with a dispatch and a combine to receive, each more than its sockets hold. The
  * others go on until they have used both sides again, and then it wakes and receives. */
 static void receive_late(world_rank *rank)
@@ -176,6 +166,7 @@ static void receive_late(world_rank *rank)
     expect_ok(moe_combine(combined, WB_MOE_SEND));
     if (rank->rank == 2) {
         world_drain(rank);
+        wake_up_in_any_case();
         raise(SIGSTOP);
     } else {
         moe_mask(&self, 2);
