@@ -1,4 +1,5 @@
-/* A thread's place in its kernel. A CPU rank is one block with one warp of one lane. */
+/* A thread's place in its kernel. A CPU rank's block is one warp of one lane. It runs one block, or
+ * in tests several in turn. */
 #ifndef WB_MOE_BLOCK_H
 #define WB_MOE_BLOCK_H
 

@@ -128,6 +128,21 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
     }
 }
 
+/* The two pools share the rows out differently among the warps. So if only some blocks were
+ * cautious, there may be rows that none has sent, and the last block sends them all again. */
+MOE_RARE_FN void moe_return_to_queued_alone(const moe_call *call, moe_block block, moe_turn turn,
+                                            uint32_t returns)
+{
+    FOR_THREADS (rank, call->plan.nranks, block)
+        if (moe_awaits_signal(call, block, rank))
+            moe_await_flush(call, rank, true);
+    wb_scope_sync(WB_BLOCK);
+    block.index = 0;
+    block.count = 1;
+    moe_return_to_queued(call, block, turn, returns);
+    wb_scope_sync(WB_BLOCK);
+}
+
 WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
 {
     const moe_plan *plan = &call->plan;
@@ -159,10 +174,14 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
         moe_return_to_queued(call, block, turn, returns);
     const uint64_t stamp = moe_stamp(turn, call->handle->exchange[MOE_DISPATCH]) |
                            (call->handle->overflowed ? MOE_STAMP_OVERFLOWED : 0);
-    if (moe_end_block(call, block, turn, stamp))
-        FOR_THREADS (rank, call->plan.nranks, block)
-            if (moe_awaits_signal(call, block, rank))
-                moe_signal_queued(call, rank, turn.slot, stamp, block.scratch->cautious);
+    if (!moe_end_block(call, block, turn, stamp))
+        return;
+    const uint32_t cautious = block.scratch->cautious;
+    if (MOE_SELDOM(cautious && cautious != block.count))
+        moe_return_to_queued_alone(call, block, turn, returns);
+    FOR_THREADS (rank, plan->nranks, block)
+        if (moe_awaits_signal(call, block, rank))
+            moe_signal_queued(call, rank, turn.slot, stamp, cautious);
 }
 
 #endif

@@ -182,7 +182,7 @@ WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn 
         const uint64_t all = wb_rank_fetch_add(finished, own) + own;
         wb_acquire_rank(); /* ...and all of them before the last block's signals */
         block.scratch->is_last_block = (uint32_t)all == MOE_WHOLE;
-        block.scratch->cautious = all >> 32 != 0;
+        block.scratch->cautious = (uint32_t)(all >> 32);
         if (block.scratch->is_last_block)
             wb_store64(finished, 0);
     }

@@ -132,9 +132,10 @@ wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call
                                     launcher->scratch_bytes, (cudaStream_t)stream);
         });
 #endif
-    (void)blocks, (void)stream;
-    const moe_block block = {0, 1, 0, launcher->cpu_scratch, launcher->any_queued};
-    run_step(step, call, block);
+    (void)stream;
+    moe_block block = {0, blocks, 0, launcher->cpu_scratch, launcher->any_queued};
+    for (; block.index < blocks; block.index++)
+        run_step(step, call, block);
     return WB_OK;
 }
 

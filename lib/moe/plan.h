@@ -169,7 +169,7 @@ typedef struct moe_scratch {
     uint32_t rows[MOE_THREADS / 32][WB_MOE_MAX_TOP_K]; /* that each warp is summing */
     uint64_t exchange;
     uint32_t is_last_block;
-    uint32_t cautious; /* see exchange.h */
+    uint32_t cautious; /* see exchange.h. Once a send's last block has ended: how many were */
 } moe_scratch;
 
 #endif

@@ -8,10 +8,14 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 #include <warpbell/device.h>
 
+#include "../../lib/moe/moe.h"
 #include "os.h"
 #include "support/moe_rank.h"
 #include "support/seeded_runs.h"
@@ -36,6 +40,7 @@ typedef enum call {
 typedef struct job {
     uint64_t seed;
     atomic_bool has_death;
+    atomic_int processes[MAX_RANKS]; /* 0 between runs */
     _Atomic uint64_t barriers_entered[MAX_RANKS];
     _Atomic uint64_t stops, stalls, kills, masks, resets, failed_resets, barriers, failed_barriers;
     _Atomic uint64_t whole_sums, shrunk_sums, failed_sums;
@@ -72,10 +77,9 @@ static timer_t timer_for(int signal_number)
     return timer;
 }
 
-static void arm(timer_t timer, int64_t ns, long again_ns)
+static void arm(timer_t timer, int64_t ns)
 {
-    const struct itimerspec when = {.it_value = {ns / 1000000000, ns % 1000000000},
-                                    .it_interval = {0, again_ns}};
+    const struct itimerspec when = {.it_value = {ns / 1000000000, ns % 1000000000}};
     expect(timer_settime(timer, 0, &when, NULL) == 0);
 }
 
@@ -88,14 +92,14 @@ static void maybe_upset(member *m, call next)
         (int64_t)draw(&m->own, next >= RESET ? 2000 * COMM_DEADLINE_MS : 4 * MOE_DEADLINE_US);
     const int peer = (int)draw(&m->own, (uint64_t)m->self.shape.nranks);
     if (dice == 0) {
-        arm(m->death, aim_ns, 0);
+        arm(m->death, aim_ns);
     } else if (dice < 10 && peer != m->self.shape.rank) {
         moe_mask(&m->self, peer);
         m->chosen |= 1u << peer;
         m->job->masks++;
     } else if (dice < (next == COMBINE_SEND ? 120 : 40)) {
-        arm(m->wake, aim_ns + 1000 * stop_us, 900000000); /* again, should it come first */
-        arm(m->stop, aim_ns, 0);
+        arm(m->wake, aim_ns + 1000 * stop_us);
+        arm(m->stop, aim_ns);
         m->job->stops++;
     }
 }
@@ -234,6 +238,8 @@ static void live(world_rank *rank)
     moe_open(&m.self, rank, config, 2);
     expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &m.team));
     expect_ok(wb_comm_set_timeouts(rank->comm, COMM_DEADLINE_MS, 0));
+    m.self.moe->launcher.sms = 1 + (unsigned)draw(&m.own, 4); /* blocks, which may disagree */
+    m.job->processes[rank->rank] = getpid();
     dying = &m;
     signal(SIGUSR1, die);
     m.stop = timer_for(SIGSTOP), m.wake = timer_for(SIGCONT), m.death = timer_for(SIGUSR1);
@@ -245,7 +251,7 @@ static void live(world_rank *rank)
     }
     maybe_stall(&m, false);
     signal(SIGUSR1, SIG_IGN);
-    arm(m.stop, 0, 0);
+    arm(m.stop, 0);
     world_meet(rank);
     moe_release_arrays(&m.self);
     wb_moe_abandon(m.self.moe); /* after a collective call has timed out, others may fail too */
@@ -268,11 +274,27 @@ static world world_for(uint64_t seed)
     return setup;
 }
 
+/* For a rank whose own waking came just before its stop. */
+static pid_t start_waker(job *all)
+{
+    const pid_t waker = fork();
+    assert_true(waker >= 0);
+    if (waker)
+        return waker;
+    for (prctl(PR_SET_PDEATHSIG, SIGKILL);; sleep(2))
+        for (int rank = 0; rank < MAX_RANKS; rank++) {
+            const pid_t process = all->processes[rank];
+            if (process)
+                kill(process, SIGCONT);
+        }
+}
+
 static void what_a_rank_gets_is_right_by_its_mask(void **state)
 {
     (void)state;
     job *all = mmap(NULL, sizeof *all, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     assert_true(all != MAP_FAILED);
+    const pid_t waker = start_waker(all);
     for (uint64_t run = 0; run < runs.count; run++) {
         all->seed = runs.first_seed + run;
         all->has_death = false;
@@ -280,9 +302,13 @@ static void what_a_rank_gets_is_right_by_its_mask(void **state)
         world setup = world_for(all->seed);
         setup.arg = all;
         const world_outcome outcome = world_run(&setup, live);
+        for (int rank = 0; rank < MAX_RANKS; rank++)
+            all->processes[rank] = 0;
         if (*outcome.failure)
             fail_msg("the plan of seed %" PRIu64 ":\n%s", all->seed, outcome.failure);
     }
+    kill(waker, SIGKILL);
+    waitpid(waker, NULL, 0);
     print_message("%" PRIu64 " runs with %" PRIu64 " stops, %" PRIu64 " stalls, %" PRIu64
                   " kills and %" PRIu64 " masks\n",
                   runs.count, all->stops, all->stalls, all->kills, all->masks);
