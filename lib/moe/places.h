@@ -58,7 +58,8 @@ MOE_RARE_FN void moe_move_place(const moe_call *call, moe_turn turn, uint32_t pl
 }
 
 /* By one block of a receive that `absent` has not answered. That rank's last credit for this side
- * was for this round at most, so it can write only the places that the handle sent it. */
+ * was for this round at most, and all ranks combine in one order. So it can write only the places
+ * that this handle sent it. */
 MOE_RARE_FN void moe_fence_off(const moe_call *call, moe_block block, moe_turn turn,
                                uint32_t absent)
 {

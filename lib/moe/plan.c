@@ -85,6 +85,8 @@ wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan)
                    row_bytes = 2 * (uint64_t)config->hidden;
     const uint64_t local_experts = (uint64_t)(config->experts / nranks),
                    usual_places = smaller(places, tokens * USUAL_TOP_K);
+    /* What half of the ranks owe of two full combines, and a margin for uneven routing. */
+    const uint64_t spares = usual_places + usual_places / 8;
     *plan = (moe_plan){
         .nranks = (uint32_t)nranks,
         .experts = (uint32_t)config->experts,
@@ -95,9 +97,8 @@ wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan)
         .groups = ((uint32_t)config->hidden + MOE_SCALE_GROUP - 1) / MOE_SCALE_GROUP,
         .pool_rows = (uint32_t)(places + usual_places / 4), /* even routing never waits for it */
         .places = (uint32_t)places,
-        .spare_rows =
-            (uint32_t)smaller(2 * (ranks - 1) * places,
-                              usual_places < FEWEST_SPARE_ROWS ? FEWEST_SPARE_ROWS : usual_places),
+        .spare_rows = (uint32_t)smaller(2 * (ranks - 1) * places,
+                                        spares < FEWEST_SPARE_ROWS ? FEWEST_SPARE_ROWS : spares),
         .most_returns =
             (uint32_t)(ranks * tokens * smaller(local_experts, (uint64_t)config->top_k)),
     };

@@ -291,12 +291,9 @@ def test_without_shrinking_a_late_rank_gives_nan_and_every_later_call_raises(
         ]:
             with pytest.raises(warpbell.PeerError, match=r"rank 1 \(late\); tokens .* are NaN"):
                 call()
-        buffer.low_latency_update_mask_buffer(1, True)  # the choice to go on without it
-        rows, _, handle, _, _ = batch.dispatch()
-        batch.check_sums(
-            batch.combine(rows, handle)[0],
-            batch.choices.masked_fill(batch.choices // LOCAL_EXPERTS == 1, -1),
-        )
+        buffer.low_latency_update_mask_buffer(1, True)  # too late: calls have been left out
+        with pytest.raises(warpbell.PeerError, match="clean_mask_buffer on all ranks"):
+            batch.dispatch()
     finish()
     dist.barrier()
     buffer.timeout_seconds = 20
@@ -306,7 +303,7 @@ def test_without_shrinking_a_late_rank_gives_nan_and_every_later_call_raises(
 
 
 @with_buffer({}, {"enable_shrink": True})
-def test_a_bad_id_gives_nan_and_later_calls_raise_until_it_is_checked(buffer, device):
+def test_a_bad_id_gives_nan_and_later_calls_raise_until_all_ranks_clean_up(buffer, device):
     batch = Batch(buffer, device)
     batch.choices[2, 1] = 99
     rows, _, handle, _, hook = batch.dispatch(return_recv_hook=True)
@@ -315,12 +312,42 @@ def test_a_bad_id_gives_nan_and_later_calls_raise_until_it_is_checked(buffer, de
     hook()
     out, _, _ = batch.combine(rows, handle)
     assert out.isnan().all(dim=1).nonzero().tolist() == [[2]]
-    for call in (batch.dispatch, batch.dispatch, buffer.check):
+    batch.choices[2, 1] = -1
+    for call in 2 * [batch.dispatch, buffer.check]:
         with pytest.raises(warpbell.ArgumentError, match="choice 1 of token 2"):
             call()
-    batch.choices[2, 1] = -1
+    buffer.low_latency_clean_mask_buffer()
     rows, _, handle, _, _ = batch.dispatch()
     batch.check_sums(batch.combine(rows, handle)[0])
+
+
+def test_errors_that_are_checked_before_a_call_raises_need_no_other_rank(buffer, device):
+    batch = Batch(buffer, device)
+    other_shape = (TOKENS + 1, batch.experts)
+    batch.dispatch()
+    buffer.low_latency_dispatch(batch.x, batch.choices, *other_shape)
+    buffer.timeout_seconds = 0.5
+    if buffer.rank != 1:
+        batch.dispatch()
+        with pytest.raises(warpbell.PeerError, match=r"rank 1 \(late\)"):
+            buffer.check()
+        buffer.low_latency_update_mask_buffer(1, True)
+        buffer.low_latency_dispatch(batch.x, batch.choices + 99, *other_shape)
+        with pytest.raises(warpbell.ArgumentError, match="but ids go from"):
+            buffer.check()
+        rows, _, handle, _, _ = batch.dispatch()
+        batch.check_sums(
+            batch.combine(rows, handle)[0],
+            batch.choices.masked_fill(batch.choices // LOCAL_EXPERTS == 1, -1),
+        )
+
+
+def test_links_last_as_long_as_a_long_timeout(buffer, device, monkeypatch):
+    asked = []
+    monkeypatch.setattr(buffer.communicator, "set_timeouts", lambda **limits: asked.append(limits))
+    for buffer.timeout_seconds in (100, 600, 600, 20):
+        Batch(buffer, device).dispatch()
+    assert asked == [{"link_timeout_ms": 600_000}]
 
 
 @pytest.mark.parametrize("mode", ["strict", "shrink", "bad id"])

@@ -15,11 +15,13 @@ import torch
 from .. import _native
 from .._native import as_int, moe_lib
 from ..communicator import Communicator
-from ..errors import ArgumentError
+from ..errors import ArgumentError, Error, PeerError
 from .events import EventHandle, EventOverlap, Streams
 from .exchange import Exchange, Shape, address_of, require
 
 Hook = Callable[[], None]
+
+_DEFAULT_LINK_TIMEOUT_MS = 120_000
 
 
 def _lacks_high_throughput(*_: Any, **__: Any) -> NoReturn:
@@ -45,12 +47,6 @@ class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
     exchange: Exchange
     memory: torch.Tensor
     choices: torch.Size
-
-
-def _microseconds(timeout_seconds: float) -> int:
-    if not timeout_seconds > 0:
-        raise ArgumentError(f"timeout_seconds is {timeout_seconds}; it must be more than 0")
-    return math.ceil(min(timeout_seconds * 1e6, 2**63))
 
 
 class Buffer:
@@ -95,6 +91,8 @@ class Buffer:
         self._streams = Streams(self._device)
         self._exchanges: list[Exchange] = []
         self._masked_by_caller: set[int] = set()
+        self._refused_call: tuple[type[Error], str] | None = None
+        self._link_timeout_ms = _DEFAULT_LINK_TIMEOUT_MS
         self._scratch: dict[bool, torch.Tensor] = {}
         # A buffer that is just dropped must not lose its memory under running kernels either.
         self._finish = weakref.finalize(
@@ -117,8 +115,16 @@ class Buffer:
 
     def check(self) -> None:
         """Waits for the current stream, and raises for bad input and masked ranks."""
+        errors = []
         for exchange in self._open_exchanges():
-            self._streams.run(exchange.check)
+            try:
+                self._streams.run(exchange.check)
+            except Error as error:
+                errors.append((type(error), str(error)))
+        # Bad input is told only once, so it goes before a masked rank.
+        for kind, sentence in sorted(errors, key=lambda error: error[0] is PeerError):
+            raise kind(sentence)
+        self._raise_if_out_of_step()
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -193,9 +199,21 @@ class Buffer:
         return exchange
 
     def _raise_earlier_errors(self) -> None:
-        """Once a kernel of any shape has met an error, until it is dealt with. Copies nothing."""
-        for exchange in self._open_exchanges():
-            exchange.poll()
+        """Once a kernel of any shape has met an error. Copies nothing."""
+        exchanges = self._open_exchanges()
+        self._raise_if_out_of_step()
+        try:
+            for exchange in exchanges:
+                exchange.poll()
+        except Error as error:
+            self._refused_call = type(error), str(error)
+            raise
+
+    def _raise_if_out_of_step(self) -> None:
+        """Ranks raise at different calls, so their next ones would pair different layers."""
+        if self._refused_call:
+            kind, sentence = self._refused_call
+            raise kind(f"{sentence}; to go on, call low_latency_clean_mask_buffer on all ranks")
 
     def _launch(
         self,
@@ -350,9 +368,22 @@ class Buffer:
             size=ctypes.sizeof(kind),
             tokens=as_int(len(topk_idx), "the number of tokens"),
             top_k=topk_idx.size(1),
-            timeout_us=_microseconds(self.timeout_seconds),
+            timeout_us=self._timeout_us(),
             **{name: address_of(tensor) for name, tensor in tensors.items()},
         )
+
+    def _timeout_us(self) -> int:
+        """Also keeps a full queue to a stopped rank from failing its link any sooner."""
+        if not self.timeout_seconds > 0:
+            raise ArgumentError(
+                f"timeout_seconds is {self.timeout_seconds}; it must be more than 0"
+            )
+        microseconds = math.ceil(min(self.timeout_seconds * 1e6, 2**63))
+        milliseconds = min(microseconds // 1000, 2**31 - 1)
+        if milliseconds > self._link_timeout_ms:
+            self.communicator.set_timeouts(link_timeout_ms=milliseconds)
+            self._link_timeout_ms = milliseconds
+        return microseconds
 
     def _own(self, handle: object) -> Handle:
         if not isinstance(handle, Handle) or handle.exchange not in self._open_exchanges():
@@ -400,3 +431,4 @@ class Buffer:
         for exchange in self._open_exchanges():
             self._streams.run(exchange.reset)
         self._masked_by_caller.clear()
+        self._refused_call = None
