@@ -98,22 +98,20 @@ WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32
     for (moe_wait wait = moe_begin_wait(call, rank, beats);;) {
         uint64_t signal = 0;
         const bool patient = moe_keep_waiting(call, rank, slot, &wait, &signal);
-        const uint64_t arrivals = wb_load64(word);
+        const bool signalled = (signal >> MOE_STAMP_ROUND_SHIFT) * MOE_WHOLE >= wanted;
+        uint64_t arrivals;
+        while ((arrivals = wb_load64(word)) < wanted && (signalled || !patient)) {
+            if (signalled && slot / 2 == MOE_COMBINE)
+                wb_store64(&peer->stamps[slot % 2], signal);
+            wb_release_rank(); /* passes on what the signal showed us */
+            wb_compare_swap64(word, arrivals, signalled ? wanted : arrivals | MOE_GIVEN_UP);
+        }
         if (arrivals & MOE_GIVEN_UP) {
             moe_give_up(call, rank);
             return false;
         }
         if (arrivals >= wanted)
             return true;
-        const bool signalled = (signal >> MOE_STAMP_ROUND_SHIFT) * MOE_WHOLE >= wanted;
-        if (signalled && slot / 2 == MOE_COMBINE)
-            wb_store64(&peer->stamps[slot % 2], signal);
-        if (signalled || !patient) {
-            wb_release_rank(); /* passes on what the signal showed us */
-            const uint64_t decided = signalled ? wanted : arrivals | MOE_GIVEN_UP;
-            if (wb_compare_swap64(word, arrivals, decided) && signalled)
-                return true;
-        }
     }
 }
 
