@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import sys
 import threading
 import time
 import weakref
@@ -11,48 +10,10 @@ from typing import Any
 import numpy
 
 from ._native import lib
+from ._storage import StorageHold
 from .errors import ArgumentError
 
 _POLL_SECONDS = 0.05
-
-
-class _StorageHold:
-    """Owns a PyTorch storage's bytes. Its tensors keep a view of them that cannot be resized."""
-
-    def __init__(self, storage: Any) -> None:
-        self.storage = storage
-        self.key: tuple[int, int] = storage._cdata, storage.data_ptr()
-        self.users = 0
-        self.owner = sys.modules["torch"]._C._construct_storage_from_data_pointer(
-            storage.data_ptr(), storage.device, storage.nbytes()
-        )
-
-
-# One for each storage, however many buffers lie in it. A collection may end a loan under the lock.
-_holds: dict[tuple[int, int], _StorageHold] = {}
-_holds_lock = threading.RLock()
-
-
-def _hold_storage(storage: Any) -> _StorageHold | None:
-    if not hasattr(storage, "_swap_data_ptr_"):  # an older PyTorch; Loan.check notices a move
-        return None
-    fresh = _StorageHold(storage)
-    with _holds_lock:
-        hold = _holds.setdefault(fresh.key, fresh)
-        hold.users += 1
-        if hold is fresh:
-            storage._swap_data_ptr_(hold.owner)
-    return hold
-
-
-def _release_storage(hold: _StorageHold) -> None:
-    with _holds_lock:
-        hold.users -= 1
-        if hold.users:
-            return
-        del _holds[hold.key]
-        if hold.storage.data_ptr() == hold.owner.data_ptr():  # share_memory_ moves it
-            hold.storage._swap_data_ptr_(hold.owner)
 
 
 class Loan:
@@ -67,19 +28,19 @@ class Loan:
         self._held.append(array)
         with contextlib.suppress(TypeError, BufferError):
             self._held.append(memoryview(array))  # keeps a bytearray's size, and an mmap open
-        self._storage = array.untyped_storage() if hasattr(array, "untyped_storage") else None
-        self._start = None if self._storage is None else self._storage.data_ptr()
-        self._hold = _hold_storage(self._storage)
+        is_tensor = hasattr(array, "untyped_storage")
+        self._hold = StorageHold.take(array.untyped_storage()) if is_tensor else None
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def check(self) -> None:
-        if self._storage is not None and self._storage.data_ptr() != self._start:
-            raise ArgumentError("a registered tensor's storage has been moved or resized")
+        hold = self._hold
+        if hold and hold.has_moved():
+            raise ArgumentError("a registered tensor's storage has been moved")
 
     def end(self) -> None:
         if self._hold:
-            _release_storage(self._hold)
-        self._held, self._storage, self._hold = [], None, None
+            self._hold.release()
+        self._held, self._hold = [], None
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
 
     def _is_out(self) -> bool:
