@@ -7,11 +7,13 @@
 enum { FLUSH_THREADS = 128, LOSS_NEWS_MS = 1000 };
 
 /* After a drain only failed links have requests left. Those to a rank that has destroyed its
- * communicator do not count: it wants no more, and may have left before it acknowledged them. */
+ * communicator do not count: it wants no more, and may have left before it acknowledged them.
+ * A living rank is named before a lost one, since a caller may be going on without the lost. */
 static wb_status find_given_up(const wb_comm *comm, bool *all_flushed)
 {
     const wb_job *job = &comm->job;
     wb_status status = WB_OK;
+    bool named_living = false;
     *all_flushed = true;
     for (int peer = 0; peer < job->nranks; peer++)
         for (int channel = 0; wb_job_queues(job, peer) && channel < job->settings.channels &&
@@ -21,10 +23,13 @@ static wb_status find_given_up(const wb_comm *comm, bool *all_flushed)
             WB_TRY(wb_context_read_queue(&comm->context,
                                          wb_context_route(&comm->context, peer, channel), &state));
             *all_flushed &= state != WB_QUEUE_COMPLETE;
-            if (state != WB_QUEUE_FAILED || status != WB_OK)
+            if (state != WB_QUEUE_FAILED || named_living)
                 continue;
             const bool aborted = wb_load32(&job->control->aborted);
             const char *loss = wb_bootstrap_loss(job->bootstrap, peer);
+            if (loss && status != WB_OK)
+                continue;
+            named_living = !loss;
             status = wb_fail(aborted ? WB_ERR_ABORTED : WB_ERR_PEER,
                              "puts to rank %d on channel %d may not have arrived: %s%s", peer,
                              channel, loss && !aborted ? "it " : "",

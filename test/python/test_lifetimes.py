@@ -20,6 +20,7 @@ import warpbell
 
 ALONE = {"WB_RANK": 0, "WB_NRANKS": 1}
 ROUTES = {"mapped": {}, "queued": {"WB_P2P": 0, "WB_ENGINE": "copy"}}
+SHARING = ["file_descriptor", "file_system"]
 
 
 class ThreadGroup:
@@ -129,9 +130,31 @@ def test_a_storage_cannot_be_resized_until_its_last_buffer_is_freed(device):
         tensor = torch.ones(2048, device=device)
         for buffer in [comm.register(part) for part in tensor.split(1024)]:
             with pytest.raises(RuntimeError, match="not resizable"):
+                tensor[:1].resize_(4096)
+            with pytest.raises(RuntimeError, match="not resizable"):
                 tensor.untyped_storage().resize_(0)
             buffer.free()
         assert tensor.resize_(4096)[:2048].sum() == 2048
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize("strategies", [SHARING, SHARING[::-1]])
+def test_a_shared_tensor_stays_shared_and_its_bytes_stay_mapped(strategies, moved):
+    usual = torch.multiprocessing.get_sharing_strategy()
+    try:
+        with warpbell.Communicator(device="cpu", settings=ALONE) as comm:
+            torch.multiprocessing.set_sharing_strategy(strategies[0])
+            tensor = torch.full((1 << 16,), 7, dtype=torch.int32).share_memory_()
+            buffer = comm.register(tensor)
+            assert tensor.is_shared()
+            torch.multiprocessing.set_sharing_strategy(strategies[moved])
+            tensor.share_memory_()
+            assert (tensor.data_ptr() != buffer.address) == moved
+            assert (buffer.tensor(torch.int32) == 7).all()
+        assert tensor.is_shared()
+        assert (tensor == 7).all()
+    finally:
+        torch.multiprocessing.set_sharing_strategy(usual)
 
 
 def test_a_storage_that_has_moved_is_noticed():
@@ -192,26 +215,45 @@ def test_a_report_needs_no_file():
         assert "rank 0 of 1" in report
 
 
-# Rank 0 puts to a stopped rank 1, and ends in the way that the test appends.
+# Rank 0 puts to a stopped rank 2, and ends in the way that the test appends.
 STALLED_PUT = """
-import os, signal, warpbell
+import os, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+import warpbell
 comm = warpbell.Communicator(device="cpu", settings={"WB_P2P": 0, "WB_ENGINE": "fabric"})
 buffer = comm.alloc(4096)
-peer = int(comm.allgather(b"%20d" % os.getpid())[1])
-if comm.rank == 1:
-    signal.pause()
-os.kill(peer, signal.SIGSTOP)
-while open(f"/proc/{peer}/stat").read().split()[2] != "T":
-    pass
+pids = [int(pid) for pid in comm.allgather(b"%20d" % os.getpid())]
+if comm.rank:
+    signal.sigwait([signal.SIGUSR1])
+    comm.close()
+    os._exit(0)
+
+def stall(peer):
+    os.kill(pids[peer], signal.SIGSTOP)
+    while open(f"/proc/{pids[peer]}/stat").read().split()[2] != "T":
+        pass
+    comm.put_signal(peer, buffer.at(64), buffer.at(64), 64, buffer.at(0))
+
+def end(peer, how):
+    os.kill(pids[peer], how)
+    while comm.alive(peer):
+        time.sleep(0.01)
+
 comm.set_timeouts(100)
-comm.put_signal(1, buffer.at(64), buffer.at(64), 64, buffer.at(0))
+stall(2)
 """
+RAISED, WARNED = "\nwarpbell.errors.", "RuntimeWarning: closing"
 
 
 @pytest.mark.parametrize(
     ("ending", "words"),
-    [("comm.close()", "\nwarpbell.errors."), ("", "RuntimeWarning: closing")],
-    ids=["close", "exit"],
+    [
+        ("", WARNED),
+        ("end(2, signal.SIGKILL); comm.close()", WARNED),
+        ("end(1, signal.SIGUSR1); comm.close()", RAISED),
+        ("stall(1); end(1, signal.SIGKILL); comm.close()", RAISED),
+    ],
+    ids=["exit", "its target died", "another closed", "another target died"],
 )
 def test_a_put_that_is_given_up_is_told(ending, words):
     package = str(Path(warpbell.__file__).parents[1])
@@ -219,7 +261,7 @@ def test_a_put_that_is_given_up_is_told(ending, words):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     job = {
         "PYTHONPATH": package,
-        "WB_NRANKS": "2",
+        "WB_NRANKS": "3",
         "WB_ADDRESS": address,
         "WB_TOKEN": secrets.token_hex(),
     }
@@ -230,7 +272,7 @@ def test_a_put_that_is_given_up_is_told(ending, words):
             stderr=subprocess.PIPE,
             text=True,
         )
-        for rank in range(2)
+        for rank in range(3)
     ]
     try:
         printed = ranks[0].communicate(timeout=60)[1]
@@ -239,4 +281,4 @@ def test_a_put_that_is_given_up_is_told(ending, words):
             rank.kill()
             rank.communicate()
     assert words in printed
-    assert "puts to rank 1" in printed
+    assert "puts to rank 2" in printed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -270,7 +271,7 @@ class Communicator:
         """Local. Its kernels must have ended. It goes once no tensor is left on its buffers.
 
         Waits for this rank's puts, and raises if some may not have arrived. Where the cause is an
-        abort or a lost rank, which a program may be going on without, it warns instead.
+        abort, or the loss of their target, which a program may be going on without, it warns.
         """
         resources, self._resources = self._resources, None
         if resources is None or not resources.finalizer.alive:
@@ -278,8 +279,10 @@ class Communicator:
         try:
             resources.state.flush()
         except (AbortedError, PeerError) as error:
-            whole = all(lib.wb_comm_alive(resources.address, peer) for peer in range(self.nranks))
-            if whole and isinstance(error, PeerError):
+            # The library names a living rank if any such link has failed.
+            lost = re.match(r"puts to rank (\d+)", str(error))
+            excused = lost and not lib.wb_comm_alive(resources.address, int(lost[1]))
+            if isinstance(error, PeerError) and not excused:
                 raise
             _warn_of_puts(error)
         finally:
