@@ -40,6 +40,22 @@ static wb_status connect_with(wb_comm *comm, attempt how)
     return wb_job_agree(&comm->job, "wb_comm_create", written, NULL, NULL, 0);
 }
 
+/* A probe that failed while a rank was stopped says nothing about the engine. It may have failed
+ * links, so the engine starts afresh. */
+static wb_status connect_and_probe(wb_comm *comm, attempt how, bool *cpu_doorbells_may_help)
+{
+    const int64_t give_up_ms = wb_now_ms() + wb_job_step_timeout_ms(&comm->job);
+    for (;;) {
+        WB_TRY(connect_with(comm, how));
+        *cpu_doorbells_may_help = comm->engine && comm->engine->cpu_doorbells_may_help;
+        bool inconclusive = false;
+        const wb_status status = wb_probe_links(comm, give_up_ms, &inconclusive);
+        if (!inconclusive)
+            return status;
+        wb_routes_stop(comm);
+    }
+}
+
 static void announce(const wb_comm *comm, attempt how, const char *reasons)
 {
     const char *name = wb_comm_engine(comm);
@@ -71,23 +87,17 @@ wb_status wb_routes_start(wb_comm *comm)
 {
     const wb_job *job = &comm->job;
     int pair[2];
-    if (!wb_find_queued_pair(&job->cluster, WB_REACH_ATOMIC, pair)) {
-        WB_TRY(connect_with(comm, (attempt){NULL, false}));
-        return wb_probe(comm);
-    }
-    const char *reasons = comm->step_downs;
     bool cpu_doorbells_may_help = false;
+    if (!wb_find_queued_pair(&job->cluster, WB_REACH_ATOMIC, pair))
+        return connect_and_probe(comm, (attempt){NULL, false}, &cpu_doorbells_may_help);
+    const char *reasons = comm->step_downs;
     wb_status status = WB_ERR_UNSUPPORTED;
     for (const attempt *how = attempts; how < attempts + WB_COUNT(attempts); how++) {
         const int kind = (int)how->engine->kind;
         if ((job->settings.engine != WB_ENGINE_AUTO && job->settings.engine != kind) ||
             (how->cpu_doorbells && !cpu_doorbells_may_help))
             continue;
-        status = connect_with(comm, *how);
-        if (status == WB_OK) {
-            cpu_doorbells_may_help = comm->engine->cpu_doorbells_may_help;
-            status = wb_probe(comm);
-        }
+        status = connect_and_probe(comm, *how, &cpu_doorbells_may_help);
         if (status == WB_OK)
             announce(comm, *how, reasons);
         if (status == WB_OK || status == WB_ERR_PEER || status == WB_ERR_TIMEOUT)

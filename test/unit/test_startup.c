@@ -8,10 +8,12 @@
 
 #include "comm.h"
 #include "os.h"
+#include "probe.h"
 #include "support/boundary.h"
 #include "support/command.h"
 #include "support/resources.h"
 #include "support/stderr_capture.h"
+#include "support/stopping.h"
 #include "support/worlds.h"
 
 #define SHORT_PROBE "WB_LINK_TIMEOUT_MS=1000"
@@ -108,6 +110,40 @@ static void the_probe_notices_wqes_that_complete_without_their_data(void **state
         start_job((world){.engine = "auto", .settings = {SHORT_PROBE}}, (model_profile){0},
                   (expectation){"copy", 7, .discard = true}, false);
     assert_contains(log, "the start-up probe failed: wb_wait with rank");
+}
+
+static void (*usual_probe)(const void *args);
+
+static void stop_and_probe(const void *args)
+{
+    wb_probe_program.on_cpu = usual_probe;
+    wake_up_after(2);
+    raise(SIGSTOP);
+    usual_probe(args);
+}
+
+static void start_with_a_stop(world_rank *rank)
+{
+    if (rank->rank == 1) {
+        usual_probe = wb_probe_program.on_cpu;
+        wb_probe_program.on_cpu = stop_and_probe;
+    }
+    expect_ok(create(rank));
+    expect(!*rank->comm->step_downs);
+    expect_ok(wb_comm_status(rank->comm));
+}
+
+static void a_rank_that_is_stopped_past_the_probes_deadline_fails_no_engine(void **state)
+{
+    (void)state;
+    const char *const engines[] = {NULL, "copy", "fabric"};
+    for (size_t i = 0; i < (PROXIES_IN_PROCESSES ? 2 + HAS_LIBFABRIC : 1); i++)
+        assert_world((world){.nranks = 3,
+                             .processes = true,
+                             .bare = true,
+                             .engine = engines[i],
+                             .settings = {SHORT_PROBE}},
+                     start_with_a_stop);
 }
 
 static void one_rank_without_a_capability_moves_the_whole_job_down(void **state)
@@ -376,6 +412,7 @@ int main(void)
         leak_checked_test(an_unmappable_doorbell_costs_one_line_and_only_that_ranks_speed),
         leak_checked_test(the_probe_notices_ignored_doorbells_and_all_ranks_step_down_together),
         leak_checked_test(the_probe_notices_wqes_that_complete_without_their_data),
+        leak_checked_test(a_rank_that_is_stopped_past_the_probes_deadline_fails_no_engine),
         leak_checked_test(one_rank_without_a_capability_moves_the_whole_job_down),
         leak_checked_test(an_adapter_without_atomics_cannot_serve_verbs),
         leak_checked_test(adapters_that_differ_still_connect),
