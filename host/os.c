@@ -1,6 +1,10 @@
 #include "os.h"
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
@@ -23,6 +27,37 @@ void wb_sleep_us(int64_t microseconds)
 {
     const struct timespec span = {microseconds / 1000000, microseconds % 1000000 * 1000};
     nanosleep(&span, NULL);
+}
+
+static bool is_exiting_thread(pid_t process, const char *thread)
+{
+    enum { PF_EXITING = 4 }; /* the kernel's flag, as proc(5) shows it */
+    char path[64], line[256] = "";
+    snprintf(path, sizeof path, "/proc/%d/task/%.16s/stat", (int)process, thread);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return errno == EMFILE || errno == ENFILE;
+    const char *field = fread(line, 1, sizeof line - 1, file) ? strrchr(line, ')') : NULL;
+    fclose(file);
+    if (!field || strchr("ZX", field[2]))
+        return false;
+    for (int skipped = 0; field && skipped < 7; skipped++) /* on to the flags */
+        field = strchr(field + 1, ' ');
+    return field && strtoul(field, NULL, 10) & PF_EXITING;
+}
+
+bool wb_is_exiting(pid_t process)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/task", (int)process);
+    DIR *threads = opendir(path);
+    if (!threads) /* without a descriptor there is no telling yet */
+        return errno == EMFILE || errno == ENFILE;
+    bool exiting = false;
+    for (const struct dirent *each; !exiting && (each = readdir(threads));)
+        exiting = *each->d_name != '.' && is_exiting_thread(process, each->d_name);
+    closedir(threads);
+    return exiting;
 }
 
 bool wb_is_out_of_descriptors(void)

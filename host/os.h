@@ -16,6 +16,9 @@ void wb_sleep_us(int64_t microseconds);
 /* Differs between any two processes of a job, on any hosts, a forked child included. */
 uint64_t wb_process_id(void);
 
+/* Whether a process has begun to exit and has yet to close its files. */
+bool wb_is_exiting(pid_t process);
+
 /* For naming the cause when a library that needed one gives only "operating system error". */
 bool wb_is_out_of_descriptors(void);
 

@@ -24,10 +24,15 @@ typedef struct roll_call {
 static roll_call call_roll(wb_job *job, bool far_only, uint32_t number, int timeout_ms)
 {
     const uint32_t tag = WB_TAG_UNMAPPED + number;
-    for (int peer = 0; peer < job->nranks; peer++)
-        if (peer != job->rank && (!far_only || is_far_mapper(job, peer)))
-            wb_bootstrap_send(job->bootstrap, peer, tag, NULL, 0, timeout_ms);
     const int64_t deadline_ms = wb_now_ms() + timeout_ms;
+    for (int peer = 0; peer < job->nranks; peer++) {
+        /* A stopped peer may use up the time, but the others must still hear from us. */
+        const int64_t left_ms = deadline_ms - wb_now_ms();
+        const int least_ms = timeout_ms < GRACE_MS ? timeout_ms : GRACE_MS;
+        if (peer != job->rank && (!far_only || is_far_mapper(job, peer)))
+            wb_bootstrap_send(job->bootstrap, peer, tag, NULL, 0,
+                              left_ms > least_ms ? (int)left_ms : least_ms);
+    }
     roll_call heard = {-1, true};
     for (int peer = 0; peer < job->nranks; peer++) {
         if (peer == job->rank || (far_only && !is_far_mapper(job, peer)))
@@ -78,10 +83,11 @@ wb_status wb_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32
                    what, aborted ? "this rank has aborted, and its peers" : "a lost rank");
 }
 
-/* A rank that has begun to destroy its communicator has no kernels left to write with. */
+/* A rank that has begun to destroy its communicator has no kernels left to write with. Its word
+ * cannot reach us once we have left, so it has the whole timeout. An abort ends that at once. */
 void wb_part_from_far_peers(wb_job *job, const wb_loan *loans, int count)
 {
-    if (count && call_roll(job, true, PARTING, GRACE_MS).far_peers_done)
+    if (count && call_roll(job, true, PARTING, job->timeout_ms).far_peers_done)
         for (int i = 0; i < count; i++)
             wb_loan_clear_far_peers(loans[i]);
 }

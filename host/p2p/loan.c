@@ -29,11 +29,25 @@ static void forget(record **link)
     free(ended);
 }
 
+/* A dying process loses its address space first. Only then are its files closed, which is when the
+ * GPU's driver stops its kernels. */
+static bool has_dying_holder(int fd)
+{
+    pid_t holders[256];
+    ssize_t bytes;
+    for (off_t at = 0; (bytes = pread(fd, holders, sizeof holders, at)) > 0; at += bytes)
+        for (size_t i = 0; i < (size_t)bytes / sizeof *holders; i++)
+            if (holders[i] && wb_is_exiting(holders[i]))
+                return true;
+    return false;
+}
+
 /* The seal also refuses a peer that comes for its lease too late. */
 static bool has_ended(const record *r)
 {
     return r->recalled && !r->far_peers &&
-           (r->fd < 0 || fcntl(r->fd, F_ADD_SEALS, F_SEAL_WRITE) == 0);
+           (r->fd < 0 ||
+            (fcntl(r->fd, F_ADD_SEALS, F_SEAL_WRITE) == 0 && !has_dying_holder(r->fd)));
 }
 
 static void forget_ended(void)
@@ -53,17 +67,31 @@ static record *find(wb_loan loan)
     return r;
 }
 
-wb_status wb_loan_open(const char *ptr, size_t bytes, bool near_peers, bool far_peers, int *fd,
+static wb_status make_lease_file(int ranks, int *fd)
+{
+    *fd = memfd_create("wb-lease", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd < 0)
+        return wb_fail_errno(errno, "cannot register the memory");
+    const sigset_t held = wb_hold_write_signals();
+    const int error = ftruncate(*fd, ranks * (off_t)sizeof(pid_t)) ? errno : 0;
+    wb_discard_write_signals(&held);
+    if (!error)
+        return WB_OK;
+    close(*fd);
+    return wb_fail_errno(error, "cannot register the memory");
+}
+
+wb_status wb_loan_open(const char *ptr, size_t bytes, int leases, bool far_peers, int *fd,
                        wb_loan *loan)
 {
     record *made = malloc(sizeof *made);
     if (!made)
         return wb_fail_nomem("the list of registered memory");
-    *fd = near_peers ? memfd_create("wb-lease", MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
-    if (near_peers && *fd < 0) {
-        const int error = errno;
+    *fd = -1;
+    const wb_status status = leases ? make_lease_file(leases, fd) : WB_OK;
+    if (status != WB_OK) {
         free(made);
-        return wb_fail_errno(error, "cannot register the memory");
+        return status;
     }
     pthread_mutex_lock(&lock);
     *loan = ++last_loan;
@@ -102,17 +130,19 @@ bool wb_loan_is_out(wb_loan loan)
 }
 
 /* Under the lock, so that no fork comes between the two calls. */
-wb_status wb_lease_take(int fd, void **lease)
+wb_status wb_lease_take(int fd, int number, void **lease)
 {
+    const size_t at = (size_t)number * sizeof(pid_t), within = at % (size_t)getpagesize();
     pthread_mutex_lock(&lock);
-    void *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    char *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)(at - within));
     const int error = errno;
     if (page != MAP_FAILED)
         madvise(page, 1, MADV_DONTFORK);
     pthread_mutex_unlock(&lock);
     if (page == MAP_FAILED)
         return wb_fail_errno(error, "cannot take a lease on it");
-    *lease = page;
+    *lease = page + within;
+    *(pid_t *)*lease = getpid();
     return WB_OK;
 }
 
@@ -122,7 +152,8 @@ void wb_lease_drop(void *lease)
     if (!lease)
         return;
     pthread_mutex_lock(&lock);
-    munmap(lease, 1);
+    *(pid_t *)lease = 0;
+    munmap((char *)lease - (uintptr_t)lease % (size_t)getpagesize(), 1);
     forget_ended();
     pthread_mutex_unlock(&lock);
 }

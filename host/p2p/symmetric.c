@@ -71,8 +71,8 @@ static wb_status lend(const exchange *x)
         if (maps(x, peer))
             *(is_near(x->job, peer) ? &near_peers : &far_peers) = true;
     int fd;
-    WB_TRY(wb_loan_open(x->request->borrowed, x->request->bytes, near_peers, far_peers, &fd,
-                        &x->symmetric->loan));
+    WB_TRY(wb_loan_open(x->request->borrowed, x->request->bytes, near_peers ? x->job->nranks : 0,
+                        far_peers, &fd, &x->symmetric->loan));
     return near_peers ? wb_bootstrap_offer_fd(x->job->bootstrap,
                                               wb_piece_key(x->mine.name, LEASE_PIECE), fd)
                       : WB_OK;
@@ -85,7 +85,7 @@ static wb_status take_lease(const exchange *x, int peer)
                                              wb_piece_key(x->offers[peer].name, LEASE_PIECE), &fd,
                                              wb_job_step_timeout_ms(x->job));
     if (status == WB_OK) {
-        status = wb_lease_take(fd, &x->symmetric->copies[peer].lease);
+        status = wb_lease_take(fd, x->job->rank, &x->symmetric->copies[peer].lease);
         close(fd);
     }
     return status ? wb_fail(status, "cannot map rank %d's memory: %s", peer, wb_last_error())

@@ -1,7 +1,14 @@
 /* Memory that another rank can still write, lost or not, is never declared free. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <warpbell/device.h>
 
 #include "comm.h"
+#include "os.h"
 #include "support/resources.h"
 #include "support/worlds.h"
 
@@ -92,6 +99,43 @@ static void a_dead_rank_holds_nothing(void **state)
                  free_after_a_death);
 }
 
+/* arg: a file's name. Its lock stands for a GPU's driver: it ends when the dying process closes
+ * its files, and the large files on either side of it make that slow. */
+static void reclaim_from_a_slow_death(world_rank *rank)
+{
+    wb_buffer buffer;
+    const char *memory = register_memory(rank, &buffer);
+    int driver = -1;
+    for (int i = 0; i < 2; i++) {
+        if (rank->rank == 1)
+            expect(posix_fallocate(memfd_create("ballast", MFD_CLOEXEC), 0, 128 << 20) == 0);
+        if (driver < 0)
+            driver = open(rank->setup->arg, O_RDONLY | O_CLOEXEC);
+    }
+    if (rank->rank == 1)
+        expect(flock(driver, LOCK_EX) == 0);
+    else
+        expect_ok(wb_comm_abort(rank->comm));
+    if (rank->rank == 0)
+        expect_error(wb_free(rank->comm, buffer), WB_ERR_ABORTED, "may still write");
+    world_meet(rank);
+    if (rank->rank == 1)
+        world_die(rank);
+    expect_ok(wb_reclaim(memory, BYTES, LONG_MS));
+    expect(flock(driver, LOCK_EX | LOCK_NB) == 0);
+}
+
+static void a_dying_rank_holds_memory_until_it_has_closed_its_files(void **state)
+{
+    (void)state;
+    char name[32];
+    const int file = memfd_create("driver", MFD_CLOEXEC);
+    snprintf(name, sizeof name, "/proc/self/fd/%d", file);
+    assert_world((world){.nranks = 2, .processes = true, .buffer_bytes = 3 * BYTES, .arg = name},
+                 reclaim_from_a_slow_death);
+    close(file);
+}
+
 static void destroy_one_after_the_other(world_rank *rank)
 {
     wb_buffer buffer;
@@ -136,6 +180,8 @@ static void register_across_machines(world_rank *rank)
     expect_ok(wb_register(rank->comm, memory[rank->rank][1], BYTES, &left));
     expect_ok(wb_free(rank->comm, freed));
     expect_ok(wb_reclaim(memory[rank->rank][0], BYTES, 0));
+    if (rank->rank == 1)
+        wb_sleep_us(1500000); /* longer than ranks of one machine are waited for */
     expect_ok(destroy(rank));
     expect_ok(wb_reclaim(memory[rank->rank][1], BYTES, 0));
 }
@@ -182,6 +228,7 @@ int main(void)
         leak_checked_test(a_lost_rank_that_still_runs_keeps_registered_memory_out),
         leak_checked_test(an_abort_does_not_bring_registered_memory_back),
         leak_checked_test(a_dead_rank_holds_nothing),
+        leak_checked_test(a_dying_rank_holds_memory_until_it_has_closed_its_files),
         leak_checked_test(destroy_succeeds_only_once_peers_have_let_go),
         leak_checked_test(peers_on_other_machines_say_when_they_are_done),
         leak_checked_test(a_lost_ranks_writes_miss_later_allocations),

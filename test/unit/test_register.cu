@@ -1,6 +1,7 @@
 /* wb_register: the caller's memory as a buffer, and the life of its peers' mappings. */
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "support/descriptors.h"
 #include "support/kernels.h"
@@ -286,6 +287,59 @@ static void more_pieces_than_descriptors_are_refused_until_the_limit_rises(void 
 #endif
 }
 
+/* Stores into the next rank's copy until its process is killed, or for values[1] ns. */
+KERNEL(store_until_killed)
+{
+    const wb_ref word = wb_at((wb_buffer)k.values[0], 0);
+    void *theirs = wb_peer_ptr(wb_link_to(k.ctx, next_rank(k), 0), word);
+    const uint64_t started = wb_clock_ns();
+    for (uint32_t count = 1; wb_clock_ns() - started < k.values[1]; count++)
+        wb_store32(theirs, count | 1);
+}
+
+/* arg: the allocator, or NULL for a part of the world's buffer. */
+static void reclaim_from_a_killed_writer(world_rank *rank)
+{
+    const allocator *kind = (const allocator *)rank->setup->arg;
+    char *memory = kind ? kind->allocate(8 * MIB) : (char *)wb_buffer_ptr(rank->comm, rank->buffer);
+    const wb_buffer buffer = register_zeroed(rank, memory);
+    uint32_t word = 0;
+    if (rank->rank == 1) {
+        START(rank, store_until_killed, 1, 1, (uint64_t)buffer, 20000000000u);
+        world_meet(rank);
+        world_die(rank);
+    }
+    expect_eventually((world_copy(rank, &word, memory, sizeof word), word != 0));
+    /* Freed first, so that wb_reclaim returns at the earliest moment. */
+    expect_ok(wb_comm_abort(rank->comm));
+    expect_error(wb_free(rank->comm, buffer), WB_ERR_ABORTED, "may still write");
+    world_meet(rank);
+    expect_ok(wb_reclaim(memory, BYTES, 20000));
+    word = 0;
+    world_copy(rank, memory, &word, sizeof word);
+    for (int i = 0; i < 500; i++) {
+        world_copy(rank, &word, memory, sizeof word);
+        expect(word == 0);
+        usleep(1000);
+    }
+    if (kind)
+        kind->release(memory);
+}
+
+static void a_killed_peers_kernel_stores_nothing_into_reclaimed_memory(void **state)
+{
+    (void)state;
+    world setup = {.nranks = 2, .processes = true, .buffer_bytes = 4 * MIB};
+    assert_world(setup, reclaim_from_a_killed_writer);
+#ifdef __CUDACC__
+    for (const allocator &memory : gpu_allocators) {
+        setup.arg = (void *)&memory;
+        if (!memory.refusal)
+            assert_world_on_gpu(setup, reclaim_from_a_killed_writer);
+    }
+#endif
+}
+
 /* arg: a shared flag, for whether the driver has them. */
 static void pass_on_by_fabric_handles(world_rank *rank)
 {
@@ -323,6 +377,8 @@ int main(void)
         cmocka_unit_test(peers_reach_new_pieces_at_old_addresses),
         cmocka_unit_test(more_pieces_than_descriptors_are_refused_until_the_limit_rises),
         cmocka_unit_test(fabric_handles_map_peers),
+        /* Last, since a killed client can disturb an MPS server. */
+        cmocka_unit_test(a_killed_peers_kernel_stores_nothing_into_reclaimed_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
