@@ -81,14 +81,34 @@ static wb_status spread_bad_settings(wb_job *job, const wb_options *options, wb_
     return wb_fail(status, "%s", sentence);
 }
 
+/* Not part of the secret, because a rank that lacks the mark must still get in. */
+static wb_status check_marks(const wb_job *job)
+{
+    const wb_facts *facts = job->cluster.facts;
+    int first = -1;
+    for (int rank = 0; rank < job->nranks; rank++) {
+        if (!facts[rank].launch_mark)
+            continue;
+        if (first < 0)
+            first = rank;
+        if (facts[rank].launch_mark != facts[first].launch_mark)
+            return wb_fail(WB_ERR_MISMATCH,
+                           "ranks %d and %d were launched as different jobs: give each job its own "
+                           "WB_ADDRESS and WB_TOKEN",
+                           first, rank);
+    }
+    return WB_OK;
+}
+
 /* In two rounds: a rank's GPU depends on how many ranks of its machine come before it. */
-static wb_status exchange_facts(wb_job *job)
+static wb_status exchange_facts(wb_job *job, bool at_address)
 {
     const wb_settings *settings = &job->settings;
     const uint64_t machine = wb_machine_id();
     wb_facts mine = {.process = wb_process_id(),
                      .machine = machine,
                      .host = wb_hash_text(machine, settings->host_id),
+                     .launch_mark = at_address ? wb_launch_mark(&settings->launch) : 0,
                      .p2p = settings->p2p,
                      .engine = settings->engine,
                      .channels = settings->channels};
@@ -97,6 +117,7 @@ static wb_status exchange_facts(wb_job *job)
         return wb_job_agree(job, creating, wb_fail_nomem("the ranks' facts"), NULL, NULL,
                             sizeof mine);
     WB_TRY(wb_job_agree(job, creating, WB_OK, &mine, all, sizeof mine));
+    WB_TRY(check_marks(job));
     WB_TRY(wb_check_agreement(&job->cluster));
 
     for (int rank = 0; rank < job->rank; rank++)
@@ -142,7 +163,7 @@ static void warn_of_time_slicing(const wb_job *job)
                      pair[0], pair[1]);
 }
 
-wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
+static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
 {
     job->platform = wb_cpu_platform();
     wb_status loaded = wb_settings_load(options, &job->settings);
@@ -161,11 +182,23 @@ wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on
     job->timeout_ms = job->settings.timeout_ms;
     job->has_link_timeout = job->settings.has_link_timeout;
     WB_TRY(wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap));
-    WB_TRY(exchange_facts(job));
+    WB_TRY(exchange_facts(job, !options->id && !options->allgather && *job->settings.address));
     WB_TRY(exchange_reach(job));
     job->platform.uses_fabric = wb_maps_across_machines(&job->cluster, job->rank);
     warn_of_time_slicing(job);
     return WB_OK;
+}
+
+wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
+{
+    const wb_status status = join(job, options, on_loss, arg);
+    /* Other ranks may be threads beside a rank 0 that has yet to come for the id's socket. */
+    if (status == WB_OK || !options->id || options->rank > 0 || job->settings.rank > 0)
+        return status;
+    char sentence[WB_ERROR_BYTES];
+    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    wb_id_destroy(options->id);
+    return wb_fail(status, "%s", sentence);
 }
 
 void wb_job_leave(wb_job *job)

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "bootstrap/net.h"
 #include "error.h"
 #include "os.h"
 
@@ -21,6 +22,7 @@ struct wb_launcher {
     const char *rank, *nranks, *older_nranks, *local_rank;
     wb_status (*identify)(wb_launch_root *root); /* NULL if no name is the same on all hosts */
     wb_status (*find_root)(const wb_launch *launch, wb_launch_root *root);
+    uint64_t (*mark)(const wb_launch *launch); /* NULL if the name is enough */
 };
 
 static const char *text_of(const char *variable)
@@ -105,6 +107,14 @@ static wb_status torchrun_root(const wb_launch *launch, wb_launch_root *root)
     return WB_OK;
 }
 
+/* One agent gives all its ranks one MASTER_ADDR. A script that imitates torchrun may not. */
+static uint64_t torchrun_mark(const wb_launch *launch)
+{
+    if (!is_set("TORCHELASTIC_RUN_ID") || require_one_host(launch, "LOCAL_WORLD_SIZE") != WB_OK)
+        return 0;
+    return wb_hash_text(wb_kernel_id(), text_of("MASTER_ADDR"));
+}
+
 static bool open_mpi_is_present(void)
 {
     return is_set("OMPI_COMM_WORLD_RANK") || is_set("OMPI_COMM_WORLD_SIZE");
@@ -171,7 +181,7 @@ static bool hydra_is_present(void)
 }
 
 /* The process that made the ranks' PMI sockets, even if a wrapper script stands in between. */
-static pid_t hydra_proxy(void)
+static pid_t hydra_proxy(pid_t otherwise)
 {
     struct ucred peer;
     socklen_t bytes = sizeof peer;
@@ -179,14 +189,22 @@ static pid_t hydra_proxy(void)
     if (read_number("PMI_FD", 0, INT_MAX, &fd) == WB_OK &&
         getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) == 0)
         return peer.pid;
-    return getppid(); /* MPI_Finalize closes the socket */
+    return otherwise;
+}
+
+static uint64_t hydra_mark(const wb_launch *launch)
+{
+    const pid_t proxy = hydra_proxy(0);
+    if (proxy <= 0 || require_one_host(launch, "MPI_LOCALNRANKS") != WB_OK)
+        return 0;
+    return wb_hash(wb_kernel_id(), &proxy, sizeof proxy);
 }
 
 /* No variable of Hydra's names the job. */
 static wb_status hydra_root(const wb_launch *launch, wb_launch_root *root)
 {
     WB_TRY(require_one_host(launch, "MPI_LOCALNRANKS"));
-    const pid_t proxy = hydra_proxy();
+    const pid_t proxy = hydra_proxy(getppid()); /* MPI_Finalize closes the socket */
     if (proxy <= 0)
         return wb_fail(WB_ERR_ARG, "the process behind PMI_FD is outside this PID namespace");
     struct stat pids; /* containers that share the host's network repeat each other's pids */
@@ -200,12 +218,13 @@ static wb_status hydra_root(const wb_launch *launch, wb_launch_root *root)
 /* Innermost first: each is commonly started by those after it. */
 static const wb_launcher launchers[] = {
     {"torchrun", torchrun_is_present, "RANK", "WORLD_SIZE", NULL, "LOCAL_RANK", torchrun_job,
-     torchrun_root},
+     torchrun_root, torchrun_mark},
     {"Open MPI", open_mpi_is_present, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", NULL,
-     "OMPI_COMM_WORLD_LOCAL_RANK", open_mpi_job, open_mpi_root},
-    {"MPICH", hydra_is_present, "PMI_RANK", "PMI_SIZE", NULL, "MPI_LOCALRANKID", NULL, hydra_root},
+     "OMPI_COMM_WORLD_LOCAL_RANK", open_mpi_job, open_mpi_root, NULL},
+    {"MPICH", hydra_is_present, "PMI_RANK", "PMI_SIZE", NULL, "MPI_LOCALRANKID", NULL, hydra_root,
+     hydra_mark},
     {"Slurm", slurm_is_present, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS",
-     "SLURM_LOCALID", slurm_job, slurm_root},
+     "SLURM_LOCALID", slurm_job, slurm_root, NULL},
 };
 
 static wb_status read_ranks(const wb_launcher *launcher, wb_launch *launch)
@@ -254,4 +273,9 @@ bool wb_launch_identify(const wb_launch *launch, uint64_t *job)
         return false;
     *job = root.job;
     return true;
+}
+
+uint64_t wb_launch_mark(const wb_launch *launch)
+{
+    return launch->launcher && launch->launcher->mark ? launch->launcher->mark(launch) : 0;
 }

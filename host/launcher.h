@@ -31,4 +31,7 @@ wb_status wb_launch_find_root(const wb_launch *launch, wb_launch_root *root);
 /* The job's name as all its hosts have it. False, leaving `job` alone, if the launcher has none. */
 bool wb_launch_identify(const wb_launch *launch, uint64_t *job);
 
+/* Tells jobs apart that lie on one host each, where their names do not. 0 if this rank cannot. */
+uint64_t wb_launch_mark(const wb_launch *launch);
+
 #endif

@@ -72,6 +72,10 @@ typedef enum wb_route { WB_ROUTE_NONE = 0, WB_ROUTE_MAPPED = 1, WB_ROUTE_QUEUED 
 /* Call in rank 0's process and hand the bytes to every rank. An id makes one communicator. */
 WB_EXPORT wb_status wb_id_create(wb_id *id);
 
+/* Closes the socket of an id that will not be used. Rank 0's wb_comm_create does so too, even if it
+ * fails. Does nothing to an id that is used up, or in another process. */
+WB_EXPORT wb_status wb_id_destroy(const wb_id *id);
+
 /* Collective. NULL options mean WB_OPTIONS_INIT. */
 WB_EXPORT wb_status wb_comm_create(const wb_options *options, wb_comm **comm);
 

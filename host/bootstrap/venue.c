@@ -81,12 +81,11 @@ static wb_status venue_from_id(const wb_id *id, wb_venue *venue)
     return WB_OK;
 }
 
-static wb_status take_id_listener(const wb_venue *venue, int *listener)
+/* -1 if the id is used up. A forked child has the list, but not its sockets. */
+static int claim_listener(const wb_venue *venue)
 {
     if (venue->owner_pid != getpid())
-        return wb_fail(WB_ERR_ARG,
-                       "the id was made in another process (%d); call wb_id_create in rank 0's",
-                       venue->owner_pid);
+        return -1;
     pthread_mutex_lock(&unused_ids_lock);
     unused_id **at = &unused_ids;
     while (*at && memcmp(&(*at)->secret, &venue->secret, sizeof venue->secret) != 0)
@@ -95,10 +94,31 @@ static wb_status take_id_listener(const wb_venue *venue, int *listener)
     if (entry)
         *at = entry->next;
     pthread_mutex_unlock(&unused_ids_lock);
-    if (!entry)
-        return wb_fail(WB_ERR_ARG, "the id is used up: each communicator needs a new one");
-    *listener = entry->listener;
+    const int listener = entry ? entry->listener : -1;
     free(entry);
+    return listener;
+}
+
+static wb_status take_id_listener(const wb_venue *venue, int *listener)
+{
+    if (venue->owner_pid != getpid())
+        return wb_fail(WB_ERR_ARG,
+                       "the id was made in another process (%d); call wb_id_create in rank 0's",
+                       venue->owner_pid);
+    *listener = claim_listener(venue);
+    if (*listener < 0)
+        return wb_fail(WB_ERR_ARG, "the id is used up: each communicator needs a new one");
+    return WB_OK;
+}
+
+wb_status wb_id_destroy(const wb_id *id)
+{
+    if (!id)
+        return wb_fail(WB_ERR_ARG, "wb_id_destroy: id is NULL");
+    wb_venue venue = {0};
+    WB_TRY(venue_from_id(id, &venue));
+    int listener = claim_listener(&venue);
+    wb_close_listener(&listener);
     return WB_OK;
 }
 
@@ -155,10 +175,8 @@ static wb_status venue_from_allgather(const wb_options *options, const wb_settin
                : read_announcements(all, settings->nranks, venue);
     free(all);
 
-    int listener;
-    if (status != WB_OK && mine.rank == 0 && mine.status == WB_OK &&
-        venue_from_id(&mine.id, venue) == WB_OK && take_id_listener(venue, &listener) == WB_OK)
-        wb_close_listener(&listener);
+    if (status != WB_OK && mine.rank == 0 && mine.status == WB_OK)
+        wb_id_destroy(&mine.id);
     return status;
 }
 

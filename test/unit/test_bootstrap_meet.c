@@ -8,6 +8,7 @@
 #include "bootstrap/internal.h"
 #include "support/bootstrap_job.h"
 #include "support/cmocka_all.h"
+#include "support/resources.h"
 
 static wb_status gather_ranks(job_rank *self)
 {
@@ -128,6 +129,32 @@ static void bad_ids_are_explained(void **state)
     job_expect_rank(&job->ranks[0], WB_ERR_ARG, "used up");
     job_expect_rank(&job->ranks[1], WB_ERR_PEER, "used up");
     job_free(job);
+}
+
+static void an_id_that_makes_no_communicator_gives_its_socket_back(void **state)
+{
+    (void)state;
+    const int descriptors = count_entries("/proc/self/fd");
+    wb_id id = {{0}};
+    assert_int_equal(wb_id_destroy(NULL), WB_ERR_ARG);
+    assert_int_equal(wb_id_destroy(&id), WB_ERR_ARG);
+    assert_int_equal(wb_id_create(&id), WB_OK);
+    for (int i = 0; i < 2; i++)
+        assert_int_equal(wb_id_destroy(&id), WB_OK);
+    assert_int_equal(count_entries("/proc/self/fd"), descriptors);
+    job_expect(job_with_id(1, &id), WB_ERR_ARG, "used up");
+
+    wb_comm *comm;
+    wb_options options = WB_OPTIONS_INIT;
+    options.id = &id;
+    options.nranks = 1;
+    options.address = "127.0.0.1:7"; /* refused beside an id, so never dialled */
+    assert_int_equal(wb_id_create(&id), WB_OK);
+    for (options.rank = 1; options.rank >= 0; options.rank--) {
+        assert_int_equal(wb_comm_create(&options, &comm), WB_ERR_ARG);
+        assert_int_equal(count_entries("/proc/self/fd"), descriptors + options.rank);
+    }
+    assert_contains(wb_last_error(), "only one of");
 }
 
 static void allgather_failures_reach_every_rank(void **state)
@@ -372,6 +399,7 @@ int main(void)
         leak_checked_test(bad_addresses_are_explained),
         leak_checked_test(exactly_one_way_to_meet_is_needed),
         leak_checked_test(bad_ids_are_explained),
+        leak_checked_test(an_id_that_makes_no_communicator_gives_its_socket_back),
         leak_checked_test(allgather_failures_reach_every_rank),
         leak_checked_test(absent_ranks_are_named_at_the_earliest_deadline),
         leak_checked_test(a_late_rank_0_is_not_blamed_for_an_absent_rank),

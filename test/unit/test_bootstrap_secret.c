@@ -10,6 +10,7 @@
 #include "support/bootstrap_job.h"
 #include "support/cmocka_all.h"
 #include "support/command.h"
+#include "support/worlds.h"
 
 #define KEY "0123456789abcdef"
 #define TOKEN "WB_TOKEN=long enough to be a secret"
@@ -128,6 +129,69 @@ static void jobs_at_one_address_have_secrets_of_their_own(void **state)
     assert_refused(STRINGS(SRUN, BY_HAND, "WB_NRANKS=3"), "no launcher names");
     assert_refused(STRINGS(ADDRESS, "PMI_RANK=1", "PMI_SIZE=2", "MPI_LOCALNRANKS=1"),
                    "no launcher names");
+}
+
+enum { SHARED_PROXY = 500, OWN_PROXY }; /* descriptors, as in PMI_FD */
+
+typedef struct launches {
+    const char *const *common;
+    const char *own[2];
+    wb_status wanted;
+    char address[32];
+} launches;
+
+static void meet_as_launched(world_rank *rank)
+{
+    const launches *plan = rank->setup->arg;
+    int pair[2];
+    expect(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair) && dup2(pair[0], OWN_PROXY) == OWN_PROXY);
+    clearenv();
+    for (const char *const *entry = plan->common; *entry; entry++)
+        putenv((char *)*entry);
+    putenv((char *)plan->own[rank->rank]);
+    setenv("RANK", rank->rank ? "1" : "0", 1);
+    setenv("PMI_RANK", rank->rank ? "1" : "0", 1);
+    wb_options options = WB_OPTIONS_INIT;
+    options.device = WB_DEVICE_CPU;
+    options.address = plan->address;
+    expect_error(wb_comm_create(&options, &rank->comm), plan->wanted,
+                 plan->wanted ? "launched as different jobs" : "");
+}
+
+static void one_host_jobs_with_one_name_address_and_token_do_not_merge(void **state)
+{
+    (void)state;
+    const char *const *mpich = STRINGS(TOKEN, "PMI_SIZE=2", "MPI_LOCALNRANKS=2");
+    launches plans[] = {
+        {mpich, {"PMI_FD=500", "PMI_FD=501"}, WB_ERR_MISMATCH, ""},
+        {mpich, {"PMI_FD=500", "PMI_FD=500"}, WB_OK, ""},
+        {mpich, {"PMI_FD=500", "PMI_FD=502"}, WB_OK, ""}, /* closed by MPI_Finalize */
+        {STRINGS(TOKEN, "PMI_SIZE=2", "MPI_LOCALNRANKS=1"),
+         {"PMI_FD=500", "PMI_FD=501"},
+         WB_OK,
+         ""},
+        {STRINGS(TOKEN, TORCHRUN, "LOCAL_WORLD_SIZE=2"),
+         {"MASTER_ADDR=a", "MASTER_ADDR=b"},
+         WB_ERR_MISMATCH,
+         ""},
+        {STRINGS(TOKEN, TORCHRUN, "LOCAL_WORLD_SIZE=1"),
+         {"MASTER_ADDR=a", "MASTER_ADDR=b"},
+         WB_OK,
+         ""},
+    };
+    int pair[2], port;
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, pair), 0);
+    assert_int_equal(dup2(pair[0], SHARED_PROXY), SHARED_PROXY);
+    for (size_t i = 0; i < WB_COUNT(plans); i++) {
+        const int holder = job_reserve_port(&port);
+        snprintf(plans[i].address, sizeof plans[i].address, "127.0.0.1:%d", port);
+        assert_world((world){.nranks = 2, .processes = true, .bare = true, .arg = &plans[i]},
+                     meet_as_launched);
+        close(holder);
+    }
+    close(SHARED_PROXY);
+    close(pair[0]);
+    close(pair[1]);
 }
 
 static void only_a_job_that_needs_the_key_file_needs_a_home(void **state)
@@ -285,6 +349,7 @@ int main(void)
         TEST(the_mac_is_hmac_sha_256),
         TEST(without_a_long_token_the_key_file_decides),
         TEST(jobs_at_one_address_have_secrets_of_their_own),
+        TEST(one_host_jobs_with_one_name_address_and_token_do_not_merge),
         TEST(only_a_job_that_needs_the_key_file_needs_a_home),
         TEST(a_key_file_may_be_typed_but_must_be_private_and_long),
         TEST(ranks_that_race_to_make_the_key_file_agree),
