@@ -23,8 +23,8 @@ typedef struct wb_probe_args {
 #ifndef __CUDACC__
 extern wb_program wb_probe_program;
 
-/* Collective. Sets `inconclusive` on all ranks if it failed while one of them was stopped; from
- * `give_up_ms` on, that is WB_ERR_TIMEOUT instead. */
+/* Collective; WB_ERR_SYSTEM if any link does not work. If a rank was stopped meanwhile, all also
+ * set `inconclusive`, or from `give_up_ms` on return WB_ERR_TIMEOUT. */
 wb_status wb_probe_links(wb_comm *comm, int64_t give_up_ms, bool *inconclusive);
 #endif
 
