@@ -4,6 +4,7 @@
 #ifndef WARPBELL_BARRIER_H
 #define WARPBELL_BARRIER_H
 
+#include "cut.h"
 #include "send.h"
 #include "wait.h"
 
@@ -49,16 +50,30 @@ WB_DEVICE_FN wb_link wb_team_link(const wb_team_state *state, uint32_t nth)
     return wb_link_to(state->ctx, wb_team_members(state)[nth / channels], (int)(nth % channels));
 }
 
+/* A member's arrival does not make up for puts and gets that its loss has left unfinished. */
+WB_DEVICE_FN wb_status wb_flush_to_member(const wb_team_state *state, wb_link link,
+                                          wb_patience *patience)
+{
+    if (wb_is_settled(link))
+        return wb_judge_send(link, wb_load32(&wb_route_of(link)->fault));
+    const wb_fault fault = wb_flush_unless_mapped(link, patience);
+    if (WB_FAULT_STATUS(fault) != WB_ERR_PEER || !wb_turns_out_lost(link) ||
+        !wb_load32(&state->tolerates_loss))
+        return wb_finish(link, WB_OP_BARRIER, fault, 0, 0, WB_THREAD);
+    wb_patience for_cut = {0, 0, 0, 0, 0};
+    wb_begin_cut(link); /* the member may still run */
+    wb_await_cut(link, &for_cut);
+    return WB_OK;
+}
+
 WB_DEVICE_FN wb_status wb_barrier_flush(const wb_team_state *state, wb_patience *patience,
                                         wb_scope scope)
 {
     const uint32_t links = wb_team_link_count(state);
     wb_status status = WB_OK;
     WB_NO_UNROLL
-    for (uint32_t i = wb_scope_lane(scope); i < links && !status; i += wb_scope_lanes(scope)) {
-        const wb_link link = wb_team_link(state, i);
-        status = wb_judge_send(link, wb_flush_unless_mapped(link, patience));
-    }
+    for (uint32_t i = wb_scope_lane(scope); i < links && !status; i += wb_scope_lanes(scope))
+        status = wb_flush_to_member(state, wb_team_link(state, i), patience);
     wb_fence_stores_before_return();
     return wb_scope_worst_status(status, scope);
 }
@@ -72,7 +87,13 @@ WB_DEVICE_FN wb_fault wb_barrier_tell(wb_link link, wb_ref sig, uint64_t round)
         return 0;
     if (link.bits & WB_LINK_QUEUED) {
         word.ref.local += WB_SIGNAL_ENGINE_WORD;
-        return wb_queued_send(link, none, word, WB_THREAD);
+        uint64_t *known = &wb_route_of(link)->known;
+        const uint64_t before = wb_rank_load(known);
+        const wb_fault fault = wb_queued_send(link, none, word, WB_THREAD);
+        /* The link stays settled, so that a member may take this word, pass and end. */
+        if (!fault && before & WB_KNOWN_FLUSHED)
+            wb_compare_swap64(known, before, before + WB_KNOWN_BARRIER_WORD);
+        return fault;
     }
     if (link.bits & WB_LINK_MAPPED)
         wb_mapped_send(link, none, word, WB_THREAD);
@@ -151,12 +172,12 @@ WB_DEVICE_FN wb_status wb_accept_arrival(wb_team team, const wb_team_state *stat
 
 /* So that this rank may end right after the barrier, and its arrival still count. A failure here
  * harms only the member that misses the arrival, whose own barrier then fails. */
-WB_DEVICE_FN void wb_deliver_arrivals(const wb_team_state *state, wb_scope scope)
+WB_DEVICE_FN void wb_deliver_arrivals(const wb_team_state *state, wb_patience *patience,
+                                      wb_scope scope)
 {
-    wb_patience patience = {0, 0, 0, 0, 0};
     WB_NO_UNROLL
     for (int i = (int)wb_scope_lane(scope); i < state->size; i += (int)wb_scope_lanes(scope))
-        wb_flush_unless_mapped(wb_link_to(state->ctx, wb_team_members(state)[i], 0), &patience);
+        wb_flush_unless_mapped(wb_link_to(state->ctx, wb_team_members(state)[i], 0), patience);
 }
 
 /* A team that is gone has no communicator to tell. One of another layout has. */
@@ -192,7 +213,9 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
     const wb_ctx ctx = state->ctx;
     const uint64_t round = wb_rank_load(&state->rounds) + 1;
     const int lane = (int)wb_scope_lane(scope), lanes = (int)wb_scope_lanes(scope);
-    wb_patience patience = {0, 0, 0, 0, 0};
+    /* Started here, or a lane that first has to wait in a later step would begin afresh. */
+    const uint32_t entered = wb_clock_ticks();
+    wb_patience patience = {0, entered, entered, 0, 0};
     status = wb_barrier_flush(state, &patience, scope);
     if (lane == 0)
         wb_store64(&state->flushed_round, status ? 0 : round);
@@ -210,7 +233,7 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
         status = wb_accept_arrival(team, state, wb_team_members(state)[i], round, &patience);
     status = wb_scope_worst_status(status, scope);
     if (!status) {
-        wb_deliver_arrivals(state, scope);
+        wb_deliver_arrivals(state, &patience, scope);
         if (lane == 0)
             wb_store64(&state->rounds, round);
     }
@@ -220,16 +243,20 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
 
 /* The caller is about to reuse its sources. A link that may still read them must carry no signal
  * again, so each gets a last second to flush. */
-WB_DEVICE_FN void wb_fail_unflushed_links(const wb_team_state *state, wb_scope scope)
+WB_DEVICE_FN void wb_cut_unflushed_links(const wb_team_state *state, wb_scope scope)
 {
     const uint32_t links = wb_team_link_count(state);
     WB_NO_UNROLL
     for (uint32_t i = wb_scope_lane(scope); i < links; i += wb_scope_lanes(scope)) {
         const wb_link link = wb_team_link(state, i);
         wb_patience patience = {0, 0, 0, 0, WB_LOSS_GRACE_TICKS};
-        if (WB_FAULT_STATUS(wb_flush_unless_mapped(link, &patience)) == WB_ERR_TIMEOUT)
-            wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PUTS_ABANDONED));
+        if (!wb_is_settled(link) && wb_flush_unless_mapped(link, &patience))
+            wb_begin_cut(link);
     }
+    wb_patience for_cuts = {0, 0, 0, 0, 0};
+    WB_NO_UNROLL
+    for (uint32_t i = wb_scope_lane(scope); i < links; i += wb_scope_lanes(scope))
+        wb_await_cut(wb_team_link(state, i), &for_cuts);
 }
 
 WB_DEVICE_FN wb_status wb_barrier_abandon(wb_team team, wb_scope scope)
@@ -241,7 +268,7 @@ WB_DEVICE_FN wb_status wb_barrier_abandon(wb_team team, wb_scope scope)
     const wb_ctx ctx = state->ctx;
     const uint64_t round = wb_rank_load(&state->rounds) + 1;
     if (wb_rank_load(&state->flushed_round) != round)
-        wb_fail_unflushed_links(state, scope);
+        wb_cut_unflushed_links(state, scope);
     wb_scope_sync(scope);
     /* The arrival follows the news, and ends the member's wait. A member that a failed link keeps
      * from hearing gets no later arrival either. */

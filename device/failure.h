@@ -8,7 +8,8 @@ WB_DEVICE_FN void wb_record_failure(wb_ctx_header *ctx, uint32_t route, wb_opera
                                     wb_fault fault, uint64_t wanted, uint64_t seen)
 {
     ctx = (wb_ctx_header *)wb_opaque64((uint64_t)ctx);
-    if (wb_load32(&ctx->failure_claimed) || wb_rank_compare_swap(&ctx->failure_claimed, 0, 1))
+    if (wb_load32(&ctx->failure_claimed) ||
+        wb_rank_compare_swap(&ctx->failure_claimed, 0, WB_CLAIMED))
         return;
     wb_failure *failure = &ctx->control->failure;
     wb_store32(&failure->fault, fault);

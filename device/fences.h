@@ -76,6 +76,18 @@ WB_DEVICE_FN void wb_fence_findings_before_stamp(void)
     wb_release_rank();
 }
 
+/* A cut brings error completions, which must not take the place of the link's real fault. */
+WB_DEVICE_FN void wb_fence_fault_before_cut(void)
+{
+    wb_release_system();
+}
+
+/* A proxy that has read a source's new bytes, or the host that finds has_new_cuts, sees the cut. */
+WB_DEVICE_FN void wb_fence_cut_before_reuse(void)
+{
+    wb_full_fence_system();
+}
+
 /* The host trusts a failure's fields once it is marked valid. */
 WB_DEVICE_FN void wb_fence_failure_before_valid(void)
 {

@@ -80,12 +80,18 @@ typedef struct wb_failure {
 } wb_failure;
 
 /* In host memory, so that the host needs no CUDA call. A uint32_t for each rank follows: non-zero
- * once that rank is lost. */
+ * once that rank is lost. Then comes a cut word for each peer and channel. */
 typedef struct wb_control {
     wb_failure failure; /* frozen */
     uint32_t aborted;
     uint32_t timeout_ticks, link_timeout_ticks;
+    uint32_t host_makes_cuts; /* it looks for has_new_cuts, and answers with WB_CUT_MADE */
+    uint32_t has_new_cuts;
 } wb_control;
+
+enum { WB_CUT_NONE, WB_CUT_WANTED, WB_CUT_MADE };
+
+#define wb_cut_words(control, nranks) ((uint32_t *)((control) + 1) + (nranks))
 
 /* A GPU's reads of one host word queue up behind each other, a microsecond or two apiece. So the
  * waiters of a link choose one lookout at a time, who reads the host's words for all of them. */
@@ -101,6 +107,8 @@ typedef struct wb_lookout {
 } wb_lookout;
 
 #define WB_KNOWN_FLUSHED ((uint64_t)1 << 32) /* ... and visible at the target */
+/* From this bit up, `known` counts the barrier's own words that directly follow a flush. */
+#define WB_KNOWN_BARRIER_WORD ((uint64_t)1 << 33)
 
 /* An adapter counts from 0 in 16 bits. Starting just short of 2^32 makes the wrap an early event of
  * every job instead of a rare one. */
@@ -162,6 +170,9 @@ typedef struct WB_ALIGNED(16) wb_window {
     uint64_t delta;      /* added to a local address, gives the pointer or the WQE's address */
     uint32_t rkey, lkey; /* big-endian; lkey is for our own copy */
 } wb_window;
+
+/* Values of failure_claimed. The second also keeps stream puts from being sent. */
+enum { WB_CLAIMED = 1, WB_CLAIMED_AND_STREAM_FAILED };
 
 /* What a wb_ctx points to. The routes follow it. Below it lie WB_MAX_BUFFERS windows for each peer,
  * peer 0's nearest, so that a link finds both without a load. All frozen. */

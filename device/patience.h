@@ -15,6 +15,13 @@ typedef struct wb_patience {
     uint32_t most_ticks; /* a limit of the caller's own, or 0 */
 } wb_patience;
 
+/* Never 0. */
+WB_DEVICE_FN uint32_t wb_clock_ticks(void)
+{
+    const uint32_t ticks = (uint32_t)(wb_clock_ns() >> WB_TICK_SHIFT);
+    return ticks ? ticks : 1;
+}
+
 /* One turn of a spin. True when it is time to look for a reason to stop. */
 WB_DEVICE_FN bool wb_spin(wb_patience *patience, uint32_t naps)
 {
@@ -22,7 +29,7 @@ WB_DEVICE_FN bool wb_spin(wb_patience *patience, uint32_t naps)
     if (++patience->spins < WB_SPINS_PER_CLOCK_READ)
         return false;
     patience->spins = 0;
-    const uint32_t ticks = (uint32_t)(wb_clock_ns() >> WB_TICK_SHIFT), now = ticks ? ticks : 1;
+    const uint32_t now = wb_clock_ticks();
     if (!patience->started)
         patience->started = patience->checked = now;
     const bool due = now != patience->checked;

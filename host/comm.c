@@ -57,6 +57,7 @@ static wb_status start(wb_comm *comm, bool needs_gpu)
     wb_job *job = &comm->job;
     WB_TRY(wb_job_agree(job, "wb_comm_create", prepare(comm, needs_gpu), NULL, NULL, 0));
     WB_TRY(wb_routes_start(comm));
+    wb_loss_watch_serve_cuts(comm);
     comm->started = true;
     return WB_OK;
 }

@@ -15,8 +15,8 @@ typedef struct wb_slot {
     bool holds_own_team; /* one that has this rank as a member */
 } wb_slot;
 
-/* Carries the loss of a rank to the device. It has a thread of its own because a CUDA call may
- * block, and the bootstrap's thread must go on beating. */
+/* Carries the loss of a rank to the device, and kernels' cuts to an adapter. It has a thread of its
+ * own because a CUDA call may block, and the bootstrap's thread must go on beating. */
 typedef struct wb_loss_watch {
     sem_t news;
     wb_control *_Atomic control; /* NULL until kernels can run */
@@ -97,6 +97,7 @@ void wb_describe_fault(const wb_comm *comm, const wb_failure *failure); /* its c
 /* loss.c */
 void wb_on_loss(void *comm, int rank);
 wb_status wb_loss_watch_start(wb_comm *comm);
+void wb_loss_watch_serve_cuts(wb_comm *comm); /* once the engine is chosen */
 void wb_loss_watch_stop(wb_comm *comm);
 
 #endif

@@ -11,7 +11,7 @@
 
 _Static_assert(sizeof(wb_ctx_header) == 128 && sizeof(wb_route_entry) == 384 &&
                    sizeof(wb_window) == 16 && sizeof(wb_buffer_entry) == 32 &&
-                   sizeof(wb_control) == 48,
+                   sizeof(wb_control) == 56,
                "a change of layout needs a new WB_LAYOUT_VERSION");
 _Static_assert(sizeof(wb_ref) == 16 && sizeof(wb_link) == 16, "refs and links travel in registers");
 
@@ -46,8 +46,8 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
         return wb_fail_nomem("the routes");
     memset(context->route_copies, 0, route_bytes);
     void *control;
-    WB_TRY(job->platform.ops->allocate_pinned(sizeof(wb_control) + nranks * sizeof(uint32_t),
-                                              &control));
+    WB_TRY(job->platform.ops->allocate_pinned(
+        sizeof(wb_control) + nranks * (1 + channels) * sizeof(uint32_t), &control));
     job->control = context->control = control;
 
     wb_context_set_timeouts(context, job->settings.timeout_ms, job->settings.link_timeout_ms);

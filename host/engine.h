@@ -44,9 +44,20 @@ struct wb_engine_ops {
     wb_status (*attach)(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys);
     void (*detach)(wb_engine *engine, int slot);
 
+    /* From any thread. Once it has returned WB_OK, the adapter sends nothing more from that queue.
+     * NULL where a proxy moves the data itself, and heeds the cut word before each word. */
+    wb_status (*cut)(const wb_engine *engine, int peer, int channel);
+
     /* Local. Detaches what is left. */
     void (*stop)(wb_engine *engine);
 };
+
+/* Not WB_CUT_NONE once kernels have given up on the link's puts, and may reuse their sources. */
+static inline uint32_t *wb_cut_word(const wb_job *job, int peer, int channel)
+{
+    return wb_cut_words(job->control, job->nranks) + (ptrdiff_t)peer * job->settings.channels +
+           channel;
+}
 
 extern const wb_engine_ops wb_mlx5_engine, wb_verbs_engine, wb_copy_engine, wb_fabric_engine;
 

@@ -1,12 +1,17 @@
 /* Tells kernels that a rank is lost, or that this one has aborted. Waiters read the control block;
- * calls that do not wait read only their route, so that is failed too. */
+ * calls that do not wait read only their route, so that is failed too. Also cuts the links that
+ * kernels have given up on. */
 #include <stdlib.h>
+#include <time.h>
 
 #include <warpbell/patience.h>
 
 #include "comm.h"
 #include "error.h"
 #include "os.h"
+
+/* A kernel cannot wake a thread, and it asks for a cut only after a failure. */
+enum { CUT_POLL_NS = 100 * 1000 * 1000, SECOND_NS = 1000 * 1000 * 1000 };
 
 static void mark_lost(wb_control *control, int rank)
 {
@@ -36,6 +41,31 @@ static void tell_kernels(const wb_comm *comm, int rank)
     comm->watch.told[rank] = true;
 }
 
+static void make_cuts(const wb_comm *comm)
+{
+    if (!__atomic_exchange_n(&comm->context.control->has_new_cuts, 0, __ATOMIC_SEQ_CST))
+        return;
+    for (int peer = 0; peer < comm->job.nranks; peer++)
+        for (int channel = 0; channel < comm->job.settings.channels; channel++) {
+            uint32_t *word = wb_cut_word(&comm->job, peer, channel);
+            if (wb_load32(word) != WB_CUT_WANTED)
+                continue;
+            if (comm->engine->ops->cut(comm->engine, peer, channel) == WB_OK)
+                wb_store32(word, WB_CUT_MADE);
+            else
+                wb_log(WB_LOG_WARN, "cannot cut the link to rank %d: %s", peer, wb_last_error());
+        }
+}
+
+static void await_news_briefly(wb_loss_watch *watch)
+{
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    until.tv_sec += (until.tv_nsec + CUT_POLL_NS) / SECOND_NS;
+    until.tv_nsec = (until.tv_nsec + CUT_POLL_NS) % SECOND_NS;
+    sem_clockwait(&watch->news, CLOCK_MONOTONIC, &until);
+}
+
 static void *watch_for_losses(void *arg)
 {
     wb_comm *comm = arg;
@@ -45,7 +75,12 @@ static void *watch_for_losses(void *arg)
         for (int rank = 0; rank < comm->job.nranks; rank++)
             if (has_untold_loss(comm, rank))
                 tell_kernels(comm, rank);
-        sem_wait(&watch->news);
+        if (wb_load32(&comm->context.control->host_makes_cuts)) {
+            make_cuts(comm);
+            await_news_briefly(watch);
+        } else {
+            sem_wait(&watch->news);
+        }
     }
     wb_comm_leave(comm);
     return NULL;
@@ -61,6 +96,14 @@ wb_status wb_loss_watch_start(wb_comm *comm)
     WB_TRY(wb_thread_start(&watch->thread, "wb-watch", watch_for_losses, comm));
     watch->running = true;
     return WB_OK;
+}
+
+void wb_loss_watch_serve_cuts(wb_comm *comm)
+{
+    if (!comm->engine || !comm->engine->ops->cut)
+        return;
+    wb_store32(&comm->context.control->host_makes_cuts, 1);
+    sem_post(&comm->watch.news);
 }
 
 void wb_loss_watch_stop(wb_comm *comm)

@@ -2,6 +2,8 @@
  * A parcel leaves only when the RMA before it has been delivered, so no order is assumed. */
 #include <string.h>
 
+#include <warpbell/primitives.h>
+
 #include "fabric/fabric.h"
 
 enum {
@@ -17,6 +19,11 @@ enum {
 static wb_fabric_link *link_of(wb_proxy *proxy, const wb_proxy_queue *queue)
 {
     return &((wb_fabric *)proxy)->links[queue - proxy->queues];
+}
+
+static const wb_proxy_queue *queue_of(const wb_fabric *fabric, const wb_fabric_link *link)
+{
+    return &fabric->proxy.queues[link - fabric->links];
 }
 
 static uint32_t smaller(uint32_t a, size_t b)
@@ -237,7 +244,7 @@ static bool send_and_land(wb_fabric *fabric, wb_fabric_link *link)
             may_send &= errand->stage == WB_STAGE_DONE;
         } else if (errand->stage == WB_STAGE_PREPARING) {
             may_send = may_send && !wb_errand_awaits_mover(errand, &fabric->outbound_mover) &&
-                       !wb_proxy_has_given_up(&fabric->proxy, link->peer) &&
+                       !wb_proxy_has_given_up(&fabric->proxy, queue_of(fabric, link)) &&
                        wb_fabric_send(fabric, errand, errand->memory, errand->bytes);
             moved |= may_send;
         } else if (errand->stage == WB_STAGE_ANSWERED) {
@@ -253,6 +260,8 @@ bool wb_fabric_advance_outbound(wb_fabric *fabric, wb_fabric_link *link)
         return false;
     if (fabric->outbound_mover.lane.failed && !link->syndrome)
         link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
+    if (!link->syndrome && wb_load32(queue_of(fabric, link)->cut)) /* frees its errands */
+        link->syndrome = WB_SYNDROME_FLUSHED;
     const bool lost = wb_job_has_lost(fabric->proxy.job, link->peer);
     bool moved = !lost && send_and_land(fabric, link);
     for (const wb_errand *errand; (errand = link->outgoing.first); moved = true) {

@@ -22,6 +22,22 @@ typedef struct mlx5_engine {
 
 static const char starting[] = "mlx5 engine";
 
+static wb_queue_pair *pairs_to(const mlx5_engine *mlx5, int peer)
+{
+    return &mlx5->queue_pairs.pairs[mlx5->first_pair[peer]];
+}
+
+static void find_cut_words(const mlx5_engine *mlx5)
+{
+    const wb_job *job = mlx5->job;
+    for (int peer = 0; peer < job->nranks; peer++)
+        for (int channel = 0; wb_job_queues(job, peer) && channel < job->settings.channels;
+             channel++)
+            pairs_to(mlx5, peer)[channel].cut = wb_cut_word(job, peer, channel);
+    if (mlx5->engine.link_flags & WB_LINK_FLUSH_ARRIVALS)
+        pairs_to(mlx5, job->rank)->cut = wb_cut_word(job, job->rank, 0);
+}
+
 static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
 {
     const wb_job *job = mlx5->job;
@@ -52,12 +68,8 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
     if (!set->host_rung)
         return WB_OK;
     mlx5->engine.link_flags |= WB_LINK_HOST_RUNG;
+    find_cut_words(mlx5);
     return wb_ringer_start(&mlx5->ringer, set);
-}
-
-static wb_queue_pair *pairs_to(const mlx5_engine *mlx5, int peer)
-{
-    return &mlx5->queue_pairs.pairs[mlx5->first_pair[peer]];
 }
 
 static uint32_t qp_number(const wb_engine *engine, int peer, int channel)
@@ -134,6 +146,13 @@ static void detach(wb_engine *engine, int slot)
     mlx5->regions[slot] = NULL;
 }
 
+static wb_status cut(const wb_engine *engine, int peer, int channel)
+{
+    const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
+    const wb_queue_pair *pair = &pairs_to(mlx5, peer)[channel];
+    return wb_adapter_modify(&mlx5->adapter, pair->qp, wb_command_to_error(pair->queue.ring.qpn));
+}
+
 static void stop(wb_engine *engine)
 {
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
@@ -152,4 +171,5 @@ const wb_engine_ops wb_mlx5_engine = {.kind = WB_ENGINE_MLX5,
                                       .queue = send_queue,
                                       .attach = attach,
                                       .detach = detach,
+                                      .cut = cut,
                                       .stop = stop};

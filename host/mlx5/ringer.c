@@ -8,7 +8,8 @@ static bool ring_for_kernels(void *arg)
     bool rang = false;
     for (wb_queue_pair *pair = set->pairs; pair < set->pairs + set->count; pair++) {
         const uint32_t offered = wb_big_endian(wb_load32(pair->queue.bell.record));
-        if (offered == pair->rung)
+        /* A process that was stopped may get here before it has made a cut. */
+        if (offered == pair->rung || wb_load32(pair->cut))
             continue;
         wb_fence_wqes_before_offer(true);
         wb_write_record(pair->real_bell, offered);

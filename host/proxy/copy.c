@@ -29,13 +29,14 @@ static copy_link *link_of(const copier *self, const wb_proxy_queue *queue)
     return &self->links[queue - self->proxy.queues];
 }
 
-static uint32_t give_to_mover(const copier *self, wb_mover *mover, int peer,
+static uint32_t give_to_mover(const copier *self, wb_mover *mover, const wb_proxy_queue *queue,
                               const wb_request *request)
 {
-    char *target = self->proxy.buffers[request->remote_slot].memory->copies[peer].mapped +
+    char *target = self->proxy.buffers[request->remote_slot].memory->copies[queue->peer].mapped +
                    request->remote_offset;
     if (request->kind == WB_REQUEST_SET)
-        return wb_mover_update(mover, (wb_store){target, request->value, request->bytes}, false);
+        return wb_mover_set_unless_cut(mover, (wb_store){target, request->value, request->bytes},
+                                       queue->cut);
     char *to = request->kind == WB_REQUEST_WRITE ? target : request->local;
     const char *from = request->kind == WB_REQUEST_WRITE ? request->local : target;
     if (wb_platform_is_gpu(mover->platform))
@@ -63,7 +64,7 @@ static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
         return request->bytes;
     if (wb_handover_is_for(&self->handover, queue, request))
         return wb_handover_submit(&self->handover, queue, request);
-    const uint32_t taken = give_to_mover(self, link->mover, queue->peer, request);
+    const uint32_t taken = give_to_mover(self, link->mover, queue, request);
     if (taken)
         wb_tally_joins_batch(&link->moved, link->mover);
     return taken;

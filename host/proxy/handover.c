@@ -115,8 +115,7 @@ static bool is_due(const wb_handover_link *link, uint32_t word, uint32_t moved)
 void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t moved)
 {
     wb_handover_link *link = link_of(handover, queue);
-    if (is_due(link, link->published, moved) &&
-        !wb_proxy_has_given_up(handover->proxy, queue->peer)) {
+    if (is_due(link, link->published, moved) && !wb_proxy_has_given_up(handover->proxy, queue)) {
         while (is_due(link, link->published, moved))
             link->published++;
         wb_store32(&link->outgoing->published, link->published);

@@ -120,9 +120,17 @@ uint32_t wb_mover_update(wb_mover *mover, wb_store store, bool adds)
         follows--;
     if (follows >= 0 && mover->stores[follows].bytes != store.bytes)
         return 0; /* the next batch reads what this one leaves */
-    mover->words[mover->word_count] = (wb_mover_word){adds, follows};
+    mover->words[mover->word_count] = (wb_mover_word){adds, follows, NULL};
     mover->stores[mover->word_count++] = store;
     return store.bytes;
+}
+
+uint32_t wb_mover_set_unless_cut(wb_mover *mover, wb_store store, const uint32_t *cut)
+{
+    const uint32_t taken = wb_mover_update(mover, store, false);
+    if (taken)
+        mover->words[mover->word_count - 1].cut = cut;
+    return taken;
 }
 
 static void mark_step(wb_mover *mover)
@@ -135,12 +143,24 @@ static bool step_is_done(const wb_mover *mover)
     return wb_load32(&mover->marks->step) == mover->step;
 }
 
-/* The lane's order makes the staging area free for the next batch at once. */
-static void start_copies(wb_mover *mover)
+static void read_sources(wb_mover *mover)
 {
+    if (mover->copies.count)
+        mover->last_with_copies = mover->batch;
     wb_lane_copy(&mover->lane, &mover->copies);
+}
+
+/* The lane's order makes the staging area free for the next batch at once. */
+static void start_second_legs(wb_mover *mover)
+{
     wb_lane_copy(&mover->lane, &mover->second_legs);
     mover->staged = 0;
+}
+
+static void start_copies(wb_mover *mover)
+{
+    read_sources(mover);
+    start_second_legs(mover);
 }
 
 static void stage_long_relays(wb_mover *mover)
@@ -170,17 +190,33 @@ static void store_words(wb_mover *mover)
             mover->stores[i].value +=
                 word.follows < 0 ? mover->marks->old_values[i] : mover->stores[word.follows].value;
     }
-    mover->stores[mover->word_count] = (wb_store){&mover->marks->batch, mover->batch++, 4};
-    wb_lane_store(&mover->lane, mover->stores, mover->word_count + 1);
+    size_t kept = 0;
+    for (size_t i = 0; i < mover->word_count; i++)
+        if (!mover->words[i].cut || !wb_load32(mover->words[i].cut))
+            mover->stores[kept++] = mover->stores[i];
+    mover->stores[kept] = (wb_store){&mover->marks->batch, mover->batch++, 4};
+    wb_lane_store(&mover->lane, mover->stores, kept + 1);
     mover->word_count = 0;
     mover->has_refused = false;
     mover->phase = WB_MOVER_GATHERING;
 }
 
+/* A lane can stall, and a word that it holds cannot be called back. */
+static bool words_await_sources(const wb_mover *mover)
+{
+    for (size_t i = 0; i < mover->word_count; i++)
+        if (mover->words[i].cut)
+            return !wb_mover_has_finished(mover, mover->last_with_copies);
+    return false;
+}
+
 /* Old values are read after the copies, since an add may follow a put to the same word. */
 static void start_batch(wb_mover *mover)
 {
-    start_copies(mover);
+    read_sources(mover);
+    if (words_await_sources(mover))
+        mark_step(mover);
+    start_second_legs(mover);
     for (size_t i = 0; i < mover->word_count; i++)
         if (mover->words[i].adds && mover->words[i].follows < 0)
             wb_copy_list_add(&mover->copies, &mover->marks->old_values[i], mover->stores[i].word,

@@ -16,12 +16,13 @@ typedef enum wb_mover_phase {
     WB_MOVER_GATHERING,
     WB_MOVER_IN_BULK,  /* the batch's long relays run as kernels */
     WB_MOVER_STAGING,  /* or did not, and go through the host */
-    WB_MOVER_FETCHING, /* the old values of its adds are on their way */
+    WB_MOVER_FETCHING, /* its words wait for old values, or for sources to be read */
 } wb_mover_phase;
 
 typedef struct wb_mover_word {
     bool adds;
-    int follows; /* the batch's previous update of this word, or -1 */
+    int follows;         /* the batch's previous update of this word, or -1 */
+    const uint32_t *cut; /* or NULL */
 } wb_mover_word;
 
 typedef struct wb_mover {
@@ -33,6 +34,7 @@ typedef struct wb_mover {
     wb_mover_marks *marks;
     uint32_t batch; /* the one being gathered; the first is 1 */
     uint32_t step;
+    uint32_t last_with_copies; /* a batch */
     wb_mover_phase phase;
     bool has_refused; /* something waits for the next batch */
 
@@ -67,6 +69,10 @@ void wb_mover_close(wb_mover *mover);
 uint32_t wb_mover_copy(wb_mover *mover, void *to, const void *from, uint32_t bytes);
 uint32_t wb_mover_relay(wb_mover *mover, void *to, const void *from, uint32_t bytes);
 uint32_t wb_mover_update(wb_mover *mover, wb_store store, bool adds);
+
+/* A word that vouches for the copies before it. It is left out if `*cut` is set when they have
+ * read their sources, since those may then have been reused. */
+uint32_t wb_mover_set_unless_cut(wb_mover *mover, wb_store store, const uint32_t *cut);
 
 /* Starts what has been gathered, or takes it a step further. Never waits. True if it did either. */
 bool wb_mover_advance(wb_mover *mover);

@@ -116,10 +116,11 @@ static void take_turn(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
     }
 }
 
-bool wb_proxy_has_given_up(const wb_proxy *proxy, int peer)
+bool wb_proxy_has_given_up(const wb_proxy *proxy, const wb_proxy_queue *queue)
 {
     wb_acquire_system(); /* the loads of sources before these */
-    return wb_job_has_lost(proxy->job, peer) || wb_load32(&proxy->job->control->aborted);
+    return wb_job_has_lost(proxy->job, queue->peer) || wb_load32(queue->cut) ||
+           wb_load32(&proxy->job->control->aborted);
 }
 
 /* Whether the queue moved. One that only waits lets the proxy back off. */
@@ -133,11 +134,13 @@ static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
     if (offered + (queue->taken - queue->reported) > queue->memory.ring.depth)
         queue->syndrome = WB_SYNDROME_BAD_WQE;
     /* Kernels hear of a loss from the host, in better words than a syndrome's. */
-    const bool goes_on = !wb_proxy_has_given_up(proxy, queue->peer);
+    const bool goes_on = !wb_proxy_has_given_up(proxy, queue);
     if (goes_on)
         take_turn(proxy, queue, queue->taken + offered);
     if (queue->finished != queue->submitted)
         proxy->transport->progress(proxy, queue);
+    if (!queue->syndrome && wb_load32(queue->cut)) /* a word that was left out has not completed */
+        queue->syndrome = WB_SYNDROME_FLUSHED;
     const uint32_t done = queue->ends[(queue->finished - 1) % WB_PROXY_WINDOW];
     if (queue->syndrome || done != queue->reported)
         report(queue, done);
@@ -202,7 +205,8 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
             char *cqe = memset(record + RECORD_BYTES, 0xff, WB_CQE_BYTES);
             proxy->queues[proxy->queue_count++] = (wb_proxy_queue){
                 .memory = {{cqe + WB_CQE_BYTES, 0, depth}, {(uint32_t *)record, NULL}, cqe},
-                .peer = peer};
+                .peer = peer,
+                .cut = wb_cut_word(job, peer, channel)};
         }
     }
     return job->settings.chaos < 0 ? WB_OK : start_chaos(proxy, (uint64_t)job->settings.chaos);

@@ -14,6 +14,7 @@ typedef struct wb_proxy wb_proxy;
 typedef struct wb_proxy_queue {
     wb_send_queue memory;
     int peer;
+    const uint32_t *cut;          /* the link's cut word */
     uint32_t submitted, finished; /* the transport's requests */
     wb_syndrome syndrome;         /* once set, the queue is dead */
 
@@ -60,10 +61,10 @@ static inline int wb_proxy_nth_in_sweep(const wb_proxy *proxy, int nth)
     return queue < proxy->queue_count ? queue : queue - proxy->queue_count;
 }
 
-/* Whether the peer is lost, or this rank has aborted. Kernels then stop waiting for their puts to
- * the peer and may reuse the sources, so a transport asks after it has read a put's source, and
- * before it sends a word behind it. */
-bool wb_proxy_has_given_up(const wb_proxy *proxy, int peer);
+/* Whether the peer is lost, the link is cut, or this rank has aborted. Kernels then stop waiting
+ * for the queue's puts and may reuse the sources, so a transport asks after it has read a put's
+ * source, and before it sends a word behind it. */
+bool wb_proxy_has_given_up(const wb_proxy *proxy, const wb_proxy_queue *queue);
 
 /* `proxy` is zeroed but for its numa_node and engine.link_flags. With WB_LINK_FLUSH_ARRIVALS it has
  * one more queue, to this rank. Close it whatever the outcome, after wb_poller_stop. */

@@ -142,6 +142,12 @@ static void detach(wb_engine *engine, int slot)
     deregister(&((wb_verbs_proxy *)engine)->regions[slot]);
 }
 
+static wb_status cut(const wb_engine *engine, int peer, int channel)
+{
+    const wb_verbs_proxy *verbs = (const wb_verbs_proxy *)engine;
+    return wb_verbs_pair_cut(pair_to(verbs, peer, channel), &verbs->device);
+}
+
 static void stop(wb_engine *engine)
 {
     wb_verbs_proxy *verbs = (wb_verbs_proxy *)engine;
@@ -167,4 +173,5 @@ const wb_engine_ops wb_verbs_engine = {.kind = WB_ENGINE_VERBS,
                                        .queue = wb_proxy_send_queue,
                                        .attach = attach,
                                        .detach = detach,
+                                       .cut = cut,
                                        .stop = stop};

@@ -52,8 +52,10 @@ void wb_verbs_pair_destroy(wb_verbs_pair *pair)
 static wb_status move_to(const wb_verbs_pair *pair, const wb_verbs_device *device,
                          struct ibv_qp_attr *attributes, enum ibv_qp_state state, int mask)
 {
-    static const char *const names[] = {
-        [IBV_QPS_INIT] = "INIT", [IBV_QPS_RTR] = "RTR", [IBV_QPS_RTS] = "RTS"};
+    static const char *const names[] = {[IBV_QPS_INIT] = "INIT",
+                                        [IBV_QPS_RTR] = "RTR",
+                                        [IBV_QPS_RTS] = "RTS",
+                                        [IBV_QPS_ERR] = "ERR"};
     attributes->qp_state = state;
     const int error = wb_verbs.ibv_modify_qp(pair->qp, attributes, IBV_QP_STATE | mask);
     if (state == IBV_QPS_RTR && device->port.address.roce &&
@@ -90,4 +92,9 @@ wb_status wb_verbs_pair_connect(const wb_verbs_pair *pair, const wb_verbs_device
     return move_to(pair, device, &attributes, IBV_QPS_RTS,
                    IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                        IBV_QP_RNR_RETRY);
+}
+
+wb_status wb_verbs_pair_cut(const wb_verbs_pair *pair, const wb_verbs_device *device)
+{
+    return move_to(pair, device, &(struct ibv_qp_attr){0}, IBV_QPS_ERR, 0);
 }

@@ -22,4 +22,7 @@ wb_status wb_verbs_pair_connect(const wb_verbs_pair *pair, const wb_verbs_device
                                 uint32_t remote_qpn, const wb_verbs_card *remote,
                                 const wb_path *path);
 
+/* To the error state, in which the adapter drops what was posted. */
+wb_status wb_verbs_pair_cut(const wb_verbs_pair *pair, const wb_verbs_device *device);
+
 #endif

@@ -236,8 +236,9 @@ static bool post_chain(sender from)
 static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     const sender from = sender_of(proxy, queue);
-    for (bool more = take_completions(from);
-         more && from.link->posted.requests != from.link->accepted;)
+    for (bool more = take_completions(from); more &&
+                                             from.link->posted.requests != from.link->accepted &&
+                                             !wb_proxy_has_given_up(proxy, queue);)
         more = post_chain(from);
 }
 

@@ -127,6 +127,96 @@ static void a_member_that_arrived_before_it_left_counts_once(void **state)
     on_both_routes(2, arrive_and_leave);
 }
 
+KERNEL(get_from_rank_1)
+{
+    CHECK_OK(
+        wb_get(wb_link_to(k.ctx, 1, 1), wb_at(k.buffer, 0), wb_at(k.buffer, 64), 64, WB_THREAD));
+}
+
+static void arrive_and_leave_under_a_get(world_rank *rank)
+{
+    const wb_team team = meet_in_a_new_team(rank);
+    if (rank->rank == 1) {
+        time_out_in_a_barrier(rank, team);
+        world_drain(rank);
+    }
+    world_meet(rank);
+    if (rank->rank == 0) {
+        world_pause_engine(rank, true);
+        RUN(rank, get_from_rank_1, 1, 1, 0);
+    }
+    world_meet(rank);
+    if (rank->rank == 1) {
+        expect_ok(wb_comm_abort(rank->comm));
+        return;
+    }
+    for (int tries = 0; tries < 2; tries++)
+        expect_barrier(rank, team, WB_ERR_PEER, "wb_barrier with rank 1 on channel 1");
+    expect_ok(wb_team_tolerate_loss(rank->comm, team));
+    expect_barrier(rank, team, WB_OK, "");
+}
+
+static void a_lost_members_arrival_does_not_make_up_for_a_get_that_never_landed(void **state)
+{
+    (void)state;
+    const model_config model = {.adapters = 2};
+    world setup = {.nranks = 2, .engine = "copy", .channels = 2, .buffer_bytes = BYTES};
+    assert_world_everywhere(setup, arrive_and_leave_under_a_get);
+    setup.engine = "mlx5";
+    setup.model = &model;
+    assert_world_everywhere(setup, arrive_and_leave_under_a_get);
+}
+
+/* Rank 0 has not flushed its own arrival, which rank 1 takes. */
+static void pass_and_leave_between_two_tries(world_rank *rank)
+{
+    const wb_team team = meet_in_a_new_team(rank);
+    for (int tries = 0; tries < 2 && rank->rank == 0; tries++)
+        time_out_in_a_barrier(rank, team);
+    world_meet(rank);
+    if (rank->rank == 0)
+        expect_eventually(!wb_comm_alive(rank->comm, 1));
+    expect_barrier(rank, team, WB_OK, "");
+    if (rank->rank == 1)
+        expect_ok(wb_comm_abort(rank->comm));
+}
+
+static void a_barrier_is_resumed_after_a_member_has_passed_it_and_left(void **state)
+{
+    (void)state;
+    on_both_routes(2, pass_and_leave_between_two_tries);
+}
+
+/* Rank 0 spends most of its deadline on rank 1, and then cannot deliver its own arrival. */
+static void stall_behind_a_late_member(world_rank *rank)
+{
+    enum { DEADLINE_MS = 2000, LATE_MS = 1200 };
+    const wb_team team = meet_in_a_new_team(rank);
+    world_meet(rank);
+    if (rank->rank == 0) {
+        world_pause_engine(rank, true);
+        expect_ok(wb_comm_set_timeouts(rank->comm, DEADLINE_MS, 0));
+    }
+    world_meet(rank);
+    if (rank->rank == 1) {
+        sleep_ms(LATE_MS);
+        expect_barrier(rank, team, WB_OK, "");
+    } else {
+        const double entered_ms = clock_ms();
+        expect_barrier(rank, team, WB_OK, "");
+        expect(clock_ms() - entered_ms < DEADLINE_MS + LATE_MS * 3 / 4);
+        world_pause_engine(rank, false);
+    }
+    world_meet(rank);
+}
+
+static void all_steps_of_a_barrier_share_one_deadline(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = 2, .engine = "copy"};
+    assert_world_everywhere(setup, stall_behind_a_late_member);
+}
+
 /* Rank 1 finds rank 0 there and has nothing to flush, so only its own arrival keeps it. */
 static void die_right_after_the_last_barrier(world_rank *rank)
 {
@@ -182,6 +272,9 @@ int main(void)
         cmocka_unit_test(a_lost_member_fails_every_barrier_until_the_caller_tolerates_it),
         cmocka_unit_test(a_late_member_does_not_hide_a_lost_one),
         cmocka_unit_test(a_member_that_arrived_before_it_left_counts_once),
+        cmocka_unit_test(a_lost_members_arrival_does_not_make_up_for_a_get_that_never_landed),
+        cmocka_unit_test(a_barrier_is_resumed_after_a_member_has_passed_it_and_left),
+        cmocka_unit_test(all_steps_of_a_barrier_share_one_deadline),
         cmocka_unit_test(a_rank_that_ends_right_after_the_last_barrier_fails_nobody),
         cmocka_unit_test(an_abandoned_barrier_fails_on_late_members_and_keeps_all_in_step)};
     return cmocka_run_group_tests(tests, NULL, NULL);

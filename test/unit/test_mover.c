@@ -78,6 +78,22 @@ static void after_an_abort_no_word_follows_a_copy_and_nothing_counts_as_finished
     assert_int_equal(signal, 0);
 }
 
+static void a_cut_leaves_out_the_words_of_its_link_alone(void **state)
+{
+    (void)state;
+    const uint64_t source = 40;
+    uint64_t data = 0, signals[2] = {0, 0};
+    uint32_t cuts[2] = {0, 0};
+    assert_int_equal(wb_mover_copy(&mover, &data, &source, 8), 8);
+    for (int i = 0; i < 2; i++)
+        assert_int_equal(wb_mover_set_unless_cut(&mover, (wb_store){&signals[i], 1, 8}, &cuts[i]),
+                         8);
+    cuts[0] = 1;
+    wb_mover_drain(&mover);
+    assert_int_equal(signals[0], 0);
+    assert_int_equal(signals[1], 1);
+}
+
 /* A choice is an add or a set, of the whole word or of either half. */
 static void every_short_chain_of_mixed_widths_ends_right(void **state)
 {
@@ -114,6 +130,7 @@ int main(void)
         TEST(an_add_sees_an_earlier_copy_to_its_word),
         TEST(a_full_list_of_copies_takes_more_once_it_has_run),
         TEST(after_an_abort_no_word_follows_a_copy_and_nothing_counts_as_finished),
+        TEST(a_cut_leaves_out_the_words_of_its_link_alone),
         TEST(every_short_chain_of_mixed_widths_ends_right)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
