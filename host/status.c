@@ -75,7 +75,8 @@ void wb_describe_fault(const wb_comm *comm, const wb_failure *failure)
         wb_set_error("rank %d has abandoned this barrier, after it failed there", peer);
         break;
     case WB_CAUSE_PUTS_ABANDONED:
-        wb_set_error("the link failed: an earlier stream put or barrier gave up on its puts");
+        wb_set_error("the link failed: an earlier stream put or barrier gave up on its puts, or "
+                     "withheld one after a failed stream wait or barrier");
         break;
     case WB_CAUSE_DEADLINE:
         wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");

@@ -141,6 +141,144 @@ static void a_stream_put_that_times_out_never_signals_nor_does_a_later_one(void 
     assert_world_everywhere(setup, stall_under_a_stream_put);
 }
 
+/* A set and an add take different ways through some engines. */
+KERNEL(put_with_signals)
+{
+    const wb_ref data = wb_at(k.buffer, DATA);
+    for (int channel = 0; channel < 2; channel++)
+        CHECK_OK(wb_put_signal(wb_link_to(k.ctx, 1, channel), data, data, 1024,
+                               signal_at(k, 1 + channel), channel ? WB_ADD : WB_SET, 1, WB_THREAD));
+}
+
+KERNEL(see_no_signals)
+{
+    for (int channel = 0; channel < 2; channel++)
+        CHECK(wb_wait(wb_link_to(k.ctx, 0, channel), signal_at(k, 1 + channel), 1, NULL,
+                      WB_THREAD) == WB_ERR_TIMEOUT);
+}
+
+/* Where there is an adapter, the requests get as far as that. */
+static void stall(world_rank *rank, bool stalled)
+{
+    if (rank->setup->model)
+        model_pause(rank->rank, stalled);
+    else
+        world_pause_engine(rank, stalled);
+}
+
+/* Once the stream has gone on, its next kernel may refill the sources. Without a team it is a
+ * stream put that gives up. */
+static void give_up_behind_signals(world_rank *rank, wb_team team)
+{
+    world_meet(rank);
+    if (rank->rank == 0) {
+        stall(rank, true);
+        RUN(rank, put_with_signals, 1, 1, 0);
+        expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+        if (team)
+            expect_stream_barrier(rank, team, WB_ERR_TIMEOUT, "wb_barrier with rank 1");
+        else
+            expect_stream_put(rank, 1, WB_ERR_TIMEOUT, "wb_flush with rank 1");
+        stall(rank, false);
+    }
+    world_meet(rank);
+    if (rank->rank == 1) {
+        expect_ok(wb_comm_set_timeouts(rank->comm, 2 * SHORT_MS, 0));
+        RUN(rank, see_no_signals, 1, 1, 0);
+    }
+    world_meet(rank);
+    if (rank->rank == 0)
+        expect_error(wb_comm_flush(rank->comm), WB_ERR_PEER, "may not have arrived");
+    world_meet(rank);
+}
+
+static void give_up_in_a_stream_barrier(world_rank *rank)
+{
+    give_up_behind_signals(rank, make_streams_and_team(rank));
+}
+
+static void give_up_in_a_stream_put(world_rank *rank)
+{
+    kernels_report(rank);
+    give_up_behind_signals(rank, NULL);
+}
+
+static void a_stream_barrier_that_gives_up_stops_the_signals_posted_before_it(void **state)
+{
+    (void)state;
+    const model_config model = {.adapters = 2};
+    world setup = {.nranks = 2, .engine = "copy", .channels = 2, .buffer_bytes = BYTES};
+    assert_world_everywhere(setup, give_up_in_a_stream_barrier);
+    setup.engine = "mlx5";
+    setup.model = &model;
+    assert_world_everywhere(setup, give_up_in_a_stream_barrier);
+}
+
+static void a_stream_put_that_gives_up_stops_the_signals_posted_before_it(void **state)
+{
+    (void)state;
+    const model_config model = {.adapters = 2};
+    const world plain = {.nranks = 2, .engine = "copy", .channels = 2, .buffer_bytes = BYTES};
+    world setup = plain;
+    assert_world_everywhere(setup, give_up_in_a_stream_put);
+    setup.model = &model;
+    setup.engine = "verbs";
+    assert_world_everywhere(setup, give_up_in_a_stream_put);
+    setup.engine = "mlx5";
+    assert_world_everywhere(setup, give_up_in_a_stream_put);
+    setup.settings[0] = "WB_DOORBELL=cpu";
+    assert_world_everywhere(setup, give_up_in_a_stream_put);
+    skip_unless_libfabric();
+    setup = plain;
+    setup.engine = "fabric";
+    assert_world(setup, give_up_in_a_stream_put);
+}
+
+/* Rank 0 is to pass on to rank 1 what it never gets. Without a team it is a wait that fails. */
+static void pass_on_after_a_failure(world_rank *rank, wb_team team)
+{
+    const wb_location signal = {rank->buffer, 0}, data = {rank->buffer, DATA};
+    void *stream = kernels_stream(rank);
+    world_meet(rank);
+    if (rank->rank == 0) {
+        expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
+        expect_ok(team ? wb_stream_barrier(rank->comm, team, stream)
+                       : wb_stream_wait(rank->comm, 2, 0, signal, 1, stream));
+        expect_ok(wb_stream_put_signal(rank->comm, 1, 1, data, data, LONG_PUT, signal, stream));
+        kernels_finish(rank);
+        expect_error(wb_comm_status(rank->comm), WB_ERR_TIMEOUT, team ? "wb_barrier" : "wb_wait");
+        expect_ok(wb_comm_clear_status(rank->comm));
+        expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
+        expect_ok(wb_stream_put_signal(rank->comm, 2, 0, data, data, LONG_PUT, signal, stream));
+    } else if (rank->rank == 2) { /* gets the put that follows the clearing */
+        expect_ok(wb_stream_wait(rank->comm, 0, 0, signal, 1, stream));
+    }
+    kernels_finish(rank);
+    expect_ok(wb_comm_status(rank->comm));
+    expect_no_signal(rank);
+}
+
+static void pass_on_after_a_failed_wait(world_rank *rank)
+{
+    pass_on_after_a_failure(rank, NULL);
+}
+
+static void pass_on_after_a_failed_barrier(world_rank *rank)
+{
+    pass_on_after_a_failure(rank, make_streams_and_team(rank));
+}
+
+static void no_stream_put_follows_a_failed_wait_or_barrier_until_the_status_is_cleared(void **state)
+{
+    (void)state;
+    world setup = {.nranks = 3, .channels = 2, .buffer_bytes = DATA + LONG_PUT};
+    for (int queued = 0; queued < 2; queued++) {
+        setup.engine = queued ? "copy" : NULL;
+        assert_world_everywhere(setup, pass_on_after_a_failed_wait);
+        assert_world_everywhere(setup, pass_on_after_a_failed_barrier);
+    }
+}
+
 KERNEL(fail_channel_1)
 {
     wb_fail_link(wb_link_to(k.ctx, 1, 1), WB_FAULT(WB_ERR_PEER, WB_CAUSE_QUEUE_STALLED));
@@ -270,6 +408,10 @@ int main(void)
         cmocka_unit_test(a_stream_barrier_that_times_out_fails_on_late_members_too),
         cmocka_unit_test(a_stream_barrier_whose_flush_stalls_lets_nobody_pass_it_or_the_next),
         cmocka_unit_test(a_stream_put_that_times_out_never_signals_nor_does_a_later_one),
+        cmocka_unit_test(a_stream_barrier_that_gives_up_stops_the_signals_posted_before_it),
+        cmocka_unit_test(a_stream_put_that_gives_up_stops_the_signals_posted_before_it),
+        cmocka_unit_test(
+            no_stream_put_follows_a_failed_wait_or_barrier_until_the_status_is_cleared),
         cmocka_unit_test(no_put_on_another_channel_makes_up_for_a_refused_one),
         cmocka_unit_test(the_tally_of_stream_waits_never_wraps),
         cmocka_unit_test(a_stream_barrier_that_meets_a_failed_link_uses_up_its_round),
