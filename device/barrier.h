@@ -198,6 +198,10 @@ WB_DEVICE_FN wb_status wb_enter_team(wb_team team, wb_team_state **state, wb_sco
     *state = (wb_team_state *)wb_local(wb_at((wb_buffer)team, 0));
     if (!*state)
         return wb_refuse_team(team);
+    if (wb_shape_of((*state)->ctx).layout != WB_LAYOUT_VERSION) {
+        wb_link_to((*state)->ctx, 0, 0); /* records both versions */
+        return WB_ERR_MISMATCH;
+    }
     if ((*state)->size)
         return WB_OK;
     return wb_finish(wb_link_to((*state)->ctx, wb_rank((*state)->ctx), 0), WB_OP_BARRIER,

@@ -2,6 +2,8 @@
 
 #include <errno.h>
 
+#include <warpbell/primitives.h>
+
 enum { LONGEST_CHAIN = 64, COMPLETIONS_A_POLL = 16 };
 
 typedef struct chain {
@@ -233,12 +235,12 @@ static bool post_chain(sender from)
     return fail(from.queue, WB_SYNDROME_ADAPTER);
 }
 
+/* A process that was stopped may get here before it has made a cut. */
 static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     const sender from = sender_of(proxy, queue);
-    for (bool more = take_completions(from); more &&
-                                             from.link->posted.requests != from.link->accepted &&
-                                             !wb_proxy_has_given_up(proxy, queue);)
+    for (bool more = take_completions(from);
+         more && from.link->posted.requests != from.link->accepted && !wb_load32(queue->cut);)
         more = post_chain(from);
 }
 
