@@ -148,12 +148,13 @@ static void arrive_and_leave_under_a_get(world_rank *rank)
     world_meet(rank);
     if (rank->rank == 1) {
         expect_ok(wb_comm_abort(rank->comm));
-        return;
+    } else {
+        for (int tries = 0; tries < 2; tries++)
+            expect_barrier(rank, team, WB_ERR_PEER, "wb_barrier with rank 1 on channel 1");
+        expect_ok(wb_team_tolerate_loss(rank->comm, team));
+        expect_barrier(rank, team, WB_OK, "");
     }
-    for (int tries = 0; tries < 2; tries++)
-        expect_barrier(rank, team, WB_ERR_PEER, "wb_barrier with rank 1 on channel 1");
-    expect_ok(wb_team_tolerate_loss(rank->comm, team));
-    expect_barrier(rank, team, WB_OK, "");
+    world_meet(rank); /* rank 1's frees would hold up the model adapter while it makes the cut */
 }
 
 static void a_lost_members_arrival_does_not_make_up_for_a_get_that_never_landed(void **state)
@@ -204,7 +205,7 @@ static void stall_behind_a_late_member(world_rank *rank)
     } else {
         const double entered_ms = clock_ms();
         expect_barrier(rank, team, WB_OK, "");
-        expect(clock_ms() - entered_ms < DEADLINE_MS + LATE_MS * 3 / 4);
+        expect(clock_ms() - entered_ms < DEADLINE_MS + 0.75 * LATE_MS);
         world_pause_engine(rank, false);
     }
     world_meet(rank);
