@@ -87,9 +87,6 @@ void wb_fork_unguard(wb_comm *comm);
 wb_status wb_routes_start(wb_comm *comm);
 void wb_routes_stop(wb_comm *comm);
 
-/* probe.c. Collective; WB_ERR_SYSTEM if any link does not work. */
-wb_status wb_probe(wb_comm *comm);
-
 /* status.c. wb_comm_status without the rank's number in front. */
 wb_status wb_describe_failure(const wb_comm *comm);
 void wb_describe_fault(const wb_comm *comm, const wb_failure *failure); /* its cause alone */
