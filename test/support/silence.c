@@ -1,6 +1,8 @@
 #include "support/silence.h"
 
 #include <linux/filter.h>
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "bootstrap/internal.h"
@@ -31,13 +33,27 @@ void skip_unless_sockets_can_be_silenced(void)
     skip();
 }
 
+/* The filter drops only what comes in. A ping that is left unacknowledged would be sent again and
+ * again, and so show the peer a living host for some seconds more. */
+static void fall_quiet(const wb_bootstrap *b, wb_connection *c)
+{
+    c->pinged_at = b->awake_ms;
+    int unacknowledged = 0;
+    for (int tries = 0; tries < 200 && !ioctl(c->fd, SIOCOUTQ, &unacknowledged) && unacknowledged;
+         tries++)
+        usleep(1000);
+}
+
 bool silence_bootstrap(wb_bootstrap *b, bool silent)
 {
     pthread_mutex_lock(&b->lock);
     bool done = silence(b->listeners[WB_DOOR_CALLS], silent) &&
                 silence(b->listeners[WB_DOOR_LINKS], silent);
-    for (const wb_connection *c = b->connections; c; c = c->next)
+    for (wb_connection *c = b->connections; c; c = c->next) {
+        if (silent)
+            fall_quiet(b, c);
         done &= silence(c->fd, silent);
+    }
     pthread_mutex_unlock(&b->lock);
     return done;
 }
