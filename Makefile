@@ -80,8 +80,8 @@ objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 HEADERS := $(patsubst include/%,$(BUILD)/include/%,$(wildcard include/*.h include/warpbell/*.h)) \
            $(patsubst device/%,$(BUILD)/include/warpbell/%,$(wildcard device/*.h))
 CLI_SOURCES := $(wildcard host/cli/*.c host/cli/*.cu)
-UNBUILT := $(if $(filter 1,$(LIBFABRIC)),host/fabric/absent.c,$(filter-out %/absent.c,$(wildcard host/fabric/*.c)))
-LIB_SOURCES := $(filter-out $(CLI_SOURCES) $(UNBUILT),$(wildcard host/*.c host/*.cu host/*/*.c))
+UNBUILT := $(if $(filter 1,$(LIBFABRIC)),%/fabric/absent.c,$(filter-out %/absent.c,$(wildcard host/engine/fabric/*.c)))
+LIB_SOURCES := $(filter-out $(CLI_SOURCES) $(UNBUILT),$(wildcard host/*/*.c host/*/*.cu host/*/*/*.c host/*/*/*.cu))
 EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/bin/%,$(wildcard examples/*.cu))
 SHARED := $(BUILD)/lib/libwarpbell.so
 STATIC := $(BUILD)/lib/libwarpbell.a

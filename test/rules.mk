@@ -2,9 +2,9 @@
 # adapter, which stays out of the way until a test starts it.
 
 SUPPORT := $(call objects,$(wildcard test/adapter/*.c)) $(BUILD)/obj/libsupport.a
-C_TESTS := $(patsubst test/unit/%.c,$(BUILD)/test/%,$(wildcard test/unit/test_*.c))
-KERNEL_TESTS := $(patsubst test/unit/%.cu,$(BUILD)/test/%,$(wildcard test/unit/test_*.cu))
-TESTS := $(C_TESTS) $(KERNEL_TESTS) $(BUILD)/test/conformance
+TEST_SOURCES := $(sort $(wildcard $(addsuffix /test_*.c*,test/* test/adapter/selftest)))
+program_of = $(addprefix $(BUILD)/test/,$(basename $(notdir $(1))))
+TESTS := $(call program_of,$(TEST_SOURCES)) $(BUILD)/test/conformance
 BENCHMARKS := $(patsubst test/bench/%.cu,$(BUILD)/test/bench_%,$(wildcard test/bench/*.cu))
 CUDA_CXX := $(wildcard test/bench/*.cu test/bench/peers/*.cu test/footprint/*.cu)
 TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libverbs -lmlx5 $(SYSTEM_LIBS) -lm $(RPATH)
@@ -18,11 +18,10 @@ $(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE $(WITH_LIBFABRIC) -Itest $(if
 $(BUILD)/obj/test/%.cu.o: private NVCC_OPTIMISE = $(TEST_NVCC_OPTIMISE)
 $(BUILD)/obj/test/bench/%.cu.o: private NVCC_OPTIMISE = -O3
 
-$(BUILD)/obj/libsupport.a: $(call objects,$(wildcard test/support/*.c test/support/*.cu))
+$(BUILD)/obj/libsupport.a: $(call objects,$(wildcard test/support/*.c* test/provider/*.c test/moe/moe_*.c*))
 	@rm -f $@; $(AR) rcs $@ $^
 
-$(C_TESTS): $(BUILD)/test/%: $(BUILD)/obj/test/unit/%.c.o
-$(KERNEL_TESTS): $(BUILD)/test/%: $(BUILD)/obj/test/unit/%.cu.o
+$(foreach source,$(TEST_SOURCES),$(eval $(call program_of,$(source)): $(call objects,$(source))))
 $(BUILD)/test/conformance: $(call objects,$(wildcard test/conformance/*.c test/conformance/*.cu))
 
 $(TESTS): $(SUPPORT) $(MOE_STATIC) $(STATIC)

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-#include "internal.h"
+#include "bootstrap/internal.h"
 
 enum { DETOUR_AFTER_MS = 200, ARBITER_GRACE_MS = 2000 };
 

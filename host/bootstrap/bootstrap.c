@@ -5,7 +5,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "internal.h"
+#include "bootstrap/internal.h"
 
 enum { SHORTEST_LINKING_MS = 1000, BAD_NEWS_MS = 200 };
 

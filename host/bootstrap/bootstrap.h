@@ -1,6 +1,6 @@
 /* The ranks' side channel: sockets, with O(log n) connections a rank and a thread to serve them. */
-#ifndef WB_HOST_BOOTSTRAP_H
-#define WB_HOST_BOOTSTRAP_H
+#ifndef WB_HOST_BOOTSTRAP_BOOTSTRAP_H
+#define WB_HOST_BOOTSTRAP_BOOTSTRAP_H
 
 #include "bootstrap/net.h"
 

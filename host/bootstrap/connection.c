@@ -5,7 +5,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "internal.h"
+#include "bootstrap/internal.h"
 
 enum { LARGEST_GREETING = 4096 }; /* a join or a refusal, of any version */
 

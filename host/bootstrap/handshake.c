@@ -7,7 +7,7 @@
  * Neither end sends or accepts any other frame until it has checked the other's MAC. */
 #include <string.h>
 
-#include "internal.h"
+#include "bootstrap/internal.h"
 
 /* Whom the caller meant to reach, so that a stranger cannot pass a call on to another listener.
  * A port that the user chose is left out, since it may be forwarded. */

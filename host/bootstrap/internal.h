@@ -7,11 +7,11 @@
 #include <stdatomic.h>
 #include <sys/un.h>
 
-#include "bootstrap.h"
-#include "error.h"
-#include "net.h"
-#include "os.h"
-#include "sockets.h"
+#include "base/error.h"
+#include "base/os.h"
+#include "bootstrap/bootstrap.h"
+#include "bootstrap/net.h"
+#include "bootstrap/sockets.h"
 
 #define WB_SECRET_ADVICE                                                                \
     "give all ranks of a job one WB_TOKEN of 16 or more characters, unless they share " \

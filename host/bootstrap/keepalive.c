@@ -6,7 +6,7 @@
  * that arrive: behind a full window, those are the stopped end's own probes. */
 #include <linux/tcp.h>
 
-#include "internal.h"
+#include "bootstrap/internal.h"
 
 enum {
     MISSED_HEARTBEATS = 5,

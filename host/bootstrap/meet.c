@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "internal.h"
+#include "bootstrap/internal.h"
 
 enum {
     STRAGGLER_MS = 500, /* a doomed meeting stays open this long, so that more ranks hear why */

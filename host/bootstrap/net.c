@@ -1,4 +1,4 @@
-#include "net.h"
+#include "bootstrap/net.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -10,11 +10,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "bootstrap.h"
-#include "error.h"
-#include "name_filter.h"
-#include "os.h"
-#include "sockets.h"
+#include "base/error.h"
+#include "base/name_filter.h"
+#include "base/os.h"
+#include "bootstrap/bootstrap.h"
+#include "bootstrap/sockets.h"
 
 socklen_t wb_address_bytes(const wb_address *address)
 {

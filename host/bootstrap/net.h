@@ -6,8 +6,8 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "secret.h"
-#include "settings.h"
+#include "bootstrap/secret.h"
+#include "config/settings.h"
 
 typedef union wb_address {
     struct sockaddr any;

@@ -1,4 +1,4 @@
-#include "secret.h"
+#include "bootstrap/secret.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -11,9 +11,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "error.h"
-#include "net.h"
-#include "os.h"
+#include "base/error.h"
+#include "base/os.h"
+#include "bootstrap/net.h"
 
 enum { LONGEST_KEY_FILE = 4096 };
 

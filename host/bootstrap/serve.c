@@ -5,7 +5,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "internal.h"
+#include "bootstrap/internal.h"
 
 enum {
     TICK_MS = 50,

@@ -1,4 +1,4 @@
-#include "sockets.h"
+#include "bootstrap/sockets.h"
 
 #include <errno.h>
 #include <pthread.h>

@@ -1,11 +1,11 @@
 /* `warpbell check`, as one rank of a job or as two threads. */
-#include "check.h"
+#include "cli/check.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli.h"
-#include "os.h"
+#include "base/os.h"
+#include "cli/cli.h"
 
 enum { DEFAULT_TIMEOUT_MS = 10000, TAG_RANK = 1 };
 

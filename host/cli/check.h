@@ -4,8 +4,8 @@
 
 #include <stdio.h>
 
-#include "comm.h"
-#include "error.h"
+#include "base/error.h"
+#include "comm/comm.h"
 
 typedef enum check_verdict { CHECK_SKIPPED, CHECK_PASS, CHECK_FAIL } check_verdict;
 

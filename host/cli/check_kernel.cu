@@ -1,4 +1,4 @@
-#include "check_kernel.h"
+#include "cli/check_kernel.h"
 
 #define LAST_NUMBER ((uint64_t)1 << 40)
 

@@ -3,7 +3,7 @@
 #ifndef WB_CLI_CHECK_KERNEL_H
 #define WB_CLI_CHECK_KERNEL_H
 
-#include "program.h"
+#include "platform/builtin_kernel.h"
 
 /* The buffer: an inbox, an outbox, a check_damage, and two signals for each peer. */
 #define CHECK_BOX_BYTES ((size_t)1 << 20)

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "check.h"
-#include "check_kernel.h"
-#include "os.h"
+#include "base/os.h"
+#include "cli/check.h"
+#include "cli/check_kernel.h"
 
 enum { SAMPLE_US = 15000, SAMPLES = 2, BLOCK_THREADS = 1024, TAG_OUTCOMES = 2, TAG_SENTENCE };
 enum { SENDING, RECEIVING, ROLES };

@@ -8,12 +8,12 @@
 
 #include <warpbell/wqe.h>
 
-#include "check.h"
-#include "gpu_list.h"
-#include "mlx5/doorbells.h"
-#include "mlx5/queue_memory.h"
-#include "registration.h"
-#include "verbs/device.h"
+#include "cli/check.h"
+#include "engine/mlx5/queue_memory.h"
+#include "engine/mlx5/uar.h"
+#include "engine/verbs/device.h"
+#include "platform/gpu_list.h"
+#include "rdma/registration.h"
 
 enum {
     TRIAL_BYTES = 64 << 10,

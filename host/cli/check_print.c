@@ -2,8 +2,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "check.h"
-#include "json.h"
+#include "cli/check.h"
+#include "cli/json.h"
 
 static const struct {
     const char *key, *title;

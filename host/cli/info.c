@@ -1,10 +1,10 @@
 /* `warpbell info`. */
-#include "info.h"
+#include "cli/info.h"
 
 #include <string.h>
 
-#include "cli.h"
-#include "ports.h"
+#include "cli/cli.h"
+#include "rdma/port_choice.h"
 
 static const char usage[] = "usage: warpbell info [--json]\n";
 static const char help[] =

@@ -4,9 +4,9 @@
 
 #include <stdio.h>
 
-#include "error.h"
-#include "gpu_list.h"
-#include "port_list.h"
+#include "base/error.h"
+#include "platform/gpu_list.h"
+#include "rdma/port_list.h"
 
 typedef struct info_gpu {
     int ordinal;      /* -1 for one that only sysfs shows */

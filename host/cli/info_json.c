@@ -1,6 +1,6 @@
 /* `warpbell info` for programs. What is unknown or unset is null. */
-#include "info.h"
-#include "json.h"
+#include "cli/info.h"
+#include "cli/json.h"
 
 static void text_or_null(json_writer *json, const char *key, const char *text)
 {

@@ -1,5 +1,5 @@
 /* `warpbell info` for people. */
-#include "info.h"
+#include "cli/info.h"
 
 /* Settings are users' text, which must not drive the terminal. */
 static void print_plainly(FILE *to, const char *text, int width)

@@ -1,8 +1,8 @@
 /* The `warpbell` command: picks a subcommand. */
 #include <string.h>
 
-#include "cli.h"
-#include "os.h"
+#include "base/os.h"
+#include "cli/cli.h"
 
 static const struct {
     const char *name;

@@ -1,4 +1,4 @@
-#include "mps.h"
+#include "cli/mps.h"
 
 #include <fcntl.h>
 #include <ftw.h>
@@ -8,9 +8,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli.h"
-#include "os.h"
-#include "process.h"
+#include "base/os.h"
+#include "cli/cli.h"
+#include "cli/process.h"
 
 #define CONTROL "nvidia-cuda-mps-control"
 

@@ -1,7 +1,7 @@
 /* The options of the subcommands that print a report. */
 #include <string.h>
 
-#include "cli.h"
+#include "cli/cli.h"
 
 bool parse_report_options(int argc, char **argv, const char *usage, const char *help, bool *json,
                           int *exit_status)

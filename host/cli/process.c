@@ -1,4 +1,4 @@
-#include "process.h"
+#include "cli/process.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -9,8 +9,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli.h"
-#include "os.h"
+#include "base/os.h"
+#include "cli/cli.h"
 
 enum { TERM_GRACE_MS = 2000, KILL_GRACE_MS = 10000, MAX_ANCESTORS = 1000 };
 

@@ -13,10 +13,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli.h"
-#include "mps.h"
-#include "os.h"
-#include "process.h"
+#include "base/os.h"
+#include "cli/cli.h"
+#include "cli/mps.h"
+#include "cli/process.h"
 
 enum { LAST_WORDS_MS = 1000, WATCH_NS = 50000000, TOKEN_BYTES = 16 };
 enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };

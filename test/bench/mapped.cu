@@ -2,7 +2,7 @@
  * are processes under MPS, and threads otherwise. */
 #include <string>
 
-#include "bench/rally.h"
+#include "bench/pingpong.h"
 #include "support/command.h"
 
 constexpr size_t GIB = size_t(1) << 30, FROM = AFTER_COURTS, TO = FROM + GIB;

@@ -1,5 +1,5 @@
 /* The proxy and the copy engine, between two ranks that are threads on one GPU. */
-#include "bench/rally.h"
+#include "bench/pingpong.h"
 
 constexpr uint32_t HOST_ROUNDS = 2000;
 constexpr size_t MIB = 1 << 20, LONG_PUT_BYTES = 64 * MIB, FROM = AFTER_COURTS,

@@ -6,10 +6,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "comm.h"
+#include "base/error.h"
+#include "comm/comm.h"
 #include "conformance/variants.h"
-#include "error.h"
-#include "ports.h"
+#include "rdma/port_choice.h"
 
 typedef struct findings {
     bool no_port;

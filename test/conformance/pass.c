@@ -6,9 +6,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/os.h"
 #include "conformance/picky_pass.h"
 #include "conformance/variants.h"
-#include "os.h"
 #include "support/worlds.h"
 
 #define MAX_SCENARIOS 64

@@ -1,8 +1,8 @@
 #include "conformance/picky_pass.h"
 
-#include "error.h"
+#include "base/error.h"
+#include "provider/picky.h"
 #include "support/cmocka_all.h"
-#include "support/picky.h"
 
 static picky_counters total;
 static bool on_gpu;

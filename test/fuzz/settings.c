@@ -2,12 +2,12 @@
  * lists. */
 #include <netdb.h>
 
+#include "base/error.h"
+#include "base/name_filter.h"
+#include "base/os.h"
 #include "bootstrap/net.h"
-#include "error.h"
+#include "config/host_list.h"
 #include "fuzz/fuzz.h"
-#include "host_list.h"
-#include "name_filter.h"
-#include "os.h"
 
 enum { MOST_LINES = 8, LINE_BYTES = 2 * WB_SETTING_TEXT_BYTES, NAME_BYTES = 32 };
 

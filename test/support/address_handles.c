@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "rdma_library.h"
+#include "rdma/loader.h"
 
 static struct ibv_ah *(*real_create)(struct ibv_pd *pd, struct ibv_ah_attr *attributes);
 

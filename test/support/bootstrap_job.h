@@ -5,9 +5,9 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
+#include "base/error.h"
+#include "base/os.h"
 #include "bootstrap/bootstrap.h"
-#include "error.h"
-#include "os.h"
 #include "support/resources.h"
 
 enum { JOB_MAX_RANKS = 40, JOB_PATIENCE_MS = 20000 };

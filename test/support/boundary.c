@@ -4,12 +4,12 @@
 #include <unistd.h>
 
 #include "adapter/adapter.h"
-#include "error.h"
-#include "os.h"
-#include "platform.h"
+#include "base/error.h"
+#include "base/os.h"
+#include "platform/platform.h"
 
 #ifdef WB_CUDA
-#include "cuda_driver.h"
+#include "platform/cuda_driver.h"
 
 static __typeof__(wb_cuda.cuMemHostRegister) real_host_register;
 

@@ -2,8 +2,8 @@
 #ifndef WB_TEST_FABRIC_WORLDS_H
 #define WB_TEST_FABRIC_WORLDS_H
 
+#include "provider/picky.h"
 #include "support/cpu_calls.h"
-#include "support/picky.h"
 #include "support/worlds.h"
 
 /* Puts that go in a parcel, and by RMA. */

@@ -1,7 +1,7 @@
 #include "support/proxy_probe.h"
 
-#include "comm.h"
-#include "proxy/proxy.h"
+#include "comm/comm.h"
+#include "engine/proxy/proxy.h"
 
 static uint64_t discarded_writes;
 

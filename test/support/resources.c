@@ -3,7 +3,7 @@
 #include <dirent.h>
 #include <stdio.h>
 
-#include "os.h"
+#include "base/os.h"
 #include "support/cmocka_all.h"
 
 int count_entries(const char *directory)

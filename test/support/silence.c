@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "bootstrap/internal.h"
-#include "comm.h"
+#include "comm/comm.h"
 #include "support/cmocka_all.h"
 
 static bool silence(int fd, bool silent)

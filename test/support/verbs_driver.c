@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "comm.h"
-#include "verbs/transport.h"
+#include "comm/comm.h"
+#include "engine/verbs/transport.h"
 
 static struct ibv_context_ops real;
 static unsigned refusal_percent, seed;

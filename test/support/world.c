@@ -10,11 +10,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "comm.h"
-#include "cuda_memory.h"
-#include "error.h"
-#include "os.h"
-#include "proxy/proxy.h"
+#include "base/error.h"
+#include "base/os.h"
+#include "comm/comm.h"
+#include "engine/proxy/proxy.h"
+#include "platform/cuda_memory.h"
 #include "support/address_handles.h"
 #include "support/boundary.h"
 

@@ -1,0 +1,247 @@
+/* The lasting links to the ranks at distances 1, 2, 4, ..., and the losses that they reveal.
+ *
+ * News is flooded: a rank passes on what is new to it before it acts on it. Links keep order, so
+ * no rank hears of an effect before its cause; in particular, a round's verdict arrives before the
+ * news that some rank left after that round. */
+#include "bootstrap/internal.h"
+
+enum {
+    LISTEN_MS = 200, /* between looks at what the peers' kernels have sent */
+    FIRST_ANSWER_MS = 2000,
+    MOST_REDIALS = 2,
+    PING_MS = 1000,        /* between pings, and for the next rank's pong */
+    FURTHER_PING_MS = 250, /* for the pongs of the ranks behind a stopped one */
+    MOST_BYPASSED = 64,    /* each takes a descriptor */
+    REPAIR_DELAY_MS = 100  /* when a job ends, all leave at once and nothing needs repair */
+};
+
+const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank)
+{
+    static const char *const reasons[] = {
+        [WB_LOSS_EXPELLED_US] = "gave up on this rank, whose host had not answered in time",
+        [WB_LOSS_UNREACHABLE] = "is gone or cannot be reached",
+        [WB_LOSS_LEFT] = "destroyed its communicator",
+        [WB_LOSS_ABORTED] = "aborted",
+        [WB_LOSS_SILENT] = "fell silent",
+        [WB_LOSS_CLOSED] = "closed its connection",
+    };
+    if (rank < 0 || rank >= bootstrap->nranks || rank == bootstrap->rank)
+        return NULL;
+    return reasons[atomic_load(
+        &bootstrap->losses[rank])]; /* gcc would load a bare subscript plainly */
+}
+
+bool wb_bootstrap_has_left(const wb_bootstrap *bootstrap, int rank)
+{
+    return atomic_load(&bootstrap->losses[rank]) == WB_LOSS_LEFT;
+}
+
+wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank)
+{
+    return wb_fail(WB_ERR_PEER, "%s: rank %d %s", what, rank, wb_bootstrap_loss(b, rank));
+}
+
+void wb_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source)
+{
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+        if (!source || c->peer != source->peer)
+            wb_connection_send(b, c, frame);
+}
+
+static void repair_ring(wb_bootstrap *b);
+
+static void tell_loss(wb_bootstrap *b, wb_connection *c, int rank)
+{
+    wb_frame *frame = wb_frame_new(b, WB_FRAME_LOSS, b->losses[rank], NULL, 0);
+    if (frame)
+        frame->header.rank = (uint32_t)rank;
+    wb_connection_send(b, c, frame);
+    wb_frame_drop(frame);
+}
+
+static void record_loss(wb_bootstrap *b, int rank, wb_loss_reason reason)
+{
+    b->losses[rank] = (unsigned char)reason;
+    if (b->culprit < 0 || reason > b->losses[b->culprit])
+        b->culprit = rank;
+    wb_log(reason == WB_LOSS_LEFT ? WB_LOG_DEBUG : WB_LOG_INFO, "rank %d: rank %d %s", b->rank,
+           rank, wb_bootstrap_loss(b, rank));
+    if (b->on_loss)
+        b->on_loss(b->on_loss_arg, rank);
+    pthread_cond_broadcast(&b->changed);
+}
+
+/* The others have written this rank off. It must not mistake their closed links for deaths. */
+static void accept_expulsion(wb_bootstrap *b)
+{
+    for (wb_door door = 0; door < WB_DOORS; door++)
+        wb_close_door(b, door);
+    for (wb_connection *c = b->connections; c; c = c->next)
+        wb_connection_close(b, c);
+    for (int rank = 0; rank < b->nranks; rank++)
+        if (rank != b->rank && !b->losses[rank])
+            record_loss(b, rank, WB_LOSS_EXPELLED_US);
+    wb_rounds_end(b);
+}
+
+void wb_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
+{
+    if (b->leaving || b->losses[rank])
+        return;
+    if (rank == b->rank) {
+        accept_expulsion(b);
+        return;
+    }
+    record_loss(b, rank, reason);
+    const bool said_goodbye = reason == WB_LOSS_LEFT || reason == WB_LOSS_ABORTED;
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
+        if (c->peer == rank && said_goodbye)
+            wb_connection_reset(b, c);
+        tell_loss(b, c, rank); /* to a silent host too, which may come back */
+        if (c->peer == rank)
+            wb_connection_close(b, c);
+    }
+    /* A rank that said goodbye may have answered a call just before. */
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_CALL, &c);)
+        if (c->peer == rank && !said_goodbye)
+            wb_connection_reset(b, c);
+    /* A host that is gone neither commits a message nor closes its connection. */
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_GUEST, &c);)
+        if (c->peer == rank && reason == WB_LOSS_SILENT)
+            wb_connection_reset(b, c);
+    if (reason != WB_LOSS_UNREACHABLE)
+        b->repair_at = b->awake_ms + REPAIR_DELAY_MS;
+    else if (b->repair_at && b->awake_ms >= b->repair_at)
+        repair_ring(b); /* the repair found another gap */
+    if (rank == 0 || b->rank == 0)
+        wb_rounds_end(b);
+}
+
+/* A new link has missed the floods so far. */
+static void greet(wb_bootstrap *b, wb_connection *c)
+{
+    wb_connection_say(b, c, WB_FRAME_LINK, (uint64_t)b->heartbeat_ms);
+    if (b->last_verdict)
+        wb_connection_send(b, c, b->last_verdict);
+    for (int rank = 0; b->culprit >= 0 && rank < b->nranks; rank++)
+        if (b->losses[rank] && rank != b->rank)
+            tell_loss(b, c, rank);
+    if (b->rounds_over)
+        wb_connection_say(b, c, WB_FRAME_ROUNDS_OVER, 0);
+}
+
+static bool dial_link(wb_bootstrap *b, int peer, int redials)
+{
+    wb_connection *c = wb_connection_dial(b, WB_ROLE_LINK, WB_DOOR_LINKS, peer);
+    if (!c)
+        return false;
+    c->redials = redials;
+    c->silence_limit_ms = wb_silence_limit_ms(b->heartbeat_ms) + FIRST_ANSWER_MS;
+    c->awaits_pong = true; /* the peer's greeting serves as one */
+    c->pinged_at = b->awake_ms;
+    if (c->fd < 0)
+        wb_lose(b, peer, WB_LOSS_UNREACHABLE);
+    else
+        greet(b, c);
+    return true;
+}
+
+void wb_links_dial(wb_bootstrap *b)
+{
+    for (int distance = 1; distance < b->nranks; distance *= 2) {
+        const int peer = (b->rank + distance) % b->nranks, back = b->nranks - distance;
+        /* Links that lead towards rank 0 carry entries at once, so they are never waited for. */
+        const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank && peer != 0;
+        if (!peer_dials && !dial_link(b, peer, 0))
+            wb_give_up(b, wb_fail_errno(errno, "cannot open a socket to rank %d", peer));
+    }
+}
+
+void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
+{
+    c->answered = true;
+    c->awaits_pong = false;
+    const int64_t theirs_ms =
+        (int64_t)frame->header.number; /* either end's probes may be the only ones */
+    c->silence_limit_ms =
+        wb_silence_limit_ms(theirs_ms > b->heartbeat_ms ? theirs_ms : b->heartbeat_ms);
+    if (c->role == WB_ROLE_LINK)
+        return;
+    c->role = WB_ROLE_LINK;
+    c->peer = (int)frame->header.rank;
+    greet(b, c);
+    if (b->losses[c->peer])
+        wb_connection_close(b, c);
+}
+
+void wb_links_on_end(wb_bootstrap *b, const wb_connection *c)
+{
+    const bool hung_up = !c->error || c->error == ECONNRESET || c->error == EPIPE;
+    if (c->answered) {
+        wb_lose(b, c->peer, hung_up ? WB_LOSS_CLOSED : WB_LOSS_SILENT);
+        return;
+    }
+    /* A living peer hangs up too, if this rank was stopped during the handshake. */
+    const bool may_live = hung_up && c->redials < MOST_REDIALS && !b->losses[c->peer];
+    if (b->leaving || !may_live || !dial_link(b, c->peer, c->redials + 1))
+        wb_lose(b, c->peer, WB_LOSS_UNREACHABLE);
+}
+
+static wb_connection *link_to(const wb_bootstrap *b, int peer)
+{
+    wb_connection *c = NULL;
+    while (wb_next_open(b, WB_ROLE_LINK, &c) && c->peer != peer) {
+    }
+    return c;
+}
+
+/* One ping at a time, so that pings never fill a stopped rank's window. */
+static bool seems_stopped(wb_bootstrap *b, wb_connection *c, int patience_ms)
+{
+    if (c->awaits_pong)
+        return b->awake_ms - c->pinged_at > patience_ms;
+    if (b->awake_ms - c->pinged_at >= PING_MS) {
+        c->awaits_pong = true;
+        c->pinged_at = b->awake_ms;
+        wb_connection_say(b, c, WB_FRAME_PING, 0);
+    }
+    return false;
+}
+
+/* Lost and stopped ranks pass no news on. Links to the next rank that runs, and to the stopped ones
+ * before it, keep the running ranks connected and every rank watched. */
+static void repair_ring(wb_bootstrap *b)
+{
+    int bypassed = 0;
+    for (int next = (b->rank + 1) % b->nranks; next != b->rank; next = (next + 1) % b->nranks) {
+        if (b->losses[next])
+            continue;
+        wb_connection *c = link_to(b, next);
+        if (!c)
+            dial_link(b, next, 0);
+        if (!c || !seems_stopped(b, c, bypassed ? FURTHER_PING_MS : PING_MS) ||
+            ++bypassed > MOST_BYPASSED)
+            return;
+    }
+}
+
+static void lose_silent_hosts(wb_bootstrap *b)
+{
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
+        if (wb_keepalive_has_heard(c))
+            c->heard_at = b->awake_ms;
+        else if (b->awake_ms - c->heard_at > c->silence_limit_ms)
+            wb_lose(b, c->peer, c->answered ? WB_LOSS_SILENT : WB_LOSS_UNREACHABLE);
+    }
+}
+
+void wb_links_tick(wb_bootstrap *b)
+{
+    if (b->awake_ms >= b->listen_at) {
+        b->listen_at = b->awake_ms + LISTEN_MS;
+        lose_silent_hosts(b);
+    }
+    const bool is_set_up = b->rounds_decided > 0; /* until then, links may be on their way here */
+    if ((is_set_up || b->culprit >= 0) && b->awake_ms >= b->repair_at)
+        repair_ring(b);
+}

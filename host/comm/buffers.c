@@ -1,0 +1,212 @@
+/* Symmetric buffers: their slots, keys and handles. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <warpbell/trace.h>
+
+#include "base/error.h"
+#include "comm/comm.h"
+
+#define MAX_BUFFER_BYTES (((size_t)1 << (64 - WB_EXTENT_SHIFT)) - 1)
+
+void wb_slot_empty(wb_comm *comm, int slot)
+{
+    wb_context_remove_buffer(&comm->context, slot);
+    if (comm->engine)
+        comm->engine->ops->detach(comm->engine, slot);
+    wb_symmetric_release(&comm->slots[slot].memory);
+    comm->slots[slot].live = false;
+}
+
+/* Keeps the failure's sentence. One number is enough: after a loss nothing is offered again. */
+static void await_unmapping_after_failure(wb_job *job, const char *what, wb_loan loan)
+{
+    char sentence[WB_ERROR_BYTES];
+    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    wb_await_unmapping(job, what, loan, WB_SCRATCH_SLOT);
+    wb_set_error("%s", sentence);
+}
+
+static wb_status exchange_keys(wb_comm *comm, int slot, const char *what)
+{
+    wb_job *job = &comm->job;
+    const wb_slot *filled = &comm->slots[slot];
+    wb_keys mine = {0}, *keys = calloc((size_t)job->nranks, sizeof *keys);
+    wb_status status = keys ? WB_OK : wb_fail_nomem("the keys");
+    if (status == WB_OK && comm->engine)
+        status = comm->engine->ops->attach(comm->engine, slot, &filled->memory, &mine);
+    status = wb_job_agree(job, what, status, &mine, keys, sizeof mine);
+    if (status == WB_OK) {
+        for (int rank = 0; keys && rank < job->nranks; rank++)
+            filled->memory.copies[rank].network_key = keys[rank].network_key;
+        status =
+            wb_context_add_buffer(&comm->context, slot, filled->generation, &filled->memory, keys);
+        status = wb_job_agree(job, what, status, NULL, NULL, 0);
+    }
+    free(keys);
+    return status;
+}
+
+wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
+{
+    request.platform = &comm->job.platform;
+    request.map_queued_peers = comm->engine && comm->engine->ops->maps_queued_peers;
+    wb_symmetric memory;
+    wb_status status = wb_symmetric_create(&comm->job, &request, &memory);
+    const wb_loan loan = memory.loan;
+    const bool lent_to_peers = memory.borrowed && memory.offered;
+    if (!memory.offered)
+        wb_loan_clear_far_peers(loan);
+    if (status == WB_OK) {
+        comm->slots[slot] = (wb_slot){.memory = memory,
+                                      .generation = (uint16_t)(comm->slots[slot].generation + 1),
+                                      .live = true};
+        status = exchange_keys(comm, slot, request.what);
+        if (status != WB_OK)
+            wb_slot_empty(comm, slot);
+    } else {
+        wb_symmetric_release(&memory);
+    }
+    if (status != WB_OK && lent_to_peers)
+        await_unmapping_after_failure(&comm->job, request.what, loan);
+    return status;
+}
+
+/* Slots are taken in turn, so that a freed handle stays recognisable for as long as possible. */
+static wb_status find_free_slot(const wb_comm *comm, int *slot)
+{
+    for (int step = 1; step <= WB_MAX_BUFFERS; step++) {
+        *slot = (comm->last_slot + step) % WB_MAX_BUFFERS;
+        if (!comm->slots[*slot].live)
+            return WB_OK;
+    }
+    return wb_fail(WB_ERR_NOMEM, "a communicator holds at most %d buffers at a time",
+                   WB_MAX_BUFFERS - 1);
+}
+
+int wb_slot_of(const wb_comm *comm, wb_buffer buf)
+{
+    const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WB_GENERATION_SHIFT) - 1);
+    const uint64_t slot = (address - (uint64_t)comm->context.buffers) / sizeof(wb_buffer_entry);
+    if (slot == WB_SCRATCH_SLOT || slot >= WB_MAX_BUFFERS || !comm->slots[slot].live)
+        return -1;
+    const uint16_t generation = comm->slots[slot].generation;
+    return buf == wb_context_buffer_handle(&comm->context, (int)slot, generation) ? (int)slot : -1;
+}
+
+static wb_status check_request(const wb_symmetric_request *request, const wb_buffer *buf)
+{
+    if (!buf)
+        return wb_fail(WB_ERR_ARG, "%s: `buf` is NULL", request->what);
+    if (request->bytes == 0)
+        return wb_fail(WB_ERR_ARG, "%s: a buffer cannot have 0 bytes", request->what);
+    if (request->bytes > MAX_BUFFER_BYTES)
+        return wb_fail(WB_ERR_NOMEM, "cannot allocate %zu bytes: a buffer is under 16 TiB",
+                       request->bytes);
+    return WB_OK;
+}
+
+wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf)
+{
+    int slot = 0;
+    if (buf)
+        *buf = NULL;
+    if (request.status == WB_OK && (request.status = check_request(&request, buf)) == WB_OK)
+        request.status = find_free_slot(comm, &slot);
+    wb_comm_enter(comm);
+    const wb_status status = wb_slot_fill(comm, slot, request);
+    wb_comm_leave(comm);
+    if (status == WB_OK && buf) {
+        comm->last_slot = slot;
+        *buf = wb_context_buffer_handle(&comm->context, slot, comm->slots[slot].generation);
+    }
+    return status;
+}
+
+wb_status wb_alloc(wb_comm *comm, size_t bytes, wb_buffer *buf)
+{
+    WB_TRACE_CALL();
+    WB_REQUIRE(comm);
+    return wb_buffer_create(
+        comm, (wb_symmetric_request){.what = __func__, .first_step = true, .bytes = bytes}, buf);
+}
+
+wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf)
+{
+    WB_TRACE_CALL();
+    WB_REQUIRE(comm);
+    wb_symmetric_request request = {
+        .what = __func__, .first_step = true, .bytes = bytes, .borrowed = ptr};
+    if (!ptr || (uintptr_t)ptr % WB_SIGNAL_BYTES)
+        request.status =
+            wb_fail(WB_ERR_ARG,
+                    "wb_register: `ptr` must be non-NULL and aligned to 32 bytes, and is %p", ptr);
+    return wb_buffer_create(comm, request, buf);
+}
+
+static wb_status agree_on_slot(wb_job *job, int slot, const char *what)
+{
+    int *slots = calloc((size_t)job->nranks, sizeof *slots);
+    wb_status status = slots ? WB_OK : wb_fail_nomem("the list of buffers");
+    if (slot < 0)
+        status = wb_fail(WB_ERR_ARG,
+                         "%s: the handle is freed already, or is not this communicator's", what);
+    status = wb_job_meet(job, what, status, &slot, slots, sizeof slot);
+    for (int rank = 1; status == WB_OK && slots && rank < job->nranks; rank++)
+        if (slots[rank] != slots[0])
+            status =
+                wb_fail(WB_ERR_MISMATCH, "%s: ranks 0 and %d gave different handles", what, rank);
+    free(slots);
+    return status;
+}
+
+/* Only the sender knows that a link has failed, and its target's engine has to know too. */
+static wb_status drain_everywhere(wb_comm *comm, const char *what)
+{
+    wb_job *job = &comm->job;
+    bool *unfinished = calloc((size_t)job->nranks, sizeof *unfinished);
+    wb_status status = unfinished ? wb_context_drain(&comm->context, job->timeout_ms)
+                                  : wb_fail_nomem("the list of ranks");
+    status = wb_job_agree(job, what, status, &comm->context.left_unfinished, unfinished,
+                          sizeof *unfinished);
+    for (int rank = 0; status == WB_OK && unfinished && rank < job->nranks; rank++)
+        job->has_stragglers |= unfinished[rank];
+    free(unfinished);
+    return status;
+}
+
+wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
+{
+    const int slot = wb_slot_of(comm, buf);
+    wb_comm_enter(comm);
+    wb_status status = agree_on_slot(&comm->job, slot, what);
+    /* A put still on its way to a freed buffer would fail its whole link. */
+    if (status == WB_OK && comm->engine)
+        status = drain_everywhere(comm, what);
+    if (status == WB_ERR_PEER && slot >= 0)
+        status = wb_context_drain(&comm->context, comm->job.timeout_ms);
+    if (status == WB_ERR_PEER || status == WB_ERR_ABORTED)
+        status = slot < 0 ? wb_fail(WB_ERR_ARG, "%s: no such handle", what) : WB_OK;
+    if (status == WB_OK) {
+        const wb_loan loan = comm->slots[slot].memory.loan;
+        const uint32_t number = (uint32_t)(comm->slots[slot].generation * WB_MAX_BUFFERS + slot);
+        wb_slot_empty(comm, slot);
+        if (loan)
+            status = wb_await_unmapping(&comm->job, what, loan, number);
+    }
+    wb_comm_leave(comm);
+    return status;
+}
+
+wb_status wb_free(wb_comm *comm, wb_buffer buf)
+{
+    WB_TRACE_CALL();
+    WB_REQUIRE(comm);
+    return wb_buffer_destroy(comm, buf, __func__);
+}
+
+void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
+{
+    const int slot = comm && !comm->inherited ? wb_slot_of(comm, buf) : -1;
+    return slot < 0 ? NULL : comm->slots[slot].memory.local;
+}

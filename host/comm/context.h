@@ -1,0 +1,61 @@
+/* The routing context: the tables that kernels read, as warpbell/layout.h lays them out. */
+#ifndef WB_HOST_COMM_CONTEXT_H
+#define WB_HOST_COMM_CONTEXT_H
+
+#include "engine/engine.h"
+
+typedef struct wb_context {
+    const wb_job *job;
+    wb_memory *memory;
+    wb_control *control; /* pinned */
+    uint8_t tag;
+    size_t route_count, ready_bytes; /* of each route */
+    wb_route_entry *route_copies;    /* the host's; what kernels change is not kept current */
+
+    /* In `memory`, so on the GPU for a GPU rank. */
+    wb_ctx_header *header;
+    wb_route_entry *routes;
+    wb_buffer_entry *buffers;
+    char *ready_bits;
+    bool left_unfinished; /* a drain has skipped requests of a failed link */
+} wb_context;
+
+/* Close it whatever the outcome. */
+wb_status wb_context_open(wb_context *context, wb_job *job);
+void wb_context_close(wb_context *context);
+
+/* Writes every route, with fresh queues. `engine` is NULL if all peers are mapped. */
+wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch);
+
+/* `keys` has each rank's. */
+wb_status wb_context_add_buffer(wb_context *context, int slot, uint16_t generation,
+                                const wb_symmetric *memory, const wb_keys *keys);
+wb_status wb_context_remove_buffer(wb_context *context, int slot);
+wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t generation);
+
+void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms);
+
+/* These fail the links to one peer, or to all, also under running kernels. */
+void wb_context_lose_peer(const wb_context *context, int peer);
+void wb_context_abort(wb_context *context);
+
+typedef enum wb_queue_state {
+    WB_QUEUE_BUSY,
+    WB_QUEUE_FAILED, /* with requests that have not completed */
+    WB_QUEUE_COMPLETE,
+    WB_QUEUE_FLUSHED
+} wb_queue_state;
+
+/* `index` is a queued route's. */
+wb_status wb_context_read_queue(const wb_context *context, size_t index, wb_queue_state *state);
+
+/* Gives what has been posted so far up to `timeout_ms` to complete. Skips failed links. */
+wb_status wb_context_drain(wb_context *context, int timeout_ms);
+
+static inline size_t wb_context_route(const wb_context *context, int peer, int channel)
+{
+    return WB_ROUTE_FIRST_PEER + (size_t)peer * (size_t)context->job->settings.channels +
+           (size_t)channel;
+}
+
+#endif

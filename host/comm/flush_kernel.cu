@@ -1,0 +1,14 @@
+#include "comm/flush_kernel.h"
+
+/* Posts each link's flush and leaves the waiting to the host. A kernel that waited would hold up
+ * the frees of the process's other ranks, and its giving up would pass for a failure. */
+WB_DEVICE_FN void post_flushes(wb_ctx ctx)
+{
+    const int channels = wb_channels(ctx), links = wb_nranks(ctx) * channels;
+    for (int i = (int)wb_scope_lane(WB_BLOCK); i < links; i += (int)wb_scope_lanes(WB_BLOCK)) {
+        wb_patience one_tick = {0, 0, 0, 0, 1};
+        wb_flush_unless_mapped(wb_link_to(ctx, i / channels, i % channels), &one_tick);
+    }
+}
+
+WB_PROGRAM(wb_flush_program, post_flushes, wb_ctx)

@@ -1,0 +1,76 @@
+#include "comm/probe.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/os.h"
+#include "comm/comm.h"
+#include "comm/stop_watch.h"
+
+/* An adapter sends a lost packet again after 4.3 s or more (ack timeout 20). The probe allows for
+ * that, unless links are to fail sooner. */
+enum { LONGEST_PROBE_MS = 10000, SHORTEST_PROBE_MS = 1000, PROBE_THREADS = 256 };
+
+static const char probing[] = "start-up probe";
+
+static wb_status run_half(wb_comm *comm, bool checking)
+{
+    const wb_platform *platform = &comm->job.platform;
+    const wb_slot *scratch = &comm->slots[WB_SCRATCH_SLOT];
+    const wb_probe_args args = {
+        wb_comm_ctx(comm),
+        wb_context_buffer_handle(&comm->context, WB_SCRATCH_SLOT, scratch->generation), checking};
+    const wb_probe_slot *ours = (const wb_probe_slot *)(scratch->memory.local + WB_PROBE_OFFSET(0));
+    uint32_t damaged_by;
+    WB_TRY(wb_program_run(&wb_probe_program, platform, PROBE_THREADS, &args));
+    WB_TRY(platform->ops->copy(platform, &damaged_by, &ours->damaged_by, sizeof damaged_by));
+    /* Not the kernel's own status: a timeout or a failed link here is a reason to step down. */
+    if (wb_describe_failure(comm) != WB_OK)
+        return wb_fail(WB_ERR_SYSTEM, "the start-up probe failed: %s", wb_last_error());
+    if (damaged_by)
+        return wb_fail(WB_ERR_SYSTEM,
+                       "the start-up probe failed: rank %u's signal came without its data",
+                       damaged_by - 1);
+    return WB_OK;
+}
+
+static wb_status run_halves(wb_comm *comm, wb_status ready)
+{
+    /* No rank's deadline starts before every rank is counting its stops. */
+    WB_TRY(wb_job_agree(&comm->job, probing, ready, NULL, NULL, 0));
+    WB_TRY(wb_job_agree(&comm->job, probing, run_half(comm, false), NULL, NULL, 0));
+    return wb_job_agree(&comm->job, probing, run_half(comm, true), NULL, NULL, 0);
+}
+
+/* Leaves the probe's sentence alone if it succeeds. */
+static wb_status find_stopped_rank(wb_job *job, bool stopped, int64_t give_up_ms, bool *any)
+{
+    bool *all = calloc((size_t)job->nranks, sizeof *all);
+    wb_status status = all ? WB_OK : wb_fail_nomem("the list of ranks");
+    if (stopped && wb_now_ms() >= give_up_ms)
+        status = wb_fail(WB_ERR_TIMEOUT, "the start-up probe timed out: this rank was not running");
+    status = wb_job_agree(job, probing, status, &stopped, all, sizeof stopped);
+    for (int rank = 0; status == WB_OK && all && rank < job->nranks; rank++)
+        *any |= all[rank];
+    free(all);
+    return status;
+}
+
+wb_status wb_probe_links(wb_comm *comm, int64_t give_up_ms, bool *inconclusive)
+{
+    wb_job *job = &comm->job;
+    int deadline_ms = job->settings.link_timeout_ms;
+    deadline_ms = deadline_ms > LONGEST_PROBE_MS    ? LONGEST_PROBE_MS
+                  : deadline_ms < SHORTEST_PROBE_MS ? SHORTEST_PROBE_MS
+                                                    : deadline_ms;
+    wb_context_set_timeouts(&comm->context, deadline_ms, deadline_ms);
+    wb_stop_watch watch;
+    const wb_status status = run_halves(comm, wb_stop_watch_start(&watch));
+    const bool stopped = wb_stop_watch_end(&watch) >= deadline_ms / 2;
+    wb_context_set_timeouts(&comm->context, job->settings.timeout_ms,
+                            job->settings.link_timeout_ms);
+    wb_comm_clear_status(comm);
+    if (status == WB_ERR_SYSTEM)
+        WB_TRY(find_stopped_rank(job, stopped, give_up_ms, inconclusive));
+    return status;
+}

@@ -1,0 +1,79 @@
+/* Where each queue stands, read from the side while kernels run or hang. */
+#include <warpbell/queue.h>
+
+#include "base/error.h"
+#include "base/os.h"
+#include "comm/comm.h"
+
+static wb_status report_link(const wb_comm *comm, int peer, int channel, FILE *to, int *idle)
+{
+    const wb_platform *platform = &comm->job.platform;
+    const size_t index = wb_context_route(&comm->context, peer, channel);
+    const wb_route_entry *route = &comm->context.route_copies[index];
+    uint64_t cursor;
+    uint32_t word;
+    wb_fault fault;
+    /* The CQE first, so that it is never ahead of the cursor. */
+    WB_TRY(platform->ops->copy(platform, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word));
+    WB_TRY(
+        platform->ops->copy(platform, &cursor, &comm->context.routes[index].cursor, sizeof cursor));
+    WB_TRY(platform->ops->copy(platform, &fault, &comm->context.routes[index].fault, sizeof fault));
+    const uint32_t reserved = wb_cursor_next(cursor) - WB_FIRST_INDEX,
+                   rung = wb_cursor_head(cursor) - WB_FIRST_INDEX;
+    if (!reserved && !fault) {
+        ++*idle;
+        return WB_OK;
+    }
+    /* A leader moves the head only after ringing, so the CQE may be a segment ahead of it. */
+    const uint32_t limit = rung + 2 * WB_SEGMENT_SLOTS;
+    const uint32_t completed = limit - ((limit - 1 - wb_cqe_counter(word)) & 0xffff);
+    fprintf(to, "  to rank %d, channel %d: %u reserved, %u rung, ", peer, channel, reserved, rung);
+    if (wb_cqe_failed(word))
+        fprintf(to, "error completion");
+    else
+        fprintf(to, "%u completed", completed);
+    if (fault)
+        wb_describe_fault(comm, &(wb_failure){.fault = fault, .route = (uint32_t)index});
+    fprintf(to, "%s%s\n", fault ? "; " : "", fault ? wb_last_error() : "");
+    return WB_OK;
+}
+
+static wb_status report_links(const wb_comm *comm, FILE *to)
+{
+    int idle = 0;
+    for (int peer = 0; peer < comm->job.nranks; peer++)
+        for (int channel = 0;
+             wb_job_queues(&comm->job, peer) && channel < comm->job.settings.channels; channel++)
+            WB_TRY(report_link(comm, peer, channel, to, &idle));
+    if (idle)
+        fprintf(to, "  %d queues have never been used\n", idle);
+    return WB_OK;
+}
+
+wb_status wb_comm_report(wb_comm *comm, FILE *to)
+{
+    WB_REQUIRE(comm);
+    WB_REQUIRE(to);
+    const wb_job *job = &comm->job;
+    const int queued = wb_job_queued_peers(job);
+    const sigset_t held = wb_hold_write_signals();
+    flockfile(to);
+    fprintf(to, "Warpbell rank %d of %d: %d mapped, %d queued; engine %s%s%s\n", job->rank,
+            job->nranks, job->nranks - queued, queued, wb_comm_engine(comm),
+            comm->engine ? ", " : "", comm->engine ? comm->engine->summary : "");
+    if (wb_describe_failure(comm) != WB_OK)
+        fprintf(to, "  first failure: %s\n", wb_last_error());
+    for (int rank = 0; rank < job->nranks; rank++)
+        if (wb_bootstrap_loss(job->bootstrap, rank))
+            fprintf(to, "  rank %d %s\n", rank, wb_bootstrap_loss(job->bootstrap, rank));
+    /* What needs no driver is out, even if the driver now blocks. */
+    int error = fflush(to) ? errno : 0;
+    wb_comm_enter(comm);
+    const wb_status status = report_links(comm, to);
+    wb_comm_leave(comm);
+    error = fflush(to) ? errno : error;
+    const bool failed = ferror(to);
+    funlockfile(to);
+    wb_discard_write_signals(&held);
+    return failed ? wb_fail_errno(error ? error : EIO, "wb_comm_report: cannot write") : status;
+}

@@ -1,0 +1,31 @@
+/* The kernel behind the stream-ordered calls. */
+#ifndef WB_HOST_COMM_STREAM_CALLS_H
+#define WB_HOST_COMM_STREAM_CALLS_H
+
+#include <warpbell.h>
+
+#include "platform/builtin_kernel.h"
+
+typedef enum wb_stream_step {
+    WB_STEP_PUT_PARTS,
+    WB_STEP_PUT_SIGNAL,
+    WB_STEP_WAIT,
+    WB_STEP_BARRIER
+} wb_stream_step;
+
+typedef struct wb_stream_args {
+    wb_stream_step step;
+    int peer, channel;
+    bool queued; /* the peer of a put */
+    wb_ctx ctx;
+    wb_team team;
+    wb_location dst, src, sig;
+    uint64_t bytes, count;
+    uint64_t part_bytes; /* WB_STEP_PUT_PARTS: each block's share */
+} wb_stream_args;
+
+#ifndef __CUDACC__
+extern wb_program wb_stream_program;
+#endif
+
+#endif

@@ -1,0 +1,84 @@
+/* The WB_ settings: one table behind parsing, listings and the manual. */
+#ifndef WB_HOST_CONFIG_SETTINGS_H
+#define WB_HOST_CONFIG_SETTINGS_H
+
+#include <warpbell.h>
+
+#include "config/launcher.h"
+
+#define WB_SETTING_TEXT_BYTES 256
+#define WB_SETTING_COUNT 22
+
+typedef enum wb_doorbell { WB_DOORBELL_AUTO, WB_DOORBELL_GPU, WB_DOORBELL_CPU } wb_doorbell;
+typedef enum wb_engine_kind {
+    WB_ENGINE_AUTO,
+    WB_ENGINE_MLX5,
+    WB_ENGINE_VERBS,
+    WB_ENGINE_COPY,
+    WB_ENGINE_FABRIC
+} wb_engine_kind;
+
+typedef enum wb_origin {
+    WB_ORIGIN_DEFAULT,
+    WB_ORIGIN_NCCL,
+    WB_ORIGIN_LAUNCHER,
+    WB_ORIGIN_ENVIRONMENT,
+    WB_ORIGIN_LIST,
+    WB_ORIGIN_OPTION
+} wb_origin;
+
+typedef struct wb_settings {
+    int rank, nranks; /* 0 of 1 when neither is given */
+    int device;       /* an ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
+    int p2p;          /* 0 queues every peer but self */
+    int engine;       /* wb_engine_kind */
+    int doorbell;     /* wb_doorbell */
+    int fabric_rma;   /* 0 sends all data through pinned memory */
+    int gid_index;    /* -1: choose */
+    int traffic_class, service_level;
+    int channels, queue_depth;
+    int timeout_ms, link_timeout_ms, heartbeat_ms;
+    int chaos; /* a seed, or -1 */
+    int log;   /* wb_log_level */
+
+    /* Empty when unset. */
+    char address[WB_SETTING_TEXT_BYTES];
+    char token[WB_SETTING_TEXT_BYTES];
+    char ifname[WB_SETTING_TEXT_BYTES];
+    char hca[WB_SETTING_TEXT_BYTES];
+    char host_id[WB_SETTING_TEXT_BYTES];
+
+    /* False when a bad value leaves this rank unable to find the others and tell them. */
+    bool can_meet;
+
+    bool has_link_timeout; /* otherwise link_timeout_ms follows timeout_ms */
+
+    wb_launch launch; /* without a launcher, unless the rank came from one */
+
+    wb_origin origins[WB_SETTING_COUNT]; /* in the table's order */
+} wb_settings;
+
+/* Fills every field, from the options' fields, their settings list, the environment, NCCL's
+ * or the launcher's variables and the defaults, in that order, and sets the log level. `options`
+ * has this library's size. On a bad value it returns WB_ERR_ARG for the first, and the field keeps
+ * its default. */
+wb_status wb_settings_load(const wb_options *options, wb_settings *settings);
+
+/* A link fails for good, so by default a stopped peer's outlasts the caller's deadline. A short
+ * deadline, which may be meant for polling, does not shorten it. */
+int wb_default_link_timeout_ms(int timeout_ms);
+
+typedef struct wb_setting_info {
+    const char *name, *help;
+    const char *nccl_name; /* NULL if there is none */
+    wb_origin origin;
+    const char *origin_name;           /* such as "environment", "Slurm" or "NCCL_IB_HCA" */
+    char value[WB_SETTING_TEXT_BYTES]; /* empty when unset; never the token itself */
+} wb_setting_info;
+
+/* `index` is below WB_SETTING_COUNT. */
+wb_setting_info wb_settings_describe(const wb_settings *settings, int index);
+
+const char *wb_engine_name(wb_engine_kind kind);
+
+#endif

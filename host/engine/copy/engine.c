@@ -1,0 +1,183 @@
+/* The copy engine: the proxy copies straight into mappings of its peers' buffers, and hands adds
+ * over to their proxies. One host only. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "engine/copy/handover.h"
+#include "platform/topology.h"
+
+/* So that one long copy does not keep the other queues waiting. */
+enum { LONGEST_COPY_ON_CPU = 1 << 20 };
+
+typedef struct copy_link {
+    wb_mover *mover;
+    wb_mover_tally moved;
+} copy_link;
+
+typedef struct copier {
+    wb_proxy proxy;
+    wb_handover handover;
+    copy_link *links; /* as proxy.queues */
+    /* The first serves this rank's GPU, or the host. Each peer on another GPU has its own. */
+    wb_mover *movers;
+    int mover_count;
+} copier;
+
+static copy_link *link_of(const copier *self, const wb_proxy_queue *queue)
+{
+    return &self->links[queue - self->proxy.queues];
+}
+
+static uint32_t give_to_mover(const copier *self, wb_mover *mover, const wb_proxy_queue *queue,
+                              const wb_request *request)
+{
+    char *target = self->proxy.buffers[request->remote_slot].memory->copies[queue->peer].mapped +
+                   request->remote_offset;
+    if (request->kind == WB_REQUEST_SET)
+        return wb_mover_set_unless_cut(mover, (wb_store){target, request->value, request->bytes},
+                                       queue->cut);
+    char *to = request->kind == WB_REQUEST_WRITE ? target : request->local;
+    const char *from = request->kind == WB_REQUEST_WRITE ? request->local : target;
+    if (wb_platform_is_gpu(mover->platform))
+        return (mover == self->movers ? wb_mover_relay : wb_mover_copy)(mover, to, from,
+                                                                        request->bytes);
+    return wb_mover_copy(mover, to, from,
+                         request->bytes < LONGEST_COPY_ON_CPU ? request->bytes
+                                                              : LONGEST_COPY_ON_CPU);
+}
+
+static bool has_failed(const copy_link *link, wb_proxy_queue *queue)
+{
+    if (link->mover->lane.failed)
+        queue->syndrome = WB_SYNDROME_REMOTE_OPERATION;
+    return link->mover->lane.failed;
+}
+
+static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
+{
+    copier *self = (copier *)proxy;
+    copy_link *link = link_of(self, queue);
+    if (has_failed(link, queue))
+        return 0;
+    if (wb_request_is_flush(request)) /* what has finished has landed, so it reads nothing */
+        return request->bytes;
+    if (wb_handover_is_for(&self->handover, queue, request))
+        return wb_handover_submit(&self->handover, queue, request);
+    const uint32_t taken = give_to_mover(self, link->mover, queue, request);
+    if (taken)
+        wb_tally_joins_batch(&link->moved, link->mover);
+    return taken;
+}
+
+static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
+{
+    copier *self = (copier *)proxy;
+    copy_link *link = link_of(self, queue);
+    if (has_failed(link, queue))
+        return;
+    wb_tally_advance(&link->moved, link->mover, queue->submitted);
+    wb_handover_progress(&self->handover, queue, link->moved.finished);
+}
+
+static bool end_sweep(wb_proxy *proxy)
+{
+    copier *self = (copier *)proxy;
+    wb_mover *own = self->movers;
+    const uint32_t batch = own->batch;
+    bool moved = wb_handover_take(&self->handover, own);
+    for (int i = 0; i < self->mover_count; i++)
+        moved |= wb_mover_advance(&self->movers[i]);
+    /* The peers' words come first in every other batch, or our own queues could fill them all. */
+    if (own->batch != batch && own->batch % 2)
+        moved |= wb_handover_take(&self->handover, own);
+    return wb_handover_answer(&self->handover, own) || moved;
+}
+
+static const wb_transport transport = {submit, progress, end_sweep};
+
+static wb_status check_reach(const wb_cluster *cluster)
+{
+    int pair[2];
+    if (!wb_find_queued_pair(cluster, WB_REACH_NONE, pair))
+        return WB_OK;
+    const wb_facts *a = &cluster->facts[pair[0]], *b = &cluster->facts[pair[1]];
+    return wb_fail(WB_ERR_UNSUPPORTED, "ranks %d and %d %s", pair[0], pair[1],
+                   a->machine != b->machine ? "are on different hosts"
+                   : a->is_gpu != b->is_gpu ? "are a GPU rank and a CPU rank"
+                                            : "have GPUs without peer access");
+}
+
+static wb_status open_mover(copier *self, const wb_job *job, bool relays)
+{
+    wb_mover *mover = &self->movers[self->mover_count++];
+    mover->aborted = &job->control->aborted;
+    return wb_mover_open(mover, &job->platform, relays);
+}
+
+static wb_status open_locally(copier *self, const wb_job *job)
+{
+    const bool on_gpu = wb_platform_is_gpu(&job->platform); /* then all ranks are */
+    self->proxy.numa_node = wb_gpu_numa_node(&job->platform.gpu);
+    self->proxy.engine.link_flags = WB_LINK_MASKED_ADD;
+    WB_TRY(wb_proxy_open(&self->proxy, job, &wb_copy_engine, &transport));
+    self->links = calloc((size_t)self->proxy.queue_count + 1, sizeof *self->links);
+    self->movers = calloc(on_gpu ? (size_t)wb_job_queued_peers(job) + 1 : 1, sizeof *self->movers);
+    if (!self->links || !self->movers)
+        return wb_fail_nomem("the proxy's streams");
+    WB_TRY(open_mover(self, job, on_gpu));
+    for (int i = 0; i < self->proxy.queue_count; i++) {
+        const int peer = self->proxy.queues[i].peer;
+        const bool elsewhere =
+            on_gpu && memcmp(job->cluster.facts[peer].gpu.uuid, job->platform.gpu.uuid,
+                             sizeof job->platform.gpu.uuid) != 0;
+        if (elsewhere && i == self->proxy.first_queue[peer])
+            WB_TRY(open_mover(self, job, false));
+        self->links[i].mover = &self->movers[elsewhere ? self->mover_count - 1 : 0];
+    }
+    return WB_OK;
+}
+
+static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
+{
+    (void)cpu_doorbells;
+    WB_TRY(check_reach(&job->cluster));
+    copier *self = calloc(1, sizeof *self);
+    if (!self)
+        return wb_job_agree(job, "copy engine", wb_fail_nomem("the proxy"), NULL, NULL, 0);
+    *engine = &self->proxy.engine;
+    WB_TRY(wb_job_agree(job, "copy engine", open_locally(self, job), NULL, NULL, 0));
+    WB_TRY(wb_handover_open(&self->handover, &self->proxy, job));
+    return wb_job_agree(job, "copy engine", wb_proxy_run(&self->proxy), NULL, NULL, 0);
+}
+
+static void detach(wb_engine *engine, int slot)
+{
+    copier *self = (copier *)engine;
+    wb_proxy_detach(engine, slot);
+    wb_poller_pause(&self->proxy.poller);
+    for (int i = 0; i < self->mover_count; i++)
+        wb_mover_drain(&self->movers[i]);
+    wb_poller_resume(&self->proxy.poller);
+}
+
+static void stop(wb_engine *engine)
+{
+    copier *self = (copier *)engine;
+    wb_poller_stop(&self->proxy.poller);
+    for (int i = 0; i < self->mover_count; i++)
+        wb_mover_close(&self->movers[i]);
+    wb_handover_close(&self->handover);
+    wb_proxy_close(&self->proxy);
+    free(self->movers);
+    free(self->links);
+    free(self);
+}
+
+const wb_engine_ops wb_copy_engine = {.kind = WB_ENGINE_COPY,
+                                      .maps_queued_peers = true,
+                                      .start = start,
+                                      .queue = wb_proxy_send_queue,
+                                      .attach = wb_proxy_attach,
+                                      .detach = detach,
+                                      .stop = stop};

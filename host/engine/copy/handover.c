@@ -1,0 +1,186 @@
+#include "engine/copy/handover.h"
+
+#include <stdlib.h>
+
+#include <warpbell/primitives.h>
+
+#include "base/error.h"
+
+enum { CACHE_LINE = 64 };
+
+typedef struct handed_word {
+    uint64_t offset, value;
+    uint32_t key;
+    uint16_t bytes, adds;
+} handed_word;
+
+typedef struct word_ring {
+    _Alignas(CACHE_LINE) uint32_t published; /* the sender's */
+    _Alignas(CACHE_LINE) uint32_t landed;    /* the target's, as is `failed` */
+    uint32_t failed;
+    _Alignas(CACHE_LINE) handed_word words[WB_HANDOVER_RING_WORDS];
+} word_ring;
+
+typedef struct mailbox {
+    atomic_uint asleep; /* its owner's poller's */
+    word_ring rings[];  /* by sender, then channel */
+} mailbox;
+
+/* A queue of ours, and the peer's queue to us on the same channel. */
+typedef struct wb_handover_link {
+    atomic_uint *peer_asleep;
+
+    word_ring *outgoing;
+    uint32_t written, published, landed;
+    uint32_t requests[WB_HANDOVER_RING_WORDS]; /* each word's number in the queue */
+
+    word_ring *incoming;
+    uint32_t taken;
+    wb_mover_tally stored;
+} wb_handover_link;
+
+static void find_rings(wb_handover *handover, const wb_job *job)
+{
+    const wb_proxy *proxy = handover->proxy;
+    const int channels = job->settings.channels;
+    mailbox *ours = (mailbox *)handover->mailboxes.local;
+    for (int i = 0; i < proxy->queue_count; i++) {
+        const int peer = proxy->queues[i].peer, channel = i - proxy->first_queue[peer];
+        mailbox *theirs = (mailbox *)handover->mailboxes.copies[peer].mapped;
+        handover->links[i].peer_asleep = &theirs->asleep;
+        handover->links[i].outgoing = &theirs->rings[job->rank * channels + channel];
+        handover->links[i].incoming = &ours->rings[peer * channels + channel];
+    }
+}
+
+wb_status wb_handover_open(wb_handover *handover, wb_proxy *proxy, wb_job *job)
+{
+    handover->proxy = proxy;
+    handover->links = calloc((size_t)proxy->queue_count + 1, sizeof *handover->links);
+    const wb_platform host = wb_cpu_platform();
+    const size_t rings = (size_t)job->nranks * (size_t)job->settings.channels;
+    const wb_symmetric_request request = {
+        .what = "copy engine",
+        .status = handover->links ? WB_OK : wb_fail_nomem("the copy engine's links"),
+        .platform = &host,
+        .bytes = sizeof(mailbox) + rings * sizeof(word_ring),
+        .map_queued_peers = true};
+    WB_TRY(wb_symmetric_create(job, &request, &handover->mailboxes));
+    if (handover->links)
+        find_rings(handover, job);
+    proxy->asleep = &((mailbox *)handover->mailboxes.local)->asleep;
+    return WB_OK;
+}
+
+void wb_handover_close(wb_handover *handover)
+{
+    wb_symmetric_release(&handover->mailboxes);
+    free(handover->links);
+}
+
+static wb_handover_link *link_of(const wb_handover *handover, const wb_proxy_queue *queue)
+{
+    return &handover->links[queue - handover->proxy->queues];
+}
+
+bool wb_handover_is_for(const wb_handover *handover, const wb_proxy_queue *queue,
+                        const wb_request *request)
+{
+    const wb_handover_link *link = link_of(handover, queue);
+    return request->kind == WB_REQUEST_ADD ||
+           (request->kind == WB_REQUEST_SET && link->landed != link->written);
+}
+
+uint32_t wb_handover_submit(wb_handover *handover, const wb_proxy_queue *queue,
+                            const wb_request *request)
+{
+    wb_handover_link *link = link_of(handover, queue);
+    if (link->written - link->landed == WB_HANDOVER_RING_WORDS)
+        return 0;
+    const uint32_t at = link->written++ % WB_HANDOVER_RING_WORDS;
+    link->requests[at] = queue->submitted;
+    link->outgoing->words[at] =
+        (handed_word){request->remote_offset, request->value, request->remote_key,
+                      (uint16_t)request->bytes, request->kind == WB_REQUEST_ADD};
+    return request->bytes;
+}
+
+/* Whether there is such a word, and it is among the queue's first `moved` requests. */
+static bool is_due(const wb_handover_link *link, uint32_t word, uint32_t moved)
+{
+    return word != link->written &&
+           (int32_t)(moved - link->requests[word % WB_HANDOVER_RING_WORDS]) > 0;
+}
+
+void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t moved)
+{
+    wb_handover_link *link = link_of(handover, queue);
+    if (is_due(link, link->published, moved) && !wb_proxy_has_given_up(handover->proxy, queue)) {
+        while (is_due(link, link->published, moved))
+            link->published++;
+        wb_store32(&link->outgoing->published, link->published);
+        wb_poller_wake(link->peer_asleep);
+    }
+    if (link->landed != link->published) {
+        if (wb_load32(&link->outgoing->failed))
+            queue->syndrome = WB_SYNDROME_REMOTE_OPERATION;
+        link->landed = wb_load32(&link->outgoing->landed);
+    }
+    queue->finished = is_due(link, link->landed, moved)
+                          ? link->requests[link->landed % WB_HANDOVER_RING_WORDS]
+                          : moved;
+}
+
+/* Once a rank is lost, its survivors free buffers without waiting for each other. A word for a
+ * freed buffer then fails its link no more than a put into the sender's mapping of it does. */
+static bool give_to_mover(const wb_proxy *proxy, wb_handover_link *link, wb_mover *mover)
+{
+    const handed_word word = link->incoming->words[link->taken % WB_HANDOVER_RING_WORDS];
+    const wb_symmetric *memory =
+        wb_proxy_buffer_holding(proxy->buffers, word.key, word.offset, word.bytes);
+    if (!memory)
+        return true;
+    if (!wb_mover_update(mover, (wb_store){memory->local + word.offset, word.value, word.bytes},
+                         word.adds))
+        return false;
+    wb_tally_joins_batch(&link->stored, mover);
+    return true;
+}
+
+bool wb_handover_take(wb_handover *handover, wb_mover *mover)
+{
+    const int count = handover->proxy->queue_count;
+    bool moved = false;
+    for (int i = 0, at = handover->first_to_take; i < count; i++) {
+        wb_handover_link *link = &handover->links[at];
+        at = at + 1 < count ? at + 1 : 0;
+        for (const uint32_t published = wb_load32(&link->incoming->published);
+             link->taken != published && give_to_mover(handover->proxy, link, mover);
+             link->taken++) {
+            handover->first_to_take = at; /* or a busy link could fill every batch */
+            moved = true;
+        }
+        if (mover->lane.failed)
+            wb_store32(&link->incoming->failed, 1);
+    }
+    handover->has_unanswered |= moved;
+    return moved;
+}
+
+bool wb_handover_answer(wb_handover *handover, const wb_mover *mover)
+{
+    if (!handover->has_unanswered)
+        return false;
+    handover->has_unanswered = false;
+    bool moved = false;
+    for (int i = 0; i < handover->proxy->queue_count; i++) {
+        wb_handover_link *link = &handover->links[i];
+        if (wb_tally_advance(&link->stored, mover, link->taken)) {
+            wb_store32(&link->incoming->landed, link->stored.finished);
+            wb_poller_wake(link->peer_asleep);
+            moved = true;
+        }
+        handover->has_unanswered |= link->stored.finished != link->taken;
+    }
+    return moved;
+}

@@ -1,0 +1,40 @@
+/* The copy engine's adds. CUDA's copy engines cannot add, so an add is a read and a store, and only
+ * the word's own proxy may make them: any other could stop in between, and wake to store a stale
+ * sum. Senders hand their adds over in shared host memory, in a ring for each link. Every field of
+ * a ring has one writer, so a rank that stops or dies holds up its own links alone. */
+#ifndef WB_HOST_ENGINE_COPY_HANDOVER_H
+#define WB_HOST_ENGINE_COPY_HANDOVER_H
+
+#include "engine/proxy/copy_batch.h"
+#include "engine/proxy/proxy.h"
+
+#define WB_HANDOVER_RING_WORDS 256
+
+typedef struct wb_handover {
+    const wb_proxy *proxy;
+    wb_symmetric mailboxes;
+    struct wb_handover_link *links; /* as proxy->queues */
+    int first_to_take;
+    bool has_unanswered;
+} wb_handover;
+
+/* Collective, before wb_proxy_run. `handover` is zeroed. Close it whatever the outcome. */
+wb_status wb_handover_open(wb_handover *handover, wb_proxy *proxy, wb_job *job);
+void wb_handover_close(wb_handover *handover);
+
+/* Whether the request must be handed over: an add, or a set that could pass one. */
+bool wb_handover_is_for(const wb_handover *handover, const wb_proxy_queue *queue,
+                        const wb_request *request);
+
+/* As a transport's calls. The queue's first `moved` requests have landed, but for those that were
+ * given to wb_handover_submit. */
+uint32_t wb_handover_submit(wb_handover *handover, const wb_proxy_queue *queue,
+                            const wb_request *request);
+void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t moved);
+
+/* Taking gives the peers' words to this rank's mover, and answering tells the peers which have
+ * landed. True if anything moved. */
+bool wb_handover_take(wb_handover *handover, wb_mover *mover);
+bool wb_handover_answer(wb_handover *handover, const wb_mover *mover);
+
+#endif

@@ -1,0 +1,102 @@
+/* The fabric engine's state, and the calls between its files. docs/engines.md has the protocol. */
+#ifndef WB_HOST_ENGINE_FABRIC_FABRIC_H
+#define WB_HOST_ENGINE_FABRIC_FABRIC_H
+
+#include "engine/fabric/endpoint.h"
+#include "engine/fabric/op.h"
+#include "engine/fabric/wire.h"
+#include "engine/proxy/copy_batch.h"
+#include "engine/proxy/proxy.h"
+
+/* What ranks tell each other at start-up. */
+typedef struct wb_fabric_card {
+    char provider[64];
+    uint32_t protocol, address_format;
+    char name[WB_ENDPOINT_NAME_BYTES];
+    wb_secret secret;
+} wb_fabric_card;
+
+/* One that came before its turn, or when nothing was free to run it in. */
+typedef struct wb_early_parcel {
+    char *memory;
+    uint32_t bytes;
+} wb_early_parcel;
+
+/* A queue of ours, and the peer's queue to us on the same channel. */
+typedef struct wb_fabric_link {
+    int peer, channel;
+    fi_addr_t address;
+
+    wb_errand *open;         /* the parcel being filled */
+    wb_errand_list outgoing; /* in the order in which they finish */
+    uint32_t next_sequence, finished;
+    uint32_t rma_bytes, bytes_since_nudge;
+    wb_syndrome syndrome;
+
+    wb_errand_list incoming;
+    uint32_t expected_sequence;
+    wb_early_parcel early[WB_PARCEL_WINDOW];
+    wb_syndrome refusal; /* once set, the answer to all its parcels */
+} wb_fabric_link;
+
+/* A freed buffer that the provider may still touch. */
+typedef struct wb_parked_region {
+    struct wb_parked_region *next;
+    struct fid_mr *region; /* or NULL */
+    wb_memory *memory;
+} wb_parked_region;
+
+typedef struct wb_fabric {
+    wb_proxy proxy;
+    wb_endpoint endpoint;
+    wb_fabric_card *cards;
+    wb_fabric_link *links; /* as proxy.queues */
+    wb_mover outbound_mover, inbound_mover;
+
+    wb_errand_pool pools[WB_ERRAND_KINDS];
+    wb_errand_list unposted_receives;
+    void *parcel_memory;
+    struct fid_mr *parcel_region; /* NULL unless the provider wants one */
+
+    struct fid_mr *regions[WB_MAX_BUFFERS]; /* NULL where a buffer goes in parcels */
+    wb_parked_region *parked;
+    bool gpu_orders_reads; /* a kernel that sees an RMA read complete sees its data too */
+} wb_fabric;
+
+static inline bool wb_errand_awaits_mover(const wb_errand *errand, const wb_mover *mover)
+{
+    return errand->in_batch && !mover->lane.failed && !wb_mover_has_finished(mover, errand->batch);
+}
+
+static inline void wb_errand_joins_batch(wb_errand *errand, const wb_mover *mover)
+{
+    errand->in_batch = true;
+    errand->batch = mover->batch;
+}
+
+/* messages.c */
+wb_message_header wb_fabric_header(const wb_fabric *fabric, const wb_fabric_link *link,
+                                   wb_message_kind kind, uint32_t sequence);
+/* Whether a post that returned `result` was taken. Anything but "try again" fails the link. */
+bool wb_fabric_posted(wb_errand *errand, long result);
+bool wb_fabric_send(const wb_fabric *fabric, wb_errand *errand, char *message, uint32_t bytes);
+bool wb_fabric_take_completions(wb_fabric *fabric);
+
+/* outbound.c: our queues. Here and below, advancing is true if anything moved. */
+uint32_t wb_fabric_submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request);
+void wb_fabric_progress(wb_proxy *proxy, wb_proxy_queue *queue);
+void wb_fabric_on_reply(wb_fabric_link *link, const char *message, uint32_t bytes);
+bool wb_fabric_advance_outbound(wb_fabric *fabric, wb_fabric_link *link);
+
+/* inbound.c: the peers' queues. Running gives work to the mover, and answering follows it. */
+void wb_fabric_on_parcel(wb_fabric *fabric, wb_fabric_link *link, const char *message,
+                         uint32_t bytes);
+bool wb_fabric_run_inbound(wb_fabric *fabric, wb_fabric_link *link);
+bool wb_fabric_answer_inbound(wb_fabric *fabric, wb_fabric_link *link);
+
+/* regions.c */
+wb_status wb_fabric_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys);
+void wb_fabric_detach(wb_engine *engine, int slot);
+void wb_fabric_close_regions(wb_fabric *fabric); /* shuts the endpoint too */
+
+#endif

@@ -1,0 +1,42 @@
+#include "engine/fabric/libfabric.h"
+
+#include <signal.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+wb_libfabric_table wb_libfabric;
+
+static wb_status load_status;
+static char load_error[WB_ERROR_BYTES];
+
+/* Distributions link it with PSM, which takes these over as it is loaded. They are the program's.
+ */
+static const int stolen_signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGINT, SIGTERM};
+
+static void load(void)
+{
+#define FABRIC_SYMBOL(name) WB_SYMBOL(wb_libfabric_table, name, false)
+    static const wb_symbol symbols[] = {WB_LIBFABRIC_FUNCTIONS(FABRIC_SYMBOL)};
+    struct sigaction actions[WB_COUNT(stolen_signals)];
+    for (size_t i = 0; i < WB_COUNT(stolen_signals); i++)
+        sigaction(stolen_signals[i], NULL, &actions[i]);
+    load_status = wb_library_load("libfabric.so.1", symbols, WB_COUNT(symbols), &wb_libfabric);
+    snprintf(load_error, sizeof load_error, "%s", wb_last_error());
+    for (size_t i = 0; i < WB_COUNT(stolen_signals); i++)
+        sigaction(stolen_signals[i], &actions[i], NULL);
+}
+
+wb_status wb_libfabric_load(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    return load_status ? wb_fail(load_status, "install libfabric: %s", load_error) : WB_OK;
+}
+
+wb_status wb_libfabric_check(long result, const char *call)
+{
+    return result >= 0 ? WB_OK
+                       : wb_fail(result == -FI_ENOMEM ? WB_ERR_NOMEM : WB_ERR_SYSTEM,
+                                 "%s failed: %s", call, wb_libfabric.fi_strerror((int)-result));
+}

@@ -1,0 +1,223 @@
+#include "engine/fabric/provider.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/name_filter.h"
+#include "engine/fabric/wire.h"
+#include "rdma/port_choice.h"
+
+#define API_VERSION FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
+#define OLDEST_API_VERSION FI_VERSION(1, 11)
+
+/* Whether the core provider, which comes before any ';', is in the comma-separated list. */
+static bool is_one_of(const struct fi_info *info, const char *whole_names)
+{
+    char core[32];
+    const char *name = info->fabric_attr->prov_name;
+    snprintf(core, sizeof core, "%.*s", (int)strcspn(name, ";"), name);
+    return wb_name_filter_accepts(whole_names, core, 0);
+}
+
+static bool uses_sockets(const struct fi_info *info)
+{
+    return is_one_of(info, "=tcp,net,sockets,udp");
+}
+
+static bool is_in_software(const struct fi_info *info)
+{
+    return uses_sockets(info) || is_one_of(info, "=shm,sm2");
+}
+
+static bool user_names_provider(void)
+{
+    const char *names = getenv("FI_PROVIDER");
+    return names && *names && *names != '^';
+}
+
+/* The hints state no ordering, and every mode that the engine can follow. */
+static struct fi_info *ask_for(uint64_t capabilities)
+{
+    struct fi_info *hints = wb_libfabric.fi_dupinfo(NULL), *offers = NULL;
+    if (!hints)
+        return NULL;
+    hints->caps = capabilities;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->ep_attr->max_msg_size = WB_PARCEL_BYTES;
+    hints->tx_attr->op_flags = capabilities & FI_RMA ? FI_DELIVERY_COMPLETE : 0;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
+                                  FI_MR_ENDPOINT | FI_MR_HMEM;
+    const uint32_t installed = wb_libfabric.fi_version();
+    if (wb_libfabric.fi_getinfo(installed < API_VERSION ? installed : API_VERSION, NULL, NULL, 0,
+                                hints, &offers) != 0)
+        offers = NULL;
+    wb_libfabric.fi_freeinfo(hints);
+    return offers;
+}
+
+static const struct fi_info *first_offer(const struct fi_info *offer, bool software)
+{
+    for (; offer; offer = offer->next) {
+        const char *fabric = offer->fabric_attr->name;
+        if (fabric && strcmp(fabric, "efa-direct") == 0) /* its messages are one packet at most */
+            continue;
+        if (is_in_software(offer) == software &&
+            (!software || user_names_provider() || is_one_of(offer, "=tcp")))
+            return offer;
+    }
+    return NULL;
+}
+
+static bool same_provider(const struct fi_info *a, const struct fi_info *b)
+{
+    return strcmp(a->fabric_attr->prov_name, b->fabric_attr->prov_name) == 0 &&
+           a->ep_attr->protocol == b->ep_attr->protocol;
+}
+
+static bool listens_at(const struct fi_info *info, const wb_address *wanted)
+{
+    wb_address its = {0};
+    if (!info->src_addr || info->src_addrlen > sizeof its)
+        return false;
+    memcpy(&its, info->src_addr, info->src_addrlen);
+    if (its.any.sa_family != wanted->any.sa_family)
+        return false;
+    return its.any.sa_family == AF_INET
+               ? its.v4.sin_addr.s_addr == wanted->v4.sin_addr.s_addr
+               : IN6_ARE_ADDR_EQUAL(&its.v6.sin6_addr, &wanted->v6.sin6_addr);
+}
+
+/* The one on which the ranks have met, since that is known to reach the others. */
+static wb_status choose_interface(const wb_job *job, const struct fi_info **offer)
+{
+    wb_address address;
+    WB_TRY(wb_bootstrap_address(job->bootstrap, job->settings.ifname, &address));
+    for (const struct fi_info *each = *offer; each; each = each->next)
+        if (same_provider(each, *offer) && listens_at(each, &address)) {
+            *offer = each;
+            return WB_OK;
+        }
+    char text[WB_SETTING_TEXT_BYTES];
+    wb_address_format(&address, text);
+    return wb_fail(WB_ERR_UNSUPPORTED,
+                   "libfabric's %s provider does not offer the interface of %s, where the ranks "
+                   "met: set WB_IFNAME to one that `fi_info` lists",
+                   (*offer)->fabric_attr->prov_name, text);
+}
+
+static wb_listed_port as_port(const struct fi_info *offer)
+{
+    wb_listed_port listed = {.port.number = 1, .place = WB_NOWHERE};
+    const struct fid_nic *nic = offer->nic;
+    const bool named = nic && nic->device_attr && nic->device_attr->name;
+    snprintf(listed.port.adapter, sizeof listed.port.adapter, "%s",
+             named ? nic->device_attr->name : offer->domain_attr->name);
+    if (nic && nic->bus_attr && nic->bus_attr->bus_type == FI_BUS_PCI) {
+        const struct fi_pci_attr *pci = &nic->bus_attr->attr.pci;
+        char address[sizeof listed.place.pci];
+        snprintf(address, sizeof address, "%04x:%02x:%02x.%x", pci->domain_id, pci->bus_id,
+                 pci->device_id, pci->function_id);
+        listed.place = wb_place_of_pci(address);
+    }
+    return listed;
+}
+
+static bool is_listed(const wb_port_list *list, const char *adapter)
+{
+    for (int i = 0; i < list->count; i++)
+        if (strcmp(list->ports[i].port.adapter, adapter) == 0)
+            return true;
+    return false;
+}
+
+/* By the rules for RDMA ports: WB_HCA, then the nearest, with GPUs spread over equals. */
+static wb_status choose_adapter(const wb_job *job, const struct fi_info **offer, int *numa_node)
+{
+    enum { MOST_ADAPTERS = 64 };
+    const struct fi_info *offers[MOST_ADAPTERS];
+    wb_port_list list = {0, calloc(MOST_ADAPTERS, sizeof *list.ports)};
+    if (!list.ports)
+        return wb_fail_nomem("the list of adapters");
+    for (const struct fi_info *each = *offer; each && list.count < MOST_ADAPTERS;
+         each = each->next) {
+        const wb_listed_port listed = as_port(each);
+        if (same_provider(each, *offer) && !is_listed(&list, listed.port.adapter) &&
+            wb_name_filter_accepts(job->settings.hca, listed.port.adapter, 1)) {
+            offers[list.count] = each;
+            list.ports[list.count++] = listed;
+        }
+    }
+    const wb_facts *facts = &job->cluster.facts[job->rank];
+    const wb_listed_port *chosen = NULL;
+    const wb_status status = list.count
+                                 ? wb_port_for(&list, false, facts->is_gpu ? facts->gpu.pci : "",
+                                               facts->local_rank, &chosen)
+                                 : wb_fail(WB_ERR_UNSUPPORTED,
+                                           "WB_HCA or NCCL_IB_HCA (\"%s\") rules out every adapter "
+                                           "of libfabric's %s provider",
+                                           job->settings.hca, (*offer)->fabric_attr->prov_name);
+    if (status == WB_OK) {
+        *offer = offers[chosen - list.ports];
+        *numa_node = chosen->place.numa_node;
+    }
+    wb_port_list_free(&list);
+    return status;
+}
+
+/* These providers take a connection from anyone, so only a key that cannot be guessed keeps
+ * strangers out of a buffer. */
+static bool keeps_strangers_out(const struct fi_info *info)
+{
+    const struct fi_domain_attr *domain = info->domain_attr;
+    return !(uses_sockets(info) || is_one_of(info, "=verbs")) ||
+           (!(domain->mr_mode & FI_MR_PROV_KEY) && domain->mr_key_size >= sizeof(uint64_t));
+}
+
+static wb_status adopt(const wb_job *job, const struct fi_info *offer, bool rma,
+                       wb_provider *provider)
+{
+    provider->in_software = is_in_software(offer);
+    if (provider->in_software && job->settings.engine == WB_ENGINE_AUTO && !user_names_provider() &&
+        wb_host_has_adapters())
+        return wb_fail(WB_ERR_UNSUPPORTED,
+                       "it would use TCP although this host has RDMA adapters; WB_ENGINE=fabric "
+                       "allows that");
+    WB_TRY(uses_sockets(offer)     ? choose_interface(job, &offer)
+           : provider->in_software ? WB_OK
+                                   : choose_adapter(job, &offer, &provider->numa_node));
+    provider->rma = rma && keeps_strangers_out(offer);
+    provider->info = wb_libfabric.fi_dupinfo(offer);
+    return provider->info ? WB_OK : wb_fail_nomem("libfabric's description");
+}
+
+wb_status wb_provider_choose(const wb_job *job, wb_provider *provider)
+{
+    *provider = (wb_provider){.numa_node = wb_gpu_numa_node(&job->platform.gpu)};
+    WB_TRY(wb_libfabric_load());
+    if (wb_libfabric.fi_version() < OLDEST_API_VERSION)
+        return wb_fail(WB_ERR_UNSUPPORTED, "libfabric.so.1 is older than 1.11");
+    const bool on_gpu = wb_platform_is_gpu(&job->platform);
+    /* In order of merit. Software would reach a GPU by blocking copies, behind the user's kernels.
+     */
+    for (int software = 0; software <= 1; software++)
+        for (int rma = job->settings.fabric_rma && !(software && on_gpu); rma >= 0; rma--) {
+            struct fi_info *offers =
+                ask_for(FI_MSG | (rma ? FI_RMA : 0) | (rma && on_gpu ? FI_HMEM : 0));
+            const struct fi_info *offer = first_offer(offers, software);
+            const wb_status status = offer ? adopt(job, offer, rma, provider) : WB_OK;
+            if (offers)
+                wb_libfabric.fi_freeinfo(offers);
+            if (offer)
+                return status;
+        }
+    const char *asked = getenv("FI_PROVIDER");
+    return wb_fail(
+        WB_ERR_UNSUPPORTED,
+        "libfabric has no provider of reliable messages here (FI_PROVIDER is \"%s\"): see "
+        "`fi_info -t FI_EP_RDM`",
+        asked ? asked : "");
+}

@@ -1,0 +1,131 @@
+/* Registers buffers for RMA, and sees to it that the provider touches none that has gone. */
+#include <stdlib.h>
+
+#include <warpbell/primitives.h>
+
+#include "base/error.h"
+#include "engine/fabric/fabric.h"
+
+/* A provider in software goes on with an RMA that it has begun, even when the region is closed.
+ * Our own memory can be kept for it, but not the caller's. And once a link has failed with requests
+ * unfinished, every registered buffer would be kept, without end. */
+static bool may_register(const wb_fabric *fabric, const wb_symmetric *memory)
+{
+    const wb_provider *provider = &fabric->endpoint.provider;
+    return provider->rma &&
+           !(provider->in_software && (memory->borrowed || fabric->proxy.job->has_stragglers));
+}
+
+wb_status wb_fabric_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
+{
+    wb_fabric *fabric = (wb_fabric *)engine;
+    WB_TRY(wb_proxy_attach(engine, slot, memory, keys));
+    keys->network_key = FI_KEY_NOTAVAIL;
+    if (!may_register(fabric, memory))
+        return WB_OK;
+    wb_poller_pause(&fabric->proxy.poller);
+    const wb_status status = wb_endpoint_register(
+        &fabric->endpoint, memory->local, memory->bytes, fabric->proxy.job->platform.device,
+        FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE, &fabric->regions[slot]);
+    if (status == WB_OK)
+        keys->network_key = fi_mr_key(fabric->regions[slot]);
+    wb_poller_resume(&fabric->proxy.poller);
+    if (status != WB_OK)
+        wb_warn_once(
+            "a buffer's data goes through pinned memory (WB_FABRIC_RMA=0 hides this), since "
+            "libfabric cannot register it: %s",
+            wb_last_error());
+    return WB_OK;
+}
+
+static void try_to_close(struct fid_mr **region)
+{
+    if (*region && fi_close(&(*region)->fid) == 0)
+        *region = NULL;
+}
+
+/* Otherwise every rank has drained its queues before a buffer goes. */
+static bool rma_may_be_under_way(const wb_fabric *fabric)
+{
+    const wb_job *job = fabric->proxy.job;
+    bool troubled = job->has_stragglers || wb_load32(&job->control->aborted);
+    for (int rank = 0; rank < job->nranks; rank++)
+        troubled |= wb_job_has_lost(job, rank);
+    return troubled;
+}
+
+static bool has_rma_in(const wb_fabric_link *link, int slot)
+{
+    for (const wb_errand *errand = link->outgoing.first; errand; errand = errand->next)
+        if (errand->kind == WB_ERRAND_RMA && errand->posted && errand->local_slot == slot)
+            return true;
+    return false;
+}
+
+/* The caller may reuse registered memory next, so no word may follow an RMA that is still in it.
+ * Returns whether any of ours is. */
+static bool disown_rma(wb_fabric *fabric, int slot, bool borrowed)
+{
+    bool found = false;
+    for (int i = 0; i < fabric->proxy.queue_count; i++) {
+        wb_fabric_link *link = &fabric->links[i];
+        if (!has_rma_in(link, slot))
+            continue;
+        found = true;
+        if (borrowed && !link->syndrome)
+            link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
+    }
+    return found;
+}
+
+/* Without memory for the note, the buffer is never freed, which is safe too. */
+static void park(wb_fabric *fabric, struct fid_mr *region, wb_memory *memory)
+{
+    wb_parked_region *parked = malloc(sizeof *parked);
+    wb_memory_hold(memory);
+    if (parked) {
+        *parked = (wb_parked_region){fabric->parked, region, memory};
+        fabric->parked = parked;
+    }
+}
+
+void wb_fabric_detach(wb_engine *engine, int slot)
+{
+    wb_fabric *fabric = (wb_fabric *)engine;
+    const wb_symmetric *memory = fabric->proxy.buffers[slot].memory;
+    wb_proxy_detach(engine, slot);
+    wb_poller_pause(&fabric->proxy.poller);
+    wb_mover_drain(&fabric->outbound_mover);
+    wb_mover_drain(&fabric->inbound_mover);
+    struct fid_mr *region = fabric->regions[slot];
+    const bool sends = region && disown_rma(fabric, slot, memory->borrowed);
+    const bool in_use =
+        sends || (region && fabric->endpoint.provider.in_software && rma_may_be_under_way(fabric));
+    fabric->regions[slot] = NULL;
+    try_to_close(&region);
+    if (region || in_use)
+        park(fabric, region, memory->copies[memory->rank].memory);
+    wb_poller_resume(&fabric->proxy.poller);
+}
+
+static void try_to_close_all(wb_fabric *fabric)
+{
+    try_to_close(&fabric->parcel_region);
+    for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
+        try_to_close(&fabric->regions[slot]);
+    for (wb_parked_region *parked = fabric->parked; parked; parked = parked->next)
+        try_to_close(&parked->region);
+}
+
+/* Providers differ in whether a region that is bound to the endpoint goes before it or after. */
+void wb_fabric_close_regions(wb_fabric *fabric)
+{
+    if (fabric->endpoint.ep && wb_endpoint_has_mode(&fabric->endpoint, FI_MR_ENDPOINT))
+        try_to_close_all(fabric);
+    wb_endpoint_shut(&fabric->endpoint);
+    try_to_close_all(fabric);
+    for (wb_parked_region *parked; (parked = fabric->parked); free(parked)) {
+        fabric->parked = parked->next;
+        wb_memory_close(parked->memory);
+    }
+}

@@ -1,0 +1,54 @@
+/* What two proxies send each other. Each queue is a numbered stream of parcels, which the target
+ * runs in order however they arrive, and answers one by one. Both hosts are little-endian. */
+#ifndef WB_HOST_ENGINE_FABRIC_WIRE_H
+#define WB_HOST_ENGINE_FABRIC_WIRE_H
+
+#include "base/os.h"
+#include "bootstrap/net.h"
+#include "engine/proxy/request.h"
+
+enum {
+    WB_PARCEL_BYTES = 64 << 10, /* of a parcel and its reply together */
+    WB_PARCEL_WINDOW = 16       /* unanswered parcels of one queue */
+};
+
+typedef enum wb_message_kind {
+    WB_MESSAGE_PARCEL = 1, /* records follow */
+    WB_MESSAGE_REPLY,      /* the parcel has landed; what its READs asked for follows */
+    WB_MESSAGE_NUDGE       /* stay awake: RMA is coming, which needs the target's progress */
+} wb_message_kind;
+
+typedef struct wb_message_header {
+    wb_secret secret; /* the receiver's, which only the job's ranks have been told */
+    uint32_t sender, sequence;
+    uint32_t channel;
+    uint16_t kind, syndrome;
+} wb_message_header;
+
+/* A WRITE's data follows its record. Here and in replies, data is padded to 8 bytes. */
+typedef struct wb_record {
+    uint32_t kind, bytes; /* as in wb_request */
+    uint32_t key;
+    uint32_t local_key; /* a READ's destination, for the sender's own use */
+    uint64_t offset;
+    uint64_t value; /* a word's; a READ's offset in its destination */
+} wb_record;
+
+static inline uint32_t wb_padded(uint32_t bytes)
+{
+    return (uint32_t)wb_round_up(bytes, 8);
+}
+
+/* Its share of the parcel, and of the reply. */
+static inline uint32_t wb_record_span(const wb_record *record)
+{
+    return (uint32_t)sizeof *record +
+           (record->kind == WB_REQUEST_WRITE ? wb_padded(record->bytes) : 0);
+}
+
+static inline uint32_t wb_record_reply_span(const wb_record *record)
+{
+    return record->kind == WB_REQUEST_READ ? wb_padded(record->bytes) : 0;
+}
+
+#endif

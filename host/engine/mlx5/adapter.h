@@ -1,0 +1,39 @@
+/* One port of a ConnectX adapter, opened for DEVX. */
+#ifndef WB_HOST_ENGINE_MLX5_ADAPTER_H
+#define WB_HOST_ENGINE_MLX5_ADAPTER_H
+
+#include "engine/mlx5/commands.h"
+#include "rdma/port_choice.h"
+
+typedef struct wb_adapter {
+    wb_port port;
+    struct ibv_context *context;
+    struct ibv_pd *pd;
+    uint32_t pdn, eqn;
+    wb_capabilities caps;
+} wb_adapter;
+
+/* What ranks tell each other about their adapters. */
+typedef struct wb_adapter_card {
+    wb_port_address address;
+    uint8_t log_reads_served;
+    bool relaxed_only_keys, places_out_of_order, masked_add32;
+    bool may_leave_ringing_to_cpu;
+} wb_adapter_card;
+
+/* `adapter` is zeroed. Close it whatever the outcome. */
+wb_status wb_adapter_open(wb_adapter *adapter, const wb_port *port);
+void wb_adapter_close(wb_adapter *adapter);
+
+wb_adapter_card wb_adapter_card_of(const wb_adapter *adapter);
+
+/* All but the UDP port, which differs between QPs. */
+wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *settings,
+                               const wb_port_address *remote, wb_path *path);
+
+wb_status wb_adapter_create(const wb_adapter *adapter, wb_command command,
+                            struct mlx5dv_devx_obj **object, uint32_t *number);
+wb_status wb_adapter_modify(const wb_adapter *adapter, struct mlx5dv_devx_obj *object,
+                            wb_command command);
+
+#endif

@@ -1,0 +1,30 @@
+#include "engine/mlx5/cpu_doorbell.h"
+
+#include <warpbell/queue.h>
+
+static bool ring_for_kernels(void *arg)
+{
+    wb_queue_pairs *set = arg;
+    bool rang = false;
+    for (wb_queue_pair *pair = set->pairs; pair < set->pairs + set->count; pair++) {
+        const uint32_t offered = wb_big_endian(wb_load32(pair->queue.bell.record));
+        /* A process that was stopped may get here before it has made a cut. */
+        if (offered == pair->rung || wb_load32(pair->cut))
+            continue;
+        wb_fence_wqes_before_offer(true);
+        wb_write_record(pair->real_bell, offered);
+        wb_ring_doorbell(pair->real_bell, pair->queue.ring.qpn, offered);
+        pair->rung = offered;
+        rang = true;
+    }
+    return rang;
+}
+
+wb_status wb_ringer_start(wb_poller *poller, wb_queue_pairs *set)
+{
+    *poller = (wb_poller){.platform = set->platform,
+                          .numa_node = set->adapter->port.numa_node,
+                          .sweep = ring_for_kernels,
+                          .arg = set};
+    return wb_poller_start(poller, "wb-ringer");
+}

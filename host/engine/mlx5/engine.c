@@ -1,0 +1,175 @@
+/* The mlx5 engine: a ConnectX adapter consumes the queues itself. */
+#include "engine/engine.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "engine/mlx5/cpu_doorbell.h"
+#include "engine/qp_exchange.h"
+#include "rdma/registration.h"
+
+typedef struct mlx5_engine {
+    wb_engine engine;
+    const wb_job *job;
+    wb_adapter adapter;
+    wb_adapter_card *cards; /* every rank's */
+    wb_queue_pairs queue_pairs;
+    wb_poller ringer;
+    int *first_pair; /* of each queued peer; its channels follow */
+    struct ibv_mr *regions[WB_MAX_BUFFERS];
+} mlx5_engine;
+
+static const char starting[] = "mlx5 engine";
+
+static wb_queue_pair *pairs_to(const mlx5_engine *mlx5, int peer)
+{
+    return &mlx5->queue_pairs.pairs[mlx5->first_pair[peer]];
+}
+
+static void find_cut_words(const mlx5_engine *mlx5)
+{
+    const wb_job *job = mlx5->job;
+    for (int peer = 0; peer < job->nranks; peer++)
+        for (int channel = 0; wb_job_queues(job, peer) && channel < job->settings.channels;
+             channel++)
+            pairs_to(mlx5, peer)[channel].cut = wb_cut_word(job, peer, channel);
+    if (mlx5->engine.link_flags & WB_LINK_FLUSH_ARRIVALS)
+        pairs_to(mlx5, job->rank)->cut = wb_cut_word(job, job->rank, 0);
+}
+
+static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
+{
+    const wb_job *job = mlx5->job;
+    mlx5->cards = calloc((size_t)job->nranks, sizeof *mlx5->cards);
+    mlx5->first_pair = calloc((size_t)job->nranks, sizeof *mlx5->first_pair);
+    if (!mlx5->cards || !mlx5->first_pair)
+        return wb_fail_nomem("the peers' adapters");
+    int count = 0;
+    for (int peer = 0; peer < job->nranks; peer++) {
+        mlx5->first_pair[peer] = count;
+        count += wb_job_queues(job, peer) ? job->settings.channels : 0;
+    }
+    mlx5->engine.link_flags = wb_arrival_flags(job);
+    if (mlx5->engine.link_flags & WB_LINK_FLUSH_ARRIVALS)
+        mlx5->first_pair[job->rank] = count++;
+    wb_port port;
+    wb_queue_pairs *set = &mlx5->queue_pairs;
+    WB_TRY(wb_port_choose(job, &port));
+    WB_TRY(wb_adapter_open(&mlx5->adapter, &port));
+    WB_TRY(wb_queue_pairs_create(set, count, (uint32_t)job->settings.queue_depth, doorbell));
+    char where[WB_PORT_TEXT_BYTES];
+    snprintf(mlx5->engine.summary, sizeof mlx5->engine.summary,
+             "%s; %s ring %s doorbells; queues in %s%s", wb_port_text(&port, where),
+             set->host_rung ? "host threads" : "kernels", count ? set->doorbells.kind : "no",
+             set->queues.on_device && wb_platform_is_gpu(&job->platform) ? "GPU memory"
+                                                                         : "host memory",
+             set->queues.as_dmabuf ? " as a dma-buf" : "");
+    if (!set->host_rung)
+        return WB_OK;
+    mlx5->engine.link_flags |= WB_LINK_HOST_RUNG;
+    find_cut_words(mlx5);
+    return wb_ringer_start(&mlx5->ringer, set);
+}
+
+static uint32_t qp_number(const wb_engine *engine, int peer, int channel)
+{
+    return pairs_to((const mlx5_engine *)engine, peer)[channel].queue.ring.qpn;
+}
+
+static wb_status connect_peer(const wb_engine *engine, int peer, const uint32_t *remote_qpns,
+                              int channels)
+{
+    const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
+    const wb_adapter_card *card = &mlx5->cards[peer];
+    wb_path path;
+    WB_TRY(wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &card->address, &path));
+    for (int channel = 0; channel < channels; channel++)
+        WB_TRY(wb_queue_pair_connect(&mlx5->adapter, &pairs_to(mlx5, peer)[channel],
+                                     remote_qpns[channel], card, path));
+    return WB_OK;
+}
+
+static const wb_qp_connector connector = {qp_number, connect_peer};
+
+static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
+{
+    mlx5_engine *mlx5 = calloc(1, sizeof *mlx5);
+    if (!mlx5)
+        return wb_job_agree(job, starting, wb_fail_nomem("the engine"), NULL, NULL,
+                            sizeof(wb_adapter_card));
+    *engine = &mlx5->engine;
+    mlx5->engine.ops = &wb_mlx5_engine;
+    mlx5->job = job;
+    mlx5->queue_pairs.adapter = &mlx5->adapter;
+    mlx5->queue_pairs.platform = &job->platform;
+    const bool automatic = job->settings.doorbell == WB_DOORBELL_AUTO;
+    const wb_status opened =
+        open_locally(mlx5, automatic && cpu_doorbells ? WB_DOORBELL_CPU : job->settings.doorbell);
+    wb_adapter_card card = wb_adapter_card_of(&mlx5->adapter);
+    card.may_leave_ringing_to_cpu = automatic && !mlx5->queue_pairs.host_rung;
+    WB_TRY(wb_job_agree(job, starting, opened, &card, mlx5->cards, sizeof card));
+    bool masked_add = true;
+    for (int rank = 0; mlx5->cards && rank < job->nranks; rank++) {
+        const wb_adapter_card *theirs = &mlx5->cards[rank];
+        masked_add &= theirs->masked_add32;
+        mlx5->engine.link_flags |= theirs->relaxed_only_keys ? WB_LINK_STRONG_ORDER : 0;
+        mlx5->engine.link_flags |= theirs->places_out_of_order ? WB_LINK_UNORDERED_WRITES : 0;
+        mlx5->engine.cpu_doorbells_may_help |= theirs->may_leave_ringing_to_cpu;
+    }
+    mlx5->engine.link_flags |= masked_add ? WB_LINK_MASKED_ADD : 0;
+    if (job->settings.chaos >= 0)
+        wb_warn_once("WB_CHAOS does nothing to the mlx5 engine; choose another with WB_ENGINE");
+    /* Also the barrier that keeps anyone from posting before its peer is ready to receive. */
+    return wb_job_agree(job, starting, wb_qp_exchange(job, *engine, &connector), NULL, NULL, 0);
+}
+
+static wb_send_queue send_queue(const wb_engine *engine, int peer, int channel)
+{
+    return pairs_to((const mlx5_engine *)engine, peer)[channel].queue;
+}
+
+static wb_status attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
+{
+    mlx5_engine *mlx5 = (mlx5_engine *)engine;
+    WB_TRY(wb_register_buffer(mlx5->adapter.pd, &mlx5->job->platform, memory->local, memory->bytes,
+                              &mlx5->regions[slot]));
+    *keys = (wb_keys){.lkey = mlx5->regions[slot]->lkey, .rkey = mlx5->regions[slot]->rkey};
+    return WB_OK;
+}
+
+static void detach(wb_engine *engine, int slot)
+{
+    mlx5_engine *mlx5 = (mlx5_engine *)engine;
+    if (mlx5->regions[slot])
+        wb_verbs.ibv_dereg_mr(mlx5->regions[slot]);
+    mlx5->regions[slot] = NULL;
+}
+
+static wb_status cut(const wb_engine *engine, int peer, int channel)
+{
+    const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
+    const wb_queue_pair *pair = &pairs_to(mlx5, peer)[channel];
+    return wb_adapter_modify(&mlx5->adapter, pair->qp, wb_command_to_error(pair->queue.ring.qpn));
+}
+
+static void stop(wb_engine *engine)
+{
+    mlx5_engine *mlx5 = (mlx5_engine *)engine;
+    wb_poller_stop(&mlx5->ringer);
+    wb_queue_pairs_destroy(&mlx5->queue_pairs);
+    for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
+        detach(engine, slot);
+    wb_adapter_close(&mlx5->adapter);
+    free(mlx5->first_pair);
+    free(mlx5->cards);
+    free(mlx5);
+}
+
+const wb_engine_ops wb_mlx5_engine = {.kind = WB_ENGINE_MLX5,
+                                      .start = start,
+                                      .queue = send_queue,
+                                      .attach = attach,
+                                      .detach = detach,
+                                      .cut = cut,
+                                      .stop = stop};

@@ -1,0 +1,24 @@
+/* Zeroed memory that the adapter and kernels both reach, for rings, CQs and records. */
+#ifndef WB_HOST_ENGINE_MLX5_QUEUE_MEMORY_H
+#define WB_HOST_ENGINE_MLX5_QUEUE_MEMORY_H
+
+#include "engine/mlx5/adapter.h"
+#include "memory/memory.h"
+
+/* With larger pages the adapter would want every ring at offset 0 of its own registration. */
+#define WB_UMEM_PAGE 4096
+
+typedef struct wb_queue_memory {
+    char *base;
+    wb_memory *on_device; /* one of these two holds it */
+    void *pinned;
+    struct mlx5dv_devx_umem *umem;
+    bool as_dmabuf;
+} wb_queue_memory;
+
+/* Leaves nothing behind if it fails. */
+wb_status wb_queue_memory_create(wb_queue_memory *memory, const wb_adapter *adapter,
+                                 const wb_platform *platform, size_t bytes, bool on_host);
+void wb_queue_memory_destroy(wb_queue_memory *memory, const wb_platform *platform);
+
+#endif

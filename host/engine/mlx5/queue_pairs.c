@@ -1,0 +1,157 @@
+#include "engine/mlx5/queue_pairs.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include <warpbell/wqe.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+enum {
+    /* Each QP has three cache lines: its record, its CQ's record, and the ringer's offer. */
+    RECORD_STRIDE = 192,
+    SEND_COUNTER = 4,
+    CQ_RECORD = 64,
+    OFFER = 128,
+    FIRST_UDP_PORT = 0xc000
+};
+
+/* All the CQs, then all the rings, then all the records unless they are on the host. */
+static size_t queue_stride(uint32_t depth)
+{
+    return wb_round_up((size_t)depth * WB_WQE_BYTES, WB_UMEM_PAGE);
+}
+
+/* Returns WB_OK, with the doorbell left to a host thread, if the setting allows that. */
+static wb_status fall_back_to_host(wb_queue_pairs *set, wb_doorbell doorbell, wb_status status)
+{
+    if (status == WB_OK || doorbell == WB_DOORBELL_GPU)
+        return status;
+    wb_warn_once("a host thread rings the doorbells (WB_DOORBELL=cpu hides this): %s",
+                 wb_last_error());
+    set->host_rung = true;
+    return WB_OK;
+}
+
+static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell doorbell)
+{
+    const size_t cq_bytes = (size_t)set->count * queue_stride(depth),
+                 record_bytes = (size_t)set->count * RECORD_STRIDE;
+    const size_t bytes = 2 * cq_bytes + record_bytes;
+    /* Kernels before Linux 6.1 register a dma-buf for data, but not for queues. */
+    const wb_status on_device =
+        wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, false);
+    if (on_device != WB_OK) {
+        WB_TRY(fall_back_to_host(
+            set, doorbell,
+            wb_fail(on_device, "queues cannot be in GPU memory: %s", wb_last_error())));
+        WB_TRY(wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, true));
+    }
+    if (set->host_rung)
+        WB_TRY(wb_queue_memory_create(&set->host_records, set->adapter, set->platform, record_bytes,
+                                      true));
+    /* A counter of -1 and an invalid opcode; zeros would claim that WQE 0 has succeeded. */
+    if (set->queues.on_device)
+        return set->platform->ops->fill(set->platform, set->queues.base, 0xff, cq_bytes);
+    memset(set->queues.base, 0xff, cq_bytes);
+    return WB_OK;
+}
+
+static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
+{
+    const wb_adapter *adapter = set->adapter;
+    const wb_doorbell_register *bell = &set->doorbells.registers[index % set->doorbells.count];
+    const wb_queue_memory *records = set->host_rung ? &set->host_records : &set->queues;
+    const uint32_t umem = set->queues.umem->umem_id, log_size = wb_trailing_zeros(depth);
+    const size_t cq_bytes = (size_t)set->count * queue_stride(depth);
+    const size_t cq_at = (size_t)index * queue_stride(depth), ring_at = cq_bytes + cq_at;
+    const size_t record_at = (set->host_rung ? 0 : 2 * cq_bytes) + (size_t)index * RECORD_STRIDE;
+    uint32_t *counter = (uint32_t *)(records->base + record_at + SEND_COUNTER);
+    wb_queue_pair *pair = &set->pairs[index];
+    pair->real_bell = (wb_bell){counter, bell->uar->reg_addr};
+    pair->queue = (wb_send_queue){.ring = {.blocks = set->queues.base + ring_at, .depth = depth},
+                                  .bell = {counter, bell->for_kernels},
+                                  .cqe = set->queues.base + cq_at};
+    if (set->host_rung)
+        pair->queue.bell = (wb_bell){(uint32_t *)(records->base + record_at + OFFER), NULL};
+    const wb_cq_spec cq = {.entries = {umem, cq_at},
+                           .record = {records->umem->umem_id, record_at + CQ_RECORD},
+                           .log_size = log_size,
+                           .uar_page = bell->uar->page_id,
+                           .eqn = adapter->eqn};
+    wb_qp_spec qp = {.ring = {umem, ring_at},
+                     .record = {records->umem->umem_id, record_at},
+                     .log_size = log_size,
+                     .uar_page = bell->uar->page_id,
+                     .pdn = adapter->pdn,
+                     .default_timestamps = adapter->caps.default_timestamps};
+    WB_TRY(wb_adapter_create(adapter, wb_command_create_cq(&cq), &pair->cq, &qp.cqn));
+    return wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.ring.qpn);
+}
+
+wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
+                                wb_doorbell doorbell)
+{
+    const wb_adapter *adapter = set->adapter;
+    if (count == 0)
+        return WB_OK;
+    if (wb_trailing_zeros(depth) > adapter->caps.log_max_queue)
+        return wb_fail(WB_ERR_UNSUPPORTED,
+                       "%s's queues hold at most %u entries; lower WB_QUEUE_DEPTH",
+                       adapter->port.adapter, 1u << adapter->caps.log_max_queue);
+    set->pairs = calloc((size_t)count, sizeof *set->pairs);
+    if (!set->pairs)
+        return wb_fail_nomem("the queue pairs");
+    set->count = count;
+    set->host_rung = doorbell == WB_DOORBELL_CPU;
+    WB_TRY(wb_doorbells_allocate(&set->doorbells, adapter, count));
+    if (!set->host_rung)
+        WB_TRY(fall_back_to_host(set, doorbell, wb_doorbells_map(&set->doorbells, set->platform)));
+    WB_TRY(prepare_memory(set, depth, doorbell));
+    for (int index = 0; index < count; index++)
+        WB_TRY(create_pair(set, index, depth));
+    return WB_OK;
+}
+
+void wb_queue_pairs_destroy(wb_queue_pairs *set)
+{
+    for (int index = 0; index < set->count; index++) {
+        const wb_queue_pair *pair = &set->pairs[index];
+        if (pair->qp) {
+            wb_adapter_modify(set->adapter, pair->qp, wb_command_to_error(pair->queue.ring.qpn));
+            wb_mlx5.mlx5dv_devx_obj_destroy(pair->qp);
+        }
+        if (pair->cq)
+            wb_mlx5.mlx5dv_devx_obj_destroy(pair->cq);
+    }
+    wb_doorbells_free(&set->doorbells, set->platform);
+    wb_queue_memory_destroy(&set->queues, set->platform);
+    wb_queue_memory_destroy(&set->host_records, set->platform);
+    free(set->pairs);
+}
+
+/* Differs between QPs, so that switches spread them over their equal paths. */
+static uint16_t udp_port_for(const wb_capabilities *caps, uint32_t qpn, uint32_t remote_qpn)
+{
+    const uint32_t first =
+        caps->min_udp_port > FIRST_UDP_PORT ? caps->min_udp_port : FIRST_UDP_PORT;
+    const uint32_t last = caps->max_udp_port >= first ? caps->max_udp_port : 0xffff;
+    const uint32_t hash = (qpn * 0x9e3779b1u + remote_qpn * 0x85ebca6bu) >> 12;
+    return (uint16_t)(first + hash % (last - first + 1));
+}
+
+wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *pair,
+                                uint32_t remote_qpn, const wb_adapter_card *remote, wb_path path)
+{
+    const wb_capabilities *caps = &adapter->caps;
+    const uint32_t qpn = pair->queue.ring.qpn;
+    const uint32_t log_reads = caps->log_reads_issued < remote->log_reads_served
+                                   ? caps->log_reads_issued
+                                   : remote->log_reads_served;
+    path.udp_port = udp_port_for(caps, qpn, remote_qpn);
+    WB_TRY(wb_adapter_modify(adapter, pair->qp,
+                             wb_command_reset_to_init(qpn, path.port, caps->masked_add32)));
+    WB_TRY(wb_adapter_modify(adapter, pair->qp, wb_command_init_to_rtr(qpn, remote_qpn, &path)));
+    return wb_adapter_modify(adapter, pair->qp, wb_command_rtr_to_rts(qpn, log_reads));
+}

@@ -1,0 +1,37 @@
+/* A rank's RC queue pairs, each with a collapsed CQ. */
+#ifndef WB_HOST_ENGINE_MLX5_QUEUE_PAIRS_H
+#define WB_HOST_ENGINE_MLX5_QUEUE_PAIRS_H
+
+#include "engine/engine.h"
+#include "engine/mlx5/queue_memory.h"
+#include "engine/mlx5/uar.h"
+
+typedef struct wb_queue_pair {
+    struct mlx5dv_devx_obj *cq, *qp;
+    wb_send_queue queue; /* as kernels see it */
+    wb_bell real_bell;   /* for the ringer */
+    const uint32_t *cut; /* likewise */
+    uint32_t rung;
+} wb_queue_pair;
+
+typedef struct wb_queue_pairs {
+    const wb_adapter *adapter;
+    const wb_platform *platform;
+    wb_doorbells doorbells;
+    bool host_rung;
+    wb_queue_memory queues, host_records;
+    wb_queue_pair *pairs;
+    int count;
+} wb_queue_pairs;
+
+/* `set` has its first two fields and is otherwise zeroed. Destroy it whatever the outcome. With
+ * WB_DOORBELL_AUTO, what a kernel cannot be given moves to the host. */
+wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
+                                wb_doorbell doorbell);
+void wb_queue_pairs_destroy(wb_queue_pairs *set);
+
+/* From reset to ready-to-send. */
+wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *pair,
+                                uint32_t remote_qpn, const wb_adapter_card *remote, wb_path path);
+
+#endif

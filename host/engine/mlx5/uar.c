@@ -1,0 +1,78 @@
+#include "engine/mlx5/uar.h"
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+/* MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED, which rdma-core 44 neither names nor grants. */
+#define UNCACHED_DEDICATED (1u << 31)
+
+wb_status wb_doorbells_allocate(wb_doorbells *doorbells, const wb_adapter *adapter, int wanted)
+{
+    static const struct {
+        uint32_t flags;
+        int most; /* a context has one plain uncached register, however often it asks */
+        const char *name;
+    } kinds[] = {{UNCACHED_DEDICATED, WB_MAX_DOORBELLS, "dedicated uncached"},
+                 {MLX5DV_UAR_ALLOC_TYPE_BF, WB_MAX_DOORBELLS, "BlueFlame"},
+                 {MLX5DV_UAR_ALLOC_TYPE_NC, 1, "shared uncached"}};
+    int error = 0;
+    for (size_t i = 0; i < WB_COUNT(kinds) && doorbells->count == 0; i++) {
+        doorbells->kind = kinds[i].name;
+        while (doorbells->count < wanted && doorbells->count < kinds[i].most) {
+            struct mlx5dv_devx_uar *uar =
+                wb_mlx5.mlx5dv_devx_alloc_uar(adapter->context, kinds[i].flags);
+            error = errno;
+            if (!uar)
+                break;
+            doorbells->registers[doorbells->count++].uar = uar;
+        }
+    }
+    return doorbells->count
+               ? WB_OK
+               : wb_fail_errno(error, "%s grants no doorbell page (UAR)", adapter->port.adapter);
+}
+
+static uintptr_t offset_in_page(const wb_doorbell_register *bell)
+{
+    return (uintptr_t)bell->uar->reg_addr % (uintptr_t)getpagesize();
+}
+
+static char *page_of(const wb_doorbell_register *bell)
+{
+    return (char *)bell->uar->reg_addr - offset_in_page(bell);
+}
+
+wb_status wb_doorbells_map(wb_doorbells *doorbells, const wb_platform *platform)
+{
+    for (int i = 0; i < doorbells->count; i++) {
+        wb_doorbell_register *bell = &doorbells->registers[i], *first = doorbells->registers;
+        while (page_of(first) != page_of(bell)) /* registers share pages, which are mapped once */
+            first++;
+        void *page = NULL;
+        if (first != bell) {
+            page = (char *)first->for_kernels - offset_in_page(first);
+        } else {
+            const wb_status status =
+                platform->ops->map_doorbells(page_of(bell), (size_t)getpagesize(), &page);
+            if (status != WB_OK)
+                return wb_fail(status,
+                               "the GPU may not map the doorbell page (%s); load the nvidia "
+                               "module with NVreg_RegistryDwords=\"PeerMappingOverride=1;\"",
+                               wb_last_error());
+            bell->mapped_page = page_of(bell);
+        }
+        bell->for_kernels = (uint64_t *)((char *)page + offset_in_page(bell));
+    }
+    return WB_OK;
+}
+
+void wb_doorbells_free(wb_doorbells *doorbells, const wb_platform *platform)
+{
+    for (int i = 0; i < doorbells->count; i++)
+        if (doorbells->registers[i].mapped_page)
+            platform->ops->unmap_doorbells(doorbells->registers[i].mapped_page);
+    for (int i = 0; i < doorbells->count; i++)
+        wb_mlx5.mlx5dv_devx_free_uar(doorbells->registers[i].uar);
+}

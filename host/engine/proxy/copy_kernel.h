@@ -1,0 +1,26 @@
+/* The kernel behind kernel_copy.h. */
+#ifndef WB_HOST_ENGINE_PROXY_COPY_KERNEL_H
+#define WB_HOST_ENGINE_PROXY_COPY_KERNEL_H
+
+#include "platform/builtin_kernel.h"
+
+enum { WB_BULK_THREADS = 1024, WB_BULK_BLOCK_BYTES = 128 << 10 };
+
+/* One word, so that a block counts itself in and reads the epoch at the same instant. Once the host
+ * has changed the epoch and then seen no block inside, none will copy. */
+typedef struct WB_ALIGNED(8) wb_bulk_gate {
+    uint32_t blocks_inside, epoch;
+} wb_bulk_gate;
+
+typedef struct wb_bulk_args {
+    void *to;
+    const void *from;
+    uint32_t bytes, epoch;
+    wb_bulk_gate *gate;
+} wb_bulk_args;
+
+#ifndef __CUDACC__
+extern wb_program wb_bulk_program;
+#endif
+
+#endif

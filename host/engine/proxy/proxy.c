@@ -1,0 +1,257 @@
+#include "engine/proxy/proxy.h"
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <warpbell/primitives.h>
+#include <warpbell/wqe.h>
+
+#include "base/error.h"
+#include "platform/numa_node.h"
+
+enum {
+    RECORD_BYTES = 64,         /* a cache line of its own */
+    TURN_BYTES = 1 << 20,      /* from one queue before the next has its turn */
+    REQUEST_COST_BYTES = 4096, /* what a request counts for, beside its bytes */
+    PREFETCHED_WQES = 8
+};
+
+/* The WQEs below `done` have completed; after an error, the next one has failed. */
+static void report(wb_proxy_queue *queue, uint32_t done)
+{
+    char *cqe = queue->memory.cqe;
+    uint32_t index = done - 1, opcode = 0;
+    if (queue->syndrome) {
+        index = done;
+        opcode = WB_CQE_REQUESTER_ERROR;
+        wb_store32(cqe + WB_CQE_SYNDROME_WORD, htobe32(queue->syndrome));
+    }
+    wb_store32(cqe + WB_CQE_COUNTER_WORD, htobe32(index << 16 | opcode << 4));
+    queue->reported = done;
+}
+
+static const char *wqe_at(const wb_proxy_queue *queue, uint32_t index)
+{
+    const wb_ring *ring = &queue->memory.ring;
+    return ring->blocks + (index & (ring->depth - 1)) * WB_WQE_BYTES;
+}
+
+static wb_syndrome decode_next(const wb_proxy *proxy, const wb_proxy_queue *queue, uint32_t rung,
+                               wb_request *request)
+{
+    if (rung - queue->taken > PREFETCHED_WQES)
+        __builtin_prefetch(wqe_at(queue, queue->taken + PREFETCHED_WQES));
+    return wb_request_decode(wqe_at(queue, queue->taken), queue->taken, proxy->buffers, queue->peer,
+                             request);
+}
+
+/* Both fill queue->held from the WQEs below `rung`, if they can. */
+static bool hold_in_order(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
+{
+    if (queue->taken == rung || (queue->syndrome = decode_next(proxy, queue, rung, &queue->held)))
+        return false;
+    wb_request next;
+    do
+        queue->taken++;
+    while (queue->taken != rung && !decode_next(proxy, queue, rung, &next) &&
+           wb_request_merge(&queue->held, &next));
+    queue->held_end = queue->taken;
+    return true;
+}
+
+static bool hold_in_chaos(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
+{
+    wb_chaos *chaos = queue->chaos;
+    if (wb_chaos_hesitates(chaos))
+        return false;
+    if (queue->taken == queue->reported) {
+        chaos->count = chaos->next = 0;
+        wb_request request;
+        for (int i = 0; i < WB_CHAOS_WQES && queue->taken != rung; i++, queue->taken++) {
+            if ((queue->syndrome = decode_next(proxy, queue, rung, &request)))
+                return false;
+            wb_chaos_add(chaos, &request);
+        }
+    }
+    if (chaos->next == chaos->count)
+        return false;
+    queue->held = chaos->requests[chaos->next++];
+    queue->held_end = chaos->next == chaos->count ? queue->taken : queue->handed_over;
+    return true;
+}
+
+/* Returns the bytes that the transport took. */
+static uint32_t submit_held(wb_proxy *proxy, wb_proxy_queue *queue)
+{
+    if (!wb_request_buffers_live(&queue->held, proxy->buffers)) {
+        queue->syndrome = WB_SYNDROME_REMOTE_ACCESS;
+        return 0;
+    }
+    const uint32_t bytes = proxy->transport->submit(proxy, queue, &queue->held);
+    if (!bytes)
+        return 0;
+    if (bytes == queue->held.bytes) {
+        queue->held.bytes = 0;
+        queue->handed_over = queue->held_end;
+    } else {
+        wb_request_skip(&queue->held, bytes);
+    }
+    queue->ends[queue->submitted++ % WB_PROXY_WINDOW] = queue->handed_over;
+    return bytes;
+}
+
+static void take_turn(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
+{
+    /* One short, since the last finished request's end is still needed. */
+    for (uint32_t spent = 0; spent < TURN_BYTES && !queue->syndrome &&
+                             queue->submitted - queue->finished < WB_PROXY_WINDOW - 1;) {
+        if (!queue->held.bytes &&
+            !(queue->chaos ? hold_in_chaos : hold_in_order)(proxy, queue, rung))
+            return;
+        const uint32_t bytes = submit_held(proxy, queue);
+        if (!bytes)
+            return;
+        spent += bytes + REQUEST_COST_BYTES;
+    }
+}
+
+bool wb_proxy_has_given_up(const wb_proxy *proxy, const wb_proxy_queue *queue)
+{
+    wb_acquire_system(); /* the loads of sources before these */
+    return wb_job_has_lost(proxy->job, queue->peer) || wb_load32(queue->cut) ||
+           wb_load32(&proxy->job->control->aborted);
+}
+
+/* Whether the queue moved. One that only waits lets the proxy back off. */
+static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
+{
+    const uint32_t offered =
+        (be32toh(wb_load32(queue->memory.bell.record)) - queue->taken) & 0xffff;
+    if (queue->syndrome || (!offered && queue->reported == queue->taken))
+        return false;
+    const uint32_t before = queue->submitted + queue->finished;
+    if (offered + (queue->taken - queue->reported) > queue->memory.ring.depth)
+        queue->syndrome = WB_SYNDROME_BAD_WQE;
+    /* Kernels hear of a loss from the host, in better words than a syndrome's. */
+    const bool goes_on = !wb_proxy_has_given_up(proxy, queue);
+    if (goes_on)
+        take_turn(proxy, queue, queue->taken + offered);
+    if (queue->finished != queue->submitted)
+        proxy->transport->progress(proxy, queue);
+    if (!queue->syndrome && wb_load32(queue->cut)) /* a word that was left out has not completed */
+        queue->syndrome = WB_SYNDROME_FLUSHED;
+    const uint32_t done = queue->ends[(queue->finished - 1) % WB_PROXY_WINDOW];
+    if (queue->syndrome || done != queue->reported)
+        report(queue, done);
+    return queue->submitted + queue->finished != before ||
+           (goes_on && queue->chaos && !queue->held.bytes && queue->submitted == queue->finished);
+}
+
+static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
+{
+    proxy->chaos = calloc((size_t)proxy->queue_count + 1, sizeof *proxy->chaos);
+    if (!proxy->chaos)
+        return wb_fail_nomem("WB_CHAOS");
+    for (int i = 0; i < proxy->queue_count; i++) {
+        proxy->chaos[i].random =
+            (seed * WB_MAX_RANKS + (uint64_t)proxy->job->rank) << 20 ^ (uint64_t)i;
+        proxy->queues[i].chaos = &proxy->chaos[i];
+    }
+    /* A carry may leave a 32-bit word, and a put of one word may be passed like any other. */
+    proxy->engine.link_flags &= ~(uint32_t)(WB_LINK_MASKED_ADD | WB_LINK_INLINE_PUTS);
+    return WB_OK;
+}
+
+static bool sweep(void *arg)
+{
+    wb_proxy *proxy = arg;
+    bool busy = false;
+    /* Each queue is first in turn, or a busy one could take all that the transport has room for. */
+    proxy->first_in_sweep =
+        proxy->first_in_sweep + 1 < proxy->queue_count ? proxy->first_in_sweep + 1 : 0;
+    for (int i = 0; i < proxy->queue_count; i++)
+        busy |= serve(proxy, &proxy->queues[wb_proxy_nth_in_sweep(proxy, i)]);
+    return (proxy->transport->poll && proxy->transport->poll(proxy)) || busy;
+}
+
+wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
+                        const wb_transport *transport)
+{
+    const uint32_t depth = (uint32_t)job->settings.queue_depth;
+    const bool loopback = proxy->engine.link_flags & WB_LINK_FLUSH_ARRIVALS;
+    const size_t count =
+        (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels + loopback;
+    const size_t stride = RECORD_BYTES + WB_CQE_BYTES + depth * WB_WQE_BYTES;
+    proxy->engine = (wb_engine){.ops = ops,
+                                .link_flags = WB_LINK_HOST_RUNG | WB_LINK_INLINE_PUTS |
+                                              proxy->engine.link_flags,
+                                .summary = "a proxy thread"};
+    proxy->job = job;
+    proxy->transport = transport;
+    proxy->queues = calloc(count + 1, sizeof *proxy->queues);
+    proxy->first_queue = calloc((size_t)job->nranks, sizeof *proxy->first_queue);
+    if (!proxy->queues || !proxy->first_queue)
+        return wb_fail_nomem("the proxy's queues");
+    WB_TRY(wb_numa_allocate_pinned(&job->platform, proxy->numa_node, count * stride + 1,
+                                   &proxy->pinned));
+
+    for (int peer = 0; peer < job->nranks; peer++) {
+        proxy->first_queue[peer] = proxy->queue_count;
+        const int channels =
+            wb_job_queues(job, peer) ? job->settings.channels : loopback && peer == job->rank;
+        for (int channel = 0; channel < channels; channel++) {
+            char *record = (char *)proxy->pinned + (size_t)proxy->queue_count * stride;
+            char *cqe = memset(record + RECORD_BYTES, 0xff, WB_CQE_BYTES);
+            proxy->queues[proxy->queue_count++] = (wb_proxy_queue){
+                .memory = {{cqe + WB_CQE_BYTES, 0, depth}, {(uint32_t *)record, NULL}, cqe},
+                .peer = peer,
+                .cut = wb_cut_word(job, peer, channel)};
+        }
+    }
+    return job->settings.chaos < 0 ? WB_OK : start_chaos(proxy, (uint64_t)job->settings.chaos);
+}
+
+wb_status wb_proxy_run(wb_proxy *proxy)
+{
+    proxy->poller = (wb_poller){.platform = &proxy->job->platform,
+                                .numa_node = proxy->numa_node,
+                                .sweep = sweep,
+                                .arg = proxy,
+                                .asleep = proxy->asleep};
+    return wb_poller_start(&proxy->poller, "wb-proxy");
+}
+
+void wb_proxy_close(wb_proxy *proxy)
+{
+    if (proxy->pinned)
+        proxy->job->platform.ops->free_pinned(proxy->pinned);
+    free(proxy->chaos);
+    free(proxy->first_queue);
+    free(proxy->queues);
+}
+
+wb_send_queue wb_proxy_send_queue(const wb_engine *engine, int peer, int channel)
+{
+    const wb_proxy *proxy = (const wb_proxy *)engine;
+    return proxy->queues[proxy->first_queue[peer] + channel].memory;
+}
+
+wb_status wb_proxy_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
+{
+    wb_proxy *proxy = (wb_proxy *)engine;
+    wb_proxy_buffer *buffer = &proxy->buffers[slot];
+    wb_poller_pause(&proxy->poller);
+    *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)slot) + WB_MAX_BUFFERS};
+    wb_poller_resume(&proxy->poller);
+    *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key}; /* every rank counts alike */
+    return WB_OK;
+}
+
+void wb_proxy_detach(wb_engine *engine, int slot)
+{
+    wb_proxy *proxy = (wb_proxy *)engine;
+    wb_poller_pause(&proxy->poller);
+    proxy->buffers[slot].memory = NULL;
+    wb_poller_resume(&proxy->poller);
+}

@@ -1,0 +1,145 @@
+#include "engine/proxy/request.h"
+
+#include <endian.h>
+#include <string.h>
+
+#include <warpbell/wqe.h>
+
+typedef struct data_segment {
+    uint32_t bytes, key;
+    uint64_t address;
+} data_segment;
+
+typedef struct wqe_block {
+    uint32_t opmod_index_opcode, qpn_segments, flags, immediate;
+    uint64_t remote_address;
+    uint32_t rkey, unused;
+    union {
+        data_segment data;
+        struct {
+            uint32_t bytes;
+            unsigned char payload[12];
+        } inlined;
+        uint64_t addend;
+        struct {
+            uint32_t addend, boundaries;
+        } masked;
+    };
+} wqe_block;
+
+static const wb_symmetric *find_buffer(const wb_proxy_buffer *buffers, uint32_t key, int *slot)
+{
+    *slot = (int)(key % WB_MAX_BUFFERS);
+    return buffers[*slot].key == key ? buffers[*slot].memory : NULL;
+}
+
+static bool fits(const wb_symmetric *memory, uint64_t offset, uint32_t bytes)
+{
+    return offset <= memory->bytes && bytes <= memory->bytes - offset;
+}
+
+static wb_syndrome decode_transfer(data_segment data, const wb_proxy_buffer *buffers,
+                                   wb_request *request)
+{
+    request->bytes = be32toh(data.bytes);
+    request->local = (char *)be64toh(data.address);
+    if (request->bytes == 0 || request->bytes > WB_WQE_MAX_TRANSFER)
+        return WB_SYNDROME_LOCAL_LENGTH;
+    const wb_symmetric *memory = find_buffer(buffers, be32toh(data.key), &request->local_slot);
+    return memory &&
+                   fits(memory, (uint64_t)request->local - (uint64_t)memory->local, request->bytes)
+               ? WB_SYNDROME_NONE
+               : WB_SYNDROME_LOCAL_PROTECTION;
+}
+
+static wb_syndrome decode_operands(const wqe_block *block, const wb_proxy_buffer *buffers,
+                                   wb_request *request)
+{
+    const uint32_t opcode = be32toh(block->opmod_index_opcode) & 0xff0000ffu;
+    const uint32_t segments = be32toh(block->qpn_segments) & 0xff;
+    const uint32_t length = be32toh(block->inlined.bytes);
+    if (opcode == WB_WQE_WRITE && segments == 3 &&
+        (length == (WB_WQE_INLINE | 4) || length == (WB_WQE_INLINE | 8))) {
+        *request = (wb_request){.kind = WB_REQUEST_SET, .bytes = length & ~WB_WQE_INLINE};
+        memcpy(&request->value, block->inlined.payload, request->bytes);
+        return WB_SYNDROME_NONE;
+    }
+    if ((opcode == WB_WQE_WRITE || opcode == WB_WQE_READ) && segments == 3) {
+        *request = (wb_request){.kind = opcode == WB_WQE_READ ? WB_REQUEST_READ : WB_REQUEST_WRITE};
+        return decode_transfer(block->data, buffers, request);
+    }
+    if (opcode == WB_WQE_FETCH_ADD && segments == 4) {
+        *request =
+            (wb_request){.kind = WB_REQUEST_ADD, .bytes = 8, .value = be64toh(block->addend)};
+        return WB_SYNDROME_NONE;
+    }
+    if (opcode == WB_WQE_MASKED_ADD32 && segments == 4 && !block->masked.boundaries) {
+        *request = (wb_request){
+            .kind = WB_REQUEST_ADD, .bytes = 4, .value = be32toh(block->masked.addend)};
+        return WB_SYNDROME_NONE;
+    }
+    return WB_SYNDROME_BAD_WQE;
+}
+
+/* A DUMP asks the adapter to read this rank's scratch buffer, which a READ from itself does too. */
+static wb_syndrome decode_dump(const wqe_block *block, const wb_proxy_buffer *buffers, int peer,
+                               wb_request *request)
+{
+    const wb_symmetric *scratch = buffers[WB_SCRATCH_SLOT].memory;
+    if (!scratch || peer != scratch->rank || (be32toh(block->qpn_segments) & 0xff) != 2)
+        return WB_SYNDROME_BAD_WQE;
+    *request = (wb_request){.kind = WB_REQUEST_READ,
+                            .bytes = sizeof(uint64_t),
+                            .remote_slot = WB_SCRATCH_SLOT,
+                            .local_slot = WB_SCRATCH_SLOT,
+                            .remote_offset = WB_SCRATCH_CONSTANT,
+                            .local = scratch->local + WB_SCRATCH_SINK,
+                            .remote_key = buffers[WB_SCRATCH_SLOT].key,
+                            .local_key = buffers[WB_SCRATCH_SLOT].key};
+    return WB_SYNDROME_NONE;
+}
+
+wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_buffer *buffers,
+                              int peer, wb_request *request)
+{
+    wqe_block block;
+    memcpy(&block, wqe, sizeof block);
+    if ((uint16_t)(be32toh(block.opmod_index_opcode) >> 8) != (uint16_t)index)
+        return WB_SYNDROME_BAD_WQE;
+    if ((be32toh(block.opmod_index_opcode) & 0xff0000ffu) == WB_WQE_DUMP)
+        return decode_dump(&block, buffers, peer, request);
+    const wb_syndrome syndrome = decode_operands(&block, buffers, request);
+    if (syndrome)
+        return syndrome;
+    const wb_symmetric *memory = find_buffer(buffers, be32toh(block.rkey), &request->remote_slot);
+    if (!memory)
+        return WB_SYNDROME_REMOTE_ACCESS;
+    request->remote_key = buffers[request->remote_slot].key;
+    request->local_key = buffers[request->local_slot].key;
+    request->remote_offset = be64toh(block.remote_address) - memory->copies[peer].address;
+    if (!fits(memory, request->remote_offset, request->bytes))
+        return WB_SYNDROME_REMOTE_ACCESS;
+    const bool word = request->kind == WB_REQUEST_SET || request->kind == WB_REQUEST_ADD;
+    return word && request->remote_offset % request->bytes ? WB_SYNDROME_REMOTE_INVALID_REQUEST
+                                                           : WB_SYNDROME_NONE;
+}
+
+const wb_symmetric *wb_proxy_buffer_holding(const wb_proxy_buffer *buffers, uint32_t key,
+                                            uint64_t offset, uint32_t bytes)
+{
+    int slot;
+    const wb_symmetric *memory = find_buffer(buffers, key, &slot);
+    return memory && fits(memory, offset, bytes) ? memory : NULL;
+}
+
+bool wb_request_merge(wb_request *request, const wb_request *next)
+{
+    if (!wb_request_is_transfer(request) || next->kind != request->kind ||
+        next->local != request->local + request->bytes ||
+        next->remote_offset != request->remote_offset + request->bytes ||
+        next->local_slot != request->local_slot || next->remote_slot != request->remote_slot ||
+        next->bytes > WB_WQE_MAX_TRANSFER - request->bytes)
+        return false;
+    request->bytes += next->bytes;
+    return true;
+}

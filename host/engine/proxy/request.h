@@ -1,0 +1,71 @@
+/* A WQE, decoded and checked against the buffers that exist. */
+#ifndef WB_HOST_ENGINE_PROXY_REQUEST_H
+#define WB_HOST_ENGINE_PROXY_REQUEST_H
+
+#include "engine/engine.h"
+#include "engine/syndrome.h"
+
+typedef enum wb_request_kind {
+    WB_REQUEST_WRITE,
+    WB_REQUEST_READ,
+    WB_REQUEST_SET, /* an aligned word of 4 or 8 bytes, stored whole */
+    WB_REQUEST_ADD  /* likewise; the old value is not returned */
+} wb_request_kind;
+
+typedef struct wb_request {
+    wb_request_kind kind;
+    uint32_t bytes;
+    int remote_slot, local_slot;
+    uint64_t remote_offset;
+    char *local;                    /* WRITE and READ */
+    uint64_t value;                 /* SET and ADD */
+    uint32_t remote_key, local_key; /* of what the slots held when it was decoded */
+} wb_request;
+
+/* A key's low bits are its slot, and the rest tell it from that slot's earlier buffers. */
+typedef struct wb_proxy_buffer {
+    const wb_symmetric *memory; /* NULL when the slot is free */
+    uint32_t key;
+} wb_proxy_buffer;
+
+/* `buffers` has WB_MAX_BUFFERS entries. Reads each byte of `wqe` once, whatever it holds. */
+wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_buffer *buffers,
+                              int peer, wb_request *request);
+
+/* The buffer of that key, if the bytes lie inside it; else NULL. */
+const wb_symmetric *wb_proxy_buffer_holding(const wb_proxy_buffer *buffers, uint32_t key,
+                                            uint64_t offset, uint32_t bytes);
+
+/* Lengthens a transfer by `next`, if that continues it at both ends. */
+bool wb_request_merge(wb_request *request, const wb_request *next);
+
+static inline bool wb_request_is_transfer(const wb_request *request)
+{
+    return request->kind == WB_REQUEST_WRITE || request->kind == WB_REQUEST_READ;
+}
+
+static inline bool wb_request_is_flush(const wb_request *request)
+{
+    return request->kind == WB_REQUEST_READ && request->remote_slot == WB_SCRATCH_SLOT;
+}
+
+/* Drops a transfer's first bytes. */
+static inline void wb_request_skip(wb_request *request, uint32_t bytes)
+{
+    request->bytes -= bytes;
+    request->local += bytes;
+    request->remote_offset += bytes;
+}
+
+/* A request may have waited while its buffer was freed, and even while the slot was filled again.
+ */
+static inline bool wb_request_buffers_live(const wb_request *request,
+                                           const wb_proxy_buffer *buffers)
+{
+    const wb_proxy_buffer *remote = &buffers[request->remote_slot],
+                          *local = &buffers[request->local_slot];
+    return remote->memory && remote->key == request->remote_key && local->memory &&
+           local->key == request->local_key;
+}
+
+#endif

@@ -1,0 +1,216 @@
+#include "job/job.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <warpbell/patience.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+enum {
+    SHORTEST_STEP_TIMEOUT_MS = 60000,
+    /* How long a rank with a bad setting looks for the others, to tell them. */
+    BAD_NEWS_TIMEOUT_MS = 3000
+};
+
+static const char creating[] = "wb_comm_create";
+
+int wb_job_step_timeout_ms(const wb_job *job)
+{
+    const int timeout_ms = job->timeout_ms;
+    return timeout_ms > SHORTEST_STEP_TIMEOUT_MS ? timeout_ms : SHORTEST_STEP_TIMEOUT_MS;
+}
+
+int wb_job_set_timeouts(wb_job *job, int timeout_ms, int link_timeout_ms)
+{
+    if (timeout_ms)
+        job->timeout_ms = timeout_ms;
+    if (link_timeout_ms)
+        job->has_link_timeout = true;
+    return timeout_ms && !job->has_link_timeout ? wb_default_link_timeout_ms(timeout_ms)
+                                                : link_timeout_ms;
+}
+
+static wb_status agree_within(wb_job *job, const char *what, wb_status status, const void *mine,
+                              void *all, size_t bytes, int timeout_ms)
+{
+    const wb_status agreed =
+        wb_bootstrap_agree(job->bootstrap, what, status, mine, all, bytes, timeout_ms);
+    return agreed != WB_OK ? agreed : status;
+}
+
+wb_status wb_job_meet(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
+                      size_t bytes)
+{
+    return agree_within(job, what, status, mine, all, bytes, job->timeout_ms);
+}
+
+wb_status wb_job_agree(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
+                       size_t bytes)
+{
+    return agree_within(job, what, status, mine, all, bytes, wb_job_step_timeout_ms(job));
+}
+
+int wb_job_queued_peers(const wb_job *job)
+{
+    int count = 0;
+    for (int peer = 0; peer < job->nranks; peer++)
+        count += wb_job_queues(job, peer);
+    return count;
+}
+
+bool wb_job_has_lost(const wb_job *job, int rank)
+{
+    return wb_load32(wb_lost_words(job->control) + rank) != 0;
+}
+
+/* Always fails, with the sentence that the settings left. */
+static wb_status spread_bad_settings(wb_job *job, const wb_options *options, wb_status status,
+                                     wb_loss_handler on_loss, void *arg)
+{
+    char sentence[WB_ERROR_BYTES];
+    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    if (job->settings.timeout_ms > BAD_NEWS_TIMEOUT_MS)
+        job->settings.timeout_ms = BAD_NEWS_TIMEOUT_MS;
+    if (job->settings.can_meet &&
+        wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap) == WB_OK) {
+        wb_set_error("%s", sentence);
+        agree_within(job, creating, status, NULL, NULL, sizeof(wb_facts), BAD_NEWS_TIMEOUT_MS);
+    }
+    return wb_fail(status, "%s", sentence);
+}
+
+/* Not part of the secret, because a rank that lacks the mark must still get in. */
+static wb_status check_marks(const wb_job *job)
+{
+    const wb_facts *facts = job->cluster.facts;
+    int first = -1;
+    for (int rank = 0; rank < job->nranks; rank++) {
+        if (!facts[rank].launch_mark)
+            continue;
+        if (first < 0)
+            first = rank;
+        if (facts[rank].launch_mark != facts[first].launch_mark)
+            return wb_fail(WB_ERR_MISMATCH,
+                           "ranks %d and %d were launched as different jobs: give each job its own "
+                           "WB_ADDRESS and WB_TOKEN",
+                           first, rank);
+    }
+    return WB_OK;
+}
+
+/* In two rounds: a rank's GPU depends on how many ranks of its machine come before it. */
+static wb_status exchange_facts(wb_job *job, bool at_address)
+{
+    const wb_settings *settings = &job->settings;
+    const uint64_t machine = wb_machine_id();
+    wb_facts mine = {.process = wb_process_id(),
+                     .machine = machine,
+                     .host = wb_hash_text(machine, settings->host_id),
+                     .launch_mark = at_address ? wb_launch_mark(&settings->launch) : 0,
+                     .p2p = settings->p2p,
+                     .engine = settings->engine,
+                     .channels = settings->channels};
+    wb_facts *all = job->cluster.facts = calloc((size_t)job->nranks, sizeof *all);
+    if (!all)
+        return wb_job_agree(job, creating, wb_fail_nomem("the ranks' facts"), NULL, NULL,
+                            sizeof mine);
+    WB_TRY(wb_job_agree(job, creating, WB_OK, &mine, all, sizeof mine));
+    WB_TRY(check_marks(job));
+    WB_TRY(wb_check_agreement(&job->cluster));
+
+    for (int rank = 0; rank < job->rank; rank++)
+        mine.local_rank += all[rank].machine == machine;
+    const wb_launch *launch = &settings->launch;
+    const int seat =
+        launch->launcher && launch->local_rank >= 0 ? launch->local_rank : mine.local_rank;
+    const wb_status opened = wb_platform_open(settings->device, seat, &job->platform);
+    mine.is_gpu = wb_platform_is_gpu(&job->platform);
+    mine.under_mps = job->platform.under_mps;
+    mine.gpu = job->platform.gpu;
+    mine.fabric = job->platform.fabric;
+    return wb_job_agree(job, creating, opened, &mine, all, sizeof mine);
+}
+
+static wb_status exchange_reach(wb_job *job)
+{
+    wb_cluster *cluster = &job->cluster;
+    const wb_facts *mine = &cluster->facts[job->rank];
+    for (int rank = 0; rank < job->nranks; rank++)
+        if (cluster->facts[rank].local_rank >= cluster->width)
+            cluster->width = cluster->facts[rank].local_rank + 1;
+    const size_t width = (size_t)cluster->width;
+    cluster->reach = calloc((size_t)job->nranks + 1, width);
+    if (!cluster->reach)
+        return wb_job_agree(job, creating, wb_fail_nomem("the routes"), NULL, NULL, width);
+    uint8_t *row = cluster->reach + (size_t)job->nranks * width;
+    for (int rank = 0; rank < job->nranks; rank++) {
+        const wb_facts *peer = &cluster->facts[rank];
+        if (peer->machine == mine->machine && peer->is_gpu == mine->is_gpu)
+            row[peer->local_rank] = (uint8_t)job->platform.ops->reach(&job->platform, &peer->gpu);
+    }
+    return wb_job_agree(job, creating, WB_OK, row, cluster->reach, width);
+}
+
+static void warn_of_time_slicing(const wb_job *job)
+{
+    int pair[2];
+    if (job->rank == 0 && wb_find_time_sliced_pair(&job->cluster, pair))
+        wb_warn_once("ranks %d and %d are processes on one GPU without MPS, so their kernels "
+                     "take turns and a round trip costs milliseconds; start them with "
+                     "`warpbell run --mps`, or give each a GPU",
+                     pair[0], pair[1]);
+}
+
+static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
+{
+    job->platform = wb_cpu_platform();
+    wb_status loaded = wb_settings_load(options, &job->settings);
+    if (options->refusal)
+        loaded = wb_fail(WB_ERR_ARG, "%s", options->refusal);
+    if (options->layout != WB_LAYOUT_VERSION)
+        loaded =
+            wb_fail(WB_ERR_MISMATCH,
+                    "the program was compiled for layout version %u, but "
+                    "libwarpbell %s has layout version %d: rebuild it with this library's headers",
+                    options->layout, wb_version(), WB_LAYOUT_VERSION);
+    if (loaded != WB_OK)
+        return spread_bad_settings(job, options, loaded, on_loss, arg);
+    job->rank = job->settings.rank;
+    job->nranks = job->cluster.nranks = job->settings.nranks;
+    job->timeout_ms = job->settings.timeout_ms;
+    job->has_link_timeout = job->settings.has_link_timeout;
+    WB_TRY(wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap));
+    WB_TRY(exchange_facts(job, !options->id && !options->allgather && *job->settings.address));
+    WB_TRY(exchange_reach(job));
+    job->platform.uses_fabric = wb_maps_across_machines(&job->cluster, job->rank);
+    warn_of_time_slicing(job);
+    return WB_OK;
+}
+
+wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
+{
+    const wb_status status = join(job, options, on_loss, arg);
+    /* Other ranks may be threads beside a rank 0 that has yet to come for the id's socket. */
+    if (status == WB_OK || !options->id || options->rank > 0 || job->settings.rank > 0)
+        return status;
+    char sentence[WB_ERROR_BYTES];
+    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    wb_id_destroy(options->id);
+    return wb_fail(status, "%s", sentence);
+}
+
+void wb_job_leave(wb_job *job)
+{
+    if (job->bootstrap)
+        wb_bootstrap_destroy(job->bootstrap);
+    job->bootstrap = NULL;
+}
+
+void wb_job_close(wb_job *job)
+{
+    job->platform.ops->close(&job->platform);
+    free(job->cluster.facts);
+    free(job->cluster.reach);
+}

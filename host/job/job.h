@@ -1,0 +1,56 @@
+/* One rank's view of the job: its settings, its platform, the other ranks and the way to them. */
+#ifndef WB_HOST_JOB_JOB_H
+#define WB_HOST_JOB_JOB_H
+
+#include <stdatomic.h>
+
+#include <warpbell/layout.h>
+
+#include "bootstrap/bootstrap.h"
+#include "job/routes.h"
+
+/* Message tags from here up are the library's own. */
+#define WB_TAG_ENGINE 0x80000000u
+#define WB_TAG_UNMAPPED 0xc0000000u /* plus a number for the buffer */
+
+typedef struct wb_job {
+    int rank, nranks;
+    wb_settings settings;
+    atomic_int timeout_ms;
+    atomic_bool has_link_timeout; /* the user chose one */
+    wb_bootstrap *bootstrap;
+    wb_platform platform;
+    wb_cluster cluster;
+    const wb_control *control; /* set once there is a routing context; outlives the engine */
+    bool has_stragglers; /* some rank's failed link had unfinished requests when a buffer went */
+} wb_job;
+
+/* Collective. Call wb_job_leave and wb_job_close afterwards, whatever the outcome. */
+wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg);
+void wb_job_leave(wb_job *job); /* the other ranks lose this one */
+void wb_job_close(wb_job *job);
+
+/* wb_bootstrap_agree for the first step of a collective call, which has the user's deadline. */
+wb_status wb_job_meet(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
+                      size_t bytes);
+
+/* The same for later steps. Everyone has arrived by then, so a deadline that was chosen for kernels
+ * must not cut a slow driver call short. */
+wb_status wb_job_agree(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
+                       size_t bytes);
+int wb_job_step_timeout_ms(const wb_job *job);
+
+/* 0 keeps a timeout. Returns the link timeout that kernels need now, or 0 if theirs stays. */
+int wb_job_set_timeouts(wb_job *job, int timeout_ms, int link_timeout_ms);
+
+static inline bool wb_job_queues(const wb_job *job, int peer)
+{
+    return wb_choose_route(&job->cluster, job->rank, peer) == WB_ROUTE_QUEUED;
+}
+
+int wb_job_queued_peers(const wb_job *job);
+
+/* As kernels see it. For engines' threads, which run on after wb_job_leave. */
+bool wb_job_has_lost(const wb_job *job, int rank);
+
+#endif

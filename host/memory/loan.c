@@ -1,0 +1,198 @@
+#include "memory/loan.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+typedef struct record {
+    struct record *next;
+    wb_loan loan;
+    uintptr_t start, end;
+    int fd;
+    bool recalled, far_peers;
+} record;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static record *records;
+static wb_loan last_loan;
+
+static void forget(record **link)
+{
+    record *ended = *link;
+    *link = ended->next;
+    if (ended->fd >= 0)
+        close(ended->fd);
+    free(ended);
+}
+
+/* A dying process loses its address space first. Only then are its files closed, which is when the
+ * GPU's driver stops its kernels. */
+static bool has_dying_holder(int fd)
+{
+    pid_t holders[256];
+    ssize_t bytes;
+    for (off_t at = 0; (bytes = pread(fd, holders, sizeof holders, at)) > 0; at += bytes)
+        for (size_t i = 0; i < (size_t)bytes / sizeof *holders; i++)
+            if (holders[i] && wb_is_exiting(holders[i]))
+                return true;
+    return false;
+}
+
+/* The seal also refuses a peer that comes for its lease too late. */
+static bool has_ended(const record *r)
+{
+    return r->recalled && !r->far_peers &&
+           (r->fd < 0 ||
+            (fcntl(r->fd, F_ADD_SEALS, F_SEAL_WRITE) == 0 && !has_dying_holder(r->fd)));
+}
+
+static void forget_ended(void)
+{
+    for (record **link = &records; *link;)
+        if (has_ended(*link))
+            forget(link);
+        else
+            link = &(*link)->next;
+}
+
+static record *find(wb_loan loan)
+{
+    record *r = records;
+    while (r && r->loan != loan)
+        r = r->next;
+    return r;
+}
+
+static wb_status make_lease_file(int ranks, int *fd)
+{
+    *fd = memfd_create("wb-lease", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd < 0)
+        return wb_fail_errno(errno, "cannot register the memory");
+    const sigset_t held = wb_hold_write_signals();
+    const int error = ftruncate(*fd, ranks * (off_t)sizeof(pid_t)) ? errno : 0;
+    wb_discard_write_signals(&held);
+    if (!error)
+        return WB_OK;
+    close(*fd);
+    return wb_fail_errno(error, "cannot register the memory");
+}
+
+wb_status wb_loan_open(const char *ptr, size_t bytes, int leases, bool far_peers, int *fd,
+                       wb_loan *loan)
+{
+    record *made = malloc(sizeof *made);
+    if (!made)
+        return wb_fail_nomem("the list of registered memory");
+    *fd = -1;
+    const wb_status status = leases ? make_lease_file(leases, fd) : WB_OK;
+    if (status != WB_OK) {
+        free(made);
+        return status;
+    }
+    pthread_mutex_lock(&lock);
+    *loan = ++last_loan;
+    *made = (record){records, *loan, (uintptr_t)ptr, (uintptr_t)ptr + bytes, *fd, false, far_peers};
+    records = made;
+    pthread_mutex_unlock(&lock);
+    return WB_OK;
+}
+
+void wb_loan_clear_far_peers(wb_loan loan)
+{
+    pthread_mutex_lock(&lock);
+    record *r = find(loan);
+    if (r)
+        r->far_peers = false;
+    pthread_mutex_unlock(&lock);
+}
+
+void wb_loan_recall(wb_loan loan)
+{
+    pthread_mutex_lock(&lock);
+    record *r = find(loan);
+    if (r)
+        r->recalled = true;
+    forget_ended();
+    pthread_mutex_unlock(&lock);
+}
+
+bool wb_loan_is_out(wb_loan loan)
+{
+    pthread_mutex_lock(&lock);
+    forget_ended();
+    const bool out = find(loan) != NULL;
+    pthread_mutex_unlock(&lock);
+    return out;
+}
+
+/* Under the lock, so that no fork comes between the two calls. */
+wb_status wb_lease_take(int fd, int number, void **lease)
+{
+    const size_t at = (size_t)number * sizeof(pid_t), within = at % (size_t)getpagesize();
+    pthread_mutex_lock(&lock);
+    char *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)(at - within));
+    const int error = errno;
+    if (page != MAP_FAILED)
+        madvise(page, 1, MADV_DONTFORK);
+    pthread_mutex_unlock(&lock);
+    if (page == MAP_FAILED)
+        return wb_fail_errno(error, "cannot take a lease on it");
+    *lease = page + within;
+    *(pid_t *)*lease = getpid();
+    return WB_OK;
+}
+
+/* The lock orders this rank's last writes before the reuse by an owner in the same process. */
+void wb_lease_drop(void *lease)
+{
+    if (!lease)
+        return;
+    pthread_mutex_lock(&lock);
+    *(pid_t *)lease = 0;
+    munmap((char *)lease - (uintptr_t)lease % (size_t)getpagesize(), 1);
+    forget_ended();
+    pthread_mutex_unlock(&lock);
+}
+
+void wb_loans_before_fork(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+void wb_loans_after_fork(bool in_child)
+{
+    while (in_child && records)
+        forget(&records);
+    pthread_mutex_unlock(&lock);
+}
+
+static wb_status check_range(const void *ptr, size_t bytes)
+{
+    const uintptr_t start = (uintptr_t)ptr;
+    wb_status status = WB_OK;
+    pthread_mutex_lock(&lock);
+    forget_ended();
+    for (const record *r = records; r && status != WB_ERR_ARG; r = r->next)
+        if (start < r->end && (r->start <= start || r->start - start < bytes))
+            status = r->recalled ? WB_ERR_TIMEOUT : WB_ERR_ARG;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+wb_status wb_reclaim(const void *ptr, size_t bytes, int timeout_ms)
+{
+    if (!ptr || !bytes || timeout_ms < 0)
+        return wb_fail(WB_ERR_ARG, "wb_reclaim: needs memory, its size and a timeout of 0 or more");
+    const int64_t deadline_ms = wb_now_ms() + timeout_ms;
+    wb_status status;
+    while ((status = check_range(ptr, bytes)) == WB_ERR_TIMEOUT && wb_now_ms() < deadline_ms)
+        wb_sleep_us(1000);
+    if (status == WB_OK)
+        return WB_OK;
+    return wb_fail(status, "wb_reclaim: the memory at %p is still %s", ptr,
+                   status == WB_ERR_ARG ? "registered" : "mapped by another rank");
+}

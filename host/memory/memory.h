@@ -1,0 +1,44 @@
+/* Counted mappings. A process maps each run of allocations once, whichever of its ranks and buffers
+ * ask, and unmaps it when the last lets go: no rank can pull it from under another's kernel. */
+#ifndef WB_HOST_MEMORY_MEMORY_H
+#define WB_HOST_MEMORY_MEMORY_H
+
+#include "job/job.h"
+
+/* Names memory to other ranks. Once its owners have let go, the same addresses get a new name, so
+ * a mapping that a peer still holds is never taken for the new memory. */
+typedef struct wb_memory_name {
+    uint64_t process, serial;
+} wb_memory_name;
+
+typedef struct wb_memory {
+    wb_mapping mapping;
+    wb_memory_name name;
+    const wb_platform_ops *ops;
+    int device;  /* that mapped it first */
+    int holders; /* owners and peers */
+    int owners;
+    struct wb_memory *next;
+} wb_memory;
+
+/* As an owner. Borrowing takes the whole allocations around the range. */
+wb_status wb_memory_create(const wb_platform *platform, size_t bytes, wb_memory **memory);
+wb_status wb_memory_borrow(const wb_platform *platform, char *ptr, size_t bytes,
+                           wb_memory **memory);
+void wb_memory_release(wb_memory *memory); /* or NULL */
+
+/* As a peer. If the owner is another process, it offers each piece's descriptor under its key. */
+wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
+                         wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory);
+void wb_memory_hold(wb_memory *memory);  /* keeps it mapped until one more close */
+void wb_memory_close(wb_memory *memory); /* or NULL */
+
+/* In a forked child, whose own communicators must not take over its parent's mappings. */
+void wb_memory_forget_all(void);
+
+static inline uint64_t wb_piece_key(wb_memory_name name, int piece)
+{
+    return name.serial << 24 | (uint64_t)piece;
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* Memory of one size on every rank, with the peers' copies mapped where they are wanted. */
+#ifndef WB_HOST_MEMORY_SYMMETRIC_H
+#define WB_HOST_MEMORY_SYMMETRIC_H
+
+#include "memory/loan.h"
+#include "memory/memory.h"
+
+typedef struct wb_copy_of {
+    uint64_t address; /* in its owner's process */
+    char *mapped;     /* in ours, or NULL */
+    wb_memory *memory;
+    void *lease;          /* while a peer's registered memory is mapped */
+    uint64_t network_key; /* by which a proxy's transport names it */
+} wb_copy_of;
+
+typedef struct wb_symmetric {
+    size_t bytes;
+    char *local;
+    wb_copy_of *copies; /* one a rank */
+    int rank, nranks;
+    wb_loan loan; /* if it is borrowed */
+    bool borrowed;
+    bool offered; /* all ranks have heard of it, so peers may map it even if creation failed */
+} wb_symmetric;
+
+typedef struct wb_symmetric_request {
+    const char *what; /* the call, for messages */
+    wb_status status; /* a failure that this rank brings along, for all to hear */
+    bool first_step;  /* of its collective call */
+    const wb_platform *platform;
+    size_t bytes;
+    char *borrowed;        /* the caller's memory, or NULL to allocate */
+    bool map_queued_peers; /* mapped ones always are */
+} wb_symmetric_request;
+
+/* Collective. Release it whatever the outcome. */
+wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
+                              wb_symmetric *symmetric);
+void wb_symmetric_release(wb_symmetric *symmetric);
+
+#endif

@@ -1,0 +1,53 @@
+/* An ordered lane of copies and word stores on a rank's memory: a CUDA stream, or on a CPU rank the
+ * calling thread. A failure is logged once, and the lane does nothing from then on. */
+#ifndef WB_HOST_PLATFORM_COPY_STREAM_H
+#define WB_HOST_PLATFORM_COPY_STREAM_H
+
+#include "platform/platform.h"
+
+#define WB_LANE_LIST 64
+
+typedef struct wb_lane {
+    void *stream; /* NULL on a CPU rank */
+    uint32_t polls;
+    bool failed;
+} wb_lane;
+
+/* In no order among themselves. */
+typedef struct wb_copy_list {
+    size_t count;
+    char *to[WB_LANE_LIST];
+    const char *from[WB_LANE_LIST];
+    size_t bytes[WB_LANE_LIST];
+} wb_copy_list;
+
+typedef struct wb_store {
+    void *word; /* aligned */
+    uint64_t value;
+    uint32_t bytes; /* 4 or 8 */
+} wb_store;
+
+static inline void wb_copy_list_add(wb_copy_list *list, void *to, const void *from, size_t bytes)
+{
+    list->to[list->count] = to;
+    list->from[list->count] = from;
+    list->bytes[list->count++] = bytes;
+}
+
+wb_status wb_lane_open(wb_lane *lane, const wb_platform *platform);
+void wb_lane_close(wb_lane *lane); /* waits for it; also if it is all zero */
+
+/* Each follows all that the lane was given before. Within one GPU the driver copies with a kernel,
+ * so give it only copies to or from the host or another GPU. Empties the list. */
+void wb_lane_copy(wb_lane *lane, wb_copy_list *list);
+
+/* In order; at most WB_LANE_LIST + 1. */
+void wb_lane_store(wb_lane *lane, const wb_store *stores, size_t count);
+
+/* Call while waiting for a store, which a lane that has failed never makes. */
+void wb_lane_watch(wb_lane *lane);
+
+/* Fails the lane unless `status` is WB_OK. */
+void wb_lane_check(wb_lane *lane, wb_status status);
+
+#endif

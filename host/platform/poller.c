@@ -1,0 +1,88 @@
+#include "platform/poller.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "platform/numa_node.h"
+
+enum { STAY_HOT_US = 2000, NAP_US = 600, SWEEPS_PER_YIELD = 64 };
+
+/* A nap that can be cut short costs more CPU time, so those end this long after the last wake. */
+enum { WAKEABLE_US = 200000 };
+
+/* A call that sets the word returns at once, so that a sweep finds what came without a wake. */
+static void nap(const wb_poller *poller, int64_t now_us, int64_t *woken_us)
+{
+    if (poller->asleep && !atomic_exchange(poller->asleep, 1))
+        *woken_us = now_us;
+    else if (poller->asleep && now_us - *woken_us < WAKEABLE_US)
+        syscall(SYS_futex, poller->asleep, FUTEX_WAIT, 1,
+                &(struct timespec){.tv_nsec = NAP_US * 1000L});
+    else
+        wb_sleep_us(NAP_US);
+}
+
+void wb_poller_wake(atomic_uint *asleep)
+{
+    if (atomic_exchange(asleep, 0))
+        syscall(SYS_futex, asleep, FUTEX_WAKE, 1);
+}
+
+static void *poll_until_stopped(void *arg)
+{
+    wb_poller *poller = arg;
+    wb_platform_adopt_thread(poller->platform);
+    wb_numa_bind_thread(poller->numa_node);
+    int64_t idle_since = 0, woken_us = 0;
+    unsigned sweeps = 0;
+    while (!poller->stopping) {
+        bool busy = false;
+        if (!poller->pausers) { /* a mutex alone would starve them */
+            pthread_mutex_lock(&poller->sweeping);
+            busy = poller->sweep(poller->arg);
+            pthread_mutex_unlock(&poller->sweeping);
+        }
+        const int64_t now_us = busy ? 0 : wb_now_us();
+        if (busy || !idle_since)
+            idle_since = now_us;
+        if (now_us - idle_since > STAY_HOT_US)
+            nap(poller, now_us, &woken_us);
+        else if (!wb_platform_is_gpu(poller->platform) || ++sweeps % SWEEPS_PER_YIELD == 0)
+            sched_yield(); /* a CPU rank's kernels may need this core */
+    }
+    poller->platform->ops->leave(poller->platform);
+    return NULL;
+}
+
+wb_status wb_poller_start(wb_poller *poller, const char *name)
+{
+    pthread_mutex_init(&poller->sweeping, NULL);
+    WB_TRY(wb_thread_start(&poller->thread, name, poll_until_stopped, poller));
+    poller->running = true;
+    return WB_OK;
+}
+
+void wb_poller_stop(wb_poller *poller)
+{
+    if (!poller->running)
+        return;
+    poller->stopping = true;
+    pthread_join(poller->thread, NULL);
+    pthread_mutex_destroy(&poller->sweeping);
+    poller->running = false;
+}
+
+void wb_poller_pause(wb_poller *poller)
+{
+    poller->pausers++;
+    pthread_mutex_lock(&poller->sweeping);
+}
+
+void wb_poller_resume(wb_poller *poller)
+{
+    pthread_mutex_unlock(&poller->sweeping);
+    poller->pausers--;
+}

@@ -1,0 +1,80 @@
+#include "rdma/gids.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <string.h>
+
+static wb_gid_kind kind_of(uint32_t type, const struct in6_addr *address)
+{
+    if (type != IBV_GID_TYPE_ROCE_V2)
+        return type == IBV_GID_TYPE_IB ? WB_GID_INFINIBAND : WB_GID_ROCE_V1;
+    if (!IN6_IS_ADDR_V4MAPPED(address))
+        return IN6_IS_ADDR_LINKLOCAL(address) ? WB_GID_LINK_LOCAL_IPV6 : WB_GID_IPV6;
+    const bool link_local = address->s6_addr[12] == 169 && address->s6_addr[13] == 254;
+    return link_local ? WB_GID_LINK_LOCAL_IPV4 : WB_GID_IPV4;
+}
+
+int wb_gid_table_read(struct ibv_context *context, int port, int length, wb_gid_table *table)
+{
+    table->length = length < WB_MAX_GIDS ? length : WB_MAX_GIDS;
+    table->count = 0;
+    for (int index = 0; index < table->length; index++) {
+        struct ibv_gid_entry entry = {0};
+        const int error = wb_verbs._ibv_query_gid_ex(context, (uint32_t)port, (uint32_t)index,
+                                                     &entry, 0, sizeof entry);
+        if (error && error != ENODATA && error != EINVAL) /* either can mean a gap */
+            return error;
+        if (error || !(entry.gid.global.subnet_prefix | entry.gid.global.interface_id))
+            continue;
+        struct in6_addr address;
+        memcpy(&address, entry.gid.raw, sizeof address);
+        wb_gid *gid = &table->entries[table->count++];
+        *gid = (wb_gid){.index = index, .kind = kind_of(entry.gid_type, &address)};
+        memcpy(gid->raw, entry.gid.raw, sizeof gid->raw);
+    }
+    return 0;
+}
+
+static bool is_better(const wb_gid *gid, const wb_gid *best)
+{
+    if (best && best->kind == WB_GID_INFINIBAND && gid->kind == WB_GID_INFINIBAND)
+        return wb_gid_forwarding_lid(gid->raw) && !wb_gid_forwarding_lid(best->raw);
+    return gid->kind < (best ? best->kind : WB_GID_ROCE_V1);
+}
+
+const wb_gid *wb_gid_choose(const wb_gid_table *table, int wanted)
+{
+    const wb_gid *best = NULL;
+    for (const wb_gid *gid = table->entries; gid < table->entries + table->count; gid++)
+        if (wanted >= 0 ? gid->index == wanted : is_better(gid, best))
+            best = gid;
+    return best;
+}
+
+const char *wb_gid_caveat(const uint8_t raw[16], bool roce)
+{
+    struct in6_addr address;
+    memcpy(&address, raw, sizeof address);
+    const wb_gid_kind kind = kind_of(IBV_GID_TYPE_ROCE_V2, &address);
+    return roce && (kind == WB_GID_LINK_LOCAL_IPV6 || kind == WB_GID_LINK_LOCAL_IPV4)
+               ? ", which is link-local and cannot cross a router"
+               : "";
+}
+
+const char *wb_gid_kind_name(wb_gid_kind kind)
+{
+    static const char *const names[] = {
+        [WB_GID_INFINIBAND] = "InfiniBand",
+        [WB_GID_IPV4] = "RoCE v2, IPv4",
+        [WB_GID_IPV6] = "RoCE v2, IPv6",
+        [WB_GID_LINK_LOCAL_IPV6] = "RoCE v2, link-local IPv6",
+        [WB_GID_LINK_LOCAL_IPV4] = "RoCE v2, link-local IPv4",
+        [WB_GID_ROCE_V1] = "RoCE v1",
+    };
+    return names[kind];
+}
+
+const char *wb_gid_text(const uint8_t raw[16], char text[INET6_ADDRSTRLEN])
+{
+    return inet_ntop(AF_INET6, raw, text, INET6_ADDRSTRLEN);
+}

@@ -1,0 +1,26 @@
+/* The RDMA port that a rank uses. */
+#ifndef WB_HOST_RDMA_PORT_CHOICE_H
+#define WB_HOST_RDMA_PORT_CHOICE_H
+
+#include "job/job.h"
+#include "rdma/port_list.h"
+
+/* An active port of an mlx5 adapter that the settings allow, near the rank's GPU. */
+wb_status wb_port_choose(const wb_job *job, wb_port *port);
+
+/* The same among all makers' adapters, unless `mlx5_only`. */
+wb_status wb_port_choose_among(const wb_job *job, bool mlx5_only, wb_port *port);
+
+/* The port of `list` for the GPU at `pci`. `local_rank` decides where sysfs shows no such GPU, as
+ * for a CPU rank's "". */
+wb_status wb_port_for(const wb_port_list *list, bool mlx5_only, const char *pci, int local_rank,
+                      const wb_listed_port **port);
+
+/* Whether a job would choose among ConnectX ports for the mlx5 engine, or among all for verbs. */
+bool wb_expects_mlx5(const wb_settings *settings, const wb_port_list *list);
+
+/* "mlx5_0 port 1 (RoCE, GID 3, MTU 4096)". Returns `text`. */
+#define WB_PORT_TEXT_BYTES 128
+const char *wb_port_text(const wb_port *port, char text[WB_PORT_TEXT_BYTES]);
+
+#endif

@@ -1,0 +1,26 @@
+/* Making a rank's memory reachable for an adapter: as a dma-buf, or else by its address, which for
+ * GPU memory needs the nvidia-peermem module. */
+#ifndef WB_HOST_RDMA_REGISTRATION_H
+#define WB_HOST_RDMA_REGISTRATION_H
+
+#include "platform/platform.h"
+#include "rdma/loader.h"
+
+typedef struct wb_registration {
+    char *address;
+    size_t bytes;
+    int dmabuf;             /* -1: by address */
+    uint64_t dmabuf_offset; /* of `address` */
+} wb_registration;
+
+/* Returns the new object, or NULL with errno set. */
+typedef void *(*wb_registrar)(void *owner, const wb_registration *registration);
+
+wb_status wb_register_with(wb_registrar registrar, void *owner, const wb_platform *platform,
+                           char *address, size_t bytes, void **object);
+
+/* Strictly ordered, for every kind of access. WQEs name a byte by its pointer. */
+wb_status wb_register_buffer(struct ibv_pd *pd, const wb_platform *platform, char *address,
+                             size_t bytes, struct ibv_mr **mr);
+
+#endif

@@ -1,0 +1,76 @@
+/* Our DEVX commands against words made with rdma-core's accessor macros: "byte=word", others 0. */
+#include <endian.h>
+#include <stdlib.h>
+
+#include "base/os.h"
+#include "engine/mlx5/commands.h"
+#include "support/cmocka_all.h"
+
+static void assert_words(wb_command command, const char *words)
+{
+    uint32_t expected[WB_COUNT(command.words)] = {0};
+    for (char *at = (char *)words; *at;) {
+        const unsigned long byte = strtoul(at, &at, 10);
+        expected[byte / 4] = htobe32((uint32_t)strtoul(at + 1, &at, 16));
+    }
+    assert_int_equal(command.bytes, 272);
+    assert_memory_equal(command.words, expected, sizeof expected);
+}
+
+static void create_cq(void **state)
+{
+    (void)state;
+    const wb_cq_spec cq = {
+        .entries = {0x11, 0}, .record = {0x22, 0x40}, .log_size = 10, .uar_page = 0x33, .eqn = 4};
+    assert_words(wb_command_create_cq(&cq), "0=04000000 16=02120000 20=00000022 28=0a000033 "
+                                            "36=00000004 76=00000040 88=00000011 92=80000000");
+}
+
+static void create_qp(void **state)
+{
+    (void)state;
+    const wb_qp_spec qp = {.ring = {0x11, 0x1000},
+                           .record = {0x22, 0x80},
+                           .log_size = 10,
+                           .uar_page = 0x33,
+                           .pdn = 5,
+                           .cqn = 0x44,
+                           .default_timestamps = true};
+    assert_words(
+        wb_command_create_qp(&qp),
+        "0=05000000 24=00001800 28=00000005 32=00005040 36=00000033 148=00000044 180=00000044 "
+        "188=00000080 196=03000000 232=10000000 252=00000022 260=00001000 264=00000011 "
+        "268=80000000");
+}
+
+static void reset_to_init(void **state)
+{
+    (void)state;
+    assert_words(wb_command_reset_to_init(0x123, 1, true),
+                 "0=05020000 8=00000123 24=00001800 84=00010000 168=0003e000");
+}
+
+static void init_to_rtr(void **state)
+{
+    (void)state;
+    const wb_path path = {.port = 1, .lid = 7, .mtu = 5, .log_reads_served = 4};
+    assert_words(wb_command_init_to_rtr(0x123, 0x456, &path),
+                 "0=05030000 8=00000123 32=be000000 44=00000456 52=00000007 84=00010000 "
+                 "168=00800000 172=0c000000");
+}
+
+static void rtr_to_rts(void **state)
+{
+    (void)state;
+    assert_words(wb_command_rtr_to_rts(0x123, 4), "0=05040000 8=00000123 56=a0000000 136=0087e000");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(create_cq),     cmocka_unit_test(create_qp),
+        cmocka_unit_test(reset_to_init), cmocka_unit_test(init_to_rtr),
+        cmocka_unit_test(rtr_to_rts),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
