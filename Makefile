@@ -78,7 +78,7 @@ PRIVATE += $(if $(filter 1,$(NVTX)),-DWB_NVTX)
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 
 HEADERS := $(patsubst include/%,$(BUILD)/include/%,$(wildcard include/*.h include/warpbell/*.h)) \
-           $(patsubst device/%,$(BUILD)/include/warpbell/%,$(wildcard device/*.h))
+           $(patsubst device/%,$(BUILD)/include/warpbell/%,$(wildcard device/*.h device/impl/*.h))
 CLI_SOURCES := $(wildcard host/cli/*.c host/cli/*.cu)
 UNBUILT := $(if $(filter 1,$(LIBFABRIC)),%/fabric/absent.c,$(filter-out %/absent.c,$(wildcard host/engine/fabric/*.c)))
 LIB_SOURCES := $(filter-out $(CLI_SOURCES) $(UNBUILT),$(wildcard host/*/*.c host/*/*.cu host/*/*/*.c host/*/*/*.cu))

@@ -7,9 +7,10 @@
 #ifndef WARPBELL_DEVICE_H
 #define WARPBELL_DEVICE_H
 
-#include "barrier.h"
-#include "bulk_copy.h"
-#include "packets.h"
+#include "device_types.h"
+#include "impl/barrier.h"
+#include "impl/bulk_copy.h"
+#include "impl/packets.h"
 
 /* NOLINTBEGIN(readability-redundant-declaration): this is the list that users read. */
 

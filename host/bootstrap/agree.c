@@ -65,7 +65,7 @@ void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection 
         b->rounds_over || (b->rank == 0 && source))
         return;
     b->rounds_decided++;
-    wb_flood(b, frame, source);
+    wb_bootstrap_flood(b, frame, source);
     wb_frame_drop(b->last_verdict);
     b->last_verdict = wb_frame_keep(frame);
     if (frame->header.number >= b->rounds_entered)

@@ -31,7 +31,7 @@ static void stop(wb_bootstrap *b, wb_loss_reason reason)
     pthread_cond_broadcast(&b->changed);
 }
 
-void wb_give_up(wb_bootstrap *b, wb_status status)
+void wb_bootstrap_give_up(wb_bootstrap *b, wb_status status)
 {
     wb_outcome_set(&b->failure, status);
     stop(b, WB_LOSS_ABORTED);
@@ -52,7 +52,7 @@ void wb_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms
     }
 }
 
-void wb_pause(wb_bootstrap *b, int milliseconds)
+void wb_bootstrap_pause(wb_bootstrap *b, int milliseconds)
 {
     const int64_t deadline_ms = wb_now_ms() + milliseconds;
     while (b->failure.status == WB_OK && wb_await_change(b, deadline_ms)) {
@@ -119,7 +119,7 @@ static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_set
 
     const int64_t deadline_ms = wb_now_ms() + b->timeout_ms;
     pthread_mutex_lock(&b->lock);
-    wb_status status = wb_meet(b, settings->ifname, deadline_ms);
+    wb_status status = wb_bootstrap_meet(b, settings->ifname, deadline_ms);
     const int64_t left_ms = deadline_ms - wb_now_ms();
     const int linking_ms = left_ms > SHORTEST_LINKING_MS ? (int)left_ms : SHORTEST_LINKING_MS;
     const int64_t linked_by = wb_now_ms() + linking_ms;

@@ -14,7 +14,8 @@ wb_frame *wb_frame_new(wb_bootstrap *b, wb_frame_type type, uint64_t number, con
 {
     wb_frame *frame = calloc(1, sizeof *frame + bytes + 1);
     if (!frame) {
-        wb_give_up(b, wb_fail(WB_ERR_NOMEM, "out of host memory for a %zu-byte message", bytes));
+        wb_bootstrap_give_up(
+            b, wb_fail(WB_ERR_NOMEM, "out of host memory for a %zu-byte message", bytes));
         return NULL;
     }
     frame->references = 1;
@@ -40,7 +41,7 @@ void wb_frames_push(wb_bootstrap *b, wb_frame_queue *queue, wb_frame *frame)
 {
     wb_frame_node *node = frame ? malloc(sizeof *node) : NULL;
     if (!node) {
-        wb_give_up(b, wb_fail_nomem("a message"));
+        wb_bootstrap_give_up(b, wb_fail_nomem("a message"));
         return;
     }
     *node = (wb_frame_node){NULL, wb_frame_keep(frame)};

@@ -39,7 +39,7 @@ static void take_step(wb_bootstrap *b, wb_connection *c, wb_frame_type step, wb_
     wb_handshake_step mine = {0};
     const wb_status drawn = nonce ? wb_random(nonce, sizeof *nonce) : WB_OK;
     if (drawn != WB_OK) {
-        wb_give_up(b, drawn);
+        wb_bootstrap_give_up(b, drawn);
         wb_connection_reset(b, c);
         return;
     }

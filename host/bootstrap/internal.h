@@ -201,10 +201,10 @@ struct wb_bootstrap {
 /* bootstrap.c */
 void wb_outcome_set(wb_outcome *outcome, wb_status status); /* keeps the first, with its sentence */
 wb_status wb_outcome_get(const wb_outcome *outcome);
-void wb_give_up(wb_bootstrap *b, wb_status status);
+void wb_bootstrap_give_up(wb_bootstrap *b, wb_status status);
 bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms); /* false, at once, if it has passed */
 void wb_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms);
-void wb_pause(wb_bootstrap *b, int milliseconds);
+void wb_bootstrap_pause(wb_bootstrap *b, int milliseconds);
 
 /* connection.c. Where memory runs out these give up, and a NULL frame is ignored. */
 wb_frame *wb_frame_new(wb_bootstrap *b, wb_frame_type type, uint64_t number, const void *payload,
@@ -252,7 +252,7 @@ void wb_serve_door(wb_bootstrap *b, wb_door door);
 void wb_close_door(wb_bootstrap *b, wb_door door);
 
 /* meet.c */
-wb_status wb_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms);
+wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms);
 void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame);
 void wb_meet_on_hangup(wb_bootstrap *b, int rank);
@@ -263,8 +263,8 @@ void wb_links_dial(wb_bootstrap *b);
 void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 void wb_links_on_end(wb_bootstrap *b, const wb_connection *c);
 void wb_links_tick(wb_bootstrap *b);
-void wb_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
-void wb_lose(wb_bootstrap *b, int rank, wb_loss_reason reason);
+void wb_bootstrap_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
+void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason);
 wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank);
 
 /* agree.c */

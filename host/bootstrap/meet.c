@@ -171,7 +171,7 @@ void wb_meet_tick(wb_bootstrap *b)
                                    strlen(b->refusal.sentence));
     end_meeting(b, frame);
     wb_frame_drop(frame);
-    wb_give_up(b, wb_outcome_get(&b->refusal));
+    wb_bootstrap_give_up(b, wb_outcome_get(&b->refusal));
 }
 
 static wb_status admit(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
@@ -293,11 +293,11 @@ static wb_status join(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
             undenied_at = wb_now_ms();
         else if (wb_now_ms() - undenied_at >= DENIAL_MS)
             return WB_ERR_MISMATCH;
-        wb_pause(b, pause_ms);
+        wb_bootstrap_pause(b, pause_ms);
     }
 }
 
-wb_status wb_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
+wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
 {
     if (b->rank != 0)
         return join(b, ifname, deadline_ms);

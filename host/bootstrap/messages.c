@@ -81,7 +81,7 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
                 wb_set_errno_error(c->error, "%s", wb_last_error());
             return WB_ERR_TIMEOUT;
         }
-        wb_pause(b, RETRY_MS);
+        wb_bootstrap_pause(b, RETRY_MS);
     }
 }
 

@@ -41,7 +41,7 @@ wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank)
     return wb_fail(WB_ERR_PEER, "%s: rank %d %s", what, rank, wb_bootstrap_loss(b, rank));
 }
 
-void wb_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source)
+void wb_bootstrap_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source)
 {
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
         if (!source || c->peer != source->peer)
@@ -84,7 +84,7 @@ static void accept_expulsion(wb_bootstrap *b)
     wb_rounds_end(b);
 }
 
-void wb_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
+void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
 {
     if (b->leaving || b->losses[rank])
         return;
@@ -140,7 +140,7 @@ static bool dial_link(wb_bootstrap *b, int peer, int redials)
     c->awaits_pong = true; /* the peer's greeting serves as one */
     c->pinged_at = b->awake_ms;
     if (c->fd < 0)
-        wb_lose(b, peer, WB_LOSS_UNREACHABLE);
+        wb_bootstrap_lose(b, peer, WB_LOSS_UNREACHABLE);
     else
         greet(b, c);
     return true;
@@ -153,7 +153,7 @@ void wb_links_dial(wb_bootstrap *b)
         /* Links that lead towards rank 0 carry entries at once, so they are never waited for. */
         const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank && peer != 0;
         if (!peer_dials && !dial_link(b, peer, 0))
-            wb_give_up(b, wb_fail_errno(errno, "cannot open a socket to rank %d", peer));
+            wb_bootstrap_give_up(b, wb_fail_errno(errno, "cannot open a socket to rank %d", peer));
     }
 }
 
@@ -178,13 +178,13 @@ void wb_links_on_end(wb_bootstrap *b, const wb_connection *c)
 {
     const bool hung_up = !c->error || c->error == ECONNRESET || c->error == EPIPE;
     if (c->answered) {
-        wb_lose(b, c->peer, hung_up ? WB_LOSS_CLOSED : WB_LOSS_SILENT);
+        wb_bootstrap_lose(b, c->peer, hung_up ? WB_LOSS_CLOSED : WB_LOSS_SILENT);
         return;
     }
     /* A living peer hangs up too, if this rank was stopped during the handshake. */
     const bool may_live = hung_up && c->redials < MOST_REDIALS && !b->losses[c->peer];
     if (b->leaving || !may_live || !dial_link(b, c->peer, c->redials + 1))
-        wb_lose(b, c->peer, WB_LOSS_UNREACHABLE);
+        wb_bootstrap_lose(b, c->peer, WB_LOSS_UNREACHABLE);
 }
 
 static wb_connection *link_to(const wb_bootstrap *b, int peer)
@@ -231,7 +231,7 @@ static void lose_silent_hosts(wb_bootstrap *b)
         if (wb_keepalive_has_heard(c))
             c->heard_at = b->awake_ms;
         else if (b->awake_ms - c->heard_at > c->silence_limit_ms)
-            wb_lose(b, c->peer, c->answered ? WB_LOSS_SILENT : WB_LOSS_UNREACHABLE);
+            wb_bootstrap_lose(b, c->peer, c->answered ? WB_LOSS_SILENT : WB_LOSS_UNREACHABLE);
     }
 }
 

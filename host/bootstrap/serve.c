@@ -54,7 +54,7 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
         return;
     case WB_FRAME_LOSS:
         if (header->number > WB_LOSS_NONE && header->number <= WB_LOSS_CLOSED)
-            wb_lose(b, (int)header->rank, (wb_loss_reason)header->number);
+            wb_bootstrap_lose(b, (int)header->rank, (wb_loss_reason)header->number);
         break;
     case WB_FRAME_ENTRY:
         wb_rounds_on_entry(b, frame);

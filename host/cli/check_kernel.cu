@@ -49,8 +49,8 @@ WB_DEVICE_FN void send_patterns(check_args args, const pair_end *end)
     const int rank = wb_rank(args.ctx);
     uint64_t *words = (uint64_t *)wb_local(end->outbox);
     for (uint64_t number = 1; number <= CHECK_PATTERNS; number++) {
-        for (size_t i = wb_scope_lane(WB_BLOCK); i < words_of(number);
-             i += wb_scope_lanes(WB_BLOCK))
+        for (size_t i = wbi_scope_lane(WB_BLOCK); i < words_of(number);
+             i += wbi_scope_lanes(WB_BLOCK))
             words[i] = pattern(rank, args.peer, number, i);
         /* The answer frees the outbox too, but ThreadSanitizer cannot see another process's. */
         if (ask(end, number, words_of(number) * 8, WB_BLOCK) || wb_flush(end->link, WB_BLOCK))
@@ -66,14 +66,14 @@ WB_DEVICE_FN void receive(check_args args, const pair_end *end)
     for (uint64_t number = 1; number <= CHECK_PATTERNS; number++) {
         if (wb_wait(end->link, end->our_signal, number, NULL, WB_BLOCK))
             return;
-        for (size_t i = wb_scope_lane(WB_BLOCK); i < words_of(number);
-             i += wb_scope_lanes(WB_BLOCK))
+        for (size_t i = wbi_scope_lane(WB_BLOCK); i < words_of(number);
+             i += wbi_scope_lanes(WB_BLOCK))
             if (words[i] != pattern(args.peer, rank, number, i))
                 damage->bytes = words_of(number) * 8;
         if (tell(end, number, 8, WB_BLOCK))
             return;
     }
-    if (wb_scope_lane(WB_BLOCK) != 0)
+    if (wbi_scope_lane(WB_BLOCK) != 0)
         return;
     for (uint64_t number = CHECK_PATTERNS; number < LAST_NUMBER;)
         if (wb_wait(end->link, end->our_signal, number + 1, &number, WB_THREAD) ||

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <warpbell/wqe.h>
+#include <warpbell/impl/wqe.h>
 
 #include "cli/check.h"
 #include "engine/mlx5/queue_memory.h"
@@ -156,7 +156,7 @@ static bool try_memlock(const wb_settings *settings, check_finding *finding)
     /* The worst case: a ring and a CQ in host memory for every channel to every peer. */
     const size_t queues = (size_t)(settings->nranks - 1) * (size_t)settings->channels;
     const size_t needed =
-        queues * 2 * (size_t)settings->queue_depth * WB_WQE_BYTES + PINNED_BESIDE_QUEUES;
+        queues * 2 * (size_t)settings->queue_depth * WBI_WQE_BYTES + PINNED_BESIDE_QUEUES;
     const bool enough = limit.rlim_cur >= needed;
     return find(finding, enough ? CHECK_PASS : CHECK_FAIL,
                 "%zu KiB, and this job may pin %zu KiB a rank%s", (size_t)limit.rlim_cur >> 10,

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "comm/comm.h"
 
-#define MAX_BUFFER_BYTES (((size_t)1 << (64 - WB_EXTENT_SHIFT)) - 1)
+#define MAX_BUFFER_BYTES (((size_t)1 << (64 - WBI_EXTENT_SHIFT)) - 1)
 
 void wb_slot_empty(wb_comm *comm, int slot)
 {
@@ -23,7 +23,7 @@ static void await_unmapping_after_failure(wb_job *job, const char *what, wb_loan
 {
     char sentence[WB_ERROR_BYTES];
     snprintf(sentence, sizeof sentence, "%s", wb_last_error());
-    wb_await_unmapping(job, what, loan, WB_SCRATCH_SLOT);
+    wb_await_unmapping(job, what, loan, WBI_SCRATCH_SLOT);
     wb_set_error("%s", sentence);
 }
 
@@ -75,20 +75,20 @@ wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
 /* Slots are taken in turn, so that a freed handle stays recognisable for as long as possible. */
 static wb_status find_free_slot(const wb_comm *comm, int *slot)
 {
-    for (int step = 1; step <= WB_MAX_BUFFERS; step++) {
-        *slot = (comm->last_slot + step) % WB_MAX_BUFFERS;
+    for (int step = 1; step <= WBI_MAX_BUFFERS; step++) {
+        *slot = (comm->last_slot + step) % WBI_MAX_BUFFERS;
         if (!comm->slots[*slot].live)
             return WB_OK;
     }
     return wb_fail(WB_ERR_NOMEM, "a communicator holds at most %d buffers at a time",
-                   WB_MAX_BUFFERS - 1);
+                   WBI_MAX_BUFFERS - 1);
 }
 
 int wb_slot_of(const wb_comm *comm, wb_buffer buf)
 {
-    const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WB_GENERATION_SHIFT) - 1);
-    const uint64_t slot = (address - (uint64_t)comm->context.buffers) / sizeof(wb_buffer_entry);
-    if (slot == WB_SCRATCH_SLOT || slot >= WB_MAX_BUFFERS || !comm->slots[slot].live)
+    const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WBI_GENERATION_SHIFT) - 1);
+    const uint64_t slot = (address - (uint64_t)comm->context.buffers) / sizeof(wbi_buffer_entry);
+    if (slot == WBI_SCRATCH_SLOT || slot >= WBI_MAX_BUFFERS || !comm->slots[slot].live)
         return -1;
     const uint16_t generation = comm->slots[slot].generation;
     return buf == wb_context_buffer_handle(&comm->context, (int)slot, generation) ? (int)slot : -1;
@@ -189,7 +189,7 @@ wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
         status = slot < 0 ? wb_fail(WB_ERR_ARG, "%s: no such handle", what) : WB_OK;
     if (status == WB_OK) {
         const wb_loan loan = comm->slots[slot].memory.loan;
-        const uint32_t number = (uint32_t)(comm->slots[slot].generation * WB_MAX_BUFFERS + slot);
+        const uint32_t number = (uint32_t)(comm->slots[slot].generation * WBI_MAX_BUFFERS + slot);
         wb_slot_empty(comm, slot);
         if (loan)
             status = wb_await_unmapping(&comm->job, what, loan, number);

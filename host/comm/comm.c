@@ -116,9 +116,9 @@ wb_status wb_comm_destroy(wb_comm *comm)
     char sentence[WB_ERROR_BYTES];
     snprintf(sentence, sizeof sentence, "%s", wb_last_error());
 
-    wb_loan loans[WB_MAX_BUFFERS];
+    wb_loan loans[WBI_MAX_BUFFERS];
     int count = 0;
-    for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
+    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
         if (comm->slots[slot].memory.loan)
             loans[count++] = comm->slots[slot].memory.loan;
     wb_part_from_far_peers(&comm->job, loans, count);

@@ -19,8 +19,8 @@ typedef struct wb_slot {
  * own because a CUDA call may block, and the bootstrap's thread must go on beating. */
 typedef struct wb_loss_watch {
     sem_t news;
-    wb_control *_Atomic control; /* NULL until kernels can run */
-    atomic_bool *told;           /* for each rank: its links have been failed */
+    wbi_control *_Atomic control; /* NULL until kernels can run */
+    atomic_bool *told;            /* for each rank: its links have been failed */
     atomic_bool stopping;
     pthread_t thread;
     bool running;
@@ -32,7 +32,7 @@ struct wb_comm {
     wb_engine *engine;               /* NULL if all peers are mapped */
     char step_downs[WB_ERROR_BYTES]; /* why each better way did not start, or "" */
     wb_loss_watch watch;
-    wb_slot slots[WB_MAX_BUFFERS];
+    wb_slot slots[WBI_MAX_BUFFERS];
     int last_slot;
     bool started;   /* wb_comm_create has returned it */
     bool inherited; /* this process is a forked child of the one that made it */
@@ -89,7 +89,7 @@ void wb_routes_stop(wb_comm *comm);
 
 /* status.c. wb_comm_status without the rank's number in front. */
 wb_status wb_describe_failure(const wb_comm *comm);
-void wb_describe_fault(const wb_comm *comm, const wb_failure *failure); /* its cause alone */
+void wb_describe_fault(const wb_comm *comm, const wbi_failure *failure); /* its cause alone */
 
 /* loss.c */
 void wb_on_loss(void *comm, int rank);

@@ -4,14 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <warpbell/completion.h>
+#include <warpbell/impl/completion.h>
 
 #include "base/error.h"
 #include "base/os.h"
 
-_Static_assert(sizeof(wb_ctx_header) == 128 && sizeof(wb_route_entry) == 384 &&
-                   sizeof(wb_window) == 16 && sizeof(wb_buffer_entry) == 32 &&
-                   sizeof(wb_control) == 56,
+_Static_assert(sizeof(wbi_ctx_header) == 128 && sizeof(wbi_route_entry) == 384 &&
+                   sizeof(wbi_window) == 16 && sizeof(wbi_buffer_entry) == 32 &&
+                   sizeof(wbi_control) == 56,
                "a change of layout needs a new WB_LAYOUT_VERSION");
 _Static_assert(sizeof(wb_ref) == 16 && sizeof(wb_link) == 16, "refs and links travel in registers");
 
@@ -25,7 +25,7 @@ static wb_status copy(const wb_context *context, void *to, const void *from, siz
 static uint8_t next_tag(void)
 {
     static atomic_uint made;
-    return (uint8_t)(WB_TAG_NO_BUFFER + 1 + made++ % (WB_TAG_NO_PEER - 1));
+    return (uint8_t)(WBI_TAG_NO_BUFFER + 1 + made++ % (WBI_TAG_NO_PEER - 1));
 }
 
 wb_status wb_context_open(wb_context *context, wb_job *job)
@@ -34,20 +34,20 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
     const size_t ready_bytes = wb_round_up((size_t)job->settings.queue_depth / 8, 128);
     *context = (wb_context){.job = job,
                             .tag = next_tag(),
-                            .route_count = WB_ROUTE_FIRST_PEER + nranks * channels,
+                            .route_count = WBI_ROUTE_FIRST_PEER + nranks * channels,
                             .ready_bytes = ready_bytes};
-    const size_t route_bytes = context->route_count * sizeof(wb_route_entry);
-    const size_t header_at = nranks * WB_MAX_BUFFERS * sizeof(wb_window);
-    const size_t buffers_at = wb_round_up(header_at + sizeof(wb_ctx_header) + route_bytes, 128);
-    const size_t ready_at = buffers_at + WB_MAX_BUFFERS * sizeof(wb_buffer_entry);
+    const size_t route_bytes = context->route_count * sizeof(wbi_route_entry);
+    const size_t header_at = nranks * WBI_MAX_BUFFERS * sizeof(wbi_window);
+    const size_t buffers_at = wb_round_up(header_at + sizeof(wbi_ctx_header) + route_bytes, 128);
+    const size_t ready_at = buffers_at + WBI_MAX_BUFFERS * sizeof(wbi_buffer_entry);
 
-    context->route_copies = aligned_alloc(_Alignof(wb_route_entry), route_bytes);
+    context->route_copies = aligned_alloc(_Alignof(wbi_route_entry), route_bytes);
     if (!context->route_copies)
         return wb_fail_nomem("the routes");
     memset(context->route_copies, 0, route_bytes);
     void *control;
     WB_TRY(job->platform.ops->allocate_pinned(
-        sizeof(wb_control) + nranks * (1 + channels) * sizeof(uint32_t), &control));
+        sizeof(wbi_control) + nranks * (1 + channels) * sizeof(uint32_t), &control));
     job->control = context->control = control;
 
     wb_context_set_timeouts(context, job->settings.timeout_ms, job->settings.link_timeout_ms);
@@ -55,12 +55,12 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
     WB_TRY(wb_memory_create(&job->platform, ready_at + context->route_count * ready_bytes,
                             &context->memory));
     char *base = context->memory->mapping.base;
-    context->header = (wb_ctx_header *)(base + header_at);
-    context->routes = (wb_route_entry *)(context->header + 1);
-    context->buffers = (wb_buffer_entry *)(base + buffers_at);
+    context->header = (wbi_ctx_header *)(base + header_at);
+    context->routes = (wbi_route_entry *)(context->header + 1);
+    context->buffers = (wbi_buffer_entry *)(base + buffers_at);
     context->ready_bits = base + ready_at;
-    const wb_ctx_header header = {WB_LAYOUT_VERSION,      job->rank,        job->nranks,
-                                  job->settings.channels, context->control, 0};
+    const wbi_ctx_header header = {WB_LAYOUT_VERSION,      job->rank,        job->nranks,
+                                   job->settings.channels, context->control, 0};
     return copy(context, context->header, &header, sizeof header);
 }
 
@@ -75,15 +75,15 @@ void wb_context_close(wb_context *context)
 static void give_queue(wb_context *context, size_t index, const wb_engine *engine, int peer,
                        int channel)
 {
-    wb_route_entry *route = &context->route_copies[index];
-    route->link_bits |= WB_LINK_QUEUED | engine->link_flags;
+    wbi_route_entry *route = &context->route_copies[index];
+    route->link_bits |= WBI_LINK_QUEUED | engine->link_flags;
     const wb_send_queue memory = engine->ops->queue(engine, peer, channel);
     route->ready = (uint64_t *)(context->ready_bits + index * context->ready_bytes);
     route->ring = memory.ring;
     route->bell = memory.bell;
     route->cqe = memory.cqe;
-    route->cursor = (uint64_t)WB_FIRST_INDEX << 32;
-    route->known = WB_KNOWN_FLUSHED | WB_FIRST_INDEX;
+    route->cursor = (uint64_t)WBI_FIRST_INDEX << 32;
+    route->known = WBI_KNOWN_FLUSHED | WBI_FIRST_INDEX;
 }
 
 static uint32_t *peer_lost_word(const wb_context *context, int peer)
@@ -94,30 +94,30 @@ static uint32_t *peer_lost_word(const wb_context *context, int peer)
 wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch)
 {
     const wb_platform *platform = &context->job->platform;
-    const uint32_t arrivals = engine ? engine->link_flags & WB_LINK_FLUSH_ARRIVALS : 0;
+    const uint32_t arrivals = engine ? engine->link_flags & WBI_LINK_FLUSH_ARRIVALS : 0;
     for (size_t i = 0; i < context->route_count; i++) {
-        const uint32_t tag = i == WB_ROUTE_NO_PEER ? WB_TAG_NO_PEER : context->tag;
-        context->route_copies[i] = (wb_route_entry){.link_bits = tag << 8 | arrivals,
-                                                    .scratch = scratch,
-                                                    .lookout.control = context->control};
+        const uint32_t tag = i == WBI_ROUTE_NO_PEER ? WBI_TAG_NO_PEER : context->tag;
+        context->route_copies[i] = (wbi_route_entry){.link_bits = tag << 8 | arrivals,
+                                                     .scratch = scratch,
+                                                     .lookout.control = context->control};
     }
     for (int peer = 0; peer < context->job->nranks; peer++)
         for (int channel = 0; channel < context->job->settings.channels; channel++) {
             const size_t index = wb_context_route(context, peer, channel);
-            wb_route_entry *route = &context->route_copies[index];
-            route->lookout.lost_on_host = wb_lost_words(context->control) + peer;
+            wbi_route_entry *route = &context->route_copies[index];
+            route->lookout.lost_on_host = wbi_lost_words(context->control) + peer;
             route->lookout.peer_lost = peer_lost_word(context, peer);
             if (engine && wb_job_queues(context->job, peer))
                 give_queue(context, index, engine, peer, channel);
             else
-                route->link_bits |= WB_LINK_MAPPED;
+                route->link_bits |= WBI_LINK_MAPPED;
         }
     if (arrivals)
-        give_queue(context, WB_ROUTE_LOOPBACK, engine, context->job->rank, 0);
+        give_queue(context, WBI_ROUTE_LOOPBACK, engine, context->job->rank, 0);
     WB_TRY(platform->ops->fill(platform, context->ready_bits, 0,
                                context->route_count * context->ready_bytes));
     return copy(context, context->routes, context->route_copies,
-                context->route_count * sizeof(wb_route_entry));
+                context->route_count * sizeof(wbi_route_entry));
 }
 
 wb_status wb_context_add_buffer(wb_context *context, int slot, uint16_t generation,
@@ -128,15 +128,15 @@ wb_status wb_context_add_buffer(wb_context *context, int slot, uint16_t generati
         const wb_copy_of *theirs = &memory->copies[peer];
         const uint64_t address =
             wb_job_queues(job, peer) ? theirs->address : (uint64_t)theirs->mapped;
-        const wb_window window = {address - (uint64_t)memory->local, htobe32(keys[peer].rkey),
-                                  htobe32(keys[job->rank].lkey)};
-        WB_TRY(copy(context, wb_window_address(context->header, (uint32_t)peer, (uint32_t)slot),
+        const wbi_window window = {address - (uint64_t)memory->local, htobe32(keys[peer].rkey),
+                                   htobe32(keys[job->rank].lkey)};
+        WB_TRY(copy(context, wbi_window_address(context->header, (uint32_t)peer, (uint32_t)slot),
                     &window, sizeof window));
     }
-    const wb_buffer_entry entry = {memory->local,
-                                   (uint64_t)memory->bytes << WB_EXTENT_SHIFT |
-                                       (uint64_t)slot << 8 | context->tag,
-                                   (uint32_t)WB_LAYOUT_VERSION << 16 | generation};
+    const wbi_buffer_entry entry = {memory->local,
+                                    (uint64_t)memory->bytes << WBI_EXTENT_SHIFT |
+                                        (uint64_t)slot << 8 | context->tag,
+                                    (uint32_t)WB_LAYOUT_VERSION << 16 | generation};
     return copy(context, &context->buffers[slot], &entry, sizeof entry);
 }
 
@@ -149,13 +149,13 @@ wb_status wb_context_remove_buffer(wb_context *context, int slot)
 wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t generation)
 {
     return (wb_buffer)((uint64_t)&context->buffers[slot] | (uint64_t)generation
-                                                               << WB_GENERATION_SHIFT);
+                                                               << WBI_GENERATION_SHIFT);
 }
 
 /* Rounds up: a deadline is never early. */
 static uint32_t ticks_of(int milliseconds)
 {
-    return (uint32_t)(((uint64_t)milliseconds * 1000000 >> WB_TICK_SHIFT) + 1);
+    return (uint32_t)(((uint64_t)milliseconds * 1000000 >> WBI_TICK_SHIFT) + 1);
 }
 
 void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms)
@@ -167,7 +167,7 @@ void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeo
 }
 
 /* A copy fails only once the CUDA context is lost, and then no kernel is left to tell. */
-static void fail_routes(const wb_context *context, size_t first, size_t end, wb_fault fault)
+static void fail_routes(const wb_context *context, size_t first, size_t end, wbi_fault fault)
 {
     for (size_t i = first; i < end; i++)
         copy(context, &context->routes[i].fault, &fault, sizeof fault);
@@ -180,31 +180,31 @@ void wb_context_lose_peer(const wb_context *context, int peer)
     copy(context, peer_lost_word(context, peer), &lost, sizeof lost);
     if (!wb_load32(&context->control->aborted))
         fail_routes(context, first, wb_context_route(context, peer + 1, 0),
-                    WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
+                    WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PEER_LOST));
 }
 
 void wb_context_abort(wb_context *context)
 {
-    fail_routes(context, WB_ROUTE_ANY_PEER, context->route_count,
-                WB_FAULT(WB_ERR_ABORTED, WB_CAUSE_ABORTED));
+    fail_routes(context, WBI_ROUTE_ANY_PEER, context->route_count,
+                WBI_FAULT(WB_ERR_ABORTED, WBI_CAUSE_ABORTED));
 }
 
 /* `last` is the request to ask about. */
 static wb_status read_progress(const wb_context *context, size_t index, uint32_t last,
                                wb_queue_state *state)
 {
-    const wb_route_entry *route = &context->route_copies[index];
-    const int peer = ((int)index - WB_ROUTE_FIRST_PEER) / context->job->settings.channels;
+    const wbi_route_entry *route = &context->route_copies[index];
+    const int peer = ((int)index - WBI_ROUTE_FIRST_PEER) / context->job->settings.channels;
     uint64_t cursor;
     uint32_t word;
-    wb_fault fault;
+    wbi_fault fault;
     WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
-    WB_TRY(copy(context, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word));
+    WB_TRY(copy(context, &word, route->cqe + WBI_CQE_COUNTER_WORD, sizeof word));
     *state = WB_QUEUE_COMPLETE;
-    if (!wb_cqe_failed(word) && wb_has_completed(last, cursor, word, route->ring.depth))
+    if (!wbi_cqe_failed(word) && wbi_has_completed(last, cursor, word, route->ring.depth))
         return WB_OK;
     WB_TRY(copy(context, &fault, &context->routes[index].fault, sizeof fault));
-    const bool failed = wb_cqe_failed(word) || fault || wb_job_has_lost(context->job, peer);
+    const bool failed = wbi_cqe_failed(word) || fault || wb_job_has_lost(context->job, peer);
     *state = failed ? WB_QUEUE_FAILED : WB_QUEUE_BUSY;
     return WB_OK;
 }
@@ -213,7 +213,7 @@ static wb_status read_next(const wb_context *context, size_t index, uint32_t *ne
 {
     uint64_t cursor;
     WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
-    *next = wb_cursor_next(cursor);
+    *next = wbi_cursor_next(cursor);
     return WB_OK;
 }
 
@@ -224,14 +224,14 @@ wb_status wb_context_read_queue(const wb_context *context, size_t index, wb_queu
     WB_TRY(read_next(context, index, &next));
     WB_TRY(copy(context, &known, &context->routes[index].known, sizeof known));
     *state = WB_QUEUE_FLUSHED;
-    return known == (WB_KNOWN_FLUSHED | next) ? WB_OK
-                                              : read_progress(context, index, next - 1, state);
+    return known == (WBI_KNOWN_FLUSHED | next) ? WB_OK
+                                               : read_progress(context, index, next - 1, state);
 }
 
 /* A link that has failed may never complete, so that counts as drained. */
 static wb_status drain_route(wb_context *context, size_t index, int64_t deadline_ms)
 {
-    const int channels = context->job->settings.channels, link = (int)index - WB_ROUTE_FIRST_PEER;
+    const int channels = context->job->settings.channels, link = (int)index - WBI_ROUTE_FIRST_PEER;
     uint32_t next;
     WB_TRY(read_next(context, index, &next));
     for (;; wb_sleep_us(100)) {
@@ -251,8 +251,8 @@ static wb_status drain_route(wb_context *context, size_t index, int64_t deadline
 wb_status wb_context_drain(wb_context *context, int timeout_ms)
 {
     const int64_t deadline_ms = wb_now_ms() + timeout_ms;
-    for (size_t i = WB_ROUTE_FIRST_PEER; i < context->route_count; i++)
-        if (context->route_copies[i].link_bits & WB_LINK_QUEUED)
+    for (size_t i = WBI_ROUTE_FIRST_PEER; i < context->route_count; i++)
+        if (context->route_copies[i].link_bits & WBI_LINK_QUEUED)
             WB_TRY(drain_route(context, i, deadline_ms));
     return WB_OK;
 }

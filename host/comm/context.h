@@ -1,4 +1,4 @@
-/* The routing context: the tables that kernels read, as warpbell/layout.h lays them out. */
+/* The routing context: the tables that kernels read, as warpbell/impl/layout.h lays them out. */
 #ifndef WB_HOST_COMM_CONTEXT_H
 #define WB_HOST_COMM_CONTEXT_H
 
@@ -7,15 +7,15 @@
 typedef struct wb_context {
     const wb_job *job;
     wb_memory *memory;
-    wb_control *control; /* pinned */
+    wbi_control *control; /* pinned */
     uint8_t tag;
     size_t route_count, ready_bytes; /* of each route */
-    wb_route_entry *route_copies;    /* the host's; what kernels change is not kept current */
+    wbi_route_entry *route_copies;   /* the host's; what kernels change is not kept current */
 
     /* In `memory`, so on the GPU for a GPU rank. */
-    wb_ctx_header *header;
-    wb_route_entry *routes;
-    wb_buffer_entry *buffers;
+    wbi_ctx_header *header;
+    wbi_route_entry *routes;
+    wbi_buffer_entry *buffers;
     char *ready_bits;
     bool left_unfinished; /* a drain has skipped requests of a failed link */
 } wb_context;
@@ -54,7 +54,7 @@ wb_status wb_context_drain(wb_context *context, int timeout_ms);
 
 static inline size_t wb_context_route(const wb_context *context, int peer, int channel)
 {
-    return WB_ROUTE_FIRST_PEER + (size_t)peer * (size_t)context->job->settings.channels +
+    return WBI_ROUTE_FIRST_PEER + (size_t)peer * (size_t)context->job->settings.channels +
            (size_t)channel;
 }
 

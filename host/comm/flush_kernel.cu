@@ -5,9 +5,9 @@
 WB_DEVICE_FN void post_flushes(wb_ctx ctx)
 {
     const int channels = wb_channels(ctx), links = wb_nranks(ctx) * channels;
-    for (int i = (int)wb_scope_lane(WB_BLOCK); i < links; i += (int)wb_scope_lanes(WB_BLOCK)) {
-        wb_patience one_tick = {0, 0, 0, 0, 1};
-        wb_flush_unless_mapped(wb_link_to(ctx, i / channels, i % channels), &one_tick);
+    for (int i = (int)wbi_scope_lane(WB_BLOCK); i < links; i += (int)wbi_scope_lanes(WB_BLOCK)) {
+        wbi_patience one_tick = {0, 0, 0, 0, 1};
+        wbi_flush_unless_mapped(wb_link_to(ctx, i / channels, i % channels), &one_tick);
     }
 }
 

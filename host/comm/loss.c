@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include <warpbell/patience.h>
+#include <warpbell/impl/deadline.h>
 
 #include "base/error.h"
 #include "base/os.h"
@@ -13,15 +13,15 @@
 /* A kernel cannot wake a thread, and it asks for a cut only after a failure. */
 enum { CUT_POLL_NS = 100 * 1000 * 1000, SECOND_NS = 1000 * 1000 * 1000 };
 
-static void mark_lost(wb_control *control, int rank)
+static void mark_lost(wbi_control *control, int rank)
 {
-    wb_store32((uint32_t *)wb_lost_words(control) + rank, 1);
+    wb_store32((uint32_t *)wbi_lost_words(control) + rank, 1);
 }
 
 void wb_on_loss(void *comm, int rank)
 {
     wb_loss_watch *watch = &((wb_comm *)comm)->watch;
-    wb_control *control = watch->control;
+    wbi_control *control = watch->control;
     if (control)
         mark_lost(control, rank);
     sem_post(&watch->news);
@@ -48,10 +48,10 @@ static void make_cuts(const wb_comm *comm)
     for (int peer = 0; peer < comm->job.nranks; peer++)
         for (int channel = 0; channel < comm->job.settings.channels; channel++) {
             uint32_t *word = wb_cut_word(&comm->job, peer, channel);
-            if (wb_load32(word) != WB_CUT_WANTED)
+            if (wb_load32(word) != WBI_CUT_WANTED)
                 continue;
             if (comm->engine->ops->cut(comm->engine, peer, channel) == WB_OK)
-                wb_store32(word, WB_CUT_MADE);
+                wb_store32(word, WBI_CUT_MADE);
             else
                 wb_log(WB_LOG_WARN, "cannot cut the link to rank %d: %s", peer, wb_last_error());
         }

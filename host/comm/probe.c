@@ -16,10 +16,10 @@ static const char probing[] = "start-up probe";
 static wb_status run_half(wb_comm *comm, bool checking)
 {
     const wb_platform *platform = &comm->job.platform;
-    const wb_slot *scratch = &comm->slots[WB_SCRATCH_SLOT];
+    const wb_slot *scratch = &comm->slots[WBI_SCRATCH_SLOT];
     const wb_probe_args args = {
         wb_comm_ctx(comm),
-        wb_context_buffer_handle(&comm->context, WB_SCRATCH_SLOT, scratch->generation), checking};
+        wb_context_buffer_handle(&comm->context, WBI_SCRATCH_SLOT, scratch->generation), checking};
     const wb_probe_slot *ours = (const wb_probe_slot *)(scratch->memory.local + WB_PROBE_OFFSET(0));
     uint32_t damaged_by;
     WB_TRY(wb_program_run(&wb_probe_program, platform, PROBE_THREADS, &args));

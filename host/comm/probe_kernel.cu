@@ -55,7 +55,7 @@ WB_DEVICE_FN void check_all(wb_probe_args args, int lane, int lanes)
 /* In two kernels, so that ranks which share a GPU need not run at once. */
 WB_DEVICE_FN void probe(wb_probe_args args)
 {
-    const int lane = (int)wb_scope_lane(WB_BLOCK), lanes = (int)wb_scope_lanes(WB_BLOCK);
+    const int lane = (int)wbi_scope_lane(WB_BLOCK), lanes = (int)wbi_scope_lanes(WB_BLOCK);
     if (args.checking)
         check_all(args, lane, lanes);
     else

@@ -1,5 +1,5 @@
 /* Where each queue stands, read from the side while kernels run or hang. */
-#include <warpbell/queue.h>
+#include <warpbell/impl/queue.h>
 
 #include "base/error.h"
 #include "base/os.h"
@@ -9,31 +9,31 @@ static wb_status report_link(const wb_comm *comm, int peer, int channel, FILE *t
 {
     const wb_platform *platform = &comm->job.platform;
     const size_t index = wb_context_route(&comm->context, peer, channel);
-    const wb_route_entry *route = &comm->context.route_copies[index];
+    const wbi_route_entry *route = &comm->context.route_copies[index];
     uint64_t cursor;
     uint32_t word;
-    wb_fault fault;
+    wbi_fault fault;
     /* The CQE first, so that it is never ahead of the cursor. */
-    WB_TRY(platform->ops->copy(platform, &word, route->cqe + WB_CQE_COUNTER_WORD, sizeof word));
+    WB_TRY(platform->ops->copy(platform, &word, route->cqe + WBI_CQE_COUNTER_WORD, sizeof word));
     WB_TRY(
         platform->ops->copy(platform, &cursor, &comm->context.routes[index].cursor, sizeof cursor));
     WB_TRY(platform->ops->copy(platform, &fault, &comm->context.routes[index].fault, sizeof fault));
-    const uint32_t reserved = wb_cursor_next(cursor) - WB_FIRST_INDEX,
-                   rung = wb_cursor_head(cursor) - WB_FIRST_INDEX;
+    const uint32_t reserved = wbi_cursor_next(cursor) - WBI_FIRST_INDEX,
+                   rung = wbi_cursor_head(cursor) - WBI_FIRST_INDEX;
     if (!reserved && !fault) {
         ++*idle;
         return WB_OK;
     }
     /* A leader moves the head only after ringing, so the CQE may be a segment ahead of it. */
-    const uint32_t limit = rung + 2 * WB_SEGMENT_SLOTS;
-    const uint32_t completed = limit - ((limit - 1 - wb_cqe_counter(word)) & 0xffff);
+    const uint32_t limit = rung + 2 * WBI_SEGMENT_SLOTS;
+    const uint32_t completed = limit - ((limit - 1 - wbi_cqe_counter(word)) & 0xffff);
     fprintf(to, "  to rank %d, channel %d: %u reserved, %u rung, ", peer, channel, reserved, rung);
-    if (wb_cqe_failed(word))
+    if (wbi_cqe_failed(word))
         fprintf(to, "error completion");
     else
         fprintf(to, "%u completed", completed);
     if (fault)
-        wb_describe_fault(comm, &(wb_failure){.fault = fault, .route = (uint32_t)index});
+        wb_describe_fault(comm, &(wbi_failure){.fault = fault, .route = (uint32_t)index});
     fprintf(to, "%s%s\n", fault ? "; " : "", fault ? wb_last_error() : "");
     return WB_OK;
 }

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include <warpbell/primitives.h>
+#include <warpbell/impl/primitives.h>
 
 #include "base/error.h"
 #include "base/os.h"
@@ -12,30 +12,30 @@
 static const char *operation_name(uint32_t operation)
 {
     static const char *const names[] = {
-        [WB_OP_LINK] = "wb_link_to",
-        [WB_OP_PUT] = "wb_put",
-        [WB_OP_PUT_SIGNAL] = "wb_put_signal",
-        [WB_OP_PUT_WORD] = "wb_put32/64",
-        [WB_OP_SIGNAL] = "wb_signal",
-        [WB_OP_TEST] = "wb_test",
-        [WB_OP_WAIT] = "wb_wait",
-        [WB_OP_FLUSH] = "wb_flush",
-        [WB_OP_FLUSH_ALL] = "wb_flush_all",
-        [WB_OP_GET] = "wb_get",
-        [WB_OP_ADD] = "wb_add32/64",
-        [WB_OP_BARRIER] = "wb_barrier",
-        [WB_OP_PUT_PACKETS] = "wb_put_packets",
-        [WB_OP_WAIT_PACKETS] = "wb_wait_packets",
-        [WB_OP_PUT_BULK] = "wb_put_bulk",
+        [WBI_OP_LINK] = "wb_link_to",
+        [WBI_OP_PUT] = "wb_put",
+        [WBI_OP_PUT_SIGNAL] = "wb_put_signal",
+        [WBI_OP_PUT_WORD] = "wb_put32/64",
+        [WBI_OP_SIGNAL] = "wb_signal",
+        [WBI_OP_TEST] = "wb_test",
+        [WBI_OP_WAIT] = "wb_wait",
+        [WBI_OP_FLUSH] = "wb_flush",
+        [WBI_OP_FLUSH_ALL] = "wb_flush_all",
+        [WBI_OP_GET] = "wb_get",
+        [WBI_OP_ADD] = "wb_add32/64",
+        [WBI_OP_BARRIER] = "wb_barrier",
+        [WBI_OP_PUT_PACKETS] = "wb_put_packets",
+        [WBI_OP_WAIT_PACKETS] = "wb_wait_packets",
+        [WBI_OP_PUT_BULK] = "wb_put_bulk",
     };
     return operation < WB_COUNT(names) ? names[operation] : "a call";
 }
 
 static void describe_link(const wb_comm *comm, uint32_t route, char *text, size_t size)
 {
-    const int index = (int)route - WB_ROUTE_FIRST_PEER, channels = comm->job.settings.channels;
+    const int index = (int)route - WBI_ROUTE_FIRST_PEER, channels = comm->job.settings.channels;
     if (index < 0) {
-        snprintf(text, size, "%s", route == WB_ROUTE_ANY_PEER ? " for any peer" : "");
+        snprintf(text, size, "%s", route == WBI_ROUTE_ANY_PEER ? " for any peer" : "");
         return;
     }
     const bool queued = wb_comm_route(comm, index / channels) == WB_ROUTE_QUEUED;
@@ -43,53 +43,53 @@ static void describe_link(const wb_comm *comm, uint32_t route, char *text, size_
              queued ? "queued, " : "mapped", queued ? wb_comm_engine(comm) : "");
 }
 
-void wb_describe_fault(const wb_comm *comm, const wb_failure *failure)
+void wb_describe_fault(const wb_comm *comm, const wbi_failure *failure)
 {
-    const int peer = ((int)failure->route - WB_ROUTE_FIRST_PEER) / comm->job.settings.channels;
+    const int peer = ((int)failure->route - WBI_ROUTE_FIRST_PEER) / comm->job.settings.channels;
     const unsigned syndrome = failure->fault >> 24, vendor = failure->fault >> 16 & 0xff;
-    switch (WB_FAULT_CAUSE(failure->fault)) {
-    case WB_CAUSE_NO_SUCH_PEER:
+    switch (WBI_FAULT_CAUSE(failure->fault)) {
+    case WBI_CAUSE_NO_SUCH_PEER:
         wb_set_error("the link's peer must be a rank from 0 to %d", comm->job.nranks - 1);
         break;
-    case WB_CAUSE_NO_SUCH_BUFFER:
+    case WBI_CAUSE_NO_SUCH_BUFFER:
         wb_set_error("a ref lies past its buffer's end, or the buffer is freed or belongs to "
                      "another communicator");
         break;
-    case WB_CAUSE_RANGE:
+    case WBI_CAUSE_RANGE:
         wb_set_error("%" PRIu64 " bytes do not fit the %" PRIu64 " that remain in the buffer",
                      failure->wanted, failure->seen);
         break;
-    case WB_CAUSE_ALIGNMENT:
+    case WBI_CAUSE_ALIGNMENT:
         wb_set_error("a signal or an inbox must be aligned to 32 bytes, and a word to its size");
         break;
-    case WB_CAUSE_SIGNAL_OP:
+    case WBI_CAUSE_SIGNAL_OP:
         wb_set_error("the signal's op is neither WB_SET nor WB_ADD");
         break;
-    case WB_CAUSE_PACKETS:
+    case WBI_CAUSE_PACKETS:
         wb_set_error("packets carry whole, aligned 4-byte words, and their rounds start at 1");
         break;
-    case WB_CAUSE_NOT_A_MEMBER:
+    case WBI_CAUSE_NOT_A_MEMBER:
         wb_set_error("this rank is not in the team");
         break;
-    case WB_CAUSE_BARRIER_ABANDONED:
+    case WBI_CAUSE_BARRIER_ABANDONED:
         wb_set_error("rank %d has abandoned this barrier, after it failed there", peer);
         break;
-    case WB_CAUSE_PUTS_ABANDONED:
+    case WBI_CAUSE_PUTS_ABANDONED:
         wb_set_error("the link failed: an earlier stream put or barrier gave up on its puts, or "
                      "withheld one after a failed stream wait or barrier");
         break;
-    case WB_CAUSE_DEADLINE:
+    case WBI_CAUSE_DEADLINE:
         wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");
         break;
-    case WB_CAUSE_QUEUE_STALLED:
+    case WBI_CAUSE_QUEUE_STALLED:
         wb_set_error(
             "the link failed: its queue stayed full with no completion (WB_LINK_TIMEOUT_MS)");
         break;
-    case WB_CAUSE_ERROR_COMPLETION:
+    case WBI_CAUSE_ERROR_COMPLETION:
         wb_set_error("the link failed: %s (syndrome 0x%02x, vendor 0x%02x)",
                      wb_syndrome_text(syndrome), syndrome, vendor);
         break;
-    case WB_CAUSE_PEER_LOST: {
+    case WBI_CAUSE_PEER_LOST: {
         const char *loss = wb_bootstrap_loss(comm->job.bootstrap, peer);
         wb_set_error("rank %d %s", peer, loss ? loss : "is lost");
         break;
@@ -101,22 +101,22 @@ void wb_describe_fault(const wb_comm *comm, const wb_failure *failure)
 
 wb_status wb_describe_failure(const wb_comm *comm)
 {
-    const wb_control *control = comm->context.control;
+    const wbi_control *control = comm->context.control;
     if (!wb_load32(&control->failure.valid))
         return wb_load32(&control->aborted)
                    ? wb_fail(WB_ERR_ABORTED, "this rank called wb_comm_abort")
                    : WB_OK;
-    const wb_failure failure = control->failure;
-    const wb_status status = WB_FAULT_STATUS(failure.fault);
-    if (WB_FAULT_CAUSE(failure.fault) == WB_CAUSE_LAYOUT)
+    const wbi_failure failure = control->failure;
+    const wb_status status = WBI_FAULT_STATUS(failure.fault);
+    if (WBI_FAULT_CAUSE(failure.fault) == WBI_CAUSE_LAYOUT)
         return wb_fail(status,
                        "a kernel was compiled for layout version %" PRIu64 ", but libwarpbell %s "
                        "has layout version %" PRIu64 ": rebuild it with this library's headers",
                        failure.wanted, wb_version(), failure.seen);
     char link[96], values[96] = "";
     describe_link(comm, failure.route, link, sizeof link);
-    if ((failure.operation == WB_OP_WAIT || failure.operation == WB_OP_WAIT_PACKETS ||
-         (failure.operation == WB_OP_BARRIER && failure.wanted)) &&
+    if ((failure.operation == WBI_OP_WAIT || failure.operation == WBI_OP_WAIT_PACKETS ||
+         (failure.operation == WBI_OP_BARRIER && failure.wanted)) &&
         status != WB_ERR_ARG)
         snprintf(values, sizeof values, "; wanted %" PRIu64 ", seen %" PRIu64, failure.wanted,
                  failure.seen);
@@ -135,7 +135,7 @@ wb_status wb_comm_status(wb_comm *comm)
 wb_status wb_comm_clear_status(wb_comm *comm)
 {
     WB_REQUIRE(comm);
-    wb_failure *failure = &comm->context.control->failure;
+    wbi_failure *failure = &comm->context.control->failure;
     if (!wb_load32(&failure->valid)) /* a kernel may be writing one right now */
         return WB_OK;
     wb_store32(&failure->valid, 0);

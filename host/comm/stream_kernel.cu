@@ -10,32 +10,33 @@ WB_DEVICE_FN wb_ref ref_at(wb_location location, uint64_t further)
  */
 WB_DEVICE_FN void cut_links_to_peer(wb_stream_args args)
 {
-    const int channels = wb_scope_lane(WB_BLOCK) == 0 ? wb_channels(args.ctx) : 0;
-    wb_patience patience = {0, 0, 0, 0, 0};
+    const int channels = wbi_scope_lane(WB_BLOCK) == 0 ? wb_channels(args.ctx) : 0;
+    wbi_patience patience = {0, 0, 0, 0, 0};
     for (int channel = 0; channel < channels; channel++)
-        wb_begin_cut(wb_link_to(args.ctx, args.peer, channel));
+        wbi_begin_cut(wb_link_to(args.ctx, args.peer, channel));
     for (int channel = 0; channel < channels; channel++)
-        wb_await_cut(wb_link_to(args.ctx, args.peer, channel), &patience);
+        wbi_await_cut(wb_link_to(args.ctx, args.peer, channel), &patience);
 }
 
 /* After a failed wait or barrier, the stream may hold stale data in place of what it waited for.
  * The mark is a part of the recorded failure, and so goes with wb_comm_clear_status. */
 WB_DEVICE_FN void hold_back_later_puts(wb_link link)
 {
-    if (wb_scope_lane(WB_BLOCK) == 0)
-        wb_rank_compare_swap(&link.ctx->failure_claimed, WB_CLAIMED, WB_CLAIMED_AND_STREAM_FAILED);
+    if (wbi_scope_lane(WB_BLOCK) == 0)
+        wbi_rank_compare_swap(&link.ctx->failure_claimed, WBI_CLAIMED,
+                              WBI_CLAIMED_AND_STREAM_FAILED);
 }
 
 WB_DEVICE_FN bool puts_are_held_back(wb_link link)
 {
-    return !wb_scope_all(wb_load32(&link.ctx->failure_claimed) != WB_CLAIMED_AND_STREAM_FAILED,
-                         WB_BLOCK);
+    return !wbi_scope_all(wb_load32(&link.ctx->failure_claimed) != WBI_CLAIMED_AND_STREAM_FAILED,
+                          WB_BLOCK);
 }
 
 WB_DEVICE_FN void withhold_put(wb_stream_args args, wb_link link)
 {
-    wb_finish(link, WB_OP_PUT_SIGNAL, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PUTS_ABANDONED), 0, 0,
-              WB_BLOCK);
+    wbi_finish(link, WBI_OP_PUT_SIGNAL, WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PUTS_ABANDONED), 0, 0,
+               WB_BLOCK);
     cut_links_to_peer(args);
 }
 
@@ -71,7 +72,7 @@ WB_DEVICE_FN void put_signal(wb_stream_args args, wb_link link)
 WB_DEVICE_FN void wait_for_more(wb_stream_args args, wb_link link)
 {
     const wb_ref sig = ref_at(args.sig, 0);
-    uint64_t *taken = sig.local ? (uint64_t *)(sig.local + WB_SIGNAL_TAKEN_WORD) : NULL;
+    uint64_t *taken = sig.local ? (uint64_t *)(sig.local + WBI_SIGNAL_TAKEN_WORD) : NULL;
     const uint64_t sum = (taken ? *taken : 0) + args.count;
     const uint64_t wanted = sum < args.count ? ~(uint64_t)0 : sum; /* a wrapped sum would be met */
     if (wb_wait(link, sig, wanted, NULL, WB_THREAD) != WB_OK)
@@ -85,8 +86,8 @@ WB_DEVICE_FN void wait_for_more(wb_stream_args args, wb_link link)
 WB_DEVICE_FN void meet_team(wb_stream_args args, wb_link link)
 {
     if (!wb_local(wb_at((wb_buffer)args.team, 0))) { /* destroyed since a graph captured the call */
-        wb_finish(link, WB_OP_BARRIER, WB_FAULT(WB_ERR_ARG, WB_CAUSE_NO_SUCH_BUFFER), 0, 0,
-                  WB_BLOCK);
+        wbi_finish(link, WBI_OP_BARRIER, WBI_FAULT(WB_ERR_ARG, WBI_CAUSE_NO_SUCH_BUFFER), 0, 0,
+                   WB_BLOCK);
         hold_back_later_puts(link);
     } else if (wb_barrier(args.team, WB_BLOCK) != WB_OK) {
         hold_back_later_puts(link);

@@ -46,7 +46,7 @@ int wb_comm_rail_ranks(const wb_comm *comm, int *ranks, int capacity)
 }
 
 /* Fills `members` in rising order. The size stays 0 unless this rank is one of them. */
-static wb_status read_members(const wb_job *job, const int *ranks, int count, wb_team_state *state)
+static wb_status read_members(const wb_job *job, const int *ranks, int count, wbi_team_state *state)
 {
     int32_t *members = (int32_t *)(state + 1);
     if (count < WB_ALL_RANKS || (count > 0 && !ranks))
@@ -66,33 +66,34 @@ static wb_status read_members(const wb_job *job, const int *ranks, int count, wb
     return WB_OK;
 }
 
-static uint64_t fingerprint(const wb_team_state *state)
+static uint64_t fingerprint(const wbi_team_state *state)
 {
     uint64_t hash = 0;
     for (int i = 0; i < state->size; i++)
-        hash = (hash + (uint64_t)wb_team_members(state)[i] + 1) * 0x9e3779b97f4a7c15u ^ hash >> 32;
+        hash = (hash + (uint64_t)wbi_team_members(state)[i] + 1) * 0x9e3779b97f4a7c15u ^ hash >> 32;
     return hash;
 }
 
-static wb_status compare_with_members(const wb_job *job, const wb_team_state *state,
+static wb_status compare_with_members(const wb_job *job, const wbi_team_state *state,
                                       const uint64_t *all)
 {
     for (int i = 0; i < state->size; i++)
-        if (all[wb_team_members(state)[i]] != all[job->rank])
+        if (all[wbi_team_members(state)[i]] != all[job->rank])
             return wb_fail(WB_ERR_MISMATCH,
                            "wb_team_create: its team has rank %d, which gave another list",
-                           wb_team_members(state)[i]);
+                           wbi_team_members(state)[i]);
     return WB_OK;
 }
 
-static wb_status create(wb_comm *comm, wb_team_state *state, uint64_t *all, wb_team *team)
+static wb_status create(wb_comm *comm, wbi_team_state *state, uint64_t *all, wb_team *team)
 {
     wb_job *job = &comm->job;
     const uint64_t mine = fingerprint(state);
     WB_TRY(wb_job_meet(job, "wb_team_create", WB_OK, &mine, all, sizeof mine));
     const wb_symmetric_request request = {.what = "wb_team_create",
                                           .status = compare_with_members(job, state, all),
-                                          .bytes = WB_TEAM_SIGNAL_OFFSET(job->nranks, job->nranks)};
+                                          .bytes =
+                                              WBI_TEAM_SIGNAL_OFFSET(job->nranks, job->nranks)};
     wb_buffer buffer;
     WB_TRY(wb_buffer_create(comm, request, &buffer));
     state->ctx = wb_comm_ctx(comm);
@@ -116,7 +117,7 @@ wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *te
     WB_TRACE_CALL();
     WB_REQUIRE(comm);
     const size_t nranks = (size_t)comm->job.nranks;
-    wb_team_state *state = calloc(1, sizeof *state + nranks * sizeof(int32_t));
+    wbi_team_state *state = calloc(1, sizeof *state + nranks * sizeof(int32_t));
     uint64_t *all = calloc(nranks, sizeof *all);
     if (team)
         *team = NULL;
@@ -148,7 +149,7 @@ wb_status wb_team_tolerate_loss(wb_comm *comm, wb_team team)
     WB_REQUIRE(comm);
     WB_TRY(wb_check_team(comm, __func__, team));
     const wb_platform *platform = &comm->job.platform;
-    wb_team_state *state = wb_buffer_ptr(comm, (wb_buffer)team);
+    wbi_team_state *state = wb_buffer_ptr(comm, (wb_buffer)team);
     const uint32_t yes = 1;
     wb_comm_enter(comm);
     const wb_status status =

@@ -2,7 +2,7 @@
 #ifndef WB_HOST_ENGINE_ENGINE_H
 #define WB_HOST_ENGINE_ENGINE_H
 
-#include <warpbell/layout.h>
+#include <warpbell/impl/layout.h>
 
 #include "memory/symmetric.h"
 
@@ -11,8 +11,8 @@ typedef struct wb_engine_ops wb_engine_ops;
 /* The first member of each engine's own state. */
 typedef struct wb_engine {
     const wb_engine_ops *ops;
-    /* WB_LINK_ flags of its links, beside WB_LINK_QUEUED. With WB_LINK_FLUSH_ARRIVALS, channel 0 to
-     * this rank itself is a queue too. */
+    /* WB_LINK_ flags of its links, beside WBI_LINK_QUEUED. With WBI_LINK_FLUSH_ARRIVALS, channel 0
+     * to this rank itself is a queue too. */
     uint32_t link_flags;
     bool cpu_doorbells_may_help; /* the same on every rank */
     char summary[256];           /* what it runs on, for people */
@@ -20,8 +20,8 @@ typedef struct wb_engine {
 
 /* Where an engine keeps one send queue. */
 typedef struct wb_send_queue {
-    wb_ring ring;
-    wb_bell bell;
+    wbi_ring ring;
+    wbi_bell bell;
     char *cqe;
 } wb_send_queue;
 
@@ -52,10 +52,10 @@ struct wb_engine_ops {
     void (*stop)(wb_engine *engine);
 };
 
-/* Not WB_CUT_NONE once kernels have given up on the link's puts, and may reuse their sources. */
+/* Not WBI_CUT_NONE once kernels have given up on the link's puts, and may reuse their sources. */
 static inline uint32_t *wb_cut_word(const wb_job *job, int peer, int channel)
 {
-    return wb_cut_words(job->control, job->nranks) + (ptrdiff_t)peer * job->settings.channels +
+    return wbi_cut_words(job->control, job->nranks) + (ptrdiff_t)peer * job->settings.channels +
            channel;
 }
 

@@ -5,7 +5,7 @@
 uint32_t wb_arrival_flags(const wb_job *job)
 {
     return wb_job_queued_peers(job) && !job->platform.ops->orders_adapter_writes(&job->platform)
-               ? WB_LINK_FLUSH_ARRIVALS
+               ? WBI_LINK_FLUSH_ARRIVALS
                : 0;
 }
 
@@ -38,7 +38,7 @@ wb_status wb_qp_exchange(const wb_job *job, const wb_engine *engine,
         if (status == WB_OK)
             status = connect_peer(engine, connector, peer, qpns, channels);
     }
-    if (status != WB_OK || !(engine->link_flags & WB_LINK_FLUSH_ARRIVALS))
+    if (status != WB_OK || !(engine->link_flags & WBI_LINK_FLUSH_ARRIVALS))
         return status;
     qpns[0] = connector->number(engine, job->rank, 0);
     return connect_peer(engine, connector, job->rank, qpns, 1);

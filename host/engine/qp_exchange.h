@@ -10,7 +10,7 @@ typedef struct wb_qp_connector {
                          int channels);
 } wb_qp_connector;
 
-/* WB_LINK_FLUSH_ARRIVALS if this rank needs a queue pair to itself, else 0. */
+/* WBI_LINK_FLUSH_ARRIVALS if this rank needs a queue pair to itself, else 0. */
 uint32_t wb_arrival_flags(const wb_job *job);
 
 /* Every rank calls it, but the result is local: agree on it before anyone posts. */

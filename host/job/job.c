@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include <warpbell/patience.h>
+#include <warpbell/impl/primitives.h>
 
 #include "base/error.h"
 #include "base/os.h"
@@ -62,7 +62,7 @@ int wb_job_queued_peers(const wb_job *job)
 
 bool wb_job_has_lost(const wb_job *job, int rank)
 {
-    return wb_load32(wb_lost_words(job->control) + rank) != 0;
+    return wb_load32(wbi_lost_words(job->control) + rank) != 0;
 }
 
 /* Always fails, with the sentence that the settings left. */

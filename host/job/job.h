@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include <warpbell/layout.h>
+#include <warpbell/impl/layout.h>
 
 #include "bootstrap/bootstrap.h"
 #include "job/routes.h"
@@ -21,7 +21,7 @@ typedef struct wb_job {
     wb_bootstrap *bootstrap;
     wb_platform platform;
     wb_cluster cluster;
-    const wb_control *control; /* set once there is a routing context; outlives the engine */
+    const wbi_control *control; /* set once there is a routing context; outlives the engine */
     bool has_stragglers; /* some rank's failed link had unfinished requests when a buffer went */
 } wb_job;
 

@@ -8,7 +8,7 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
-#include <warpbell/primitives.h>
+#include <warpbell/impl/primitives.h>
 
 #include "base/error.h"
 #include "base/os.h"

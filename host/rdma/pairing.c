@@ -126,8 +126,8 @@ static int take_port(pairing *p, int gpu)
     return best;
 }
 
-wb_status wb_pair(const wb_place *gpus, int count, const wb_port_list *list, bool mlx5_only,
-                  int *chosen)
+wb_status wb_ports_assign(const wb_place *gpus, int count, const wb_port_list *list, bool mlx5_only,
+                          int *chosen)
 {
     pairing p = {gpus, count, list, mlx5_only, calloc((size_t)list->count + 1, sizeof *p.uses)};
     if (!p.uses)

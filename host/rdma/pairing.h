@@ -5,7 +5,7 @@
 #include "rdma/port_list.h"
 
 /* Sets chosen[i] to the index in `list` of the port for gpus[i]. Fails if no port is usable. */
-wb_status wb_pair(const wb_place *gpus, int count, const wb_port_list *list, bool mlx5_only,
-                  int *chosen);
+wb_status wb_ports_assign(const wb_place *gpus, int count, const wb_port_list *list, bool mlx5_only,
+                          int *chosen);
 
 #endif

@@ -27,8 +27,9 @@ wb_status wb_port_for(const wb_port_list *list, bool mlx5_only, const char *pci,
     wb_place *seats = calloc(room, sizeof *seats);
     int *chosen = calloc(room, sizeof *chosen), count = 0;
     const int mine = seats ? fill_seats(pci, local_rank, seats, &count) : 0;
-    const wb_status status = seats && chosen ? wb_pair(seats, count, list, mlx5_only, chosen)
-                                             : wb_fail_nomem("the choice of a port");
+    const wb_status status = seats && chosen
+                                 ? wb_ports_assign(seats, count, list, mlx5_only, chosen)
+                                 : wb_fail_nomem("the choice of a port");
     if (status == WB_OK)
         *port = &list->ports[chosen[mine]];
     free(seats);

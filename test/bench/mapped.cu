@@ -58,7 +58,7 @@ struct by_packets {
 struct by_bulk_copy : by_signal {
     static __device__ bool send(const court &on, uint64_t round)
     {
-        __shared__ WB_ALIGNED(128) char shared[WARP_SHARED_BYTES];
+        __shared__ WBI_ALIGNED(128) char shared[WARP_SHARED_BYTES];
         return wb_put_bulk(on.link, on.inbox, on.outbox, on.bytes, shared, sizeof shared,
                            WB_WARP) == WB_OK &&
                __all_sync(~0u,
@@ -94,7 +94,7 @@ template <bool bulk>
 static __global__ void __launch_bounds__(1024)
     put_shares(wb_ctx ctx, wb_buffer buffer, size_t share)
 {
-    extern __shared__ WB_ALIGNED(128) char shared[];
+    extern __shared__ WBI_ALIGNED(128) char shared[];
     const wb_link link = wb_link_to(ctx, 1, 0);
     const wb_ref to = wb_at(buffer, TO + blockIdx.x * share),
                  from = wb_at(buffer, FROM + blockIdx.x * share);

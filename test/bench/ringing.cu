@@ -6,19 +6,19 @@
 constexpr uint32_t DEFAULT_DEPTH = 1024;
 
 struct own_queue {
-    char blocks[DEFAULT_DEPTH * WB_WQE_BYTES];
-    WB_ALIGNED(128) uint32_t record;
-    WB_ALIGNED(128) char cqe[WB_CQE_BYTES];
-    WB_ALIGNED(128) unsigned long long wrong; /* WQEs */
-    unsigned long long places;                /* summed */
+    char blocks[DEFAULT_DEPTH * WBI_WQE_BYTES];
+    WBI_ALIGNED(128) uint32_t record;
+    WBI_ALIGNED(128) char cqe[WBI_CQE_BYTES];
+    WBI_ALIGNED(128) unsigned long long wrong; /* WQEs */
+    unsigned long long places;                 /* summed */
     unsigned long long longest_call_ns;
 };
 
 /* In host memory. */
 struct host_words {
-    WB_ALIGNED(128) uint64_t doorbell;
-    WB_ALIGNED(128) uint64_t go;
-    WB_ALIGNED(128) uint64_t listening;
+    WBI_ALIGNED(128) uint64_t doorbell;
+    WBI_ALIGNED(128) uint64_t go;
+    WBI_ALIGNED(128) uint64_t listening;
 };
 
 struct rig {
@@ -37,31 +37,31 @@ struct rig {
 
 static __global__ void take_over_link(rig on)
 {
-    wb_route_entry *route = wb_route_of(on.poster.queue(on.channel));
-    const uint32_t next = wb_cursor_next(route->cursor);
+    wbi_route_entry *route = wbi_route_of(on.poster.queue(on.channel));
+    const uint32_t next = wbi_cursor_next(route->cursor);
     route->ring.blocks = on.queue->blocks;
     route->bell = {&on.queue->record, &on.host->doorbell};
     route->cqe = on.queue->cqe;
-    on.queue->record = wb_record_value(next);
-    *(uint32_t *)(on.queue->cqe + WB_CQE_COUNTER_WORD) = wb_big_endian((next - 1) << 16);
+    on.queue->record = wbi_record_value(next);
+    *(uint32_t *)(on.queue->cqe + WBI_CQE_COUNTER_WORD) = wbi_big_endian((next - 1) << 16);
 }
 
 static __device__ uint64_t address_in(uint32_t high, uint32_t low)
 {
-    return (uint64_t)wb_big_endian(high) << 32 | wb_big_endian(low);
+    return (uint64_t)wbi_big_endian(high) << 32 | wbi_big_endian(low);
 }
 
 /* Returns the WQE's place, and counts it as wrong unless it is what the posters write. */
 static __device__ uint64_t check_wqe(rig on, uint32_t index)
 {
-    const uint4 *wqe = (const uint4 *)(on.queue->blocks + index % DEFAULT_DEPTH * WB_WQE_BYTES);
+    const uint4 *wqe = (const uint4 *)(on.queue->blocks + index % DEFAULT_DEPTH * WBI_WQE_BYTES);
     const uint4 control = __ldcg(wqe), remote = __ldcg(wqe + 1), data = __ldcg(wqe + 2);
     const uint64_t offset =
         address_in(data.z, data.w) - (uint64_t)wb_local(wb_at(on.poster.buffer, 0));
-    const wb_keyed_address wanted =
-        wb_remote_address(wb_link_to(on.poster.ctx, 1, 0), wb_at(on.poster.buffer, offset));
-    if (wb_big_endian(control.x) != ((index & 0xffff) << 8 | WB_WQE_WRITE) ||
-        wb_big_endian(data.x) != PUT_BYTES || address_in(remote.x, remote.y) != wanted.address)
+    const wbi_keyed_address wanted =
+        wbi_remote_address(wb_link_to(on.poster.ctx, 1, 0), wb_at(on.poster.buffer, offset));
+    if (wbi_big_endian(control.x) != ((index & 0xffff) << 8 | WBI_WQE_WRITE) ||
+        wbi_big_endian(data.x) != PUT_BYTES || address_in(remote.x, remote.y) != wanted.address)
         atomicAdd(&on.queue->wrong, 1);
     return offset / PUT_BYTES;
 }
@@ -69,16 +69,16 @@ static __device__ uint64_t check_wqe(rig on, uint32_t index)
 static __global__ void __launch_bounds__(BLOCK) consume(rig on, uint32_t count)
 {
     const uint64_t deadline = wb_clock_ns() + 5000000000u;
-    uint32_t done = wb_big_endian(wb_load32(&on.queue->record));
+    uint32_t done = wbi_big_endian(wb_load32(&on.queue->record));
     uint64_t places = 0;
     __syncthreads();
     wb_store64(&on.host->listening, 1);
     while (count) {
         uint32_t fresh = 0;
         while (threadIdx.x == 0 && !fresh && wb_clock_ns() < deadline)
-            fresh = (wb_big_endian(wb_load32(&on.queue->record)) - done) & 0xffff;
+            fresh = (wbi_big_endian(wb_load32(&on.queue->record)) - done) & 0xffff;
         wb_acquire_rank();
-        fresh = (uint32_t)wb_scope_share_value(fresh, WB_BLOCK);
+        fresh = (uint32_t)wbi_scope_share_value(fresh, WB_BLOCK);
         if (!fresh || fresh > min(count, DEFAULT_DEPTH))
             break;
         for (uint32_t i = threadIdx.x; i < fresh; i += BLOCK)
@@ -87,7 +87,7 @@ static __global__ void __launch_bounds__(BLOCK) consume(rig on, uint32_t count)
         done += fresh;
         count -= fresh;
         if (threadIdx.x == 0)
-            wb_store32(on.queue->cqe + WB_CQE_COUNTER_WORD, wb_big_endian((done - 1) << 16));
+            wb_store32(on.queue->cqe + WBI_CQE_COUNTER_WORD, wbi_big_endian((done - 1) << 16));
     }
     atomicAdd(&on.queue->places, places);
     atomicAdd(&on.queue->wrong, count);
@@ -177,7 +177,7 @@ struct bare_ringer {
 
     __device__ bool put(int, size_t offset, bool) const
     {
-        wb_store_doorbell(doorbell, offset + 1);
+        wbi_store_doorbell(doorbell, offset + 1);
         return true;
     }
 };

@@ -127,7 +127,7 @@ static void a_collective_that_times_out_fails_for_the_latecomer_too(void **state
 static void use_every_slot(world_rank *rank)
 {
     wb_buffer first = NULL, buffer;
-    for (int made = 1; made < WB_MAX_BUFFERS; made++)
+    for (int made = 1; made < WBI_MAX_BUFFERS; made++)
         expect_ok(wb_alloc(rank->comm, 64, made == 1 ? &first : &buffer));
     expect_error(wb_alloc(rank->comm, 64, &buffer), WB_ERR_NOMEM, "at most 1023 buffers");
     expect_ok(wb_free(rank->comm, first));

@@ -434,7 +434,7 @@ KERNEL(call_everything)
     for (int peer = 0; peer < k.nranks; peer++) {
         const wb_link link = wb_link_to(k.ctx, peer, 0);
         CHECK(!wb_peer_ptr(link, signal_at(k, 0)) && !wb_alive(k.ctx, peer));
-        WB_NO_UNROLL
+        WBI_NO_UNROLL
         for (uint64_t nth = 0; nth < CALLS; nth++)
             CHECK(nth_call(k, link, nth) == WB_ERR_MISMATCH);
     }
@@ -457,15 +457,16 @@ static void claim_another_layout(world_rank *rank)
     wb_team team;
     expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &team));
     if (rank->rank == 0) {
-        world_copy(rank, &((wb_ctx_header *)wb_comm_ctx(rank->comm))->layout, &other, sizeof other);
+        world_copy(rank, &((wbi_ctx_header *)wb_comm_ctx(rank->comm))->layout, &other,
+                   sizeof other);
         RUN(rank, call_everything, 1, 64, 0);
         expect_both_versions(rank, other);
         RUN(rank, meet, 1, 64, (uint64_t)team, WB_ERR_MISMATCH);
         expect_both_versions(rank, other);
 
         /* Such a library stamps its buffers too, and a barrier is given nothing but one. */
-        wb_buffer_entry *entry = (wb_buffer_entry *)((uint64_t)team << 16 >> 16);
-        const uint32_t stamp = other << 16 | (uint32_t)((uint64_t)team >> WB_GENERATION_SHIFT);
+        wbi_buffer_entry *entry = (wbi_buffer_entry *)((uint64_t)team << 16 >> 16);
+        const uint32_t stamp = other << 16 | (uint32_t)((uint64_t)team >> WBI_GENERATION_SHIFT);
         world_copy(rank, &entry->stamp, &stamp, sizeof stamp);
         RUN(rank, meet, 1, 64, (uint64_t)team, WB_ERR_MISMATCH);
         expect_both_versions(rank, other);

@@ -281,7 +281,7 @@ static void no_stream_put_follows_a_failed_wait_or_barrier_until_the_status_is_c
 
 KERNEL(fail_channel_1)
 {
-    wb_fail_link(wb_link_to(k.ctx, 1, 1), WB_FAULT(WB_ERR_PEER, WB_CAUSE_QUEUE_STALLED));
+    wbi_fail_link(wb_link_to(k.ctx, 1, 1), WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_QUEUE_STALLED));
 }
 
 /* On a GPU a mapped put of this length goes in parts. */

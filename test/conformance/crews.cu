@@ -7,7 +7,7 @@
  * they use two queues, and a third of them post nothing but the signal. */
 WB_DEVICE_FN bool crew_is_full(kernel_args k, size_t round)
 {
-    return round % 4 == 3 && wb_route_of(wb_link_to(k.ctx, 1 - k.rank, 0))->ring.depth >= 64;
+    return round % 4 == 3 && wbi_route_of(wb_link_to(k.ctx, 1 - k.rank, 0))->ring.depth >= 64;
 }
 
 WB_DEVICE_FN bool lane_puts(kernel_args k, size_t round, size_t lane)
@@ -17,13 +17,13 @@ WB_DEVICE_FN bool lane_puts(kernel_args k, size_t round, size_t lane)
 
 /* Only the last WQE of a reservation asks for a completion, so the ring shows how many there were.
  */
-WB_DEVICE_FN uint32_t reservations_between(const wb_route_entry *route, uint32_t first,
+WB_DEVICE_FN uint32_t reservations_between(const wbi_route_entry *route, uint32_t first,
                                            uint32_t end)
 {
     uint32_t count = 0;
     for (uint32_t i = first; i != end; i++)
-        count +=
-            (route->ring.blocks[i % route->ring.depth * WB_WQE_BYTES + 11] & WB_WQE_SIGNALLED) != 0;
+        count += (route->ring.blocks[i % route->ring.depth * WBI_WQE_BYTES + 11] &
+                  WBI_WQE_SIGNALLED) != 0;
     return count;
 }
 
@@ -32,15 +32,15 @@ KERNEL(post_from_every_lane)
 {
     const size_t round = k.values[0], channels = crew_is_full(k, round) ? 1 : 2;
     const wb_link link = wb_link_to(k.ctx, 1, (int)(k.lane % channels));
-    const wb_route_entry *route = wb_route_of(link);
-    const uint32_t first = wb_cursor_next(wb_rank_load(&route->cursor));
+    const wbi_route_entry *route = wbi_route_of(link);
+    const uint32_t first = wbi_cursor_next(wb_rank_load(&route->cursor));
     const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
     fill_words(k, DATA, 2 * 32 * CREW_ROUNDS, 1);
     wb_scope_sync(WB_WARP);
     CHECK_OK(wb_put_signal(link, place, place, lane_puts(k, round, k.lane) ? 16 : 0,
                            signal_ref(k, 0), WB_ADD, 1, WB_THREAD));
     wb_scope_sync(WB_WARP);
-    const uint32_t end = wb_cursor_next(wb_rank_load(&route->cursor));
+    const uint32_t end = wbi_cursor_next(wb_rank_load(&route->cursor));
     for (uint32_t i = first; i != end; i++) {
         const uint32_t slot = i % route->ring.depth;
         /* A lone crew rings for itself, so nothing else reads its ready bits. */
@@ -91,8 +91,8 @@ KERNEL(post_without_room)
     wb_scope_sync(WB_WARP);
     CHECK_OK(wb_put_signal(link, place, place, 16, signal_ref(k, 0), WB_ADD, 1, WB_THREAD));
     wb_scope_sync(WB_WARP);
-    const wb_route_entry *route = wb_route_of(link);
-    const uint32_t end = wb_cursor_next(wb_rank_load(&route->cursor));
+    const wbi_route_entry *route = wbi_route_of(link);
+    const uint32_t end = wbi_cursor_next(wb_rank_load(&route->cursor));
     CHECK(reservations_between(route, end - 64, end) == 32);
     CHECK_OK(wb_flush(link, WB_WARP));
 }
@@ -105,7 +105,7 @@ KERNEL(check_posts_without_room)
     CHECK(words_match(k, DATA, 2 * 32, 1));
 }
 
-/* One that waited whole now and then wrote to the wrong slots: see wb_queue_reserve. */
+/* One that waited whole now and then wrote to the wrong slots: see wbi_queue_reserve. */
 static void a_crew_without_room_breaks_up(world_rank *rank)
 {
     if (rank->rank == 0)

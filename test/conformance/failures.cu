@@ -200,10 +200,10 @@ KERNEL(consult_a_lookout_that_has_not_reported)
     const wb_link link = wb_link_to(k.ctx, 1, 0);
     for (uint32_t quarter = 0; quarter < 4; quarter++) {
         const uint32_t now = (quarter << 30) + 1000;
-        wb_patience patience = {0, now - 2, now, 0};
-        wb_route_of(link)->lookout.claimed = now;
-        CHECK(!wb_reason_to_stop(link, &patience, false) &&
-              !wb_reason_to_stop(link, &patience, true));
+        wbi_patience patience = {0, now - 2, now, 0};
+        wbi_route_of(link)->lookout.claimed = now;
+        CHECK(!wbi_reason_to_stop(link, &patience, false) &&
+              !wbi_reason_to_stop(link, &patience, true));
     }
 }
 
@@ -263,7 +263,7 @@ static void a_queue_that_stays_full_fails_its_link_alone(world_rank *rank)
 KERNEL(spoil_key)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
-    wb_window_address(link.ctx, 1, wb_ref_slot(wb_at((wb_buffer)k.values[0], 0)))->rkey ^=
+    wbi_window_address(link.ctx, 1, wbi_ref_slot(wb_at((wb_buffer)k.values[0], 0)))->rkey ^=
         0x00550000;
 }
 
@@ -319,16 +319,16 @@ static void an_error_completion_is_never_room(world_rank *rank)
 KERNEL(wait_a_whole_counter_ahead)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
-    wb_post post;
-    wb_post_locate(&post, wb_route_of(link));
+    wbi_post post;
+    wbi_post_locate(&post, wbi_route_of(link));
     const uint64_t cursor = wb_rank_load(&post.route->cursor);
     if (post.ring.depth == 0) { /* not a queued link */
         CHECK(false);
         return;
     }
-    wb_post_begin(&post, cursor + wb_cursor_step(65536), 1);
-    CHECK(WB_FAULT_CAUSE(wb_queue_wait_for_room(link, &post, wb_cursor_head(cursor))) ==
-          WB_CAUSE_QUEUE_STALLED);
+    wbi_post_begin(&post, cursor + wbi_cursor_step(65536), 1);
+    CHECK(WBI_FAULT_CAUSE(wbi_queue_wait_for_room(link, &post, wbi_cursor_head(cursor))) ==
+          WBI_CAUSE_QUEUE_STALLED);
 }
 
 static void a_counter_that_aliases_is_never_room(world_rank *rank)

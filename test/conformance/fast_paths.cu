@@ -24,8 +24,8 @@ WB_DEVICE_FN uint32_t message_word(uint64_t round, int sender, uint32_t nth)
 WB_DEVICE_FN void send_message(kernel_args k, uint64_t round, wb_scope scope)
 {
     uint32_t *source = (uint32_t *)bytes_at(k, DATA + 4);
-    for (uint32_t i = wb_scope_lane(scope); i < message_bytes(round) / 4;
-         i += wb_scope_lanes(scope))
+    for (uint32_t i = wbi_scope_lane(scope); i < message_bytes(round) / 4;
+         i += wbi_scope_lanes(scope))
         source[i] = message_word(round, k.rank, i);
     CHECK_OK(wb_put_packets(wb_link_to(k.ctx, 1 - k.rank, 1), wb_at(k.buffer, INBOX_AT),
                             wb_at(k.buffer, DATA + 4), message_bytes(round), round, scope));
@@ -35,12 +35,12 @@ WB_DEVICE_FN bool take_message(kernel_args k, uint64_t round, wb_scope scope)
 {
     uint32_t *taken = (uint32_t *)bytes_at(k, TAKEN_AT + 4);
     const uint32_t words = message_bytes(round) / 4;
-    if (wb_scope_lane(scope) == 0)
+    if (wbi_scope_lane(scope) == 0)
         taken[words] = 77;
     const wb_status status = wb_wait_packets(wb_link_to(k.ctx, 1 - k.rank, 0), taken,
                                              wb_at(k.buffer, INBOX_AT), words * 4, round, scope);
     CHECK_OK(status);
-    for (uint32_t i = wb_scope_lane(scope); i <= words; i += wb_scope_lanes(scope))
+    for (uint32_t i = wbi_scope_lane(scope); i <= words; i += wbi_scope_lanes(scope))
         CHECK(taken[i] == (i < words ? message_word(round, 1 - k.rank, i) : 77));
     wb_scope_sync(scope);
     return status == WB_OK;
@@ -201,7 +201,7 @@ static void packets_refuse_bad_arguments_and_a_wait_for_them_can_be_tried_again(
 KERNEL(send_in_bulk)
 {
 #ifdef __CUDA_ARCH__
-    __shared__ WB_ALIGNED(16) char shared[SHARED_BYTES];
+    __shared__ WBI_ALIGNED(16) char shared[SHARED_BYTES];
 #else
     char shared[SHARED_BYTES];
 #endif
@@ -257,7 +257,7 @@ KERNEL(bounce_brief_messages)
 {
     const wb_scope scope = (wb_scope)k.values[0];
     const wb_link link = wb_link_to(k.ctx, 1 - k.rank, 0);
-    const uint32_t lane = wb_scope_lane(scope), lanes = wb_scope_lanes(scope);
+    const uint32_t lane = wbi_scope_lane(scope), lanes = wbi_scope_lanes(scope);
     uint32_t *source = (uint32_t *)bytes_at(k, DATA + 4),
              *inbox = (uint32_t *)bytes_at(k, INBOX_AT);
     if (scope == WB_WARP && k.lane / 32 != (k.lanes - 1) / 32)
@@ -297,10 +297,10 @@ KERNEL(send_briefly_across_a_failure)
     const wb_ref data = wb_at(k.buffer, DATA), sig = signal_ref(k, 0);
     wb_link link = wb_link_to(k.ctx, 1, (int)scope);
     wb_scope_sync(WB_BLOCK);
-    wb_fail_link(link, WB_FAULT(WB_ERR_PEER, WB_CAUSE_PEER_LOST));
+    wbi_fail_link(link, WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PEER_LOST));
     CHECK(wb_put_signal(link, data, data, 4, sig, WB_ADD, 1, scope) == WB_ERR_PEER);
     if (k.lane % 2)
-        link.bits &= ~(uint32_t)(WB_LINK_MAPPED | WB_LINK_QUEUED);
+        link.bits &= ~(uint32_t)(WBI_LINK_MAPPED | WBI_LINK_QUEUED);
     CHECK(wb_put_signal(link, data, data, 4, sig, WB_ADD, 1, scope) == WB_ERR_PEER);
 }
 

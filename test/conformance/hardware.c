@@ -36,12 +36,12 @@ static void start_and_look(world_rank *rank)
     if (rank->rank != 0)
         return;
     const wb_engine *engine = status == WB_OK ? rank->comm->engine : NULL;
-    const uint32_t flags = engine ? engine->link_flags : WB_LINK_HOST_RUNG;
+    const uint32_t flags = engine ? engine->link_flags : WBI_LINK_HOST_RUNG;
     *found = (findings){false,
                         engine != NULL,
-                        !(flags & WB_LINK_HOST_RUNG),
-                        flags & WB_LINK_FLUSH_ARRIVALS,
-                        flags & WB_LINK_STRONG_ORDER,
+                        !(flags & WBI_LINK_HOST_RUNG),
+                        flags & WBI_LINK_FLUSH_ARRIVALS,
+                        flags & WBI_LINK_STRONG_ORDER,
                         ""};
     snprintf(found->text, sizeof found->text, "%s", engine ? engine->summary : wb_last_error());
     found->no_port =

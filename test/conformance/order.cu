@@ -126,14 +126,14 @@ KERNEL(poll_words)
 {
     const wb_link link = wb_link_to(k.ctx, 0, 0);
     for (uint64_t round = 1; round <= ROUNDS; round++) {
-        wb_patience patience = {0, 0, 0, 0, 0};
-        wb_fault fault = 0;
+        wbi_patience patience = {0, 0, 0, 0, 0};
+        wbi_fault fault = 0;
         while (k.lane == 0 && !fault && wb_load32(bytes_at(k, SIGNAL(FLAG + round % 2))) != round)
-            fault = wb_spin_until_deadline(link, &patience);
+            fault = wbi_spin_until_deadline(link, &patience);
         CHECK(!fault);
         if (k.lane == 0) /* acquires, on every kind of GPU */
             CHECK_OK(wb_test(link, signal_ref(k, ARRIVED), NULL));
-        if (wb_scope_share_status(WB_FAULT_STATUS(fault), WB_BLOCK))
+        if (wbi_scope_share_status(WBI_FAULT_STATUS(fault), WB_BLOCK))
             return;
         CHECK(words_match(k, INBOX(0), WORDS, round));
         answer(k, round);
@@ -166,13 +166,13 @@ KERNEL(send_chunks)
 KERNEL(test_chunks)
 {
     const wb_link link = wb_link_to(k.ctx, 0, 0);
-    wb_patience patience = {0, 0, 0, 0, 0};
+    wbi_patience patience = {0, 0, 0, 0, 0};
     for (uint64_t checked = 0, seen = 0; checked < CHUNKS; checked = seen) {
         CHECK_OK(wb_test(link, signal_ref(k, ARRIVED), &seen));
         CHECK(seen >= checked && seen <= CHUNKS);
         for (uint64_t chunk = seen; chunk-- > checked;)
             CHECK(words_match(k, INBOX(chunk), WORDS, chunk));
-        if (wb_spin_until_deadline(link, &patience)) {
+        if (wbi_spin_until_deadline(link, &patience)) {
             CHECK(seen == CHUNKS);
             return;
         }

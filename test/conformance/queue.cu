@@ -84,9 +84,9 @@ static void many_posters_share_a_queue_of_depth_8(world_rank *rank)
 /* The adapter sees 16 bits of an index, so an idle queue may jump by multiples of 2^16. */
 KERNEL(jump_below)
 {
-    wb_route_entry *queue = wb_route_of(wb_link_to(k.ctx, 1, 0));
+    wbi_route_entry *queue = wbi_route_of(wb_link_to(k.ctx, 1, 0));
     const uint64_t cursor = wb_rank_load(&queue->cursor);
-    const uint32_t next = (uint32_t)(k.values[0] - 65536) | (wb_cursor_next(cursor) & 0xffff);
+    const uint32_t next = (uint32_t)(k.values[0] - 65536) | (wbi_cursor_next(cursor) & 0xffff);
     CHECK((uint32_t)cursor == 0);
     wb_store64(&queue->cursor, (uint64_t)next << 32);
     wb_store64(&queue->known, next);
@@ -94,8 +94,8 @@ KERNEL(jump_below)
 
 KERNEL(check_crossed)
 {
-    const wb_route_entry *queue = wb_route_of(wb_link_to(k.ctx, 1, 0));
-    CHECK(wb_cursor_next(wb_rank_load(&queue->cursor)) - (uint32_t)k.values[0] < 65536);
+    const wbi_route_entry *queue = wbi_route_of(wb_link_to(k.ctx, 1, 0));
+    CHECK(wbi_cursor_next(wb_rank_load(&queue->cursor)) - (uint32_t)k.values[0] < 65536);
 }
 
 static void indices_cross_16_24_and_32_bits(world_rank *rank)
@@ -137,13 +137,13 @@ static void more_than_65536_slots_can_be_reserved_at_once(world_rank *rank)
 }
 
 /* Reserves one slot and writes a put of word `nth` there. */
-WB_DEVICE_FN wb_post begin_put(kernel_args k, wb_link link, size_t nth)
+WB_DEVICE_FN wbi_post begin_put(kernel_args k, wb_link link, size_t nth)
 {
     const uint64_t word = pattern(k.values[0], nth);
-    wb_post post;
-    CHECK(!wb_queue_reserve(link, wb_queue_claim(link, 1, false, &post), &post));
-    wb_wqe_inline_write(wb_post_slot(&post, 0, 0),
-                        wb_remote_address(link, wb_at(k.buffer, INBOX + nth * 8)), word, 8);
+    wbi_post post;
+    CHECK(!wbi_queue_reserve(link, wbi_queue_claim(link, 1, false, &post), &post));
+    wbi_wqe_inline_write(wbi_post_slot(&post, 0, 0),
+                         wbi_remote_address(link, wb_at(k.buffer, INBOX + nth * 8)), word, 8);
     return post;
 }
 
@@ -151,23 +151,23 @@ WB_DEVICE_FN wb_post begin_put(kernel_args k, wb_link link, size_t nth)
 KERNEL(post_a_burst_past_a_boundary)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
-    wb_post first = begin_put(k, link, 0), holder = first;
-    const uint32_t boundary = (first.index | (WB_SEGMENT_SLOTS - 1)) + 1;
-    for (uint32_t nth = 1; nth < WB_SEGMENT_SLOTS; nth++) {
-        const wb_post post = begin_put(k, link, nth);
-        wb_fence_wqes_before_offer(true);
-        wb_queue_flip_ready_bits(&post);
+    wbi_post first = begin_put(k, link, 0), holder = first;
+    const uint32_t boundary = (first.index | (WBI_SEGMENT_SLOTS - 1)) + 1;
+    for (uint32_t nth = 1; nth < WBI_SEGMENT_SLOTS; nth++) {
+        const wbi_post post = begin_put(k, link, nth);
+        wbi_fence_wqes_before_offer(true);
+        wbi_queue_flip_ready_bits(&post);
         if (post.index == boundary)
             holder = post;
     }
     CHECK(first.idle && holder.index == boundary && first.index + 1 != boundary);
-    CHECK(!wb_queue_publish(link, &first, false));
-    const uint32_t end = first.index + WB_SEGMENT_SLOTS;
+    CHECK(!wbi_queue_publish(link, &first, false));
+    const uint32_t end = first.index + WBI_SEGMENT_SLOTS;
     CHECK(wb_rank_load(&first.route->cursor) == (uint64_t)end << 32);
-    wb_queue_flip_ready_bits(&holder); /* back, for its own call to flip */
-    CHECK(!wb_queue_publish(link, &holder, false));
+    wbi_queue_flip_ready_bits(&holder); /* back, for its own call to flip */
+    CHECK(!wbi_queue_publish(link, &holder, false));
     CHECK(wb_rank_load(&first.route->cursor) == (uint64_t)end << 32);
-    CHECK(wb_load32(first.bell.record) == wb_record_value(end));
+    CHECK(wb_load32(first.bell.record) == wbi_record_value(end));
 }
 
 /* Every second boundary is the ring's end, past which ready bits flip the other way. */
@@ -180,7 +180,7 @@ static void one_leader_rings_a_burst_across_a_boundary(world_rank *rank)
             RUN(rank, post_a_burst_past_a_boundary, 1, 1, round);
             RUN(rank, close_round, 1, 1, round);
         } else {
-            RUN(rank, check_round, 1, 512, WB_SEGMENT_SLOTS, 0, round);
+            RUN(rank, check_round, 1, 512, WBI_SEGMENT_SLOTS, 0, round);
         }
         world_meet(rank);
     }

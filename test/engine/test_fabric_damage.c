@@ -31,7 +31,7 @@ static const damage damages[] = {
     {denied, BOXES_END - 8, WB_REQUEST_READ, .bytes = 16},
     {denied, BOXES_END, WB_REQUEST_ADD, .bytes = 8},
     {denied, 0, WB_REQUEST_WRITE, .bytes = 16, .names_freed_buffer = true},
-    {denied, INBOX, WB_REQUEST_WRITE, .bytes = 16, .key_change = WB_MAX_BUFFERS},
+    {denied, INBOX, WB_REQUEST_WRITE, .bytes = 16, .key_change = WBI_MAX_BUFFERS},
     {invalid, INBOX + 4, WB_REQUEST_SET, .bytes = 8},
     {invalid, INBOX + 2, WB_REQUEST_ADD, .bytes = 4},
     {invalid, INBOX, WB_REQUEST_SET, .bytes = 2},

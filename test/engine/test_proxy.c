@@ -1,5 +1,5 @@
 /* The proxy above the copy engine's transport, which is made to refuse and to stall. */
-#include <warpbell/wqe.h>
+#include <warpbell/impl/wqe.h>
 
 #include "base/os.h"
 #include "comm/comm.h"
@@ -179,14 +179,14 @@ static void spoil_an_opcode(world_rank *rank)
     if (rank->rank == 0) {
         const wb_link link = link_to(rank, 1, 0);
         const wb_proxy_queue *queue = &proxy_of(rank)->queues[proxy_of(rank)->first_queue[1]];
-        const wb_ring ring = queue->memory.ring;
+        const wbi_ring ring = queue->memory.ring;
         fill_outbox(rank);
         world_drain(rank);
         world_pause_engine(rank, true);
         for (size_t i = 0; i < 3; i++)
             expect_ok(put_part(rank, link, i * PUT_BYTES, PUT_BYTES));
         expect_ok(wb_signal(link, nth_signal(rank, 0), WB_ADD, 1));
-        ring.blocks[(queue->taken + 1) % ring.depth * WB_WQE_BYTES + OPCODE_BYTE] = 0x7f;
+        ring.blocks[(queue->taken + 1) % ring.depth * WBI_WQE_BYTES + OPCODE_BYTE] = 0x7f;
         world_pause_engine(rank, false);
         expect_link_to_fail(rank, link, "malformed work request");
         send_part(rank, 1, 1, 0, 8);

@@ -1,32 +1,32 @@
 /* The proxy's decoder: it accepts what kernels write, and nothing that leaves a buffer. */
 #include <endian.h>
 
-#include <warpbell/wqe.h>
+#include <warpbell/impl/wqe.h>
 
 #include "engine/proxy/request.h"
 #include "support/cmocka_all.h"
 
-enum { BYTES = 4096, SLOT = 3, KEY = WB_MAX_BUFFERS + SLOT, INDEX = 0x12345, PEER = 1 };
+enum { BYTES = 4096, SLOT = 3, KEY = WBI_MAX_BUFFERS + SLOT, INDEX = 0x12345, PEER = 1 };
 #define REMOTE ((uint64_t)0x7f0000100000)
 
 static char local[BYTES];
 static wb_copy_of copies[2] = {[PEER] = {.address = REMOTE}};
 static const wb_symmetric memory = {.bytes = BYTES, .local = local, .copies = copies};
-static const wb_proxy_buffer buffers[WB_MAX_BUFFERS] = {[SLOT] = {&memory, KEY},
-                                                        [SLOT + 1] = {NULL, KEY + 1} /* freed */};
+static const wb_proxy_buffer buffers[WBI_MAX_BUFFERS] = {[SLOT] = {&memory, KEY},
+                                                         [SLOT + 1] = {NULL, KEY + 1} /* freed */};
 
-static _Alignas(WB_WQE_BYTES) char block[WB_WQE_BYTES];
-static const wb_wqe_slot slot = {.block = block, .index = INDEX};
+static _Alignas(WBI_WQE_BYTES) char block[WBI_WQE_BYTES];
+static const wbi_wqe_slot slot = {.block = block, .index = INDEX};
 static wb_request request;
 
-static wb_keyed_address far(int64_t offset)
+static wbi_keyed_address far(int64_t offset)
 {
-    return (wb_keyed_address){REMOTE + (uint64_t)offset, htobe32(KEY)};
+    return (wbi_keyed_address){REMOTE + (uint64_t)offset, htobe32(KEY)};
 }
 
-static wb_keyed_address near(int64_t offset)
+static wbi_keyed_address near(int64_t offset)
 {
-    return (wb_keyed_address){(uint64_t)local + (uint64_t)offset, htobe32(KEY)};
+    return (wbi_keyed_address){(uint64_t)local + (uint64_t)offset, htobe32(KEY)};
 }
 
 static wb_syndrome decode(void)
@@ -34,21 +34,21 @@ static wb_syndrome decode(void)
     return wb_request_decode(block, INDEX, buffers, PEER, &request);
 }
 
-static wb_syndrome transfer(uint32_t opcode, wb_keyed_address remote, wb_keyed_address own,
+static wb_syndrome transfer(uint32_t opcode, wbi_keyed_address remote, wbi_keyed_address own,
                             uint32_t bytes)
 {
-    wb_wqe_transfer(slot, opcode, remote, own, bytes);
+    wbi_wqe_transfer(slot, opcode, remote, own, bytes);
     return decode();
 }
 
 static wb_syndrome word(wb_request_kind kind, int64_t offset, uint32_t bytes)
 {
     if (kind == WB_REQUEST_SET)
-        wb_wqe_inline_write(slot, far(offset), 0x1122334455667788, bytes);
+        wbi_wqe_inline_write(slot, far(offset), 0x1122334455667788, bytes);
     else if (bytes == 8)
-        wb_wqe_fetch_add(slot, far(offset), 0x1122334455667788, near(0));
+        wbi_wqe_fetch_add(slot, far(offset), 0x1122334455667788, near(0));
     else
-        wb_wqe_masked_add32(slot, far(offset), 0x55667788, near(0));
+        wbi_wqe_masked_add32(slot, far(offset), 0x55667788, near(0));
     return decode();
 }
 
@@ -61,7 +61,7 @@ static void transfers_stay_inside_both_buffers(void **state)
     } outside[] = {{-1, 1},    {-1, 2},        {BYTES, 1},     {BYTES - 1, 2},
                    {1, BYTES}, {INT64_MIN, 1}, {INT64_MAX, 1}, {-(int64_t)REMOTE - 1, 2}};
     for (int reads = 0; reads <= 1; reads++) {
-        const uint32_t opcode = reads ? WB_WQE_READ : WB_WQE_WRITE;
+        const uint32_t opcode = reads ? WBI_WQE_READ : WBI_WQE_WRITE;
         assert_int_equal(transfer(opcode, far(0), near(0), BYTES), WB_SYNDROME_NONE);
         assert_int_equal(transfer(opcode, far(BYTES - 3), near(5), 3), WB_SYNDROME_NONE);
         assert_int_equal(request.kind, reads ? WB_REQUEST_READ : WB_REQUEST_WRITE);
@@ -76,7 +76,7 @@ static void transfers_stay_inside_both_buffers(void **state)
                              WB_SYNDROME_LOCAL_PROTECTION);
         }
         assert_int_equal(transfer(opcode, far(0), near(0), 0), WB_SYNDROME_LOCAL_LENGTH);
-        assert_int_equal(transfer(opcode, far(0), near(0), WB_WQE_MAX_TRANSFER + 1),
+        assert_int_equal(transfer(opcode, far(0), near(0), WBI_WQE_MAX_TRANSFER + 1),
                          WB_SYNDROME_LOCAL_LENGTH);
     }
 }
@@ -100,12 +100,12 @@ static void words_are_aligned_and_inside_the_buffer(void **state)
 static void stale_freed_and_unknown_keys_are_refused(void **state)
 {
     (void)state;
-    static const uint32_t keys[] = {SLOT, KEY + WB_MAX_BUFFERS, KEY + 1, 0, UINT32_MAX};
+    static const uint32_t keys[] = {SLOT, KEY + WBI_MAX_BUFFERS, KEY + 1, 0, UINT32_MAX};
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
-        wb_keyed_address remote = far(0), own = near(0);
+        wbi_keyed_address remote = far(0), own = near(0);
         remote.key = own.key = htobe32(keys[i]);
-        assert_int_equal(transfer(WB_WQE_WRITE, remote, near(0), 8), WB_SYNDROME_REMOTE_ACCESS);
-        assert_int_equal(transfer(WB_WQE_WRITE, far(0), own, 8), WB_SYNDROME_LOCAL_PROTECTION);
+        assert_int_equal(transfer(WBI_WQE_WRITE, remote, near(0), 8), WB_SYNDROME_REMOTE_ACCESS);
+        assert_int_equal(transfer(WBI_WQE_WRITE, far(0), own, 8), WB_SYNDROME_LOCAL_PROTECTION);
     }
 }
 
@@ -115,49 +115,49 @@ static void malformed_blocks_are_refused(void **state)
     memset(block, 0, sizeof block);
     assert_int_equal(wb_request_decode(block, 0, buffers, PEER, &request), WB_SYNDROME_BAD_WQE);
 
-    assert_int_equal(transfer(WB_WQE_WRITE, far(0), near(0), 8), WB_SYNDROME_NONE);
+    assert_int_equal(transfer(WBI_WQE_WRITE, far(0), near(0), 8), WB_SYNDROME_NONE);
     assert_int_equal(wb_request_decode(block, INDEX + 8, buffers, PEER, &request),
                      WB_SYNDROME_BAD_WQE); /* left from the ring's last lap */
     static const uint32_t controls[][2] = {
-        {WB_WQE_WRITE, 2}, {WB_WQE_WRITE, 4},          {WB_WQE_READ, 4},
-        {WB_WQE_DUMP, 2},  {WB_WQE_FETCH_ADD, 3},      {WB_WQE_MASKED_ADD32, 3},
-        {0x15, 4},         {1 << 24 | WB_WQE_WRITE, 3}};
+        {WBI_WQE_WRITE, 2}, {WBI_WQE_WRITE, 4},          {WBI_WQE_READ, 4},
+        {WBI_WQE_DUMP, 2},  {WBI_WQE_FETCH_ADD, 3},      {WBI_WQE_MASKED_ADD32, 3},
+        {0x15, 4},          {1 << 24 | WBI_WQE_WRITE, 3}};
     for (size_t i = 0; i < sizeof controls / sizeof *controls; i++) {
-        wb_wqe_control(slot, controls[i][0], controls[i][1]);
+        wbi_wqe_control(slot, controls[i][0], controls[i][1]);
         assert_int_equal(decode(), WB_SYNDROME_BAD_WQE);
     }
 
     assert_int_equal(word(WB_REQUEST_SET, 0, 0), WB_SYNDROME_LOCAL_LENGTH);
     assert_int_equal(word(WB_REQUEST_SET, 0, 12), WB_SYNDROME_LOCAL_LENGTH);
     assert_int_equal(word(WB_REQUEST_ADD, 0, 4), WB_SYNDROME_NONE);
-    wb_wqe_segment(block, 2, 1, 1, 0, 0); /* a carry boundary */
+    wbi_wqe_segment(block, 2, 1, 1, 0, 0); /* a carry boundary */
     assert_int_equal(decode(), WB_SYNDROME_BAD_WQE);
 }
 
 static void a_dump_reads_the_scratch_buffer_on_the_queue_to_self_alone(void **state)
 {
     (void)state;
-    static const wb_proxy_buffer scratch[WB_MAX_BUFFERS] = {[WB_SCRATCH_SLOT] = {&memory, KEY}};
-    wb_wqe_dump(slot, near(WB_SCRATCH_CONSTANT));
+    static const wb_proxy_buffer scratch[WBI_MAX_BUFFERS] = {[WBI_SCRATCH_SLOT] = {&memory, KEY}};
+    wbi_wqe_dump(slot, near(WBI_SCRATCH_CONSTANT));
     assert_int_equal(wb_request_decode(block, INDEX, scratch, PEER, &request), WB_SYNDROME_BAD_WQE);
     assert_int_equal(wb_request_decode(block, INDEX, scratch, memory.rank, &request),
                      WB_SYNDROME_NONE);
-    assert_true(request.kind == WB_REQUEST_READ && request.remote_slot == WB_SCRATCH_SLOT);
-    assert_int_equal(request.remote_offset, WB_SCRATCH_CONSTANT);
-    assert_ptr_equal(request.local, local + WB_SCRATCH_SINK);
+    assert_true(request.kind == WB_REQUEST_READ && request.remote_slot == WBI_SCRATCH_SLOT);
+    assert_int_equal(request.remote_offset, WBI_SCRATCH_CONSTANT);
+    assert_ptr_equal(request.local, local + WBI_SCRATCH_SINK);
 }
 
 static void no_damaged_byte_leads_outside_a_buffer(void **state)
 {
     (void)state;
     int accepted = 0;
-    for (int damage = 0; damage < 5 * WB_WQE_BYTES * 256; damage++) {
-        const int shape = damage / (WB_WQE_BYTES * 256);
+    for (int damage = 0; damage < 5 * WBI_WQE_BYTES * 256; damage++) {
+        const int shape = damage / (WBI_WQE_BYTES * 256);
         if (shape < 2)
-            transfer(shape ? WB_WQE_READ : WB_WQE_WRITE, far(BYTES - 64), near(BYTES - 64), 32);
+            transfer(shape ? WBI_WQE_READ : WBI_WQE_WRITE, far(BYTES - 64), near(BYTES - 64), 32);
         else
             word(shape == 2 ? WB_REQUEST_SET : WB_REQUEST_ADD, BYTES - 8, shape == 3 ? 4 : 8);
-        block[damage / 256 % WB_WQE_BYTES] = (char)damage;
+        block[damage / 256 % WBI_WQE_BYTES] = (char)damage;
         if (decode())
             continue;
         accepted++;
@@ -184,7 +184,7 @@ static void only_a_transfer_that_continues_another_at_both_ends_is_merged(void *
         others[2].local_slot++;
         others[3].remote_offset++;
         others[4].local--;
-        others[5].bytes = WB_WQE_MAX_TRANSFER - 7;
+        others[5].bytes = WBI_WQE_MAX_TRANSFER - 7;
         others[6].bytes = UINT32_MAX;
         request = first;
         for (size_t i = 0; i < sizeof others / sizeof *others; i++)

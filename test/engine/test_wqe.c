@@ -9,8 +9,8 @@
 #include "support/cmocka_all.h"
 
 #define QPN 0x0a1b2c
-#define REMOTE ((wb_keyed_address){0x00007e5566778800, htobe32(0x00d1d2d3)})
-#define LOCAL ((wb_keyed_address){0x00007f1122334400, htobe32(0x00c1c2c3)})
+#define REMOTE ((wbi_keyed_address){0x00007e5566778800, htobe32(0x00d1d2d3)})
+#define LOCAL ((wbi_keyed_address){0x00007f1122334400, htobe32(0x00c1c2c3)})
 
 typedef struct vector {
     enum { WRITE, READ, INLINE, FETCH_ADD } kind;
@@ -101,18 +101,18 @@ static void each_operation_equals_libmlx5s(void **state)
 {
     (void)state;
     for (const vector *v = vectors; v < vectors + WB_COUNT(vectors); v++) {
-        char block[WB_WQE_BYTES];
+        char block[WBI_WQE_BYTES];
         memset(block, 0x5a, sizeof block);
-        const wb_wqe_slot slot = {block, v->index, QPN, v->signalled ? WB_WQE_SIGNALLED : 0};
+        const wbi_wqe_slot slot = {block, v->index, QPN, v->signalled ? WBI_WQE_SIGNALLED : 0};
         if (v->kind == INLINE)
-            wb_wqe_inline_write(slot, REMOTE, 0x4746454443424140, v->bytes);
+            wbi_wqe_inline_write(slot, REMOTE, 0x4746454443424140, v->bytes);
         else if (v->kind == FETCH_ADD)
-            wb_wqe_fetch_add(slot, REMOTE, 0x0102030405060708, LOCAL);
+            wbi_wqe_fetch_add(slot, REMOTE, 0x0102030405060708, LOCAL);
         else
-            wb_wqe_transfer(slot, v->kind == READ ? WB_WQE_READ : WB_WQE_WRITE, REMOTE, LOCAL,
-                            v->bytes);
+            wbi_wqe_transfer(slot, v->kind == READ ? WBI_WQE_READ : WBI_WQE_WRITE, REMOTE, LOCAL,
+                             v->bytes);
         assert_bytes(block, v->wqe);
-        const uint32_t record = wb_record_value(v->index + 1);
+        const uint32_t record = wbi_record_value(v->index + 1);
         assert_bytes(&record, v->record);
     }
 }
@@ -120,17 +120,17 @@ static void each_operation_equals_libmlx5s(void **state)
 static void a_reservation_signals_its_last_wqe_alone(void **state)
 {
     (void)state;
-    char ring[128 * WB_WQE_BYTES];
-    const wb_post post = {NULL, NULL, {ring, QPN, 128}, {NULL, NULL}, 21, 3, true, WB_ALONE, 0};
+    char ring[128 * WBI_WQE_BYTES];
+    const wbi_post post = {NULL, NULL, {ring, QPN, 128}, {NULL, NULL}, 21, 3, true, WBI_ALONE, 0};
     for (uint32_t nth = 0; nth < post.count; nth++)
-        wb_wqe_transfer(wb_post_slot(&post, nth, 0), WB_WQE_WRITE, REMOTE, LOCAL, 4096);
-    assert_bytes(ring + 21 * WB_WQE_BYTES, chain);
+        wbi_wqe_transfer(wbi_post_slot(&post, nth, 0), WBI_WQE_WRITE, REMOTE, LOCAL, 4096);
+    assert_bytes(ring + 21 * WBI_WQE_BYTES, chain);
 }
 
 static void the_doorbell_holds_16_bits_of_the_producer_and_the_qp(void **state)
 {
     (void)state;
-    const uint64_t doorbell = wb_doorbell_value(0x7712345, QPN);
+    const uint64_t doorbell = wbi_doorbell_value(0x7712345, QPN);
     assert_bytes(&doorbell, "00234500 0a1b2c00");
 }
 
@@ -146,8 +146,8 @@ static void completions_read_as_libmlx5_read_them(void **state)
         {0x00080001, 8, false}, {0xffffffff, 0xffff, false}, /* nothing has completed */
     };
     for (size_t i = 0; i < WB_COUNT(completions); i++) {
-        assert_int_equal(wb_cqe_counter(htobe32(completions[i].last_word)), completions[i].index);
-        assert_int_equal(wb_cqe_failed(htobe32(completions[i].last_word)), completions[i].failed);
+        assert_int_equal(wbi_cqe_counter(htobe32(completions[i].last_word)), completions[i].index);
+        assert_int_equal(wbi_cqe_failed(htobe32(completions[i].last_word)), completions[i].failed);
     }
 }
 
@@ -156,13 +156,13 @@ static void a_16_bit_counter_never_misleads_a_waiter(void **state)
 {
     (void)state;
     const int64_t index = 0xfffffff0;
-    for (int64_t depth = 8; depth <= WB_MAX_QUEUE_DEPTH; depth *= 64)
+    for (int64_t depth = 8; depth <= WBI_MAX_QUEUE_DEPTH; depth *= 64)
         for (int64_t head = index - 140000; head < index + 140000; head++)
             for (int64_t in_flight = 0; in_flight <= depth; in_flight += depth / 2) {
                 const int64_t last_done = head - in_flight - 1;
                 const uint64_t cursor = (uint64_t)(head + 70000) << 32 | 70000;
                 const uint32_t word = htobe32((uint32_t)last_done << 16);
-                if (wb_has_completed((uint32_t)index, cursor, word, (uint32_t)depth) !=
+                if (wbi_has_completed((uint32_t)index, cursor, word, (uint32_t)depth) !=
                     (last_done >= index))
                     fail_msg("depth %ld, head %+ld, %ld in flight", depth, head - index, in_flight);
             }

@@ -1,4 +1,4 @@
-/* The send queue of device/queue.h and device/completion.h, scaled down. A step is one access to
+/* The send queue of device/impl/queue.h and device/impl/completion.h, scaled down. A step is one access to
  * shared memory, or one successful poll, with the private work around it. Memory is sequentially
  * consistent. check.sh runs the model, and plants each FAULT_ in turn.
  *
@@ -249,7 +249,7 @@ active [POSTERS] proctype poster()
     bool idle, flushing;
 end:
     do
-    /* wb_queue_claim, wb_queue_reserve and wb_queue_wait_for_room. A crew is one poster,
+    /* wbi_queue_claim, wbi_queue_reserve and wbi_queue_wait_for_room. A crew is one poster,
      * or several if it breaks up. */
     :: d_step { MAY_BEGIN(1) -> reserve(1) }
     :: d_step { MAY_BEGIN(2) -> reserve(2) }
@@ -264,14 +264,14 @@ end:
                 seen = WRAP(index - IN_FLIGHT); stage = SHARE_ROOM }
     :: d_step { stage == SHARE_ROOM -> store_known(seen); seen = 0; take_room() }
 
-    /* wb_queue_publish */
+    /* wbi_queue_publish */
     :: d_step { stage == PUBLISH -> flip_ready_bit();
                 if
                 :: nth == count -> lead_or_follow()
                 :: else
                 fi }
 
-    /* wb_queue_await_run and wb_queue_ring_run. */
+    /* wbi_queue_await_run and wbi_queue_ring_run. */
     :: d_step { stage == WAIT_FOR_HEAD && NEAR && to == from && READY(to) -> scan(); skip }
     :: d_step { stage == WAIT_FOR_HEAD && HEAD == from -> stage = (to == from -> SCAN : RING) }
 #ifndef FAULT_WAITS_FOR_A_HEAD_THAT_HAS_PASSED
@@ -293,8 +293,8 @@ end:
 #endif
 
 #ifdef FLUSHES
-    /* wb_queue_reserve_with_room, whose swap succeeds only on the cursor that it tested, or else
-     * joins the line. Then the rest of wb_queued_flush. */
+    /* wbi_queue_reserve_with_room, whose swap succeeds only on the cursor that it tested, or else
+     * joins the line. Then the rest of wbi_queued_flush. */
     :: d_step { MAY_BEGIN(1) && QUEUE_COMPLETED(next - DEPTH) ->
                 reserve(1); flushing = true; take_room() }
     :: d_step { MAY_BEGIN(1) -> reserve(1); flushing = true }

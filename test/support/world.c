@@ -120,7 +120,7 @@ void world_add_setting(world_rank *rank, const char *setting)
 
 bool world_is_host_rung(const world_rank *rank)
 {
-    return rank->comm->engine && rank->comm->engine->link_flags & WB_LINK_HOST_RUNG;
+    return rank->comm->engine && rank->comm->engine->link_flags & WBI_LINK_HOST_RUNG;
 }
 
 bool world_use_fabric_handles(world_rank *rank)
@@ -172,7 +172,7 @@ void world_drain(world_rank *rank)
 uint32_t world_pending_slots(world_rank *rank, int peer, int channel)
 {
     const wb_context *context = &rank->comm->context;
-    const wb_route_entry *route = &context->routes[wb_context_route(context, peer, channel)];
+    const wbi_route_entry *route = &context->routes[wb_context_route(context, peer, channel)];
     uint64_t cursor = 0;
     world_copy(rank, &cursor, &route->cursor, sizeof cursor);
     return (uint32_t)cursor;

@@ -119,7 +119,7 @@ static wb_status open_locally(copier *self, const wb_job *job)
 {
     const bool on_gpu = wb_platform_is_gpu(&job->platform); /* then all ranks are */
     self->proxy.numa_node = wb_gpu_numa_node(&job->platform.gpu);
-    self->proxy.engine.link_flags = WB_LINK_MASKED_ADD;
+    self->proxy.engine.link_flags = WBI_LINK_MASKED_ADD;
     WB_TRY(wb_proxy_open(&self->proxy, job, &wb_copy_engine, &transport));
     self->links = calloc((size_t)self->proxy.queue_count + 1, sizeof *self->links);
     self->movers = calloc(on_gpu ? (size_t)wb_job_queued_peers(job) + 1 : 1, sizeof *self->movers);

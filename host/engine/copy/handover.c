@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include <warpbell/primitives.h>
+#include <warpbell/impl/primitives.h>
 
 #include "base/error.h"
 

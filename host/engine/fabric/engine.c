@@ -72,7 +72,7 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ca
     const wb_provider *provider = &fabric->endpoint.provider;
     const struct fi_info *info = provider->info;
     fabric->proxy.numa_node = provider->numa_node;
-    fabric->proxy.engine.link_flags = WB_LINK_MASKED_ADD;
+    fabric->proxy.engine.link_flags = WBI_LINK_MASKED_ADD;
     fabric->gpu_orders_reads = job->platform.ops->orders_adapter_writes(&job->platform);
     WB_TRY(wb_proxy_open(&fabric->proxy, job, &wb_fabric_engine, &transport));
     snprintf(fabric->proxy.engine.summary, sizeof fabric->proxy.engine.summary,

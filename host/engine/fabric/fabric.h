@@ -58,7 +58,7 @@ typedef struct wb_fabric {
     void *parcel_memory;
     struct fid_mr *parcel_region; /* NULL unless the provider wants one */
 
-    struct fid_mr *regions[WB_MAX_BUFFERS]; /* NULL where a buffer goes in parcels */
+    struct fid_mr *regions[WBI_MAX_BUFFERS]; /* NULL where a buffer goes in parcels */
     wb_parked_region *parked;
     bool gpu_orders_reads; /* a kernel that sees an RMA read complete sees its data too */
 } wb_fabric;

@@ -2,7 +2,7 @@
  * A parcel leaves only when the RMA before it has been delivered, so no order is assumed. */
 #include <string.h>
 
-#include <warpbell/primitives.h>
+#include <warpbell/impl/primitives.h>
 
 #include "engine/fabric/fabric.h"
 
@@ -219,7 +219,7 @@ static void land_reads(wb_fabric *fabric, wb_errand *parcel)
         const wb_record *record = (const wb_record *)(parcel->memory + parcel->cursor);
         /* What a flush has read is of no use to anyone. */
         if (record->kind == WB_REQUEST_READ &&
-            record->local_key % WB_MAX_BUFFERS != WB_SCRATCH_SLOT) {
+            record->local_key % WBI_MAX_BUFFERS != WBI_SCRATCH_SLOT) {
             const wb_symmetric *memory = wb_proxy_buffer_holding(
                 fabric->proxy.buffers, record->local_key, record->value, record->bytes);
             if (!memory)

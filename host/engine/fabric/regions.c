@@ -1,7 +1,7 @@
 /* Registers buffers for RMA, and sees to it that the provider touches none that has gone. */
 #include <stdlib.h>
 
-#include <warpbell/primitives.h>
+#include <warpbell/impl/primitives.h>
 
 #include "base/error.h"
 #include "engine/fabric/fabric.h"
@@ -111,7 +111,7 @@ void wb_fabric_detach(wb_engine *engine, int slot)
 static void try_to_close_all(wb_fabric *fabric)
 {
     try_to_close(&fabric->parcel_region);
-    for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
+    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
         try_to_close(&fabric->regions[slot]);
     for (wb_parked_region *parked = fabric->parked; parked; parked = parked->next)
         try_to_close(&parked->region);

@@ -1,19 +1,19 @@
 #include "engine/mlx5/cpu_doorbell.h"
 
-#include <warpbell/queue.h>
+#include <warpbell/impl/queue.h>
 
 static bool ring_for_kernels(void *arg)
 {
     wb_queue_pairs *set = arg;
     bool rang = false;
     for (wb_queue_pair *pair = set->pairs; pair < set->pairs + set->count; pair++) {
-        const uint32_t offered = wb_big_endian(wb_load32(pair->queue.bell.record));
+        const uint32_t offered = wbi_big_endian(wb_load32(pair->queue.bell.record));
         /* A process that was stopped may get here before it has made a cut. */
         if (offered == pair->rung || wb_load32(pair->cut))
             continue;
-        wb_fence_wqes_before_offer(true);
-        wb_write_record(pair->real_bell, offered);
-        wb_ring_doorbell(pair->real_bell, pair->queue.ring.qpn, offered);
+        wbi_fence_wqes_before_offer(true);
+        wbi_write_record(pair->real_bell, offered);
+        wbi_ring_doorbell(pair->real_bell, pair->queue.ring.qpn, offered);
         pair->rung = offered;
         rang = true;
     }

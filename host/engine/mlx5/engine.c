@@ -17,7 +17,7 @@ typedef struct mlx5_engine {
     wb_queue_pairs queue_pairs;
     wb_poller ringer;
     int *first_pair; /* of each queued peer; its channels follow */
-    struct ibv_mr *regions[WB_MAX_BUFFERS];
+    struct ibv_mr *regions[WBI_MAX_BUFFERS];
 } mlx5_engine;
 
 static const char starting[] = "mlx5 engine";
@@ -34,7 +34,7 @@ static void find_cut_words(const mlx5_engine *mlx5)
         for (int channel = 0; wb_job_queues(job, peer) && channel < job->settings.channels;
              channel++)
             pairs_to(mlx5, peer)[channel].cut = wb_cut_word(job, peer, channel);
-    if (mlx5->engine.link_flags & WB_LINK_FLUSH_ARRIVALS)
+    if (mlx5->engine.link_flags & WBI_LINK_FLUSH_ARRIVALS)
         pairs_to(mlx5, job->rank)->cut = wb_cut_word(job, job->rank, 0);
 }
 
@@ -51,7 +51,7 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
         count += wb_job_queues(job, peer) ? job->settings.channels : 0;
     }
     mlx5->engine.link_flags = wb_arrival_flags(job);
-    if (mlx5->engine.link_flags & WB_LINK_FLUSH_ARRIVALS)
+    if (mlx5->engine.link_flags & WBI_LINK_FLUSH_ARRIVALS)
         mlx5->first_pair[job->rank] = count++;
     wb_port port;
     wb_queue_pairs *set = &mlx5->queue_pairs;
@@ -67,7 +67,7 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
              set->queues.as_dmabuf ? " as a dma-buf" : "");
     if (!set->host_rung)
         return WB_OK;
-    mlx5->engine.link_flags |= WB_LINK_HOST_RUNG;
+    mlx5->engine.link_flags |= WBI_LINK_HOST_RUNG;
     find_cut_words(mlx5);
     return wb_ringer_start(&mlx5->ringer, set);
 }
@@ -113,11 +113,11 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     for (int rank = 0; mlx5->cards && rank < job->nranks; rank++) {
         const wb_adapter_card *theirs = &mlx5->cards[rank];
         masked_add &= theirs->masked_add32;
-        mlx5->engine.link_flags |= theirs->relaxed_only_keys ? WB_LINK_STRONG_ORDER : 0;
-        mlx5->engine.link_flags |= theirs->places_out_of_order ? WB_LINK_UNORDERED_WRITES : 0;
+        mlx5->engine.link_flags |= theirs->relaxed_only_keys ? WBI_LINK_STRONG_ORDER : 0;
+        mlx5->engine.link_flags |= theirs->places_out_of_order ? WBI_LINK_UNORDERED_WRITES : 0;
         mlx5->engine.cpu_doorbells_may_help |= theirs->may_leave_ringing_to_cpu;
     }
-    mlx5->engine.link_flags |= masked_add ? WB_LINK_MASKED_ADD : 0;
+    mlx5->engine.link_flags |= masked_add ? WBI_LINK_MASKED_ADD : 0;
     if (job->settings.chaos >= 0)
         wb_warn_once("WB_CHAOS does nothing to the mlx5 engine; choose another with WB_ENGINE");
     /* Also the barrier that keeps anyone from posting before its peer is ready to receive. */
@@ -158,7 +158,7 @@ static void stop(wb_engine *engine)
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
     wb_poller_stop(&mlx5->ringer);
     wb_queue_pairs_destroy(&mlx5->queue_pairs);
-    for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
+    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
         detach(engine, slot);
     wb_adapter_close(&mlx5->adapter);
     free(mlx5->first_pair);

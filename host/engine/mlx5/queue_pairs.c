@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <warpbell/wqe.h>
+#include <warpbell/impl/wqe.h>
 
 #include "base/error.h"
 #include "base/os.h"
@@ -20,7 +20,7 @@ enum {
 /* All the CQs, then all the rings, then all the records unless they are on the host. */
 static size_t queue_stride(uint32_t depth)
 {
-    return wb_round_up((size_t)depth * WB_WQE_BYTES, WB_UMEM_PAGE);
+    return wb_round_up((size_t)depth * WBI_WQE_BYTES, WB_UMEM_PAGE);
 }
 
 /* Returns WB_OK, with the doorbell left to a host thread, if the setting allows that. */
@@ -63,18 +63,18 @@ static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
     const wb_adapter *adapter = set->adapter;
     const wb_doorbell_register *bell = &set->doorbells.registers[index % set->doorbells.count];
     const wb_queue_memory *records = set->host_rung ? &set->host_records : &set->queues;
-    const uint32_t umem = set->queues.umem->umem_id, log_size = wb_trailing_zeros(depth);
+    const uint32_t umem = set->queues.umem->umem_id, log_size = wbi_trailing_zeros(depth);
     const size_t cq_bytes = (size_t)set->count * queue_stride(depth);
     const size_t cq_at = (size_t)index * queue_stride(depth), ring_at = cq_bytes + cq_at;
     const size_t record_at = (set->host_rung ? 0 : 2 * cq_bytes) + (size_t)index * RECORD_STRIDE;
     uint32_t *counter = (uint32_t *)(records->base + record_at + SEND_COUNTER);
     wb_queue_pair *pair = &set->pairs[index];
-    pair->real_bell = (wb_bell){counter, bell->uar->reg_addr};
+    pair->real_bell = (wbi_bell){counter, bell->uar->reg_addr};
     pair->queue = (wb_send_queue){.ring = {.blocks = set->queues.base + ring_at, .depth = depth},
                                   .bell = {counter, bell->for_kernels},
                                   .cqe = set->queues.base + cq_at};
     if (set->host_rung)
-        pair->queue.bell = (wb_bell){(uint32_t *)(records->base + record_at + OFFER), NULL};
+        pair->queue.bell = (wbi_bell){(uint32_t *)(records->base + record_at + OFFER), NULL};
     const wb_cq_spec cq = {.entries = {umem, cq_at},
                            .record = {records->umem->umem_id, record_at + CQ_RECORD},
                            .log_size = log_size,
@@ -96,7 +96,7 @@ wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
     const wb_adapter *adapter = set->adapter;
     if (count == 0)
         return WB_OK;
-    if (wb_trailing_zeros(depth) > adapter->caps.log_max_queue)
+    if (wbi_trailing_zeros(depth) > adapter->caps.log_max_queue)
         return wb_fail(WB_ERR_UNSUPPORTED,
                        "%s's queues hold at most %u entries; lower WB_QUEUE_DEPTH",
                        adapter->port.adapter, 1u << adapter->caps.log_max_queue);

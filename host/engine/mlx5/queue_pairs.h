@@ -9,7 +9,7 @@
 typedef struct wb_queue_pair {
     struct mlx5dv_devx_obj *cq, *qp;
     wb_send_queue queue; /* as kernels see it */
-    wb_bell real_bell;   /* for the ringer */
+    wbi_bell real_bell;  /* for the ringer */
     const uint32_t *cut; /* likewise */
     uint32_t rung;
 } wb_queue_pair;

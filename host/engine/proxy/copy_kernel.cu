@@ -3,12 +3,12 @@
 WB_DEVICE_FN void copy_unless_called_off(wb_bulk_args args)
 {
     uint64_t *gate = (uint64_t *)args.gate;
-    const bool leads = wb_scope_lane(WB_BLOCK) == 0;
+    const bool leads = wbi_scope_lane(WB_BLOCK) == 0;
     const uint32_t at = wb_program_block() * WB_BULK_BLOCK_BYTES, left = args.bytes - at;
-    if (wb_scope_all(!leads || wb_rank_fetch_add(gate, 1) >> 32 == args.epoch, WB_BLOCK))
-        wb_copy((char *)args.to + at, (const char *)args.from + at,
-                left < WB_BULK_BLOCK_BYTES ? left : (uint32_t)WB_BULK_BLOCK_BYTES,
-                (uint64_t)args.to | (uint64_t)args.from, WB_BLOCK);
+    if (wbi_scope_all(!leads || wb_rank_fetch_add(gate, 1) >> 32 == args.epoch, WB_BLOCK))
+        wbi_copy((char *)args.to + at, (const char *)args.from + at,
+                 left < WB_BULK_BLOCK_BYTES ? left : (uint32_t)WB_BULK_BLOCK_BYTES,
+                 (uint64_t)args.to | (uint64_t)args.from, WB_BLOCK);
     wb_scope_sync(WB_BLOCK);
     if (leads) {
         wb_release_rank(); /* our stores before the host's belief that none are to come */

@@ -8,7 +8,7 @@ enum { WB_BULK_THREADS = 1024, WB_BULK_BLOCK_BYTES = 128 << 10 };
 
 /* One word, so that a block counts itself in and reads the epoch at the same instant. Once the host
  * has changed the epoch and then seen no block inside, none will copy. */
-typedef struct WB_ALIGNED(8) wb_bulk_gate {
+typedef struct WBI_ALIGNED(8) wb_bulk_gate {
     uint32_t blocks_inside, epoch;
 } wb_bulk_gate;
 

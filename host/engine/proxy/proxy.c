@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <warpbell/primitives.h>
-#include <warpbell/wqe.h>
+#include <warpbell/impl/primitives.h>
+#include <warpbell/impl/wqe.h>
 
 #include "base/error.h"
 #include "platform/numa_node.h"
@@ -24,17 +24,17 @@ static void report(wb_proxy_queue *queue, uint32_t done)
     uint32_t index = done - 1, opcode = 0;
     if (queue->syndrome) {
         index = done;
-        opcode = WB_CQE_REQUESTER_ERROR;
-        wb_store32(cqe + WB_CQE_SYNDROME_WORD, htobe32(queue->syndrome));
+        opcode = WBI_CQE_REQUESTER_ERROR;
+        wb_store32(cqe + WBI_CQE_SYNDROME_WORD, htobe32(queue->syndrome));
     }
-    wb_store32(cqe + WB_CQE_COUNTER_WORD, htobe32(index << 16 | opcode << 4));
+    wb_store32(cqe + WBI_CQE_COUNTER_WORD, htobe32(index << 16 | opcode << 4));
     queue->reported = done;
 }
 
 static const char *wqe_at(const wb_proxy_queue *queue, uint32_t index)
 {
-    const wb_ring *ring = &queue->memory.ring;
-    return ring->blocks + (index & (ring->depth - 1)) * WB_WQE_BYTES;
+    const wbi_ring *ring = &queue->memory.ring;
+    return ring->blocks + (index & (ring->depth - 1)) * WBI_WQE_BYTES;
 }
 
 static wb_syndrome decode_next(const wb_proxy *proxy, const wb_proxy_queue *queue, uint32_t rung,
@@ -159,7 +159,7 @@ static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
         proxy->queues[i].chaos = &proxy->chaos[i];
     }
     /* A carry may leave a 32-bit word, and a put of one word may be passed like any other. */
-    proxy->engine.link_flags &= ~(uint32_t)(WB_LINK_MASKED_ADD | WB_LINK_INLINE_PUTS);
+    proxy->engine.link_flags &= ~(uint32_t)(WBI_LINK_MASKED_ADD | WBI_LINK_INLINE_PUTS);
     return WB_OK;
 }
 
@@ -179,12 +179,12 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
                         const wb_transport *transport)
 {
     const uint32_t depth = (uint32_t)job->settings.queue_depth;
-    const bool loopback = proxy->engine.link_flags & WB_LINK_FLUSH_ARRIVALS;
+    const bool loopback = proxy->engine.link_flags & WBI_LINK_FLUSH_ARRIVALS;
     const size_t count =
         (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels + loopback;
-    const size_t stride = RECORD_BYTES + WB_CQE_BYTES + depth * WB_WQE_BYTES;
+    const size_t stride = RECORD_BYTES + WBI_CQE_BYTES + depth * WBI_WQE_BYTES;
     proxy->engine = (wb_engine){.ops = ops,
-                                .link_flags = WB_LINK_HOST_RUNG | WB_LINK_INLINE_PUTS |
+                                .link_flags = WBI_LINK_HOST_RUNG | WBI_LINK_INLINE_PUTS |
                                               proxy->engine.link_flags,
                                 .summary = "a proxy thread"};
     proxy->job = job;
@@ -202,9 +202,9 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
             wb_job_queues(job, peer) ? job->settings.channels : loopback && peer == job->rank;
         for (int channel = 0; channel < channels; channel++) {
             char *record = (char *)proxy->pinned + (size_t)proxy->queue_count * stride;
-            char *cqe = memset(record + RECORD_BYTES, 0xff, WB_CQE_BYTES);
+            char *cqe = memset(record + RECORD_BYTES, 0xff, WBI_CQE_BYTES);
             proxy->queues[proxy->queue_count++] = (wb_proxy_queue){
-                .memory = {{cqe + WB_CQE_BYTES, 0, depth}, {(uint32_t *)record, NULL}, cqe},
+                .memory = {{cqe + WBI_CQE_BYTES, 0, depth}, {(uint32_t *)record, NULL}, cqe},
                 .peer = peer,
                 .cut = wb_cut_word(job, peer, channel)};
         }
@@ -242,7 +242,7 @@ wb_status wb_proxy_attach(wb_engine *engine, int slot, const wb_symmetric *memor
     wb_proxy *proxy = (wb_proxy *)engine;
     wb_proxy_buffer *buffer = &proxy->buffers[slot];
     wb_poller_pause(&proxy->poller);
-    *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)slot) + WB_MAX_BUFFERS};
+    *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)slot) + WBI_MAX_BUFFERS};
     wb_poller_resume(&proxy->poller);
     *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key}; /* every rank counts alike */
     return WB_OK;

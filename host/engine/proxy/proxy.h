@@ -52,7 +52,7 @@ struct wb_proxy {
     int queue_count, first_in_sweep;
     int *first_queue; /* of each peer */
     wb_chaos *chaos;  /* one a queue, or NULL */
-    wb_proxy_buffer buffers[WB_MAX_BUFFERS];
+    wb_proxy_buffer buffers[WBI_MAX_BUFFERS];
 };
 
 static inline int wb_proxy_nth_in_sweep(const wb_proxy *proxy, int nth)
@@ -66,8 +66,8 @@ static inline int wb_proxy_nth_in_sweep(const wb_proxy *proxy, int nth)
  * source, and before it sends a word behind it. */
 bool wb_proxy_has_given_up(const wb_proxy *proxy, const wb_proxy_queue *queue);
 
-/* `proxy` is zeroed but for its numa_node and engine.link_flags. With WB_LINK_FLUSH_ARRIVALS it has
- * one more queue, to this rank. Close it whatever the outcome, after wb_poller_stop. */
+/* `proxy` is zeroed but for its numa_node and engine.link_flags. With WBI_LINK_FLUSH_ARRIVALS it
+ * has one more queue, to this rank. Close it whatever the outcome, after wb_poller_stop. */
 wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
                         const wb_transport *transport);
 wb_status wb_proxy_run(wb_proxy *proxy);

@@ -3,7 +3,7 @@
 #include <endian.h>
 #include <string.h>
 
-#include <warpbell/wqe.h>
+#include <warpbell/impl/wqe.h>
 
 typedef struct data_segment {
     uint32_t bytes, key;
@@ -29,7 +29,7 @@ typedef struct wqe_block {
 
 static const wb_symmetric *find_buffer(const wb_proxy_buffer *buffers, uint32_t key, int *slot)
 {
-    *slot = (int)(key % WB_MAX_BUFFERS);
+    *slot = (int)(key % WBI_MAX_BUFFERS);
     return buffers[*slot].key == key ? buffers[*slot].memory : NULL;
 }
 
@@ -43,7 +43,7 @@ static wb_syndrome decode_transfer(data_segment data, const wb_proxy_buffer *buf
 {
     request->bytes = be32toh(data.bytes);
     request->local = (char *)be64toh(data.address);
-    if (request->bytes == 0 || request->bytes > WB_WQE_MAX_TRANSFER)
+    if (request->bytes == 0 || request->bytes > WBI_WQE_MAX_TRANSFER)
         return WB_SYNDROME_LOCAL_LENGTH;
     const wb_symmetric *memory = find_buffer(buffers, be32toh(data.key), &request->local_slot);
     return memory &&
@@ -58,22 +58,23 @@ static wb_syndrome decode_operands(const wqe_block *block, const wb_proxy_buffer
     const uint32_t opcode = be32toh(block->opmod_index_opcode) & 0xff0000ffu;
     const uint32_t segments = be32toh(block->qpn_segments) & 0xff;
     const uint32_t length = be32toh(block->inlined.bytes);
-    if (opcode == WB_WQE_WRITE && segments == 3 &&
-        (length == (WB_WQE_INLINE | 4) || length == (WB_WQE_INLINE | 8))) {
-        *request = (wb_request){.kind = WB_REQUEST_SET, .bytes = length & ~WB_WQE_INLINE};
+    if (opcode == WBI_WQE_WRITE && segments == 3 &&
+        (length == (WBI_WQE_INLINE | 4) || length == (WBI_WQE_INLINE | 8))) {
+        *request = (wb_request){.kind = WB_REQUEST_SET, .bytes = length & ~WBI_WQE_INLINE};
         memcpy(&request->value, block->inlined.payload, request->bytes);
         return WB_SYNDROME_NONE;
     }
-    if ((opcode == WB_WQE_WRITE || opcode == WB_WQE_READ) && segments == 3) {
-        *request = (wb_request){.kind = opcode == WB_WQE_READ ? WB_REQUEST_READ : WB_REQUEST_WRITE};
+    if ((opcode == WBI_WQE_WRITE || opcode == WBI_WQE_READ) && segments == 3) {
+        *request =
+            (wb_request){.kind = opcode == WBI_WQE_READ ? WB_REQUEST_READ : WB_REQUEST_WRITE};
         return decode_transfer(block->data, buffers, request);
     }
-    if (opcode == WB_WQE_FETCH_ADD && segments == 4) {
+    if (opcode == WBI_WQE_FETCH_ADD && segments == 4) {
         *request =
             (wb_request){.kind = WB_REQUEST_ADD, .bytes = 8, .value = be64toh(block->addend)};
         return WB_SYNDROME_NONE;
     }
-    if (opcode == WB_WQE_MASKED_ADD32 && segments == 4 && !block->masked.boundaries) {
+    if (opcode == WBI_WQE_MASKED_ADD32 && segments == 4 && !block->masked.boundaries) {
         *request = (wb_request){
             .kind = WB_REQUEST_ADD, .bytes = 4, .value = be32toh(block->masked.addend)};
         return WB_SYNDROME_NONE;
@@ -85,17 +86,17 @@ static wb_syndrome decode_operands(const wqe_block *block, const wb_proxy_buffer
 static wb_syndrome decode_dump(const wqe_block *block, const wb_proxy_buffer *buffers, int peer,
                                wb_request *request)
 {
-    const wb_symmetric *scratch = buffers[WB_SCRATCH_SLOT].memory;
+    const wb_symmetric *scratch = buffers[WBI_SCRATCH_SLOT].memory;
     if (!scratch || peer != scratch->rank || (be32toh(block->qpn_segments) & 0xff) != 2)
         return WB_SYNDROME_BAD_WQE;
     *request = (wb_request){.kind = WB_REQUEST_READ,
                             .bytes = sizeof(uint64_t),
-                            .remote_slot = WB_SCRATCH_SLOT,
-                            .local_slot = WB_SCRATCH_SLOT,
-                            .remote_offset = WB_SCRATCH_CONSTANT,
-                            .local = scratch->local + WB_SCRATCH_SINK,
-                            .remote_key = buffers[WB_SCRATCH_SLOT].key,
-                            .local_key = buffers[WB_SCRATCH_SLOT].key};
+                            .remote_slot = WBI_SCRATCH_SLOT,
+                            .local_slot = WBI_SCRATCH_SLOT,
+                            .remote_offset = WBI_SCRATCH_CONSTANT,
+                            .local = scratch->local + WBI_SCRATCH_SINK,
+                            .remote_key = buffers[WBI_SCRATCH_SLOT].key,
+                            .local_key = buffers[WBI_SCRATCH_SLOT].key};
     return WB_SYNDROME_NONE;
 }
 
@@ -106,7 +107,7 @@ wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_bu
     memcpy(&block, wqe, sizeof block);
     if ((uint16_t)(be32toh(block.opmod_index_opcode) >> 8) != (uint16_t)index)
         return WB_SYNDROME_BAD_WQE;
-    if ((be32toh(block.opmod_index_opcode) & 0xff0000ffu) == WB_WQE_DUMP)
+    if ((be32toh(block.opmod_index_opcode) & 0xff0000ffu) == WBI_WQE_DUMP)
         return decode_dump(&block, buffers, peer, request);
     const wb_syndrome syndrome = decode_operands(&block, buffers, request);
     if (syndrome)
@@ -138,7 +139,7 @@ bool wb_request_merge(wb_request *request, const wb_request *next)
         next->local != request->local + request->bytes ||
         next->remote_offset != request->remote_offset + request->bytes ||
         next->local_slot != request->local_slot || next->remote_slot != request->remote_slot ||
-        next->bytes > WB_WQE_MAX_TRANSFER - request->bytes)
+        next->bytes > WBI_WQE_MAX_TRANSFER - request->bytes)
         return false;
     request->bytes += next->bytes;
     return true;

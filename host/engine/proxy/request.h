@@ -28,7 +28,7 @@ typedef struct wb_proxy_buffer {
     uint32_t key;
 } wb_proxy_buffer;
 
-/* `buffers` has WB_MAX_BUFFERS entries. Reads each byte of `wqe` once, whatever it holds. */
+/* `buffers` has WBI_MAX_BUFFERS entries. Reads each byte of `wqe` once, whatever it holds. */
 wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_buffer *buffers,
                               int peer, wb_request *request);
 
@@ -46,7 +46,7 @@ static inline bool wb_request_is_transfer(const wb_request *request)
 
 static inline bool wb_request_is_flush(const wb_request *request)
 {
-    return request->kind == WB_REQUEST_READ && request->remote_slot == WB_SCRATCH_SLOT;
+    return request->kind == WB_REQUEST_READ && request->remote_slot == WBI_SCRATCH_SLOT;
 }
 
 /* Drops a transfer's first bytes. */

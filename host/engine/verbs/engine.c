@@ -109,7 +109,7 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     WB_TRY(wb_job_agree(job, starting, status, &verbs->device.card, verbs->cards,
                         sizeof(wb_verbs_card)));
     /* A put that goes as a word would cost a READ. */
-    verbs->proxy.engine.link_flags &= ~(uint32_t)WB_LINK_INLINE_PUTS;
+    verbs->proxy.engine.link_flags &= ~(uint32_t)WBI_LINK_INLINE_PUTS;
     status = wb_qp_exchange(job, *engine, &connector);
     if (status == WB_OK)
         status = wb_proxy_run(&verbs->proxy);
@@ -156,7 +156,7 @@ static void stop(wb_engine *engine)
         wb_verbs_pair_destroy(&verbs->links[i].pair);
         free(verbs->links[i].requests);
     }
-    for (int slot = 0; slot < WB_MAX_BUFFERS; slot++)
+    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
         deregister(&verbs->regions[slot]);
     deregister(&verbs->words_region);
     if (verbs->words)

@@ -2,7 +2,7 @@
 
 #include <errno.h>
 
-#include <warpbell/primitives.h>
+#include <warpbell/impl/primitives.h>
 
 enum { LONGEST_CHAIN = 64, COMPLETIONS_A_POLL = 16 };
 
@@ -149,7 +149,7 @@ static void describe_word(sender from, const wb_request *request, struct ibv_sen
     const bool may_pass =
         request->kind == WB_REQUEST_SET || from.verbs->cards[from.queue->peer].relaxed_keys;
     if (may_pass && at->writes_unconfirmed) {
-        aim(work, IBV_WR_RDMA_READ, peers_copy(from, WB_SCRATCH_SLOT), WB_SCRATCH_CONSTANT);
+        aim(work, IBV_WR_RDMA_READ, peers_copy(from, WBI_SCRATCH_SLOT), WBI_SCRATCH_CONSTANT);
         *work->sg_list = sink_of(from);
         at->writes_unconfirmed = false;
         return;
@@ -175,7 +175,7 @@ static wb_syndrome objection_to(const wb_proxy *proxy, const wb_request *request
 {
     if (!wb_request_buffers_live(request, proxy->buffers))
         return WB_SYNDROME_REMOTE_ACCESS;
-    /* Kernels post no 32-bit add on links without WB_LINK_MASKED_ADD. */
+    /* Kernels post no 32-bit add on links without WBI_LINK_MASKED_ADD. */
     return request->kind == WB_REQUEST_ADD && request->bytes != sizeof(uint64_t)
                ? WB_SYNDROME_BAD_WQE
                : WB_SYNDROME_NONE;

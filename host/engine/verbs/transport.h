@@ -28,7 +28,7 @@ typedef struct wb_verbs_proxy {
     wb_verbs_link *links; /* one for each of the proxy's queues */
     uint32_t ring_size;   /* of each link; a power of two */
     uint64_t *words;
-    struct ibv_mr *words_region, *regions[WB_MAX_BUFFERS];
+    struct ibv_mr *words_region, *regions[WBI_MAX_BUFFERS];
 } wb_verbs_proxy;
 
 extern const wb_transport wb_verbs_transport;

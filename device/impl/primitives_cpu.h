@@ -1,55 +1,45 @@
 /* The primitives on a CPU rank, where every scope is the calling thread. Include primitives.h
  * instead; primitives_cuda.h says what each one is for. */
-#ifndef WARPBELL_PRIMITIVES_CPU_H
-#define WARPBELL_PRIMITIVES_CPU_H
-
-/* In libwarpbell, because strict C11 has neither a monotonic clock nor a short sleep. */
-#ifdef __cplusplus
-extern "C" {
-#endif
-WB_EXPORT uint64_t wb_cpu_clock_ns(void);
-WB_EXPORT void wb_cpu_pause(bool waited_long);
-#ifdef __cplusplus
-}
-#endif
+#ifndef WARPBELL_IMPL_PRIMITIVES_CPU_H
+#define WARPBELL_IMPL_PRIMITIVES_CPU_H
 
 /* These order memory for an adapter too, which C11's fences do not promise. */
 #if defined(__x86_64__)
-#define WB_CPU_ORDER() __asm__ volatile("" ::: "memory")
-#define WB_CPU_DRAIN() __asm__ volatile("mfence" ::: "memory")
+#define WBI_CPU_ORDER() __asm__ volatile("" ::: "memory")
+#define WBI_CPU_DRAIN() __asm__ volatile("mfence" ::: "memory")
 #elif defined(__aarch64__)
-#define WB_CPU_ORDER() __asm__ volatile("dmb osh" ::: "memory")
-#define WB_CPU_DRAIN() __asm__ volatile("dsb sy" ::: "memory")
+#define WBI_CPU_ORDER() __asm__ volatile("dmb osh" ::: "memory")
+#define WBI_CPU_DRAIN() __asm__ volatile("dsb sy" ::: "memory")
 #else
 #error "Warpbell runs on x86-64 and 64-bit Arm"
 #endif
 
-#define WB_SPINS_PER_CLOCK_READ 1
-#define WB_EAGER_POLLS 1
+#define WBI_SPINS_PER_CLOCK_READ 1
+#define WBI_EAGER_POLLS 1
 
 WB_DEVICE_FN void wb_acquire_rank(void)
 {
-    WB_CPU_ORDER();
+    WBI_CPU_ORDER();
 }
 
 WB_DEVICE_FN void wb_release_rank(void)
 {
-    WB_CPU_ORDER();
+    WBI_CPU_ORDER();
 }
 
 WB_DEVICE_FN void wb_acquire_system(void)
 {
-    WB_CPU_ORDER();
+    WBI_CPU_ORDER();
 }
 
 WB_DEVICE_FN void wb_release_system(void)
 {
-    WB_CPU_ORDER();
+    WBI_CPU_ORDER();
 }
 
-WB_DEVICE_FN void wb_full_fence_system(void)
+WB_DEVICE_FN void wbi_full_fence_system(void)
 {
-    WB_CPU_DRAIN();
+    WBI_CPU_DRAIN();
 }
 
 WB_DEVICE_FN uint32_t wb_load32(const void *word)
@@ -67,10 +57,10 @@ WB_DEVICE_FN uint64_t wb_rank_load(const uint64_t *word)
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 
-WB_DEVICE_FN wb_pair wb_load_pair(const void *words)
+WB_DEVICE_FN wbi_pair wbi_load_pair(const void *words)
 {
     const uint64_t *word = (const uint64_t *)words;
-    const wb_pair pair = {wb_rank_load(word), wb_rank_load(word + 1)};
+    const wbi_pair pair = {wb_rank_load(word), wb_rank_load(word + 1)};
     return pair;
 }
 
@@ -84,13 +74,13 @@ WB_DEVICE_FN void wb_store64(void *word, uint64_t value)
     __atomic_store_n((uint64_t *)word, value, __ATOMIC_RELEASE);
 }
 
-WB_DEVICE_FN void wb_store_pair(void *words, wb_pair pair)
+WB_DEVICE_FN void wbi_store_pair(void *words, wbi_pair pair)
 {
     wb_store64(words, pair.low);
     wb_store64((uint64_t *)words + 1, pair.high);
 }
 
-WB_DEVICE_FN void wb_atomic_add32(void *word, uint32_t value)
+WB_DEVICE_FN void wbi_atomic_add32(void *word, uint32_t value)
 {
     __atomic_fetch_add((uint32_t *)word, value, __ATOMIC_RELEASE);
 }
@@ -101,11 +91,11 @@ WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
 }
 
 /* A BlueFlame page is write-combining: its stores pass earlier ones, and linger. */
-WB_DEVICE_FN void wb_store_doorbell(uint64_t *doorbell, uint64_t value)
+WB_DEVICE_FN void wbi_store_doorbell(uint64_t *doorbell, uint64_t value)
 {
-    WB_CPU_DRAIN();
+    WBI_CPU_DRAIN();
     wb_store64(doorbell, value);
-    WB_CPU_DRAIN();
+    WBI_CPU_DRAIN();
 }
 
 WB_DEVICE_FN uint64_t wb_rank_fetch_add(uint64_t *word, uint64_t value)
@@ -113,12 +103,12 @@ WB_DEVICE_FN uint64_t wb_rank_fetch_add(uint64_t *word, uint64_t value)
     return __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL);
 }
 
-WB_DEVICE_FN void wb_rank_xor(uint64_t *word, uint64_t bits)
+WB_DEVICE_FN void wbi_rank_xor(uint64_t *word, uint64_t bits)
 {
     __atomic_fetch_xor(word, bits, __ATOMIC_RELEASE);
 }
 
-WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, uint32_t value)
+WB_DEVICE_FN uint32_t wbi_rank_compare_swap(uint32_t *word, uint32_t expected, uint32_t value)
 {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
     return expected;
@@ -130,12 +120,12 @@ WB_DEVICE_FN bool wb_compare_swap64(uint64_t *word, uint64_t expected, uint64_t 
                                        __ATOMIC_ACQUIRE);
 }
 
-WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
+WB_DEVICE_FN void wbi_load_fixed(void *to, const void *from, uint32_t bytes)
 {
     __builtin_memcpy(to, from, bytes);
 }
 
-WB_DEVICE_FN void wb_load_fixed_or_zeros(void *to, const void *from, uint32_t bytes)
+WB_DEVICE_FN void wbi_load_fixed_or_zeros(void *to, const void *from, uint32_t bytes)
 {
     if (from)
         __builtin_memcpy(to, from, bytes);
@@ -143,42 +133,42 @@ WB_DEVICE_FN void wb_load_fixed_or_zeros(void *to, const void *from, uint32_t by
         __builtin_memset(to, 0, bytes);
 }
 
-WB_DEVICE_FN void wb_load_here(void *to, const void *from, uint32_t bytes)
+WB_DEVICE_FN void wbi_load_here(void *to, const void *from, uint32_t bytes)
 {
     __builtin_memcpy(to, from, bytes);
 }
 
-WB_DEVICE_FN uint32_t wb_load_stale32(const uint32_t *word)
+WB_DEVICE_FN uint32_t wbi_load_stale32(const uint32_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 
-WB_DEVICE_FN void wb_store_quad(void *to, wb_quad quad)
+WB_DEVICE_FN void wbi_store_quad(void *to, wbi_quad quad)
 {
     __builtin_memcpy(to, &quad, sizeof quad);
 }
 
-WB_DEVICE_FN uint32_t wb_opaque32(uint32_t value)
+WB_DEVICE_FN uint32_t wbi_opaque32(uint32_t value)
 {
     return value;
 }
 
-WB_DEVICE_FN uint64_t wb_opaque64(uint64_t value)
+WB_DEVICE_FN uint64_t wbi_opaque64(uint64_t value)
 {
     return value;
 }
 
-WB_DEVICE_FN void *wb_element(void *array, uint32_t index, uint32_t bytes_each)
+WB_DEVICE_FN void *wbi_element(void *array, uint32_t index, uint32_t bytes_each)
 {
     return (char *)array + (size_t)index * bytes_each;
 }
 
-WB_DEVICE_FN uint32_t wb_big_endian(uint32_t value)
+WB_DEVICE_FN uint32_t wbi_big_endian(uint32_t value)
 {
     return __builtin_bswap32(value);
 }
 
-WB_DEVICE_FN uint32_t wb_trailing_zeros(uint64_t bits)
+WB_DEVICE_FN uint32_t wbi_trailing_zeros(uint64_t bits)
 {
     return bits ? (uint32_t)__builtin_ctzll(bits) : 64;
 }
@@ -194,48 +184,48 @@ WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
     wb_cpu_pause(waited_long);
 }
 
-WB_DEVICE_FN bool wb_others_are_here(void)
+WB_DEVICE_FN bool wbi_others_are_here(void)
 {
     return false;
 }
 
-WB_DEVICE_FN wb_crew wb_crew_gather(const void *key)
+WB_DEVICE_FN wbi_crew wbi_crew_gather(const void *key)
 {
     (void)key;
-    return WB_ALONE;
+    return WBI_ALONE;
 }
 
-WB_DEVICE_FN wb_tally wb_crew_tally(wb_crew crew, uint32_t count)
+WB_DEVICE_FN wbi_tally wbi_crew_tally(wbi_crew crew, uint32_t count)
 {
     (void)crew;
-    const wb_tally tally = {0, count};
+    const wbi_tally tally = {0, count};
     return tally;
 }
 
-WB_DEVICE_FN void wb_crew_sync(wb_crew crew)
+WB_DEVICE_FN void wbi_crew_sync(wbi_crew crew)
 {
     (void)crew;
 }
 
-WB_DEVICE_FN uint64_t wb_crew_share(wb_crew crew, uint64_t value)
+WB_DEVICE_FN uint64_t wbi_crew_share(wbi_crew crew, uint64_t value)
 {
     (void)crew;
     return value;
 }
 
-WB_DEVICE_FN bool wb_crew_all(wb_crew crew, bool condition)
+WB_DEVICE_FN bool wbi_crew_all(wbi_crew crew, bool condition)
 {
     (void)crew;
     return condition;
 }
 
-WB_DEVICE_FN uint32_t wb_scope_lane(wb_scope scope)
+WB_DEVICE_FN uint32_t wbi_scope_lane(wb_scope scope)
 {
     (void)scope;
     return 0;
 }
 
-WB_DEVICE_FN uint32_t wb_scope_lanes(wb_scope scope)
+WB_DEVICE_FN uint32_t wbi_scope_lanes(wb_scope scope)
 {
     (void)scope;
     return 1;
@@ -246,19 +236,19 @@ WB_DEVICE_FN void wb_scope_sync(wb_scope scope)
     (void)scope;
 }
 
-WB_DEVICE_FN bool wb_scope_all(bool condition, wb_scope scope)
+WB_DEVICE_FN bool wbi_scope_all(bool condition, wb_scope scope)
 {
     (void)scope;
     return condition;
 }
 
-WB_DEVICE_FN wb_status wb_scope_share_status(wb_status status, wb_scope scope)
+WB_DEVICE_FN wb_status wbi_scope_share_status(wb_status status, wb_scope scope)
 {
     (void)scope;
     return status;
 }
 
-WB_DEVICE_FN uint64_t wb_scope_share_value(uint64_t value, wb_scope scope)
+WB_DEVICE_FN uint64_t wbi_scope_share_value(uint64_t value, wb_scope scope)
 {
     (void)scope;
     return value;

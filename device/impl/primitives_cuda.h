@@ -1,46 +1,46 @@
 /* The primitives on a GPU. Include primitives.h instead. */
-#ifndef WARPBELL_PRIMITIVES_CUDA_H
-#define WARPBELL_PRIMITIVES_CUDA_H
+#ifndef WARPBELL_IMPL_PRIMITIVES_CUDA_H
+#define WARPBELL_IMPL_PRIMITIVES_CUDA_H
 
 #if __CUDA_ARCH__ < 800
 #error "Warpbell needs sm_80 or later: compile with -arch=sm_80 or above"
 #endif
 
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-#define WB_PTX_ACQUIRE "fence.acquire"
-#define WB_PTX_RELEASE "fence.release"
+#define WBI_PTX_ACQUIRE "fence.acquire"
+#define WBI_PTX_RELEASE "fence.release"
 #else
-#define WB_PTX_ACQUIRE "fence.acq_rel"
-#define WB_PTX_RELEASE "fence.acq_rel"
+#define WBI_PTX_ACQUIRE "fence.acq_rel"
+#define WBI_PTX_RELEASE "fence.acq_rel"
 #endif
 
-#define WB_SPINS_PER_CLOCK_READ 32
-#define WB_EAGER_POLLS 1024
-#define WB_ALL_LANES 0xffffffffu
+#define WBI_SPINS_PER_CLOCK_READ 32
+#define WBI_EAGER_POLLS 1024
+#define WBI_ALL_LANES 0xffffffffu
 
 /* Fences. "Rank" covers this rank's threads; "system" also peers, adapters and the host. */
 
 WB_DEVICE_FN void wb_acquire_rank(void)
 {
-    asm volatile(WB_PTX_ACQUIRE ".gpu;" ::: "memory");
+    asm volatile(WBI_PTX_ACQUIRE ".gpu;" ::: "memory");
 }
 
 WB_DEVICE_FN void wb_release_rank(void)
 {
-    asm volatile(WB_PTX_RELEASE ".gpu;" ::: "memory");
+    asm volatile(WBI_PTX_RELEASE ".gpu;" ::: "memory");
 }
 
 WB_DEVICE_FN void wb_acquire_system(void)
 {
-    asm volatile(WB_PTX_ACQUIRE ".sys;" ::: "memory");
+    asm volatile(WBI_PTX_ACQUIRE ".sys;" ::: "memory");
 }
 
 WB_DEVICE_FN void wb_release_system(void)
 {
-    asm volatile(WB_PTX_RELEASE ".sys;" ::: "memory");
+    asm volatile(WBI_PTX_RELEASE ".sys;" ::: "memory");
 }
 
-WB_DEVICE_FN void wb_full_fence_system(void)
+WB_DEVICE_FN void wbi_full_fence_system(void)
 {
     asm volatile("fence.sc.sys;" ::: "memory");
 }
@@ -61,9 +61,9 @@ WB_DEVICE_FN uint64_t wb_load64(const void *word)
     return value;
 }
 
-WB_DEVICE_FN wb_pair wb_load_pair(const void *words)
+WB_DEVICE_FN wbi_pair wbi_load_pair(const void *words)
 {
-    wb_pair pair;
+    wbi_pair pair;
     asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
                  : "=l"(pair.low), "=l"(pair.high)
                  : "l"(words)
@@ -72,7 +72,7 @@ WB_DEVICE_FN wb_pair wb_load_pair(const void *words)
 }
 
 /* Each half arrives whole. */
-WB_DEVICE_FN void wb_store_pair(void *words, wb_pair pair)
+WB_DEVICE_FN void wbi_store_pair(void *words, wbi_pair pair)
 {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(pair.low),
                  "l"(pair.high)
@@ -89,7 +89,7 @@ WB_DEVICE_FN void wb_store64(void *word, uint64_t value)
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-WB_DEVICE_FN void wb_atomic_add32(void *word, uint32_t value)
+WB_DEVICE_FN void wbi_atomic_add32(void *word, uint32_t value)
 {
     asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
@@ -104,7 +104,7 @@ WB_DEVICE_FN bool wb_compare_swap64(uint64_t *word, uint64_t expected, uint64_t 
     return atomicCAS_system((unsigned long long *)word, expected, value) == expected;
 }
 
-WB_DEVICE_FN void wb_store_doorbell(uint64_t *doorbell, uint64_t value)
+WB_DEVICE_FN void wbi_store_doorbell(uint64_t *doorbell, uint64_t value)
 {
     asm volatile("st.mmio.relaxed.sys.global.u64 [%0], %1;" ::"l"(doorbell), "l"(value) : "memory");
 }
@@ -128,13 +128,13 @@ WB_DEVICE_FN uint64_t wb_rank_fetch_add(uint64_t *word, uint64_t value)
     return old;
 }
 
-WB_DEVICE_FN void wb_rank_xor(uint64_t *word, uint64_t bits)
+WB_DEVICE_FN void wbi_rank_xor(uint64_t *word, uint64_t bits)
 {
     asm volatile("red.relaxed.gpu.global.xor.b64 [%0], %1;" ::"l"(word), "l"(bits) : "memory");
 }
 
 /* Returns what the word held. */
-WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, uint32_t value)
+WB_DEVICE_FN uint32_t wbi_rank_compare_swap(uint32_t *word, uint32_t expected, uint32_t value)
 {
     return atomicCAS(word, expected, value);
 }
@@ -142,11 +142,11 @@ WB_DEVICE_FN uint32_t wb_rank_compare_swap(uint32_t *word, uint32_t expected, ui
 /* Memory that stays as it is while the kernel runs. The compiler may merge these, and hoist them
  * above the checks that guard them, so `from` must always be readable.
  * `bytes` is a constant multiple of 16. */
-WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
+WB_DEVICE_FN void wbi_load_fixed(void *to, const void *from, uint32_t bytes)
 {
 #pragma unroll
     for (uint32_t at = 0; at < bytes; at += 16) {
-        wb_pair pair;
+        wbi_pair pair;
         asm("ld.global.nc.v2.u64 {%0, %1}, [%2];"
             : "=l"(pair.low), "=l"(pair.high)
             : "l"((const char *)from + at));
@@ -155,11 +155,11 @@ WB_DEVICE_FN void wb_load_fixed(void *to, const void *from, uint32_t bytes)
 }
 
 /* The same, but NULL gives zeros. */
-WB_DEVICE_FN void wb_load_fixed_or_zeros(void *to, const void *from, uint32_t bytes)
+WB_DEVICE_FN void wbi_load_fixed_or_zeros(void *to, const void *from, uint32_t bytes)
 {
 #pragma unroll
     for (uint32_t at = 0; at < bytes; at += 16) {
-        wb_pair pair;
+        wbi_pair pair;
         asm("{ .reg .pred some; setp.ne.u64 some, %3, 0; mov.u64 %0, 0; mov.u64 %1, 0;\n"
             "@some ld.global.nc.v2.u64 {%0, %1}, [%2]; }"
             : "=l"(pair.low), "=l"(pair.high)
@@ -170,9 +170,9 @@ WB_DEVICE_FN void wb_load_fixed_or_zeros(void *to, const void *from, uint32_t by
 
 /* The same for one word or 16 bytes, but done where it stands: hoisting the queued route's many
  * operands would cost dozens of registers, and put their cache misses ahead of a reservation. */
-WB_DEVICE_FN void wb_load_here(void *to, const void *from, uint32_t bytes)
+WB_DEVICE_FN void wbi_load_here(void *to, const void *from, uint32_t bytes)
 {
-    wb_pair pair = {0, 0};
+    wbi_pair pair = {0, 0};
     if (bytes == 8)
         asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(pair.low) : "l"(from));
     else
@@ -183,14 +183,14 @@ WB_DEVICE_FN void wb_load_here(void *to, const void *from, uint32_t bytes)
 }
 
 /* Any value that the word has held since the kernel began. */
-WB_DEVICE_FN uint32_t wb_load_stale32(const uint32_t *word)
+WB_DEVICE_FN uint32_t wbi_load_stale32(const uint32_t *word)
 {
     uint32_t value;
     asm("ld.relaxed.cta.global.u32 %0, [%1];" : "=r"(value) : "l"(word));
     return value;
 }
 
-WB_DEVICE_FN void wb_store_quad(void *to, wb_quad quad)
+WB_DEVICE_FN void wbi_store_quad(void *to, wbi_quad quad)
 {
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(quad.x), "r"(quad.y),
                  "r"(quad.z), "r"(quad.w)
@@ -199,33 +199,33 @@ WB_DEVICE_FN void wb_store_quad(void *to, wb_quad quad)
 
 /* Keeps the compiler from computing, long before they are needed, things that follow from `value`,
  * each of which would hold registers through every wait in between. */
-WB_DEVICE_FN uint32_t wb_opaque32(uint32_t value)
+WB_DEVICE_FN uint32_t wbi_opaque32(uint32_t value)
 {
     asm volatile("" : "+r"(value));
     return value;
 }
 
-WB_DEVICE_FN uint64_t wb_opaque64(uint64_t value)
+WB_DEVICE_FN uint64_t wbi_opaque64(uint64_t value)
 {
     asm volatile("" : "+l"(value));
     return value;
 }
 
 /* One instruction that the compiler cannot take apart, so all its users share one result. */
-WB_DEVICE_FN void *wb_element(void *array, uint32_t index, uint32_t bytes_each)
+WB_DEVICE_FN void *wbi_element(void *array, uint32_t index, uint32_t bytes_each)
 {
     void *element;
     asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(element) : "r"(index), "r"(bytes_each), "l"(array));
     return element;
 }
 
-WB_DEVICE_FN uint32_t wb_big_endian(uint32_t value)
+WB_DEVICE_FN uint32_t wbi_big_endian(uint32_t value)
 {
     return __byte_perm(value, 0, 0x0123);
 }
 
 /* 64 for zero. */
-WB_DEVICE_FN uint32_t wb_trailing_zeros(uint64_t bits)
+WB_DEVICE_FN uint32_t wbi_trailing_zeros(uint64_t bits)
 {
     return (uint32_t)__clzll((long long)__brevll(bits));
 }
@@ -248,65 +248,65 @@ WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
 
 /* Crews: lanes of a warp that happen to be at the same place with the same key. */
 
-WB_DEVICE_FN bool wb_others_are_here(void)
+WB_DEVICE_FN bool wbi_others_are_here(void)
 {
     const uint32_t here = __activemask();
     return here & (here - 1);
 }
 
-WB_DEVICE_FN wb_crew wb_crew_gather(const void *key)
+WB_DEVICE_FN wbi_crew wbi_crew_gather(const void *key)
 {
     const uint32_t crew = __match_any_sync(__activemask(), (unsigned long long)key);
-    return crew & (crew - 1) ? crew : WB_ALONE;
+    return crew & (crew - 1) ? crew : WBI_ALONE;
 }
 
-/* The rest are not for WB_ALONE. Of the crew's counts, each 1 or 2. */
-WB_DEVICE_FN wb_tally wb_crew_tally(wb_crew crew, uint32_t count)
+/* The rest are not for WBI_ALONE. Of the crew's counts, each 1 or 2. */
+WB_DEVICE_FN wbi_tally wbi_crew_tally(wbi_crew crew, uint32_t count)
 {
     const uint32_t twos = __ballot_sync(crew, count == 2) & crew;
     uint32_t earlier;
     asm("mov.u32 %0, %%lanemask_lt;" : "=r"(earlier));
-    const wb_tally tally = {(uint32_t)(__popc(crew & earlier) + __popc(twos & earlier)),
-                            (uint32_t)(__popc(crew) + __popc(twos))};
+    const wbi_tally tally = {(uint32_t)(__popc(crew & earlier) + __popc(twos & earlier)),
+                             (uint32_t)(__popc(crew) + __popc(twos))};
     return tally;
 }
 
-WB_DEVICE_FN void wb_crew_sync(wb_crew crew)
+WB_DEVICE_FN void wbi_crew_sync(wbi_crew crew)
 {
     __syncwarp(crew);
 }
 
 /* Gives every lane the first one's value. */
-WB_DEVICE_FN uint64_t wb_crew_share(wb_crew crew, uint64_t value)
+WB_DEVICE_FN uint64_t wbi_crew_share(wbi_crew crew, uint64_t value)
 {
     return __shfl_sync(crew, value, __ffs((int)crew) - 1);
 }
 
-WB_DEVICE_FN bool wb_crew_all(wb_crew crew, bool condition)
+WB_DEVICE_FN bool wbi_crew_all(wbi_crew crew, bool condition)
 {
     return __all_sync(crew, condition);
 }
 
 /* Scopes. */
 
-WB_DEVICE_FN uint32_t wb_thread_in_block(void)
+WB_DEVICE_FN uint32_t wbi_thread_in_block(void)
 {
     return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
 }
 
-WB_DEVICE_FN uint32_t wb_scope_lane(wb_scope scope)
+WB_DEVICE_FN uint32_t wbi_scope_lane(wb_scope scope)
 {
     uint32_t in_warp;
     asm("mov.u32 %0, %%laneid;" : "=r"(in_warp));
     __builtin_assume(in_warp < 32);
-    return scope == WB_BLOCK ? wb_thread_in_block() : scope == WB_WARP ? in_warp : 0;
+    return scope == WB_BLOCK ? wbi_thread_in_block() : scope == WB_WARP ? in_warp : 0;
 }
 
-WB_DEVICE_FN uint32_t wb_scope_lanes(wb_scope scope)
+WB_DEVICE_FN uint32_t wbi_scope_lanes(wb_scope scope)
 {
     const uint32_t block = blockDim.x * blockDim.y * blockDim.z;
     if (scope == WB_WARP) /* a block's last warp may be short */
-        return min(32u, block - (wb_thread_in_block() & ~31u));
+        return min(32u, block - (wbi_thread_in_block() & ~31u));
     return scope == WB_BLOCK ? block : 1;
 }
 
@@ -319,43 +319,43 @@ WB_DEVICE_FN void wb_scope_sync(wb_scope scope)
 }
 
 /* Synchronises, and tells whether the condition holds in every lane. */
-WB_DEVICE_FN bool wb_scope_all(bool condition, wb_scope scope)
+WB_DEVICE_FN bool wbi_scope_all(bool condition, wb_scope scope)
 {
     if (scope == WB_BLOCK)
         return __syncthreads_and(condition);
     if (scope != WB_WARP)
         return condition;
     __syncwarp();
-    return __all_sync(WB_ALL_LANES, condition);
+    return __all_sync(WBI_ALL_LANES, condition);
 }
 
 /* Synchronises, and gives every lane lane 0's status. */
-WB_DEVICE_FN wb_status wb_scope_share_status(wb_status status, wb_scope scope)
+WB_DEVICE_FN wb_status wbi_scope_share_status(wb_status status, wb_scope scope)
 {
     if (scope == WB_WARP) {
         __syncwarp();
-        return (wb_status)__shfl_sync(WB_ALL_LANES, (int)status, 0);
+        return (wb_status)__shfl_sync(WBI_ALL_LANES, (int)status, 0);
     }
     if (scope != WB_BLOCK)
         return status;
     /* Bit by bit, so that the call needs no shared memory. */
-    const int mine = wb_thread_in_block() == 0 ? status : 0;
+    const int mine = wbi_thread_in_block() == 0 ? status : 0;
     int shared = 0;
-    if (WB_UNLIKELY(__syncthreads_or(mine)))
+    if (WBI_UNLIKELY(__syncthreads_or(mine)))
         for (int bit = 1; bit <= WB_ERR_ABORTED; bit <<= 1)
             shared |= __syncthreads_or(mine & bit) ? bit : 0;
     return (wb_status)shared;
 }
 
 /* Gives every lane lane 0's value. The scope must synchronise before the next call. */
-WB_DEVICE_FN uint64_t wb_scope_share_value(uint64_t value, wb_scope scope)
+WB_DEVICE_FN uint64_t wbi_scope_share_value(uint64_t value, wb_scope scope)
 {
     if (scope == WB_WARP)
-        return __shfl_sync(WB_ALL_LANES, value, 0);
+        return __shfl_sync(WBI_ALL_LANES, value, 0);
     if (scope != WB_BLOCK)
         return value;
     __shared__ uint64_t shared;
-    if (wb_thread_in_block() == 0)
+    if (wbi_thread_in_block() == 0)
         shared = value;
     __syncthreads();
     return shared;

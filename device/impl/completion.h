@@ -1,0 +1,64 @@
+/* Waiting on a queue without holding any of its slots, which may time out and be tried again. */
+#ifndef WARPBELL_IMPL_COMPLETION_H
+#define WARPBELL_IMPL_COMPLETION_H
+
+#include "queue.h"
+
+/* Whether the WQE at `index` has completed, from a cursor and a CQE read in that order. Once rung,
+ * it is less than a ring ahead of the CQE, so 16 bits can tell. A head more than a ring further on
+ * means that its slot has been used again. */
+WB_DEVICE_FN bool wbi_has_completed(uint32_t index, uint64_t cursor, uint32_t counter_word,
+                                    uint32_t depth)
+{
+    const int32_t past = (int32_t)(wbi_cursor_head(cursor) - index);
+    return past > (int32_t)depth ||
+           (past > 0 && ((index - 1 - wbi_cqe_counter(counter_word)) & 0xffff) >= depth);
+}
+
+WB_DEVICE_FN bool wbi_queue_completed(wb_link link, uint32_t index)
+{
+    wbi_route_entry *route = wbi_route_of(link);
+    const uint64_t cursor = wb_rank_load(&route->cursor);
+    const uint32_t known = (uint32_t)wb_rank_load(&route->known);
+    wbi_fence_queue_words_before_use();
+    if ((int32_t)(known - index) > 0)
+        return true;
+    if ((int32_t)(wbi_cursor_head(cursor) - index) <= 0)
+        return false;
+    const uint32_t word = wbi_read_cqe(link);
+    wbi_fence_completion_before_reuse();
+    return !wbi_cqe_failed(word) && wbi_has_completed(index, cursor, word, route->ring.depth);
+}
+
+WB_DEVICE_FN wbi_fault wbi_queue_await(wb_link link, uint32_t index, wbi_patience *patience)
+{
+    wbi_fault fault = 0;
+    while (!fault && !wbi_queue_completed(link, index))
+        fault = wbi_spin_until_deadline(link, patience);
+    return fault;
+}
+
+/* Reserves one slot only when it has room, so that a stalled queue leaves nothing held. Busy
+ * posters could beat that for ever, so it joins their line once the queue is seen to move. */
+WB_DEVICE_FN wbi_fault wbi_queue_reserve_with_room(wb_link link, wbi_post *post,
+                                                   wbi_patience *patience)
+{
+    wbi_post_locate(post, wbi_route_of(link));
+    uint64_t cursor = wb_rank_load(&post->route->cursor);
+    const uint32_t newer = wbi_cursor_next(cursor);
+    for (;; cursor = wb_rank_load(&post->route->cursor)) {
+        if (wbi_queue_completed(link, wbi_cursor_next(cursor) - post->ring.depth) &&
+            wb_compare_swap64(&post->route->cursor, cursor, cursor + wbi_cursor_step(1))) {
+            wbi_post_begin(post, cursor, 1);
+            wbi_fence_queue_words_before_use();
+            return wb_load32(&wbi_route_of(link)->fault);
+        }
+        if (wbi_queue_completed(link, newer))
+            return wbi_queue_reserve(link, wbi_queue_claim(link, 1, false, post), post);
+        const wbi_fault fault = wbi_spin_until_deadline(link, patience);
+        if (fault)
+            return fault;
+    }
+}
+
+#endif

@@ -1,0 +1,119 @@
+/* Completion: waiting until a link's earlier work is visible at its target. */
+#ifndef WARPBELL_IMPL_FLUSH_H
+#define WARPBELL_IMPL_FLUSH_H
+
+#include "completion.h"
+#include "outcome.h"
+
+/* Posts one WQE that reads the scratch buffer, the peer's or on the loopback link our own, and
+ * waits for it. `*index` is where it went. */
+WB_DEVICE_FN wbi_fault wbi_read_scratch(wb_link link, bool loopback, uint32_t *index,
+                                        wbi_patience *patience)
+{
+    const wb_ref constant = wbi_scratch_ref(link, WBI_SCRATCH_CONSTANT);
+    wbi_post post;
+    wbi_fault fault = wbi_queue_reserve_with_room(link, &post, patience);
+    if (fault)
+        return fault;
+    if (loopback)
+        wbi_wqe_dump(wbi_post_slot(&post, 0, WBI_WQE_AFTER_READS),
+                     wbi_local_address(link, constant));
+    else
+        wbi_wqe_transfer(wbi_post_slot(&post, 0, wbi_order_flags(link, false)), WBI_WQE_READ,
+                         wbi_remote_address(link, constant),
+                         wbi_local_address(link, wbi_scratch_ref(link, WBI_SCRATCH_SINK)), 8);
+    *index = post.index;
+    fault = wbi_queue_publish(link, &post, true);
+    return fault ? fault : wbi_queue_await(link, post.index, patience);
+}
+
+/* Before Hopper a kernel can see an adapter's flag before its data, and no fence helps. A read of
+ * this GPU's memory by the same adapter pushes its earlier writes through. */
+WB_DEVICE_FN wbi_fault wbi_flush_arrivals(wb_link link, wbi_patience *patience)
+{
+    uint32_t index;
+    return wbi_read_scratch(
+        wbi_link_at(link.ctx, WBI_ROUTE_LOOPBACK, (uint32_t)wb_rank((wb_ctx)link.ctx)), true,
+        &index, patience);
+}
+
+/* A WRITE's completion only says that the far adapter has it. A READ behind it cannot be answered
+ * before the data has landed. */
+WB_DEVICE_FN wbi_fault wbi_queued_flush(wb_link link, wbi_patience *patience)
+{
+    wbi_route_entry *route = wbi_route_of(link);
+    wbi_fault fault = wb_load32(&route->fault);
+    uint32_t index = wbi_cursor_next(wb_rank_load(&route->cursor));
+    if (fault || wb_rank_load(&route->known) == (WBI_KNOWN_FLUSHED | index)) {
+        wbi_fence_queue_words_before_use();
+        return fault;
+    }
+    fault = wbi_read_scratch(link, false, &index, patience);
+    if (!fault && link.bits & WBI_LINK_FLUSH_ARRIVALS) /* what gets have fetched */
+        fault = wbi_flush_arrivals(link, patience);
+    if (!fault) {
+        wbi_fence_completion_before_known();
+        wb_store64(&route->known, WBI_KNOWN_FLUSHED | (uint32_t)(index + 1));
+    }
+    return fault;
+}
+
+/* Mapped links need only wbi_fence_stores_before_return, once for them all. */
+WB_DEVICE_FN wbi_fault wbi_flush_unless_mapped(wb_link link, wbi_patience *patience)
+{
+    const wb_ref none = {0, 0};
+    if (link.bits & WBI_LINK_MAPPED)
+        return wb_load32(&wbi_route_of(link)->fault);
+    return link.bits & WBI_LINK_QUEUED ? wbi_queued_flush(link, patience)
+                                       : wbi_refusal(link, false, none, 0, 1);
+}
+
+WB_DEVICE_FN wb_status wbi_flush_for_ticks(wb_link link, uint32_t most_ticks, wb_scope scope)
+{
+    wb_scope_sync(scope);
+    wbi_fault fault = 0;
+    if (wbi_scope_lane(scope) == 0) {
+        wbi_patience patience = {0, 0, 0, 0, most_ticks};
+        fault = wbi_flush_unless_mapped(link, &patience);
+        if (link.bits & WBI_LINK_MAPPED)
+            wbi_fence_stores_before_return();
+    }
+    return wbi_finish(link, WBI_OP_FLUSH, fault, 0, 0, scope);
+}
+
+WB_DEVICE_FN wb_status wb_flush(wb_link link, wb_scope scope)
+{
+    return wbi_flush_for_ticks(link, 0, scope);
+}
+
+WB_DEVICE_FN wb_status wb_flush_within(wb_link link, uint64_t nanoseconds, wb_scope scope)
+{
+    const uint64_t ticks = (nanoseconds >> WBI_TICK_SHIFT) + 2; /* the first may be nearly over */
+    return wbi_flush_for_ticks(link, ticks >> 31 ? 0 : (uint32_t)ticks, scope);
+}
+
+/* The lanes share out the links. A failed link does not stop the others' flush. */
+WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope)
+{
+    wb_scope_sync(scope);
+    const uint32_t channels = (uint32_t)wb_channels(ctx),
+                   links = (uint32_t)wb_nranks(ctx) * channels;
+    wbi_patience patience = {0, 0, 0, 0, 0};
+    wb_status status = WB_OK;
+    bool timed_out = false;
+    WBI_NO_UNROLL
+    for (uint32_t i = wbi_scope_lane(scope); i < links && !timed_out; i += wbi_scope_lanes(scope)) {
+        const wb_link link = wb_link_to(ctx, (int)(i / channels), (int)(i % channels));
+        const wb_status flushed = wbi_finish(
+            link, WBI_OP_FLUSH_ALL, wbi_flush_unless_mapped(link, &patience), 0, 0, WB_THREAD);
+        timed_out = flushed == WB_ERR_TIMEOUT;
+        status = flushed ? flushed : status;
+    }
+    if (wbi_scope_lane(scope) == 0)
+        wbi_fence_stores_before_return();
+    /* A timeout comes first: WB_ERR_PEER says that every other link is flushed. */
+    return wbi_scope_all(!timed_out, scope) ? wbi_scope_worst_status(status, scope)
+                                            : WB_ERR_TIMEOUT;
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* What differs between CUDA and C11. Everything above this header is written once.
+ *
+ * Atomics are relaxed on the GPU, where the fences of fences.h give the order. On the CPU the same
+ * loads acquire and the same stores release, because ThreadSanitizer does not model fences. */
+#ifndef WARPBELL_IMPL_PRIMITIVES_H
+#define WARPBELL_IMPL_PRIMITIVES_H
+
+#include "layout.h"
+
+#ifdef __CUDA_ARCH__
+#define WBI_NO_UNROLL _Pragma("unroll 1")
+#else
+#define WBI_NO_UNROLL
+#endif
+
+#define WBI_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+/* Sixteen bytes that move as one. */
+typedef struct WBI_ALIGNED(16) wbi_quad {
+    uint32_t x, y, z, w;
+} wbi_quad;
+
+typedef struct wbi_pair {
+    uint64_t low, high;
+} wbi_pair;
+
+/* Lanes of one warp, a bit each. */
+typedef uint32_t wbi_crew;
+#define WBI_ALONE 0u
+
+typedef struct wbi_tally {
+    uint32_t before, total; /* of the lanes before this one, and of all */
+} wbi_tally;
+
+#ifdef __CUDA_ARCH__
+#include "primitives_cuda.h"
+#else
+#include "primitives_cpu.h"
+#endif
+
+#endif
