@@ -13,12 +13,12 @@
 
 WB_DEVICE_FN bool wbi_turns_out_lost(wb_link link)
 {
-    wbi_patience patience = {0, 0, 0, 0, 0};
+    wbi_spin_state spin = {0, 0, 0, 0, 0};
     while (wb_alive((wb_ctx)link.ctx, (int)wbi_link_peer(link))) {
-        if (patience.checked - patience.started > WBI_LOSS_GRACE_TICKS)
+        if (spin.checked - spin.started > WBI_LOSS_GRACE_TICKS)
             return false;
-        if (wbi_spin(&patience, 1)) {
-            wbi_reason_to_stop(link, &patience, false); /* looks for the loss */
+        if (wbi_spin(&spin, 1)) {
+            wbi_reason_to_stop(link, &spin, false); /* looks for the loss */
             if (WBI_FAULT_STATUS(wb_load32(&wbi_route_of(link)->fault)) == WB_ERR_ABORTED)
                 return false;
         }
@@ -52,28 +52,28 @@ WB_DEVICE_FN wb_link wbi_team_link(const wbi_team_state *state, uint32_t nth)
 
 /* A member's arrival does not make up for puts and gets that its loss has left unfinished. */
 WB_DEVICE_FN wb_status wbi_flush_to_member(const wbi_team_state *state, wb_link link,
-                                           wbi_patience *patience)
+                                           wbi_spin_state *spin)
 {
     if (wbi_is_settled(link))
         return wbi_judge_send(link, wb_load32(&wbi_route_of(link)->fault));
-    const wbi_fault fault = wbi_flush_unless_mapped(link, patience);
+    const wbi_fault fault = wbi_flush_unless_mapped(link, spin);
     if (WBI_FAULT_STATUS(fault) != WB_ERR_PEER || !wbi_turns_out_lost(link) ||
         !wb_load32(&state->tolerates_loss))
         return wbi_finish(link, WBI_OP_BARRIER, fault, 0, 0, WB_THREAD);
-    wbi_patience for_cut = {0, 0, 0, 0, 0};
+    wbi_spin_state for_cut = {0, 0, 0, 0, 0};
     wbi_begin_cut(link); /* the member may still run */
     wbi_await_cut(link, &for_cut);
     return WB_OK;
 }
 
-WB_DEVICE_FN wb_status wbi_barrier_flush(const wbi_team_state *state, wbi_patience *patience,
+WB_DEVICE_FN wb_status wbi_barrier_flush(const wbi_team_state *state, wbi_spin_state *spin,
                                          wb_scope scope)
 {
     const uint32_t links = wbi_team_link_count(state);
     wb_status status = WB_OK;
     WBI_NO_UNROLL
     for (uint32_t i = wbi_scope_lane(scope); i < links && !status; i += wbi_scope_lanes(scope))
-        status = wbi_flush_to_member(state, wbi_team_link(state, i), patience);
+        status = wbi_flush_to_member(state, wbi_team_link(state, i), spin);
     wbi_fence_stores_before_return();
     return wbi_scope_worst_status(status, scope);
 }
@@ -118,12 +118,12 @@ WB_DEVICE_FN bool wbi_is_awaited(wb_team team, const wbi_team_state *state, int 
 
 /* Why the wait for `member` must end, or WB_OK. */
 WB_DEVICE_FN wb_status wbi_judge_absence(wb_team team, const wbi_team_state *state, int member,
-                                         uint64_t round, wbi_patience *patience)
+                                         uint64_t round, wbi_spin_state *spin)
 {
     if (!wbi_is_awaited(team, state, member, round))
         return WB_OK;
     const wb_link link = wb_link_to(state->ctx, member, 0);
-    const wbi_fault fault = wbi_reason_to_stop(link, patience, false);
+    const wbi_fault fault = wbi_reason_to_stop(link, spin, false);
     /* The signal is read once more after a fault: a member may arrive and then leave. */
     const uint64_t seen = wbi_last_arrival(team, state, member);
     if (seen >= round || (WBI_FAULT_STATUS(fault) == WB_ERR_PEER &&
@@ -134,7 +134,7 @@ WB_DEVICE_FN wb_status wbi_judge_absence(wb_team team, const wbi_team_state *sta
 
 /* Watches all absent members at once: one that is late must not hide another's loss. */
 WB_DEVICE_FN wb_status wbi_barrier_await(wb_team team, const wbi_team_state *state, uint64_t round,
-                                         wbi_patience *patience, wb_scope scope)
+                                         wbi_spin_state *spin, wb_scope scope)
 {
     const int32_t *members = wbi_team_members(state);
     const int size = state->size, lanes = (int)wbi_scope_lanes(scope);
@@ -145,10 +145,10 @@ WB_DEVICE_FN wb_status wbi_barrier_await(wb_team team, const wbi_team_state *sta
         WBI_NO_UNROLL
         while (first_absent < size && !wbi_is_awaited(team, state, members[first_absent], round))
             first_absent += lanes;
-        if (first_absent < size && wbi_spin(patience, 0)) {
+        if (first_absent < size && wbi_spin(spin, 0)) {
             WBI_NO_UNROLL
             for (int i = first_absent; i < size && !status; i += lanes)
-                status = wbi_judge_absence(team, state, members[i], round, patience);
+                status = wbi_judge_absence(team, state, members[i], round, spin);
         }
     } while (!wbi_scope_all(first_absent >= size, scope) && wbi_scope_all(!status, scope));
     return wbi_scope_worst_status(status, scope);
@@ -157,12 +157,12 @@ WB_DEVICE_FN wb_status wbi_barrier_await(wb_team team, const wbi_team_state *sta
 /* Makes an arrived member's puts visible. One that has abandoned the round may have reused their
  * sources or sent later data since, so its arrival vouches for nothing. */
 WB_DEVICE_FN wb_status wbi_accept_arrival(wb_team team, const wbi_team_state *state, int member,
-                                          uint64_t round, wbi_patience *patience)
+                                          uint64_t round, wbi_spin_state *spin)
 {
     const wb_link link = wb_link_to(state->ctx, member, 0);
     uint64_t seen;
-    wbi_fault fault = wbi_poll_patiently(
-        link, wbi_team_signal(team, state->ctx, member, WBI_TEAM_ARRIVED), 0, &seen, patience);
+    wbi_fault fault = wbi_poll_until_deadline(
+        link, wbi_team_signal(team, state->ctx, member, WBI_TEAM_ARRIVED), 0, &seen, spin);
     if (!fault &&
         wbi_signal_value(wbi_team_signal(team, state->ctx, member, WBI_TEAM_ABANDONED)) >= round &&
         !wbi_is_left_out(state, member))
@@ -172,12 +172,12 @@ WB_DEVICE_FN wb_status wbi_accept_arrival(wb_team team, const wbi_team_state *st
 
 /* So that this rank may end right after the barrier, and its arrival still count. A failure here
  * harms only the member that misses the arrival, whose own barrier then fails. */
-WB_DEVICE_FN void wbi_deliver_arrivals(const wbi_team_state *state, wbi_patience *patience,
+WB_DEVICE_FN void wbi_deliver_arrivals(const wbi_team_state *state, wbi_spin_state *spin,
                                        wb_scope scope)
 {
     WBI_NO_UNROLL
     for (int i = (int)wbi_scope_lane(scope); i < state->size; i += (int)wbi_scope_lanes(scope))
-        wbi_flush_unless_mapped(wb_link_to(state->ctx, wbi_team_members(state)[i], 0), patience);
+        wbi_flush_unless_mapped(wb_link_to(state->ctx, wbi_team_members(state)[i], 0), spin);
 }
 
 /* A team that is gone has no communicator to tell. One of another layout has. */
@@ -219,8 +219,8 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
     const int lane = (int)wbi_scope_lane(scope), lanes = (int)wbi_scope_lanes(scope);
     /* Started here, or a lane that first has to wait in a later step would begin afresh. */
     const uint32_t entered = wbi_clock_ticks();
-    wbi_patience patience = {0, entered, entered, 0, 0};
-    status = wbi_barrier_flush(state, &patience, scope);
+    wbi_spin_state spin = {0, entered, entered, 0, 0};
+    status = wbi_barrier_flush(state, &spin, scope);
     if (lane == 0)
         wb_store64(&state->flushed_round, status ? 0 : round);
     WBI_NO_UNROLL
@@ -231,13 +231,13 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
     }
     status = wbi_scope_worst_status(status, scope);
     if (!status)
-        status = wbi_barrier_await(team, state, round, &patience, scope);
+        status = wbi_barrier_await(team, state, round, &spin, scope);
     WBI_NO_UNROLL
     for (int i = lane; i < state->size && !status; i += lanes)
-        status = wbi_accept_arrival(team, state, wbi_team_members(state)[i], round, &patience);
+        status = wbi_accept_arrival(team, state, wbi_team_members(state)[i], round, &spin);
     status = wbi_scope_worst_status(status, scope);
     if (!status) {
-        wbi_deliver_arrivals(state, &patience, scope);
+        wbi_deliver_arrivals(state, &spin, scope);
         if (lane == 0)
             wb_store64(&state->rounds, round);
     }
@@ -253,11 +253,11 @@ WB_DEVICE_FN void wbi_cut_unflushed_links(const wbi_team_state *state, wb_scope 
     WBI_NO_UNROLL
     for (uint32_t i = wbi_scope_lane(scope); i < links; i += wbi_scope_lanes(scope)) {
         const wb_link link = wbi_team_link(state, i);
-        wbi_patience patience = {0, 0, 0, 0, WBI_LOSS_GRACE_TICKS};
-        if (!wbi_is_settled(link) && wbi_flush_unless_mapped(link, &patience))
+        wbi_spin_state spin = {0, 0, 0, 0, WBI_LOSS_GRACE_TICKS};
+        if (!wbi_is_settled(link) && wbi_flush_unless_mapped(link, &spin))
             wbi_begin_cut(link);
     }
-    wbi_patience for_cuts = {0, 0, 0, 0, 0};
+    wbi_spin_state for_cuts = {0, 0, 0, 0, 0};
     WBI_NO_UNROLL
     for (uint32_t i = wbi_scope_lane(scope); i < links; i += wbi_scope_lanes(scope))
         wbi_await_cut(wbi_team_link(state, i), &for_cuts);

@@ -27,27 +27,27 @@ WB_DEVICE_FN bool wbi_queue_completed(wb_link link, uint32_t index)
         return false;
     const uint32_t word = wbi_read_cqe(link);
     wbi_fence_completion_before_reuse();
-    return !wbi_cqe_failed(word) && wbi_has_completed(index, cursor, word, route->ring.depth);
+    return !wbi_cqe_failed(word) && wbi_has_completed(index, cursor, word, route->sq.depth);
 }
 
-WB_DEVICE_FN wbi_fault wbi_queue_await(wb_link link, uint32_t index, wbi_patience *patience)
+WB_DEVICE_FN wbi_fault wbi_queue_await(wb_link link, uint32_t index, wbi_spin_state *spin)
 {
     wbi_fault fault = 0;
     while (!fault && !wbi_queue_completed(link, index))
-        fault = wbi_spin_until_deadline(link, patience);
+        fault = wbi_spin_until_deadline(link, spin);
     return fault;
 }
 
 /* Reserves one slot only when it has room, so that a stalled queue leaves nothing held. Busy
  * posters could beat that for ever, so it joins their line once the queue is seen to move. */
 WB_DEVICE_FN wbi_fault wbi_queue_reserve_with_room(wb_link link, wbi_post *post,
-                                                   wbi_patience *patience)
+                                                   wbi_spin_state *spin)
 {
     wbi_post_locate(post, wbi_route_of(link));
     uint64_t cursor = wb_rank_load(&post->route->cursor);
     const uint32_t newer = wbi_cursor_next(cursor);
     for (;; cursor = wb_rank_load(&post->route->cursor)) {
-        if (wbi_queue_completed(link, wbi_cursor_next(cursor) - post->ring.depth) &&
+        if (wbi_queue_completed(link, wbi_cursor_next(cursor) - post->sq.depth) &&
             wb_compare_swap64(&post->route->cursor, cursor, cursor + wbi_cursor_step(1))) {
             wbi_post_begin(post, cursor, 1);
             wbi_fence_queue_words_before_use();
@@ -55,7 +55,7 @@ WB_DEVICE_FN wbi_fault wbi_queue_reserve_with_room(wb_link link, wbi_post *post,
         }
         if (wbi_queue_completed(link, newer))
             return wbi_queue_reserve(link, wbi_queue_claim(link, 1, false, post), post);
-        const wbi_fault fault = wbi_spin_until_deadline(link, patience);
+        const wbi_fault fault = wbi_spin_until_deadline(link, spin);
         if (fault)
             return fault;
     }

@@ -43,16 +43,16 @@ WB_DEVICE_FN void wbi_begin_cut(wb_link link)
 
 /* A proxy that moves the data itself reads the cut word between a source and the word behind it,
  * so it needs no waiting for, even if it is stopped. An adapter has to be stopped by the host. */
-WB_DEVICE_FN void wbi_await_cut(wb_link link, wbi_patience *patience)
+WB_DEVICE_FN void wbi_await_cut(wb_link link, wbi_spin_state *spin)
 {
     const wbi_control *control = link.ctx->control;
     if (wbi_is_settled(link) || !wb_load32(&control->host_makes_cuts))
         return;
     WBI_NO_UNROLL
     while (wb_load32(wbi_cut_word_of(link)) == WBI_CUT_WANTED &&
-           patience->checked - patience->started <=
+           spin->checked - spin->started <=
                wb_load32(&control->link_timeout_ticks) + WBI_CUT_GRACE_TICKS)
-        wbi_spin(patience, 16);
+        wbi_spin(spin, 16);
     wbi_fence_completion_before_reuse();
 }
 

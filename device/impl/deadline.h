@@ -4,16 +4,16 @@
 
 #include "cursor.h"
 
-#define WBI_LOOKOUT_TICKS 4
+#define WBI_CONTROL_CACHE_TICKS 4
 
 /* Starts zeroed. A short spin never reads the clock, and a long one consults the lookout once a
  * tick, so the deadline can change under it. */
-typedef struct wbi_patience {
+typedef struct wbi_spin_state {
     uint32_t spins;
     uint32_t started, checked; /* in ticks; 0 until the clock is first read */
     uint32_t progress;
     uint32_t most_ticks; /* a limit of the caller's own, or 0 */
-} wbi_patience;
+} wbi_spin_state;
 
 /* Never 0. */
 WB_DEVICE_FN uint32_t wbi_clock_ticks(void)
@@ -23,72 +23,72 @@ WB_DEVICE_FN uint32_t wbi_clock_ticks(void)
 }
 
 /* One turn of a spin. True when it is time to look for a reason to stop. */
-WB_DEVICE_FN bool wbi_spin(wbi_patience *patience, uint32_t naps)
+WB_DEVICE_FN bool wbi_spin(wbi_spin_state *spin, uint32_t naps)
 {
-    wb_pause(naps, patience->checked - patience->started > 1);
-    if (++patience->spins < WBI_SPINS_PER_CLOCK_READ)
+    wb_pause(naps, spin->checked - spin->started > 1);
+    if (++spin->spins < WBI_SPINS_PER_CLOCK_READ)
         return false;
-    patience->spins = 0;
+    spin->spins = 0;
     const uint32_t now = wbi_clock_ticks();
-    if (!patience->started)
-        patience->started = patience->checked = now;
-    const bool due = now != patience->checked;
-    patience->checked = now;
+    if (!spin->started)
+        spin->started = spin->checked = now;
+    const bool due = now != spin->checked;
+    spin->checked = now;
     return due;
 }
 
-WB_DEVICE_FN void wbi_look_out(wb_link link, uint32_t now)
+WB_DEVICE_FN void wbi_refresh_control_cache(wb_link link, uint32_t now)
 {
     wbi_route_entry *route = wbi_route_of(link);
-    wbi_lookout *lookout = &route->lookout;
-    const uint32_t *lost = (const uint32_t *)wb_load64(&lookout->lost_on_host);
-    if (wb_load32(&((const wbi_control *)wb_load64(&lookout->control))->aborted))
+    wbi_control_cache *control_cache = &route->control_cache;
+    const uint32_t *lost = (const uint32_t *)wb_load64(&control_cache->lost_on_host);
+    if (wb_load32(&((const wbi_control *)wb_load64(&control_cache->control))->aborted))
         wbi_fail_link(link, WBI_FAULT(WB_ERR_ABORTED, WBI_CAUSE_ABORTED));
     if (lost && wb_load32(lost)) {
-        wb_store32((void *)wb_load64(&lookout->peer_lost), 1);
+        wb_store32((void *)wb_load64(&control_cache->peer_lost), 1);
         wbi_fence_findings_before_stamp();
         wbi_fail_link(link, WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PEER_LOST));
     }
     if (link.bits & WBI_LINK_QUEUED) {
         const uint32_t word = wbi_read_cqe(link);
-        wb_store32(&lookout->progress,
+        wb_store32(&control_cache->progress,
                    wbi_cursor_head(wb_rank_load(&route->cursor)) + wbi_cqe_counter(word));
     }
-    const wbi_control *control = (const wbi_control *)wb_load64(&lookout->control);
-    wb_store32(&lookout->timeout_ticks, wb_load32(&control->timeout_ticks));
-    wb_store32(&lookout->link_timeout_ticks, wb_load32(&control->link_timeout_ticks));
+    const wbi_control *control = (const wbi_control *)wb_load64(&control_cache->control);
+    wb_store32(&control_cache->timeout_ticks, wb_load32(&control->timeout_ticks));
+    wb_store32(&control_cache->link_timeout_ticks, wb_load32(&control->link_timeout_ticks));
     wbi_fence_findings_before_stamp();
-    wb_store32(&lookout->refreshed, now);
+    wb_store32(&control_cache->refreshed, now);
 }
 
 /* Why a spin must end, or 0. One that holds slots has until the queue has stood still for the link
  * timeout; any other has the plain timeout. */
-WB_DEVICE_FN wbi_fault wbi_reason_to_stop(wb_link link, wbi_patience *patience, bool holds_slots)
+WB_DEVICE_FN wbi_fault wbi_reason_to_stop(wb_link link, wbi_spin_state *spin, bool holds_slots)
 {
     wbi_route_entry *route = wbi_route_of(link);
-    wbi_lookout *lookout = &route->lookout;
-    const uint32_t now = patience->checked, claimed = wb_load32(&lookout->claimed);
-    if (claimed / WBI_LOOKOUT_TICKS != now / WBI_LOOKOUT_TICKS &&
-        wbi_rank_compare_swap(&lookout->claimed, claimed, now) == claimed)
-        wbi_look_out(link, now);
-    const uint32_t refreshed = wb_load32(&lookout->refreshed);
+    wbi_control_cache *control_cache = &route->control_cache;
+    const uint32_t now = spin->checked, claimed = wb_load32(&control_cache->claimed);
+    if (claimed / WBI_CONTROL_CACHE_TICKS != now / WBI_CONTROL_CACHE_TICKS &&
+        wbi_rank_compare_swap(&control_cache->claimed, claimed, now) == claimed)
+        wbi_refresh_control_cache(link, now);
+    const uint32_t refreshed = wb_load32(&control_cache->refreshed);
     wbi_fence_queue_words_before_use();
     const wbi_fault fault = wb_load32(&route->fault);
     if (fault)
         return fault;
     if (holds_slots) {
-        const uint32_t progress = wb_load32(&lookout->progress);
-        if (progress != patience->progress)
-            patience->started = now;
-        patience->progress = progress;
+        const uint32_t progress = wb_load32(&control_cache->progress);
+        if (progress != spin->progress)
+            spin->started = now;
+        spin->progress = progress;
     }
-    if (!holds_slots && patience->most_ticks && now - patience->started >= patience->most_ticks)
+    if (!holds_slots && spin->most_ticks && now - spin->started >= spin->most_ticks)
         return WBI_FAULT(WB_ERR_TIMEOUT, WBI_CAUSE_DEADLINE);
     /* The limit counts only if it was read after it had passed: the host may have raised it. */
     const uint32_t limit =
-        wb_load32(holds_slots ? &lookout->link_timeout_ticks : &lookout->timeout_ticks);
-    if (!refreshed || now - patience->started <= limit ||
-        (int32_t)(refreshed - patience->started) <= (int32_t)limit)
+        wb_load32(holds_slots ? &control_cache->link_timeout_ticks : &control_cache->timeout_ticks);
+    if (!refreshed || now - spin->started <= limit ||
+        (int32_t)(refreshed - spin->started) <= (int32_t)limit)
         return 0;
     if (!holds_slots)
         return WBI_FAULT(WB_ERR_TIMEOUT, WBI_CAUSE_DEADLINE);
@@ -98,14 +98,14 @@ WB_DEVICE_FN wbi_fault wbi_reason_to_stop(wb_link link, wbi_patience *patience, 
 }
 
 /* One turn of a wait that holds nothing, and so may time out and be tried again. */
-WB_DEVICE_FN wbi_fault wbi_spin_until_deadline(wb_link link, wbi_patience *patience)
+WB_DEVICE_FN wbi_fault wbi_spin_until_deadline(wb_link link, wbi_spin_state *spin)
 {
-    return wbi_spin(patience, 0) ? wbi_reason_to_stop(link, patience, false) : 0;
+    return wbi_spin(spin, 0) ? wbi_reason_to_stop(link, spin, false) : 0;
 }
 
-WB_DEVICE_FN wbi_fault wbi_spin_holding_slots(wb_link link, wbi_patience *patience, uint32_t naps)
+WB_DEVICE_FN wbi_fault wbi_spin_holding_slots(wb_link link, wbi_spin_state *spin, uint32_t naps)
 {
-    return wbi_spin(patience, naps) ? wbi_reason_to_stop(link, patience, true) : 0;
+    return wbi_spin(spin, naps) ? wbi_reason_to_stop(link, spin, true) : 0;
 }
 
 #endif

@@ -38,9 +38,9 @@ WB_DEVICE_FN void wbi_fence_queue_words_before_use(void)
 
 /* Payload and WQEs come before the ready bit or the record that offers them. An adapter reads GPU
  * memory through the L2 cache, so only a host thread needs the wider scope. */
-WB_DEVICE_FN void wbi_fence_wqes_before_offer(bool host_rung)
+WB_DEVICE_FN void wbi_fence_wqes_before_offer(bool cpu_doorbell)
 {
-    uint32_t turns = wbi_opaque32(host_rung);
+    uint32_t turns = wbi_opaque32(cpu_doorbell);
     if (!turns) {
         wb_release_rank();
         return;
@@ -53,7 +53,7 @@ WB_DEVICE_FN void wbi_fence_wqes_before_offer(bool host_rung)
 }
 
 /* An adapter that recovers from a dropped doorbell reads the record, which must not be behind. */
-WB_DEVICE_FN void wbi_fence_record_before_doorbell(void)
+WB_DEVICE_FN void wbi_fence_dbrec_before_doorbell(void)
 {
     wb_release_rank();
 }

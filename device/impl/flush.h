@@ -8,11 +8,11 @@
 /* Posts one WQE that reads the scratch buffer, the peer's or on the loopback link our own, and
  * waits for it. `*index` is where it went. */
 WB_DEVICE_FN wbi_fault wbi_read_scratch(wb_link link, bool loopback, uint32_t *index,
-                                        wbi_patience *patience)
+                                        wbi_spin_state *spin)
 {
     const wb_ref constant = wbi_scratch_ref(link, WBI_SCRATCH_CONSTANT);
     wbi_post post;
-    wbi_fault fault = wbi_queue_reserve_with_room(link, &post, patience);
+    wbi_fault fault = wbi_queue_reserve_with_room(link, &post, spin);
     if (fault)
         return fault;
     if (loopback)
@@ -24,22 +24,22 @@ WB_DEVICE_FN wbi_fault wbi_read_scratch(wb_link link, bool loopback, uint32_t *i
                          wbi_local_address(link, wbi_scratch_ref(link, WBI_SCRATCH_SINK)), 8);
     *index = post.index;
     fault = wbi_queue_publish(link, &post, true);
-    return fault ? fault : wbi_queue_await(link, post.index, patience);
+    return fault ? fault : wbi_queue_await(link, post.index, spin);
 }
 
 /* Before Hopper a kernel can see an adapter's flag before its data, and no fence helps. A read of
  * this GPU's memory by the same adapter pushes its earlier writes through. */
-WB_DEVICE_FN wbi_fault wbi_flush_arrivals(wb_link link, wbi_patience *patience)
+WB_DEVICE_FN wbi_fault wbi_flush_arrivals(wb_link link, wbi_spin_state *spin)
 {
     uint32_t index;
     return wbi_read_scratch(
         wbi_link_at(link.ctx, WBI_ROUTE_LOOPBACK, (uint32_t)wb_rank((wb_ctx)link.ctx)), true,
-        &index, patience);
+        &index, spin);
 }
 
 /* A WRITE's completion only says that the far adapter has it. A READ behind it cannot be answered
  * before the data has landed. */
-WB_DEVICE_FN wbi_fault wbi_queued_flush(wb_link link, wbi_patience *patience)
+WB_DEVICE_FN wbi_fault wbi_queued_flush(wb_link link, wbi_spin_state *spin)
 {
     wbi_route_entry *route = wbi_route_of(link);
     wbi_fault fault = wb_load32(&route->fault);
@@ -48,9 +48,9 @@ WB_DEVICE_FN wbi_fault wbi_queued_flush(wb_link link, wbi_patience *patience)
         wbi_fence_queue_words_before_use();
         return fault;
     }
-    fault = wbi_read_scratch(link, false, &index, patience);
+    fault = wbi_read_scratch(link, false, &index, spin);
     if (!fault && link.bits & WBI_LINK_FLUSH_ARRIVALS) /* what gets have fetched */
-        fault = wbi_flush_arrivals(link, patience);
+        fault = wbi_flush_arrivals(link, spin);
     if (!fault) {
         wbi_fence_completion_before_known();
         wb_store64(&route->known, WBI_KNOWN_FLUSHED | (uint32_t)(index + 1));
@@ -59,12 +59,12 @@ WB_DEVICE_FN wbi_fault wbi_queued_flush(wb_link link, wbi_patience *patience)
 }
 
 /* Mapped links need only wbi_fence_stores_before_return, once for them all. */
-WB_DEVICE_FN wbi_fault wbi_flush_unless_mapped(wb_link link, wbi_patience *patience)
+WB_DEVICE_FN wbi_fault wbi_flush_unless_mapped(wb_link link, wbi_spin_state *spin)
 {
     const wb_ref none = {0, 0};
     if (link.bits & WBI_LINK_MAPPED)
         return wb_load32(&wbi_route_of(link)->fault);
-    return link.bits & WBI_LINK_QUEUED ? wbi_queued_flush(link, patience)
+    return link.bits & WBI_LINK_QUEUED ? wbi_queued_flush(link, spin)
                                        : wbi_refusal(link, false, none, 0, 1);
 }
 
@@ -73,8 +73,8 @@ WB_DEVICE_FN wb_status wbi_flush_for_ticks(wb_link link, uint32_t most_ticks, wb
     wb_scope_sync(scope);
     wbi_fault fault = 0;
     if (wbi_scope_lane(scope) == 0) {
-        wbi_patience patience = {0, 0, 0, 0, most_ticks};
-        fault = wbi_flush_unless_mapped(link, &patience);
+        wbi_spin_state spin = {0, 0, 0, 0, most_ticks};
+        fault = wbi_flush_unless_mapped(link, &spin);
         if (link.bits & WBI_LINK_MAPPED)
             wbi_fence_stores_before_return();
     }
@@ -98,14 +98,14 @@ WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope)
     wb_scope_sync(scope);
     const uint32_t channels = (uint32_t)wb_channels(ctx),
                    links = (uint32_t)wb_nranks(ctx) * channels;
-    wbi_patience patience = {0, 0, 0, 0, 0};
+    wbi_spin_state spin = {0, 0, 0, 0, 0};
     wb_status status = WB_OK;
     bool timed_out = false;
     WBI_NO_UNROLL
     for (uint32_t i = wbi_scope_lane(scope); i < links && !timed_out; i += wbi_scope_lanes(scope)) {
         const wb_link link = wb_link_to(ctx, (int)(i / channels), (int)(i % channels));
-        const wb_status flushed = wbi_finish(
-            link, WBI_OP_FLUSH_ALL, wbi_flush_unless_mapped(link, &patience), 0, 0, WB_THREAD);
+        const wb_status flushed = wbi_finish(link, WBI_OP_FLUSH_ALL,
+                                             wbi_flush_unless_mapped(link, &spin), 0, 0, WB_THREAD);
         timed_out = flushed == WB_ERR_TIMEOUT;
         status = flushed ? flushed : status;
     }

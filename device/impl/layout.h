@@ -20,7 +20,7 @@ enum { WBI_SIGNAL_MAPPED_WORD = 0, WBI_SIGNAL_ENGINE_WORD = 8, WBI_SIGNAL_TAKEN_
 
 /* Buffer 0 is the communicator's own. */
 enum {
-    WBI_SCRATCH_SLOT = 0,
+    WBI_SCRATCH_BUFFER = 0,
     WBI_SCRATCH_SINK = 0,      /* takes the results that nobody wants */
     WBI_SCRATCH_CONSTANT = 64, /* never written: what a flush reads */
     WBI_SCRATCH_FIXED_BYTES = 128
@@ -100,7 +100,7 @@ enum { WBI_CUT_NONE, WBI_CUT_WANTED, WBI_CUT_MADE };
 
 /* A GPU's reads of one host word queue up behind each other, a microsecond or two apiece. So the
  * waiters of a link choose one lookout at a time, who reads the host's words for all of them. */
-typedef struct wbi_lookout {
+typedef struct wbi_control_cache {
     uint32_t claimed, refreshed; /* ticks */
     uint32_t timeout_ticks, link_timeout_ticks;
     uint32_t progress; /* changes whenever the queue is rung or completes something */
@@ -109,7 +109,7 @@ typedef struct wbi_lookout {
     const wbi_control *control;
     const uint32_t *lost_on_host; /* NULL unless the link has one peer */
     uint32_t *peer_lost;
-} wbi_lookout;
+} wbi_control_cache;
 
 #define WBI_KNOWN_FLUSHED ((uint64_t)1 << 32) /* ... and visible at the target */
 /* From this bit up, `known` counts the barrier's own words that directly follow a flush. */
@@ -123,7 +123,7 @@ typedef struct wbi_lookout {
 enum {
     WBI_LINK_MAPPED = 1,
     WBI_LINK_QUEUED = 2,
-    WBI_LINK_HOST_RUNG = 4,    /* a host thread watches the record; there is no doorbell */
+    WBI_LINK_CPU_DOORBELL = 4, /* a host thread watches the record; there is no doorbell */
     WBI_LINK_STRONG_ORDER = 8, /* keys are relaxed, so ordered WQEs must ask for order */
     WBI_LINK_FLUSH_ARRIVALS =
         16,                    /* this GPU shows an adapter's writes in order only when made to */
@@ -139,16 +139,16 @@ enum {
 enum { WBI_TAG_NO_BUFFER = 0, WBI_TAG_NO_PEER = 0xff };
 
 /* What a poster needs of a send queue. */
-typedef struct WBI_ALIGNED(16) wbi_ring {
-    char *blocks;
+typedef struct WBI_ALIGNED(16) wbi_sq {
+    char *wqes;
     uint32_t qpn, depth;
-} wbi_ring;
+} wbi_sq;
 
 /* What its leader needs as well. */
-typedef struct WBI_ALIGNED(16) wbi_bell {
-    uint32_t *record; /* the send counter of the doorbell record */
-    uint64_t *doorbell;
-} wbi_bell;
+typedef struct WBI_ALIGNED(16) wbi_doorbell {
+    uint32_t *dbrec; /* the send counter of the doorbell record */
+    uint64_t *uar;
+} wbi_doorbell;
 
 /* One for each peer and channel. The first 32 bytes are one cache sector, so making a link also
  * fetches what its first post needs, and the cursor is found without a load. */
@@ -157,13 +157,13 @@ typedef struct WBI_ALIGNED(128) wbi_route_entry {
     uint32_t link_bits;
     wbi_fault fault; /* set once the link has failed for good */
     uint64_t *ready; /* a bit a slot, flipped once a lap */
-    wbi_ring ring;
-    wbi_bell bell;
+    wbi_sq sq;
+    wbi_doorbell doorbell;
     const char *cqe;
     char *scratch; /* this rank's buffer 0 */
 
     /* Kernels change the fault and what follows. Mapped links need no cursor. */
-    wbi_lookout lookout;
+    wbi_control_cache control_cache;
     uint32_t peer_lost;               /* on channel 0 */
     WBI_ALIGNED(128) uint64_t cursor; /* next free index << 32 | slots reserved but not yet rung */
     WBI_ALIGNED(128) uint64_t known;  /* an index below which all is complete | WBI_KNOWN_FLUSHED */

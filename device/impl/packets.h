@@ -200,7 +200,7 @@ WB_DEVICE_FN wbi_fault wbi_take_packets(wb_link from, uint32_t *to, const char *
                                         uint32_t words, uint32_t flag, wb_scope scope)
 {
     const uint32_t lanes = wbi_scope_lanes(scope);
-    wbi_patience patience = {0, 0, 0, 0, 0};
+    wbi_spin_state spin = {0, 0, 0, 0, 0};
     wbi_fault fault = 0;
     uint32_t eager_polls = WBI_EAGER_POLLS;
     WBI_NO_UNROLL
@@ -212,7 +212,7 @@ WB_DEVICE_FN wbi_fault wbi_take_packets(wb_link from, uint32_t *to, const char *
         else if (fault)
             return fault;
         else
-            fault = wbi_spin_until_deadline(from, &patience);
+            fault = wbi_spin_until_deadline(from, &spin);
     }
     return 0;
 }

@@ -25,7 +25,7 @@ typedef struct wbi_pair {
 } wbi_pair;
 
 /* Lanes of one warp, a bit each. */
-typedef uint32_t wbi_crew;
+typedef uint32_t wbi_lane_mask;
 #define WBI_ALONE 0u
 
 typedef struct wbi_tally {

@@ -189,33 +189,33 @@ WB_DEVICE_FN bool wbi_others_are_here(void)
     return false;
 }
 
-WB_DEVICE_FN wbi_crew wbi_crew_gather(const void *key)
+WB_DEVICE_FN wbi_lane_mask wbi_coalesced_gather(const void *key)
 {
     (void)key;
     return WBI_ALONE;
 }
 
-WB_DEVICE_FN wbi_tally wbi_crew_tally(wbi_crew crew, uint32_t count)
+WB_DEVICE_FN wbi_tally wbi_coalesced_tally(wbi_lane_mask coalesced, uint32_t count)
 {
-    (void)crew;
+    (void)coalesced;
     const wbi_tally tally = {0, count};
     return tally;
 }
 
-WB_DEVICE_FN void wbi_crew_sync(wbi_crew crew)
+WB_DEVICE_FN void wbi_coalesced_sync(wbi_lane_mask coalesced)
 {
-    (void)crew;
+    (void)coalesced;
 }
 
-WB_DEVICE_FN uint64_t wbi_crew_share(wbi_crew crew, uint64_t value)
+WB_DEVICE_FN uint64_t wbi_coalesced_share(wbi_lane_mask coalesced, uint64_t value)
 {
-    (void)crew;
+    (void)coalesced;
     return value;
 }
 
-WB_DEVICE_FN bool wbi_crew_all(wbi_crew crew, bool condition)
+WB_DEVICE_FN bool wbi_coalesced_all(wbi_lane_mask coalesced, bool condition)
 {
-    (void)crew;
+    (void)coalesced;
     return condition;
 }
 

@@ -254,37 +254,37 @@ WB_DEVICE_FN bool wbi_others_are_here(void)
     return here & (here - 1);
 }
 
-WB_DEVICE_FN wbi_crew wbi_crew_gather(const void *key)
+WB_DEVICE_FN wbi_lane_mask wbi_coalesced_gather(const void *key)
 {
-    const uint32_t crew = __match_any_sync(__activemask(), (unsigned long long)key);
-    return crew & (crew - 1) ? crew : WBI_ALONE;
+    const uint32_t coalesced = __match_any_sync(__activemask(), (unsigned long long)key);
+    return coalesced & (coalesced - 1) ? coalesced : WBI_ALONE;
 }
 
 /* The rest are not for WBI_ALONE. Of the crew's counts, each 1 or 2. */
-WB_DEVICE_FN wbi_tally wbi_crew_tally(wbi_crew crew, uint32_t count)
+WB_DEVICE_FN wbi_tally wbi_coalesced_tally(wbi_lane_mask coalesced, uint32_t count)
 {
-    const uint32_t twos = __ballot_sync(crew, count == 2) & crew;
+    const uint32_t twos = __ballot_sync(coalesced, count == 2) & coalesced;
     uint32_t earlier;
     asm("mov.u32 %0, %%lanemask_lt;" : "=r"(earlier));
-    const wbi_tally tally = {(uint32_t)(__popc(crew & earlier) + __popc(twos & earlier)),
-                             (uint32_t)(__popc(crew) + __popc(twos))};
+    const wbi_tally tally = {(uint32_t)(__popc(coalesced & earlier) + __popc(twos & earlier)),
+                             (uint32_t)(__popc(coalesced) + __popc(twos))};
     return tally;
 }
 
-WB_DEVICE_FN void wbi_crew_sync(wbi_crew crew)
+WB_DEVICE_FN void wbi_coalesced_sync(wbi_lane_mask coalesced)
 {
-    __syncwarp(crew);
+    __syncwarp(coalesced);
 }
 
 /* Gives every lane the first one's value. */
-WB_DEVICE_FN uint64_t wbi_crew_share(wbi_crew crew, uint64_t value)
+WB_DEVICE_FN uint64_t wbi_coalesced_share(wbi_lane_mask coalesced, uint64_t value)
 {
-    return __shfl_sync(crew, value, __ffs((int)crew) - 1);
+    return __shfl_sync(coalesced, value, __ffs((int)coalesced) - 1);
 }
 
-WB_DEVICE_FN bool wbi_crew_all(wbi_crew crew, bool condition)
+WB_DEVICE_FN bool wbi_coalesced_all(wbi_lane_mask coalesced, bool condition)
 {
-    return __all_sync(crew, condition);
+    return __all_sync(coalesced, condition);
 }
 
 /* Scopes. */

@@ -15,11 +15,11 @@
 typedef struct wbi_post {
     wbi_route_entry *route;
     uint64_t *ready;
-    wbi_ring ring;
-    wbi_bell bell;
+    wbi_sq sq;
+    wbi_doorbell doorbell;
     uint32_t index, count; /* of the whole crew */
     bool idle;             /* nothing was pending, so ringing is up to us */
-    wbi_crew crew;
+    wbi_lane_mask coalesced;
     uint32_t before; /* the slots of the crew's earlier lanes; the first lane acts for all */
 } wbi_post;
 
@@ -38,7 +38,7 @@ WB_DEVICE_FN uint32_t wbi_segment_span(uint32_t depth)
 /* How far the post's first slot is from the next segment; less than `count` if it holds one. */
 WB_DEVICE_FN uint32_t wbi_slots_to_boundary(const wbi_post *post)
 {
-    return (0 - post->index) & (wbi_segment_span(post->ring.depth) - 1);
+    return (0 - post->index) & (wbi_segment_span(post->sq.depth) - 1);
 }
 
 /* Posters far back in line sleep, or their polling would slow the leader that they wait for. */
@@ -50,15 +50,15 @@ WB_DEVICE_FN uint32_t wbi_naps_for(uint32_t slots_ahead, uint32_t depth)
 
 WB_DEVICE_FN bool wbi_known_room(const wbi_post *post, uint64_t known)
 {
-    return post->index + post->count - (uint32_t)known <= post->ring.depth;
+    return post->index + post->count - (uint32_t)known <= post->sq.depth;
 }
 
 /* The CQE counts in 16 bits, so it is read only once the head is within a ring of our slots. It may
  * lie across PCIe, so only the poster at the head and those on a boundary read it, for all. */
 WB_DEVICE_FN wbi_fault wbi_queue_wait_for_room(wb_link link, const wbi_post *post, uint32_t head)
 {
-    const uint32_t depth = post->ring.depth;
-    wbi_patience patience = {0, 0, 0, 0, 0};
+    const uint32_t depth = post->sq.depth;
+    wbi_spin_state spin = {0, 0, 0, 0, 0};
     for (;;) {
         const uint32_t ahead = post->index + post->count - head;
         const bool reads_cqe =
@@ -76,7 +76,7 @@ WB_DEVICE_FN wbi_fault wbi_queue_wait_for_room(wb_link link, const wbi_post *pos
         }
         const uint32_t naps =
             reads_cqe ? 0 : 1 + wbi_naps_for(ahead > depth ? ahead - depth : 0, depth);
-        const wbi_fault fault = wbi_spin_holding_slots(link, &patience, naps);
+        const wbi_fault fault = wbi_spin_holding_slots(link, &spin, naps);
         head = wbi_cursor_head(wb_rank_load(&post->route->cursor));
         if (fault || wbi_known_room(post, wb_rank_load(&post->route->known)))
             return fault;
@@ -94,7 +94,7 @@ WB_DEVICE_FN void wbi_post_begin(wbi_post *post, uint64_t cursor, uint32_t count
     post->index = wbi_cursor_next(cursor);
     post->count = count;
     post->idle = (uint32_t)cursor == 0;
-    post->crew = WBI_ALONE;
+    post->coalesced = WBI_ALONE;
     post->before = 0;
 }
 
@@ -102,29 +102,30 @@ WB_DEVICE_FN void wbi_post_locate(wbi_post *post, wbi_route_entry *route)
 {
     post->route = route;
     wbi_load_here(&post->ready, &route->ready, sizeof post->ready);
-    wbi_load_here(&post->ring, &route->ring, sizeof post->ring);
+    wbi_load_here(&post->sq, &route->sq, sizeof post->sq);
 }
 
-WB_DEVICE_FN void wbi_post_find_bell(wbi_post *post)
+WB_DEVICE_FN void wbi_post_find_doorbell(wbi_post *post)
 {
-    wbi_load_here(&post->bell, &post->route->bell, sizeof post->bell);
+    wbi_load_here(&post->doorbell, &post->route->doorbell, sizeof post->doorbell);
 }
 
 /* After a wait, which can then have the registers that these would hold. */
 WB_DEVICE_FN void wbi_post_reload(wb_link link, wbi_post *post)
 {
     wbi_post_locate(post, wbi_route_of(link));
-    wbi_post_find_bell(post);
+    wbi_post_find_doorbell(post);
 }
 
-/* Claims one or two slots for this lane; wbi_queue_reserve must follow. With `in_crew`, the lanes
- * of the warp that are here for the same queue claim as one. */
-WB_DEVICE_FN wbi_claim wbi_queue_claim(wb_link link, uint32_t count, bool in_crew, wbi_post *post)
+/* Claims one or two slots for this lane; wbi_queue_reserve must follow. With `may_coalesce`, the
+ * lanes of the warp that are here for the same queue claim as one. */
+WB_DEVICE_FN wbi_claim wbi_queue_claim(wb_link link, uint32_t count, bool may_coalesce,
+                                       wbi_post *post)
 {
     wbi_route_entry *route = wbi_route_of(link);
     wbi_post_begin(post, 0, count);
-    if (in_crew && wbi_others_are_here() && (post->crew = wbi_crew_gather(route))) {
-        const wbi_tally tally = wbi_crew_tally(post->crew, count);
+    if (may_coalesce && wbi_others_are_here() && (post->coalesced = wbi_coalesced_gather(route))) {
+        const wbi_tally tally = wbi_coalesced_tally(post->coalesced, count);
         post->before = tally.before;
         post->count = tally.total;
     }
@@ -132,7 +133,7 @@ WB_DEVICE_FN wbi_claim wbi_queue_claim(wb_link link, uint32_t count, bool in_cre
     if (post->before == 0)
         claim.cursor = wb_rank_fetch_add(&route->cursor, wbi_cursor_step(post->count));
     wbi_post_locate(post, route); /* afterwards, since loads are answered in order */
-    wbi_post_find_bell(post);
+    wbi_post_find_doorbell(post);
     return claim;
 }
 
@@ -143,14 +144,15 @@ WB_DEVICE_FN wbi_claim wbi_queue_claim(wb_link link, uint32_t count, bool in_cre
 WB_DEVICE_FN wbi_fault wbi_queue_reserve(wb_link link, wbi_claim claim, wbi_post *post)
 {
     wbi_fault fault = claim.fault;
-    if (post->crew) {
-        wbi_crew_sync(post->crew); /* so that the add comes before any lane's ready bits */
-        claim.cursor = wbi_crew_share(post->crew, claim.cursor);
+    if (post->coalesced) {
+        wbi_coalesced_sync(
+            post->coalesced); /* so that the add comes before any lane's ready bits */
+        claim.cursor = wbi_coalesced_share(post->coalesced, claim.cursor);
     }
     post->index = wbi_cursor_next(claim.cursor);
     post->idle = (uint32_t)claim.cursor == 0;
     const bool has_room = !fault && wbi_known_room(post, claim.known);
-    if (WBI_UNLIKELY(post->crew ? !wbi_crew_all(post->crew, has_room) : !has_room)) {
+    if (WBI_UNLIKELY(post->coalesced ? !wbi_coalesced_all(post->coalesced, has_room) : !has_room)) {
         wbi_post_begin(post, claim.cursor + wbi_cursor_step(post->before), claim.count);
         if (!fault && !wbi_known_room(post, claim.known))
             fault = wbi_queue_wait_for_room(link, post, wbi_cursor_head(claim.cursor));
@@ -173,14 +175,14 @@ WB_DEVICE_FN wbi_wqe_slot wbi_post_slot(const wbi_post *post, uint32_t nth, uint
 {
     const uint32_t index = post->index + post->before + nth;
     const bool last = post->before + nth + 1 == post->count;
-    const wbi_wqe_slot slot = {post->ring.blocks + (index & (post->ring.depth - 1)) * WBI_WQE_BYTES,
-                               index, post->ring.qpn, flags | (last ? WBI_WQE_SIGNALLED : 0)};
+    const wbi_wqe_slot slot = {post->sq.wqes + (index & (post->sq.depth - 1)) * WBI_WQE_BYTES,
+                               index, post->sq.qpn, flags | (last ? WBI_WQE_SIGNALLED : 0)};
     return slot;
 }
 
 WB_DEVICE_FN wbi_pair wbi_ready_bits_around(const wbi_post *post, uint32_t index)
 {
-    return wbi_load_pair(post->ready + (index & (post->ring.depth - 1)) / WBI_SEGMENT_SLOTS * 2);
+    return wbi_load_pair(post->ready + (index & (post->sq.depth - 1)) / WBI_SEGMENT_SLOTS * 2);
 }
 
 /* The first index from `from` on whose WQE is not yet written, or the end of the segment. */
@@ -197,22 +199,22 @@ WB_DEVICE_FN uint32_t wbi_end_of_run(wbi_pair ready, uint32_t depth, uint32_t fr
 }
 
 /* These two offer the consumer everything below `to`. A host thread needs only the first. */
-WB_DEVICE_FN void wbi_write_record(wbi_bell bell, uint32_t to)
+WB_DEVICE_FN void wbi_write_dbrec(wbi_doorbell doorbell, uint32_t to)
 {
-    wb_store32(bell.record, wbi_record_value(to));
+    wb_store32(doorbell.dbrec, wbi_dbrec_value(to));
 }
 
-WB_DEVICE_FN void wbi_ring_doorbell(wbi_bell bell, uint32_t qpn, uint32_t to)
+WB_DEVICE_FN void wbi_ring_doorbell(wbi_doorbell doorbell, uint32_t qpn, uint32_t to)
 {
-    wbi_fence_record_before_doorbell();
-    wbi_store_doorbell(bell.doorbell, wbi_doorbell_value(to, qpn));
+    wbi_fence_dbrec_before_doorbell();
+    wbi_store_doorbell(doorbell.uar, wbi_doorbell_value(to, qpn));
 }
 
 /* Takes over the WQEs whose ready bits have been seen, and passes them on to the consumer. */
 WB_DEVICE_FN void wbi_queue_adopt_wqes(wb_link link)
 {
     wbi_fence_queue_words_before_use();
-    wbi_fence_wqes_before_offer(link.bits & WBI_LINK_HOST_RUNG);
+    wbi_fence_wqes_before_offer(link.bits & WBI_LINK_CPU_DOORBELL);
 }
 
 /* Waits until the head is at `from` and some WQEs from there on are written, and adopts them; `*to`
@@ -221,8 +223,8 @@ WB_DEVICE_FN void wbi_queue_adopt_wqes(wb_link link)
 WB_DEVICE_FN wbi_fault wbi_queue_await_run(wb_link link, const wbi_post *post, bool at_head,
                                            uint32_t from, uint32_t *to)
 {
-    const uint32_t depth = post->ring.depth;
-    wbi_patience patience = {0, 0, 0, 0, 0};
+    const uint32_t depth = post->sq.depth;
+    wbi_spin_state spin = {0, 0, 0, 0, 0};
     *to = from;
     for (bool near = at_head;;) {
         const uint64_t cursor = wb_rank_load(&post->route->cursor);
@@ -244,7 +246,7 @@ WB_DEVICE_FN wbi_fault wbi_queue_await_run(wb_link link, const wbi_post *post, b
             return 0;
         }
         const wbi_fault fault =
-            wbi_spin_holding_slots(link, &patience, near ? 0 : wbi_naps_for(ahead - 1, depth));
+            wbi_spin_holding_slots(link, &spin, near ? 0 : wbi_naps_for(ahead - 1, depth));
         if (fault)
             return fault;
     }
@@ -253,18 +255,18 @@ WB_DEVICE_FN wbi_fault wbi_queue_await_run(wb_link link, const wbi_post *post, b
 /* Rings up to `*to`, and moves the head there. Returns whether we still lead. If so, it has adopted
  * the WQEs that were ready meanwhile, and moved `*to` past them. If it `may_cross`, those reach
  * into the next segment, which spares a burst a handover and a ring. */
-WB_DEVICE_FN bool wbi_queue_ring_run(wb_link link, wbi_post *post, bool frugal, bool may_cross,
-                                     uint32_t *head, uint32_t *to)
+WB_DEVICE_FN bool wbi_queue_ring_run(wb_link link, wbi_post *post, bool save_registers,
+                                     bool may_cross, uint32_t *head, uint32_t *to)
 {
-    const uint32_t depth = post->ring.depth, rung = *to - *head;
+    const uint32_t depth = post->sq.depth, rung = *to - *head;
     const bool on_boundary = (*to & (wbi_segment_span(depth) - 1)) == 0;
-    wbi_write_record(post->bell, *to);
-    if (!(link.bits & WBI_LINK_HOST_RUNG))
-        wbi_ring_doorbell(post->bell, post->ring.qpn, *to);
+    wbi_write_dbrec(post->doorbell, *to);
+    if (!(link.bits & WBI_LINK_CPU_DOORBELL))
+        wbi_ring_doorbell(post->doorbell, post->sq.qpn, *to);
     /* Brings the route back into the cache, which the acquire has emptied, for the link's next
      * post. It arrives during the fence. */
-    if (!frugal)
-        wbi_load_here(&post->ring, &post->route->ring, sizeof post->ring);
+    if (!save_registers)
+        wbi_load_here(&post->sq, &post->route->sq, sizeof post->sq);
     wbi_fence_ringing_before_handover();
     /* These travel together. Bits from before the fence would miss the rest of a burst. */
     const uint64_t cursor = wb_rank_fetch_add(&post->route->cursor, 0 - (uint64_t)rung);
@@ -283,34 +285,35 @@ WB_DEVICE_FN bool wbi_queue_ring_run(wb_link link, wbi_post *post, bool frugal, 
 /* A post spans two words at most. Bits past the end of a ring shorter than a word mean nothing. */
 WB_DEVICE_FN void wbi_queue_flip_ready_bits(const wbi_post *post)
 {
-    const uint32_t slot = post->index & (post->ring.depth - 1);
-    const uint32_t room = (post->ring.depth < 64 ? post->ring.depth : 64) - slot % 64;
+    const uint32_t slot = post->index & (post->sq.depth - 1);
+    const uint32_t room = (post->sq.depth < 64 ? post->sq.depth : 64) - slot % 64;
     const uint64_t bits = ~(uint64_t)0 >> (64 - post->count);
     wbi_rank_xor(post->ready + slot / 64, bits << slot % 64);
     if (WBI_UNLIKELY(room < post->count))
-        wbi_rank_xor(post->ready + ((slot + room) & (post->ring.depth - 1)) / 64, bits >> room);
+        wbi_rank_xor(post->ready + ((slot + room) & (post->sq.depth - 1)) / 64, bits >> room);
 }
 
 /* An idle poster rings its own WQEs first, and only its next run may cross a boundary. Any other
  * leads only from a boundary that it holds, unless that run has crossed it. A leader goes on until
- * nothing is pending or a run ends on a boundary. A `frugal` one saves registers for its caller,
- * and rings more slowly. */
-WB_DEVICE_FN wbi_fault wbi_queue_publish(wb_link link, wbi_post *post, bool frugal)
+ * nothing is pending or a run ends on a boundary. A `save_registers` one saves registers for its
+ * caller, and rings more slowly. */
+WB_DEVICE_FN wbi_fault wbi_queue_publish(wb_link link, wbi_post *post, bool save_registers)
 {
-    if (post->crew)
-        wbi_crew_sync(post->crew); /* so that the first lane's fence covers all their WQEs */
+    if (post->coalesced)
+        wbi_coalesced_sync(
+            post->coalesced); /* so that the first lane's fence covers all their WQEs */
     if (post->before)
         return 0;
-    if (frugal)
-        wbi_post_find_bell(post);
-    wbi_fence_wqes_before_offer(link.bits & WBI_LINK_HOST_RUNG);
+    if (save_registers)
+        wbi_post_find_doorbell(post);
+    wbi_fence_wqes_before_offer(link.bits & WBI_LINK_CPU_DOORBELL);
     wbi_queue_flip_ready_bits(post);
     const uint32_t to_boundary = wbi_slots_to_boundary(post);
     uint32_t head = post->index + (post->idle ? 0 : to_boundary),
              to = post->idle ? head + post->count : head;
     /* On a ring of one segment, a stale look beyond its end would take this lap for the next. */
-    const bool may_cross = !frugal && post->ring.depth > WBI_SEGMENT_SLOTS;
-    if (post->idle ? !wbi_queue_ring_run(link, post, frugal, may_cross, &head, &to)
+    const bool may_cross = !save_registers && post->sq.depth > WBI_SEGMENT_SLOTS;
+    if (post->idle ? !wbi_queue_ring_run(link, post, save_registers, may_cross, &head, &to)
                    : to_boundary >= post->count)
         return 0; /* nothing is left, or whoever is ringing will cover us */
     WBI_NO_UNROLL
@@ -319,9 +322,9 @@ WB_DEVICE_FN wbi_fault wbi_queue_publish(wb_link link, wbi_post *post, bool frug
             to == head ? wbi_queue_await_run(link, post, at_head, head, &to) : 0;
         if (WBI_UNLIKELY(fault) || to == head)
             return fault;
-        if (frugal)
+        if (save_registers)
             wbi_post_reload(link, post);
-        if (!wbi_queue_ring_run(link, post, frugal, false, &head, &to))
+        if (!wbi_queue_ring_run(link, post, save_registers, false, &head, &to))
             return 0;
     }
 }

@@ -72,11 +72,11 @@ WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel)
         return foreign;
     }
     const uint32_t channels = (uint32_t)shape.channels;
-    uint32_t lane = (uint32_t)channel;
-    if (lane >= channels)
-        lane %= channels; /* NOLINT(clang-analyzer-core.DivideZero): there is at least one */
+    uint32_t wrapped = (uint32_t)channel;
+    if (wrapped >= channels)
+        wrapped %= channels; /* NOLINT(clang-analyzer-core.DivideZero): there is at least one */
     const bool exists = (uint32_t)peer < (uint32_t)shape.nranks;
-    const uint32_t route = exists ? WBI_ROUTE_FIRST_PEER + (uint32_t)peer * channels + lane
+    const uint32_t route = exists ? WBI_ROUTE_FIRST_PEER + (uint32_t)peer * channels + wrapped
                            : peer == WB_ANY_PEER ? (uint32_t)WBI_ROUTE_ANY_PEER
                                                  : (uint32_t)WBI_ROUTE_NO_PEER;
     return wbi_link_at(header, route,
@@ -151,7 +151,7 @@ WB_DEVICE_FN wb_ref wbi_ref_after(wb_ref ref, uint64_t bytes)
     return after;
 }
 
-WB_DEVICE_FN uint32_t wbi_ref_slot(wb_ref ref)
+WB_DEVICE_FN uint32_t wbi_ref_buffer_index(wb_ref ref)
 {
     return (uint32_t)ref.extent >> 8 & (WBI_MAX_BUFFERS - 1);
 }
@@ -175,7 +175,7 @@ WB_DEVICE_FN wbi_window *wbi_window_address(wbi_ctx_header *ctx, uint32_t peer, 
 
 WB_DEVICE_FN const wbi_window *wbi_window_for(wb_link link, wb_ref ref)
 {
-    return wbi_window_address(link.ctx, wbi_link_peer(link), wbi_ref_slot(ref));
+    return wbi_window_address(link.ctx, wbi_link_peer(link), wbi_ref_buffer_index(ref));
 }
 
 WB_DEVICE_FN char *wbi_mapped_address(wb_link link, wb_ref ref)
@@ -203,7 +203,7 @@ WB_DEVICE_FN wbi_keyed_address wbi_local_address(wb_link link, wb_ref ref)
 
 WB_DEVICE_FN wb_ref wbi_scratch_ref(wb_link link, uint32_t offset)
 {
-    wb_ref ref = {0, WBI_SCRATCH_SLOT << 8};
+    wb_ref ref = {0, WBI_SCRATCH_BUFFER << 8};
     wbi_load_here(&ref.local, &wbi_route_of(link)->scratch, sizeof ref.local);
     ref.local += offset;
     return ref;

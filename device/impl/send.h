@@ -116,13 +116,13 @@ WB_DEVICE_FN bool wbi_goes_inline(wb_link link, wbi_transfer transfer)
 
 /* One reservation: the transfer, if it has bytes, and then the word, if any. `more` follow it. */
 WB_DEVICE_FN wbi_fault wbi_queued_part(wb_link link, wbi_transfer transfer, wbi_word word,
-                                       bool in_crew, bool more)
+                                       bool may_coalesce, bool more)
 {
     const uint32_t bytes = (uint32_t)transfer.bytes;
     const bool inlined = wbi_goes_inline(link, transfer);
     wbi_post post;
     const wbi_claim claim =
-        wbi_queue_claim(link, (uint32_t)(bytes != 0) + (word.op != 0), in_crew, &post);
+        wbi_queue_claim(link, (uint32_t)(bytes != 0) + (word.op != 0), may_coalesce, &post);
     /* These arrive while the claim is under way. */
     wbi_keyed_address remote = {0, 0}, local = {0, 0}, target = {0, 0};
     if (transfer.opcode) {

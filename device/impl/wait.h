@@ -24,19 +24,19 @@ WB_DEVICE_FN uint64_t wbi_poll_eagerly(wb_ref sig, uint64_t at_least)
     return value;
 }
 
-WB_DEVICE_FN wbi_fault wbi_poll_patiently(wb_link from, wb_ref sig, uint64_t at_least,
-                                          uint64_t *value, wbi_patience *patience)
+WB_DEVICE_FN wbi_fault wbi_poll_until_deadline(wb_link from, wb_ref sig, uint64_t at_least,
+                                               uint64_t *value, wbi_spin_state *spin)
 {
     wbi_fault fault = 0;
     /* The signal is read once more after a fault: a peer may signal and then leave. */
     while ((*value = wbi_signal_value(sig)) < at_least && !fault)
-        fault = wbi_spin_until_deadline(from, patience);
+        fault = wbi_spin_until_deadline(from, spin);
     wbi_fence_signal_before_data();
     const bool by_adapter = !(from.bits & WBI_LINK_MAPPED) || wbi_load_pair(sig.local).high;
     if (from.bits & WBI_LINK_FLUSH_ARRIVALS && by_adapter) {
         if (fault) /* a little longer, so that what was seen can be trusted */
-            patience->started += WBI_ARRIVALS_GRACE_TICKS;
-        const wbi_fault unflushed = wbi_flush_arrivals(from, patience);
+            spin->started += WBI_ARRIVALS_GRACE_TICKS;
+        const wbi_fault unflushed = wbi_flush_arrivals(from, spin);
         if (unflushed) {
             *value = 0;
             return unflushed;
@@ -61,12 +61,12 @@ WB_DEVICE_FN wb_status wbi_watch(wb_link from, wbi_operation operation, wb_ref s
             *seen = wbi_scope_share_value(value, scope);
         return WB_OK;
     }
-    wbi_patience patience = {0, 0, 0, 0, 0};
+    wbi_spin_state spin = {0, 0, 0, 0, 0};
     wbi_fault fault = 0;
     if (!usable)
         fault = wbi_refusal(from, true, sig, WB_SIGNAL_BYTES, WB_SIGNAL_BYTES);
     else if (wbi_scope_lane(scope) == 0)
-        fault = wbi_poll_patiently(from, sig, at_least, &value, &patience);
+        fault = wbi_poll_until_deadline(from, sig, at_least, &value, &spin);
     if (seen)
         *seen = wbi_scope_share_value(usable ? value : 0, scope);
     return wbi_finish(from, operation, fault, usable ? at_least : WB_SIGNAL_BYTES,

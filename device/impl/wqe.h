@@ -115,7 +115,7 @@ WB_DEVICE_FN void wbi_wqe_dump(wbi_wqe_slot slot, wbi_keyed_address local)
 }
 
 /* `producer` is the index after the last WQE to run. */
-WB_DEVICE_FN uint32_t wbi_record_value(uint32_t producer)
+WB_DEVICE_FN uint32_t wbi_dbrec_value(uint32_t producer)
 {
     return wbi_big_endian(producer & 0xffff);
 }

@@ -206,7 +206,7 @@ static void send_detour(wb_bootstrap *b, wb_frame *frame)
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_CALL, &c);)
         if (c->is_detour)
             wb_connection_reset(b, c);
-    wb_connection *call = wb_connection_dial(b, WB_ROLE_CALL, WB_DOOR_CALLS, 0);
+    wb_connection *call = wb_connection_dial(b, WB_ROLE_CALL, WB_LISTENER_MESSAGES, 0);
     if (!call)
         return;
     call->is_detour = true;

@@ -107,12 +107,13 @@ static bool awaits_link(const wb_bootstrap *b)
 
 static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_settings *settings)
 {
-    WB_TRY(wb_venue_find(options, settings, &b->venue));
-    int *venue_door = &b->listeners[WB_DOOR_VENUE];
-    const wb_status opened =
-        b->rank == 0 && b->venue.count ? wb_venue_open(&b->venue, venue_door) : WB_OK;
+    WB_TRY(wb_rendezvous_find(options, settings, &b->rendezvous));
+    int *rendezvous_listener = &b->listeners[WB_LISTENER_RENDEZVOUS];
+    const wb_status opened = b->rank == 0 && b->rendezvous.count
+                                 ? wb_rendezvous_open(&b->rendezvous, rendezvous_listener)
+                                 : WB_OK;
     if (b->nranks == 1) {
-        wb_close_listener(venue_door);
+        wb_listener_close_socket(rendezvous_listener);
         return opened;
     }
     WB_TRY(wb_serve_start(b));
@@ -181,7 +182,7 @@ void wb_bootstrap_destroy(wb_bootstrap *bootstrap)
     if (b->has_thread)
         pthread_join(b->thread, NULL);
     wb_connections_sweep(b);
-    wb_close_listener(&b->listeners[WB_DOOR_VENUE]);
+    wb_listener_close_socket(&b->listeners[WB_LISTENER_RENDEZVOUS]);
     if (b->epoll >= 0)
         close(b->epoll);
     if (b->wakeup >= 0)

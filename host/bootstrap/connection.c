@@ -66,22 +66,24 @@ void wb_frames_clear(wb_frame_queue *queue)
         wb_frame_drop(wb_frames_take(queue, NULL));
 }
 
-bool wb_door_is_unix(const wb_bootstrap *b, wb_door door)
+bool wb_listener_is_unix(const wb_bootstrap *b, wb_listener listener)
 {
-    return door == WB_DOOR_UNIX || (door == WB_DOOR_VENUE && b->venue.unix_name);
+    return listener == WB_LISTENER_UNIX ||
+           (listener == WB_LISTENER_RENDEZVOUS && b->rendezvous.unix_name);
 }
 
 /* Owns `fd` from here on. A failure leaves errno set. */
-wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door door, int peer)
+wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_listener listener,
+                                 int peer)
 {
     const int on = 1;
-    if (!wb_door_is_unix(b, door)) {
+    if (!wb_listener_is_unix(b, listener)) {
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
         wb_keepalive_start(fd, b->heartbeat_ms);
     }
     wb_connection *c = malloc(sizeof *c);
     /* The Unix door carries one small frame each way, for which it always has room. */
-    const uint32_t room = door == WB_DOOR_UNIX ? 0 : EPOLLOUT;
+    const uint32_t room = listener == WB_LISTENER_UNIX ? 0 : EPOLLOUT;
     struct epoll_event event = {EPOLLIN | room | EPOLLET, {.ptr = c}};
     if (!c || epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event)) {
         free(c);
@@ -92,12 +94,12 @@ wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door 
     *c = (wb_connection){.next = b->connections,
                          .fd = fd,
                          .role = role,
-                         .door = door,
+                         .listener = listener,
                          .peer = peer,
                          .received_fd = -1,
                          .heard_at = b->awake_ms,
                          /* Both its ends are this user's, so a fetch may show the secret. */
-                         .trusted = door == WB_DOOR_UNIX,
+                         .trusted = listener == WB_LISTENER_UNIX,
                          .awaited = WB_FRAME_HELLO};
     b->connections = c;
     return c;
@@ -112,18 +114,19 @@ bool wb_is_same_user(int fd)
 
 /* Returns NULL, with errno set, only if there is no socket to be had. If the peer cannot be
  * reached the connection ends, now or later, with its `error` set. */
-wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, int peer)
+wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_listener listener, int peer)
 {
-    wb_address tcp =
-        door == WB_DOOR_VENUE ? b->dialled_venue : b->directory->contacts[peer].address;
-    if (door == WB_DOOR_LINKS)
+    wb_address tcp = listener == WB_LISTENER_RENDEZVOUS ? b->dialled_rendezvous
+                                                        : b->directory->contacts[peer].address;
+    if (listener == WB_LISTENER_NEIGHBOURS)
         *wb_address_port(&tcp) = (in_port_t)b->directory->contacts[peer].link_port;
     const struct sockaddr *target = &tcp.any;
     socklen_t bytes = wb_address_bytes(&tcp);
     struct sockaddr_un local;
-    if (wb_door_is_unix(b, door)) {
-        bytes = wb_unix_address(door == WB_DOOR_VENUE ? b->venue.unix_name
-                                                      : b->directory->contacts[peer].unix_name,
+    if (wb_listener_is_unix(b, listener)) {
+        bytes = wb_unix_address(listener == WB_LISTENER_RENDEZVOUS
+                                    ? b->rendezvous.unix_name
+                                    : b->directory->contacts[peer].unix_name,
                                 &local);
         target = (const struct sockaddr *)&local;
     }
@@ -131,9 +134,9 @@ wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, i
     if (fd < 0)
         return NULL;
     int error = connect(fd, target, bytes) && errno != EINPROGRESS ? errno : 0;
-    if (!error && wb_door_is_unix(b, door) && !wb_is_same_user(fd))
+    if (!error && wb_listener_is_unix(b, listener) && !wb_is_same_user(fd))
         error = EACCES;
-    wb_connection *c = wb_connection_add(b, fd, role, door, peer);
+    wb_connection *c = wb_connection_add(b, fd, role, listener, peer);
     if (c && error) {
         c->error = error;
         wb_connection_close(b, c);
@@ -184,7 +187,7 @@ void wb_connection_say(wb_bootstrap *b, wb_connection *c, wb_frame_type type, ui
 
 static ssize_t receive(wb_connection *c, void *data, size_t bytes)
 {
-    if (c->door != WB_DOOR_UNIX || c->role != WB_ROLE_CALL || c->received_fd >= 0)
+    if (c->listener != WB_LISTENER_UNIX || c->role != WB_ROLE_CALL || c->received_fd >= 0)
         return recv(c->fd, data, bytes, 0);
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     struct msghdr message = {.msg_iov = &(struct iovec){data, bytes},
@@ -236,9 +239,9 @@ static bool header_is_expected(const wb_bootstrap *b, const wb_connection *c)
         return header->type == c->awaited && header->bytes == sizeof(wb_handshake_step);
     if (header->bytes > largest_payload(b, header->type) || !number_is_possible(header))
         return false;
-    if (c->door == WB_DOOR_UNIX)
+    if (c->listener == WB_LISTENER_UNIX)
         return header->type == (c->role == WB_ROLE_CALL ? WB_FRAME_REPLY : WB_FRAME_FETCH);
-    if (c->door != WB_DOOR_VENUE)
+    if (c->listener != WB_LISTENER_RENDEZVOUS)
         return header->type > WB_FRAME_WELCOME && header->rank < (uint32_t)b->nranks;
     if (c->role == WB_ROLE_CALL)
         return header->type > WB_FRAME_JOIN && header->type <= WB_FRAME_WELCOME;
@@ -287,7 +290,7 @@ void wb_connection_close(wb_bootstrap *b, wb_connection *c)
     c->fd = -1;
     wb_frames_clear(&c->handshake);
     wb_frames_clear(&c->outgoing);
-    wb_calls_drop_uncommitted(b, c);
+    wb_messages_drop_uncommitted(b, c);
 }
 
 /* For when nothing more needs to arrive. It leaves no port in TIME_WAIT. */

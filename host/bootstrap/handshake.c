@@ -14,11 +14,11 @@
 static uint64_t listener_of(const wb_bootstrap *b, const wb_connection *c)
 {
     const bool is_caller = c->role != WB_ROLE_STRANGER;
-    if (c->door != WB_DOOR_VENUE)
+    if (c->listener != WB_LISTENER_RENDEZVOUS)
         return (uint64_t)(is_caller ? c->peer : b->rank);
-    wb_address address = b->dialled_venue;
+    wb_address address = b->dialled_rendezvous;
     socklen_t bytes = sizeof address;
-    if (!b->venue.spare_count || (!is_caller && getsockname(c->fd, &address.any, &bytes)))
+    if (!b->rendezvous.spare_count || (!is_caller && getsockname(c->fd, &address.any, &bytes)))
         return 0;
     return *wb_address_port(&address);
 }
@@ -29,7 +29,8 @@ static wb_secret sign(const wb_bootstrap *b, const wb_connection *c, wb_frame_ty
         uint64_t step, listener;
         wb_secret caller_nonce, listener_nonce;
     } transcript = {step, listener_of(b, c), c->caller_nonce, c->listener_nonce};
-    const wb_secret *key = c->door == WB_DOOR_VENUE ? &b->venue.secret : &b->secret;
+    const wb_secret *key =
+        c->listener == WB_LISTENER_RENDEZVOUS ? &b->rendezvous.secret : &b->secret;
     return wb_mac(key, sizeof *key, &transcript, sizeof transcript);
 }
 
@@ -46,7 +47,7 @@ static void take_step(wb_bootstrap *b, wb_connection *c, wb_frame_type step, wb_
     if (nonce)
         mine.nonce = *nonce;
     mine.mac = sign(b, c, step);
-    wb_frame *frame = wb_frame_new(b, step, b->venue.job, &mine, sizeof mine);
+    wb_frame *frame = wb_frame_new(b, step, b->rendezvous.job, &mine, sizeof mine);
     wb_frames_push(b, &c->handshake, frame);
     wb_frame_drop(frame);
     wb_connection_flush(b, c);
@@ -63,7 +64,7 @@ static void deny(wb_bootstrap *b, wb_connection *c)
 {
     if (!b->has_denied)
         wb_log(WB_LOG_WARN, "rank 0 turned away a caller at %s with another secret; %s",
-               b->venue.name, WB_SECRET_ADVICE);
+               b->rendezvous.name, WB_SECRET_ADVICE);
     b->has_denied = true;
     wb_frame *frame = wb_frame_new(b, WB_FRAME_DENIAL, 0, NULL, 0);
     wb_frames_push(b, &c->handshake, frame);
@@ -85,8 +86,8 @@ bool wb_handshake_on_frame(wb_bootstrap *b, wb_connection *c, const wb_frame *fr
         *(step == WB_FRAME_HELLO ? &c->caller_nonce : &c->listener_nonce) = theirs.nonce;
     const wb_secret expected = sign(b, c, step);
     if (!wb_secrets_match(&theirs.mac, &expected)) {
-        if (step == WB_FRAME_HELLO && c->door == WB_DOOR_VENUE &&
-            frame->header.number == b->venue.job)
+        if (step == WB_FRAME_HELLO && c->listener == WB_LISTENER_RENDEZVOUS &&
+            frame->header.number == b->rendezvous.job)
             deny(b, c);
         return false;
     }
@@ -98,7 +99,7 @@ bool wb_handshake_on_frame(wb_bootstrap *b, wb_connection *c, const wb_frame *fr
     c->trusted = true;
     if (step == WB_FRAME_CHALLENGE)
         take_step(b, c, WB_FRAME_PROOF, NULL);
-    else if (c->door != WB_DOOR_VENUE)
+    else if (c->listener != WB_LISTENER_RENDEZVOUS)
         c->role = WB_ROLE_GUEST;
     return true;
 }

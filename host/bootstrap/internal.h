@@ -98,20 +98,20 @@ typedef enum wb_role {
 
 /* Links have a door of their own. Calls can fill a stopped rank's backlog, and its kernel then
  * ignores new connections there, as a dead host would. */
-typedef enum wb_door {
-    WB_DOOR_VENUE,
-    WB_DOOR_CALLS,
-    WB_DOOR_LINKS,
-    WB_DOOR_UNIX,
-    WB_DOORS
-} wb_door;
+typedef enum wb_listener {
+    WB_LISTENER_RENDEZVOUS,
+    WB_LISTENER_MESSAGES,
+    WB_LISTENER_NEIGHBOURS,
+    WB_LISTENER_UNIX,
+    WB_LISTENERS
+} wb_listener;
 
 typedef struct wb_connection {
     struct wb_connection *next;
     int fd; /* -1 once closed; the thread then frees it, unless it is held */
     bool held, answered;
     wb_role role;
-    wb_door door;
+    wb_listener listener;
     int peer;  /* -1 if unknown */
     int error; /* the first errno */
     int received_fd;
@@ -164,15 +164,15 @@ struct wb_bootstrap {
     bool has_thread, leaving;
     bool has_denied; /* a caller at the venue had another secret */
     pid_t owner;     /* the process that has the thread */
-    int epoll, wakeup, listeners[WB_DOORS];
+    int epoll, wakeup, listeners[WB_LISTENERS];
     int reserve; /* a descriptor to give up, so that a process that has run out can still answer */
-    bool armed[WB_DOORS];
+    bool armed[WB_LISTENERS];
     wb_connection *connections;
     int64_t awake_ms; /* a clock that skips the time this process was stopped or starved */
 
-    wb_venue venue;
+    wb_rendezvous rendezvous;
     wb_join self;
-    wb_address dialled_venue;
+    wb_address dialled_rendezvous;
     wb_frame *welcome;
     wb_directory *directory; /* in `welcome`; NULL until the ranks have met */
     wb_secret secret;        /* from the venue's and the directory's salt */
@@ -214,8 +214,9 @@ void wb_frame_drop(wb_frame *frame);
 void wb_frames_push(wb_bootstrap *b, wb_frame_queue *queue, wb_frame *frame);
 wb_frame *wb_frames_take(wb_frame_queue *queue, wb_frame_node *previous); /* NULL: the first */
 void wb_frames_clear(wb_frame_queue *queue);
-wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_door door, int peer);
-wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_door door, int peer);
+wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_listener listener,
+                                 int peer);
+wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_listener listener, int peer);
 void wb_connection_send(wb_bootstrap *b, wb_connection *c, wb_frame *frame);
 void wb_connection_say(wb_bootstrap *b, wb_connection *c, wb_frame_type type, uint64_t number);
 void wb_connection_flush(wb_bootstrap *b, wb_connection *c);
@@ -223,7 +224,7 @@ wb_frame *wb_connection_read(wb_bootstrap *b, wb_connection *c, bool *ended);
 void wb_connection_close(wb_bootstrap *b, wb_connection *c);
 void wb_connection_reset(wb_bootstrap *b, wb_connection *c);
 void wb_connections_sweep(wb_bootstrap *b);
-bool wb_door_is_unix(const wb_bootstrap *b, wb_door door);
+bool wb_listener_is_unix(const wb_bootstrap *b, wb_listener listener);
 bool wb_is_same_user(int fd);
 
 /* Steps `*c`, from NULL, through the open connections with one role. */
@@ -248,8 +249,8 @@ bool wb_keepalive_has_heard(wb_connection *c); /* from the peer's kernel, since 
 /* serve.c */
 wb_status wb_serve_start(wb_bootstrap *b);
 void wb_serve_connection(wb_bootstrap *b, wb_connection *c);
-void wb_serve_door(wb_bootstrap *b, wb_door door);
-void wb_close_door(wb_bootstrap *b, wb_door door);
+void wb_serve_listener(wb_bootstrap *b, wb_listener listener);
+void wb_listener_close(wb_bootstrap *b, wb_listener listener);
 
 /* meet.c */
 wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms);
@@ -259,10 +260,10 @@ void wb_meet_on_hangup(wb_bootstrap *b, int rank);
 void wb_meet_tick(wb_bootstrap *b);
 
 /* links.c */
-void wb_links_dial(wb_bootstrap *b);
-void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
-void wb_links_on_end(wb_bootstrap *b, const wb_connection *c);
-void wb_links_tick(wb_bootstrap *b);
+void wb_neighbours_dial(wb_bootstrap *b);
+void wb_neighbours_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
+void wb_neighbours_on_end(wb_bootstrap *b, const wb_connection *c);
+void wb_neighbours_tick(wb_bootstrap *b);
 void wb_bootstrap_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
 void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason);
 wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank);
@@ -278,9 +279,9 @@ void wb_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *,
                      size_t capacity);
 
 /* calls.c */
-void wb_calls_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame);
-void wb_calls_on_commit(wb_bootstrap *b, wb_connection *c);
-void wb_calls_drop_uncommitted(wb_bootstrap *b, wb_connection *c);
-void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
+void wb_messages_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame);
+void wb_messages_on_commit(wb_bootstrap *b, wb_connection *c);
+void wb_messages_drop_uncommitted(wb_bootstrap *b, wb_connection *c);
+void wb_messages_on_fetch(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 
 #endif

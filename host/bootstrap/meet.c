@@ -19,26 +19,26 @@ typedef struct rebuffs {
     bool denied; /* in this pass over the venue's addresses */
 } rebuffs;
 
-/* Listens on the chosen interface, or else on the local address of `venue_fd`. */
-static wb_status open_doors(wb_bootstrap *b, const char *ifname, int venue_fd)
+/* Listens on the chosen interface, or else on the local address of `rendezvous_fd`. */
+static wb_status open_listeners(wb_bootstrap *b, const char *ifname, int rendezvous_fd)
 {
     wb_address *address = &b->self.contact.address;
     socklen_t bytes = sizeof *address;
-    for (wb_door door = WB_DOOR_CALLS; door < WB_DOORS; door++)
-        wb_close_door(b, door);
+    for (wb_listener listener = WB_LISTENER_MESSAGES; listener < WB_LISTENERS; listener++)
+        wb_listener_close(b, listener);
     if (*ifname)
         WB_TRY(wb_address_of_interface(ifname, address));
-    if (b->venue.unix_name)
-        *address = b->venue.addresses[0];
-    else if ((!*ifname || b->rank == 0) && getsockname(venue_fd, &address->any, &bytes))
+    if (b->rendezvous.unix_name)
+        *address = b->rendezvous.addresses[0];
+    else if ((!*ifname || b->rank == 0) && getsockname(rendezvous_fd, &address->any, &bytes))
         return wb_fail_errno(errno, "cannot read a socket's address");
     *wb_address_port(address) = 0;
     wb_address for_links = *address;
-    WB_TRY(wb_listen(&for_links, &b->listeners[WB_DOOR_LINKS]));
+    WB_TRY(wb_listen(&for_links, &b->listeners[WB_LISTENER_NEIGHBOURS]));
     b->self.contact.link_port = *wb_address_port(&for_links);
-    WB_TRY(wb_listen(address, &b->listeners[WB_DOOR_CALLS]));
+    WB_TRY(wb_listen(address, &b->listeners[WB_LISTENER_MESSAGES]));
     WB_TRY(wb_random(&b->self.contact.unix_name, sizeof b->self.contact.unix_name));
-    return wb_listen_unix(b->self.contact.unix_name, &b->listeners[WB_DOOR_UNIX]);
+    return wb_listen_unix(b->self.contact.unix_name, &b->listeners[WB_LISTENER_UNIX]);
 }
 
 void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame)
@@ -47,17 +47,17 @@ void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame)
         return;
     b->welcome = wb_frame_keep(frame);
     b->directory = (wb_directory *)frame->payload;
-    b->secret = wb_mac(&b->venue.secret, sizeof b->venue.secret, &b->directory->salt,
+    b->secret = wb_mac(&b->rendezvous.secret, sizeof b->rendezvous.secret, &b->directory->salt,
                        sizeof b->directory->salt);
     if (b->rank != 0) { /* rank 0 may have bound a wildcard */
         wb_address *root = &b->directory->contacts[0].address;
         const in_port_t port = *wb_address_port(root);
-        *root = b->dialled_venue;
+        *root = b->dialled_rendezvous;
         *wb_address_port(root) = port;
     }
-    wb_links_dial(b);
-    for (wb_door door = WB_DOOR_CALLS; door < WB_DOORS; door++)
-        wb_serve_door(b, door);
+    wb_neighbours_dial(b);
+    for (wb_listener listener = WB_LISTENER_MESSAGES; listener < WB_LISTENERS; listener++)
+        wb_serve_listener(b, listener);
 }
 
 static void admit_at_most(wb_bootstrap *b, int milliseconds)
@@ -70,7 +70,7 @@ static void admit_at_most(wb_bootstrap *b, int milliseconds)
 /* The venue closes first: a rank that goes on to its next communicator must not find this one. */
 static void end_meeting(wb_bootstrap *b, wb_frame *answer)
 {
-    wb_close_door(b, WB_DOOR_VENUE);
+    wb_listener_close(b, WB_LISTENER_RENDEZVOUS);
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_GUEST, &c);)
         wb_connection_send(b, c, answer);
     free(b->arrivals);
@@ -165,7 +165,7 @@ void wb_meet_tick(wb_bootstrap *b)
     wb_outcome_set(
         &b->refusal,
         wb_fail(WB_ERR_TIMEOUT, "timed out at %s waiting for %s, which never arrived%s",
-                b->venue.name, absent,
+                b->rendezvous.name, absent,
                 b->has_denied ? "; a caller had another secret, so " WB_SECRET_ADVICE : ""));
     wb_frame *frame = wb_frame_new(b, WB_FRAME_REFUSAL, b->refusal.status, b->refusal.sentence,
                                    strlen(b->refusal.sentence));
@@ -179,13 +179,13 @@ static wb_status admit(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
     b->arrivals = calloc((size_t)b->nranks, sizeof *b->arrivals);
     if (!b->arrivals)
         return wb_fail_nomem("the ranks' addresses");
-    const wb_status status = open_doors(b, ifname, b->listeners[WB_DOOR_VENUE]);
+    const wb_status status = open_listeners(b, ifname, b->listeners[WB_LISTENER_RENDEZVOUS]);
     if (status != WB_OK)
         wb_outcome_set(&b->refusal, wb_fail(status, "rank 0: %s", wb_last_error()));
     b->arrivals[0] = b->self.contact;
     b->arrived = 1;
     b->admit_until = deadline_ms;
-    wb_serve_door(b, WB_DOOR_VENUE);
+    wb_serve_listener(b, WB_LISTENER_RENDEZVOUS);
     while (!b->directory && b->failure.status == WB_OK)
         wb_await_change(b, INT64_MAX); /* wb_meet_tick ends it */
     return wb_outcome_get(&b->failure);
@@ -193,7 +193,7 @@ static wb_status admit(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
 
 static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname)
 {
-    b->self.status = open_doors(b, ifname, c->fd);
+    b->self.status = open_listeners(b, ifname, c->fd);
     if (b->self.status != WB_OK)
         snprintf(b->self.error, sizeof b->self.error, "%s", wb_last_error());
     wb_frame *frame = wb_frame_new(b, WB_FRAME_JOIN, 0, &b->self, sizeof b->self);
@@ -204,7 +204,7 @@ static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname)
 /* WB_ERR_TIMEOUT without a refusal means that another attempt may do better. */
 static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, rebuffs *met)
 {
-    const char *venue = b->venue.name;
+    const char *rendezvous = b->rendezvous.name;
     if (b->directory || b->failure.status != WB_OK)
         return wb_outcome_get(&b->failure);
     if (c->reply) {
@@ -215,29 +215,29 @@ static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, rebuffs *
     if (c->answered && c->fd < 0)
         return wb_fail(WB_ERR_PEER, "rank 0 closed its connection during set-up");
     if (c->answered)
-        return wb_fail(WB_ERR_TIMEOUT, "rank 0 at %s fell silent during set-up", venue);
-    if (c->error == ECONNREFUSED && b->venue.from_id)
+        return wb_fail(WB_ERR_TIMEOUT, "rank 0 at %s fell silent during set-up", rendezvous);
+    if (c->error == ECONNREFUSED && b->rendezvous.from_id)
         return wb_fail(WB_ERR_PEER,
                        "rank 0 no longer listens at %s: the id is used up, or rank 0 gave up or "
                        "died",
-                       venue);
+                       rendezvous);
     met->denied |= c->denied;
     met->hung_up_on |= c->fd < 0 && (!c->error || c->error == ECONNRESET || c->error == EPIPE);
     if (met->denied)
         return wb_fail(WB_ERR_TIMEOUT,
                        "rank 0 at %s has another secret, or is another job's: " WB_SECRET_ADVICE,
-                       venue);
+                       rendezvous);
     if (met->hung_up_on)
         return wb_fail(WB_ERR_TIMEOUT,
                        "timed out: rank 0 at %s hung up on this rank; check that WB_TOKEN is the "
                        "same on every rank and that the port is not another job's",
-                       venue);
+                       rendezvous);
     if (c->fd >= 0)
         return wb_fail(WB_ERR_TIMEOUT,
                        "timed out: rank 0 at %s never answered; it has not arrived, cannot be "
                        "reached, or another program has the port",
-                       venue);
-    wb_set_errno_error(c->error, "timed out waiting for rank 0 to listen at %s", venue);
+                       rendezvous);
+    wb_set_errno_error(c->error, "timed out waiting for rank 0 to listen at %s", rendezvous);
     return WB_ERR_TIMEOUT;
 }
 
@@ -246,7 +246,7 @@ static bool seems_a_stranger(wb_bootstrap *b, const wb_connection *c, int64_t de
 {
     const int share_ms = b->timeout_ms / TIMEOUT_SHARES;
     const int64_t until = wb_now_ms() + (share_ms > ANSWER_GRACE_MS ? share_ms : ANSWER_GRACE_MS);
-    if (!b->venue.spare_count || until >= deadline_ms)
+    if (!b->rendezvous.spare_count || until >= deadline_ms)
         return false;
     while (c->fd >= 0 && !c->answered && wb_await_change(b, until)) {
     }
@@ -255,7 +255,7 @@ static bool seems_a_stranger(wb_bootstrap *b, const wb_connection *c, int64_t de
 
 static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline_ms, rebuffs *met)
 {
-    wb_connection *c = wb_connection_dial(b, WB_ROLE_CALL, WB_DOOR_VENUE, -1);
+    wb_connection *c = wb_connection_dial(b, WB_ROLE_CALL, WB_LISTENER_RENDEZVOUS, -1);
     if (!c) {
         const bool other_family = errno == EAFNOSUPPORT;
         const wb_status status = wb_fail_errno(errno, "cannot open a socket to rank 0");
@@ -281,7 +281,7 @@ static wb_status join(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
     int64_t undenied_at = wb_now_ms();
     for (int pause_ms = 1;; pause_ms += pause_ms < LONGEST_RETRY_MS ? pause_ms : 0) {
         met.denied = false;
-        for (int i = 0; wb_venue_candidate(&b->venue, i, &b->dialled_venue); i++) {
+        for (int i = 0; wb_rendezvous_candidate(&b->rendezvous, i, &b->dialled_rendezvous); i++) {
             const wb_status status = join_once(b, ifname, deadline_ms, &met);
             if (status != WB_ERR_TIMEOUT || b->refusal.status != WB_OK ||
                 wb_now_ms() >= deadline_ms + ANSWER_GRACE_MS)
@@ -301,13 +301,13 @@ wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadlin
 {
     if (b->rank != 0)
         return join(b, ifname, deadline_ms);
-    if (b->listeners[WB_DOOR_VENUE] >= 0)
+    if (b->listeners[WB_LISTENER_RENDEZVOUS] >= 0)
         return admit(b, ifname, deadline_ms);
 
     /* The venue may be taken because there is another rank 0, whose ranks should hear of this. */
     wb_outcome taken = {0};
-    wb_outcome_set(&taken, b->venue.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
-    b->dialled_venue = b->venue.addresses[0];
+    wb_outcome_set(&taken, b->rendezvous.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
+    b->dialled_rendezvous = b->rendezvous.addresses[0];
     (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &(rebuffs){0});
     return wb_outcome_get(b->refusal.status != WB_OK ? &b->refusal : &taken);
 }

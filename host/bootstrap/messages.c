@@ -56,7 +56,7 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
     for (;;) {
         WB_TRY(check_peer(b, what, peer));
         wb_connection *c =
-            wb_connection_dial(b, WB_ROLE_CALL, fd ? WB_DOOR_UNIX : WB_DOOR_CALLS, peer);
+            wb_connection_dial(b, WB_ROLE_CALL, fd ? WB_LISTENER_UNIX : WB_LISTENER_MESSAGES, peer);
         if (!c)
             return wb_fail_errno(errno, "%s: cannot open a socket to rank %d", what, peer);
         c->held = true;
@@ -104,7 +104,7 @@ wb_status wb_bootstrap_send(wb_bootstrap *bootstrap, int peer, uint32_t tag, con
     return status;
 }
 
-void wb_calls_drop_uncommitted(wb_bootstrap *b, wb_connection *c)
+void wb_messages_drop_uncommitted(wb_bootstrap *b, wb_connection *c)
 {
     if (!c->message)
         return;
@@ -118,7 +118,7 @@ void wb_calls_drop_uncommitted(wb_bootstrap *b, wb_connection *c)
     pthread_cond_broadcast(&b->changed);
 }
 
-void wb_calls_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
+void wb_messages_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
 {
     if (c->role != WB_ROLE_GUEST || c->message)
         return;
@@ -130,7 +130,7 @@ void wb_calls_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
         wb_connection_say(b, c, WB_FRAME_REPLY, 0);
 }
 
-void wb_calls_on_commit(wb_bootstrap *b, wb_connection *c)
+void wb_messages_on_commit(wb_bootstrap *b, wb_connection *c)
 {
     if (!c->message)
         return;
@@ -221,11 +221,11 @@ static const wb_offer *find_offer(const wb_bootstrap *b, uint64_t key)
     return offer;
 }
 
-void wb_calls_on_fetch(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
+void wb_messages_on_fetch(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
 {
     wb_secret shown = {0};
     memcpy(&shown, frame->payload, frame->header.bytes);
-    if (c->door != WB_DOOR_UNIX || !wb_secrets_match(&shown, &b->secret)) {
+    if (c->listener != WB_LISTENER_UNIX || !wb_secrets_match(&shown, &b->secret)) {
         wb_connection_reset(b, c);
         return;
     }

@@ -74,8 +74,8 @@ static void record_loss(wb_bootstrap *b, int rank, wb_loss_reason reason)
 /* The others have written this rank off. It must not mistake their closed links for deaths. */
 static void accept_expulsion(wb_bootstrap *b)
 {
-    for (wb_door door = 0; door < WB_DOORS; door++)
-        wb_close_door(b, door);
+    for (wb_listener listener = 0; listener < WB_LISTENERS; listener++)
+        wb_listener_close(b, listener);
     for (wb_connection *c = b->connections; c; c = c->next)
         wb_connection_close(b, c);
     for (int rank = 0; rank < b->nranks; rank++)
@@ -132,7 +132,7 @@ static void greet(wb_bootstrap *b, wb_connection *c)
 
 static bool dial_link(wb_bootstrap *b, int peer, int redials)
 {
-    wb_connection *c = wb_connection_dial(b, WB_ROLE_LINK, WB_DOOR_LINKS, peer);
+    wb_connection *c = wb_connection_dial(b, WB_ROLE_LINK, WB_LISTENER_NEIGHBOURS, peer);
     if (!c)
         return false;
     c->redials = redials;
@@ -146,7 +146,7 @@ static bool dial_link(wb_bootstrap *b, int peer, int redials)
     return true;
 }
 
-void wb_links_dial(wb_bootstrap *b)
+void wb_neighbours_dial(wb_bootstrap *b)
 {
     for (int distance = 1; distance < b->nranks; distance *= 2) {
         const int peer = (b->rank + distance) % b->nranks, back = b->nranks - distance;
@@ -157,7 +157,7 @@ void wb_links_dial(wb_bootstrap *b)
     }
 }
 
-void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
+void wb_neighbours_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
 {
     c->answered = true;
     c->awaits_pong = false;
@@ -174,7 +174,7 @@ void wb_links_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
         wb_connection_close(b, c);
 }
 
-void wb_links_on_end(wb_bootstrap *b, const wb_connection *c)
+void wb_neighbours_on_end(wb_bootstrap *b, const wb_connection *c)
 {
     const bool hung_up = !c->error || c->error == ECONNRESET || c->error == EPIPE;
     if (c->answered) {
@@ -235,7 +235,7 @@ static void lose_silent_hosts(wb_bootstrap *b)
     }
 }
 
-void wb_links_tick(wb_bootstrap *b)
+void wb_neighbours_tick(wb_bootstrap *b)
 {
     if (b->awake_ms >= b->listen_at) {
         b->listen_at = b->awake_ms + LISTEN_MS;

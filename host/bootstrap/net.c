@@ -122,7 +122,7 @@ wb_status wb_listen_unix(uint64_t name, int *listener)
     return wb_fail_errno(error, "cannot listen at the Unix socket @%s", address.sun_path + 1);
 }
 
-void wb_close_listener(int *listener)
+void wb_listener_close_socket(int *listener)
 {
     if (*listener < 0)
         return;
@@ -168,10 +168,10 @@ uint64_t wb_machine_id(void)
     return wb_hash(wb_hash(wb_kernel_id(), &namespace, sizeof namespace), &user, sizeof user);
 }
 
-wb_status wb_venue_from_address(const char *text, wb_venue *venue)
+wb_status wb_rendezvous_from_address(const char *text, wb_rendezvous *rendezvous)
 {
-    *venue = (wb_venue){0};
-    snprintf(venue->name, sizeof venue->name, "%s", text);
+    *rendezvous = (wb_rendezvous){0};
+    snprintf(rendezvous->name, sizeof rendezvous->name, "%s", text);
 
     char host[WB_SETTING_TEXT_BYTES], port[8], rest;
     const char *form = *text == '[' ? "[%255[^]]]:%5[0-9]%c" : "%255[^:]:%5[0-9]%c";
@@ -188,27 +188,28 @@ wb_status wb_venue_from_address(const char *text, wb_venue *venue)
     if (error)
         return wb_fail(WB_ERR_ARG, "cannot resolve the address %s: %s", text, gai_strerror(error));
     for (const struct addrinfo *each = found;
-         each && venue->count < (int)WB_COUNT(venue->addresses); each = each->ai_next)
-        memcpy(&venue->addresses[venue->count++], each->ai_addr, each->ai_addrlen);
+         each && rendezvous->count < (int)WB_COUNT(rendezvous->addresses); each = each->ai_next)
+        memcpy(&rendezvous->addresses[rendezvous->count++], each->ai_addr, each->ai_addrlen);
     freeaddrinfo(found);
     const bool literal = *text == '[' || !host[strspn(host, "0123456789.")];
-    venue->own_name = !literal && !strcasestr(host, "localhost") && wb_venue_is_loopback(venue);
+    rendezvous->own_name =
+        !literal && !strcasestr(host, "localhost") && wb_rendezvous_is_loopback(rendezvous);
     return WB_OK;
 }
 
-bool wb_venue_candidate(const wb_venue *venue, int index, wb_address *address)
+bool wb_rendezvous_candidate(const wb_rendezvous *rendezvous, int index, wb_address *address)
 {
-    if (index >= venue->count * (1 + venue->spare_count))
+    if (index >= rendezvous->count * (1 + rendezvous->spare_count))
         return false;
-    *address = venue->addresses[index % venue->count];
-    if (index >= venue->count)
-        *wb_address_port(address) = htons(venue->spare_ports[index / venue->count - 1]);
+    *address = rendezvous->addresses[index % rendezvous->count];
+    if (index >= rendezvous->count)
+        *wb_address_port(address) = htons(rendezvous->spare_ports[index / rendezvous->count - 1]);
     return true;
 }
 
-bool wb_venue_is_loopback(const wb_venue *venue)
+bool wb_rendezvous_is_loopback(const wb_rendezvous *rendezvous)
 {
-    const wb_address *address = venue->addresses;
+    const wb_address *address = rendezvous->addresses;
     if (address->any.sa_family == AF_INET)
         return ntohl(address->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
     return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);

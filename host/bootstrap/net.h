@@ -16,7 +16,7 @@ typedef union wb_address {
 } wb_address;
 
 /* Where rank 0 waits for the others, and the secret that both ends must know. */
-typedef struct wb_venue {
+typedef struct wb_rendezvous {
     wb_address addresses[4]; /* a host name may have several */
     int count;
     in_port_t spare_ports[3]; /* for when a port that we chose ourselves is taken */
@@ -28,7 +28,7 @@ typedef struct wb_venue {
     bool own_name; /* this host's name, which it resolves to loopback although others do not */
     int owner_pid; /* of the process that made the id */
     char name[WB_SETTING_TEXT_BYTES];
-} wb_venue;
+} wb_rendezvous;
 
 socklen_t wb_address_bytes(const wb_address *address);
 in_port_t *wb_address_port(wb_address *address);
@@ -39,23 +39,25 @@ wb_status wb_address_of_interface(const char *filter, wb_address *address);
 wb_status wb_listen(wb_address *address, int *listener);
 socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address); /* an abstract one */
 wb_status wb_listen_unix(uint64_t name, int *listener);
-void wb_close_listener(int *listener);
+void wb_listener_close_socket(int *listener);
 
 wb_status wb_random(void *data, size_t bytes);
 uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes);
 uint64_t wb_kernel_id(void); /* equal for the processes of one running kernel */
 
-wb_status wb_venue_from_address(const char *text, wb_venue *venue);
-bool wb_venue_is_loopback(const wb_venue *venue);
+wb_status wb_rendezvous_from_address(const char *text, wb_rendezvous *rendezvous);
+bool wb_rendezvous_is_loopback(const wb_rendezvous *rendezvous);
 
 /* The venue's addresses at the first port, then at each spare one. False after the last. */
-bool wb_venue_candidate(const wb_venue *venue, int index, wb_address *address);
+bool wb_rendezvous_candidate(const wb_rendezvous *rendezvous, int index, wb_address *address);
 
-wb_status wb_venue_from_launch(const wb_launch *launch, const char *token, wb_venue *venue);
+wb_status wb_rendezvous_from_launch(const wb_launch *launch, const char *token,
+                                    wb_rendezvous *rendezvous);
 wb_status wb_secret_at_address(const wb_settings *settings, wb_secret *secret);
-wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, wb_venue *venue);
+wb_status wb_rendezvous_find(const wb_options *options, const wb_settings *settings,
+                             wb_rendezvous *rendezvous);
 
 /* For rank 0: takes over the id's listener, or binds the address. */
-wb_status wb_venue_open(const wb_venue *venue, int *listener);
+wb_status wb_rendezvous_open(const wb_rendezvous *rendezvous, int *listener);
 
 #endif

@@ -40,7 +40,7 @@ static wb_status make_id(const char *ifname, wb_id *id)
     WB_TRY(wb_listen(&fields.address, &listener));
     unused_id *entry = malloc(sizeof *entry);
     if (!entry) {
-        wb_close_listener(&listener);
+        wb_listener_close_socket(&listener);
         return wb_fail_nomem("an id");
     }
     pthread_mutex_lock(&unused_ids_lock);
@@ -66,29 +66,29 @@ wb_status wb_id_create(wb_id *id)
     return make_id(settings.ifname, id);
 }
 
-static wb_status venue_from_id(const wb_id *id, wb_venue *venue)
+static wb_status rendezvous_from_id(const wb_id *id, wb_rendezvous *rendezvous)
 {
     id_fields fields;
     memcpy(&fields, id, sizeof fields);
     if (fields.checksum != id_checksum(id))
         return wb_fail(WB_ERR_ARG, "the id is damaged or did not come from wb_id_create");
-    *venue = (wb_venue){.addresses = {fields.address},
-                        .count = 1,
-                        .secret = fields.secret,
-                        .from_id = true,
-                        .owner_pid = fields.pid};
-    wb_address_format(&fields.address, venue->name);
+    *rendezvous = (wb_rendezvous){.addresses = {fields.address},
+                                  .count = 1,
+                                  .secret = fields.secret,
+                                  .from_id = true,
+                                  .owner_pid = fields.pid};
+    wb_address_format(&fields.address, rendezvous->name);
     return WB_OK;
 }
 
 /* -1 if the id is used up. A forked child has the list, but not its sockets. */
-static int claim_listener(const wb_venue *venue)
+static int claim_listener(const wb_rendezvous *rendezvous)
 {
-    if (venue->owner_pid != getpid())
+    if (rendezvous->owner_pid != getpid())
         return -1;
     pthread_mutex_lock(&unused_ids_lock);
     unused_id **at = &unused_ids;
-    while (*at && memcmp(&(*at)->secret, &venue->secret, sizeof venue->secret) != 0)
+    while (*at && memcmp(&(*at)->secret, &rendezvous->secret, sizeof rendezvous->secret) != 0)
         at = &(*at)->next;
     unused_id *entry = *at;
     if (entry)
@@ -99,13 +99,13 @@ static int claim_listener(const wb_venue *venue)
     return listener;
 }
 
-static wb_status take_id_listener(const wb_venue *venue, int *listener)
+static wb_status take_id_listener(const wb_rendezvous *rendezvous, int *listener)
 {
-    if (venue->owner_pid != getpid())
+    if (rendezvous->owner_pid != getpid())
         return wb_fail(WB_ERR_ARG,
                        "the id was made in another process (%d); call wb_id_create in rank 0's",
-                       venue->owner_pid);
-    *listener = claim_listener(venue);
+                       rendezvous->owner_pid);
+    *listener = claim_listener(rendezvous);
     if (*listener < 0)
         return wb_fail(WB_ERR_ARG, "the id is used up: each communicator needs a new one");
     return WB_OK;
@@ -115,25 +115,25 @@ wb_status wb_id_destroy(const wb_id *id)
 {
     if (!id)
         return wb_fail(WB_ERR_ARG, "wb_id_destroy: id is NULL");
-    wb_venue venue = {0};
-    WB_TRY(venue_from_id(id, &venue));
-    int listener = claim_listener(&venue);
-    wb_close_listener(&listener);
+    wb_rendezvous rendezvous = {0};
+    WB_TRY(rendezvous_from_id(id, &rendezvous));
+    int listener = claim_listener(&rendezvous);
+    wb_listener_close_socket(&listener);
     return WB_OK;
 }
 
-wb_status wb_venue_open(const wb_venue *venue, int *listener)
+wb_status wb_rendezvous_open(const wb_rendezvous *rendezvous, int *listener)
 {
-    if (venue->from_id)
-        return take_id_listener(venue, listener);
-    if (venue->unix_name)
-        return wb_listen_unix(venue->unix_name, listener);
+    if (rendezvous->from_id)
+        return take_id_listener(rendezvous, listener);
+    if (rendezvous->unix_name)
+        return wb_listen_unix(rendezvous->unix_name, listener);
     wb_address address;
-    for (int i = 0; wb_venue_candidate(venue, i, &address); i++) {
+    for (int i = 0; wb_rendezvous_candidate(rendezvous, i, &address); i++) {
         if (wb_listen(&address, listener) == WB_OK)
             return WB_OK;
         if (errno == EADDRINUSE) /* on to the next port */
-            i += venue->count - 1 - i % venue->count;
+            i += rendezvous->count - 1 - i % rendezvous->count;
     }
     return wb_fail(WB_ERR_SYSTEM, "rank 0 %s", wb_last_error());
 }
@@ -144,7 +144,7 @@ typedef struct announcement {
     char error[248];
 } announcement;
 
-static wb_status read_announcements(const announcement *all, int nranks, wb_venue *venue)
+static wb_status read_announcements(const announcement *all, int nranks, wb_rendezvous *rendezvous)
 {
     for (int rank = 0; rank < nranks; rank++)
         if (all[rank].rank != rank)
@@ -154,11 +154,11 @@ static wb_status read_announcements(const announcement *all, int nranks, wb_venu
                            all[rank].rank, rank);
     if (all->status != WB_OK)
         return wb_fail((wb_status)all->status, "rank 0: %.*s", (int)sizeof all->error, all->error);
-    return venue_from_id(&all->id, venue);
+    return rendezvous_from_id(&all->id, rendezvous);
 }
 
-static wb_status venue_from_allgather(const wb_options *options, const wb_settings *settings,
-                                      wb_venue *venue)
+static wb_status rendezvous_from_allgather(const wb_options *options, const wb_settings *settings,
+                                           wb_rendezvous *rendezvous)
 {
     announcement mine = {.rank = settings->rank};
     announcement *all = calloc((size_t)settings->nranks, sizeof *all);
@@ -172,7 +172,7 @@ static wb_status venue_from_allgather(const wb_options *options, const wb_settin
     const int result = options->allgather(&mine, all, sizeof mine, options->allgather_arg);
     const wb_status status =
         result ? wb_fail(WB_ERR_SYSTEM, "the allgather callback failed with %d", result)
-               : read_announcements(all, settings->nranks, venue);
+               : read_announcements(all, settings->nranks, rendezvous);
     free(all);
 
     if (status != WB_OK && mine.rank == 0 && mine.status == WB_OK)
@@ -182,38 +182,40 @@ static wb_status venue_from_allgather(const wb_options *options, const wb_settin
 
 /* Debian resolves a host's own name to 127.0.1.1, where other hosts would find nobody. So rank 0
  * listens on every address, and its neighbours dial, and so advertise, a real interface. */
-static wb_status leave_loopback(const wb_settings *settings, wb_venue *venue)
+static wb_status leave_loopback(const wb_settings *settings, wb_rendezvous *rendezvous)
 {
-    const in_port_t port = *wb_address_port(venue->addresses);
-    WB_TRY(wb_address_of_interface(settings->ifname, venue->addresses));
-    venue->count = 1;
-    if (settings->rank == 0 && !wb_venue_is_loopback(venue))
-        venue->addresses[0] = (wb_address){.v6.sin6_family = venue->addresses->any.sa_family};
-    *wb_address_port(venue->addresses) = port;
+    const in_port_t port = *wb_address_port(rendezvous->addresses);
+    WB_TRY(wb_address_of_interface(settings->ifname, rendezvous->addresses));
+    rendezvous->count = 1;
+    if (settings->rank == 0 && !wb_rendezvous_is_loopback(rendezvous))
+        rendezvous->addresses[0] =
+            (wb_address){.v6.sin6_family = rendezvous->addresses->any.sa_family};
+    *wb_address_port(rendezvous->addresses) = port;
     return WB_OK;
 }
 
-wb_status wb_venue_find(const wb_options *options, const wb_settings *settings, wb_venue *venue)
+wb_status wb_rendezvous_find(const wb_options *options, const wb_settings *settings,
+                             wb_rendezvous *rendezvous)
 {
     const bool has_address = options->address && *options->address;
     if (!!options->id + has_address + !!options->allgather > 1)
         return wb_fail(WB_ERR_ARG, "set only one of the options id, address and allgather");
     if (options->id)
-        return venue_from_id(options->id, venue);
+        return rendezvous_from_id(options->id, rendezvous);
     if (settings->nranks == 1)
         return WB_OK;
     if (options->allgather)
-        return venue_from_allgather(options, settings, venue);
+        return rendezvous_from_allgather(options, settings, rendezvous);
     if (!*settings->address && !settings->launch.launcher)
         return wb_fail(WB_ERR_ARG,
                        "%d ranks need a way to find rank 0: set WB_ADDRESS=host:port, or one of "
                        "the options id, address and allgather",
                        settings->nranks);
     if (*settings->address) {
-        WB_TRY(wb_venue_from_address(settings->address, venue));
-        WB_TRY(wb_secret_at_address(settings, &venue->secret));
+        WB_TRY(wb_rendezvous_from_address(settings->address, rendezvous));
+        WB_TRY(wb_secret_at_address(settings, &rendezvous->secret));
     } else {
-        WB_TRY(wb_venue_from_launch(&settings->launch, settings->token, venue));
+        WB_TRY(wb_rendezvous_from_launch(&settings->launch, settings->token, rendezvous));
     }
-    return venue->own_name ? leave_loopback(settings, venue) : WB_OK;
+    return rendezvous->own_name ? leave_loopback(settings, rendezvous) : WB_OK;
 }

@@ -11,15 +11,15 @@
 enum { FIRST_PORT = 20000, PORTS = 9000, PORT_STRIDE = 1009 };
 
 /* An abstract name is free again once its holder has gone, and other jobs have other names. */
-static void meet_on_this_host(uint64_t job, wb_venue *venue)
+static void meet_on_this_host(uint64_t job, wb_rendezvous *rendezvous)
 {
     const uid_t user = geteuid();
-    *venue = (wb_venue){.count = 1, .unix_name = wb_hash(job, &user, sizeof user) | 1};
-    venue->addresses[0].v4 =
+    *rendezvous = (wb_rendezvous){.count = 1, .unix_name = wb_hash(job, &user, sizeof user) | 1};
+    rendezvous->addresses[0].v4 =
         (struct sockaddr_in){.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     struct sockaddr_un address;
-    wb_unix_address(venue->unix_name, &address);
-    snprintf(venue->name, sizeof venue->name, "@%s", address.sun_path + 1);
+    wb_unix_address(rendezvous->unix_name, &address);
+    snprintf(rendezvous->name, sizeof rendezvous->name, "@%s", address.sun_path + 1);
 }
 
 static in_port_t next_port(const wb_launch_root *root, uint64_t *offset)
@@ -31,33 +31,34 @@ static in_port_t next_port(const wb_launch_root *root, uint64_t *offset)
 }
 
 static wb_status meet_across_hosts(const wb_launch *launch, const wb_launch_root *root,
-                                   wb_venue *venue)
+                                   wb_rendezvous *rendezvous)
 {
     uint64_t offset = wb_hash(0, &root->job, sizeof root->job);
     const bool bare_ipv6 = strchr(root->host, ':') && *root->host != '[';
     char address[WB_SETTING_TEXT_BYTES];
     snprintf(address, sizeof address, bare_ipv6 ? "[%s]:%d" : "%s:%d", root->host,
              next_port(root, &offset));
-    if (wb_venue_from_address(address, venue) != WB_OK)
+    if (wb_rendezvous_from_address(address, rendezvous) != WB_OK)
         return wb_fail(WB_ERR_ARG, "%s puts rank 0 on %s, but %s; set WB_ADDRESS to its host:port",
                        launch->name, root->host, wb_last_error());
-    while (venue->spare_count < (int)WB_COUNT(venue->spare_ports))
-        venue->spare_ports[venue->spare_count++] = next_port(root, &offset);
+    while (rendezvous->spare_count < (int)WB_COUNT(rendezvous->spare_ports))
+        rendezvous->spare_ports[rendezvous->spare_count++] = next_port(root, &offset);
     return WB_OK;
 }
 
-wb_status wb_venue_from_launch(const wb_launch *launch, const char *token, wb_venue *venue)
+wb_status wb_rendezvous_from_launch(const wb_launch *launch, const char *token,
+                                    wb_rendezvous *rendezvous)
 {
     wb_launch_root root;
     WB_TRY(wb_launch_find_root(launch, &root));
     if (*root.host) {
-        WB_TRY(meet_across_hosts(launch, &root, venue));
-        venue->job = root.job;
-        return wb_secret_of_job(root.job, token, &venue->secret);
+        WB_TRY(meet_across_hosts(launch, &root, rendezvous));
+        rendezvous->job = root.job;
+        return wb_secret_of_job(root.job, token, &rendezvous->secret);
     }
     /* The Unix socket admits only this user, so its secret need not be hard to guess. */
-    meet_on_this_host(root.job, venue);
-    venue->secret = wb_mac(token, strlen(token), &root.job, sizeof root.job);
+    meet_on_this_host(root.job, rendezvous);
+    rendezvous->secret = wb_mac(token, strlen(token), &root.job, sizeof root.job);
     return WB_OK;
 }
 

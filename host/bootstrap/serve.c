@@ -40,11 +40,12 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
     case WB_FRAME_REPLY:
         if (!c->reply)
             c->reply = wb_frame_keep(frame);
-        if (c->door != WB_DOOR_CALLS || c->is_detour) /* a message has yet to be committed */
+        if (c->listener != WB_LISTENER_MESSAGES ||
+            c->is_detour) /* a message has yet to be committed */
             wb_connection_reset(b, c);
         break;
     case WB_FRAME_LINK:
-        wb_links_on_link(b, c, frame);
+        wb_neighbours_on_link(b, c, frame);
         break;
     case WB_FRAME_PING:
         wb_connection_say(b, c, WB_FRAME_PONG, 0);
@@ -68,13 +69,13 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
         wb_rounds_end(b);
         break;
     case WB_FRAME_MESSAGE:
-        wb_calls_on_message(b, c, frame);
+        wb_messages_on_message(b, c, frame);
         return;
     case WB_FRAME_COMMIT:
-        wb_calls_on_commit(b, c);
+        wb_messages_on_commit(b, c);
         break;
     case WB_FRAME_FETCH:
-        wb_calls_on_fetch(b, c, frame);
+        wb_messages_on_fetch(b, c, frame);
         return;
     default:
         return;
@@ -97,8 +98,8 @@ void wb_serve_connection(wb_bootstrap *b, wb_connection *c)
         return;
     wb_connection_reset(b, c);
     if (c->role == WB_ROLE_LINK)
-        wb_links_on_end(b, c);
-    else if (c->role == WB_ROLE_GUEST && c->door == WB_DOOR_VENUE)
+        wb_neighbours_on_end(b, c);
+    else if (c->role == WB_ROLE_GUEST && c->listener == WB_LISTENER_RENDEZVOUS)
         wb_meet_on_hangup(b, c->peer);
     else if (c->held)
         pthread_cond_broadcast(&b->changed);
@@ -125,22 +126,22 @@ static bool evict_stranger(wb_bootstrap *b, int allowed)
 }
 
 /* A door reports once, so that one that cannot be served does not spin; each tick arms it again. */
-void wb_serve_door(wb_bootstrap *b, wb_door door)
+void wb_serve_listener(wb_bootstrap *b, wb_listener listener)
 {
-    const int fd = b->listeners[door];
-    struct epoll_event event = {EPOLLIN | EPOLLONESHOT, {.u64 = door}};
-    if (fd < 0 || b->armed[door] || (door != WB_DOOR_VENUE && !b->directory))
+    const int fd = b->listeners[listener];
+    struct epoll_event event = {EPOLLIN | EPOLLONESHOT, {.u64 = listener}};
+    if (fd < 0 || b->armed[listener] || (listener != WB_LISTENER_RENDEZVOUS && !b->directory))
         return;
-    b->armed[door] = !epoll_ctl(b->epoll, EPOLL_CTL_MOD, fd, &event) ||
-                     !epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event);
+    b->armed[listener] = !epoll_ctl(b->epoll, EPOLL_CTL_MOD, fd, &event) ||
+                         !epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event);
 }
 
-void wb_close_door(wb_bootstrap *b, wb_door door)
+void wb_listener_close(wb_bootstrap *b, wb_listener listener)
 {
-    if (b->listeners[door] >= 0)
-        epoll_ctl(b->epoll, EPOLL_CTL_DEL, b->listeners[door], NULL);
-    wb_close_listener(&b->listeners[door]);
-    b->armed[door] = false;
+    if (b->listeners[listener] >= 0)
+        epoll_ctl(b->epoll, EPOLL_CTL_DEL, b->listeners[listener], NULL);
+    wb_listener_close_socket(&b->listeners[listener]);
+    b->armed[listener] = false;
 }
 
 static void keep_reserve(wb_bootstrap *b)
@@ -158,23 +159,23 @@ static bool spend_reserve(wb_bootstrap *b)
     return true;
 }
 
-static bool has_caller(const wb_bootstrap *b, wb_door door)
+static bool has_caller(const wb_bootstrap *b, wb_listener listener)
 {
-    struct pollfd listener = {.fd = b->listeners[door], .events = POLLIN};
-    return poll(&listener, 1, 0) != 0;
+    struct pollfd waiting = {.fd = b->listeners[listener], .events = POLLIN};
+    return poll(&waiting, 1, 0) != 0;
 }
 
-static void accept_some(wb_bootstrap *b, wb_door door)
+static void accept_some(wb_bootstrap *b, wb_listener listener)
 {
-    b->armed[door] = false;
-    for (int i = 0; i < BATCH && b->listeners[door] >= 0; i++) {
-        const int fd = wb_socket_accept(b->listeners[door]);
+    b->armed[listener] = false;
+    for (int i = 0; i < BATCH && b->listeners[listener] >= 0; i++) {
+        const int fd = wb_socket_accept(b->listeners[listener]);
         const int error = errno;
         /* Linux reports a full table even when nobody waits. */
         const bool needs_room =
-            fd < 0 && (error == EMFILE || error == ENFILE) && has_caller(b, door);
+            fd < 0 && (error == EMFILE || error == ENFILE) && has_caller(b, listener);
         if (needs_room && !evict_stranger(b, 0)) {
-            if (door == WB_DOOR_VENUE)
+            if (listener == WB_LISTENER_RENDEZVOUS)
                 wb_outcome_set(&b->refusal, wb_fail_errno(error, "rank 0 cannot admit every rank"));
             else if (spend_reserve(b))
                 continue;
@@ -186,41 +187,42 @@ static void accept_some(wb_bootstrap *b, wb_door door)
         }
         if (fd < 0)
             break;
-        if (wb_door_is_unix(b, door) && !wb_is_same_user(fd)) {
+        if (wb_listener_is_unix(b, listener) && !wb_is_same_user(fd)) {
             wb_socket_close(fd);
             continue;
         }
-        wb_connection *c = wb_connection_add(b, fd, WB_ROLE_STRANGER, door, -1);
+        wb_connection *c = wb_connection_add(b, fd, WB_ROLE_STRANGER, listener, -1);
         if (c)
             wb_serve_connection(b, c);
         if (c && c->role == WB_ROLE_STRANGER)
             evict_stranger(b, b->nranks + SPARE_STRANGERS);
     }
-    wb_serve_door(b, door);
+    wb_serve_listener(b, listener);
 }
 
 static void tick(wb_bootstrap *b)
 {
-    for (wb_door door = 0; door < WB_DOORS; door++)
-        wb_serve_door(b, door);
+    for (wb_listener listener = 0; listener < WB_LISTENERS; listener++)
+        wb_serve_listener(b, listener);
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_STRANGER, &c);)
         if (b->awake_ms - c->heard_at > STRANGER_MS)
             wb_connection_reset(b, c);
     wb_meet_tick(b);
     if (b->directory)
-        wb_links_tick(b);
+        wb_neighbours_tick(b);
 }
 
 static void start_leaving(wb_bootstrap *b)
 {
     b->leaving = true;
-    for (wb_door door = 0; door < WB_DOORS; door++)
-        wb_close_door(b, door);
+    for (wb_listener listener = 0; listener < WB_LISTENERS; listener++)
+        wb_listener_close(b, listener);
     for (wb_connection *c = b->connections; c; c = c->next) {
         c->wrote_at = b->awake_ms;
         if (c->role == WB_ROLE_LINK)
             wb_connection_say(b, c, WB_FRAME_LOSS, b->losses[b->rank]);
-        else if (c->role == WB_ROLE_GUEST ? c->door == WB_DOOR_VENUE && b->arrivals : !c->committed)
+        else if (c->role == WB_ROLE_GUEST ? c->listener == WB_LISTENER_RENDEZVOUS && b->arrivals
+                                          : !c->committed)
             wb_connection_reset(b, c);
     }
     pthread_cond_broadcast(&b->changed);
@@ -249,9 +251,9 @@ static void *serve(void *arg)
 
         pthread_mutex_lock(&b->lock);
         for (int i = 0; i < count; i++) {
-            if (events[i].data.u64 < WB_DOORS)
-                accept_some(b, (wb_door)events[i].data.u64);
-            else if (events[i].data.u64 > WB_DOORS)
+            if (events[i].data.u64 < WB_LISTENERS)
+                accept_some(b, (wb_listener)events[i].data.u64);
+            else if (events[i].data.u64 > WB_LISTENERS)
                 wb_serve_connection(b, events[i].data.ptr);
         }
         if (count >= 0) /* waking from a stop interrupts the wait, with everything unread */
@@ -275,7 +277,7 @@ static void *serve(void *arg)
 
 wb_status wb_serve_start(wb_bootstrap *b)
 {
-    struct epoll_event event = {EPOLLIN | EPOLLET, {.u64 = WB_DOORS}};
+    struct epoll_event event = {EPOLLIN | EPOLLET, {.u64 = WB_LISTENERS}};
     b->epoll = epoll_create1(EPOLL_CLOEXEC);
     if (b->epoll >= 0)
         b->wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

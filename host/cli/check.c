@@ -67,7 +67,7 @@ static wb_status check_job(wb_comm *comm, check_report *report)
              wb_platform_is_gpu(&job->platform) ? "GPU " : "CPU", job->platform.gpu.pci);
     snprintf(mine->summary, sizeof mine->summary, "%s", comm->engine ? comm->engine->summary : "");
     mine->fell_back = comm->engine && comm->engine->ops == &wb_mlx5_engine &&
-                      comm->engine->link_flags & WBI_LINK_HOST_RUNG &&
+                      comm->engine->link_flags & WBI_LINK_CPU_DOORBELL &&
                       job->settings.doorbell != WB_DOORBELL_CPU;
     report->engine = wb_comm_engine(comm);
     WB_TRY(wb_job_agree(job, checking, share_ranks(job, report->ranks), NULL, NULL, 0));

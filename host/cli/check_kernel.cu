@@ -106,4 +106,4 @@ WB_DEVICE_FN void check(check_args args)
     }
 }
 
-WB_PROGRAM(check_program, check, check_args)
+WB_BUILTIN_KERNEL(check_kernel, check, check_args)

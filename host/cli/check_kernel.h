@@ -35,7 +35,7 @@ typedef struct check_args {
 } check_args;
 
 #ifndef __CUDACC__
-extern wb_program check_program;
+extern wb_builtin_kernel check_kernel;
 #endif
 
 #endif

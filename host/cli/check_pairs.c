@@ -43,7 +43,8 @@ static wb_status run(wb_comm *comm, check_args *args, check_task task)
 {
     const bool one_thread = task == CHECK_ROUND_TRIPS || task == CHECK_FINISH;
     args->task = task;
-    if (wb_program_run(&check_program, &comm->job.platform, one_thread ? 1 : BLOCK_THREADS, args))
+    if (wb_builtin_kernel_run(&check_kernel, &comm->job.platform, one_thread ? 1 : BLOCK_THREADS,
+                              args))
         return wb_fail(WB_ERR_SYSTEM, "rank %d: %s", comm->job.rank, wb_last_error());
     return wb_comm_status(comm);
 }
@@ -198,7 +199,7 @@ static wb_status prepare(tester *t)
     if (!t->outcomes || !t->sentences)
         return wb_fail_nomem("the pairs' outcomes");
     /* Loading, and a first launch, may wait for kernels that will soon be waiting for this rank. */
-    WB_TRY(wb_program_load(&check_program, &t->comm->job.platform));
+    WB_TRY(wb_builtin_kernel_load(&check_kernel, &t->comm->job.platform));
     return run(t->comm, &(check_args){0}, CHECK_NOTHING);
 }
 

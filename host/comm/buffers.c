@@ -9,7 +9,7 @@
 
 #define MAX_BUFFER_BYTES (((size_t)1 << (64 - WBI_EXTENT_SHIFT)) - 1)
 
-void wb_slot_empty(wb_comm *comm, int slot)
+void wb_buffer_empty(wb_comm *comm, int slot)
 {
     wb_context_remove_buffer(&comm->context, slot);
     if (comm->engine)
@@ -23,14 +23,14 @@ static void await_unmapping_after_failure(wb_job *job, const char *what, wb_loan
 {
     char sentence[WB_ERROR_BYTES];
     snprintf(sentence, sizeof sentence, "%s", wb_last_error());
-    wb_await_unmapping(job, what, loan, WBI_SCRATCH_SLOT);
+    wb_await_unmapping(job, what, loan, WBI_SCRATCH_BUFFER);
     wb_set_error("%s", sentence);
 }
 
 static wb_status exchange_keys(wb_comm *comm, int slot, const char *what)
 {
     wb_job *job = &comm->job;
-    const wb_slot *filled = &comm->slots[slot];
+    const wb_buffer_state *filled = &comm->slots[slot];
     wb_keys mine = {0}, *keys = calloc((size_t)job->nranks, sizeof *keys);
     wb_status status = keys ? WB_OK : wb_fail_nomem("the keys");
     if (status == WB_OK && comm->engine)
@@ -47,7 +47,7 @@ static wb_status exchange_keys(wb_comm *comm, int slot, const char *what)
     return status;
 }
 
-wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
+wb_status wb_buffer_fill(wb_comm *comm, int slot, wb_symmetric_request request)
 {
     request.platform = &comm->job.platform;
     request.map_queued_peers = comm->engine && comm->engine->ops->maps_queued_peers;
@@ -58,12 +58,13 @@ wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
     if (!memory.offered)
         wb_loan_clear_far_peers(loan);
     if (status == WB_OK) {
-        comm->slots[slot] = (wb_slot){.memory = memory,
-                                      .generation = (uint16_t)(comm->slots[slot].generation + 1),
-                                      .live = true};
+        comm->slots[slot] =
+            (wb_buffer_state){.memory = memory,
+                              .generation = (uint16_t)(comm->slots[slot].generation + 1),
+                              .live = true};
         status = exchange_keys(comm, slot, request.what);
         if (status != WB_OK)
-            wb_slot_empty(comm, slot);
+            wb_buffer_empty(comm, slot);
     } else {
         wb_symmetric_release(&memory);
     }
@@ -73,10 +74,10 @@ wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request)
 }
 
 /* Slots are taken in turn, so that a freed handle stays recognisable for as long as possible. */
-static wb_status find_free_slot(const wb_comm *comm, int *slot)
+static wb_status find_free_buffer_index(const wb_comm *comm, int *slot)
 {
     for (int step = 1; step <= WBI_MAX_BUFFERS; step++) {
-        *slot = (comm->last_slot + step) % WBI_MAX_BUFFERS;
+        *slot = (comm->last_buffer_index + step) % WBI_MAX_BUFFERS;
         if (!comm->slots[*slot].live)
             return WB_OK;
     }
@@ -84,11 +85,11 @@ static wb_status find_free_slot(const wb_comm *comm, int *slot)
                    WBI_MAX_BUFFERS - 1);
 }
 
-int wb_slot_of(const wb_comm *comm, wb_buffer buf)
+int wb_buffer_index(const wb_comm *comm, wb_buffer buf)
 {
     const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WBI_GENERATION_SHIFT) - 1);
     const uint64_t slot = (address - (uint64_t)comm->context.buffers) / sizeof(wbi_buffer_entry);
-    if (slot == WBI_SCRATCH_SLOT || slot >= WBI_MAX_BUFFERS || !comm->slots[slot].live)
+    if (slot == WBI_SCRATCH_BUFFER || slot >= WBI_MAX_BUFFERS || !comm->slots[slot].live)
         return -1;
     const uint16_t generation = comm->slots[slot].generation;
     return buf == wb_context_buffer_handle(&comm->context, (int)slot, generation) ? (int)slot : -1;
@@ -112,12 +113,12 @@ wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffe
     if (buf)
         *buf = NULL;
     if (request.status == WB_OK && (request.status = check_request(&request, buf)) == WB_OK)
-        request.status = find_free_slot(comm, &slot);
+        request.status = find_free_buffer_index(comm, &slot);
     wb_comm_enter(comm);
-    const wb_status status = wb_slot_fill(comm, slot, request);
+    const wb_status status = wb_buffer_fill(comm, slot, request);
     wb_comm_leave(comm);
     if (status == WB_OK && buf) {
-        comm->last_slot = slot;
+        comm->last_buffer_index = slot;
         *buf = wb_context_buffer_handle(&comm->context, slot, comm->slots[slot].generation);
     }
     return status;
@@ -144,7 +145,7 @@ wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf)
     return wb_buffer_create(comm, request, buf);
 }
 
-static wb_status agree_on_slot(wb_job *job, int slot, const char *what)
+static wb_status agree_on_buffer_index(wb_job *job, int slot, const char *what)
 {
     int *slots = calloc((size_t)job->nranks, sizeof *slots);
     wb_status status = slots ? WB_OK : wb_fail_nomem("the list of buffers");
@@ -177,9 +178,9 @@ static wb_status drain_everywhere(wb_comm *comm, const char *what)
 
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
 {
-    const int slot = wb_slot_of(comm, buf);
+    const int slot = wb_buffer_index(comm, buf);
     wb_comm_enter(comm);
-    wb_status status = agree_on_slot(&comm->job, slot, what);
+    wb_status status = agree_on_buffer_index(&comm->job, slot, what);
     /* A put still on its way to a freed buffer would fail its whole link. */
     if (status == WB_OK && comm->engine)
         status = drain_everywhere(comm, what);
@@ -190,7 +191,7 @@ wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
     if (status == WB_OK) {
         const wb_loan loan = comm->slots[slot].memory.loan;
         const uint32_t number = (uint32_t)(comm->slots[slot].generation * WBI_MAX_BUFFERS + slot);
-        wb_slot_empty(comm, slot);
+        wb_buffer_empty(comm, slot);
         if (loan)
             status = wb_await_unmapping(&comm->job, what, loan, number);
     }
@@ -207,6 +208,6 @@ wb_status wb_free(wb_comm *comm, wb_buffer buf)
 
 void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
 {
-    const int slot = comm && !comm->inherited ? wb_slot_of(comm, buf) : -1;
+    const int slot = comm && !comm->inherited ? wb_buffer_index(comm, buf) : -1;
     return slot < 0 ? NULL : comm->slots[slot].memory.local;
 }

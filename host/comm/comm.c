@@ -46,9 +46,9 @@ static wb_status prepare(wb_comm *comm, bool needs_gpu)
                        "a GPU is asked for, but this rank has no GPU that it may "
                        "use; WB_DEVICE and `warpbell info` say why");
     WB_TRY(wb_context_open(&comm->context, &comm->job));
-    WB_TRY(wb_program_load(&wb_probe_program, &comm->job.platform));
-    WB_TRY(wb_program_load(&wb_stream_program, &comm->job.platform));
-    WB_TRY(wb_program_load(&wb_flush_program, &comm->job.platform));
+    WB_TRY(wb_builtin_kernel_load(&wb_probe_kernel, &comm->job.platform));
+    WB_TRY(wb_builtin_kernel_load(&wb_stream_kernel, &comm->job.platform));
+    WB_TRY(wb_builtin_kernel_load(&wb_flush_kernel, &comm->job.platform));
     return wb_loss_watch_start(comm);
 }
 

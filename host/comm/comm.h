@@ -8,12 +8,12 @@
 #include "base/error.h"
 #include "comm/context.h"
 
-typedef struct wb_slot {
+typedef struct wb_buffer_state {
     wb_symmetric memory;
     uint16_t generation;
     bool live;
     bool holds_own_team; /* one that has this rank as a member */
-} wb_slot;
+} wb_buffer_state;
 
 /* Carries the loss of a rank to the device, and kernels' cuts to an adapter. It has a thread of its
  * own because a CUDA call may block, and the bootstrap's thread must go on beating. */
@@ -32,8 +32,8 @@ struct wb_comm {
     wb_engine *engine;               /* NULL if all peers are mapped */
     char step_downs[WB_ERROR_BYTES]; /* why each better way did not start, or "" */
     wb_loss_watch watch;
-    wb_slot slots[WBI_MAX_BUFFERS];
-    int last_slot;
+    wb_buffer_state slots[WBI_MAX_BUFFERS];
+    int last_buffer_index;
     bool started;   /* wb_comm_create has returned it */
     bool inherited; /* this process is a forked child of the one that made it */
     wb_comm *next;  /* in fork.c's list */
@@ -68,11 +68,11 @@ static inline wb_status wb_check_process(const char *call, const wb_comm *comm) 
     } while (0)
 
 /* buffers.c. Filling is collective; `request` needs no platform and no map_queued_peers. */
-wb_status wb_slot_fill(wb_comm *comm, int slot, wb_symmetric_request request);
-void wb_slot_empty(wb_comm *comm, int slot);
+wb_status wb_buffer_fill(wb_comm *comm, int slot, wb_symmetric_request request);
+void wb_buffer_empty(wb_comm *comm, int slot);
 wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf);
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what);
-int wb_slot_of(const wb_comm *comm, wb_buffer buf); /* -1 unless it is live and the user's */
+int wb_buffer_index(const wb_comm *comm, wb_buffer buf); /* -1 unless it is live and the user's */
 
 /* reclaim.c. Both return once the caller may reuse registered memory, or say why it may not. */
 wb_status wb_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32_t number);

@@ -25,7 +25,7 @@ void wb_routes_stop(wb_comm *comm)
     comm->engine = NULL;
     for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
         if (comm->slots[slot].live)
-            wb_slot_empty(comm, slot);
+            wb_buffer_empty(comm, slot);
 }
 
 static wb_status connect_with(wb_comm *comm, attempt how)
@@ -34,9 +34,9 @@ static wb_status connect_with(wb_comm *comm, attempt how)
         WB_TRY(how.engine->start(&comm->job, how.cpu_doorbells, &comm->engine));
     const wb_symmetric_request scratch = {.what = "wb_comm_create",
                                           .bytes = WB_PROBE_OFFSET(1 + comm->job.nranks)};
-    WB_TRY(wb_slot_fill(comm, WBI_SCRATCH_SLOT, scratch));
+    WB_TRY(wb_buffer_fill(comm, WBI_SCRATCH_BUFFER, scratch));
     const wb_status written = wb_context_set_routes(&comm->context, comm->engine,
-                                                    comm->slots[WBI_SCRATCH_SLOT].memory.local);
+                                                    comm->slots[WBI_SCRATCH_BUFFER].memory.local);
     return wb_job_agree(&comm->job, "wb_comm_create", written, NULL, NULL, 0);
 }
 

@@ -79,8 +79,8 @@ static void give_queue(wb_context *context, size_t index, const wb_engine *engin
     route->link_bits |= WBI_LINK_QUEUED | engine->link_flags;
     const wb_send_queue memory = engine->ops->queue(engine, peer, channel);
     route->ready = (uint64_t *)(context->ready_bits + index * context->ready_bytes);
-    route->ring = memory.ring;
-    route->bell = memory.bell;
+    route->sq = memory.sq;
+    route->doorbell = memory.doorbell;
     route->cqe = memory.cqe;
     route->cursor = (uint64_t)WBI_FIRST_INDEX << 32;
     route->known = WBI_KNOWN_FLUSHED | WBI_FIRST_INDEX;
@@ -99,14 +99,14 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
         const uint32_t tag = i == WBI_ROUTE_NO_PEER ? WBI_TAG_NO_PEER : context->tag;
         context->route_copies[i] = (wbi_route_entry){.link_bits = tag << 8 | arrivals,
                                                      .scratch = scratch,
-                                                     .lookout.control = context->control};
+                                                     .control_cache.control = context->control};
     }
     for (int peer = 0; peer < context->job->nranks; peer++)
         for (int channel = 0; channel < context->job->settings.channels; channel++) {
             const size_t index = wb_context_route(context, peer, channel);
             wbi_route_entry *route = &context->route_copies[index];
-            route->lookout.lost_on_host = wbi_lost_words(context->control) + peer;
-            route->lookout.peer_lost = peer_lost_word(context, peer);
+            route->control_cache.lost_on_host = wbi_lost_words(context->control) + peer;
+            route->control_cache.peer_lost = peer_lost_word(context, peer);
             if (engine && wb_job_queues(context->job, peer))
                 give_queue(context, index, engine, peer, channel);
             else
@@ -201,7 +201,7 @@ static wb_status read_progress(const wb_context *context, size_t index, uint32_t
     WB_TRY(copy(context, &cursor, &context->routes[index].cursor, sizeof cursor));
     WB_TRY(copy(context, &word, route->cqe + WBI_CQE_COUNTER_WORD, sizeof word));
     *state = WB_QUEUE_COMPLETE;
-    if (!wbi_cqe_failed(word) && wbi_has_completed(last, cursor, word, route->ring.depth))
+    if (!wbi_cqe_failed(word) && wbi_has_completed(last, cursor, word, route->sq.depth))
         return WB_OK;
     WB_TRY(copy(context, &fault, &context->routes[index].fault, sizeof fault));
     const bool failed = wbi_cqe_failed(word) || fault || wb_job_has_lost(context->job, peer);

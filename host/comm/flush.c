@@ -58,7 +58,7 @@ static wb_status flush(wb_comm *comm)
         return drained;
 
     wb_ctx ctx = wb_comm_ctx(comm);
-    WB_TRY(wb_program_run(&wb_flush_program, &comm->job.platform, FLUSH_THREADS, &ctx));
+    WB_TRY(wb_builtin_kernel_run(&wb_flush_kernel, &comm->job.platform, FLUSH_THREADS, &ctx));
     WB_TRY(wb_context_drain(&comm->context, (int)(deadline_ms - wb_now_ms())));
     /* A flush to a rank that is leaving can fail before the news of that has come. */
     const int64_t news_by_ms = wb_now_ms() + (drained == WB_OK ? LOSS_NEWS_MS : 0);

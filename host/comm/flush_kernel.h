@@ -5,7 +5,7 @@
 #include "platform/builtin_kernel.h"
 
 #ifndef __CUDACC__
-extern wb_program wb_flush_program; /* takes a wb_ctx */
+extern wb_builtin_kernel wb_flush_kernel; /* takes a wb_ctx */
 #endif
 
 #endif

@@ -21,7 +21,7 @@ typedef struct wb_probe_args {
 } wb_probe_args;
 
 #ifndef __CUDACC__
-extern wb_program wb_probe_program;
+extern wb_builtin_kernel wb_probe_kernel;
 
 /* Collective; WB_ERR_SYSTEM if any link does not work. If a rank was stopped meanwhile, all also
  * set `inconclusive`, or from `give_up_ms` on return WB_ERR_TIMEOUT. */

@@ -62,4 +62,4 @@ WB_DEVICE_FN void probe(wb_probe_args args)
         send_to_all(args, lane, lanes);
 }
 
-WB_PROGRAM(wb_probe_program, probe, wb_probe_args)
+WB_BUILTIN_KERNEL(wb_probe_kernel, probe, wb_probe_args)

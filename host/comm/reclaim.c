@@ -6,7 +6,7 @@
 enum {
     /* For ranks that no collective call waits for: time to let go if they are about to. */
     GRACE_MS = 1000,
-    PARTING = WBI_SCRATCH_SLOT + WBI_MAX_BUFFERS /* no registered buffer's number */
+    PARTING = WBI_SCRATCH_BUFFER + WBI_MAX_BUFFERS /* no registered buffer's number */
 };
 
 static bool is_far_mapper(const wb_job *job, int peer)

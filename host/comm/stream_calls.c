@@ -16,7 +16,7 @@ static wb_status launch(wb_comm *comm, wb_stream_args args, wb_launch_shape shap
     args.ctx = wb_comm_ctx(comm);
     wb_comm_enter(comm);
     const wb_status status =
-        wb_program_launch(&wb_stream_program, &comm->job.platform, shape, &args, stream);
+        wb_builtin_kernel_launch(&wb_stream_kernel, &comm->job.platform, shape, &args, stream);
     wb_comm_leave(comm);
     return status;
 }
@@ -24,7 +24,7 @@ static wb_status launch(wb_comm *comm, wb_stream_args args, wb_launch_shape shap
 static wb_status check_location(const wb_comm *comm, const char *call, const char *name,
                                 wb_location location, size_t bytes, size_t alignment)
 {
-    const int slot = wb_slot_of(comm, location.buffer);
+    const int slot = wb_buffer_index(comm, location.buffer);
     if (slot < 0)
         return wb_fail(WB_ERR_ARG, "%s: `%s` is not in a live buffer of this communicator", call,
                        name);

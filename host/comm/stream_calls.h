@@ -25,7 +25,7 @@ typedef struct wb_stream_args {
 } wb_stream_args;
 
 #ifndef __CUDACC__
-extern wb_program wb_stream_program;
+extern wb_builtin_kernel wb_stream_kernel;
 #endif
 
 #endif

@@ -11,11 +11,11 @@ WB_DEVICE_FN wb_ref ref_at(wb_location location, uint64_t further)
 WB_DEVICE_FN void cut_links_to_peer(wb_stream_args args)
 {
     const int channels = wbi_scope_lane(WB_BLOCK) == 0 ? wb_channels(args.ctx) : 0;
-    wbi_patience patience = {0, 0, 0, 0, 0};
+    wbi_spin_state spin = {0, 0, 0, 0, 0};
     for (int channel = 0; channel < channels; channel++)
         wbi_begin_cut(wb_link_to(args.ctx, args.peer, channel));
     for (int channel = 0; channel < channels; channel++)
-        wbi_await_cut(wb_link_to(args.ctx, args.peer, channel), &patience);
+        wbi_await_cut(wb_link_to(args.ctx, args.peer, channel), &spin);
 }
 
 /* After a failed wait or barrier, the stream may hold stale data in place of what it waited for.
@@ -42,7 +42,7 @@ WB_DEVICE_FN void withhold_put(wb_stream_args args, wb_link link)
 
 WB_DEVICE_FN void put_part(wb_stream_args args, wb_link link)
 {
-    const uint64_t from = wb_program_block() * args.part_bytes, left = args.bytes - from;
+    const uint64_t from = wb_builtin_kernel_block() * args.part_bytes, left = args.bytes - from;
     if (wb_put(link, ref_at(args.dst, from), ref_at(args.src, from),
                left < args.part_bytes ? left : args.part_bytes, WB_BLOCK) != WB_OK)
         cut_links_to_peer(args);
@@ -111,4 +111,4 @@ WB_DEVICE_FN void run_step(wb_stream_args args)
         meet_team(args, link);
 }
 
-WB_PROGRAM(wb_stream_program, run_step, wb_stream_args)
+WB_BUILTIN_KERNEL(wb_stream_kernel, run_step, wb_stream_args)

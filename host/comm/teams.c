@@ -102,11 +102,11 @@ static wb_status create(wb_comm *comm, wbi_team_state *state, uint64_t *all, wb_
         job->platform.ops->copy(&job->platform, wb_buffer_ptr(comm, buffer), state,
                                 sizeof *state + (size_t)state->size * sizeof(int32_t));
     status = wb_job_agree(job, request.what, status, NULL, NULL, 0);
-    const int slot = wb_slot_of(comm, buffer);
+    const int slot = wb_buffer_index(comm, buffer);
     if (status == WB_OK)
         comm->slots[slot].holds_own_team = state->size > 0;
     else
-        wb_slot_empty(comm, slot);
+        wb_buffer_empty(comm, slot);
     wb_comm_leave(comm);
     *team = status == WB_OK ? (wb_team)buffer : NULL;
     return status;
@@ -135,7 +135,7 @@ wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *te
 
 wb_status wb_check_team(const wb_comm *comm, const char *call, wb_team team)
 {
-    const int slot = wb_slot_of(comm, (wb_buffer)team);
+    const int slot = wb_buffer_index(comm, (wb_buffer)team);
     if (slot < 0)
         return wb_fail(WB_ERR_ARG, "%s: `team` is not a live team of this communicator", call);
     if (!comm->slots[slot].holds_own_team)

@@ -20,8 +20,8 @@ typedef struct wb_engine {
 
 /* Where an engine keeps one send queue. */
 typedef struct wb_send_queue {
-    wbi_ring ring;
-    wbi_bell bell;
+    wbi_sq sq;
+    wbi_doorbell doorbell;
     char *cqe;
 } wb_send_queue;
 

@@ -7,7 +7,7 @@
 #ifdef WB_CUDA
 #include "platform/cuda_driver.h"
 
-static wb_status find_function(wb_program *program, CUfunction *function)
+static wb_status find_function(wb_builtin_kernel *program, CUfunction *function)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
@@ -31,7 +31,7 @@ static wb_status find_function(wb_program *program, CUfunction *function)
 }
 #endif
 
-wb_status wb_program_load(wb_program *program, const wb_platform *platform)
+wb_status wb_builtin_kernel_load(wb_builtin_kernel *program, const wb_platform *platform)
 {
 #ifdef WB_CUDA
     CUfunction function;
@@ -42,8 +42,8 @@ wb_status wb_program_load(wb_program *program, const wb_platform *platform)
     return WB_OK;
 }
 
-wb_status wb_program_launch(wb_program *program, const wb_platform *platform, wb_launch_shape shape,
-                            const void *args, void *stream)
+wb_status wb_builtin_kernel_launch(wb_builtin_kernel *program, const wb_platform *platform,
+                                   wb_launch_shape shape, const void *args, void *stream)
 {
 #ifdef WB_CUDA
     if (wb_platform_is_gpu(platform)) {
@@ -59,11 +59,11 @@ wb_status wb_program_launch(wb_program *program, const wb_platform *platform, wb
     return WB_OK;
 }
 
-wb_status wb_program_run(wb_program *program, const wb_platform *platform, unsigned threads,
-                         const void *args)
+wb_status wb_builtin_kernel_run(wb_builtin_kernel *program, const wb_platform *platform,
+                                unsigned threads, const void *args)
 {
-    WB_TRY(wb_program_launch(program, platform, (wb_launch_shape){1, threads}, args,
-                             platform->stream));
+    WB_TRY(wb_builtin_kernel_launch(program, platform, (wb_launch_shape){1, threads}, args,
+                                    platform->stream));
 #ifdef WB_CUDA
     if (wb_platform_is_gpu(platform))
         return WB_CUDA_CALL(cuStreamSynchronize, platform->stream);

@@ -5,7 +5,7 @@
 
 #include <warpbell/device.h>
 
-WB_DEVICE_FN uint32_t wb_program_block(void)
+WB_DEVICE_FN uint32_t wb_builtin_kernel_block(void)
 {
 #ifdef __CUDA_ARCH__
     return blockIdx.x;
@@ -17,7 +17,7 @@ WB_DEVICE_FN uint32_t wb_program_block(void)
 #ifdef __CUDACC__
 
 /* `body` is a WB_DEVICE_FN that takes a `type`. */
-#define WB_PROGRAM(name, body, type)                                        \
+#define WB_BUILTIN_KERNEL(name, body, type)                                 \
     extern "C" __global__ void __launch_bounds__(1024) wb_kernel(type args) \
     {                                                                       \
         body(args);                                                         \
@@ -27,11 +27,11 @@ WB_DEVICE_FN uint32_t wb_program_block(void)
 
 #include "platform/platform.h"
 
-typedef struct wb_program {
+typedef struct wb_builtin_kernel {
     void (*on_cpu)(const void *args);
     const void *image;
     void *library; /* the image once loaded; it serves every context, and stays */
-} wb_program;
+} wb_builtin_kernel;
 
 #ifdef WB_IMAGE_FILE
 #define WB_EMBED_IMAGE(name)                                       \
@@ -42,28 +42,28 @@ typedef struct wb_program {
 #define WB_EMBED_IMAGE(name) static const char name##_image[1];
 #endif
 
-#define WB_PROGRAM(name, body, type)            \
+#define WB_BUILTIN_KERNEL(name, body, type)     \
     WB_EMBED_IMAGE(name)                        \
     static void name##_on_cpu(const void *args) \
     {                                           \
         body(*(const type *)args);              \
     }                                           \
-    wb_program name = {name##_on_cpu, name##_image, NULL};
+    wb_builtin_kernel name = {name##_on_cpu, name##_image, NULL};
 
 /* Loading waits for the GPU's running kernels, so do it before any that wait for this rank. */
-wb_status wb_program_load(wb_program *program, const wb_platform *platform);
+wb_status wb_builtin_kernel_load(wb_builtin_kernel *program, const wb_platform *platform);
 
 typedef struct wb_launch_shape {
     unsigned blocks, threads;
 } wb_launch_shape;
 
 /* On a CPU rank the program is one thread, and has run when this returns. */
-wb_status wb_program_launch(wb_program *program, const wb_platform *platform, wb_launch_shape shape,
-                            const void *args, void *stream);
+wb_status wb_builtin_kernel_launch(wb_builtin_kernel *program, const wb_platform *platform,
+                                   wb_launch_shape shape, const void *args, void *stream);
 
 /* One block on the platform's stream, to its end. */
-wb_status wb_program_run(wb_program *program, const wb_platform *platform, unsigned threads,
-                         const void *args);
+wb_status wb_builtin_kernel_run(wb_builtin_kernel *program, const wb_platform *platform,
+                                unsigned threads, const void *args);
 
 #endif
 #endif

@@ -31,7 +31,7 @@ static wb_status copy_on_gpu(CUstream stream, wb_copy_list *list)
 /* Each write comes with a fence for all that went before it. */
 static wb_status store_on_gpu(CUstream stream, const wb_store *stores, size_t count)
 {
-    CUstreamBatchMemOpParams writes[WB_LANE_LIST + 1];
+    CUstreamBatchMemOpParams writes[WB_COPY_LIST_LENGTH + 1];
     for (size_t i = 0; i < count; i++)
         writes[i] = (CUstreamBatchMemOpParams){
             .writeValue = {.operation = stores[i].bytes == 4 ? CU_STREAM_MEM_OP_WRITE_VALUE_32
@@ -42,9 +42,9 @@ static wb_status store_on_gpu(CUstream stream, const wb_store *stores, size_t co
 }
 #endif
 
-wb_status wb_lane_open(wb_lane *lane, const wb_platform *platform)
+wb_status wb_copy_stream_open(wb_copy_stream *lane, const wb_platform *platform)
 {
-    *lane = (wb_lane){0};
+    *lane = (wb_copy_stream){0};
 #ifdef WB_CUDA
     if (wb_platform_is_gpu(platform))
         return wb_cuda_stream_create((CUstream *)&lane->stream);
@@ -53,7 +53,7 @@ wb_status wb_lane_open(wb_lane *lane, const wb_platform *platform)
     return WB_OK;
 }
 
-void wb_lane_close(wb_lane *lane)
+void wb_copy_stream_close(wb_copy_stream *lane)
 {
 #ifdef WB_CUDA
     if (lane->stream) {
@@ -64,29 +64,29 @@ void wb_lane_close(wb_lane *lane)
     lane->stream = NULL;
 }
 
-void wb_lane_check(wb_lane *lane, wb_status status)
+void wb_copy_stream_check(wb_copy_stream *lane, wb_status status)
 {
     if (status != WB_OK && !lane->failed)
         wb_log(WB_LOG_WARN, "the proxy cannot reach GPU memory any more: %s", wb_last_error());
     lane->failed |= status != WB_OK;
 }
 
-void wb_lane_copy(wb_lane *lane, wb_copy_list *list)
+void wb_copy_stream_copy(wb_copy_stream *lane, wb_copy_list *list)
 {
 #ifdef WB_CUDA
     if (lane->stream && !lane->failed)
-        wb_lane_check(lane, copy_on_gpu(lane->stream, list));
+        wb_copy_stream_check(lane, copy_on_gpu(lane->stream, list));
 #endif
     for (size_t i = 0; !lane->stream && i < list->count; i++)
         memcpy(list->to[i], list->from[i], list->bytes[i]);
     list->count = 0;
 }
 
-void wb_lane_store(wb_lane *lane, const wb_store *stores, size_t count)
+void wb_copy_stream_store(wb_copy_stream *lane, const wb_store *stores, size_t count)
 {
 #ifdef WB_CUDA
     if (lane->stream && !lane->failed)
-        wb_lane_check(lane, store_on_gpu(lane->stream, stores, count));
+        wb_copy_stream_check(lane, store_on_gpu(lane->stream, stores, count));
 #endif
     for (size_t i = 0; !lane->stream && i < count; i++)
         if (stores[i].bytes == 4)
@@ -95,13 +95,13 @@ void wb_lane_store(wb_lane *lane, const wb_store *stores, size_t count)
             wb_store64(stores[i].word, stores[i].value);
 }
 
-void wb_lane_watch(wb_lane *lane)
+void wb_copy_stream_watch(wb_copy_stream *lane)
 {
 #ifdef WB_CUDA
     if (lane->stream && ++lane->polls % POLLS_PER_ERROR_CHECK == 0) {
         const CUresult result = wb_cuda.cuStreamQuery(lane->stream);
         if (result != CUDA_ERROR_NOT_READY)
-            wb_lane_check(lane, wb_cuda_check(result, "a copy"));
+            wb_copy_stream_check(lane, wb_cuda_check(result, "a copy"));
     }
 #endif
     (void)lane;

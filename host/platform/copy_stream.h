@@ -5,20 +5,20 @@
 
 #include "platform/platform.h"
 
-#define WB_LANE_LIST 64
+#define WB_COPY_LIST_LENGTH 64
 
-typedef struct wb_lane {
+typedef struct wb_copy_stream {
     void *stream; /* NULL on a CPU rank */
     uint32_t polls;
     bool failed;
-} wb_lane;
+} wb_copy_stream;
 
 /* In no order among themselves. */
 typedef struct wb_copy_list {
     size_t count;
-    char *to[WB_LANE_LIST];
-    const char *from[WB_LANE_LIST];
-    size_t bytes[WB_LANE_LIST];
+    char *to[WB_COPY_LIST_LENGTH];
+    const char *from[WB_COPY_LIST_LENGTH];
+    size_t bytes[WB_COPY_LIST_LENGTH];
 } wb_copy_list;
 
 typedef struct wb_store {
@@ -34,20 +34,20 @@ static inline void wb_copy_list_add(wb_copy_list *list, void *to, const void *fr
     list->bytes[list->count++] = bytes;
 }
 
-wb_status wb_lane_open(wb_lane *lane, const wb_platform *platform);
-void wb_lane_close(wb_lane *lane); /* waits for it; also if it is all zero */
+wb_status wb_copy_stream_open(wb_copy_stream *lane, const wb_platform *platform);
+void wb_copy_stream_close(wb_copy_stream *lane); /* waits for it; also if it is all zero */
 
 /* Each follows all that the lane was given before. Within one GPU the driver copies with a kernel,
  * so give it only copies to or from the host or another GPU. Empties the list. */
-void wb_lane_copy(wb_lane *lane, wb_copy_list *list);
+void wb_copy_stream_copy(wb_copy_stream *lane, wb_copy_list *list);
 
-/* In order; at most WB_LANE_LIST + 1. */
-void wb_lane_store(wb_lane *lane, const wb_store *stores, size_t count);
+/* In order; at most WB_COPY_LIST_LENGTH + 1. */
+void wb_copy_stream_store(wb_copy_stream *lane, const wb_store *stores, size_t count);
 
 /* Call while waiting for a store, which a lane that has failed never makes. */
-void wb_lane_watch(wb_lane *lane);
+void wb_copy_stream_watch(wb_copy_stream *lane);
 
 /* Fails the lane unless `status` is WB_OK. */
-void wb_lane_check(wb_lane *lane, wb_status status);
+void wb_copy_stream_check(wb_copy_stream *lane, wb_status status);
 
 #endif

@@ -68,8 +68,8 @@ struct by_bulk_copy : by_signal {
 
 static void measure_round_trips(world_rank *rank)
 {
-    rally game = rally_of(rank);
-    const auto report = [&](const char *way, void (*kernel)(rally), size_t bytes) {
+    pingpong game = pingpong_of(rank);
+    const auto report = [&](const char *way, void (*kernel)(pingpong), size_t bytes) {
         const double time = microseconds(rank, kernel, game, bytes);
         if (rank->rank == 0)
             print_row((bytes ? std::to_string(bytes) + " B " + way : way).c_str(), time,
@@ -81,7 +81,7 @@ static void measure_round_trips(world_rank *rank)
     }
     report("floor: a flag with release and acquire", bounce<by_bare_flag<true>>, 0);
     report("floor: a relaxed flag", bounce<by_bare_flag<false>>, 0);
-    for (size_t bytes : RALLY_SIZES) {
+    for (size_t bytes : PINGPONG_SIZES) {
         report("with signal", bounce<by_signal>, bytes);
         if (bytes <= LONGEST_PACKETS)
             report("in flagged packets", bounce<by_packets>, bytes);

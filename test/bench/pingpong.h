@@ -4,13 +4,13 @@
 
 #include "bench/bench.h"
 
-constexpr size_t LONGEST_RALLY = 65536, SIGNAL = 0, FLAG = 1024, OUTBOX = 4096,
-                 INBOX = OUTBOX + LONGEST_RALLY, PACKET_INBOX = INBOX + LONGEST_RALLY;
+constexpr size_t LONGEST_PINGPONG = 65536, SIGNAL = 0, FLAG = 1024, OUTBOX = 4096,
+                 INBOX = OUTBOX + LONGEST_PINGPONG, PACKET_INBOX = INBOX + LONGEST_PINGPONG;
 constexpr size_t LONGEST_PACKETS = 1024, AFTER_COURTS = 4 << 20;
 static_assert(PACKET_INBOX + WB_INBOX_BYTES(LONGEST_PACKETS) <= COURT_BYTES &&
               COURTS * COURT_BYTES <= AFTER_COURTS);
 
-struct rally {
+struct pingpong {
     wb_ctx ctx;
     wb_buffer buffer;
     size_t court, bytes;
@@ -38,13 +38,13 @@ struct by_signal {
     }
 };
 
-static __device__ uint64_t payload(rally game, int rank, size_t word)
+static __device__ uint64_t payload(pingpong game, int rank, size_t word)
 {
     return (game.first * 2 + rank) * 0x9e3779b97f4a7c15u + word;
 }
 
 /* The first round is not timed: it waits for the other kernel to start. */
-template <class Way> __global__ void bounce(rally game)
+template <class Way> __global__ void bounce(pingpong game)
 {
     const int rank = wb_rank(game.ctx);
     const auto at = [&](size_t offset) { return wb_at(game.buffer, game.court + offset); };
@@ -58,7 +58,7 @@ template <class Way> __global__ void bounce(rally game)
         ((uint64_t *)wb_local(on.outbox))[word] = payload(game, rank, word);
     uint64_t start = 0;
     bool ok = true;
-    for (uint64_t round = game.first; round <= game.first + RALLY_ROUNDS && ok; round++) {
+    for (uint64_t round = game.first; round <= game.first + PINGPONG_ROUNDS && ok; round++) {
         if (rank == 1)
             ok &= Way::receive(on, round);
         ok &= Way::send(on, round);
@@ -73,14 +73,14 @@ template <class Way> __global__ void bounce(rally game)
     *game.nanoseconds = __all_sync(~0u, ok) ? end - start : 0;
 }
 
-inline rally rally_of(const world_rank *rank)
+inline pingpong pingpong_of(const world_rank *rank)
 {
-    rally game = {wb_comm_ctx(rank->comm), rank->buffer, 0, 0, 1, nullptr};
+    pingpong game = {wb_comm_ctx(rank->comm), rank->buffer, 0, 0, 1, nullptr};
     expect_cuda(cudaMallocHost(&game.nanoseconds, sizeof *game.nanoseconds));
     return game;
 }
 
-inline double microseconds(world_rank *rank, void (*kernel)(rally), rally &game, size_t bytes)
+inline double microseconds(world_rank *rank, void (*kernel)(pingpong), pingpong &game, size_t bytes)
 {
     game.bytes = bytes;
     return median_over_courts([&](size_t court) {
@@ -90,8 +90,8 @@ inline double microseconds(world_rank *rank, void (*kernel)(rally), rally &game,
         finish_stream();
         expect_ok(wb_comm_status(rank->comm));
         expect(*game.nanoseconds != 0);
-        game.first += RALLY_ROUNDS + 1;
-        return double(*game.nanoseconds) / 1e3 / RALLY_ROUNDS;
+        game.first += PINGPONG_ROUNDS + 1;
+        return double(*game.nanoseconds) / 1e3 / PINGPONG_ROUNDS;
     });
 }
 

@@ -84,7 +84,7 @@ static double floor_microseconds()
 
 static void measure_round_trips(world_rank *rank)
 {
-    rally game = rally_of(rank);
+    pingpong game = pingpong_of(rank);
     const double floor = rank->rank == 0 ? floor_microseconds() : 0;
     if (rank->rank == 0)
         printf("%-52s %9.2f\n", "floor: GPU to CPU and back, microseconds", floor);

@@ -39,10 +39,10 @@ static __global__ void take_over_link(rig on)
 {
     wbi_route_entry *route = wbi_route_of(on.poster.queue(on.channel));
     const uint32_t next = wbi_cursor_next(route->cursor);
-    route->ring.blocks = on.queue->blocks;
-    route->bell = {&on.queue->record, &on.host->doorbell};
+    route->sq.wqes = on.queue->blocks;
+    route->doorbell = {&on.queue->record, &on.host->doorbell};
     route->cqe = on.queue->cqe;
-    on.queue->record = wbi_record_value(next);
+    on.queue->record = wbi_dbrec_value(next);
     *(uint32_t *)(on.queue->cqe + WBI_CQE_COUNTER_WORD) = wbi_big_endian((next - 1) << 16);
 }
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 constexpr int REPEATS = 7;
-constexpr uint32_t RALLY_ROUNDS = 250;
-constexpr size_t RALLY_SIZES[] = {8, 1024, 7168, 65536};
+constexpr uint32_t PINGPONG_ROUNDS = 250;
+constexpr size_t PINGPONG_SIZES[] = {8, 1024, 7168, 65536};
 constexpr size_t COURTS = 16, COURT_BYTES = 140 << 10;
 constexpr size_t FEW_BLOCKS[] = {1, 8, 32}, FEW_BLOCKS_BYTES = size_t(256) << 20;
 

@@ -257,10 +257,10 @@ static wb_status announce_too_much(job_rank *self)
     const wb_address *own = &directory->contacts[self->rank].address;
     for (size_t i = 0; i < WB_COUNT(claims); i++) {
         wb_frame_header header = {claims[i].type, 0, 0, claims[i].bytes};
-        const struct timeval patience = {.tv_sec = JOB_PATIENCE_MS / 1000};
+        const struct timeval spin = {.tv_sec = JOB_PATIENCE_MS / 1000};
         const int fd = socket(own->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
         JOB_CHECK(fd >= 0);
-        setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+        setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &spin, sizeof spin);
         JOB_CHECK(connect(fd, &own->any, wb_address_bytes(own)) == 0);
         JOB_CHECK(job_prove(fd, &self->bootstrap->secret, self->rank));
         JOB_CHECK(write(fd, &header, sizeof header) == sizeof header);
@@ -291,7 +291,7 @@ static wb_status count_connections(job_rank *self)
     int open = 0;
     pthread_mutex_lock(&self->bootstrap->lock);
     for (const wb_connection *c = self->bootstrap->connections; c; c = c->next)
-        open += c->fd >= 0 && c->door != WB_DOOR_VENUE;
+        open += c->fd >= 0 && c->listener != WB_LISTENER_RENDEZVOUS;
     pthread_mutex_unlock(&self->bootstrap->lock);
     self->job->stage++;
     JOB_AWAIT(self->job->stage == self->nranks);

@@ -82,7 +82,7 @@ static void an_address_may_be_a_name_or_ipv6(void **state)
     int listener;
     if (wb_listen(&probe, &listener) != WB_OK)
         skip();
-    wb_close_listener(&listener);
+    wb_listener_close_socket(&listener);
     job_expect(job_at("[::1]"), WB_OK, "");
 }
 
@@ -92,8 +92,8 @@ static void bad_addresses_are_explained(void **state)
     const char *const bad[] = {"127.0.0.1",       "127.0.0.1:",   ":80",    "127.0.0.1:0",
                                "127.0.0.1:65536", "127.0.0.1:8x", "::1:80", "[::1]80"};
     for (size_t i = 0; i < WB_COUNT(bad); i++) {
-        wb_venue venue;
-        assert_int_equal(wb_venue_from_address(bad[i], &venue), WB_ERR_ARG);
+        wb_rendezvous rendezvous;
+        assert_int_equal(wb_rendezvous_from_address(bad[i], &rendezvous), WB_ERR_ARG);
         assert_contains(wb_last_error(), "host:port");
     }
 }
@@ -224,17 +224,17 @@ static void conflicts_are_named_on_every_rank(void **state)
 static int join_as(const bootstrap_job *job, int rank, uint32_t major)
 {
     const wb_settings *settings = &job->ranks[0].settings;
-    wb_venue venue;
-    assert_int_equal(wb_venue_from_address(settings->address, &venue), WB_OK);
-    assert_int_equal(wb_secret_at_address(settings, &venue.secret), WB_OK);
+    wb_rendezvous rendezvous;
+    assert_int_equal(wb_rendezvous_from_address(settings->address, &rendezvous), WB_OK);
+    assert_int_equal(wb_secret_at_address(settings, &rendezvous.secret), WB_OK);
     wb_frame_header header = {WB_FRAME_JOIN, (uint32_t)rank, 0, sizeof(wb_join)};
-    const wb_join join = {
-        .version = {major, WB_VERSION_MINOR, WB_VERSION_PATCH},
-        .layout = WB_LAYOUT_VERSION,
-        .nranks = settings->nranks,
-        .contact = {.address = venue.addresses[0], .link_port = *wb_address_port(venue.addresses)}};
+    const wb_join join = {.version = {major, WB_VERSION_MINOR, WB_VERSION_PATCH},
+                          .layout = WB_LAYOUT_VERSION,
+                          .nranks = settings->nranks,
+                          .contact = {.address = rendezvous.addresses[0],
+                                      .link_port = *wb_address_port(rendezvous.addresses)}};
     const int fd = job_connect(job->port);
-    assert_true(job_prove(fd, &venue.secret, 0));
+    assert_true(job_prove(fd, &rendezvous.secret, 0));
     assert_int_equal(write(fd, &header, sizeof header), sizeof header);
     assert_int_equal(write(fd, &join, sizeof join), sizeof join);
     assert_int_equal(recv(fd, &header, sizeof header, MSG_WAITALL), sizeof header);

@@ -55,7 +55,7 @@ static void write_key(const char *text, mode_t mode)
     close(fd);
 }
 
-static wb_status find_venue(const char *const *entries, wb_venue *venue)
+static wb_status find_rendezvous(const char *const *entries, wb_rendezvous *rendezvous)
 {
     clearenv();
     setenv("HOME", home, 1);
@@ -63,24 +63,25 @@ static wb_status find_venue(const char *const *entries, wb_venue *venue)
         putenv((char *)*entries);
     wb_settings settings;
     assert_int_equal(wb_settings_load(&(wb_options)WB_OPTIONS_INIT, &settings), WB_OK);
-    const wb_status status = wb_venue_find(&(wb_options)WB_OPTIONS_INIT, &settings, venue);
+    const wb_status status =
+        wb_rendezvous_find(&(wb_options)WB_OPTIONS_INIT, &settings, rendezvous);
     clearenv();
     return status;
 }
 
 static uint64_t secret_of(const char *const *entries)
 {
-    wb_venue venue;
-    if (find_venue(entries, &venue) != WB_OK)
+    wb_rendezvous rendezvous;
+    if (find_rendezvous(entries, &rendezvous) != WB_OK)
         fail_msg("%s", wb_last_error());
-    return venue.secret.words[0];
+    return rendezvous.secret.words[0];
 }
 #define SECRET(...) secret_of(STRINGS(__VA_ARGS__))
 
 static void assert_refused(const char *const *entries, const char *cause)
 {
-    wb_venue venue;
-    assert_int_equal(find_venue(entries, &venue), WB_ERR_ARG);
+    wb_rendezvous rendezvous;
+    assert_int_equal(find_rendezvous(entries, &rendezvous), WB_ERR_ARG);
     assert_contains(wb_last_error(), cause);
     assert_contains(wb_last_error(), "WB_TOKEN");
 }

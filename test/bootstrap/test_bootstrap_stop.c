@@ -319,12 +319,12 @@ static void stop_before_the_commit(job_rank *self)
     wb_connection *c = NULL;
     pthread_mutex_lock(&b->lock);
     self->job->stage++;
-    JOB_AWAIT(c || (c = wb_connection_add(b, wb_socket_accept(b->listeners[WB_DOOR_CALLS]),
-                                          WB_ROLE_STRANGER, WB_DOOR_CALLS, -1)));
+    JOB_AWAIT(c || (c = wb_connection_add(b, wb_socket_accept(b->listeners[WB_LISTENER_MESSAGES]),
+                                          WB_ROLE_STRANGER, WB_LISTENER_MESSAGES, -1)));
     for (bool ended = false; c && !c->message && !ended;) {
         wb_frame *frame = wb_connection_read(b, c, &ended);
         if (frame && c->trusted)
-            wb_calls_on_message(b, c, frame);
+            wb_messages_on_message(b, c, frame);
         else if (frame)
             wb_handshake_on_frame(b, c, frame);
         wb_frame_drop(frame);

@@ -419,10 +419,10 @@ static void never_answer_rank_0(const void *given)
 
 static void assert_one_direction_fails(void (*kernel)(const void *args), const char *sentence)
 {
-    real_kernel = check_program.on_cpu;
-    check_program.on_cpu = kernel;
+    real_kernel = check_kernel.on_cpu;
+    check_kernel.on_cpu = kernel;
     const bool passed = passes_alone();
-    check_program.on_cpu = real_kernel;
+    check_kernel.on_cpu = real_kernel;
     assert_false(passed);
     assert_int_equal(count_of(printed, sentence), 2);
     assert_contains(printed, "1    0  mapped         verified");

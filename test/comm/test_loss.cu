@@ -295,7 +295,7 @@ static void mapped_and_queued_peers_wait_for_a_rank_that_is_only_stopped(void **
 }
 
 /* Each rank answers the other's message, until one does not come. */
-KERNEL(rally_until_it_stalls)
+KERNEL(pingpong_until_it_stalls)
 {
     const wb_link link = wb_link_to(k.ctx, 1 - k.rank, 0);
     wb_status status = WB_OK;
@@ -316,7 +316,7 @@ static void leave_a_frozen_peer(world_rank *rank)
     if (rank->rank == 1)
         shared->process = getpid();
     world_meet(rank);
-    START(rank, rally_until_it_stalls, 1, 64, 0);
+    START(rank, pingpong_until_it_stalls, 1, 64, 0);
     expect_eventually(blocks_that(rank, ENTERED));
     if (rank->rank == 1) {
         wake_up_in_any_case();

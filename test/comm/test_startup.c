@@ -30,7 +30,7 @@ static wb_status create(world_rank *rank)
 /* Each communicator has passed the probe, so its links carry data. */
 typedef struct expectation {
     const char *engine;
-    unsigned host_rung;     /* a bit for each rank */
+    unsigned cpu_doorbell;  /* a bit for each rank */
     unsigned deaf_contexts; /* of adapter 1 */
     bool discard;
     const char *error;
@@ -49,7 +49,7 @@ static void start_as_expected(world_rank *rank)
     }
     expect_ok(create(rank));
     expect(strcmp(wb_comm_engine(rank->comm), expected->engine) == 0);
-    expect(world_is_host_rung(rank) == (expected->host_rung >> rank->rank & 1));
+    expect(world_has_cpu_doorbell(rank) == (expected->cpu_doorbell >> rank->rank & 1));
     expect_ok(wb_comm_status(rank->comm));
 }
 
@@ -75,7 +75,7 @@ static void an_unmappable_doorbell_costs_one_line_and_only_that_ranks_speed(void
 {
     (void)state;
     const char *log = start_job((world){.engine = "auto", .unmappable_doorbells = 6},
-                                (model_profile){0}, (expectation){"mlx5", .host_rung = 6}, true);
+                                (model_profile){0}, (expectation){"mlx5", .cpu_doorbell = 6}, true);
     assert_int_equal(count_occurrences(log, "\n"), 1);
     assert_contains(log, "PeerMappingOverride=1");
     start_job((world){.engine = "mlx5", .unmappable_doorbells = 2, .settings = {"WB_DOORBELL=gpu"}},
@@ -116,7 +116,7 @@ static void (*usual_probe)(const void *args);
 
 static void stop_and_probe(const void *args)
 {
-    wb_probe_program.on_cpu = usual_probe;
+    wb_probe_kernel.on_cpu = usual_probe;
     wake_up_after(2);
     raise(SIGSTOP);
     usual_probe(args);
@@ -125,8 +125,8 @@ static void stop_and_probe(const void *args)
 static void start_with_a_stop(world_rank *rank)
 {
     if (rank->rank == 1) {
-        usual_probe = wb_probe_program.on_cpu;
-        wb_probe_program.on_cpu = stop_and_probe;
+        usual_probe = wb_probe_kernel.on_cpu;
+        wb_probe_kernel.on_cpu = stop_and_probe;
     }
     expect_ok(create(rank));
     expect(!*rank->comm->step_downs);
@@ -160,7 +160,7 @@ static void one_rank_without_a_capability_moves_the_whole_job_down(void **state)
     };
     for (size_t i = 0; i < WB_COUNT(cases); i++) {
         assert_contains(start_job((world){.engine = "auto"}, cases[i].profile,
-                                  (expectation){cases[i].next, .host_rung = 7}, i <= 1),
+                                  (expectation){cases[i].next, .cpu_doorbell = 7}, i <= 1),
                         cases[i].reason);
         start_job((world){.engine = "mlx5"}, cases[i].profile,
                   (expectation){.error = cases[i].reason}, false);
@@ -177,7 +177,7 @@ static void an_adapter_without_atomics_cannot_serve_verbs(void **state)
     (void)state;
     assert_contains(start_job((world){.engine = "auto"},
                               (model_profile){.no_devx = true, .no_atomics = true},
-                              (expectation){"copy", .host_rung = 7}, false),
+                              (expectation){"copy", .cpu_doorbell = 7}, false),
                     "the verbs engine cannot start: rank 1: mlx5_1 lacks atomic operations");
 }
 
@@ -223,7 +223,7 @@ static void start_and_allocate(world_rank *rank, sweep *run)
     wb_buffer buffer;
     wb_status status = create(rank);
     if (status == WB_OK && strcmp(wb_comm_engine(rank->comm), "mlx5") == 0)
-        run->in_host_memory += world_is_host_rung(rank);
+        run->in_host_memory += world_has_cpu_doorbell(rank);
     if (status == WB_OK)
         status = wb_alloc(rank->comm, 4096, &buffer);
     snprintf(run->outcomes[rank->rank], sizeof run->outcomes[0], "%s %s", wb_status_name(status),
@@ -334,7 +334,7 @@ static void failing_any_one_platform_call_ends_alike_on_all_ranks_and_leaves_not
 
 static void count_allocations_on_node_0(world_rank *rank)
 {
-    expect(world_is_host_rung(rank));
+    expect(world_has_cpu_doorbell(rank));
     expect(boundary_pinned_on_node(0) == (rank->rank == 0 ? 2 : 0)); /* queues, and records */
 }
 

@@ -63,11 +63,11 @@ static wb_launch_root root_of(const char *const *entries)
     return root;
 }
 
-static wb_venue venue_of(const char *const *entries)
+static wb_rendezvous rendezvous_of(const char *const *entries)
 {
-    wb_venue venue;
+    wb_rendezvous venue;
     assert_int_equal(load(entries), WB_OK);
-    assert_int_equal(wb_venue_find(&(wb_options)WB_OPTIONS_INIT, &settings, &venue), WB_OK);
+    assert_int_equal(wb_rendezvous_find(&(wb_options)WB_OPTIONS_INIT, &settings, &venue), WB_OK);
     return venue;
 }
 
@@ -176,8 +176,8 @@ static void mpi_across_hosts_needs_an_address(void **state)
     assert_refused(STRINGS(SRUN, OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=3"), "spans hosts",
                    "set WB_ADDRESS");
     assert_refused(STRINGS(HYDRA, "MPI_LOCALNRANKS=2"), "spans hosts", "set WB_ADDRESS");
-    const wb_venue venue =
-        venue_of(STRINGS(HYDRA, "MPI_LOCALNRANKS=2", "WB_ADDRESS=127.0.0.1:7", "WB_TOKEN=a"));
+    const wb_rendezvous venue =
+        rendezvous_of(STRINGS(HYDRA, "MPI_LOCALNRANKS=2", "WB_ADDRESS=127.0.0.1:7", "WB_TOKEN=a"));
     assert_string_equal(venue.name, "127.0.0.1:7");
 }
 
@@ -198,14 +198,14 @@ static void slurm_puts_rank_0_on_the_steps_first_host(void **state)
 static void ports_avoid_torchs_store_and_secrets_differ(void **state)
 {
     (void)state;
-    wb_venue last = {0};
+    wb_rendezvous last = {0};
     for (int store = 20000; store < 29600; store++) {
         char entry[32];
         snprintf(entry, sizeof entry, "MASTER_PORT=%d", store);
-        const wb_venue venue = venue_of(STRINGS(TORCHRUN, entry));
+        const wb_rendezvous venue = rendezvous_of(STRINGS(TORCHRUN, entry));
         wb_address address;
         int count = 0;
-        for (; wb_venue_candidate(&venue, count, &address); count++) {
+        for (; wb_rendezvous_candidate(&venue, count, &address); count++) {
             assert_in_range(ntohs(*wb_address_port(&address)), 20000, 28999);
             assert_int_not_equal(ntohs(*wb_address_port(&address)), store);
         }
@@ -213,8 +213,8 @@ static void ports_avoid_torchs_store_and_secrets_differ(void **state)
         assert_int_not_equal(venue.secret.words[0], last.secret.words[0]);
         last = venue;
     }
-    assert_int_not_equal(venue_of(STRINGS(TORCHRUN, "WB_TOKEN=a")).secret.words[0],
-                         venue_of(STRINGS(TORCHRUN)).secret.words[0]);
+    assert_int_not_equal(rendezvous_of(STRINGS(TORCHRUN, "WB_TOKEN=a")).secret.words[0],
+                         rendezvous_of(STRINGS(TORCHRUN)).secret.words[0]);
 }
 
 static bool create_communicators(int count)
@@ -260,17 +260,17 @@ static void hold_ports_of_a_run(int listeners[4])
     for (int attempt = 0; attempt < 100; attempt++) {
         char run[64];
         snprintf(run, sizeof run, "TORCHELASTIC_RUN_ID=%d.%d", getpid(), attempt);
-        const wb_venue venue =
-            venue_of(STRINGS(TORCHRUN, run, "RANK=1", "WORLD_SIZE=2", "LOCAL_WORLD_SIZE=1"));
+        const wb_rendezvous venue =
+            rendezvous_of(STRINGS(TORCHRUN, run, "RANK=1", "WORLD_SIZE=2", "LOCAL_WORLD_SIZE=1"));
         wb_address address;
         int held = 0;
-        while (held < 4 && wb_venue_candidate(&venue, held, &address) &&
+        while (held < 4 && wb_rendezvous_candidate(&venue, held, &address) &&
                wb_listen(&address, &listeners[held]) == WB_OK)
             held++;
         if (held == 4)
             return;
         while (held--)
-            wb_close_listener(&listeners[held]);
+            wb_listener_close_socket(&listeners[held]);
     }
     fail_msg("no free ports");
 }
@@ -281,9 +281,9 @@ static void ranks_across_hosts_pass_over_a_taken_port(void **state)
     int listeners[4] = {-1, -1, -1, -1};
     hold_ports_of_a_run(listeners);
     for (int i = 1; i < 4; i++)
-        wb_close_listener(&listeners[i]);
+        wb_listener_close_socket(&listeners[i]);
     assert_two_ranks_meet("RANK", 1);
-    wb_close_listener(&listeners[0]);
+    wb_listener_close_socket(&listeners[0]);
     assert_two_ranks_meet("RANK", 3);
 }
 

@@ -7,7 +7,7 @@
  * they use two queues, and a third of them post nothing but the signal. */
 WB_DEVICE_FN bool crew_is_full(kernel_args k, size_t round)
 {
-    return round % 4 == 3 && wbi_route_of(wb_link_to(k.ctx, 1 - k.rank, 0))->ring.depth >= 64;
+    return round % 4 == 3 && wbi_route_of(wb_link_to(k.ctx, 1 - k.rank, 0))->sq.depth >= 64;
 }
 
 WB_DEVICE_FN bool lane_puts(kernel_args k, size_t round, size_t lane)
@@ -22,8 +22,8 @@ WB_DEVICE_FN uint32_t reservations_between(const wbi_route_entry *route, uint32_
 {
     uint32_t count = 0;
     for (uint32_t i = first; i != end; i++)
-        count += (route->ring.blocks[i % route->ring.depth * WBI_WQE_BYTES + 11] &
-                  WBI_WQE_SIGNALLED) != 0;
+        count +=
+            (route->sq.wqes[i % route->sq.depth * WBI_WQE_BYTES + 11] & WBI_WQE_SIGNALLED) != 0;
     return count;
 }
 
@@ -42,10 +42,9 @@ KERNEL(post_from_every_lane)
     wb_scope_sync(WB_WARP);
     const uint32_t end = wbi_cursor_next(wb_rank_load(&route->cursor));
     for (uint32_t i = first; i != end; i++) {
-        const uint32_t slot = i % route->ring.depth;
+        const uint32_t slot = i % route->sq.depth;
         /* A lone crew rings for itself, so nothing else reads its ready bits. */
-        CHECK((wb_rank_load(route->ready + slot / 64) >> slot % 64 & 1) ==
-              !(i & route->ring.depth));
+        CHECK((wb_rank_load(route->ready + slot / 64) >> slot % 64 & 1) == !(i & route->sq.depth));
     }
     CHECK(reservations_between(route, first, end) == 1);
     wb_scope_sync(WB_WARP);

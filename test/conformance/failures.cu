@@ -200,10 +200,9 @@ KERNEL(consult_a_lookout_that_has_not_reported)
     const wb_link link = wb_link_to(k.ctx, 1, 0);
     for (uint32_t quarter = 0; quarter < 4; quarter++) {
         const uint32_t now = (quarter << 30) + 1000;
-        wbi_patience patience = {0, now - 2, now, 0};
-        wbi_route_of(link)->lookout.claimed = now;
-        CHECK(!wbi_reason_to_stop(link, &patience, false) &&
-              !wbi_reason_to_stop(link, &patience, true));
+        wbi_spin_state spin = {0, now - 2, now, 0};
+        wbi_route_of(link)->control_cache.claimed = now;
+        CHECK(!wbi_reason_to_stop(link, &spin, false) && !wbi_reason_to_stop(link, &spin, true));
     }
 }
 
@@ -263,7 +262,7 @@ static void a_queue_that_stays_full_fails_its_link_alone(world_rank *rank)
 KERNEL(spoil_key)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
-    wbi_window_address(link.ctx, 1, wbi_ref_slot(wb_at((wb_buffer)k.values[0], 0)))->rkey ^=
+    wbi_window_address(link.ctx, 1, wbi_ref_buffer_index(wb_at((wb_buffer)k.values[0], 0)))->rkey ^=
         0x00550000;
 }
 
@@ -322,7 +321,7 @@ KERNEL(wait_a_whole_counter_ahead)
     wbi_post post;
     wbi_post_locate(&post, wbi_route_of(link));
     const uint64_t cursor = wb_rank_load(&post.route->cursor);
-    if (post.ring.depth == 0) { /* not a queued link */
+    if (post.sq.depth == 0) { /* not a queued link */
         CHECK(false);
         return;
     }

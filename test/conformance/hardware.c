@@ -36,10 +36,10 @@ static void start_and_look(world_rank *rank)
     if (rank->rank != 0)
         return;
     const wb_engine *engine = status == WB_OK ? rank->comm->engine : NULL;
-    const uint32_t flags = engine ? engine->link_flags : WBI_LINK_HOST_RUNG;
+    const uint32_t flags = engine ? engine->link_flags : WBI_LINK_CPU_DOORBELL;
     *found = (findings){false,
                         engine != NULL,
-                        !(flags & WBI_LINK_HOST_RUNG),
+                        !(flags & WBI_LINK_CPU_DOORBELL),
                         flags & WBI_LINK_FLUSH_ARRIVALS,
                         flags & WBI_LINK_STRONG_ORDER,
                         ""};

@@ -126,10 +126,10 @@ KERNEL(poll_words)
 {
     const wb_link link = wb_link_to(k.ctx, 0, 0);
     for (uint64_t round = 1; round <= ROUNDS; round++) {
-        wbi_patience patience = {0, 0, 0, 0, 0};
+        wbi_spin_state spin = {0, 0, 0, 0, 0};
         wbi_fault fault = 0;
         while (k.lane == 0 && !fault && wb_load32(bytes_at(k, SIGNAL(FLAG + round % 2))) != round)
-            fault = wbi_spin_until_deadline(link, &patience);
+            fault = wbi_spin_until_deadline(link, &spin);
         CHECK(!fault);
         if (k.lane == 0) /* acquires, on every kind of GPU */
             CHECK_OK(wb_test(link, signal_ref(k, ARRIVED), NULL));
@@ -166,13 +166,13 @@ KERNEL(send_chunks)
 KERNEL(test_chunks)
 {
     const wb_link link = wb_link_to(k.ctx, 0, 0);
-    wbi_patience patience = {0, 0, 0, 0, 0};
+    wbi_spin_state spin = {0, 0, 0, 0, 0};
     for (uint64_t checked = 0, seen = 0; checked < CHUNKS; checked = seen) {
         CHECK_OK(wb_test(link, signal_ref(k, ARRIVED), &seen));
         CHECK(seen >= checked && seen <= CHUNKS);
         for (uint64_t chunk = seen; chunk-- > checked;)
             CHECK(words_match(k, INBOX(chunk), WORDS, chunk));
-        if (wbi_spin_until_deadline(link, &patience)) {
+        if (wbi_spin_until_deadline(link, &spin)) {
             CHECK(seen == CHUNKS);
             return;
         }

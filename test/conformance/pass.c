@@ -37,18 +37,18 @@ static bool applies(const scenario *test)
 static void check_counters(const scenario *test, const world_outcome *outcome)
 {
     const model_counters *counters = &outcome->counters;
-    const int host_rung = running.cpu_doorbells || running.variant->host_queues
-                              ? test->nranks
-                              : __builtin_popcount(running.variant->unmappable_doorbells);
+    const int cpu_doorbell = running.cpu_doorbells || running.variant->host_queues
+                                 ? test->nranks
+                                 : __builtin_popcount(running.variant->unmappable_doorbells);
     const bool on_gpu = running.gpu && !running.variant->host_queues;
     const uint64_t in_gpu_memory = on_gpu ? counters->qps_created : 0;
-    assert_int_equal(outcome->host_rung_ranks, host_rung);
+    assert_int_equal(outcome->cpu_doorbell_ranks, cpu_doorbell);
     assert_true(counters->qps_created > 0);
     assert_int_equal(counters->relaxed_registrations, 0);
     assert_int_equal(counters->gpu_rings, in_gpu_memory);
     assert_int_equal(counters->gpu_cqs, in_gpu_memory);
-    assert_int_equal(counters->gpu_records == in_gpu_memory, !on_gpu || host_rung == 0);
-    assert_int_equal(counters->gpu_records == 0, !on_gpu || host_rung == test->nranks);
+    assert_int_equal(counters->gpu_records == in_gpu_memory, !on_gpu || cpu_doorbell == 0);
+    assert_int_equal(counters->gpu_records == 0, !on_gpu || cpu_doorbell == test->nranks);
     assert_true(!counters->masked_atomics || !running.variant->profile.no_masked_atomics);
     assert_int_equal(counters->doorbells > outcome->at_start.doorbells,
                      !(test->traits & SENDS_NOTHING));
@@ -60,7 +60,7 @@ static void check_verbs_counters(const scenario *test, const world_outcome *outc
 {
     const model_counters *counters = &outcome->counters;
     const model_profile *profile = &running.variant->profile;
-    assert_int_equal(outcome->host_rung_ranks, test->nranks);
+    assert_int_equal(outcome->cpu_doorbell_ranks, test->nranks);
     assert_true(counters->verbs_qps > 0);
     assert_int_equal(counters->verbs_qps, counters->qps_created);
     assert_int_equal(counters->verbs_wqes, counters->writes + counters->inline_writes +
@@ -119,7 +119,7 @@ static void run_scenario(void **state)
     if (on->model)
         print_message(", %" PRIu64 " doorbells, %d ranks host-rung, %" PRIu64 " of %" PRIu64
                       " rings in GPU memory",
-                      counters->doorbells - outcome.at_start.doorbells, outcome.host_rung_ranks,
+                      counters->doorbells - outcome.at_start.doorbells, outcome.cpu_doorbell_ranks,
                       counters->gpu_rings, counters->qps_created);
     print_message("\n");
     if (*outcome.failure)

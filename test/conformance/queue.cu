@@ -167,7 +167,7 @@ KERNEL(post_a_burst_past_a_boundary)
     wbi_queue_flip_ready_bits(&holder); /* back, for its own call to flip */
     CHECK(!wbi_queue_publish(link, &holder, false));
     CHECK(wb_rank_load(&first.route->cursor) == (uint64_t)end << 32);
-    CHECK(wb_load32(first.bell.record) == wbi_record_value(end));
+    CHECK(wb_load32(first.doorbell.dbrec) == wbi_dbrec_value(end));
 }
 
 /* Every second boundary is the ring's end, past which ready bits flip the other way. */

@@ -316,7 +316,7 @@ static void use_a_buffer_that_one_rank_cannot_register(world_rank *rank)
     expect_ok(wb_free(rank->comm, rank->buffer));
 }
 
-static void a_buffer_that_cannot_be_registered_goes_in_parcels(void **state)
+static void a_buffer_that_cannot_be_registered_goes_in_eager_msgs(void **state)
 {
     (void)state;
     const picky_counters seen =
@@ -328,7 +328,7 @@ static void allocate_after_a_link_has_failed(world_rank *rank)
 {
     const wb_link link = link_to(rank, 1, 0);
     if (rank->rank == 1) /* so that its proxy refuses the parcel */
-        wb_proxy_detach(rank->comm->engine, wb_slot_of(rank->comm, rank->buffer));
+        wb_proxy_detach(rank->comm->engine, wb_buffer_index(rank->comm, rank->buffer));
     world_meet(rank);
     if (rank->rank == 0) {
         expect_ok(put_part(rank, link, 0, SHORT_BYTES));
@@ -389,7 +389,7 @@ int main(void)
         cmocka_unit_test(a_failed_operation_fails_its_link_alone_and_stops_its_signal),
         cmocka_unit_test(long_transfers_go_by_rma_unless_that_is_turned_off),
         cmocka_unit_test(transfers_that_are_split_take_any_alignment),
-        cmocka_unit_test(a_buffer_that_cannot_be_registered_goes_in_parcels),
+        cmocka_unit_test(a_buffer_that_cannot_be_registered_goes_in_eager_msgs),
         cmocka_unit_test(a_failed_link_does_not_keep_every_later_buffer),
         cmocka_unit_test(adjacent_puts_become_one_write)};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -11,7 +11,7 @@ static uint32_t freed_key;
 
 static uint32_t key_of(const world_rank *rank, wb_buffer buffer)
 {
-    return ((const wb_proxy *)rank->comm->engine)->buffers[wb_slot_of(rank->comm, buffer)].key;
+    return ((const wb_proxy *)rank->comm->engine)->buffers[wb_buffer_index(rank->comm, buffer)].key;
 }
 
 /* Each is done to the first record of a parcel: a short put, which a signal follows. */
@@ -37,9 +37,9 @@ static const damage damages[] = {
     {invalid, INBOX, WB_REQUEST_SET, .bytes = 2},
     {invalid, INBOX, WB_REQUEST_ADD + 1, .bytes = 8},
     {invalid, INBOX, WB_REQUEST_WRITE, .bytes = 0},
-    {invalid, INBOX, WB_REQUEST_WRITE, .bytes = WB_PARCEL_BYTES},
+    {invalid, INBOX, WB_REQUEST_WRITE, .bytes = WB_EAGER_MSG_BYTES},
     {invalid, INBOX, WB_REQUEST_WRITE, .bytes = UINT32_MAX},
-    {invalid, INBOX, WB_REQUEST_READ, .bytes = WB_PARCEL_BYTES - 8},
+    {invalid, INBOX, WB_REQUEST_READ, .bytes = WB_EAGER_MSG_BYTES - 8},
     {invalid, INBOX, WB_REQUEST_SET, .bytes = 8, .kept = sizeof(wb_record) - 8},
     {invalid, INBOX, WB_REQUEST_WRITE, .bytes = 16, .kept = sizeof(wb_record) + 8},
     {invalid, INBOX, WB_REQUEST_WRITE, .bytes = 16, .kept = sizeof(wb_record) + 17}};
@@ -65,7 +65,7 @@ static size_t shorten_reply(char *message, size_t bytes)
 
 enum { SOUND_CHANNEL = WB_COUNT(damages) };
 
-static void send_damaged_parcels(world_rank *rank)
+static void send_damaged_eager_msgs(world_rank *rank)
 {
     for (int channel = 0; channel < (int)WB_COUNT(damages); channel++) {
         const wb_link link = link_to(rank, 1, channel);
@@ -82,7 +82,7 @@ static void send_damaged_parcels(world_rank *rank)
     }
 }
 
-static void damage_parcels(world_rank *rank)
+static void damage_eager_msgs(world_rank *rank)
 {
     wb_buffer freed;
     expect_ok(wb_alloc(rank->comm, SHORT_BYTES, &freed));
@@ -91,7 +91,7 @@ static void damage_parcels(world_rank *rank)
     expect_ok(wb_free(rank->comm, freed));
     if (rank->rank == 0) {
         fill_outbox(rank);
-        send_damaged_parcels(rank);
+        send_damaged_eager_msgs(rank);
         send_part(rank, 1, SOUND_CHANNEL, LONG_BYTES, 16);
     }
     world_meet(rank);
@@ -102,12 +102,12 @@ static void damage_parcels(world_rank *rank)
     }
 }
 
-static void a_damaged_parcel_fails_its_link_and_writes_nothing(void **state)
+static void a_damaged_eager_msg_fails_its_link_and_writes_nothing(void **state)
 {
     (void)state;
     world setup = fabric_world(2);
     setup.channels = SOUND_CHANNEL + 1;
-    assert_picky_world(setup, damage_parcels);
+    assert_picky_world(setup, damage_eager_msgs);
 }
 
 static void damage_a_reply(world_rank *rank)
@@ -133,7 +133,7 @@ static void a_short_reply_fails_its_link_and_writes_nothing(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_damaged_parcel_fails_its_link_and_writes_nothing),
+        cmocka_unit_test(a_damaged_eager_msg_fails_its_link_and_writes_nothing),
         cmocka_unit_test(a_short_reply_fails_its_link_and_writes_nothing)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,7 +8,7 @@
 #include "support/fabric_worlds.h"
 
 enum { ARRIVED };
-enum { SHARE = WB_PARCEL_WINDOW * WB_PARCEL_BYTES };
+enum { SHARE = WB_EAGER_MSG_WINDOW * WB_EAGER_MSG_BYTES };
 
 /* Rank 1 dies with long puts on their way to it and from it. */
 static void outlive_a_peer(world_rank *rank)

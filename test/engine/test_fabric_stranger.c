@@ -14,10 +14,10 @@ typedef struct stranger {
     struct fi_context2 context;
 } stranger;
 
-typedef struct forged_parcel {
+typedef struct forged_eager_msg {
     wb_message_header header;
     wb_record record;
-} forged_parcel;
+} forged_eager_msg;
 
 static wb_fabric *fabric_of(const world_rank *rank)
 {
@@ -61,28 +61,28 @@ static void send_message(stranger *self, const void *message, size_t bytes)
 }
 
 /* As the next parcel from this rank on the spare channel would be. */
-static forged_parcel forge(world_rank *rank, uint64_t value)
+static forged_eager_msg forge(world_rank *rank, uint64_t value)
 {
     const wb_fabric *fabric = fabric_of(rank);
     world_drain(rank);
     world_pause_engine(rank, true);
     const wb_fabric_link *link = &fabric->links[fabric->proxy.first_queue[TARGET] + SPARE_CHANNEL];
-    const forged_parcel parcel = {
-        wb_fabric_header(fabric, link, WB_MESSAGE_PARCEL, link->next_sequence),
+    const forged_eager_msg eager_msg = {
+        wb_fabric_header(fabric, link, WB_MESSAGE_EAGER_MSG, link->next_sequence),
         {.kind = WB_REQUEST_ADD,
          .bytes = 8,
-         .key = fabric->proxy.buffers[wb_slot_of(rank->comm, rank->buffer)].key,
+         .key = fabric->proxy.buffers[wb_buffer_index(rank->comm, rank->buffer)].key,
          .offset = WORD,
          .value = value}};
     world_pause_engine(rank, false);
-    return parcel;
+    return eager_msg;
 }
 
 static void send_forgeries(world_rank *rank)
 {
-    static char too_long[2 * WB_PARCEL_BYTES];
+    static char too_long[2 * WB_EAGER_MSG_BYTES];
     stranger self;
-    forged_parcel forgeries[7];
+    forged_eager_msg forgeries[7];
     for (size_t i = 0; i < WB_COUNT(forgeries); i++)
         forgeries[i] = forge(rank, 2);
     forgeries[0].header.secret.words[0] ^= 1;
@@ -100,7 +100,7 @@ static void send_forgeries(world_rank *rank)
         send_message(&self, too_long, 1);
         send_message(&self, too_long, sizeof too_long);
     }
-    const forged_parcel sound = forge(rank, 1);
+    const forged_eager_msg sound = forge(rank, 1);
     send_message(&self, &sound, sizeof sound);
     world_meet(rank);
     world_meet(rank);
@@ -155,7 +155,7 @@ static void try_wrong_keys(world_rank *rank)
     fill_outbox(rank);
     world_meet(rank);
     if (rank->rank != TARGET) {
-        const int slot = wb_slot_of(rank->comm, rank->buffer);
+        const int slot = wb_buffer_index(rank->comm, rank->buffer);
         const wb_copy_of *copies = rank->comm->slots[slot].memory.copies;
         const uint64_t key = copies[TARGET].network_key;
         const uint64_t guesses[] = {key ^ (uint64_t)1 << 63, copies[rank->rank].network_key,

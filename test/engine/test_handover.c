@@ -57,14 +57,14 @@ static void later_words_and_flushes_of_its_link_alone_wait_for_an_add(void **sta
 /* The sender's proxy takes the put and the add, but its mover does not run. */
 static void add_behind_a_slow_put(world_rank *rank)
 {
-    static wb_transport without_mover;
+    static wb_transport without_copy_batch;
     const wb_transport *real = proxy_of(rank)->transport;
     const wb_link link = link_to(rank, TARGET, 0);
     world_pause_engine(rank, true);
     if (rank->rank == 0) {
         fill_outbox(rank);
-        without_mover = (wb_transport){real->submit, real->progress, NULL};
-        proxy_of(rank)->transport = &without_mover;
+        without_copy_batch = (wb_transport){real->submit, real->progress, NULL};
+        proxy_of(rank)->transport = &without_copy_batch;
         expect_ok(wb_put_signal(link, ref_at(rank, INBOX), ref_at(rank, OUTBOX), PUT_BYTES,
                                 nth_signal(rank, 0), WB_ADD, 1, WB_THREAD));
         while (world_step_proxy(rank))
@@ -96,7 +96,7 @@ static void add_to_a_freed_buffer(world_rank *rank)
     wb_buffer freed;
     expect_ok(wb_register(rank->comm, memory[rank->rank], sizeof *memory, &freed));
     if (rank->rank == TARGET) /* as its wb_free does */
-        rank->comm->engine->ops->detach(rank->comm->engine, wb_slot_of(rank->comm, freed));
+        rank->comm->engine->ops->detach(rank->comm->engine, wb_buffer_index(rank->comm, freed));
     world_meet(rank);
     if (rank->rank == 0) {
         expect_ok(wb_add64(link, wb_at(freed, 0), 1));

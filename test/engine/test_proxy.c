@@ -149,7 +149,7 @@ static void refill_a_slot_behind_a_stalled_put(world_rank *rank)
     static const wb_transport bytewise = {submit_a_byte, progress_unless_stalled, poll_plainly};
     if (rank->rank == 0) {
         const wb_link link = link_to(rank, STALLED, 0);
-        const int slot = wb_slot_of(rank->comm, rank->buffer);
+        const int slot = wb_buffer_index(rank->comm, rank->buffer);
         fill_outbox(rank);
         stalling = true;
         put_in_between(rank, &bytewise);
@@ -179,14 +179,14 @@ static void spoil_an_opcode(world_rank *rank)
     if (rank->rank == 0) {
         const wb_link link = link_to(rank, 1, 0);
         const wb_proxy_queue *queue = &proxy_of(rank)->queues[proxy_of(rank)->first_queue[1]];
-        const wbi_ring ring = queue->memory.ring;
+        const wbi_sq sq = queue->memory.sq;
         fill_outbox(rank);
         world_drain(rank);
         world_pause_engine(rank, true);
         for (size_t i = 0; i < 3; i++)
             expect_ok(put_part(rank, link, i * PUT_BYTES, PUT_BYTES));
         expect_ok(wb_signal(link, nth_signal(rank, 0), WB_ADD, 1));
-        ring.blocks[(queue->taken + 1) % ring.depth * WBI_WQE_BYTES + OPCODE_BYTE] = 0x7f;
+        sq.wqes[(queue->taken + 1) % sq.depth * WBI_WQE_BYTES + OPCODE_BYTE] = 0x7f;
         world_pause_engine(rank, false);
         expect_link_to_fail(rank, link, "malformed work request");
         send_part(rank, 1, 1, 0, 8);

@@ -137,12 +137,12 @@ static void malformed_blocks_are_refused(void **state)
 static void a_dump_reads_the_scratch_buffer_on_the_queue_to_self_alone(void **state)
 {
     (void)state;
-    static const wb_proxy_buffer scratch[WBI_MAX_BUFFERS] = {[WBI_SCRATCH_SLOT] = {&memory, KEY}};
+    static const wb_proxy_buffer scratch[WBI_MAX_BUFFERS] = {[WBI_SCRATCH_BUFFER] = {&memory, KEY}};
     wbi_wqe_dump(slot, near(WBI_SCRATCH_CONSTANT));
     assert_int_equal(wb_request_decode(block, INDEX, scratch, PEER, &request), WB_SYNDROME_BAD_WQE);
     assert_int_equal(wb_request_decode(block, INDEX, scratch, memory.rank, &request),
                      WB_SYNDROME_NONE);
-    assert_true(request.kind == WB_REQUEST_READ && request.remote_slot == WBI_SCRATCH_SLOT);
+    assert_true(request.kind == WB_REQUEST_READ && request.remote_slot == WBI_SCRATCH_BUFFER);
     assert_int_equal(request.remote_offset, WBI_SCRATCH_CONSTANT);
     assert_ptr_equal(request.local, local + WBI_SCRATCH_SINK);
 }

@@ -112,7 +112,7 @@ static void each_operation_equals_libmlx5s(void **state)
             wbi_wqe_transfer(slot, v->kind == READ ? WBI_WQE_READ : WBI_WQE_WRITE, REMOTE, LOCAL,
                              v->bytes);
         assert_bytes(block, v->wqe);
-        const uint32_t record = wbi_record_value(v->index + 1);
+        const uint32_t record = wbi_dbrec_value(v->index + 1);
         assert_bytes(&record, v->record);
     }
 }

@@ -136,8 +136,8 @@ static wb_connection *open_connection(wb_bootstrap *b, const scene *s, int *far_
     invariant(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends));
     *far_end = ends[1];
     const wb_role role = s->met || s->rank == 0 ? WB_ROLE_STRANGER : WB_ROLE_CALL;
-    wb_connection *c =
-        wb_connection_add(b, ends[0], role, s->met ? WB_DOOR_CALLS : WB_DOOR_VENUE, -1);
+    wb_connection *c = wb_connection_add(
+        b, ends[0], role, s->met ? WB_LISTENER_MESSAGES : WB_LISTENER_RENDEZVOUS, -1);
     invariant(c);
     c->trusted = s->trusted;
     if (s->trusted && s->met)

@@ -50,10 +50,10 @@ static void clear_environment(void)
 /* What reaches the resolver is the whole address, less its brackets. */
 static void check_address(const char *text)
 {
-    wb_venue venue;
+    wb_rendezvous rendezvous;
     char bare[LINE_BYTES];
     *looked_up = '\0';
-    invariant(wb_venue_from_address(text, &venue) == WB_ERR_ARG);
+    invariant(wb_rendezvous_from_address(text, &rendezvous) == WB_ERR_ARG);
     const char *bracket = *text == '[' ? strchr(text, ']') : NULL;
     if (bracket)
         snprintf(bare, sizeof bare, "%.*s%s", (int)(bracket - text - 1), text + 1, bracket + 1);

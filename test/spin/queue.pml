@@ -161,7 +161,7 @@ inline scan()
     od
 }
 
-/* An idle poster's first scan may go on into the next segment. A frugal one's does not. */
+/* An idle poster's first scan may go on into the next segment. A save_registers one's does not. */
 #ifdef FAULT_CROSSES_ON_ONE_SEGMENT
 #define MAY_CROSS idle
 #else

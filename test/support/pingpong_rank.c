@@ -9,7 +9,7 @@
 #include "base/os.h"
 #include "support/kernels.h"
 
-enum { RANKS = RALLY_RANKS, BALL_WORDS = 4096, ROUNDS_AFTER_THE_CUT = 10, SLACK_MS = 5000 };
+enum { RANKS = PINGPONG_RANKS, BALL_WORDS = 4096, ROUNDS_AFTER_THE_CUT = 10, SLACK_MS = 5000 };
 
 /* The buffer has one for each rank. */
 typedef struct court {
@@ -88,7 +88,7 @@ static wb_status play_round(int peer, uint64_t round, bool *is_last)
     return status ? status : serves ? receive(peer, round, is_last) : hit(peer, round, *is_last);
 }
 
-static void *rally(void *arg)
+static void *pingpong(void *arg)
 {
     const int peer = (int)(intptr_t)arg;
     wb_status status = WB_OK;
@@ -111,7 +111,7 @@ static void *rally(void *arg)
     return NULL;
 }
 
-int rally_rank_main(const char *hosts, int cut_host, bool hears_of_losses)
+int pingpong_rank_main(const char *hosts, int cut_host, bool hears_of_losses)
 {
     sigset_t leave;
     sigemptyset(&leave);
@@ -135,7 +135,7 @@ int rally_rank_main(const char *hosts, int cut_host, bool hears_of_losses)
     require(wb_comm_set_timeouts(self.comm, self.timeout_ms, 0) == WB_OK);
     pthread_t threads[RANKS];
     for (intptr_t peer = 0; peer < RANKS; peer++)
-        require(peer == self.rank || !pthread_create(&threads[peer], NULL, rally, (void *)peer));
+        require(peer == self.rank || !pthread_create(&threads[peer], NULL, pingpong, (void *)peer));
     for (int peer = 0; peer < RANKS; peer++)
         require(peer == self.rank || !pthread_join(threads[peer], NULL));
     say("finished");

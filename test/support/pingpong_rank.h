@@ -5,12 +5,12 @@
 
 #include <stdbool.h>
 
-#define RALLY_RANKS 6
+#define PINGPONG_RANKS 6
 
 /* `hosts` has a digit for each rank. Prints "playing" when the cut may come. Prints "finished" once
- * every rally across it has failed in time, with WB_ERR_PEER if `hears_of_losses` and else with
+ * every pingpong across it has failed in time, with WB_ERR_PEER if `hears_of_losses` and else with
  * WB_ERR_TIMEOUT, and the others have gone on after that. Then returns 0 on SIGUSR1. Anything else,
  * a wrong route included, ends the process with status 1. */
-int rally_rank_main(const char *hosts, int cut_host, bool hears_of_losses);
+int pingpong_rank_main(const char *hosts, int cut_host, bool hears_of_losses);
 
 #endif

@@ -47,8 +47,8 @@ static void fall_quiet(const wb_bootstrap *b, wb_connection *c)
 bool silence_bootstrap(wb_bootstrap *b, bool silent)
 {
     pthread_mutex_lock(&b->lock);
-    bool done = silence(b->listeners[WB_DOOR_CALLS], silent) &&
-                silence(b->listeners[WB_DOOR_LINKS], silent);
+    bool done = silence(b->listeners[WB_LISTENER_MESSAGES], silent) &&
+                silence(b->listeners[WB_LISTENER_NEIGHBOURS], silent);
     for (wb_connection *c = b->connections; c; c = c->next) {
         if (silent)
             fall_quiet(b, c);

@@ -32,7 +32,7 @@ typedef struct shared_state {
     char failure[sizeof((world_outcome *)0)->failure];
     wb_id id;
     model_counters at_start;
-    atomic_int host_rung_ranks;
+    atomic_int cpu_doorbell_ranks;
     atomic_int meetings[WORLD_MAX_RANKS];
     atomic_bool meant_to_die[WORLD_MAX_RANKS];
 } shared_state;
@@ -118,9 +118,9 @@ void world_add_setting(world_rank *rank, const char *setting)
     rank->settings[at] = setting;
 }
 
-bool world_is_host_rung(const world_rank *rank)
+bool world_has_cpu_doorbell(const world_rank *rank)
 {
-    return rank->comm->engine && rank->comm->engine->link_flags & WBI_LINK_HOST_RUNG;
+    return rank->comm->engine && rank->comm->engine->link_flags & WBI_LINK_CPU_DOORBELL;
 }
 
 bool world_use_fabric_handles(world_rank *rank)
@@ -238,7 +238,7 @@ static void *run_rank(void *arg)
                     shared->at_start = model_read_counters(-1);
                 world_meet(rank);
             }
-            shared->host_rung_ranks += world_is_host_rung(rank);
+            shared->cpu_doorbell_ranks += world_has_cpu_doorbell(rank);
         }
         current->rank_main(rank);
         if (rank->setup->model && !rank->setup->bare && rank->comm &&
@@ -295,7 +295,7 @@ static void check_model(world_outcome *outcome)
 {
     outcome->counters = model_read_counters(-1);
     outcome->at_start = shared->at_start;
-    outcome->host_rung_ranks = shared->host_rung_ranks;
+    outcome->cpu_doorbell_ranks = shared->cpu_doorbell_ranks;
     if (model_trap_count())
         record(model_first_trap());
     if (outcome->counters.live_objects)

@@ -37,7 +37,7 @@ typedef struct world {
 typedef struct world_outcome {
     char failure[4096];                /* a line for each rank that failed, or "" */
     model_counters at_start, counters; /* when the ranks' function began, and in the end */
-    int host_rung_ranks;
+    int cpu_doorbell_ranks;
 } world_outcome;
 
 struct world_rank {
@@ -70,7 +70,7 @@ void world_die(world_rank *rank) __attribute__((noreturn));
 void world_add_setting(world_rank *rank, const char *setting);
 
 /* Whether a host thread stands between this rank's kernels and its queues' consumer. */
-bool world_is_host_rung(const world_rank *rank);
+bool world_has_cpu_doorbell(const world_rank *rank);
 
 /* From now on, as if peers were on other hosts. False if the driver does not allow it. */
 bool world_use_fabric_handles(world_rank *rank);

@@ -8,7 +8,7 @@
 #include "support/pingpong_rank.h"
 #include "support/worlds.h"
 
-enum { RANKS = RALLY_RANKS, TIMEOUT_MS = 120000 };
+enum { RANKS = PINGPONG_RANKS, TIMEOUT_MS = 120000 };
 
 /* Each rank's host. Ping-pong pairs rank 0 with 1, 2 with 3, and 4 with 5. */
 static const char in_blocks[] = "001122", in_turn[] = "012012";
@@ -143,7 +143,7 @@ static void a_cut_that_no_heartbeat_has_shown_is_a_timeout_and_other_pairs_finis
 int main(int argc, char **argv)
 {
     if (argc == 3)
-        return rally_rank_main(in_blocks, *argv[1] - '0', strcmp(argv[2], "loss") == 0);
+        return pingpong_rank_main(in_blocks, *argv[1] - '0', strcmp(argv[2], "loss") == 0);
     build_path(this_program, "test/test_namespaces");
     build_path(pingpong, "bin/pingpong");
     build_path(moe, "bin/moe");

@@ -34,7 +34,7 @@ void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t
 
 /* Taking gives the peers' words to this rank's mover, and answering tells the peers which have
  * landed. True if anything moved. */
-bool wb_handover_take(wb_handover *handover, wb_mover *mover);
-bool wb_handover_answer(wb_handover *handover, const wb_mover *mover);
+bool wb_handover_take(wb_handover *handover, wb_copy_batch *copy_batch);
+bool wb_handover_answer(wb_handover *handover, const wb_copy_batch *copy_batch);
 
 #endif

@@ -12,13 +12,13 @@ static bool end_sweep(wb_proxy *proxy)
 {
     wb_fabric *fabric = (wb_fabric *)proxy;
     const int count = proxy->queue_count;
-    bool moved = wb_mover_advance(&fabric->outbound_mover);
+    bool moved = wb_copy_batch_advance(&fabric->outbound_copy_batch);
     for (int i = 0; i < count; i++)
         moved |= wb_fabric_advance_outbound(fabric, &fabric->links[i]);
     moved |= wb_fabric_take_completions(fabric);
     for (int i = 0; i < count; i++)
         moved |= wb_fabric_run_inbound(fabric, &fabric->links[wb_proxy_nth_in_sweep(proxy, i)]);
-    moved |= wb_mover_advance(&fabric->inbound_mover);
+    moved |= wb_copy_batch_advance(&fabric->inbound_copy_batch);
     for (int i = 0; i < count; i++)
         moved |= wb_fabric_answer_inbound(fabric, &fabric->links[i]);
     return moved;
@@ -34,39 +34,42 @@ static int at_most(size_t wanted, size_t most)
 /* All that can be posted fits the provider's queues, or a stalled peer could fill them for all. */
 static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
 {
-    enum { MOST_PARCELS = 512, MOST_RMA = 1024 };
+    enum { MOST_EAGER_MSGS = 512, MOST_RMA = 1024 };
     const struct fi_info *info = fabric->endpoint.provider.info;
     const size_t sends = info->tx_attr->size < 8 ? 8 : info->tx_attr->size;
-    const size_t peers = (size_t)wb_job_queued_peers(job), wanted = 2 * (WB_PARCEL_WINDOW + peers);
-    const int parcels = at_most((size_t)at_most(wanted, MOST_PARCELS), sends / 4);
+    const size_t peers = (size_t)wb_job_queued_peers(job),
+                 wanted = 2 * (WB_EAGER_MSG_WINDOW + peers);
+    const int eager_msgs = at_most((size_t)at_most(wanted, MOST_EAGER_MSGS), sends / 4);
     /* A long message may hold a receive until its sender moves, so all peers but one may hold a
      * window of them for ever. */
-    const size_t receives =
-        (size_t)at_most(wanted + WB_PARCEL_WINDOW * peers - WB_PARCEL_WINDOW, MOST_PARCELS);
-    const int counts[WB_ERRAND_KINDS] = {[WB_ERRAND_RECEIVE] =
-                                             at_most(receives, info->rx_attr->size),
-                                         [WB_ERRAND_PARCEL] = parcels,
-                                         [WB_ERRAND_REPLY] = parcels,
-                                         [WB_ERRAND_RMA] = at_most(MOST_RMA, sends / 2)};
-    const size_t bytes = (size_t)(counts[WB_ERRAND_RECEIVE] + 2 * parcels) * WB_PARCEL_BYTES;
+    const size_t receives = (size_t)at_most(
+        wanted + WB_EAGER_MSG_WINDOW * peers - WB_EAGER_MSG_WINDOW, MOST_EAGER_MSGS);
+    const int counts[WB_FABRIC_OP_KINDS] = {[WB_FABRIC_OP_RECEIVE] =
+                                                at_most(receives, info->rx_attr->size),
+                                            [WB_FABRIC_OP_EAGER_MSG] = eager_msgs,
+                                            [WB_FABRIC_OP_REPLY] = eager_msgs,
+                                            [WB_FABRIC_OP_RMA] = at_most(MOST_RMA, sends / 2)};
+    const size_t bytes =
+        (size_t)(counts[WB_FABRIC_OP_RECEIVE] + 2 * eager_msgs) * WB_EAGER_MSG_BYTES;
     WB_TRY(wb_numa_allocate_pinned(&job->platform, fabric->proxy.numa_node, bytes,
-                                   &fabric->parcel_memory));
+                                   &fabric->eager_msg_memory));
     if (wb_endpoint_has_mode(&fabric->endpoint, FI_MR_LOCAL))
-        WB_TRY(wb_endpoint_register(&fabric->endpoint, fabric->parcel_memory, bytes, WB_DEVICE_CPU,
-                                    FI_SEND | FI_RECV, &fabric->parcel_region));
-    char *memory = fabric->parcel_memory;
-    for (int kind = 0; kind < WB_ERRAND_KINDS; kind++) {
-        const bool has_memory = kind != WB_ERRAND_RMA;
-        WB_TRY(wb_errand_pool_open(&fabric->pools[kind], (wb_errand_kind)kind, counts[kind],
-                                   job->nranks, has_memory ? memory : NULL));
-        memory += has_memory ? (size_t)counts[kind] * WB_PARCEL_BYTES : 0;
+        WB_TRY(wb_endpoint_register(&fabric->endpoint, fabric->eager_msg_memory, bytes,
+                                    WB_DEVICE_CPU, FI_SEND | FI_RECV, &fabric->eager_msg_region));
+    char *memory = fabric->eager_msg_memory;
+    for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++) {
+        const bool has_memory = kind != WB_FABRIC_OP_RMA;
+        WB_TRY(wb_fabric_op_pool_open(&fabric->pools[kind], (wb_fabric_op_kind)kind, counts[kind],
+                                      job->nranks, has_memory ? memory : NULL));
+        memory += has_memory ? (size_t)counts[kind] * WB_EAGER_MSG_BYTES : 0;
     }
-    for (int i = 0; i < counts[WB_ERRAND_RECEIVE]; i++)
-        wb_errand_append(&fabric->unposted_receives, &fabric->pools[WB_ERRAND_RECEIVE].all[i]);
+    for (int i = 0; i < counts[WB_FABRIC_OP_RECEIVE]; i++)
+        wb_fabric_op_append(&fabric->unposted_receives,
+                            &fabric->pools[WB_FABRIC_OP_RECEIVE].all[i]);
     return WB_OK;
 }
 
-static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_card *card)
+static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_rank_info *card)
 {
     WB_TRY(wb_endpoint_open(&fabric->endpoint, job));
     const wb_provider *provider = &fabric->endpoint.provider;
@@ -84,8 +87,8 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ca
     if (!fabric->cards || !fabric->links)
         return wb_fail_nomem("the fabric engine's links");
     WB_TRY(open_pools(fabric, job));
-    WB_TRY(wb_mover_open(&fabric->outbound_mover, &job->platform, false));
-    WB_TRY(wb_mover_open(&fabric->inbound_mover, &job->platform, false));
+    WB_TRY(wb_copy_batch_open(&fabric->outbound_copy_batch, &job->platform, false));
+    WB_TRY(wb_copy_batch_open(&fabric->inbound_copy_batch, &job->platform, false));
     snprintf(card->provider, sizeof card->provider, "%s", info->fabric_attr->prov_name);
     card->protocol = info->ep_attr->protocol;
     card->address_format = info->addr_format;
@@ -96,7 +99,7 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ca
 static wb_status connect_peer(wb_fabric *fabric, int peer)
 {
     const wb_job *job = fabric->proxy.job;
-    const wb_fabric_card *ours = &fabric->cards[job->rank], *theirs = &fabric->cards[peer];
+    const wb_fabric_rank_info *ours = &fabric->cards[job->rank], *theirs = &fabric->cards[peer];
     if (strcmp(ours->provider, theirs->provider) != 0 || ours->protocol != theirs->protocol ||
         ours->address_format != theirs->address_format)
         return wb_fail(WB_ERR_MISMATCH,
@@ -122,7 +125,7 @@ static wb_status connect_and_run(wb_fabric *fabric, const wb_job *job)
 static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
 {
     (void)cpu_doorbells;
-    wb_fabric_card card = {0};
+    wb_fabric_rank_info card = {0};
     wb_fabric *fabric = calloc(1, sizeof *fabric);
     if (!fabric)
         return wb_job_agree(job, starting, wb_fail_nomem("the engine"), NULL, NULL, sizeof card);
@@ -138,16 +141,16 @@ static void stop(wb_engine *engine)
 {
     wb_fabric *fabric = (wb_fabric *)engine;
     wb_poller_stop(&fabric->proxy.poller);
-    wb_mover_close(&fabric->outbound_mover);
-    wb_mover_close(&fabric->inbound_mover);
+    wb_copy_batch_close(&fabric->outbound_copy_batch);
+    wb_copy_batch_close(&fabric->inbound_copy_batch);
     wb_fabric_close_regions(fabric);
     wb_endpoint_close(&fabric->endpoint);
-    for (int kind = 0; kind < WB_ERRAND_KINDS; kind++)
-        wb_errand_pool_close(&fabric->pools[kind]);
-    if (fabric->parcel_memory)
-        fabric->proxy.job->platform.ops->free_pinned(fabric->parcel_memory);
+    for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++)
+        wb_fabric_op_pool_close(&fabric->pools[kind]);
+    if (fabric->eager_msg_memory)
+        fabric->proxy.job->platform.ops->free_pinned(fabric->eager_msg_memory);
     for (int i = 0; fabric->links && i < fabric->proxy.queue_count; i++)
-        for (int place = 0; place < WB_PARCEL_WINDOW; place++)
+        for (int place = 0; place < WB_EAGER_MSG_WINDOW; place++)
             free(fabric->links[i].early[place].memory);
     wb_proxy_close(&fabric->proxy);
     free(fabric->links);

@@ -9,33 +9,33 @@
 #include "engine/proxy/proxy.h"
 
 /* What ranks tell each other at start-up. */
-typedef struct wb_fabric_card {
+typedef struct wb_fabric_rank_info {
     char provider[64];
     uint32_t protocol, address_format;
     char name[WB_ENDPOINT_NAME_BYTES];
     wb_secret secret;
-} wb_fabric_card;
+} wb_fabric_rank_info;
 
 /* One that came before its turn, or when nothing was free to run it in. */
-typedef struct wb_early_parcel {
+typedef struct wb_early_eager_msg {
     char *memory;
     uint32_t bytes;
-} wb_early_parcel;
+} wb_early_eager_msg;
 
 /* A queue of ours, and the peer's queue to us on the same channel. */
 typedef struct wb_fabric_link {
     int peer, channel;
     fi_addr_t address;
 
-    wb_errand *open;         /* the parcel being filled */
-    wb_errand_list outgoing; /* in the order in which they finish */
+    wb_fabric_op *open;         /* the parcel being filled */
+    wb_fabric_op_list outgoing; /* in the order in which they finish */
     uint32_t next_sequence, finished;
     uint32_t rma_bytes, bytes_since_nudge;
     wb_syndrome syndrome;
 
-    wb_errand_list incoming;
+    wb_fabric_op_list incoming;
     uint32_t expected_sequence;
-    wb_early_parcel early[WB_PARCEL_WINDOW];
+    wb_early_eager_msg early[WB_EAGER_MSG_WINDOW];
     wb_syndrome refusal; /* once set, the answer to all its parcels */
 } wb_fabric_link;
 
@@ -49,37 +49,39 @@ typedef struct wb_parked_region {
 typedef struct wb_fabric {
     wb_proxy proxy;
     wb_endpoint endpoint;
-    wb_fabric_card *cards;
+    wb_fabric_rank_info *cards;
     wb_fabric_link *links; /* as proxy.queues */
-    wb_mover outbound_mover, inbound_mover;
+    wb_copy_batch outbound_copy_batch, inbound_copy_batch;
 
-    wb_errand_pool pools[WB_ERRAND_KINDS];
-    wb_errand_list unposted_receives;
-    void *parcel_memory;
-    struct fid_mr *parcel_region; /* NULL unless the provider wants one */
+    wb_fabric_op_pool pools[WB_FABRIC_OP_KINDS];
+    wb_fabric_op_list unposted_receives;
+    void *eager_msg_memory;
+    struct fid_mr *eager_msg_region; /* NULL unless the provider wants one */
 
     struct fid_mr *regions[WBI_MAX_BUFFERS]; /* NULL where a buffer goes in parcels */
     wb_parked_region *parked;
     bool gpu_orders_reads; /* a kernel that sees an RMA read complete sees its data too */
 } wb_fabric;
 
-static inline bool wb_errand_awaits_mover(const wb_errand *errand, const wb_mover *mover)
+static inline bool wb_fabric_op_awaits_copy_batch(const wb_fabric_op *op,
+                                                  const wb_copy_batch *copy_batch)
 {
-    return errand->in_batch && !mover->lane.failed && !wb_mover_has_finished(mover, errand->batch);
+    return op->in_batch && !copy_batch->lane.failed &&
+           !wb_copy_batch_has_finished(copy_batch, op->batch);
 }
 
-static inline void wb_errand_joins_batch(wb_errand *errand, const wb_mover *mover)
+static inline void wb_fabric_op_joins_batch(wb_fabric_op *op, const wb_copy_batch *copy_batch)
 {
-    errand->in_batch = true;
-    errand->batch = mover->batch;
+    op->in_batch = true;
+    op->batch = copy_batch->batch;
 }
 
 /* messages.c */
 wb_message_header wb_fabric_header(const wb_fabric *fabric, const wb_fabric_link *link,
                                    wb_message_kind kind, uint32_t sequence);
 /* Whether a post that returned `result` was taken. Anything but "try again" fails the link. */
-bool wb_fabric_posted(wb_errand *errand, long result);
-bool wb_fabric_send(const wb_fabric *fabric, wb_errand *errand, char *message, uint32_t bytes);
+bool wb_fabric_posted(wb_fabric_op *op, long result);
+bool wb_fabric_send(const wb_fabric *fabric, wb_fabric_op *op, char *message, uint32_t bytes);
 bool wb_fabric_take_completions(wb_fabric *fabric);
 
 /* outbound.c: our queues. Here and below, advancing is true if anything moved. */
@@ -89,8 +91,8 @@ void wb_fabric_on_reply(wb_fabric_link *link, const char *message, uint32_t byte
 bool wb_fabric_advance_outbound(wb_fabric *fabric, wb_fabric_link *link);
 
 /* inbound.c: the peers' queues. Running gives work to the mover, and answering follows it. */
-void wb_fabric_on_parcel(wb_fabric *fabric, wb_fabric_link *link, const char *message,
-                         uint32_t bytes);
+void wb_fabric_on_eager_msg(wb_fabric *fabric, wb_fabric_link *link, const char *message,
+                            uint32_t bytes);
 bool wb_fabric_run_inbound(wb_fabric *fabric, wb_fabric_link *link);
 bool wb_fabric_answer_inbound(wb_fabric *fabric, wb_fabric_link *link);
 

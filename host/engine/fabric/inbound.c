@@ -8,30 +8,30 @@
 
 static bool admit(wb_fabric *fabric, wb_fabric_link *link, const char *message, uint32_t bytes)
 {
-    wb_errand *errand = wb_errand_take(&fabric->pools[WB_ERRAND_REPLY], link->peer);
-    if (!errand)
+    wb_fabric_op *op = wb_fabric_op_take(&fabric->pools[WB_FABRIC_OP_REPLY], link->peer);
+    if (!op)
         return false;
-    errand->link = link;
-    errand->sequence = link->expected_sequence++;
-    errand->bytes = bytes;
-    errand->cursor = errand->reply_bytes = sizeof(wb_message_header);
-    if (bytes % 8 || bytes + errand->reply_bytes > WB_PARCEL_BYTES)
-        errand->bytes = errand->cursor + 8; /* too short for a record, and so refused in its turn */
-    memcpy(errand->memory, message, bytes);
-    wb_errand_append(&link->incoming, errand);
+    op->link = link;
+    op->sequence = link->expected_sequence++;
+    op->bytes = bytes;
+    op->cursor = op->reply_bytes = sizeof(wb_message_header);
+    if (bytes % 8 || bytes + op->reply_bytes > WB_EAGER_MSG_BYTES)
+        op->bytes = op->cursor + 8; /* too short for a record, and so refused in its turn */
+    memcpy(op->memory, message, bytes);
+    wb_fabric_op_append(&link->incoming, op);
     return true;
 }
 
 /* Keeps no receive waiting, or the parcel that the others wait for might find none. */
-void wb_fabric_on_parcel(wb_fabric *fabric, wb_fabric_link *link, const char *message,
-                         uint32_t bytes)
+void wb_fabric_on_eager_msg(wb_fabric *fabric, wb_fabric_link *link, const char *message,
+                            uint32_t bytes)
 {
     const uint32_t sequence = ((const wb_message_header *)message)->sequence;
-    wb_early_parcel *early = &link->early[sequence % WB_PARCEL_WINDOW];
-    if (sequence - link->expected_sequence >= WB_PARCEL_WINDOW || early->memory ||
+    wb_early_eager_msg *early = &link->early[sequence % WB_EAGER_MSG_WINDOW];
+    if (sequence - link->expected_sequence >= WB_EAGER_MSG_WINDOW || early->memory ||
         (sequence == link->expected_sequence && admit(fabric, link, message, bytes)))
         return;
-    *early = (wb_early_parcel){malloc(bytes), bytes};
+    *early = (wb_early_eager_msg){malloc(bytes), bytes};
     if (early->memory)
         memcpy(early->memory, message, bytes);
     else
@@ -39,12 +39,12 @@ void wb_fabric_on_parcel(wb_fabric *fabric, wb_fabric_link *link, const char *me
                link->peer);
 }
 
-static wb_syndrome check_record(const wb_errand *errand, const wb_record *record)
+static wb_syndrome check_record(const wb_fabric_op *op, const wb_record *record)
 {
-    const uint32_t left = errand->bytes - errand->cursor;
+    const uint32_t left = op->bytes - op->cursor;
     if (left < sizeof *record || record->kind > WB_REQUEST_ADD || record->bytes == 0 ||
-        record->bytes > WB_PARCEL_BYTES || wb_record_span(record) > left ||
-        errand->bytes + errand->reply_bytes + wb_record_reply_span(record) > WB_PARCEL_BYTES)
+        record->bytes > WB_EAGER_MSG_BYTES || wb_record_span(record) > left ||
+        op->bytes + op->reply_bytes + wb_record_reply_span(record) > WB_EAGER_MSG_BYTES)
         return WB_SYNDROME_REMOTE_INVALID_REQUEST;
     const bool word = record->kind == WB_REQUEST_SET || record->kind == WB_REQUEST_ADD;
     return word && ((record->bytes != 4 && record->bytes != 8) || record->offset % record->bytes)
@@ -52,25 +52,25 @@ static wb_syndrome check_record(const wb_errand *errand, const wb_record *record
                : WB_SYNDROME_NONE;
 }
 
-static bool give_to_mover(wb_mover *mover, const wb_errand *errand, const wb_record *record,
-                          char *place)
+static bool give_to_copy_batch(wb_copy_batch *copy_batch, const wb_fabric_op *op,
+                               const wb_record *record, char *place)
 {
     if (record->kind == WB_REQUEST_WRITE)
-        return wb_mover_copy(mover, place, record + 1, record->bytes);
+        return wb_copy_batch_copy(copy_batch, place, record + 1, record->bytes);
     if (record->kind == WB_REQUEST_READ)
-        return wb_mover_copy(mover, errand->memory + errand->bytes + errand->reply_bytes, place,
-                             record->bytes);
-    return wb_mover_update(mover, (wb_store){place, record->value, record->bytes},
-                           record->kind == WB_REQUEST_ADD);
+        return wb_copy_batch_copy(copy_batch, op->memory + op->bytes + op->reply_bytes, place,
+                                  record->bytes);
+    return wb_copy_batch_update(copy_batch, (wb_store){place, record->value, record->bytes},
+                                record->kind == WB_REQUEST_ADD);
 }
 
 /* False if the mover has to be asked again. */
-static bool run_parcel(wb_fabric *fabric, wb_errand *errand)
+static bool run_eager_msg(wb_fabric *fabric, wb_fabric_op *op)
 {
-    wb_fabric_link *link = errand->link;
-    while (errand->cursor < errand->bytes && !link->refusal) {
-        const wb_record *record = (const wb_record *)(errand->memory + errand->cursor);
-        if ((link->refusal = check_record(errand, record)))
+    wb_fabric_link *link = op->link;
+    while (op->cursor < op->bytes && !link->refusal) {
+        const wb_record *record = (const wb_record *)(op->memory + op->cursor);
+        if ((link->refusal = check_record(op, record)))
             break;
         const wb_symmetric *memory = wb_proxy_buffer_holding(fabric->proxy.buffers, record->key,
                                                              record->offset, record->bytes);
@@ -78,11 +78,12 @@ static bool run_parcel(wb_fabric *fabric, wb_errand *errand)
             link->refusal = WB_SYNDROME_REMOTE_ACCESS;
             break;
         }
-        if (!give_to_mover(&fabric->inbound_mover, errand, record, memory->local + record->offset))
+        if (!give_to_copy_batch(&fabric->inbound_copy_batch, op, record,
+                                memory->local + record->offset))
             return false;
-        wb_errand_joins_batch(errand, &fabric->inbound_mover);
-        errand->cursor += wb_record_span(record);
-        errand->reply_bytes += wb_record_reply_span(record);
+        wb_fabric_op_joins_batch(op, &fabric->inbound_copy_batch);
+        op->cursor += wb_record_span(record);
+        op->reply_bytes += wb_record_reply_span(record);
     }
     return true;
 }
@@ -91,48 +92,48 @@ bool wb_fabric_run_inbound(wb_fabric *fabric, wb_fabric_link *link)
 {
     bool moved = false;
     for (;; moved = true) {
-        wb_early_parcel *early = &link->early[link->expected_sequence % WB_PARCEL_WINDOW];
+        wb_early_eager_msg *early = &link->early[link->expected_sequence % WB_EAGER_MSG_WINDOW];
         if (!early->memory || !admit(fabric, link, early->memory, early->bytes))
             break;
         free(early->memory);
         early->memory = NULL;
     }
-    if (link->incoming.first && fabric->inbound_mover.lane.failed && !link->refusal)
+    if (link->incoming.first && fabric->inbound_copy_batch.lane.failed && !link->refusal)
         link->refusal = WB_SYNDROME_REMOTE_OPERATION;
-    for (wb_errand *errand = link->incoming.first; errand && run_parcel(fabric, errand);)
-        errand = errand->next;
+    for (wb_fabric_op *op = link->incoming.first; op && run_eager_msg(fabric, op);)
+        op = op->next;
     return moved;
 }
 
 /* False if it has to be tried again. */
-static bool answer(wb_fabric *fabric, wb_errand *errand)
+static bool answer(wb_fabric *fabric, wb_fabric_op *op)
 {
-    const wb_fabric_link *link = errand->link;
-    const bool whole = errand->cursor == errand->bytes && !fabric->inbound_mover.lane.failed;
-    if ((!whole && !link->refusal) || wb_errand_awaits_mover(errand, &fabric->inbound_mover))
+    const wb_fabric_link *link = op->link;
+    const bool whole = op->cursor == op->bytes && !fabric->inbound_copy_batch.lane.failed;
+    if ((!whole && !link->refusal) ||
+        wb_fabric_op_awaits_copy_batch(op, &fabric->inbound_copy_batch))
         return false;
     if (wb_job_has_lost(fabric->proxy.job, link->peer)) {
-        errand->stage = WB_STAGE_DONE;
+        op->stage = WB_STAGE_DONE;
         return true;
     }
-    wb_message_header *reply = (wb_message_header *)(errand->memory + errand->bytes);
-    *reply = wb_fabric_header(fabric, link, WB_MESSAGE_REPLY, errand->sequence);
+    wb_message_header *reply = (wb_message_header *)(op->memory + op->bytes);
+    *reply = wb_fabric_header(fabric, link, WB_MESSAGE_REPLY, op->sequence);
     reply->syndrome = whole ? 0 : (uint16_t)link->refusal;
-    return wb_fabric_send(fabric, errand, (char *)reply,
-                          whole ? errand->reply_bytes : sizeof *reply);
+    return wb_fabric_send(fabric, op, (char *)reply, whole ? op->reply_bytes : sizeof *reply);
 }
 
 bool wb_fabric_answer_inbound(wb_fabric *fabric, wb_fabric_link *link)
 {
     bool moved = false;
-    for (wb_errand *errand = link->incoming.first; errand; errand = errand->next)
-        if (errand->stage == WB_STAGE_PREPARING) {
-            if (!answer(fabric, errand))
+    for (wb_fabric_op *op = link->incoming.first; op; op = op->next)
+        if (op->stage == WB_STAGE_PREPARING) {
+            if (!answer(fabric, op))
                 break;
             moved = true;
         }
     while (link->incoming.first && link->incoming.first->stage == WB_STAGE_DONE)
-        wb_errand_return(&fabric->pools[WB_ERRAND_REPLY], link->peer,
-                         wb_errand_pop(&link->incoming));
+        wb_fabric_op_return(&fabric->pools[WB_FABRIC_OP_REPLY], link->peer,
+                            wb_fabric_op_pop(&link->incoming));
     return moved;
 }

@@ -16,12 +16,12 @@ wb_message_header wb_fabric_header(const wb_fabric *fabric, const wb_fabric_link
                                .kind = (uint16_t)kind};
 }
 
-static void fail_errand(wb_errand *errand, int error)
+static void fail_op(wb_fabric_op *op, int error)
 {
-    wb_fabric_link *link = errand->link;
-    errand->stage = WB_STAGE_DONE;
+    wb_fabric_link *link = op->link;
+    op->stage = WB_STAGE_DONE;
     /* A lost reply leaves the peer's queue stuck, which its deadline ends; ours may still work. */
-    wb_syndrome *syndrome = errand->kind == WB_ERRAND_REPLY ? &link->refusal : &link->syndrome;
+    wb_syndrome *syndrome = op->kind == WB_FABRIC_OP_REPLY ? &link->refusal : &link->syndrome;
     if (*syndrome)
         return;
     wb_log(WB_LOG_INFO, "libfabric gives up on rank %d: %s", link->peer,
@@ -30,37 +30,37 @@ static void fail_errand(wb_errand *errand, int error)
                                                          : WB_SYNDROME_RETRIES_EXHAUSTED;
 }
 
-bool wb_fabric_posted(wb_errand *errand, long result)
+bool wb_fabric_posted(wb_fabric_op *op, long result)
 {
-    errand->posted = result == 0;
-    if (errand->posted)
-        errand->stage = WB_STAGE_SENT;
+    op->posted = result == 0;
+    if (op->posted)
+        op->stage = WB_STAGE_SENT;
     else if (result != -FI_EAGAIN)
-        fail_errand(errand, (int)-result);
-    return errand->posted;
+        fail_op(op, (int)-result);
+    return op->posted;
 }
 
-static void *parcel_descriptor(const wb_fabric *fabric)
+static void *eager_msg_descriptor(const wb_fabric *fabric)
 {
-    return fabric->parcel_region ? fi_mr_desc(fabric->parcel_region) : NULL;
+    return fabric->eager_msg_region ? fi_mr_desc(fabric->eager_msg_region) : NULL;
 }
 
 /* Its completion only frees the memory: the reply says that a parcel has landed. */
-bool wb_fabric_send(const wb_fabric *fabric, wb_errand *errand, char *message, uint32_t bytes)
+bool wb_fabric_send(const wb_fabric *fabric, wb_fabric_op *op, char *message, uint32_t bytes)
 {
     const struct iovec range = {message, bytes};
-    void *descriptor = parcel_descriptor(fabric);
-    const struct fi_msg send = {&range, &descriptor, 1, errand->link->address, &errand->context, 0};
-    return wb_fabric_posted(errand, fi_sendmsg(fabric->endpoint.ep, &send, FI_COMPLETION));
+    void *descriptor = eager_msg_descriptor(fabric);
+    const struct fi_msg send = {&range, &descriptor, 1, op->link->address, &op->context, 0};
+    return wb_fabric_posted(op, fi_sendmsg(fabric->endpoint.ep, &send, FI_COMPLETION));
 }
 
 static void post_receives(wb_fabric *fabric)
 {
-    for (wb_errand *errand; (errand = fabric->unposted_receives.first);) {
-        if (fi_recv(fabric->endpoint.ep, errand->memory, WB_PARCEL_BYTES, parcel_descriptor(fabric),
-                    FI_ADDR_UNSPEC, &errand->context) != 0)
+    for (wb_fabric_op *op; (op = fabric->unposted_receives.first);) {
+        if (fi_recv(fabric->endpoint.ep, op->memory, WB_EAGER_MSG_BYTES,
+                    eager_msg_descriptor(fabric), FI_ADDR_UNSPEC, &op->context) != 0)
             return;
-        wb_errand_pop(&fabric->unposted_receives);
+        wb_fabric_op_pop(&fabric->unposted_receives);
     }
 }
 
@@ -80,26 +80,26 @@ static void deliver(wb_fabric *fabric, const char *message, size_t bytes)
 {
     const wb_message_header *header = (const wb_message_header *)message;
     wb_fabric_link *link =
-        bytes >= sizeof *header && bytes <= WB_PARCEL_BYTES ? link_of(fabric, header) : NULL;
-    if (link && header->kind == WB_MESSAGE_PARCEL)
-        wb_fabric_on_parcel(fabric, link, message, (uint32_t)bytes);
+        bytes >= sizeof *header && bytes <= WB_EAGER_MSG_BYTES ? link_of(fabric, header) : NULL;
+    if (link && header->kind == WB_MESSAGE_EAGER_MSG)
+        wb_fabric_on_eager_msg(fabric, link, message, (uint32_t)bytes);
     else if (link && header->kind == WB_MESSAGE_REPLY)
         wb_fabric_on_reply(link, message, (uint32_t)bytes);
 }
 
-static void complete(wb_fabric *fabric, wb_errand *errand, size_t bytes, int error)
+static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int error)
 {
-    if (!errand) /* an error of no operation's, such as a peer's RMA that was refused */
+    if (!op) /* an error of no operation's, such as a peer's RMA that was refused */
         return;
-    errand->posted = false;
-    if (errand->kind == WB_ERRAND_RECEIVE) {
+    op->posted = false;
+    if (op->kind == WB_FABRIC_OP_RECEIVE) {
         if (!error)
-            deliver(fabric, errand->memory, bytes);
-        wb_errand_append(&fabric->unposted_receives, errand);
+            deliver(fabric, op->memory, bytes);
+        wb_fabric_op_append(&fabric->unposted_receives, op);
     } else if (error) {
-        fail_errand(errand, error);
-    } else if (errand->kind != WB_ERRAND_PARCEL) {
-        errand->stage = WB_STAGE_DONE;
+        fail_op(op, error);
+    } else if (op->kind != WB_FABRIC_OP_EAGER_MSG) {
+        op->stage = WB_STAGE_DONE;
     }
 }
 

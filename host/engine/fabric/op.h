@@ -4,26 +4,26 @@
 
 #include "engine/fabric/libfabric.h"
 
-typedef enum wb_errand_kind {
-    WB_ERRAND_RECEIVE,
-    WB_ERRAND_PARCEL,
-    WB_ERRAND_REPLY, /* a peer's parcel, which we run and answer */
-    WB_ERRAND_RMA,
-    WB_ERRAND_KINDS
-} wb_errand_kind;
+typedef enum wb_fabric_op_kind {
+    WB_FABRIC_OP_RECEIVE,
+    WB_FABRIC_OP_EAGER_MSG,
+    WB_FABRIC_OP_REPLY, /* a peer's parcel, which we run and answer */
+    WB_FABRIC_OP_RMA,
+    WB_FABRIC_OP_KINDS
+} wb_fabric_op_kind;
 
-typedef enum wb_errand_stage {
+typedef enum wb_fabric_op_stage {
     WB_STAGE_PREPARING, /* a parcel is filled, or run */
     WB_STAGE_SENT,
     WB_STAGE_ANSWERED, /* the reply's data has yet to land */
     WB_STAGE_DONE
-} wb_errand_stage;
+} wb_fabric_op_stage;
 
-typedef struct wb_errand {
+typedef struct wb_fabric_op {
     struct fi_context2 context; /* the provider's while `posted` */
-    struct wb_errand *next;
-    wb_errand_kind kind;
-    wb_errand_stage stage;
+    struct wb_fabric_op *next;
+    wb_fabric_op_kind kind;
+    wb_fabric_op_stage stage;
     bool posted;
     struct wb_fabric_link *link;
     uint32_t end;   /* the queue's requests below this finish with it */
@@ -36,28 +36,28 @@ typedef struct wb_errand {
     uint32_t cursor, reply_cursor; /* how far the records have been given to the mover */
     uint32_t batch;                /* the mover's last that touches `memory`, if `in_batch` */
     bool in_batch;
-} wb_errand;
+} wb_fabric_op;
 
-typedef struct wb_errand_list {
-    wb_errand *first, *last;
-} wb_errand_list;
+typedef struct wb_fabric_op_list {
+    wb_fabric_op *first, *last;
+} wb_fabric_op_list;
 
-void wb_errand_append(wb_errand_list *list, wb_errand *errand);
-wb_errand *wb_errand_pop(wb_errand_list *list);
+void wb_fabric_op_append(wb_fabric_op_list *list, wb_fabric_op *op);
+wb_fabric_op *wb_fabric_op_pop(wb_fabric_op_list *list);
 
 /* Half of a pool is kept for peers that hold nothing of it, so those that stall starve no other. */
-typedef struct wb_errand_pool {
-    wb_errand *all, *free;
+typedef struct wb_fabric_op_pool {
+    wb_fabric_op *all, *free;
     int count, free_count, most_to_a_peer;
     int *held; /* by each rank */
-} wb_errand_pool;
+} wb_fabric_op_pool;
 
-/* With `memory`, each errand gets WB_PARCEL_BYTES of it. Close the pool whatever the outcome. */
-wb_status wb_errand_pool_open(wb_errand_pool *pool, wb_errand_kind kind, int count, int nranks,
-                              char *memory);
-void wb_errand_pool_close(wb_errand_pool *pool);
+/* With `memory`, each errand gets WB_EAGER_MSG_BYTES of it. Close the pool whatever the outcome. */
+wb_status wb_fabric_op_pool_open(wb_fabric_op_pool *pool, wb_fabric_op_kind kind, int count,
+                                 int nranks, char *memory);
+void wb_fabric_op_pool_close(wb_fabric_op_pool *pool);
 
-wb_errand *wb_errand_take(wb_errand_pool *pool, int peer); /* NULL: not now */
-void wb_errand_return(wb_errand_pool *pool, int peer, wb_errand *errand);
+wb_fabric_op *wb_fabric_op_take(wb_fabric_op_pool *pool, int peer); /* NULL: not now */
+void wb_fabric_op_return(wb_fabric_op_pool *pool, int peer, wb_fabric_op *op);
 
 #endif

@@ -63,17 +63,17 @@ static void nudge(const wb_fabric *fabric, wb_fabric_link *link, uint32_t bytes)
         (void)fi_inject(fabric->endpoint.ep, &header, sizeof header, link->address);
 }
 
-static long post_rma(const wb_fabric *fabric, wb_errand *errand, const wb_request *request)
+static long post_rma(const wb_fabric *fabric, wb_fabric_op *op, const wb_request *request)
 {
-    const wb_copy_of *target = target_of(fabric, errand->link->peer, request);
+    const wb_copy_of *target = target_of(fabric, op->link->peer, request);
     const uint64_t base =
         wb_endpoint_has_mode(&fabric->endpoint, FI_MR_VIRT_ADDR) ? target->address : 0;
-    const struct iovec local = {request->local, errand->bytes};
-    const struct fi_rma_iov remote = {base + request->remote_offset, errand->bytes,
+    const struct iovec local = {request->local, op->bytes};
+    const struct fi_rma_iov remote = {base + request->remote_offset, op->bytes,
                                       target->network_key};
     void *descriptor = fi_mr_desc(fabric->regions[request->local_slot]);
-    const struct fi_msg_rma rma = {&local, &descriptor,      1, errand->link->address, &remote,
-                                   1,      &errand->context, 0};
+    const struct fi_msg_rma rma = {&local, &descriptor,  1, op->link->address, &remote,
+                                   1,      &op->context, 0};
     return request->kind == WB_REQUEST_READ
                ? fi_readmsg(fabric->endpoint.ep, &rma, FI_COMPLETION)
                : fi_writemsg(fabric->endpoint.ep, &rma, FI_COMPLETION | FI_DELIVERY_COMPLETE);
@@ -82,63 +82,63 @@ static long post_rma(const wb_fabric *fabric, wb_errand *errand, const wb_reques
 static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_request *request,
                            uint32_t number)
 {
-    wb_errand_pool *pool = &fabric->pools[WB_ERRAND_RMA];
-    wb_errand *errand =
-        link->rma_bytes < RMA_WINDOW_BYTES ? wb_errand_take(pool, link->peer) : NULL;
-    if (!errand)
+    wb_fabric_op_pool *pool = &fabric->pools[WB_FABRIC_OP_RMA];
+    wb_fabric_op *op =
+        link->rma_bytes < RMA_WINDOW_BYTES ? wb_fabric_op_take(pool, link->peer) : NULL;
+    if (!op)
         return 0;
-    errand->link = link;
-    errand->local_slot = request->local_slot;
-    errand->bytes = smaller(smaller(request->bytes, LONGEST_RMA_BYTES),
-                            fabric->endpoint.provider.info->ep_attr->max_msg_size);
-    if (!wb_fabric_posted(errand, post_rma(fabric, errand, request))) {
-        wb_errand_return(pool, link->peer, errand);
+    op->link = link;
+    op->local_slot = request->local_slot;
+    op->bytes = smaller(smaller(request->bytes, LONGEST_RMA_BYTES),
+                        fabric->endpoint.provider.info->ep_attr->max_msg_size);
+    if (!wb_fabric_posted(op, post_rma(fabric, op, request))) {
+        wb_fabric_op_return(pool, link->peer, op);
         return 0;
     }
     /* The open parcel holds earlier requests, and will follow this one in the list. */
-    errand->end = link->open ? link->open->end : number + 1;
-    wb_errand_append(&link->outgoing, errand);
-    link->rma_bytes += errand->bytes;
-    nudge(fabric, link, errand->bytes);
-    return errand->bytes;
+    op->end = link->open ? link->open->end : number + 1;
+    wb_fabric_op_append(&link->outgoing, op);
+    link->rma_bytes += op->bytes;
+    nudge(fabric, link, op->bytes);
+    return op->bytes;
 }
 
 /* It finishes the queue's requests below `end`. */
-static void seal_parcel(wb_fabric *fabric, wb_fabric_link *link, uint32_t end)
+static void seal_eager_msg(wb_fabric *fabric, wb_fabric_link *link, uint32_t end)
 {
-    wb_errand *parcel = link->open;
+    wb_fabric_op *eager_msg = link->open;
     link->open = NULL;
-    if (!parcel)
+    if (!eager_msg)
         return;
-    if (parcel->bytes == sizeof(wb_message_header)) {
-        wb_errand_return(&fabric->pools[WB_ERRAND_PARCEL], link->peer, parcel);
+    if (eager_msg->bytes == sizeof(wb_message_header)) {
+        wb_fabric_op_return(&fabric->pools[WB_FABRIC_OP_EAGER_MSG], link->peer, eager_msg);
         return;
     }
-    parcel->sequence = link->next_sequence++;
-    parcel->end = end;
-    *(wb_message_header *)parcel->memory =
-        wb_fabric_header(fabric, link, WB_MESSAGE_PARCEL, parcel->sequence);
-    wb_errand_append(&link->outgoing, parcel);
+    eager_msg->sequence = link->next_sequence++;
+    eager_msg->end = end;
+    *(wb_message_header *)eager_msg->memory =
+        wb_fabric_header(fabric, link, WB_MESSAGE_EAGER_MSG, eager_msg->sequence);
+    wb_fabric_op_append(&link->outgoing, eager_msg);
 }
 
 /* For the data of one more record. */
-static int room_in(const wb_fabric *fabric, const wb_errand *parcel)
+static int room_in(const wb_fabric *fabric, const wb_fabric_op *eager_msg)
 {
     /* rxm offers a longer message for remote reading, secret and all, under a key that can be
      * guessed. */
     const bool rxm = fabric->endpoint.provider.info->ep_attr->protocol == FI_PROTO_RXM;
-    return (rxm ? RXM_EAGER_BYTES : WB_PARCEL_BYTES) -
-           (int)(parcel->bytes + parcel->reply_bytes + sizeof(wb_record));
+    return (rxm ? RXM_EAGER_BYTES : WB_EAGER_MSG_BYTES) -
+           (int)(eager_msg->bytes + eager_msg->reply_bytes + sizeof(wb_record));
 }
 
-static wb_errand *parcel_with_room(wb_fabric *fabric, wb_fabric_link *link, uint32_t bytes,
-                                   uint32_t number)
+static wb_fabric_op *eager_msg_with_room(wb_fabric *fabric, wb_fabric_link *link, uint32_t bytes,
+                                         uint32_t number)
 {
     if (link->open &&
         room_in(fabric, link->open) < (int)wb_padded(smaller(bytes, SMALLEST_PIECE_BYTES)))
-        seal_parcel(fabric, link, number);
+        seal_eager_msg(fabric, link, number);
     if (!link->open &&
-        (link->open = wb_errand_take(&fabric->pools[WB_ERRAND_PARCEL], link->peer))) {
+        (link->open = wb_fabric_op_take(&fabric->pools[WB_FABRIC_OP_EAGER_MSG], link->peer))) {
         link->open->link = link;
         link->open->end = number;
         link->open->bytes = link->open->reply_bytes = sizeof(wb_message_header);
@@ -149,13 +149,13 @@ static wb_errand *parcel_with_room(wb_fabric *fabric, wb_fabric_link *link, uint
 static uint32_t submit_record(wb_fabric *fabric, wb_fabric_link *link, const wb_request *request,
                               uint32_t number)
 {
-    wb_errand *parcel = parcel_with_room(fabric, link, request->bytes, number);
-    if (!parcel)
+    wb_fabric_op *eager_msg = eager_msg_with_room(fabric, link, request->bytes, number);
+    if (!eager_msg)
         return 0;
     const wb_proxy_buffer *buffers = fabric->proxy.buffers, *local = &buffers[request->local_slot];
-    wb_record *record = (wb_record *)(parcel->memory + parcel->bytes);
+    wb_record *record = (wb_record *)(eager_msg->memory + eager_msg->bytes);
     *record = (wb_record){.kind = request->kind,
-                          .bytes = smaller(request->bytes, (size_t)room_in(fabric, parcel)),
+                          .bytes = smaller(request->bytes, (size_t)room_in(fabric, eager_msg)),
                           .key = buffers[request->remote_slot].key,
                           .offset = request->remote_offset,
                           .value = request->value};
@@ -163,12 +163,13 @@ static uint32_t submit_record(wb_fabric *fabric, wb_fabric_link *link, const wb_
         record->local_key = local->key;
         record->value = (uint64_t)(request->local - local->memory->local);
     } else if (request->kind == WB_REQUEST_WRITE) {
-        if (!wb_mover_copy(&fabric->outbound_mover, record + 1, request->local, record->bytes))
+        if (!wb_copy_batch_copy(&fabric->outbound_copy_batch, record + 1, request->local,
+                                record->bytes))
             return 0;
-        wb_errand_joins_batch(parcel, &fabric->outbound_mover);
+        wb_fabric_op_joins_batch(eager_msg, &fabric->outbound_copy_batch);
     }
-    parcel->bytes += wb_record_span(record);
-    parcel->reply_bytes += wb_record_reply_span(record);
+    eager_msg->bytes += wb_record_span(record);
+    eager_msg->reply_bytes += wb_record_reply_span(record);
     return record->bytes;
 }
 
@@ -181,7 +182,7 @@ uint32_t wb_fabric_submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_reque
                                ? submit_rma(fabric, link, request, queue->submitted)
                                : submit_record(fabric, link, request, queue->submitted);
     if (!taken) /* `progress` may not follow */
-        seal_parcel(fabric, link, queue->submitted);
+        seal_eager_msg(fabric, link, queue->submitted);
     queue->syndrome = link->syndrome;
     return taken;
 }
@@ -189,7 +190,7 @@ uint32_t wb_fabric_submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_reque
 void wb_fabric_progress(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     wb_fabric_link *link = link_of(proxy, queue);
-    seal_parcel((wb_fabric *)proxy, link, queue->submitted);
+    seal_eager_msg((wb_fabric *)proxy, link, queue->submitted);
     queue->finished = link->finished;
     if (!queue->syndrome)
         queue->syndrome = link->syndrome;
@@ -198,57 +199,60 @@ void wb_fabric_progress(wb_proxy *proxy, wb_proxy_queue *queue)
 void wb_fabric_on_reply(wb_fabric_link *link, const char *message, uint32_t bytes)
 {
     const wb_message_header *header = (const wb_message_header *)message;
-    wb_errand *parcel = link->outgoing.first;
-    while (parcel && (parcel->kind != WB_ERRAND_PARCEL || parcel->sequence != header->sequence))
-        parcel = parcel->next;
-    if (!parcel || parcel->stage != WB_STAGE_SENT || link->syndrome)
+    wb_fabric_op *eager_msg = link->outgoing.first;
+    while (eager_msg &&
+           (eager_msg->kind != WB_FABRIC_OP_EAGER_MSG || eager_msg->sequence != header->sequence))
+        eager_msg = eager_msg->next;
+    if (!eager_msg || eager_msg->stage != WB_STAGE_SENT || link->syndrome)
         return;
-    if (header->syndrome || bytes != parcel->reply_bytes) {
+    if (header->syndrome || bytes != eager_msg->reply_bytes) {
         link->syndrome =
             header->syndrome ? (wb_syndrome)header->syndrome : WB_SYNDROME_BAD_RESPONSE;
         return;
     }
-    memcpy(parcel->memory + parcel->bytes, message, bytes);
-    parcel->cursor = parcel->reply_cursor = sizeof *header;
-    parcel->stage = bytes == sizeof *header ? WB_STAGE_DONE : WB_STAGE_ANSWERED;
+    memcpy(eager_msg->memory + eager_msg->bytes, message, bytes);
+    eager_msg->cursor = eager_msg->reply_cursor = sizeof *header;
+    eager_msg->stage = bytes == sizeof *header ? WB_STAGE_DONE : WB_STAGE_ANSWERED;
 }
 
-static void land_reads(wb_fabric *fabric, wb_errand *parcel)
+static void land_reads(wb_fabric *fabric, wb_fabric_op *eager_msg)
 {
-    while (parcel->cursor < parcel->bytes) {
-        const wb_record *record = (const wb_record *)(parcel->memory + parcel->cursor);
+    while (eager_msg->cursor < eager_msg->bytes) {
+        const wb_record *record = (const wb_record *)(eager_msg->memory + eager_msg->cursor);
         /* What a flush has read is of no use to anyone. */
         if (record->kind == WB_REQUEST_READ &&
-            record->local_key % WBI_MAX_BUFFERS != WBI_SCRATCH_SLOT) {
+            record->local_key % WBI_MAX_BUFFERS != WBI_SCRATCH_BUFFER) {
             const wb_symmetric *memory = wb_proxy_buffer_holding(
                 fabric->proxy.buffers, record->local_key, record->value, record->bytes);
             if (!memory)
-                parcel->link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
-            if (!memory || !wb_mover_copy(&fabric->outbound_mover, memory->local + record->value,
-                                          parcel->memory + parcel->bytes + parcel->reply_cursor,
-                                          record->bytes))
+                eager_msg->link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
+            if (!memory ||
+                !wb_copy_batch_copy(&fabric->outbound_copy_batch, memory->local + record->value,
+                                    eager_msg->memory + eager_msg->bytes + eager_msg->reply_cursor,
+                                    record->bytes))
                 return;
-            wb_errand_joins_batch(parcel, &fabric->outbound_mover);
+            wb_fabric_op_joins_batch(eager_msg, &fabric->outbound_copy_batch);
         }
-        parcel->cursor += wb_record_span(record);
-        parcel->reply_cursor += wb_record_reply_span(record);
+        eager_msg->cursor += wb_record_span(record);
+        eager_msg->reply_cursor += wb_record_reply_span(record);
     }
-    parcel->stage = WB_STAGE_DONE;
+    eager_msg->stage = WB_STAGE_DONE;
 }
 
 static bool send_and_land(wb_fabric *fabric, wb_fabric_link *link)
 {
     bool moved = false, may_send = true;
-    for (wb_errand *errand = link->outgoing.first; errand && !link->syndrome; errand = errand->next)
-        if (errand->kind == WB_ERRAND_RMA) {
-            may_send &= errand->stage == WB_STAGE_DONE;
-        } else if (errand->stage == WB_STAGE_PREPARING) {
-            may_send = may_send && !wb_errand_awaits_mover(errand, &fabric->outbound_mover) &&
+    for (wb_fabric_op *op = link->outgoing.first; op && !link->syndrome; op = op->next)
+        if (op->kind == WB_FABRIC_OP_RMA) {
+            may_send &= op->stage == WB_STAGE_DONE;
+        } else if (op->stage == WB_STAGE_PREPARING) {
+            may_send = may_send &&
+                       !wb_fabric_op_awaits_copy_batch(op, &fabric->outbound_copy_batch) &&
                        !wb_proxy_has_given_up(&fabric->proxy, queue_of(fabric, link)) &&
-                       wb_fabric_send(fabric, errand, errand->memory, errand->bytes);
+                       wb_fabric_send(fabric, op, op->memory, op->bytes);
             moved |= may_send;
-        } else if (errand->stage == WB_STAGE_ANSWERED) {
-            land_reads(fabric, errand);
+        } else if (op->stage == WB_STAGE_ANSWERED) {
+            land_reads(fabric, op);
             moved = true;
         }
     return moved;
@@ -258,21 +262,22 @@ bool wb_fabric_advance_outbound(wb_fabric *fabric, wb_fabric_link *link)
 {
     if (!link->outgoing.first)
         return false;
-    if (fabric->outbound_mover.lane.failed && !link->syndrome)
+    if (fabric->outbound_copy_batch.lane.failed && !link->syndrome)
         link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
     if (!link->syndrome && wb_load32(queue_of(fabric, link)->cut)) /* frees its errands */
         link->syndrome = WB_SYNDROME_FLUSHED;
     const bool lost = wb_job_has_lost(fabric->proxy.job, link->peer);
     bool moved = !lost && send_and_land(fabric, link);
-    for (const wb_errand *errand; (errand = link->outgoing.first); moved = true) {
+    for (const wb_fabric_op *op; (op = link->outgoing.first); moved = true) {
         const bool dead = lost || link->syndrome;
-        if (errand->posted || wb_errand_awaits_mover(errand, &fabric->outbound_mover) ||
-            (errand->stage != WB_STAGE_DONE && !dead))
+        if (op->posted || wb_fabric_op_awaits_copy_batch(op, &fabric->outbound_copy_batch) ||
+            (op->stage != WB_STAGE_DONE && !dead))
             break;
         if (!dead)
-            link->finished = errand->end;
-        link->rma_bytes -= errand->kind == WB_ERRAND_RMA ? errand->bytes : 0;
-        wb_errand_return(&fabric->pools[errand->kind], link->peer, wb_errand_pop(&link->outgoing));
+            link->finished = op->end;
+        link->rma_bytes -= op->kind == WB_FABRIC_OP_RMA ? op->bytes : 0;
+        wb_fabric_op_return(&fabric->pools[op->kind], link->peer,
+                            wb_fabric_op_pop(&link->outgoing));
     }
     return moved;
 }

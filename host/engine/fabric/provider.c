@@ -45,7 +45,7 @@ static struct fi_info *ask_for(uint64_t capabilities)
     hints->caps = capabilities;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
-    hints->ep_attr->max_msg_size = WB_PARCEL_BYTES;
+    hints->ep_attr->max_msg_size = WB_EAGER_MSG_BYTES;
     hints->tx_attr->op_flags = capabilities & FI_RMA ? FI_DELIVERY_COMPLETE : 0;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;

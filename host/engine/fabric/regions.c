@@ -56,8 +56,8 @@ static bool rma_may_be_under_way(const wb_fabric *fabric)
 
 static bool has_rma_in(const wb_fabric_link *link, int slot)
 {
-    for (const wb_errand *errand = link->outgoing.first; errand; errand = errand->next)
-        if (errand->kind == WB_ERRAND_RMA && errand->posted && errand->local_slot == slot)
+    for (const wb_fabric_op *op = link->outgoing.first; op; op = op->next)
+        if (op->kind == WB_FABRIC_OP_RMA && op->posted && op->local_slot == slot)
             return true;
     return false;
 }
@@ -95,8 +95,8 @@ void wb_fabric_detach(wb_engine *engine, int slot)
     const wb_symmetric *memory = fabric->proxy.buffers[slot].memory;
     wb_proxy_detach(engine, slot);
     wb_poller_pause(&fabric->proxy.poller);
-    wb_mover_drain(&fabric->outbound_mover);
-    wb_mover_drain(&fabric->inbound_mover);
+    wb_copy_batch_drain(&fabric->outbound_copy_batch);
+    wb_copy_batch_drain(&fabric->inbound_copy_batch);
     struct fid_mr *region = fabric->regions[slot];
     const bool sends = region && disown_rma(fabric, slot, memory->borrowed);
     const bool in_use =
@@ -110,7 +110,7 @@ void wb_fabric_detach(wb_engine *engine, int slot)
 
 static void try_to_close_all(wb_fabric *fabric)
 {
-    try_to_close(&fabric->parcel_region);
+    try_to_close(&fabric->eager_msg_region);
     for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
         try_to_close(&fabric->regions[slot]);
     for (wb_parked_region *parked = fabric->parked; parked; parked = parked->next)

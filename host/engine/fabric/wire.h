@@ -8,14 +8,14 @@
 #include "engine/proxy/request.h"
 
 enum {
-    WB_PARCEL_BYTES = 64 << 10, /* of a parcel and its reply together */
-    WB_PARCEL_WINDOW = 16       /* unanswered parcels of one queue */
+    WB_EAGER_MSG_BYTES = 64 << 10, /* of a parcel and its reply together */
+    WB_EAGER_MSG_WINDOW = 16       /* unanswered parcels of one queue */
 };
 
 typedef enum wb_message_kind {
-    WB_MESSAGE_PARCEL = 1, /* records follow */
-    WB_MESSAGE_REPLY,      /* the parcel has landed; what its READs asked for follows */
-    WB_MESSAGE_NUDGE       /* stay awake: RMA is coming, which needs the target's progress */
+    WB_MESSAGE_EAGER_MSG = 1, /* records follow */
+    WB_MESSAGE_REPLY,         /* the parcel has landed; what its READs asked for follows */
+    WB_MESSAGE_NUDGE          /* stay awake: RMA is coming, which needs the target's progress */
 } wb_message_kind;
 
 typedef struct wb_message_header {

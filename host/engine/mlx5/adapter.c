@@ -76,13 +76,13 @@ void wb_adapter_close(wb_adapter *adapter)
         wb_verbs.ibv_close_device(adapter->context);
 }
 
-wb_adapter_card wb_adapter_card_of(const wb_adapter *adapter)
+wb_adapter_rank_info wb_adapter_rank_info_of(const wb_adapter *adapter)
 {
-    return (wb_adapter_card){.address = adapter->port.address,
-                             .log_reads_served = (uint8_t)adapter->caps.log_reads_served,
-                             .relaxed_only_keys = adapter->caps.relaxed_only_keys,
-                             .places_out_of_order = adapter->caps.places_out_of_order,
-                             .masked_add32 = adapter->caps.masked_add32};
+    return (wb_adapter_rank_info){.address = adapter->port.address,
+                                  .log_reads_served = (uint8_t)adapter->caps.log_reads_served,
+                                  .relaxed_only_keys = adapter->caps.relaxed_only_keys,
+                                  .places_out_of_order = adapter->caps.places_out_of_order,
+                                  .masked_add32 = adapter->caps.masked_add32};
 }
 
 /* The kernel resolves the next hop when an address handle is made. */

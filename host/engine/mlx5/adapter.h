@@ -14,18 +14,18 @@ typedef struct wb_adapter {
 } wb_adapter;
 
 /* What ranks tell each other about their adapters. */
-typedef struct wb_adapter_card {
+typedef struct wb_adapter_rank_info {
     wb_port_address address;
     uint8_t log_reads_served;
     bool relaxed_only_keys, places_out_of_order, masked_add32;
-    bool may_leave_ringing_to_cpu;
-} wb_adapter_card;
+    bool allows_cpu_doorbell;
+} wb_adapter_rank_info;
 
 /* `adapter` is zeroed. Close it whatever the outcome. */
 wb_status wb_adapter_open(wb_adapter *adapter, const wb_port *port);
 void wb_adapter_close(wb_adapter *adapter);
 
-wb_adapter_card wb_adapter_card_of(const wb_adapter *adapter);
+wb_adapter_rank_info wb_adapter_rank_info_of(const wb_adapter *adapter);
 
 /* All but the UDP port, which differs between QPs. */
 wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *settings,

@@ -7,20 +7,20 @@ static bool ring_for_kernels(void *arg)
     wb_queue_pairs *set = arg;
     bool rang = false;
     for (wb_queue_pair *pair = set->pairs; pair < set->pairs + set->count; pair++) {
-        const uint32_t offered = wbi_big_endian(wb_load32(pair->queue.bell.record));
+        const uint32_t offered = wbi_big_endian(wb_load32(pair->queue.doorbell.dbrec));
         /* A process that was stopped may get here before it has made a cut. */
         if (offered == pair->rung || wb_load32(pair->cut))
             continue;
         wbi_fence_wqes_before_offer(true);
-        wbi_write_record(pair->real_bell, offered);
-        wbi_ring_doorbell(pair->real_bell, pair->queue.ring.qpn, offered);
+        wbi_write_dbrec(pair->real_bell, offered);
+        wbi_ring_doorbell(pair->real_bell, pair->queue.sq.qpn, offered);
         pair->rung = offered;
         rang = true;
     }
     return rang;
 }
 
-wb_status wb_ringer_start(wb_poller *poller, wb_queue_pairs *set)
+wb_status wb_cpu_doorbell_start(wb_poller *poller, wb_queue_pairs *set)
 {
     *poller = (wb_poller){.platform = set->platform,
                           .numa_node = set->adapter->port.numa_node,

@@ -13,9 +13,9 @@ typedef struct mlx5_engine {
     wb_engine engine;
     const wb_job *job;
     wb_adapter adapter;
-    wb_adapter_card *cards; /* every rank's */
+    wb_adapter_rank_info *cards; /* every rank's */
     wb_queue_pairs queue_pairs;
-    wb_poller ringer;
+    wb_poller cpu_doorbell_thread;
     int *first_pair; /* of each queued peer; its channels follow */
     struct ibv_mr *regions[WBI_MAX_BUFFERS];
 } mlx5_engine;
@@ -61,27 +61,27 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
     char where[WB_PORT_TEXT_BYTES];
     snprintf(mlx5->engine.summary, sizeof mlx5->engine.summary,
              "%s; %s ring %s doorbells; queues in %s%s", wb_port_text(&port, where),
-             set->host_rung ? "host threads" : "kernels", count ? set->doorbells.kind : "no",
+             set->cpu_doorbell ? "host threads" : "kernels", count ? set->doorbells.kind : "no",
              set->queues.on_device && wb_platform_is_gpu(&job->platform) ? "GPU memory"
                                                                          : "host memory",
              set->queues.as_dmabuf ? " as a dma-buf" : "");
-    if (!set->host_rung)
+    if (!set->cpu_doorbell)
         return WB_OK;
-    mlx5->engine.link_flags |= WBI_LINK_HOST_RUNG;
+    mlx5->engine.link_flags |= WBI_LINK_CPU_DOORBELL;
     find_cut_words(mlx5);
-    return wb_ringer_start(&mlx5->ringer, set);
+    return wb_cpu_doorbell_start(&mlx5->cpu_doorbell_thread, set);
 }
 
 static uint32_t qp_number(const wb_engine *engine, int peer, int channel)
 {
-    return pairs_to((const mlx5_engine *)engine, peer)[channel].queue.ring.qpn;
+    return pairs_to((const mlx5_engine *)engine, peer)[channel].queue.sq.qpn;
 }
 
 static wb_status connect_peer(const wb_engine *engine, int peer, const uint32_t *remote_qpns,
                               int channels)
 {
     const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
-    const wb_adapter_card *card = &mlx5->cards[peer];
+    const wb_adapter_rank_info *card = &mlx5->cards[peer];
     wb_path path;
     WB_TRY(wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &card->address, &path));
     for (int channel = 0; channel < channels; channel++)
@@ -97,7 +97,7 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     mlx5_engine *mlx5 = calloc(1, sizeof *mlx5);
     if (!mlx5)
         return wb_job_agree(job, starting, wb_fail_nomem("the engine"), NULL, NULL,
-                            sizeof(wb_adapter_card));
+                            sizeof(wb_adapter_rank_info));
     *engine = &mlx5->engine;
     mlx5->engine.ops = &wb_mlx5_engine;
     mlx5->job = job;
@@ -106,16 +106,16 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     const bool automatic = job->settings.doorbell == WB_DOORBELL_AUTO;
     const wb_status opened =
         open_locally(mlx5, automatic && cpu_doorbells ? WB_DOORBELL_CPU : job->settings.doorbell);
-    wb_adapter_card card = wb_adapter_card_of(&mlx5->adapter);
-    card.may_leave_ringing_to_cpu = automatic && !mlx5->queue_pairs.host_rung;
+    wb_adapter_rank_info card = wb_adapter_rank_info_of(&mlx5->adapter);
+    card.allows_cpu_doorbell = automatic && !mlx5->queue_pairs.cpu_doorbell;
     WB_TRY(wb_job_agree(job, starting, opened, &card, mlx5->cards, sizeof card));
     bool masked_add = true;
     for (int rank = 0; mlx5->cards && rank < job->nranks; rank++) {
-        const wb_adapter_card *theirs = &mlx5->cards[rank];
+        const wb_adapter_rank_info *theirs = &mlx5->cards[rank];
         masked_add &= theirs->masked_add32;
         mlx5->engine.link_flags |= theirs->relaxed_only_keys ? WBI_LINK_STRONG_ORDER : 0;
         mlx5->engine.link_flags |= theirs->places_out_of_order ? WBI_LINK_UNORDERED_WRITES : 0;
-        mlx5->engine.cpu_doorbells_may_help |= theirs->may_leave_ringing_to_cpu;
+        mlx5->engine.cpu_doorbells_may_help |= theirs->allows_cpu_doorbell;
     }
     mlx5->engine.link_flags |= masked_add ? WBI_LINK_MASKED_ADD : 0;
     if (job->settings.chaos >= 0)
@@ -150,13 +150,13 @@ static wb_status cut(const wb_engine *engine, int peer, int channel)
 {
     const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
     const wb_queue_pair *pair = &pairs_to(mlx5, peer)[channel];
-    return wb_adapter_modify(&mlx5->adapter, pair->qp, wb_command_to_error(pair->queue.ring.qpn));
+    return wb_adapter_modify(&mlx5->adapter, pair->qp, wb_command_to_error(pair->queue.sq.qpn));
 }
 
 static void stop(wb_engine *engine)
 {
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
-    wb_poller_stop(&mlx5->ringer);
+    wb_poller_stop(&mlx5->cpu_doorbell_thread);
     wb_queue_pairs_destroy(&mlx5->queue_pairs);
     for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
         detach(engine, slot);

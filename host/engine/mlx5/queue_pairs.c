@@ -30,7 +30,7 @@ static wb_status fall_back_to_host(wb_queue_pairs *set, wb_doorbell doorbell, wb
         return status;
     wb_warn_once("a host thread rings the doorbells (WB_DOORBELL=cpu hides this): %s",
                  wb_last_error());
-    set->host_rung = true;
+    set->cpu_doorbell = true;
     return WB_OK;
 }
 
@@ -48,7 +48,7 @@ static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell
             wb_fail(on_device, "queues cannot be in GPU memory: %s", wb_last_error())));
         WB_TRY(wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, true));
     }
-    if (set->host_rung)
+    if (set->cpu_doorbell)
         WB_TRY(wb_queue_memory_create(&set->host_records, set->adapter, set->platform, record_bytes,
                                       true));
     /* A counter of -1 and an invalid opcode; zeros would claim that WQE 0 has succeeded. */
@@ -62,19 +62,20 @@ static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
 {
     const wb_adapter *adapter = set->adapter;
     const wb_doorbell_register *bell = &set->doorbells.registers[index % set->doorbells.count];
-    const wb_queue_memory *records = set->host_rung ? &set->host_records : &set->queues;
+    const wb_queue_memory *records = set->cpu_doorbell ? &set->host_records : &set->queues;
     const uint32_t umem = set->queues.umem->umem_id, log_size = wbi_trailing_zeros(depth);
     const size_t cq_bytes = (size_t)set->count * queue_stride(depth);
     const size_t cq_at = (size_t)index * queue_stride(depth), ring_at = cq_bytes + cq_at;
-    const size_t record_at = (set->host_rung ? 0 : 2 * cq_bytes) + (size_t)index * RECORD_STRIDE;
+    const size_t record_at = (set->cpu_doorbell ? 0 : 2 * cq_bytes) + (size_t)index * RECORD_STRIDE;
     uint32_t *counter = (uint32_t *)(records->base + record_at + SEND_COUNTER);
     wb_queue_pair *pair = &set->pairs[index];
-    pair->real_bell = (wbi_bell){counter, bell->uar->reg_addr};
-    pair->queue = (wb_send_queue){.ring = {.blocks = set->queues.base + ring_at, .depth = depth},
-                                  .bell = {counter, bell->for_kernels},
+    pair->real_bell = (wbi_doorbell){counter, bell->uar->reg_addr};
+    pair->queue = (wb_send_queue){.sq = {.wqes = set->queues.base + ring_at, .depth = depth},
+                                  .doorbell = {counter, bell->for_kernels},
                                   .cqe = set->queues.base + cq_at};
-    if (set->host_rung)
-        pair->queue.bell = (wbi_bell){(uint32_t *)(records->base + record_at + OFFER), NULL};
+    if (set->cpu_doorbell)
+        pair->queue.doorbell =
+            (wbi_doorbell){(uint32_t *)(records->base + record_at + OFFER), NULL};
     const wb_cq_spec cq = {.entries = {umem, cq_at},
                            .record = {records->umem->umem_id, record_at + CQ_RECORD},
                            .log_size = log_size,
@@ -87,7 +88,7 @@ static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
                      .pdn = adapter->pdn,
                      .default_timestamps = adapter->caps.default_timestamps};
     WB_TRY(wb_adapter_create(adapter, wb_command_create_cq(&cq), &pair->cq, &qp.cqn));
-    return wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.ring.qpn);
+    return wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.sq.qpn);
 }
 
 wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
@@ -104,9 +105,9 @@ wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
     if (!set->pairs)
         return wb_fail_nomem("the queue pairs");
     set->count = count;
-    set->host_rung = doorbell == WB_DOORBELL_CPU;
+    set->cpu_doorbell = doorbell == WB_DOORBELL_CPU;
     WB_TRY(wb_doorbells_allocate(&set->doorbells, adapter, count));
-    if (!set->host_rung)
+    if (!set->cpu_doorbell)
         WB_TRY(fall_back_to_host(set, doorbell, wb_doorbells_map(&set->doorbells, set->platform)));
     WB_TRY(prepare_memory(set, depth, doorbell));
     for (int index = 0; index < count; index++)
@@ -119,7 +120,7 @@ void wb_queue_pairs_destroy(wb_queue_pairs *set)
     for (int index = 0; index < set->count; index++) {
         const wb_queue_pair *pair = &set->pairs[index];
         if (pair->qp) {
-            wb_adapter_modify(set->adapter, pair->qp, wb_command_to_error(pair->queue.ring.qpn));
+            wb_adapter_modify(set->adapter, pair->qp, wb_command_to_error(pair->queue.sq.qpn));
             wb_mlx5.mlx5dv_devx_obj_destroy(pair->qp);
         }
         if (pair->cq)
@@ -142,10 +143,11 @@ static uint16_t udp_port_for(const wb_capabilities *caps, uint32_t qpn, uint32_t
 }
 
 wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *pair,
-                                uint32_t remote_qpn, const wb_adapter_card *remote, wb_path path)
+                                uint32_t remote_qpn, const wb_adapter_rank_info *remote,
+                                wb_path path)
 {
     const wb_capabilities *caps = &adapter->caps;
-    const uint32_t qpn = pair->queue.ring.qpn;
+    const uint32_t qpn = pair->queue.sq.qpn;
     const uint32_t log_reads = caps->log_reads_issued < remote->log_reads_served
                                    ? caps->log_reads_issued
                                    : remote->log_reads_served;

@@ -8,9 +8,9 @@
 
 typedef struct wb_queue_pair {
     struct mlx5dv_devx_obj *cq, *qp;
-    wb_send_queue queue; /* as kernels see it */
-    wbi_bell real_bell;  /* for the ringer */
-    const uint32_t *cut; /* likewise */
+    wb_send_queue queue;    /* as kernels see it */
+    wbi_doorbell real_bell; /* for the ringer */
+    const uint32_t *cut;    /* likewise */
     uint32_t rung;
 } wb_queue_pair;
 
@@ -18,7 +18,7 @@ typedef struct wb_queue_pairs {
     const wb_adapter *adapter;
     const wb_platform *platform;
     wb_doorbells doorbells;
-    bool host_rung;
+    bool cpu_doorbell;
     wb_queue_memory queues, host_records;
     wb_queue_pair *pairs;
     int count;
@@ -32,6 +32,7 @@ void wb_queue_pairs_destroy(wb_queue_pairs *set);
 
 /* From reset to ready-to-send. */
 wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *pair,
-                                uint32_t remote_qpn, const wb_adapter_card *remote, wb_path path);
+                                uint32_t remote_qpn, const wb_adapter_rank_info *remote,
+                                wb_path path);
 
 #endif

@@ -7,46 +7,46 @@
 #include "engine/proxy/kernel_copy.h"
 
 /* In pinned memory, for the lane to write. */
-typedef struct wb_mover_marks {
+typedef struct wb_copy_batch_marks {
     uint32_t batch, step;
-    uint64_t old_values[WB_LANE_LIST];
-} wb_mover_marks;
+    uint64_t old_values[WB_COPY_LIST_LENGTH];
+} wb_copy_batch_marks;
 
-typedef enum wb_mover_phase {
-    WB_MOVER_GATHERING,
-    WB_MOVER_IN_BULK,  /* the batch's long relays run as kernels */
-    WB_MOVER_STAGING,  /* or did not, and go through the host */
-    WB_MOVER_FETCHING, /* its words wait for old values, or for sources to be read */
-} wb_mover_phase;
+typedef enum wb_copy_batch_phase {
+    WB_COPY_BATCH_GATHERING,
+    WB_COPY_BATCH_IN_KERNELS, /* the batch's long relays run as kernels */
+    WB_COPY_BATCH_STAGING,    /* or did not, and go through the host */
+    WB_COPY_BATCH_FETCHING,   /* its words wait for old values, or for sources to be read */
+} wb_copy_batch_phase;
 
-typedef struct wb_mover_word {
+typedef struct wb_copy_batch_word {
     bool adds;
     int follows;         /* the batch's previous update of this word, or -1 */
     const uint32_t *cut; /* or NULL */
-} wb_mover_word;
+} wb_copy_batch_word;
 
-typedef struct wb_mover {
+typedef struct wb_copy_batch {
     const wb_platform *platform;
     /* Or NULL. Once the word is set no word is stored, since the sources of the copies before it
      * may have been reused. */
     const uint32_t *aborted;
-    wb_lane lane;
-    wb_mover_marks *marks;
+    wb_copy_stream lane;
+    wb_copy_batch_marks *marks;
     uint32_t batch; /* the one being gathered; the first is 1 */
     uint32_t step;
     uint32_t last_with_copies; /* a batch */
-    wb_mover_phase phase;
+    wb_copy_batch_phase phase;
     bool has_refused; /* something waits for the next batch */
 
     wb_copy_list copies, second_legs, long_relays;
     size_t word_count;
-    wb_mover_word words[WB_LANE_LIST];
-    wb_store stores[WB_LANE_LIST + 1];
+    wb_copy_batch_word words[WB_COPY_LIST_LENGTH];
+    wb_store stores[WB_COPY_LIST_LENGTH + 1];
 
     char *staging; /* both only if it relays */
     size_t staged;
-    wb_bulk bulk;
-} wb_mover;
+    wb_kernel_copy bulk;
+} wb_copy_batch;
 
 /* The last batch that some requests were given to, if any was. */
 typedef struct wb_milestone {
@@ -55,39 +55,41 @@ typedef struct wb_milestone {
 } wb_milestone;
 
 /* How many requests of one link have finished. Those that need no mover finish in their turn. */
-typedef struct wb_mover_tally {
+typedef struct wb_copy_batch_tally {
     uint32_t finished, awaited;
     wb_milestone of_awaited, of_later;
-} wb_mover_tally;
+} wb_copy_batch_tally;
 
 /* `mover` is zeroed but for `aborted`. Close it whatever the outcome. */
-wb_status wb_mover_open(wb_mover *mover, const wb_platform *platform, bool relays);
-void wb_mover_close(wb_mover *mover);
+wb_status wb_copy_batch_open(wb_copy_batch *copy_batch, const wb_platform *platform, bool relays);
+void wb_copy_batch_close(wb_copy_batch *copy_batch);
 
 /* These add to batch number mover->batch, and return the bytes taken; 0 means "not now". A relay is
  * a copy within the GPU, and needs no free SM. */
-uint32_t wb_mover_copy(wb_mover *mover, void *to, const void *from, uint32_t bytes);
-uint32_t wb_mover_relay(wb_mover *mover, void *to, const void *from, uint32_t bytes);
-uint32_t wb_mover_update(wb_mover *mover, wb_store store, bool adds);
+uint32_t wb_copy_batch_copy(wb_copy_batch *copy_batch, void *to, const void *from, uint32_t bytes);
+uint32_t wb_copy_batch_relay(wb_copy_batch *copy_batch, void *to, const void *from, uint32_t bytes);
+uint32_t wb_copy_batch_update(wb_copy_batch *copy_batch, wb_store store, bool adds);
 
 /* A word that vouches for the copies before it. It is left out if `*cut` is set when they have
  * read their sources, since those may then have been reused. */
-uint32_t wb_mover_set_unless_cut(wb_mover *mover, wb_store store, const uint32_t *cut);
+uint32_t wb_copy_batch_set_unless_cut(wb_copy_batch *copy_batch, wb_store store,
+                                      const uint32_t *cut);
 
 /* Starts what has been gathered, or takes it a step further. Never waits. True if it did either. */
-bool wb_mover_advance(wb_mover *mover);
+bool wb_copy_batch_advance(wb_copy_batch *copy_batch);
 
-bool wb_mover_has_finished(const wb_mover *mover, uint32_t batch);
+bool wb_copy_batch_has_finished(const wb_copy_batch *copy_batch, uint32_t batch);
 
-static inline void wb_tally_joins_batch(wb_mover_tally *tally, const wb_mover *mover)
+static inline void wb_tally_joins_batch(wb_copy_batch_tally *tally, const wb_copy_batch *copy_batch)
 {
-    tally->of_later = (wb_milestone){mover->batch, true};
+    tally->of_later = (wb_milestone){copy_batch->batch, true};
 }
 
 /* `requests` is how many the link has had. True if tally->finished rose. */
-bool wb_tally_advance(wb_mover_tally *tally, const wb_mover *mover, uint32_t requests);
+bool wb_tally_advance(wb_copy_batch_tally *tally, const wb_copy_batch *copy_batch,
+                      uint32_t requests);
 
 /* Waits until it touches no memory any more. */
-void wb_mover_drain(wb_mover *mover);
+void wb_copy_batch_drain(wb_copy_batch *copy_batch);
 
 #endif

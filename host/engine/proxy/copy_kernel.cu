@@ -1,13 +1,14 @@
 #include "engine/proxy/copy_kernel.h"
 
-WB_DEVICE_FN void copy_unless_called_off(wb_bulk_args args)
+WB_DEVICE_FN void copy_unless_called_off(wb_kernel_copy_args args)
 {
     uint64_t *gate = (uint64_t *)args.gate;
     const bool leads = wbi_scope_lane(WB_BLOCK) == 0;
-    const uint32_t at = wb_program_block() * WB_BULK_BLOCK_BYTES, left = args.bytes - at;
+    const uint32_t at = wb_builtin_kernel_block() * WB_KERNEL_COPY_BLOCK_BYTES,
+                   left = args.bytes - at;
     if (wbi_scope_all(!leads || wb_rank_fetch_add(gate, 1) >> 32 == args.epoch, WB_BLOCK))
         wbi_copy((char *)args.to + at, (const char *)args.from + at,
-                 left < WB_BULK_BLOCK_BYTES ? left : (uint32_t)WB_BULK_BLOCK_BYTES,
+                 left < WB_KERNEL_COPY_BLOCK_BYTES ? left : (uint32_t)WB_KERNEL_COPY_BLOCK_BYTES,
                  (uint64_t)args.to | (uint64_t)args.from, WB_BLOCK);
     wb_scope_sync(WB_BLOCK);
     if (leads) {
@@ -16,4 +17,4 @@ WB_DEVICE_FN void copy_unless_called_off(wb_bulk_args args)
     }
 }
 
-WB_PROGRAM(wb_bulk_program, copy_unless_called_off, wb_bulk_args)
+WB_BUILTIN_KERNEL(wb_copy_kernel, copy_unless_called_off, wb_kernel_copy_args)

@@ -4,23 +4,23 @@
 
 #include "platform/builtin_kernel.h"
 
-enum { WB_BULK_THREADS = 1024, WB_BULK_BLOCK_BYTES = 128 << 10 };
+enum { WB_KERNEL_COPY_THREADS = 1024, WB_KERNEL_COPY_BLOCK_BYTES = 128 << 10 };
 
 /* One word, so that a block counts itself in and reads the epoch at the same instant. Once the host
  * has changed the epoch and then seen no block inside, none will copy. */
-typedef struct WBI_ALIGNED(8) wb_bulk_gate {
+typedef struct WBI_ALIGNED(8) wb_kernel_copy_gate {
     uint32_t blocks_inside, epoch;
-} wb_bulk_gate;
+} wb_kernel_copy_gate;
 
-typedef struct wb_bulk_args {
+typedef struct wb_kernel_copy_args {
     void *to;
     const void *from;
     uint32_t bytes, epoch;
-    wb_bulk_gate *gate;
-} wb_bulk_args;
+    wb_kernel_copy_gate *gate;
+} wb_kernel_copy_args;
 
 #ifndef __CUDACC__
-extern wb_program wb_bulk_program;
+extern wb_builtin_kernel wb_copy_kernel;
 #endif
 
 #endif

@@ -7,39 +7,40 @@
 #include "platform/copy_stream.h"
 
 /* In pinned memory, for the lanes to write. */
-typedef struct wb_bulk_marks {
+typedef struct wb_kernel_copy_marks {
     uint32_t ended;         /* launches */
     uint32_t blocks_inside; /* the gate's, when last read */
-} wb_bulk_marks;
+} wb_kernel_copy_marks;
 
-typedef struct wb_bulk {
+typedef struct wb_kernel_copy {
     const wb_platform *platform;
-    wb_lane kernels;
-    wb_lane *side;   /* holds no kernel, so it always moves */
-    wb_memory *gate; /* a wb_bulk_gate */
-    wb_bulk_marks *marks;
+    wb_copy_stream kernels;
+    wb_copy_stream *side; /* holds no kernel, so it always moves */
+    wb_memory *gate;      /* a wb_kernel_copy_gate */
+    wb_kernel_copy_marks *marks;
     uint32_t epoch;
     uint32_t launched, polled, marked, called_off; /* counts of launches */
     int64_t due_us;
     bool calling_off;
-} wb_bulk;
+} wb_kernel_copy;
 
-typedef enum wb_bulk_outcome {
-    WB_BULK_RUNNING,
-    WB_BULK_DONE,
-    WB_BULK_CALLED_OFF /* partly done at most, and no more will be */
-} wb_bulk_outcome;
+typedef enum wb_kernel_copy_outcome {
+    WB_KERNEL_COPY_RUNNING,
+    WB_KERNEL_COPY_DONE,
+    WB_KERNEL_COPY_CALLED_OFF /* partly done at most, and no more will be */
+} wb_kernel_copy_outcome;
 
 /* `bulk` is zeroed. Close it whatever the outcome. Its failures fail `side`. */
-wb_status wb_bulk_open(wb_bulk *bulk, const wb_platform *platform, wb_lane *side);
-void wb_bulk_close(wb_bulk *bulk);
+wb_status wb_kernel_copy_open(wb_kernel_copy *bulk, const wb_platform *platform,
+                              wb_copy_stream *side);
+void wb_kernel_copy_close(wb_kernel_copy *bulk);
 
 /* Not while kernels that were called off still wait for an SM. */
-bool wb_bulk_is_usable(const wb_bulk *bulk);
+bool wb_kernel_copy_is_usable(const wb_kernel_copy *bulk);
 
-void wb_bulk_launch(wb_bulk *bulk, void *to, const void *from, uint32_t bytes);
+void wb_kernel_copy_launch(wb_kernel_copy *bulk, void *to, const void *from, uint32_t bytes);
 
 /* Of all launches since the last outcome. */
-wb_bulk_outcome wb_bulk_poll(wb_bulk *bulk);
+wb_kernel_copy_outcome wb_kernel_copy_poll(wb_kernel_copy *bulk);
 
 #endif

@@ -33,8 +33,8 @@ static void report(wb_proxy_queue *queue, uint32_t done)
 
 static const char *wqe_at(const wb_proxy_queue *queue, uint32_t index)
 {
-    const wbi_ring *ring = &queue->memory.ring;
-    return ring->blocks + (index & (ring->depth - 1)) * WBI_WQE_BYTES;
+    const wbi_sq *sq = &queue->memory.sq;
+    return sq->wqes + (index & (sq->depth - 1)) * WBI_WQE_BYTES;
 }
 
 static wb_syndrome decode_next(const wb_proxy *proxy, const wb_proxy_queue *queue, uint32_t rung,
@@ -127,11 +127,11 @@ bool wb_proxy_has_given_up(const wb_proxy *proxy, const wb_proxy_queue *queue)
 static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     const uint32_t offered =
-        (be32toh(wb_load32(queue->memory.bell.record)) - queue->taken) & 0xffff;
+        (be32toh(wb_load32(queue->memory.doorbell.dbrec)) - queue->taken) & 0xffff;
     if (queue->syndrome || (!offered && queue->reported == queue->taken))
         return false;
     const uint32_t before = queue->submitted + queue->finished;
-    if (offered + (queue->taken - queue->reported) > queue->memory.ring.depth)
+    if (offered + (queue->taken - queue->reported) > queue->memory.sq.depth)
         queue->syndrome = WB_SYNDROME_BAD_WQE;
     /* Kernels hear of a loss from the host, in better words than a syndrome's. */
     const bool goes_on = !wb_proxy_has_given_up(proxy, queue);
@@ -184,7 +184,7 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
         (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels + loopback;
     const size_t stride = RECORD_BYTES + WBI_CQE_BYTES + depth * WBI_WQE_BYTES;
     proxy->engine = (wb_engine){.ops = ops,
-                                .link_flags = WBI_LINK_HOST_RUNG | WBI_LINK_INLINE_PUTS |
+                                .link_flags = WBI_LINK_CPU_DOORBELL | WBI_LINK_INLINE_PUTS |
                                               proxy->engine.link_flags,
                                 .summary = "a proxy thread"};
     proxy->job = job;

@@ -86,17 +86,17 @@ static wb_syndrome decode_operands(const wqe_block *block, const wb_proxy_buffer
 static wb_syndrome decode_dump(const wqe_block *block, const wb_proxy_buffer *buffers, int peer,
                                wb_request *request)
 {
-    const wb_symmetric *scratch = buffers[WBI_SCRATCH_SLOT].memory;
+    const wb_symmetric *scratch = buffers[WBI_SCRATCH_BUFFER].memory;
     if (!scratch || peer != scratch->rank || (be32toh(block->qpn_segments) & 0xff) != 2)
         return WB_SYNDROME_BAD_WQE;
     *request = (wb_request){.kind = WB_REQUEST_READ,
                             .bytes = sizeof(uint64_t),
-                            .remote_slot = WBI_SCRATCH_SLOT,
-                            .local_slot = WBI_SCRATCH_SLOT,
+                            .remote_slot = WBI_SCRATCH_BUFFER,
+                            .local_slot = WBI_SCRATCH_BUFFER,
                             .remote_offset = WBI_SCRATCH_CONSTANT,
                             .local = scratch->local + WBI_SCRATCH_SINK,
-                            .remote_key = buffers[WBI_SCRATCH_SLOT].key,
-                            .local_key = buffers[WBI_SCRATCH_SLOT].key};
+                            .remote_key = buffers[WBI_SCRATCH_BUFFER].key,
+                            .local_key = buffers[WBI_SCRATCH_BUFFER].key};
     return WB_SYNDROME_NONE;
 }
 

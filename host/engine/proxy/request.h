@@ -46,7 +46,7 @@ static inline bool wb_request_is_transfer(const wb_request *request)
 
 static inline bool wb_request_is_flush(const wb_request *request)
 {
-    return request->kind == WB_REQUEST_READ && request->remote_slot == WBI_SCRATCH_SLOT;
+    return request->kind == WB_REQUEST_READ && request->remote_slot == WBI_SCRATCH_BUFFER;
 }
 
 /* Drops a transfer's first bytes. */

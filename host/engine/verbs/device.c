@@ -39,10 +39,10 @@ static wb_status read_limits(wb_verbs_device *device)
                        "%s lacks %s; choose another adapter with WB_HCA, or another engine", name,
                        missing);
     device->card =
-        (wb_verbs_card){.address = device->port.address,
-                        .reads_served = (uint8_t)smaller(limits.max_qp_rd_atom, MOST_READS),
-                        .relaxed_keys = may_relax_keys(&limits),
-                        .max_message = port.max_msg_sz};
+        (wb_verbs_rank_info){.address = device->port.address,
+                             .reads_served = (uint8_t)smaller(limits.max_qp_rd_atom, MOST_READS),
+                             .relaxed_keys = may_relax_keys(&limits),
+                             .max_message = port.max_msg_sz};
     device->reads_issued = (uint8_t)smaller(limits.max_qp_init_rd_atom, MOST_READS);
     device->max_queue = (uint32_t)smaller(limits.max_qp_wr, limits.max_cqe);
     device->max_queue_pairs = smaller(limits.max_qp, limits.max_cq);

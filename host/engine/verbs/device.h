@@ -5,18 +5,18 @@
 #include "rdma/port_list.h"
 
 /* What ranks tell each other about their adapters. */
-typedef struct wb_verbs_card {
+typedef struct wb_verbs_rank_info {
     wb_port_address address;
     uint8_t reads_served;
     bool relaxed_keys; /* even an atomic may pass earlier writes to it */
     uint32_t max_message;
-} wb_verbs_card;
+} wb_verbs_rank_info;
 
 typedef struct wb_verbs_device {
     wb_port port;
     struct ibv_context *context;
     struct ibv_pd *pd;
-    wb_verbs_card card;
+    wb_verbs_rank_info card;
     uint8_t reads_issued;
     uint32_t max_queue; /* work requests that a send queue and its CQ both hold */
     int max_queue_pairs;

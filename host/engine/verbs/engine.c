@@ -86,7 +86,7 @@ static wb_status connect_peer(const wb_engine *engine, int peer, const uint32_t 
                               int channels)
 {
     const wb_verbs_proxy *verbs = (const wb_verbs_proxy *)engine;
-    const wb_verbs_card *card = &verbs->cards[peer];
+    const wb_verbs_rank_info *card = &verbs->cards[peer];
     wb_path path;
     WB_TRY(wb_path_find(&verbs->device.port, &verbs->proxy.job->settings, &card->address, &path));
     for (int channel = 0; channel < channels; channel++)
@@ -102,12 +102,12 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     wb_verbs_proxy *verbs = calloc(1, sizeof *verbs);
     if (!verbs)
         return wb_job_agree(job, starting, wb_fail_nomem("the engine"), NULL, NULL,
-                            sizeof(wb_verbs_card));
+                            sizeof(wb_verbs_rank_info));
     *engine = &verbs->proxy.engine;
     verbs->proxy.engine.ops = &wb_verbs_engine;
     wb_status status = open_locally(verbs, job);
     WB_TRY(wb_job_agree(job, starting, status, &verbs->device.card, verbs->cards,
-                        sizeof(wb_verbs_card)));
+                        sizeof(wb_verbs_rank_info)));
     /* A put that goes as a word would cost a READ. */
     verbs->proxy.engine.link_flags &= ~(uint32_t)WBI_LINK_INLINE_PUTS;
     status = wb_qp_exchange(job, *engine, &connector);

@@ -67,7 +67,7 @@ static wb_status move_to(const wb_verbs_pair *pair, const wb_verbs_device *devic
 }
 
 wb_status wb_verbs_pair_connect(const wb_verbs_pair *pair, const wb_verbs_device *device,
-                                uint32_t remote_qpn, const wb_verbs_card *remote,
+                                uint32_t remote_qpn, const wb_verbs_rank_info *remote,
                                 const wb_path *path)
 {
     struct ibv_qp_attr attributes = {

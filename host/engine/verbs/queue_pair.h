@@ -19,7 +19,7 @@ void wb_verbs_pair_destroy(wb_verbs_pair *pair);
 
 /* From reset to ready-to-send. */
 wb_status wb_verbs_pair_connect(const wb_verbs_pair *pair, const wb_verbs_device *device,
-                                uint32_t remote_qpn, const wb_verbs_card *remote,
+                                uint32_t remote_qpn, const wb_verbs_rank_info *remote,
                                 const wb_path *path);
 
 /* To the error state, in which the adapter drops what was posted. */

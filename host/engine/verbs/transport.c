@@ -149,7 +149,7 @@ static void describe_word(sender from, const wb_request *request, struct ibv_sen
     const bool may_pass =
         request->kind == WB_REQUEST_SET || from.verbs->cards[from.queue->peer].relaxed_keys;
     if (may_pass && at->writes_unconfirmed) {
-        aim(work, IBV_WR_RDMA_READ, peers_copy(from, WBI_SCRATCH_SLOT), WBI_SCRATCH_CONSTANT);
+        aim(work, IBV_WR_RDMA_READ, peers_copy(from, WBI_SCRATCH_BUFFER), WBI_SCRATCH_CONSTANT);
         *work->sg_list = sink_of(from);
         at->writes_unconfirmed = false;
         return;

@@ -43,7 +43,7 @@ static __global__ void bounce(uint64_t *inbox, uint64_t *outbox, size_t bytes, u
     __syncwarp();
     uint64_t start = 0;
     bool ok = true;
-    for (uint64_t round = first; round <= first + RALLY_ROUNDS && ok; round++) {
+    for (uint64_t round = first; round <= first + PINGPONG_ROUNDS && ok; round++) {
         ok = rank == 0 || await(signal, round);
         nvshmemx_putmem_signal_warp(inbox, outbox, bytes, signal, round, NVSHMEM_SIGNAL_SET,
                                     1 - rank);
@@ -70,14 +70,14 @@ static void measure(int rank)
          *to = (char *)nvshmem_malloc(FEW_BLOCKS_BYTES);
     uint64_t *signal = (uint64_t *)nvshmem_calloc(COURTS, COURT_BYTES), *nanoseconds, first = 1;
     require(from && to && signal && !cudaMallocHost(&nanoseconds, 8), "allocating");
-    for (size_t bytes : RALLY_SIZES) {
+    for (size_t bytes : PINGPONG_SIZES) {
         const double time = median_over_courts([&](size_t court) {
             nvshmem_barrier_all();
             bounce<<<1, 32>>>((uint64_t *)(to + court), (uint64_t *)(from + court), bytes,
                               signal + court / 8, first, nanoseconds);
             require(!cudaDeviceSynchronize() && *nanoseconds, "a round trip");
-            first += RALLY_ROUNDS + 1;
-            return double(*nanoseconds) / 1e3 / RALLY_ROUNDS;
+            first += PINGPONG_ROUNDS + 1;
+            return double(*nanoseconds) / 1e3 / PINGPONG_ROUNDS;
         });
         if (rank == 0)
             printf("round trip %zu: %f\n", bytes, time);
