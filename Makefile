@@ -5,6 +5,7 @@
 # make uninstall  with the same variables
 # make dist       the source archive, $(BUILD)/warpbell-VERSION.tar.gz
 # make test       the test suites; those that need a GPU skip without one
+# make test-quick  the short ones, in under a minute
 # make test-hardware  the conformance suite on this host's ConnectX adapters
 # make bench      the benchmarks, beside GPUNetIO and NVSHMEM (GPU)
 # make check-footprint  the registers and stack of a put with signal
@@ -12,9 +13,10 @@
 # make check-install  ping-pong against an install from the archive; CHECK_INSTALL_CUDA=1 uses nvcc
 # make test-python  the Python tests and the MoE layer, under torchrun
 # make check-wheel  two ranks from a wheel and from `pip install git+file://`
+# make check-memcheck  the GPU tests and examples under compute-sanitizer
 # make check-model  the Spin model of the queue
 # make fuzz       the libFuzzer targets, FUZZ_SECONDS each
-# make lint       clang-format and clang-tidy
+# make lint       the direction of includes, clang-format and clang-tidy
 # make lint-python  ruff and mypy
 #
 # CUDA=0 builds for CPU ranks alone. CUDA_ARCHS="80 90" names the GPUs to compile for.
@@ -89,7 +91,7 @@ MOE_OBJECTS := $(call objects,$(wildcard lib/moe/*.c lib/moe/*.cu))
 MOE_SHARED := $(BUILD)/lib/libwarpbell_moe.so
 MOE_STATIC := $(BUILD)/lib/libwarpbell_moe.a
 
-.PHONY: all setup run lint format clean FORCE
+.PHONY: all setup run check-layers lint format clean FORCE
 
 all: $(HEADERS) $(SHARED) $(STATIC) $(MOE_SHARED) $(MOE_STATIC) $(BUILD)/bin/warpbell $(EXAMPLES)
 ifneq ($(CUDA),1)
@@ -177,7 +179,10 @@ TIDIED = $(addprefix tidy/,$(filter-out $(CUDA_CXX) $(UNTIDIED),$(filter %.c %.c
 format:
 	@clang-format -i $(FORMATTED)
 
-lint: $(TIDIED)
+check-layers:
+	@sh test/layers/check.sh
+
+lint: check-layers $(TIDIED)
 	@clang-format --dry-run -Werror $(FORMATTED)
 
 # Loops of assertions and the inlined device layer give tests more paths than the analyzer can

@@ -3,12 +3,21 @@
 # Usage: run.sh LOG_DIRECTORY PROGRAM...
 #   VARIANTS   the pattern of the conformance variants to run
 #   TEST_JOBS  how many run at once
+#   TEST_LIMIT the seconds that one may take
 set -u
 
 # A job is a program, or one variant of the conformance suite.
 run_job() {
     echo "== $*"
-    "$@" 2>&1 || echo "== FAILED: $*"
+    limit=${TEST_LIMIT:-600} started=$(date +%s%3N)
+    timeout --foreground --kill-after 10 "$limit" "$@" 2>&1
+    case $? in
+    0) ;;
+    124) echo "== FAILED: $* took more than $limit s (TEST_LIMIT)" ;;
+    *) echo "== FAILED: $*" ;;
+    esac
+    took=$(($(date +%s%3N) - started))
+    echo "== $((took / 1000)).$((took % 1000 / 100)) s: $*"
 }
 
 # xargs comes back here for each job.
@@ -61,6 +70,8 @@ count() {
     sed -n "s/^\[ *$1 *\] \([0-9]*\) test(s).*/\1/p" "$logs"/*.log | awk '{ sum += $1 } END { print sum + 0 }'
 }
 
+printf '\nThe slowest:\n'
+sed -n 's/^== \([0-9.]* s: \)/\1/p' "$logs"/*.log | sort -rn | head -n 5
 echo
 grep -ah '^== FAILED' "$logs"/*.log && status=1
 failed=$(count FAILED)
