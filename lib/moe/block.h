@@ -31,7 +31,8 @@ typedef struct moe_block {
 
 #define MOE_SELDOM(condition) __builtin_expect(!!(condition), 0)
 
-/* Not unrolled: these kernels run once, from a cold instruction cache. */
+/* Loops shared out among a block's threads or a warp's lanes. They are not unrolled, since these
+ * kernels run once from a cold instruction cache. */
 #define FOR_THREADS(i, count, block) \
     MOE_ROLLED                       \
     for (uint32_t i = (block).thread; (i) < (count); (i) += MOE_BLOCK_THREADS)
@@ -39,8 +40,8 @@ typedef struct moe_block {
     MOE_ROLLED                     \
     for (uint32_t i = (block).thread % MOE_WARP; (i) < (count); (i) += MOE_WARP)
 
-/* Neighbouring numbers are in different blocks, so that a little work spreads over many SMs.
- * A block's first warp, which has the waiting to do, comes last. */
+/* This warp's number in the kernel. Consecutive numbers lie in different blocks, so that a little
+ * work spreads over many SMs. Each block's first warp does the waiting, so it is numbered last. */
 WB_DEVICE_FN uint32_t moe_warp(moe_block block)
 {
     return (block.thread / MOE_WARP + MOE_BLOCK_WARPS - 1) % MOE_BLOCK_WARPS * block.count +
@@ -52,12 +53,14 @@ WB_DEVICE_FN uint32_t moe_warps(moe_block block)
     return MOE_BLOCK_WARPS * block.count;
 }
 
+/* A word for each rank in shared memory. Each kernel's header says what it holds. */
 WB_DEVICE_FN uint64_t *moe_rank_words(moe_block block)
 {
     return (uint64_t *)(block.scratch + 1);
 }
 
-/* A dispatch's send has one for each expert, and a combine's send one for each rank. */
+/* Counters in shared memory. A dispatch's send counts each expert's rows in them. A combine's send
+ * notes for each rank whether it has moved places. */
 WB_DEVICE_FN uint32_t *moe_counters(const moe_plan *plan, moe_block block)
 {
     return (uint32_t *)(moe_rank_words(block) + plan->nranks);
@@ -145,7 +148,7 @@ WB_DEVICE_FN void moe_prefetch(const void *address)
 #endif
 }
 
-/* The same for a 16-aligned range. */
+/* Prefetches a 16-aligned range, from one thread. */
 WB_DEVICE_FN void moe_prefetch_alone(const char *from, uint32_t bytes)
 {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -158,7 +161,7 @@ WB_DEVICE_FN void moe_prefetch_alone(const char *from, uint32_t bytes)
 #endif
 }
 
-/* For a whole warp to call. */
+/* The same, for a whole warp to call. */
 WB_DEVICE_FN void moe_prefetch_range(moe_block block, const char *from, uint32_t bytes)
 {
     if (block.thread % MOE_WARP == 0)

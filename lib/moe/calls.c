@@ -47,7 +47,7 @@ static bool is_in_flight(const wb_moe *moe, const void *handle)
     return false;
 }
 
-/* `wanted` blocks for the send and for the receive, as far as the SMs go. */
+/* `wanted` is the number of blocks for the send and for the receive; max_sms limits both. */
 static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, moe_call *call,
                         const uint32_t wanted[2], void *stream)
 {

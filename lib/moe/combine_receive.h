@@ -8,12 +8,12 @@
 
 #define MOE_AHEAD 2 /* slices that a warp prefetches */
 
-/* A rank's word, and what becomes of a choice. The first two are for ranks that are masked. */
+/* What a rank has sent us; moe_rank_words() holds one for each. Also what becomes of a choice. */
 typedef enum moe_answer {
-    MOE_LEFT_OUT,
-    MOE_MISSING,
+    MOE_LEFT_OUT, /* masked by the caller's choice, or no expert: adds nothing */
+    MOE_MISSING,  /* masked against the caller's will: NaN */
     MOE_WHOLE_ROWS,
-    MOE_BAD_ROWS,
+    MOE_BAD_ROWS,  /* some did not fit its recv_x, or the choice is bad: NaN */
     MOE_STRAY_ROWS /* of another dispatch, so they may lie over anyone's */
 } moe_answer;
 
@@ -33,15 +33,15 @@ WB_DEVICE_FN moe_answer moe_await_answer(const moe_call *call, moe_block block, 
 {
     const uint64_t *word = &moe_peer_of(call, sender)->stamps[turn.side];
     const uint64_t expected = moe_stamp(turn, call->handle->exchange[MOE_DISPATCH]);
-    const uint64_t early =
-        wb_load64(word); /* it names its round, so it can leave with the arrival */
+    const uint64_t early = wb_load64(word); /* safe before the arrival, since it names its round */
     const bool arrived = moe_has_arrived(call, block, sender, turn);
     if (MOE_SELDOM(!arrived || (early != expected && wb_load64(word) != expected)))
         return moe_judge_answer(call, block, sender, arrived, word, expected);
     return MOE_WHOLE_ROWS;
 }
 
-/* When some answer is not whole. False if no row can be trusted. */
+/* For a round in which some answer is not whole: moves the places of masked ranks. Returns false if
+ * no row can be trusted. */
 MOE_RARE_FN bool moe_contain_damage(const moe_call *call, moe_block block, moe_turn turn)
 {
     bool trusted = true;
@@ -112,7 +112,8 @@ WB_DEVICE_FN moe_answer moe_find_row(const moe_call *call, moe_block block, moe_
     return MOE_BAD_ROWS;
 }
 
-/* By a warp. Fills `rows`, with a bit in `*present` for each. False if the token lacks one. */
+/* A warp calls it. Fills `rows` with the token's inbox rows, and sets a bit in `*present` for each.
+ * False if the token lacks one. */
 WB_DEVICE_FN bool moe_find_rows(const moe_call *call, moe_block block, moe_turn turn,
                                 uint32_t token, bool has_moves, uint32_t *rows, uint32_t *present)
 {
@@ -132,7 +133,7 @@ WB_DEVICE_FN bool moe_find_rows(const moe_call *call, moe_block block, moe_turn 
     return !lacking;
 }
 
-/* If the rows are in already, this hides their way from memory. */
+/* Prefetches this warp's first slices, in case the rows have arrived already. */
 WB_DEVICE_FN void moe_prefetch_slices(const moe_call *call, moe_block block, moe_turn turn,
                                       uint32_t items)
 {

@@ -1,11 +1,12 @@
-/* Combine, first half. Each row goes to the place of its token and k on the token's rank. */
+/* Combine, first half. Each of the experts' rows goes back to the place of its token and k on the
+ * token's rank. The handle lists these *returns*. */
 #ifndef WB_MOE_COMBINE_SEND_H
 #define WB_MOE_COMBINE_SEND_H
 
 #include "places.h"
 #include "rows.h"
 
-#define MOE_PARTS_PER_BLOCK 8 /* that make another block worth its ticket and fence */
+#define MOE_PARTS_PER_BLOCK 8 /* with fewer, a block is not worth its ticket and fence */
 
 WB_DEVICE_FN moe_return moe_return_at(const moe_call *call, uint32_t nth)
 {
@@ -18,7 +19,7 @@ WB_DEVICE_FN moe_return moe_return_at(const moe_call *call, uint32_t nth)
 WB_DEVICE_FN uint32_t moe_returns_of(const moe_call *call)
 {
     const uint64_t returns = call->handle->returns, received = call->handle->received;
-    /* No short circuit, so that the loads leave together. */
+    /* & and not &&, so that the loads overlap. */
     const bool usable = moe_is_current(call, moe_origin_of(call)) & (received == 1) &
                         (returns <= call->plan.most_returns);
     return usable ? (uint32_t)returns : MOE_NO_RETURNS;
@@ -29,7 +30,7 @@ WB_DEVICE_FN const char *moe_row_of(const moe_call *call, moe_return way_back)
     return (const char *)call->combine.x + (size_t)way_back.row * 2 * call->plan.hidden;
 }
 
-/* Once the block has its credits. */
+/* The row of the target's inbox for a return. Valid only after moe_begin_send. */
 WB_DEVICE_FN uint32_t moe_target_of(const moe_call *call, moe_block block, moe_turn turn,
                                     moe_return way_back)
 {
@@ -46,7 +47,8 @@ WB_DEVICE_FN void moe_copy_part(moe_block block, char *to, const char *from, uin
     moe_store_part(block, &part, to + offset, bytes);
 }
 
-/* A warp takes a part of a row at a time. The first is loaded before the block has its credits. */
+/* Begins the send, and stores the rows for mapped ranks. A warp copies one part of a row at a time.
+ * It loads its first part before moe_begin_send, to overlap that with the wait for credits. */
 WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_block block,
                                                      uint32_t returns)
 {
@@ -88,9 +90,9 @@ MOE_RARE_FN void moe_admit_moves(const moe_call *call, uint32_t rank, uint32_t s
     wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), NULL);
 }
 
-/* Rows for queued ranks pass through a pool. Each warp has its own rows of it, and flushes before
- * it uses one again. The credits have freed what the exchange before last left there. A cautious
- * send's pool is the tokens of the cautious outbox. */
+/* Rows for queued ranks are copied into a pool and put from there. The credits show that the pool's
+ * last exchange has left it. If there are more rows than the pool holds, a warp flushes before it
+ * uses a pool row again. A cautious send's pool is the token area of the cautious outbox. */
 MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe_turn turn,
                                       uint32_t returns)
 {
@@ -102,7 +104,7 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
                                  ? moe_outbox_at(plan, turn, true) + plan->tokens_at
                                  : plan->combine_outbox_at + (uint64_t)turn.side * room * row_bytes;
     const uint32_t warps = moe_min(moe_warps(block), room);
-    /* A row that is used again must stay with its warp. */
+    /* A multiple of the warps, so that a pool row is always used by the same warp. */
     const uint32_t pool_rows = returns > room ? room / warps * warps : room;
     for (uint32_t nth = moe_warp(block); moe_warp(block) < warps && nth < returns; nth += warps) {
         const uint32_t last_user =
@@ -151,7 +153,7 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
         moe_prefetch((const moe_return *)((const char *)call->handle + plan->returns_at) +
                      moe_min(block.thread * MOE_RETURNS_PER_LINE, plan->most_returns - 1));
     }
-    /* The host cannot know how many rows there are, so the blocks that aren't needed leave. */
+    /* Only the handle knows how many rows there are, so blocks that are not needed leave here. */
     const uint32_t returns = moe_returns_of(call);
     block.count =
         returns == MOE_NO_RETURNS

@@ -1,5 +1,6 @@
 /* Dispatch, second half. A warp takes part of an arrived token and stores it in the row of each
- * local expert that chose it. The ranks' words hold their token counts + 1. */
+ * local expert that the token chose. moe_rank_words() holds each sender's token count + 1, or 0 if
+ * the sender is masked. */
 #ifndef WB_MOE_DISPATCH_RECEIVE_H
 #define WB_MOE_DISPATCH_RECEIVE_H
 
@@ -141,7 +142,8 @@ WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn tur
         const uint32_t choice = k < plan->top_k ? item.choices[k] : MOE_NO_CHOICE;
         const uint32_t expert = (choice >> MOE_POSITION_BITS) - call->rank * plan->local_experts,
                        position = choice % (1u << MOE_POSITION_BITS);
-        /* MOE_NO_CHOICE is also the last row of the last expert, if the sender has that many. */
+        /* At the largest shape, MOE_NO_CHOICE has the bits of the last expert's last row. It is
+         * that row only if the sender has so many. */
         uint32_t ours =
             moe_warp_ballot(k < plan->top_k && expert < plan->local_experts &&
                             (choice != MOE_NO_CHOICE ||
@@ -179,9 +181,9 @@ WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, 
     return 0;
 }
 
-/* While the first warp waits: if the message is in already, as when the halves are launched apart,
- * this hides its way from memory. What is read here is only a hint, since it may be half written.
- */
+/* The other warps do this while the first waits for arrivals. If the message is in already, as when
+ * the halves are launched apart, it is then in the L2 cache in time. What is read here is only a
+ * hint, since it may be half written. */
 WB_DEVICE_FN void moe_prefetch_item(const moe_call *call, moe_block block, moe_turn turn,
                                     moe_item item)
 {

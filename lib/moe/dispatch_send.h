@@ -13,8 +13,9 @@ WB_DEVICE_FN uint64_t moe_message_at(const moe_plan *plan, moe_turn turn, uint32
     return plan->dispatch_inbox_at + (turn.side * plan->nranks + sender) * plan->message_bytes;
 }
 
-/* Beside the ranks, a message is written to the block's outbox. All but its tokens also goes to the
- * cautious one, in case the last block turns out cautious though this one was not. */
+/* A message is written to each mapped rank, and for the queued ranks to the block's outbox. All but
+ * its tokens also goes to the cautious outbox: the last block puts that part, and may be cautious
+ * though this block is not. */
 #define MOE_OUTBOXES 2
 
 /* Where to write our message for `rank`, or from nranks on for an outbox; NULL for nowhere. */
@@ -38,7 +39,8 @@ WB_DEVICE_FN uint32_t moe_expert_of(const moe_call *call, int64_t id)
                                              : MOE_UNKNOWN_EXPERT;
 }
 
-/* The counts start as zero. */
+/* Sends the header and each expert's row count, and begins the handle. The block has zeroed its
+ * counters. */
 WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_turn turn)
 {
     const moe_plan *plan = &call->plan;
@@ -75,7 +77,8 @@ WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_tur
     }
 }
 
-/* The rank that needs the token for its k-th expert, or nranks if it has it from an earlier k. */
+/* The rank of the token's k-th expert. It is nranks if an earlier k names that rank too, since a
+ * token goes to a rank only once. */
 WB_DEVICE_FN uint32_t moe_first_rank(const moe_call *call, const uint32_t *experts, uint32_t k)
 {
     const uint32_t local_experts = call->plan.local_experts,
@@ -87,7 +90,8 @@ WB_DEVICE_FN uint32_t moe_first_rank(const moe_call *call, const uint32_t *exper
     return first ? rank : call->plan.nranks;
 }
 
-/* By the second warp, while the first sees to the credits. */
+/* Reads a token's choices into the scratch. The second warp does it, while the first waits for
+ * credits. */
 WB_DEVICE_FN void moe_prepare_token(const moe_call *call, moe_block block, uint32_t token)
 {
     moe_scratch *scratch = block.scratch;
@@ -189,7 +193,7 @@ WB_DEVICE_FN void moe_close_queued_messages(const moe_call *call, moe_block bloc
     }
 }
 
-/* Item 0 is the counts, and the tokens follow. */
+/* Blocks take items in turn. Item 0 is the counts, and item t + 1 is token t. */
 WB_DEVICE_FN void moe_dispatch_send(const moe_call *call, moe_block block)
 {
     const uint32_t tokens = (uint32_t)call->dispatch.tokens, row_bytes = 2 * call->plan.hidden;

@@ -1,23 +1,46 @@
-/* What dispatch and combine share: numbering, credits and signals.
+/* The protocol that dispatch and combine share. Start here; plan.h draws the memory.
  *
- * Exchange n of a kind uses slot n % 2 for the round n / 2. A sender may write a peer's slot once
- * that peer has credited the round before. Nothing is ever cleared: all words only rise.
+ * An *exchange* is one dispatch or one combine, on all ranks. Each rank runs two kernels for it: a
+ * *send*, which writes rows into every rank's inbox, and a *receive*, which reads its own inbox.
+ * Each kind has two inboxes, its *sides*, so that two exchanges can be in flight. A kind and a side
+ * make a *slot*. Exchange n uses side n % 2, and is that slot's *round* n / 2.
  *
- * The credit also shows that our puts from that slot's outbox have left it. A masked rank gives no
- * credit, so a put to it may still be on its way, with a signal behind it that vouches for the
- * outbox's bytes. Hence a send that leaves out a queued rank is *cautious*: it leaves those
- * outboxes as they are and uses a third, and it signals a rank only once the puts have landed. The
- * third outbox can be used again at once, since no signal ever waits behind a put from it. */
+ *     sender                                          receiver
+ *     send, round r
+ *       waits for credit r      <-------------------  its first kernel after receiving round r - 1
+ *       writes its rows         ------------------->  (the inbox)
+ *       announces its arrival   ------------------->  receive, round r
+ *                                                       waits for every rank's arrival
+ *                                                       reads the inbox
+ *
+ * The host numbers nothing, since it does not see a graph's replays. The counters are on the device
+ * and only rise. Each block adds its *share* to a counter, and a kernel's shares add up to
+ * MOE_WHOLE. So counter / MOE_WHOLE counts whole kernels, and blocks never wait for each other.
+ *
+ * To a mapped rank, a block stores the rows and adds its share to `arrivals` there. To a queued
+ * rank it puts the rows from an outbox, and the block that ends last sets one signal.
+ *
+ * A wait that passes its deadline *masks* the rank until the next reset. Two rules keep a masked
+ * rank harmless, wherever it has stopped:
+ *
+ * 1. Rows that it may still write are not used again. In a dispatch each sender has its own part of
+ *    the inbox. In a combine senders share it; see places.h.
+ * 2. An outbox that a signal still vouches for is not overwritten. A credit shows that our puts
+ * have left the outbox, but a masked rank gives none. So a send that leaves out a queued rank is
+ *    *cautious*: it uses a third outbox, and signals a rank only once the puts have landed. No
+ *    signal ever waits behind a put from that outbox, so the next send may overwrite it. */
 #ifndef WB_MOE_EXCHANGE_H
 #define WB_MOE_EXCHANGE_H
 
 #include "waits.h"
 
-/* A send's word for each rank is one of these, or else that rank's mapped buffer. */
+/* In a send, moe_rank_words() holds for each rank one of these, or else the address of that rank's
+ * mapped buffer. */
 enum { MOE_SKIPPED = 0, MOE_QUEUED = 1 };
 
+/* An exchange's number, taken apart. */
 typedef struct moe_turn {
-    uint32_t slot, side; /* side: which of its kind's two slots */
+    uint32_t slot, side; /* slot = 2 * kind + side */
     uint64_t round;
 } moe_turn;
 
@@ -40,7 +63,8 @@ WB_DEVICE_FN uint64_t moe_outbox_at(const moe_plan *plan, moe_turn turn, bool ca
     return plan->dispatch_outbox_at + (cautious ? 2 : turn.side) * plan->message_bytes;
 }
 
-/* Loaded apart from its use, so that a kernel can start other loads before it waits for these. */
+/* Where a handle comes from. Loading and checking are separate calls, so that a kernel can start
+ * other loads in between. */
 typedef struct moe_origin {
     uint64_t owner, dispatch, epoch;
 } moe_origin;
@@ -58,8 +82,9 @@ WB_DEVICE_FN bool moe_is_current(const moe_call *call, moe_origin origin)
     return (origin.owner == call->owner) & (origin.dispatch > origin.epoch);
 }
 
-/* A receive's slot is free once its kernel has ended, so the next kernel says so. That spares every
- * receive a meeting of its blocks, and comes before the next kernel waits for anything. */
+/* Tells the peers which slots this rank has finished reading. A slot is free only when all blocks
+ * of its receive have ended, so the next kernel does this, before it waits for anything. One warp
+ * works. */
 WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
 {
     moe_state *state = moe_state_of(call);
@@ -68,7 +93,8 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
     uint32_t owed = 0;
     const uint32_t first_rank = moe_min(block.thread % MOE_WARP, call->plan.nranks - 1);
     moe_prefetch(moe_peer_of(call, first_rank));
-    const uint32_t first_masked = wb_load32(moe_mask_of(call, first_rank)); /* leaves with these: */
+    const uint32_t first_masked =
+        wb_load32(moe_mask_of(call, first_rank)); /* issued early, to overlap the loads below */
     for (uint32_t slot = 0; slot < MOE_SLOTS; slot++)
         owed |= (uint32_t)(state->received[slot] / MOE_WHOLE != state->credited[slot]) << slot;
     const uint64_t moved = state->spares_used ? MOE_HAS_MOVED_PLACES : 0;
@@ -82,7 +108,7 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
             char *mapped = moe_peer_of(call, rank)->mapped;
             if (wb_load32(moe_mask_of(call, rank)))
                 continue;
-            if (mapped) /* the kernel boundary has ordered the slot's reads */
+            if (mapped) /* no fence: the receive's reads ended with its kernel */
                 wb_store64(mapped + offset, 2 * rounds + moved);
             else if (block.any_queued)
                 moe_put_word(call, rank, offset, 2 * rounds + moved);
@@ -90,19 +116,21 @@ WB_DEVICE_FN void moe_return_credits(const moe_call *call, moe_block block)
         if (block.thread % MOE_WARP == 0)
             state->credited[slot] = rounds;
     }
-    /* A rank that the caller has masked does not know yet. */
+    /* A rank that the caller has masked has not been told yet. */
     if (first_masked || call->plan.nranks > MOE_WARP)
         FOR_LANES (rank, call->plan.nranks, block)
             if (wb_load32(moe_mask_of(call, rank)))
                 moe_tell(call, rank);
 }
 
+/* Block 0 makes the shares up to MOE_WHOLE. */
 WB_DEVICE_FN uint64_t moe_share_of(moe_block block)
 {
     return block.index == 0 ? MOE_WHOLE - (block.count - 1) : 1;
 }
 
-/* By the first warp, whose loads all leave together. */
+/* Takes this send's number, and waits for each rank's credit. The first warp calls it, with a lane
+ * for each rank. It loads both sides' credits, so that those loads need not wait for the number. */
 WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t kind)
 {
     uint64_t ticket = block.thread == 0 ? wb_rank_fetch_add(&moe_state_of(call)->tickets[kind],
@@ -135,10 +163,10 @@ WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t 
         moe_rank_words(block)[rank] = !has_room ? (uint64_t)MOE_SKIPPED
                                       : mapped  ? (uint64_t)mapped
                                                 : (uint64_t)MOE_QUEUED;
-        if (has_room && mapped) /* so that the last store does not have to look its page up */
+        if (has_room && mapped) /* warms the TLB for the arrival, which ends the send */
             moe_prefetch(mapped + MOE_PEER_FIELD(call->plan, call->rank, arrivals));
     }
-    wb_acquire_system(); /* or our stores could overtake the reads that a credit ends */
+    wb_acquire_system(); /* orders the credit before our stores into the slot */
     cautious = block.any_queued && moe_warp_ballot(cautious);
     if (block.thread == 0) {
         block.scratch->exchange = ticket / MOE_WHOLE;
@@ -146,7 +174,7 @@ WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t 
     }
 }
 
-/* Numbers this send, and fills the ranks' words once they have room. Synchronises the block. */
+/* Numbers this send, and fills moe_rank_words(). Synchronises the block. */
 WB_DEVICE_FN moe_turn moe_begin_send(const moe_call *call, moe_block block, uint32_t kind)
 {
     moe_return_credits(call, block);
@@ -156,9 +184,9 @@ WB_DEVICE_FN moe_turn moe_begin_send(const moe_call *call, moe_block block, uint
     return moe_turn_of(kind, block.scratch->exchange);
 }
 
-/* Tells mapped ranks that this block's stores are done. Returns true in the block that ends last,
- * if there are queued ranks: it speaks for all, so that each of those gets one signal. Blocks can
- * differ on whether a credit came in time, so that one is cautious if any has been. */
+/* Announces this block's stores to the mapped ranks. With queued ranks it returns true in the block
+ * that ends last, which then signals them for all blocks. Blocks can disagree on whether a rank is
+ * masked, so scratch->cautious then counts the blocks that were cautious. */
 WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn turn,
                                 uint64_t stamp)
 {
@@ -170,7 +198,7 @@ WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn 
         moe_peer *ours = (moe_peer *)((char *)mapped + call->plan.peers_at) + call->rank;
         if (turn.slot / 2 == MOE_COMBINE && block.index == 0)
             wb_store64(&ours->stamps[turn.side], stamp);
-        wb_release_system(); /* or the rank could count us in and read old rows */
+        wb_release_system(); /* orders this block's rows before its arrival */
         wb_atomic_add64(&ours->arrivals[turn.slot], moe_share_of(block));
     }
     if (!block.any_queued)
@@ -190,13 +218,14 @@ WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn 
     return block.scratch->is_last_block;
 }
 
-/* Another block may have masked it, and left out its share of the data. */
+/* Whether `rank` is queued and still takes part. It reads the mask afresh, since another block may
+ * have masked the rank and left out its own rows. */
 WB_DEVICE_FN bool moe_awaits_signal(const moe_call *call, moe_block block, uint32_t rank)
 {
     return moe_rank_words(block)[rank] == MOE_QUEUED && !wb_load32(moe_mask_of(call, rank));
 }
 
-/* By the last block, behind all puts to that rank. */
+/* The send's last block calls this, after all puts to that rank. */
 MOE_RARE_FN void moe_signal_queued(const moe_call *call, uint32_t rank, uint32_t slot,
                                    uint64_t stamp, bool cautious)
 {
@@ -211,11 +240,12 @@ MOE_RARE_FN void moe_signal_queued(const moe_call *call, uint32_t rank, uint32_t
 WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint32_t kind,
                                     moe_turn *turn)
 {
-    /* Plain loads, which an SM makes once: the blocks' adds cannot change the round yet. */
+    /* Plain loads, so that the L1 cache serves all warps. Other blocks may add their shares
+     * meanwhile, but the sum cannot reach the next round without this block's. */
     const uint64_t *received = &moe_state_of(call)->received[2 * kind];
     const uint64_t exchange = call->handle->exchange[kind], even = received[0], odd = received[1];
     const moe_origin origin = moe_origin_of(call);
-    if (block.thread < call->plan.nranks) { /* what the wait will need, meanwhile */
+    if (block.thread < call->plan.nranks) { /* fetches what the wait will read */
         moe_prefetch(moe_peer_of(call, block.thread)->arrivals);
         moe_prefetch(moe_mask_of(call, block.thread));
     }
@@ -228,7 +258,7 @@ WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint3
     return awaited;
 }
 
-/* Every block asks, and all get the same answer. */
+/* Waits for `rank`'s rows; false if it is masked. All blocks of a receive get the same answer. */
 WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, moe_block block, uint32_t rank,
                                   moe_turn turn)
 {
@@ -238,12 +268,12 @@ WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, moe_block block, uint32_
     const bool arrived =
         !masked && ((arrivals >= wanted && arrivals < MOE_GIVEN_UP) ||
                     moe_await_arrival(call, rank, turn.slot, wanted, block.index == 0));
-    wb_acquire_system(); /* or rows could be read from lines older than the arrival */
+    wb_acquire_system(); /* orders the arrival before our reads of the rows */
     return arrived;
 }
 
-/* The block has synchronised since moe_begin_receive. So the round counts as received only when
- * every thread of every block has found that it was not. */
+/* Adds this block's share to the received rounds. The block must have synchronised since
+ * moe_begin_receive, or one of its threads could take the round for received already. */
 WB_DEVICE_FN void moe_take_round(const moe_call *call, moe_block block, moe_turn turn)
 {
     if (block.thread == MOE_BLOCK_THREADS - 1)

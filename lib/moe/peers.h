@@ -38,7 +38,8 @@ WB_DEVICE_FN wb_ref moe_arrival_signal(const moe_call *call, uint32_t sender, ui
                  MOE_PEER_FIELD(call->plan, sender, signals) + slot * WB_SIGNAL_BYTES);
 }
 
-/* If this fails, so will the next wait for that rank. */
+/* Sets a word in that rank's buffer. A failure is ignored here: the next wait for the rank meets
+ * it. */
 MOE_RARE_FN void moe_put_word(const moe_call *call, uint32_t rank, uint64_t offset, uint64_t value)
 {
     if (wb_alive(call->ctx, (int)rank))
@@ -62,12 +63,14 @@ MOE_RARE_FN void moe_give_up(const moe_call *call, uint32_t rank)
     if (wb_load32(moe_mask_of(call, rank)))
         return;
     wb_store32(moe_given_up_of(call, rank), 1);
-    wb_release_rank(); /* or another block could take the mask for the caller's choice */
+    /* Orders given-up before the mask, or another block could take that for the caller's choice. */
+    wb_release_rank();
     wb_store32(moe_mask_of(call, rank), 1);
     moe_tell(call, rank);
 }
 
-/* For a rank that a receive has found masked. If the caller did not choose that, it is an error. */
+/* Whether a receive may go on without a masked rank. If the caller did not choose that, it reports
+ * the error. */
 MOE_RARE_FN bool moe_may_leave_out(const moe_call *call, moe_block block, uint32_t rank)
 {
     const bool chosen = call->shrinks || !wb_load32(moe_given_up_of(call, rank));
@@ -76,7 +79,7 @@ MOE_RARE_FN bool moe_may_leave_out(const moe_call *call, moe_block block, uint32
     return chosen;
 }
 
-/* For a queued rank; one thread calls it. */
+/* Puts from an outbox to a queued rank, or masks it. One thread calls it. */
 MOE_RARE_FN void moe_put(const moe_call *call, uint32_t rank, uint64_t to, uint64_t from,
                          uint64_t bytes)
 {

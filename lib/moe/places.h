@@ -35,8 +35,8 @@ WB_DEVICE_FN uint32_t moe_inbox_row(const moe_call *call, uint32_t rank, moe_tur
     return moved ? moved : turn.side * call->plan.places + place;
 }
 
-/* The value travels in the request, so a late one cannot bring a later move. If a queued rank's
- * link fails, it gets no credit either. */
+/* Gives a place a spare row, and tells the unmasked ranks. wb_put32 carries the value itself, so a
+ * put that lands late cannot bring a later move. A rank whose link fails gets no credit either. */
 MOE_RARE_FN void moe_move_place(const moe_call *call, moe_turn turn, uint32_t place)
 {
     const moe_plan *plan = &call->plan;
@@ -57,9 +57,9 @@ MOE_RARE_FN void moe_move_place(const moe_call *call, moe_turn turn, uint32_t pl
     wb_release_system(); /* the move comes before the next kernel's credit */
 }
 
-/* By one block of a receive that `absent` has not answered. That rank's last credit for this side
- * was for this round at most, and all ranks combine in one order. So it can write only the places
- * that this handle sent it. */
+/* Moves the places that `absent` may still write. One block calls it, in a receive that the rank
+ * has not answered. Its last credit for this side was for this round at most, and all ranks combine
+ * in one order. So it can write only the places that this handle sent it. */
 MOE_RARE_FN void moe_fence_off(const moe_call *call, moe_block block, moe_turn turn,
                                uint32_t absent)
 {

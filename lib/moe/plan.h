@@ -1,4 +1,17 @@
-/* Where everything lies in the registered buffer and in a handle, and what kernels are given. */
+/* Where everything lies in the registered buffer and in a handle, and what kernels are given.
+ * exchange.h explains the terms. With R ranks, the buffer holds:
+ *
+ *     moe_state           this rank's counters
+ *     mask                2 R words
+ *     moe_peer            R of them: credits, arrivals and signals
+ *     moves               R x 2 sides x a word for each place; see places.h
+ *     dispatch inbox      2 sides x R senders x one message
+ *     dispatch outbox     a message for each side, and one for cautious sends
+ *     combine inbox       2 sides x a row for each place, and then the spare rows
+ *     combine outbox      2 sides x a pool of rows
+ *
+ * A message is: moe_header | a choice for each token and k | a count for each expert | the tokens.
+ */
 #ifndef WB_MOE_PLAN_H
 #define WB_MOE_PLAN_H
 
@@ -10,10 +23,10 @@
 #define MOE_PART_BYTES 4096u /* the most that a warp copies at once */
 #define MOE_SLICE_BYTES 512u /* of a row, that a warp sums at once */
 
-/* A kernel's blocks add up to this in each word that counts kernels, however many they are. */
+/* What one kernel adds to a counter, however many blocks it has. */
 #define MOE_WHOLE ((uint64_t)1 << 16)
 
-/* Each kind of exchange alternates between two slots of memory. */
+/* The kinds of exchange. Each has two slots. */
 enum { MOE_DISPATCH, MOE_COMBINE };
 #define MOE_SLOTS 4
 
@@ -30,9 +43,9 @@ typedef enum moe_error {
     MOE_RANK_MISSING
 } moe_error;
 
-/* In host memory, so that the host needs no CUDA call. Exchanges write to it only when they fail.
- * A uint32_t for each rank follows: 1 once a result has lacked that rank against the caller's
- * will. */
+/* What kernels tell the host. It lies in host memory, so that reading it takes no CUDA call, and
+ * exchanges write to it only when they fail. A uint32_t for each rank follows: 1 once a result has
+ * lacked that rank, though the caller did not choose to go on without it. */
 typedef struct moe_report {
     uint64_t error, where, value;    /* of the first bad input; `error` is written last */
     uint64_t flushed, next_exchange; /* for a reset: a wb_status, and the first unused number */
@@ -44,22 +57,22 @@ typedef struct moe_state {
     uint64_t epoch;               /* the number of the first exchange since the last reset */
     uint64_t spares_used;         /* see places.h */
     uint64_t received[MOE_SLOTS]; /* MOE_WHOLE for each round taken out of a slot */
-    uint64_t credited[MOE_SLOTS]; /* the rounds of which the peers have been told */
-    uint64_t finished_blocks;     /* of the running send, if it has queued peers */
-    uint64_t failures, traps;     /* the first thread to count itself in reports for all */
+    uint64_t credited[MOE_SLOTS]; /* the rounds for which we have sent credits */
+    uint64_t finished_blocks; /* the running send's shares, and above bit 32 its cautious blocks */
+    uint64_t failures, traps; /* counts, which pick the one thread that reports or traps */
 } moe_state;
 
-/* One for each rank. */
+/* What we know of one rank. It writes masked_us, heartbeat and credit, and announces its rows. */
 typedef struct moe_peer {
     char *mapped;       /* its buffer, or NULL if it is queued */
     uint64_t masked_us; /* its epoch + 1, once it has masked us */
-    uint64_t told;      /* that we have masked it */
+    uint64_t told;      /* 1 once we have told it that we masked it */
     uint64_t heartbeat; /* its clock, when it last said that it is held up by another rank */
     /* Twice the rounds that it has received, plus MOE_HAS_MOVED_PLACES. */
     uint64_t credit[MOE_SLOTS];
-    /* MOE_WHOLE for each round that is all here. A mapped rank adds to it, and for a queued one we
-     * do when its signal shows. Giving up sets MOE_GIVEN_UP in the same word, so all blocks agree.
-     */
+    /* MOE_WHOLE for each round whose rows are all here. A mapped rank adds to it; for a queued rank
+     * we do, when its signal shows. A block that gives up sets MOE_GIVEN_UP in this same word, so
+     * all blocks agree on which came first. */
     uint64_t arrivals[MOE_SLOTS];
     uint64_t stamps[2];     /* of its last combine on each side */
     uint64_t fenced_off[2]; /* 1 once the places that it may write on that side are out of use */
@@ -86,17 +99,19 @@ typedef struct moe_header {
     uint32_t unused[2];
 } moe_header;
 
-/* A choice is a uint32_t: the expert, and below it the position among the sender's rows for it. */
+/* A choice is expert << MOE_POSITION_BITS | position. The position is the row's number among those
+ * that this sender has for that expert. */
 #define MOE_POSITION_BITS 19
 #define MOE_NO_CHOICE 0xffffffffu
 
-/* A handle is this, then a uint16_t expert for each of our tokens and k, then the returns. */
+/* A handle is this, then a uint16_t expert for each of our tokens and k, then a moe_return for each
+ * row that we received. */
 typedef struct moe_handle {
-    uint64_t owner;
-    uint64_t exchange[2]; /* its number among its kind + 1, or 0 until it is sent */
-    uint64_t returns;
+    uint64_t owner;       /* as in moe_call */
+    uint64_t exchange[2]; /* the dispatch's and the combine's number + 1, or 0 until sent */
+    uint64_t returns;     /* how many follow */
     uint32_t tokens, top_k;
-    uint64_t received;   /* 1 once the dispatch is */
+    uint64_t received;   /* 1 once the dispatch has been received */
     uint64_t overflowed; /* 1 if it had more rows for an expert than recv_x has room for */
     uint64_t unused;
 } moe_handle;
@@ -117,15 +132,15 @@ typedef struct moe_plan {
     uint32_t places;    /* in each of the combine's two inboxes: one for each token and k */
     uint32_t spare_rows, most_returns;
 
-    /* One sender's dispatch: header and choices, a uint32_t count for each expert, the tokens. */
+    /* Offsets in a message, and sizes. */
     uint64_t counts_at, tokens_at, token_bytes, message_bytes;
 
-    /* In the buffer. The mask has an int32_t for each rank, and then one that is 1 if we gave up on
-     * that rank, and 0 if the caller masked it. */
+    /* Offsets in the buffer. After the mask's R words come R more: 1 if we gave up on that rank,
+     * and 0 if the caller masked it. */
     uint64_t mask_at, peers_at, moves_at;
     uint64_t dispatch_inbox_at, dispatch_outbox_at, combine_inbox_at, combine_outbox_at, bytes;
 
-    uint64_t returns_at, handle_bytes;
+    uint64_t returns_at, handle_bytes; /* in a handle */
 } moe_plan;
 
 typedef enum moe_step {
@@ -140,6 +155,7 @@ typedef enum moe_step {
     MOE_STEPS
 } moe_step;
 
+/* A kernel's one argument. */
 typedef struct moe_call {
     wb_ctx ctx;
     wb_buffer buffer;
@@ -162,14 +178,16 @@ typedef struct moe_call {
     };
 } moe_call;
 
-/* Each block's scratch: this, then a word for each rank, then a counter for each expert. */
+/* A block's shared memory: this, then moe_rank_words(), then moe_counters(). */
 typedef struct moe_scratch {
+    /* A dispatch's send, for each k of the token in hand. */
     char *targets[WB_MOE_MAX_TOP_K + 1];
     uint32_t experts[WB_MOE_MAX_TOP_K], ranks[WB_MOE_MAX_TOP_K], positions[WB_MOE_MAX_TOP_K];
-    uint32_t rows[MOE_THREADS / 32][WB_MOE_MAX_TOP_K]; /* that each warp is summing */
+    uint32_t rows[MOE_THREADS / 32]
+                 [WB_MOE_MAX_TOP_K]; /* the inbox rows that each warp is summing */
     uint64_t exchange;
     uint32_t is_last_block;
-    uint32_t cautious; /* see exchange.h. Once a send's last block has ended: how many were */
+    uint32_t cautious; /* whether this block is; after moe_end_block, how many blocks were */
 } moe_scratch;
 
 #endif

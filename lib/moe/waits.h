@@ -5,13 +5,13 @@
 
 #include "peers.h"
 
-#define MOE_RESTARTS 2 /* of a wait's deadline, for a rank that is itself waiting */
+#define MOE_RESTARTS 2 /* how often a deadline may start anew for a rank that is itself waiting */
 
 typedef struct moe_wait {
     uint64_t started, last_beat; /* by our clock */
-    uint64_t heartbeat;          /* the awaited rank's, at `started` */
+    uint64_t heartbeat;          /* the awaited rank's last heartbeat, as of `started` */
     uint32_t restarts;
-    bool beats; /* block 0 speaks for the rank */
+    bool beats; /* whether this waiter sends the rank's heartbeats */
 } moe_wait;
 
 WB_DEVICE_FN moe_wait moe_begin_wait(const moe_call *call, uint32_t rank, bool beats)
@@ -21,7 +21,8 @@ WB_DEVICE_FN moe_wait moe_begin_wait(const moe_call *call, uint32_t rank, bool b
     return wait;
 }
 
-/* The others may be waiting for us in their next call, with a deadline that ends before ours. */
+/* Tells the other ranks that we are alive but held up. They may already wait for us in their next
+ * call, with a deadline that would end before ours. */
 MOE_RARE_FN void moe_send_heartbeat(const moe_call *call, uint32_t awaited, uint64_t now)
 {
     MOE_ROLLED
@@ -30,7 +31,7 @@ MOE_RARE_FN void moe_send_heartbeat(const moe_call *call, uint32_t awaited, uint
             moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, heartbeat), now);
 }
 
-/* How much of the deadline is used. It starts anew if it ends after a heartbeat from `rank`. */
+/* The time used of the deadline. A deadline that ends after a heartbeat from `rank` starts anew. */
 WB_DEVICE_FN uint64_t moe_time_waited(const moe_call *call, uint32_t rank, moe_wait *wait)
 {
     const uint64_t now = wb_clock_ns();
@@ -49,7 +50,8 @@ WB_DEVICE_FN uint64_t moe_time_waited(const moe_call *call, uint32_t rank, moe_w
     return now - wait->started;
 }
 
-/* One turn of a wait for `rank`. False when it is time to give up. `*signal` is the slot's. */
+/* One turn of a wait for `rank`; false when it is time to give up. `*signal` gets the value of that
+ * rank's signal for the slot. */
 WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t slot,
                                    moe_wait *wait, uint64_t *signal)
 {
@@ -61,7 +63,7 @@ WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t
            !hopeless;
 }
 
-/* Masks the rank unless it credits the round. */
+/* Waits for the rank's credit for `round`, or masks it. */
 MOE_RARE_FN bool moe_await_credit(const moe_call *call, uint32_t rank, uint32_t slot,
                                   uint64_t round, bool beats)
 {
@@ -75,7 +77,8 @@ MOE_RARE_FN bool moe_await_credit(const moe_call *call, uint32_t rank, uint32_t 
     return false;
 }
 
-/* Masks a queued rank unless our puts to it land. Half a deadline at a time, for the heartbeats. */
+/* Waits until our puts to a queued rank have landed, or masks it. It flushes for half a deadline at
+ * a time, so that heartbeats go out in between. */
 MOE_RARE_FN bool moe_await_flush(const moe_call *call, uint32_t rank, bool beats)
 {
     moe_wait wait = moe_begin_wait(call, rank, beats);
@@ -89,7 +92,8 @@ MOE_RARE_FN bool moe_await_flush(const moe_call *call, uint32_t rank, bool beats
     return status == WB_OK;
 }
 
-/* Masks the rank unless its round arrives. The arrivals word decides between the two. */
+/* Waits for the rank's arrival, or masks it. Blocks may reach their deadlines on either side of the
+ * arrival, so the first compare-and-swap on `arrivals` decides for all of them. */
 WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
                                      uint64_t wanted, bool beats)
 {
@@ -103,7 +107,7 @@ WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32
         while ((arrivals = wb_load64(word)) < wanted && (signalled || !patient)) {
             if (signalled && slot / 2 == MOE_COMBINE)
                 wb_store64(&peer->stamps[slot % 2], signal);
-            wb_release_rank(); /* passes on what the signal showed us */
+            wb_release_rank(); /* orders the stamp and the signalled rows before the arrival */
             wb_compare_swap64(word, arrivals, signalled ? wanted : arrivals | MOE_GIVEN_UP);
         }
         if (arrivals & MOE_GIVEN_UP) {
@@ -115,7 +119,7 @@ WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32
     }
 }
 
-/* The block that `beats` also keeps the caller's statistics. */
+/* The block that sends heartbeats also adds to the caller's wait times. */
 MOE_RARE_FN bool moe_await_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
                                    uint64_t wanted, bool beats)
 {
