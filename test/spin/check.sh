@@ -65,7 +65,7 @@ holds one_segment -DSEGMENT=4 -DSLOTS=9
 holds posts_that_fill_the_ring -DDEPTH=2 -DSLOTS=9
 
 breaks IGNORES_READY_BITS only_written_slots_are_rung
-breaks HANDS_OVER_BEFORE_RINGING record_only_rises
+breaks HANDS_OVER_BEFORE_RINGING dbrec_only_rises
 breaks LEAVES_WITHOUT_RECHECK every_post_is_rung
 breaks WAITS_FOR_A_HEAD_THAT_HAS_PASSED every_post_is_rung
 breaks SKIPS_WAIT_FOR_ROOM only_completed_slots_are_reused

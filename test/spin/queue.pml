@@ -1,6 +1,7 @@
-/* The send queue of device/impl/queue.h and device/impl/completion.h, scaled down. A step is one access to
- * shared memory, or one successful poll, with the private work around it. Memory is sequentially
- * consistent. check.sh runs the model, and plants each FAULT_ in turn.
+/* The send queue of device/impl/queue.h and completion.h, scaled down. The top of queue.h explains
+ * the terms and lists the invariants. A step is one access to shared memory, or one successful
+ * poll, with the private work around it. Memory is sequentially consistent. check.sh runs the
+ * model, and plants each FAULT_ in turn.
  *
  * A polling loop is a guard that blocks, so every run is finite, and "in the end" is a claim about
  * the states in which nothing can move. */
@@ -16,8 +17,8 @@
 #define SLOTS 12 /* reserved in one run, at most */
 #endif
 
-/* Indices have 8 bits for 32, and wrap early as the real ones do. The CQE counts two laps, which is
- * what 16 bits come to on the deepest ring. */
+/* Indices have 8 bits here instead of 32, and wrap early as the real ones do. The CQE's counter
+ * wraps after two laps, as its 16 bits do on the deepest ring. */
 #define FIRST_INDEX (256 - 2 * DEPTH)
 #define WRAP(x) ((x) & 255)
 #define SIGNED(x) (WRAP((x) + 128) - 128)
@@ -31,7 +32,7 @@ bit ready[DEPTH];
 
 byte wqe[DEPTH] = FIRST_INDEX - 1; /* the index last written to each slot */
 bit signalled[DEPTH];
-byte record = FIRST_INDEX;
+byte dbrec = FIRST_INDEX;
 byte completed = FIRST_INDEX; /* posters see only CQE_COUNTER */
 #define CQE_COUNTER CQE_WRAP(completed - 1)
 
@@ -40,7 +41,7 @@ bool closed;  /* no more calls begin */
 hidden byte i;
 
 /* Spin reports an assertion by its text, so each property is a variable. */
-hidden byte only_written_slots_are_rung, record_only_rises, every_post_is_rung;
+hidden byte only_written_slots_are_rung, dbrec_only_rises, every_post_is_rung;
 hidden byte only_completed_slots_are_reused, known_is_complete;
 #define REQUIRE(property, condition) property = (condition); assert(property)
 
@@ -50,8 +51,8 @@ hidden byte only_completed_slots_are_reused, known_is_complete;
 #define FITS(slots) (WRAP(next + (slots) - completed) <= DEPTH)
 #define IN_FLIGHT CQE_WRAP(index - 1 - CQE_COUNTER)
 
-/* The code decides from a head that it read earlier. The head only rises, so whatever an older one
- * allows, the present one does. */
+/* The code decides whether to read the CQE from a head that it loaded earlier. The model may use
+ * the present head: it only rises, so it allows whatever an older one allows. */
 #define AHEAD WRAP(index + count - HEAD)
 #ifdef FAULT_READS_CQE_FROM_AFAR
 #define READS_CQE true
@@ -90,14 +91,14 @@ inline reserve(slots)
     stage = WAIT_FOR_ROOM
 }
 
-/* Checked here, the earliest that the WQEs could be written. */
+/* Room is checked here, at the earliest moment that the WQEs could be written. */
 inline take_room()
 {
     REQUIRE(only_completed_slots_are_reused, ROOM(completed));
     stage = PUBLISH
 }
 
-/* A plain store, so a slow poster can take `known` backwards. */
+/* The code writes `known` with a plain store, so a slow poster can take it backwards. */
 inline store_known(value)
 {
     known = value;
@@ -144,7 +145,7 @@ inline lead_or_follow()
     if
     :: idle -> from = index; to = WRAP(index + count); stage = RING
     :: !idle && TO_BOUNDARY < count -> from = WRAP(index + TO_BOUNDARY); to = from; stage = WAIT_FOR_HEAD
-    :: else -> end_publish() /* whoever is ringing will cover us */
+    :: else -> end_publish() /* a follower: a leader will ring this post */
     fi;
     index = (flushing -> index : 0);
     count = 0;
@@ -161,7 +162,8 @@ inline scan()
     od
 }
 
-/* An idle poster's first scan may go on into the next segment. A save_registers one's does not. */
+/* An idle poster's first scan may go on into the next segment. The code does not cross with
+ * `save_registers`, so the model may do either. */
 #ifdef FAULT_CROSSES_ON_ONE_SEGMENT
 #define MAY_CROSS idle
 #else
@@ -204,22 +206,22 @@ inline look_ahead(crossing)
     seen = 0
 }
 
-/* The next in line may scan once its segment's last lap has been rung. */
+/* The holder of a boundary may scan its segment once the previous lap of it has been rung. */
 #ifdef FAULT_SCANS_FROM_AFAR
 #define NEAR true
 #else
 #define NEAR (WRAP(from - HEAD) <= DEPTH - SEGMENT)
 #endif
 
-/* The record stands for the doorbell too: a consumer may act on it alone, and the same leader
+/* The dbrec stands for the UAR too: a consumer may act on the dbrec alone, and the same leader
  * writes both before it hands over. */
 inline ring()
 {
-    REQUIRE(record_only_rises, SIGNED(to - record) > 0);
-    for (i : 0 .. SIGNED(to - record) - 1) {
-        REQUIRE(only_written_slots_are_rung, wqe[SLOT(record + i)] == WRAP(record + i))
+    REQUIRE(dbrec_only_rises, SIGNED(to - dbrec) > 0);
+    for (i : 0 .. SIGNED(to - dbrec) - 1) {
+        REQUIRE(only_written_slots_are_rung, wqe[SLOT(dbrec + i)] == WRAP(dbrec + i))
     };
-    record = to
+    dbrec = to
 }
 
 inline hand_over()
@@ -249,8 +251,8 @@ active [POSTERS] proctype poster()
     bool idle, flushing;
 end:
     do
-    /* wbi_queue_claim, wbi_queue_reserve and wbi_queue_wait_for_room. A crew is one poster,
-     * or several if it breaks up. */
+    /* wbi_queue_claim, wbi_queue_reserve and wbi_queue_wait_for_room. Coalesced lanes are one
+     * poster, or several if they split up. */
     :: d_step { MAY_BEGIN(1) -> reserve(1) }
     :: d_step { MAY_BEGIN(2) -> reserve(2) }
     /* `known` is first read beside the add, when it may have been as high as `completed`. */
@@ -284,7 +286,7 @@ end:
     :: d_step { stage == HAND_OVER -> ring(); lead_on_or_stop(seen) }
 #else
     :: d_step { stage == RING -> ring(); stage = HAND_OVER }
-    /* The ready bits are read before or after the subtraction that they travel with. */
+    /* No fence orders the load of the ready bits and the subtraction, so either may come first. */
     :: d_step { stage == HAND_OVER && found == 0 && !ON_BOUNDARY(to) && READY(to) -> look_ahead(false) }
     :: d_step { stage == HAND_OVER && MAY_CROSS && !ON_BOUNDARY(to) && READY(to) -> look_ahead(true) }
     :: d_step { stage == HAND_OVER && MAY_CROSS && !beyond && !ON_BOUNDARY(to) &&
@@ -293,8 +295,8 @@ end:
 #endif
 
 #ifdef FLUSHES
-    /* wbi_queue_reserve_with_room, whose swap succeeds only on the cursor that it tested, or else
-     * joins the line. Then the rest of wbi_queued_flush. */
+    /* wbi_queue_reserve_with_room: its compare-and-swap succeeds only on the cursor that it tested,
+     * or else it reserves like any poster. Then the rest of wbi_queued_flush. */
     :: d_step { MAY_BEGIN(1) && QUEUE_COMPLETED(next - DEPTH) ->
                 reserve(1); flushing = true; take_room() }
     :: d_step { MAY_BEGIN(1) -> reserve(1); flushing = true }
@@ -310,7 +312,7 @@ active proctype adapter()
 {
 end:
     do
-    :: d_step { SIGNED(record - completed) >= NEXT_POST -> completed = WRAP(completed + NEXT_POST) }
+    :: d_step { SIGNED(dbrec - completed) >= NEXT_POST -> completed = WRAP(completed + NEXT_POST) }
     od
 }
 
@@ -319,5 +321,5 @@ active proctype observer()
     /* Calls may stop at any moment, so no post can count on a later one to ring it. */
     closed = true;
     timeout;
-    REQUIRE(every_post_is_rung, calling == 0 && record == next && completed == next)
+    REQUIRE(every_post_is_rung, calling == 0 && dbrec == next && completed == next)
 }
