@@ -1,5 +1,7 @@
 /* Warpbell's device API, for CUDA kernels and for the threads of CPU ranks. docs/api.md has the
- * contract. Only the names declared here are API; the other headers hold their bodies.
+ * contract. The calls declared here are public, with the types of device_types.h and types.h. The
+ * headers in impl/ hold their bodies. Do not include those, or use a name that starts with wbi_ or
+ * WBI_: they are private, and any release may change them.
  *
  * Every call returns within a deadline, and none traps. With WB_WARP or WB_BLOCK all threads of the
  * scope pass the same arguments, synchronise on entry and exit, and get the same status. Calls
@@ -50,7 +52,8 @@ WB_DEVICE_FN wb_status wb_signal(wb_link link, wb_ref sig, wb_signal_op op, uint
 WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value);
 WB_DEVICE_FN wb_status wb_put64(wb_link link, wb_ref dst, uint64_t value);
 
-/* Likewise. Atomic only among senders on one route. wb_add32 owns its aligned 8 bytes. */
+/* These also land after the link's earlier puts. They are atomic only among senders on one route.
+ * wb_add32 may change all the aligned 8 bytes around its word, so keep nothing else there. */
 WB_DEVICE_FN wb_status wb_add32(wb_link link, wb_ref dst, uint32_t value);
 WB_DEVICE_FN wb_status wb_add64(wb_link link, wb_ref dst, uint64_t value);
 
@@ -69,7 +72,7 @@ WB_DEVICE_FN wb_status wb_put_packets(wb_link link, wb_ref inbox, wb_ref src, si
 WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, size_t bytes,
                                        uint64_t round, wb_scope scope);
 
-/* Back to zero, only while nothing is in flight to it. */
+/* Sets the signal back to zero. Call it only while nothing is in flight to the signal. */
 WB_DEVICE_FN void wb_signal_reset(wb_ref sig);
 
 /* Afterwards the link's earlier puts are visible at the target, their sources are free, and its
@@ -79,9 +82,9 @@ WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope);
 /* wb_flush, which also times out once `nanoseconds` have passed. */
 WB_DEVICE_FN wb_status wb_flush_within(wb_link link, uint64_t nanoseconds, wb_scope scope);
 
-/* Flushes the links to the team, and meets it. One caller a rank. WB_ERR_PEER if a member was lost
- * before it arrived, unless wb_team_tolerate_loss was called. A barrier that fails stays open, and
- * the next call resumes it. */
+/* Flushes the links to the team's members, and waits until all have arrived. One caller a rank.
+ * WB_ERR_PEER if a member was lost before it arrived, unless wb_team_tolerate_loss was called. A
+ * barrier that fails stays open, and the next call resumes it. */
 WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope);
 
 /* Moves on from a failed barrier, which then fails on the members that have not passed it yet.
@@ -90,8 +93,9 @@ WB_DEVICE_FN wb_status wb_barrier_abandon(wb_team team, wb_scope scope);
 
 /* For protocols of your own that serve GPU ranks and CPU ranks alike.
  *
- * Loads, stores and atomics on aligned words that peers write too, and of words that only this
- * rank's threads share. They order nothing on a GPU: the fences do, for the same two scopes. */
+ * Loads, stores and atomics on aligned words. The wb_rank_ ones are for words that only this rank's
+ * threads share, and the others for words that peers use too. On a GPU they order nothing. The
+ * acquire and release fences do, among this rank's threads or in the whole system. */
 WB_DEVICE_FN uint32_t wb_load32(const void *word);
 WB_DEVICE_FN uint64_t wb_load64(const void *word);
 WB_DEVICE_FN void wb_store32(void *word, uint32_t value);

@@ -22,14 +22,14 @@ typedef enum wb_scope { WB_THREAD = 0, WB_WARP = 1, WB_BLOCK = 2 } wb_scope;
  * checking it costs no load. */
 typedef struct wb_ref {
     char *local;
-    uint64_t extent; /* as in a buffer's entry, with the bytes that remain from here on */
+    uint64_t extent; /* the bytes from here to the buffer's end, its index and its tag */
 } wb_ref;
 
 /* The way to one peer on one channel, from wb_link_to. Its fields are private. */
 typedef struct wb_link {
     struct wbi_ctx_header *ctx;
     uint32_t route;
-    uint32_t bits; /* peer << 16 | tag << 8 | WBI_LINK_ flags */
+    uint32_t bits; /* the peer, the communicator's tag and the WBI_LINK_ flags */
 } wb_link;
 
 /* What wb_clock_ns and wb_pause call on a CPU rank. They are in libwarpbell, because strict C11 has
