@@ -1,6 +1,15 @@
-/* A team's barrier. Each member sets its own signal on every other to the round's number, so a
- * round can be resumed and a missing member named. A member that abandons a round says so before
- * it arrives at any later one, so a higher number never passes for the round that it skipped. */
+/* A team's barrier. Barriers are numbered in rounds, and each member has a signal of its own in
+ * every member's copy of the team (layout.h). In a round, a member
+ *
+ *   1. flushes its links to all members                     wbi_barrier_flush
+ *   2. sets its signal on all members to the round          wbi_barrier_tell
+ *   3. waits until all members' signals have reached it     wbi_barrier_await
+ *   4. checks that no member has abandoned the round        wbi_accept_arrival
+ *   5. flushes the words of step 2                          wbi_deliver_arrivals
+ *
+ * Setting a signal twice does no harm, so a failed round can be resumed. And with a signal for
+ * each, a missing member can be named. A member that abandons a round says so before it arrives at
+ * a later one, so a higher round is never mistaken for an arrival at the one that it skipped. */
 #ifndef WARPBELL_IMPL_BARRIER_H
 #define WARPBELL_IMPL_BARRIER_H
 
@@ -11,6 +20,7 @@
 /* An adapter can notice a member's death before the bootstrap does: allow that about a second. */
 #define WBI_LOSS_GRACE_TICKS 1024
 
+/* After a link has failed: whether its peer is declared lost within that grace. */
 WB_DEVICE_FN bool wbi_turns_out_lost(wb_link link)
 {
     wbi_spin_state spin = {0, 0, 0, 0, 0};
@@ -18,7 +28,7 @@ WB_DEVICE_FN bool wbi_turns_out_lost(wb_link link)
         if (spin.checked - spin.started > WBI_LOSS_GRACE_TICKS)
             return false;
         if (wbi_spin(&spin, 1)) {
-            wbi_reason_to_stop(link, &spin, false); /* looks for the loss */
+            wbi_reason_to_stop(link, &spin, false); /* refreshes what wb_alive reads */
             if (WBI_FAULT_STATUS(wb_load32(&wbi_route_of(link)->fault)) == WB_ERR_ABORTED)
                 return false;
         }
@@ -26,7 +36,8 @@ WB_DEVICE_FN bool wbi_turns_out_lost(wb_link link)
     return true;
 }
 
-/* A send to a lost member fails nothing yet: the member may have arrived before it left. */
+/* The barrier's status after a send. A send to a lost member does not fail the barrier, because the
+ * member may have arrived before it left. Step 3 decides. */
 WB_DEVICE_FN wb_status wbi_judge_send(wb_link link, wbi_fault fault)
 {
     if (WBI_FAULT_STATUS(fault) == WB_ERR_PEER && wbi_turns_out_lost(link))
@@ -50,7 +61,8 @@ WB_DEVICE_FN wb_link wbi_team_link(const wbi_team_state *state, uint32_t nth)
     return wb_link_to(state->ctx, wbi_team_members(state)[nth / channels], (int)(nth % channels));
 }
 
-/* A member's arrival does not make up for puts and gets that its loss has left unfinished. */
+/* If a member's loss leaves puts or gets unfinished, the barrier fails even if that member had
+ * arrived. A team that tolerates loss cuts the link instead. */
 WB_DEVICE_FN wb_status wbi_flush_to_member(const wbi_team_state *state, wb_link link,
                                            wbi_spin_state *spin)
 {
@@ -61,7 +73,7 @@ WB_DEVICE_FN wb_status wbi_flush_to_member(const wbi_team_state *state, wb_link 
         !wb_load32(&state->tolerates_loss))
         return wbi_finish(link, WBI_OP_BARRIER, fault, 0, 0, WB_THREAD);
     wbi_spin_state for_cut = {0, 0, 0, 0, 0};
-    wbi_begin_cut(link); /* the member may still run */
+    wbi_begin_cut(link); /* a lost member may still be running */
     wbi_await_cut(link, &for_cut);
     return WB_OK;
 }
@@ -78,7 +90,8 @@ WB_DEVICE_FN wb_status wbi_barrier_flush(const wbi_team_state *state, wbi_spin_s
     return wbi_scope_worst_status(status, scope);
 }
 
-/* A lost member is told nothing: it may still run, and puts to it may have been dropped. */
+/* Sets `sig` on one member to `round`. A lost member is told nothing: it may still be running, and
+ * would take the word as proof of puts that may have been dropped. */
 WB_DEVICE_FN wbi_fault wbi_barrier_tell(wb_link link, wb_ref sig, uint64_t round)
 {
     const wbi_transfer none = {0, {0, 0}, {0, 0}, 0};
@@ -90,7 +103,8 @@ WB_DEVICE_FN wbi_fault wbi_barrier_tell(wb_link link, wb_ref sig, uint64_t round
         uint64_t *known = &wbi_route_of(link)->known;
         const uint64_t before = wb_rank_load(known);
         const wbi_fault fault = wbi_queued_send(link, none, word, WB_THREAD);
-        /* The link stays settled, so that a member may take this word, pass and end. */
+        /* Count this word in `known`, so that the link stays settled. The member may see the word,
+         * pass the barrier and exit, and that must not look like a loss of unflushed puts. */
         if (!fault && before & WBI_KNOWN_FLUSHED)
             wb_compare_swap64(known, before, before + WBI_KNOWN_BARRIER_WORD);
         return fault;
@@ -154,8 +168,8 @@ WB_DEVICE_FN wb_status wbi_barrier_await(wb_team team, const wbi_team_state *sta
     return wbi_scope_worst_status(status, scope);
 }
 
-/* Makes an arrived member's puts visible. One that has abandoned the round may have reused their
- * sources or sent later data since, so its arrival vouches for nothing. */
+/* Makes an arrived member's puts visible here. Fails if the member has abandoned the round: it may
+ * since have reused their sources or sent later data. */
 WB_DEVICE_FN wb_status wbi_accept_arrival(wb_team team, const wbi_team_state *state, int member,
                                           uint64_t round, wbi_spin_state *spin)
 {
@@ -170,8 +184,9 @@ WB_DEVICE_FN wb_status wbi_accept_arrival(wb_team team, const wbi_team_state *st
     return wbi_finish(link, WBI_OP_BARRIER, fault, 0, 0, WB_THREAD);
 }
 
-/* So that this rank may end right after the barrier, and its arrival still count. A failure here
- * harms only the member that misses the arrival, whose own barrier then fails. */
+/* Flushes this rank's arrival, so that it still counts if the rank exits right after the barrier. A
+ * failure is ignored: it harms only the member that misses the arrival, whose own barrier then
+ * fails. */
 WB_DEVICE_FN void wbi_deliver_arrivals(const wbi_team_state *state, wbi_spin_state *spin,
                                        wb_scope scope)
 {
@@ -180,7 +195,8 @@ WB_DEVICE_FN void wbi_deliver_arrivals(const wbi_team_state *state, wbi_spin_sta
         wbi_flush_unless_mapped(wb_link_to(state->ctx, wbi_team_members(state)[i], 0), spin);
 }
 
-/* A team that is gone has no communicator to tell. One of another layout has. */
+/* Refuses a handle that is no live team of this layout. A destroyed team leads to no context, so
+ * the host cannot be told. A team of another layout version does, by its frozen fields. */
 WB_DEVICE_FN wb_status wbi_refuse_team(wb_team team)
 {
     const wbi_buffer_entry entry = wbi_unvetted_entry_of((wb_buffer)team);
@@ -191,7 +207,7 @@ WB_DEVICE_FN wb_status wbi_refuse_team(wb_team team)
     return WB_ERR_MISMATCH;
 }
 
-/* Synchronises. */
+/* Synchronises, finds the team's state, and checks that this rank is a member. */
 WB_DEVICE_FN wb_status wbi_enter_team(wb_team team, wbi_team_state **state, wb_scope scope)
 {
     wb_scope_sync(scope);
@@ -217,7 +233,8 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
     const wb_ctx ctx = state->ctx;
     const uint64_t round = wb_rank_load(&state->rounds) + 1;
     const int lane = (int)wbi_scope_lane(scope), lanes = (int)wbi_scope_lanes(scope);
-    /* Started here, or a lane that first has to wait in a later step would begin afresh. */
+    /* All steps share one deadline, so the clock starts here. Otherwise a lane that first waits in
+     * a later step would get a whole timeout from then on. */
     const uint32_t entered = wbi_clock_ticks();
     wbi_spin_state spin = {0, entered, entered, 0, 0};
     status = wbi_barrier_flush(state, &spin, scope);
@@ -245,8 +262,8 @@ WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope)
     return status;
 }
 
-/* The caller is about to reuse its sources. A link that may still read them must carry no signal
- * again, so each gets a last second to flush. */
+/* After an abandoned barrier the caller may reuse its sources. So each link gets a last second to
+ * flush, and is cut if it cannot. */
 WB_DEVICE_FN void wbi_cut_unflushed_links(const wbi_team_state *state, wb_scope scope)
 {
     const uint32_t links = wbi_team_link_count(state);
@@ -274,8 +291,9 @@ WB_DEVICE_FN wb_status wb_barrier_abandon(wb_team team, wb_scope scope)
     if (wb_rank_load(&state->flushed_round) != round)
         wbi_cut_unflushed_links(state, scope);
     wb_scope_sync(scope);
-    /* The arrival follows the news, and ends the member's wait. A member that a failed link keeps
-     * from hearing gets no later arrival either. */
+    /* Each member is told first that the round is abandoned, and then of an arrival, which ends its
+     * wait. If the first word fails, the link has failed, and no later arrival gets through
+     * either. */
     WBI_NO_UNROLL
     for (int i = (int)wbi_scope_lane(scope); i < state->size; i += (int)wbi_scope_lanes(scope)) {
         const wb_link link = wb_link_to(ctx, wbi_team_members(state)[i], 0);

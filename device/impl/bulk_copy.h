@@ -1,5 +1,6 @@
-/* Puts to mapped peers by bulk asynchronous copies (TMA). One thread keeps as many bytes in flight
- * as the caller lends it shared memory, where a plain put has 64 a lane. */
+/* Puts to mapped peers by bulk asynchronous copies (TMA). The data goes in pieces through stages in
+ * the caller's shared memory. One thread thus keeps that much in flight, where a plain put has 64
+ * bytes a lane. */
 #ifndef WARPBELL_IMPL_BULK_COPY_H
 #define WARPBELL_IMPL_BULK_COPY_H
 
@@ -11,7 +12,7 @@ enum {
     WBI_BULK_STAGES = 4,
     WBI_BULK_BARRIER_BYTES = 128, /* come first in the shared memory */
     WBI_BULK_LEAST_SHARED_BYTES = WBI_BULK_BARRIER_BYTES + WBI_BULK_STAGES * 1024,
-    WBI_BULK_MOST_TRIES = 1 << 26 /* seconds, for a load of this GPU's own memory */
+    WBI_BULK_MOST_TRIES = 1 << 26 /* several seconds; the load is from this GPU's memory */
 };
 
 /* Addresses in shared memory. */
@@ -34,7 +35,7 @@ WB_DEVICE_FN uint32_t wbi_piece_bytes(wbi_stages stages, uint64_t at, uint64_t b
     return (uint32_t)min(bytes - at, (uint64_t)stages.bytes_each);
 }
 
-/* Nothing past the end. */
+/* Starts loading a piece into its stage, unless the piece lies past the end. */
 WB_DEVICE_FN void wbi_load_piece(wbi_stages stages, uint32_t piece, const char *from,
                                  uint64_t bytes)
 {
@@ -68,7 +69,7 @@ WB_DEVICE_FN void wbi_fence_between_bulk_and_plain(void)
     asm volatile("fence.proxy.async;" ::: "memory");
 }
 
-/* By one thread. All is 16-aligned. */
+/* Called by one thread. Both addresses and `bytes` are multiples of 16. */
 WB_DEVICE_FN wbi_fault wbi_bulk_copy(char *to, const char *from, uint64_t bytes, wbi_stages stages)
 {
     for (uint32_t piece = 0; piece < WBI_BULK_STAGES; piece++)

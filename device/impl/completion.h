@@ -1,12 +1,15 @@
-/* Waiting on a queue without holding any of its slots, which may time out and be tried again. */
+/* Waiting on a send queue without holding any of its slots. Such a wait leaves nothing behind, so
+ * it may time out and be tried again. queue.h explains the terms. */
 #ifndef WARPBELL_IMPL_COMPLETION_H
 #define WARPBELL_IMPL_COMPLETION_H
 
 #include "queue.h"
 
-/* Whether the WQE at `index` has completed, from a cursor and a CQE read in that order. Once rung,
- * it is less than a ring ahead of the CQE, so 16 bits can tell. A head more than a ring further on
- * means that its slot has been used again. */
+/* Whether the WQE at `index` has completed. The cursor must have been read before the CQE.
+ *   head - index <= 0:     it has not been rung, so no.
+ *   head - index > depth:  a later WQE has reused its slot, so yes.
+ * Between these, the WQE had room, so it is unfinished exactly if 0 <= index - completed < depth.
+ * The CQE's 16 bits are enough to tell that. */
 WB_DEVICE_FN bool wbi_has_completed(uint32_t index, uint64_t cursor, uint32_t counter_word,
                                     uint32_t depth)
 {
@@ -15,6 +18,7 @@ WB_DEVICE_FN bool wbi_has_completed(uint32_t index, uint64_t cursor, uint32_t co
            (past > 0 && ((index - 1 - wbi_cqe_counter(counter_word)) & 0xffff) >= depth);
 }
 
+/* The same question, which reads the CQE only if `known` and the head leave it open. */
 WB_DEVICE_FN bool wbi_queue_completed(wb_link link, uint32_t index)
 {
     wbi_route_entry *route = wbi_route_of(link);
@@ -38,14 +42,16 @@ WB_DEVICE_FN wbi_fault wbi_queue_await(wb_link link, uint32_t index, wbi_spin_st
     return fault;
 }
 
-/* Reserves one slot only when it has room, so that a stalled queue leaves nothing held. Busy
- * posters could beat that for ever, so it joins their line once the queue is seen to move. */
+/* Reserves one slot, by a compare-and-swap and only when it has room, so that a timeout on a
+ * stalled queue leaves nothing held. Busy posters could win that race for ever. So once a WQE that
+ * was reserved during this call has completed, the queue is moving, and this reserves like any
+ * poster. */
 WB_DEVICE_FN wbi_fault wbi_queue_reserve_with_room(wb_link link, wbi_post *post,
                                                    wbi_spin_state *spin)
 {
     wbi_post_locate(post, wbi_route_of(link));
     uint64_t cursor = wb_rank_load(&post->route->cursor);
-    const uint32_t newer = wbi_cursor_next(cursor);
+    const uint32_t next_at_entry = wbi_cursor_next(cursor);
     for (;; cursor = wb_rank_load(&post->route->cursor)) {
         if (wbi_queue_completed(link, wbi_cursor_next(cursor) - post->sq.depth) &&
             wb_compare_swap64(&post->route->cursor, cursor, cursor + wbi_cursor_step(1))) {
@@ -53,7 +59,7 @@ WB_DEVICE_FN wbi_fault wbi_queue_reserve_with_room(wb_link link, wbi_post *post,
             wbi_fence_queue_words_before_use();
             return wb_load32(&wbi_route_of(link)->fault);
         }
-        if (wbi_queue_completed(link, newer))
+        if (wbi_queue_completed(link, next_at_entry))
             return wbi_queue_reserve(link, wbi_queue_claim(link, 1, false, post), post);
         const wbi_fault fault = wbi_spin_until_deadline(link, spin);
         if (fault)

@@ -37,8 +37,9 @@ WB_DEVICE_FN wbi_quad wbi_load_unaligned_quad(const char *from)
     return quad;
 }
 
-/* Both ends are 16-aligned. A lane's loads in flight are a row apart: `columns` quads, a constant,
- * so that they need one address. A warp's lanes then take a row's quads side by side. */
+/* Both ends are 16-aligned. The data is taken as rows of `columns` quads, and a warp's lanes take a
+ * row's quads side by side. Each lane loads from several rows at once. `columns` is a constant, so
+ * those loads share one address register. */
 WB_DEVICE_FN void wbi_copy_quads(char *to, const char *from, uint64_t bytes, uint32_t lane,
                                  uint32_t lanes, uint32_t columns)
 {
@@ -50,8 +51,8 @@ WB_DEVICE_FN void wbi_copy_quads(char *to, const char *from, uint64_t bytes, uin
             return;
         const uint32_t left = (uint32_t)min(bytes - at, (uint64_t)WBI_LOADS_IN_FLIGHT * row);
         const char *source = (const char *)wbi_opaque64((uint64_t)from + at);
-        wbi_quad quads[WBI_LOADS_IN_FLIGHT] =
-            {}; /* or they would be held from the kernel's start */
+        /* Left uninitialised, these would hold their registers from the kernel's start. */
+        wbi_quad quads[WBI_LOADS_IN_FLIGHT] = {};
 #pragma unroll
         for (uint32_t i = 0; i < WBI_LOADS_IN_FLIGHT; i++)
             if (i == 0 || i * row < left)

@@ -1,22 +1,24 @@
-/* How far a queue has come: its cursor, and its completion entry. queue.h draws both. */
+/* How far a send queue has come: reading its cursor and its CQE. queue.h explains both. */
 #ifndef WARPBELL_IMPL_CURSOR_H
 #define WARPBELL_IMPL_CURSOR_H
 
 #include "routing.h"
 
+/* The first index not yet reserved. */
 WB_DEVICE_FN uint32_t wbi_cursor_next(uint64_t cursor)
 {
     return (uint32_t)(cursor >> 32);
 }
 
-/* The first index not yet rung. */
+/* The first index not yet rung: next - pending. */
 WB_DEVICE_FN uint32_t wbi_cursor_head(uint64_t cursor)
 {
     return wbi_cursor_next(cursor) - (uint32_t)cursor;
 }
 
-/* The CQE's counter word. An error fails the link at once, because the completions of flushed WQEs
- * will overwrite the syndrome that matters. */
+/* Returns the CQE's counter word. An error completion fails the link here and now, because its
+ * syndrome will not last: after an error the adapter discards the remaining WQEs, and their
+ * completions overwrite the CQE. */
 WB_DEVICE_FN uint32_t wbi_read_cqe(wb_link link)
 {
     const char *cqe = wbi_route_of(link)->cqe;

@@ -1,19 +1,23 @@
-/* Cutting a link. Its engine goes on with what was posted even after the link has failed, so a
- * signal could follow a put whose source has been reused. After a cut none does. */
+/* Cutting a link, for a call that gives up on its puts and lets the caller reuse their sources.
+ *
+ * An engine goes on with what was posted even after the link has failed. A put could then read a
+ * reused source, and the signal behind it would vouch for the wrong data. After a cut, no signal or
+ * word that is still queued arrives. */
 #ifndef WARPBELL_IMPL_CUT_H
 #define WARPBELL_IMPL_CUT_H
 
 #include "deadline.h"
 
-/* The host gets about a second more than the link timeout, which may be very short. */
+/* The link timeout may be very short, so the host gets about a second more to make a cut. */
 #define WBI_CUT_GRACE_TICKS 1024
 
-/* Whether the link has no put, get or word that is not flushed. A barrier's own do not count. */
+/* Whether all the link's puts, gets and words are flushed. Words that a barrier sent since the
+ * flush do not count. */
 WB_DEVICE_FN bool wbi_is_settled(wb_link link)
 {
     wbi_route_entry *route = wbi_route_of(link);
-    if (!(wbi_load_stale32(&route->link_bits) &
-          WBI_LINK_QUEUED)) /* a failed `link` lacks the flag */
+    /* The route's flags, because a link that was made after a failure lacks WBI_LINK_QUEUED. */
+    if (!(wbi_load_stale32(&route->link_bits) & WBI_LINK_QUEUED))
         return true;
     const uint64_t cursor = wb_rank_load(&route->cursor), known = wb_rank_load(&route->known);
     wbi_fence_queue_words_before_use();
@@ -27,7 +31,8 @@ WB_DEVICE_FN uint32_t *wbi_cut_word_of(wb_link link)
            (link.route - WBI_ROUTE_FIRST_PEER);
 }
 
-/* Fails a peer's link for good. Its sources are free once wbi_await_cut has returned. */
+/* Fails a peer's link for good, and asks for a cut unless it is settled. The sources of its puts
+ * are free once wbi_await_cut has returned. */
 WB_DEVICE_FN void wbi_begin_cut(wb_link link)
 {
     wbi_fail_link(link, WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PUTS_ABANDONED));
@@ -41,8 +46,9 @@ WB_DEVICE_FN void wbi_begin_cut(wb_link link)
     wb_store32(&link.ctx->control->has_new_cuts, 1);
 }
 
-/* A proxy that moves the data itself reads the cut word between a source and the word behind it,
- * so it needs no waiting for, even if it is stopped. An adapter has to be stopped by the host. */
+/* Waits until the host has stopped the link's queue pair, if an adapter moves the data. A proxy
+ * that moves the data itself needs no wait, even if it is stopped: it checks the cut word after it
+ * reads a put's source and before it sends the word behind it. */
 WB_DEVICE_FN void wbi_await_cut(wb_link link, wbi_spin_state *spin)
 {
     const wbi_control *control = link.ctx->control;

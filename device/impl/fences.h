@@ -29,15 +29,15 @@ WB_DEVICE_FN void wbi_fence_completion_before_reuse(void)
     wb_acquire_system();
 }
 
-/* Takes over what other posters published in the cursor, the ready bits, `known` and the lookout.
- */
+/* Acquires what other threads of this rank published through the cursor, the ready bits, `known` or
+ * the control cache. */
 WB_DEVICE_FN void wbi_fence_queue_words_before_use(void)
 {
     wb_acquire_rank();
 }
 
-/* Payload and WQEs come before the ready bit or the record that offers them. An adapter reads GPU
- * memory through the L2 cache, so only a host thread needs the wider scope. */
+/* Payload and WQEs come before the ready bit or the dbrec that offers them. An adapter reads GPU
+ * memory through the L2 cache, so only a host thread needs the system scope. */
 WB_DEVICE_FN void wbi_fence_wqes_before_offer(bool cpu_doorbell)
 {
     uint32_t turns = wbi_opaque32(cpu_doorbell);
@@ -45,20 +45,21 @@ WB_DEVICE_FN void wbi_fence_wqes_before_offer(bool cpu_doorbell)
         wb_release_rank();
         return;
     }
-    /* A loop, or ptxas would predicate both fences, and the unused one still takes over 100 ns. */
+    /* This loop runs once. With a plain branch, ptxas would predicate both fences, and the unused
+     * one would still take over 100 ns. */
     WBI_NO_UNROLL
     do
         wb_release_system();
     while (--turns);
 }
 
-/* An adapter that recovers from a dropped doorbell reads the record, which must not be behind. */
+/* An adapter that recovers from a dropped doorbell reads the dbrec, which must not be behind. */
 WB_DEVICE_FN void wbi_fence_dbrec_before_doorbell(void)
 {
     wb_release_rank();
 }
 
-/* Without it the next leader's record and doorbell could land before ours. */
+/* Without it the next leader's dbrec and doorbell could land before ours. */
 WB_DEVICE_FN void wbi_fence_ringing_before_handover(void)
 {
     wb_release_rank();
@@ -70,19 +71,22 @@ WB_DEVICE_FN void wbi_fence_completion_before_known(void)
     wb_release_rank();
 }
 
-/* Waiters trust the lookout's findings to be as recent as its time stamp. */
+/* What a refresh of the control cache found comes before its time stamp, so waiters can trust it to
+ * be that recent. Likewise a peer is marked lost before its link fails. */
 WB_DEVICE_FN void wbi_fence_findings_before_stamp(void)
 {
     wb_release_rank();
 }
 
-/* A cut brings error completions, which must not take the place of the link's real fault. */
+/* The link's fault is stored before the cut is asked for. A cut causes error completions, which
+ * would otherwise be reported in its place. */
 WB_DEVICE_FN void wbi_fence_fault_before_cut(void)
 {
     wb_release_system();
 }
 
-/* A proxy that has read a source's new bytes, or the host that finds has_new_cuts, sees the cut. */
+/* The cut word comes before the reuse of a source, and before has_new_cuts. So a proxy that has
+ * read a source's new bytes sees the cut, and so does a host thread that finds has_new_cuts. */
 WB_DEVICE_FN void wbi_fence_cut_before_reuse(void)
 {
     wbi_full_fence_system();

@@ -1,12 +1,12 @@
-/* Completion: waiting until a link's earlier work is visible at its target. */
+/* Flushes: waiting until a link's earlier work is visible at its target. */
 #ifndef WARPBELL_IMPL_FLUSH_H
 #define WARPBELL_IMPL_FLUSH_H
 
 #include "completion.h"
 #include "outcome.h"
 
-/* Posts one WQE that reads the scratch buffer, the peer's or on the loopback link our own, and
- * waits for it. `*index` is where it went. */
+/* Posts one WQE that reads a scratch buffer, and waits for its completion. It is a READ of the
+ * peer's, or with `loopback` a DUMP of this rank's. Sets `*index` to the WQE's index. */
 WB_DEVICE_FN wbi_fault wbi_read_scratch(wb_link link, bool loopback, uint32_t *index,
                                         wbi_spin_state *spin)
 {
@@ -27,8 +27,9 @@ WB_DEVICE_FN wbi_fault wbi_read_scratch(wb_link link, bool loopback, uint32_t *i
     return fault ? fault : wbi_queue_await(link, post.index, spin);
 }
 
-/* Before Hopper a kernel can see an adapter's flag before its data, and no fence helps. A read of
- * this GPU's memory by the same adapter pushes its earlier writes through. */
+/* On a GPU before Hopper, a kernel can see a signal that the adapter wrote before it sees the data,
+ * and no fence helps. Making the same adapter read this GPU's memory pushes its earlier writes
+ * through. */
 WB_DEVICE_FN wbi_fault wbi_flush_arrivals(wb_link link, wbi_spin_state *spin)
 {
     uint32_t index;
@@ -37,8 +38,9 @@ WB_DEVICE_FN wbi_fault wbi_flush_arrivals(wb_link link, wbi_spin_state *spin)
         &index, spin);
 }
 
-/* A WRITE's completion only says that the far adapter has it. A READ behind it cannot be answered
- * before the data has landed. */
+/* A WRITE's completion only says that the far adapter has the data. So a flush posts a READ behind
+ * it, which cannot be answered before the data has landed. If `known` shows that nothing was posted
+ * since the last flush, there is nothing to do. */
 WB_DEVICE_FN wbi_fault wbi_queued_flush(wb_link link, wbi_spin_state *spin)
 {
     wbi_route_entry *route = wbi_route_of(link);
@@ -49,7 +51,7 @@ WB_DEVICE_FN wbi_fault wbi_queued_flush(wb_link link, wbi_spin_state *spin)
         return fault;
     }
     fault = wbi_read_scratch(link, false, &index, spin);
-    if (!fault && link.bits & WBI_LINK_FLUSH_ARRIVALS) /* what gets have fetched */
+    if (!fault && link.bits & WBI_LINK_FLUSH_ARRIVALS) /* for the data of gets */
         fault = wbi_flush_arrivals(link, spin);
     if (!fault) {
         wbi_fence_completion_before_known();
@@ -58,7 +60,8 @@ WB_DEVICE_FN wbi_fault wbi_queued_flush(wb_link link, wbi_spin_state *spin)
     return fault;
 }
 
-/* Mapped links need only wbi_fence_stores_before_return, once for them all. */
+/* For a mapped link this only reports its fault. The caller flushes all mapped links at once, with
+ * wbi_fence_stores_before_return. */
 WB_DEVICE_FN wbi_fault wbi_flush_unless_mapped(wb_link link, wbi_spin_state *spin)
 {
     const wb_ref none = {0, 0};
@@ -88,11 +91,12 @@ WB_DEVICE_FN wb_status wb_flush(wb_link link, wb_scope scope)
 
 WB_DEVICE_FN wb_status wb_flush_within(wb_link link, uint64_t nanoseconds, wb_scope scope)
 {
-    const uint64_t ticks = (nanoseconds >> WBI_TICK_SHIFT) + 2; /* the first may be nearly over */
+    /* Never early: one more tick rounds up, and another is for the present one, nearly over. */
+    const uint64_t ticks = (nanoseconds >> WBI_TICK_SHIFT) + 2;
     return wbi_flush_for_ticks(link, ticks >> 31 ? 0 : (uint32_t)ticks, scope);
 }
 
-/* The lanes share out the links. A failed link does not stop the others' flush. */
+/* The scope's lanes divide the links among them. A failed link does not stop the others' flush. */
 WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope)
 {
     wb_scope_sync(scope);
@@ -111,7 +115,7 @@ WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope)
     }
     if (wbi_scope_lane(scope) == 0)
         wbi_fence_stores_before_return();
-    /* A timeout comes first: WB_ERR_PEER says that every other link is flushed. */
+    /* A timeout takes precedence, because WB_ERR_PEER promises that every other link is flushed. */
     return wbi_scope_all(!timed_out, scope) ? wbi_scope_worst_status(status, scope)
                                             : WB_ERR_TIMEOUT;
 }

@@ -4,7 +4,8 @@
 
 #include "routing.h"
 
-/* Why a call on `link` is refused: the link itself, or else `ref`, or else the signal op. */
+/* Why a call that is known to be bad is refused. It blames the link if that is at fault, else
+ * `ref`, and else the signal op, which is all that remains. */
 WB_DEVICE_FN wbi_fault wbi_refusal(wb_link link, bool receiving, wb_ref ref, uint64_t bytes,
                                    uint32_t alignment)
 {
@@ -21,7 +22,8 @@ WB_DEVICE_FN wbi_fault wbi_refusal(wb_link link, bool receiving, wb_ref ref, uin
     return fault ? fault : WBI_FAULT(WB_ERR_ARG, cause);
 }
 
-/* Lane 0's fault counts. */
+/* Ends a call: leaves lane 0's fault for the host, synchronises, and returns its status to all
+ * lanes. The other lanes' faults are ignored. */
 WB_DEVICE_FN wb_status wbi_finish(wb_link link, wbi_operation operation, wbi_fault fault,
                                   uint64_t wanted, uint64_t seen, wb_scope scope)
 {
@@ -30,7 +32,7 @@ WB_DEVICE_FN wb_status wbi_finish(wb_link link, wbi_operation operation, wbi_fau
     return wbi_scope_share_status(WBI_FAULT_STATUS(fault), scope);
 }
 
-/* Synchronises, and gives every lane one of the failures, if any lane has one. */
+/* Synchronises, and gives every lane the highest status that any lane has. */
 WB_DEVICE_FN wb_status wbi_scope_worst_status(wb_status status, wb_scope scope)
 {
     if (wbi_scope_all(status == WB_OK, scope))

@@ -1,10 +1,17 @@
-/* Flagged packets. To a mapped peer, each 8-byte store holds 4 bytes of data and the round, so the
- * data is there once the round shows, and no fence is needed. A queued write's bytes land in any
- * order, so there the inbox is a signal and then the plain data.
+/* Flagged packets: short messages that bring their own flag.
  *
- * A flag holds 31 bits of the round, so it is unique only within a lap of 2^31 rounds. After the
- * first lap, a mapped inbox's signal says how many pairs the sender has written in the current one.
- * Only a message that is the longest of its lap so far has to set it, or to wait for it. */
+ * To a mapped peer, each packet is 8 bytes that arrive whole: 4 of data, and a flag made from the
+ * round. The data is there once the flag shows, with no fence. Two packets are stored as a pair.
+ * The bytes of a queued write land in any order, so a queued peer gets a plain put with a signal.
+ *
+ *                  0                16               32
+ *   mapped inbox   | lap mark       | pair 0         | pair 1 ...
+ *   queued inbox   | signal: the round               | plain data ...
+ *
+ * A flag holds 31 bits of the round, so it is unique only within a lap of 2^31 rounds. A pair that
+ * only shorter messages have followed could still hold the same flag from an earlier lap. So after
+ * the first lap, the lap mark says how many pairs the sender has written in the current one. Only
+ * a message that is the longest of its lap so far has to raise the mark, or to wait for it. */
 #ifndef WARPBELL_IMPL_PACKETS_H
 #define WARPBELL_IMPL_PACKETS_H
 
@@ -20,28 +27,29 @@ WB_DEVICE_FN uint32_t wbi_packet_flag(uint64_t round)
     return (uint32_t)round | 0x80000000u;
 }
 
-/* Packets begin after the two words of the signal that count. Opaque, or the sum would be made
- * between a packet's load and its store. */
+/* A mapped inbox's first pair, after the lap mark. The address is opaque, or the compiler would
+ * compute it between a packet's load and its store, where it adds latency. */
 WB_DEVICE_FN char *wbi_packets_in(char *inbox)
 {
     return (char *)wbi_opaque64((uint64_t)inbox + sizeof(wbi_pair));
 }
 
-/* Packets go two to a store. An empty message has a pair too, in the signal's second half. */
+/* An empty message still has one pair, to carry its flag. */
 WB_DEVICE_FN uint32_t wbi_pair_count(uint32_t words)
 {
     return words ? (words + 1) / 2 : 1;
 }
 
-/* What a mapped inbox's signal must have reached before this message's flags can be trusted. It
- * rises with the lap and then with the pairs. The first lap finds only zeros and its own flags. */
+/* The value that the lap mark must have reached before this message's flags can be trusted. It
+ * rises with the lap, and within a lap with the pairs. The first lap needs none, since the inbox
+ * holds no older flags. */
 WB_DEVICE_FN uint64_t wbi_lap_mark(uint64_t round, uint32_t words)
 {
     const uint64_t lap = round >> WBI_LAP_SHIFT;
     return lap ? lap << WBI_LAP_SHIFT | wbi_pair_count(words) : 0;
 }
 
-/* The scope has synchronised since it stored the packets. */
+/* The scope must have synchronised since it stored the packets. */
 WB_DEVICE_FN void wbi_raise_lap_mark(char *inbox, uint64_t mark)
 {
     if (wb_load64(inbox) >= mark)
@@ -57,6 +65,7 @@ WB_DEVICE_FN bool wbi_has_lap_mark(wb_ref inbox, uint64_t mark)
     return reached;
 }
 
+/* The size of the inbox for `bytes`. If one WQE cannot carry them, a size that no buffer has. */
 WB_DEVICE_FN uint64_t wbi_inbox_span(uint64_t bytes)
 {
     return bytes > WBI_WQE_MAX_TRANSFER ? ~(uint64_t)0 : WB_INBOX_BYTES(bytes);
@@ -95,7 +104,7 @@ WB_DEVICE_FN bool wbi_has_come(wbi_pair packets, uint32_t flag)
     return (((uint32_t)(packets.low >> 32) ^ flag) | ((uint32_t)(packets.high >> 32) ^ flag)) == 0;
 }
 
-/* Each lane's first pair leaves before anything is worked out for the rest. */
+/* For latency, each lane stores its first pair before it computes anything for the rest. */
 WB_DEVICE_FN void wbi_store_packets(char *inbox, const uint32_t *from, uint32_t words,
                                     uint32_t flag, wb_scope scope)
 {
@@ -114,7 +123,7 @@ WB_DEVICE_FN void wbi_store_packets(char *inbox, const uint32_t *from, uint32_t 
     }
 }
 
-/* For calls whose arguments are bad: the link, else the inbox, else the data's place. */
+/* Refuses a call with bad arguments. It blames the link, else the inbox, else `data`. */
 WB_DEVICE_FN wbi_fault wbi_refuse_packets(wb_link link, wbi_operation operation, wb_ref inbox,
                                           wb_ref data, uint64_t bytes, wb_scope scope)
 {
@@ -122,7 +131,7 @@ WB_DEVICE_FN wbi_fault wbi_refuse_packets(wb_link link, wbi_operation operation,
     const wb_ref ref = blame_inbox ? inbox : data;
     const uint64_t wanted = blame_inbox ? wbi_inbox_span(bytes) : bytes;
     wbi_fault fault = wbi_refusal(link, false, ref, wanted, blame_inbox ? WB_SIGNAL_BYTES : 1);
-    if (WBI_FAULT_CAUSE(fault) == WBI_CAUSE_SIGNAL_OP) /* its answer when all else is right */
+    if (WBI_FAULT_CAUSE(fault) == WBI_CAUSE_SIGNAL_OP) /* link and refs were all right */
         fault = WBI_FAULT(WB_ERR_ARG, WBI_CAUSE_PACKETS);
     if (wbi_scope_lane(scope) == 0)
         wbi_record_failure(link.ctx, link.route, operation, fault, wanted, wbi_ref_remaining(ref));
@@ -177,8 +186,8 @@ WB_DEVICE_FN bool wbi_try_packets(uint32_t *to, const char *inbox, uint32_t word
     return all;
 }
 
-/* The common case, a pair a lane at most, with nothing else in the loop. Lanes that have none poll
- * the last, and so stay converged. */
+/* The fast path, for at most one pair a lane: a bounded number of polls, with no clock or check in
+ * the loop. Lanes without a pair poll the last one, and so the warp stays converged. */
 WB_DEVICE_FN bool wbi_take_packets_eagerly(uint32_t *to, const char *inbox, uint32_t words,
                                            uint32_t flag, uint32_t lane)
 {
@@ -195,7 +204,7 @@ WB_DEVICE_FN bool wbi_take_packets_eagerly(uint32_t *to, const char *inbox, uint
     return polls;
 }
 
-/* Packets are read once more after a fault: a peer may send and then leave. */
+/* The slow path. Packets are read once more after a fault: a peer may send and then leave. */
 WB_DEVICE_FN wbi_fault wbi_take_packets(wb_link from, uint32_t *to, const char *inbox,
                                         uint32_t words, uint32_t flag, wb_scope scope)
 {
@@ -240,7 +249,8 @@ WB_DEVICE_FN wb_status wb_wait_packets(wb_link from, void *to, wb_ref inbox, siz
                                                         words, flag, wbi_scope_lane(scope)),
                       scope))
         return WB_OK;
-    /* A link that was made after a failure has no route, but what had arrived still counts. */
+    /* A link that was made after a failure is neither mapped nor queued. A message that had arrived
+     * still counts, so the route tells which form it has. */
     uint32_t route = from.bits & (WBI_LINK_MAPPED | WBI_LINK_QUEUED);
     if (WBI_UNLIKELY(!route && !(from.bits & WBI_LINK_FOREIGN_LAYOUT)))
         route = wb_load32(&wbi_route_of(from)->link_bits) & (WBI_LINK_MAPPED | WBI_LINK_QUEUED);

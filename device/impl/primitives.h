@@ -1,4 +1,5 @@
-/* What differs between CUDA and C11. Everything above this header is written once.
+/* The operations that differ between CUDA and C11. Apart from copy.h and bulk_copy.h, the other
+ * headers are written once, on top of these.
  *
  * Atomics are relaxed on the GPU, where the fences of fences.h give the order. On the CPU the same
  * loads acquire and the same stores release, because ThreadSanitizer does not model fences. */
@@ -24,10 +25,11 @@ typedef struct wbi_pair {
     uint64_t low, high;
 } wbi_pair;
 
-/* Lanes of one warp, a bit each. */
+/* Lanes of one warp, a bit each. WBI_ALONE stands for a lane that is coalesced with no other. */
 typedef uint32_t wbi_lane_mask;
 #define WBI_ALONE 0u
 
+/* Sums of a count over coalesced lanes. */
 typedef struct wbi_tally {
     uint32_t before, total; /* of the lanes before this one, and of all */
 } wbi_tally;

@@ -90,7 +90,8 @@ WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
     __atomic_fetch_add((uint64_t *)word, value, __ATOMIC_RELEASE);
 }
 
-/* A BlueFlame page is write-combining: its stores pass earlier ones, and linger. */
+/* The UAR may be mapped write-combining (BlueFlame). A store to it could then overtake earlier
+ * stores, or linger in the CPU's buffer, so it is fenced on both sides. */
 WB_DEVICE_FN void wbi_store_doorbell(uint64_t *doorbell, uint64_t value)
 {
     WBI_CPU_DRAIN();

@@ -71,7 +71,7 @@ WB_DEVICE_FN wbi_pair wbi_load_pair(const void *words)
     return pair;
 }
 
-/* Each half arrives whole. */
+/* Each 8-byte half arrives whole, but the two may arrive apart. */
 WB_DEVICE_FN void wbi_store_pair(void *words, wbi_pair pair)
 {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(pair.low),
@@ -139,9 +139,9 @@ WB_DEVICE_FN uint32_t wbi_rank_compare_swap(uint32_t *word, uint32_t expected, u
     return atomicCAS(word, expected, value);
 }
 
-/* Memory that stays as it is while the kernel runs. The compiler may merge these, and hoist them
- * above the checks that guard them, so `from` must always be readable.
- * `bytes` is a constant multiple of 16. */
+/* Loads memory that stays as it is while the kernel runs. The compiler may merge these loads, and
+ * hoist them above the checks that guard them, so `from` must always be readable. `bytes` is a
+ * constant multiple of 16. */
 WB_DEVICE_FN void wbi_load_fixed(void *to, const void *from, uint32_t bytes)
 {
 #pragma unroll
@@ -168,8 +168,9 @@ WB_DEVICE_FN void wbi_load_fixed_or_zeros(void *to, const void *from, uint32_t b
     }
 }
 
-/* The same for one word or 16 bytes, but done where it stands: hoisting the queued route's many
- * operands would cost dozens of registers, and put their cache misses ahead of a reservation. */
+/* Loads 8 or 16 bytes of such memory, but the compiler cannot move the load. Hoisting the queued
+ * route's many operands would cost dozens of registers, and put their cache misses ahead of a
+ * reservation. */
 WB_DEVICE_FN void wbi_load_here(void *to, const void *from, uint32_t bytes)
 {
     wbi_pair pair = {0, 0};
@@ -182,7 +183,7 @@ WB_DEVICE_FN void wbi_load_here(void *to, const void *from, uint32_t bytes)
     memcpy(to, &pair, bytes);
 }
 
-/* Any value that the word has held since the kernel began. */
+/* A load that may be cached: it gives any value that the word has held since the kernel began. */
 WB_DEVICE_FN uint32_t wbi_load_stale32(const uint32_t *word)
 {
     uint32_t value;
@@ -197,8 +198,8 @@ WB_DEVICE_FN void wbi_store_quad(void *to, wbi_quad quad)
                  : "memory");
 }
 
-/* Keeps the compiler from computing, long before they are needed, things that follow from `value`,
- * each of which would hold registers through every wait in between. */
+/* Returns `value`, but hides that from the compiler. It can then not compute things from the value
+ * long before they are needed, which would hold registers through every wait in between. */
 WB_DEVICE_FN uint32_t wbi_opaque32(uint32_t value)
 {
     asm volatile("" : "+r"(value));
@@ -211,7 +212,8 @@ WB_DEVICE_FN uint64_t wbi_opaque64(uint64_t value)
     return value;
 }
 
-/* One instruction that the compiler cannot take apart, so all its users share one result. */
+/* The address of an array's element. It is one instruction that the compiler cannot take apart, so
+ * all its users share one result. */
 WB_DEVICE_FN void *wbi_element(void *array, uint32_t index, uint32_t bytes_each)
 {
     void *element;
@@ -246,7 +248,7 @@ WB_DEVICE_FN void wb_pause(uint32_t naps, bool waited_long)
         __nanosleep(200);
 }
 
-/* Crews: lanes of a warp that happen to be at the same place with the same key. */
+/* Coalesced lanes: lanes of a warp that happen to be at the same place with the same key. */
 
 WB_DEVICE_FN bool wbi_others_are_here(void)
 {
@@ -260,7 +262,8 @@ WB_DEVICE_FN wbi_lane_mask wbi_coalesced_gather(const void *key)
     return coalesced & (coalesced - 1) ? coalesced : WBI_ALONE;
 }
 
-/* The rest are not for WBI_ALONE. Of the crew's counts, each 1 or 2. */
+/* The calls from here on need a mask other than WBI_ALONE. This one sums the lanes' counts, each of
+ * which is 1 or 2. */
 WB_DEVICE_FN wbi_tally wbi_coalesced_tally(wbi_lane_mask coalesced, uint32_t count)
 {
     const uint32_t twos = __ballot_sync(coalesced, count == 2) & coalesced;

@@ -38,7 +38,7 @@ WB_DEVICE_FN wbi_route_entry *wbi_route_of(wb_link link)
     return (wbi_route_entry *)wbi_element(link.ctx + 1, link.route, sizeof(wbi_route_entry));
 }
 
-/* For good. The link keeps its first fault. */
+/* Fails the link for good. If it has failed before, it keeps its first fault. */
 WB_DEVICE_FN void wbi_fail_link(wb_link link, wbi_fault fault)
 {
     wbi_rank_compare_swap(&wbi_route_of(link)->fault, 0, fault);
@@ -79,8 +79,8 @@ WB_DEVICE_FN wb_link wb_link_to(wb_ctx ctx, int peer, int channel)
     const uint32_t route = exists ? WBI_ROUTE_FIRST_PEER + (uint32_t)peer * channels + wrapped
                            : peer == WB_ANY_PEER ? (uint32_t)WBI_ROUTE_ANY_PEER
                                                  : (uint32_t)WBI_ROUTE_NO_PEER;
-    return wbi_link_at(header, route,
-                       exists ? (uint32_t)peer : 0); /* its windows must be readable */
+    /* A link without a peer uses peer 0's windows, since a load may run ahead of its check. */
+    return wbi_link_at(header, route, exists ? (uint32_t)peer : 0);
 }
 
 WB_DEVICE_FN uint32_t *wbi_peer_lost_word(wb_ctx ctx, uint32_t peer)
@@ -97,6 +97,7 @@ WB_DEVICE_FN bool wb_alive(wb_ctx ctx, int peer)
            !wb_load32(wbi_peer_lost_word(ctx, (uint32_t)peer));
 }
 
+/* The entry that the handle points to, which may be free or another buffer's by now. */
 WB_DEVICE_FN wbi_buffer_entry wbi_unvetted_entry_of(wb_buffer buf)
 {
     const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WBI_GENERATION_SHIFT) - 1);
@@ -105,6 +106,7 @@ WB_DEVICE_FN wbi_buffer_entry wbi_unvetted_entry_of(wb_buffer buf)
     return entry;
 }
 
+/* The buffer's entry. It is empty if the buffer was freed, or has another layout version. */
 WB_DEVICE_FN wbi_buffer_entry wbi_entry_of(wb_buffer buf)
 {
     const uint64_t handle = (uint64_t)buf;
@@ -144,7 +146,7 @@ WB_DEVICE_FN uint64_t wbi_ref_remaining(wb_ref ref)
     return ref.extent >> WBI_EXTENT_SHIFT;
 }
 
-/* `bytes` is at most what remains. */
+/* The ref `bytes` further on. The caller has checked that so many remain. */
 WB_DEVICE_FN wb_ref wbi_ref_after(wb_ref ref, uint64_t bytes)
 {
     const wb_ref after = {ref.local + bytes, ref.extent - (bytes << WBI_EXTENT_SHIFT)};
@@ -156,7 +158,7 @@ WB_DEVICE_FN uint32_t wbi_ref_buffer_index(wb_ref ref)
     return (uint32_t)ref.extent >> 8 & (WBI_MAX_BUFFERS - 1);
 }
 
-/* Whether `ref` lies in a live buffer of the link's communicator. */
+/* Whether `ref` lies in a live buffer of the link's communicator: their tags match. */
 WB_DEVICE_FN bool wbi_ref_belongs(wb_link link, wb_ref ref)
 {
     return (((uint32_t)ref.extent ^ link.bits >> 8) & 0xff) == 0;
@@ -168,9 +170,10 @@ WB_DEVICE_FN bool wbi_ref_usable(wb_link link, wb_ref ref, uint64_t bytes, uint3
            ((uint64_t)ref.local & (alignment - 1)) == 0;
 }
 
-WB_DEVICE_FN wbi_window *wbi_window_address(wbi_ctx_header *ctx, uint32_t peer, uint32_t slot)
+WB_DEVICE_FN wbi_window *wbi_window_address(wbi_ctx_header *ctx, uint32_t peer,
+                                            uint32_t buffer_index)
 {
-    return (wbi_window *)ctx - (peer + 1) * WBI_MAX_BUFFERS + slot;
+    return (wbi_window *)ctx - (peer + 1) * WBI_MAX_BUFFERS + buffer_index;
 }
 
 WB_DEVICE_FN const wbi_window *wbi_window_for(wb_link link, wb_ref ref)

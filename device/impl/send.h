@@ -1,4 +1,5 @@
-/* Puts, gets, word updates and signals, on both routes. */
+/* Puts, gets, word updates and signals. All go through wbi_send, which stores to a mapped peer and
+ * posts to the send queue of a queued one. */
 #ifndef WARPBELL_IMPL_SEND_H
 #define WARPBELL_IMPL_SEND_H
 
@@ -40,7 +41,7 @@ WB_DEVICE_FN void wbi_mapped_word(char *word, wbi_word_op op, uint64_t value)
         wb_atomic_add64(word, value);
 }
 
-/* The scope has synchronised since it stored the data. */
+/* Updates the word behind the data. The scope must have synchronised since it stored the data. */
 WB_DEVICE_FN void wbi_mapped_word_after_data(char *target, wbi_word word, wb_scope scope)
 {
     /* A whole warp fences as cheaply as one lane, and so stays converged. */
@@ -50,8 +51,9 @@ WB_DEVICE_FN void wbi_mapped_word_after_data(char *target, wbi_word word, wb_sco
         wbi_mapped_word(target, word.op, word.value);
 }
 
-/* Synchronises. If a signal's data is brief, says so, and lanes with a mapped link copy it. Such a
- * message is all latency, so no vote or branch stands before its load. */
+/* The fast path of a put with signal. Synchronises, and returns whether the data is brief: at most
+ * one 4-byte word for each lane of a warp. If so, lanes with a mapped link have copied it. Latency
+ * is all that such a message costs, so no vote or branch comes before its load. */
 WB_DEVICE_FN bool wbi_copy_if_brief(wb_link link, wbi_transfer transfer, bool usable,
                                     wb_scope scope)
 {
@@ -99,14 +101,16 @@ WB_DEVICE_FN void wbi_queued_word(wb_link link, wbi_wqe_slot slot, wbi_keyed_add
         wbi_wqe_masked_add32(slot, target, (uint32_t)word.value, sink);
         return;
     }
-    if (word.op == WBI_WORD_ADD32) { /* as a 64-bit add, whose carry the word's 8 bytes absorb */
+    /* Without a 32-bit add, add to the aligned 8 bytes. A carry may reach the other half. */
+    if (word.op == WBI_WORD_ADD32) {
         word.value <<= (target.address & 4) * 8;
         target.address &= ~(uint64_t)4;
     }
     wbi_wqe_fetch_add(slot, target, word.value, sink);
 }
 
-/* A put of one word carries it, since a proxy would take twice as long to fetch it. */
+/* Whether a put carries its data in the WQE. A proxy would take twice as long over a put of one
+ * word if it had to fetch the word from the source. */
 WB_DEVICE_FN bool wbi_goes_inline(wb_link link, wbi_transfer transfer)
 {
     const uint64_t addresses = (uint64_t)transfer.remote.local | (uint64_t)transfer.local.local;
@@ -114,7 +118,8 @@ WB_DEVICE_FN bool wbi_goes_inline(wb_link link, wbi_transfer transfer)
            (transfer.bytes == 4 || transfer.bytes == 8) && (addresses & (transfer.bytes - 1)) == 0;
 }
 
-/* One reservation: the transfer, if it has bytes, and then the word, if any. `more` follow it. */
+/* Makes one post (queue.h): the transfer, if it has bytes, and then the word, if any. `more` says
+ * that further parts follow, so the caller needs its registers. */
 WB_DEVICE_FN wbi_fault wbi_queued_part(wb_link link, wbi_transfer transfer, wbi_word word,
                                        bool may_coalesce, bool more)
 {
@@ -123,7 +128,7 @@ WB_DEVICE_FN wbi_fault wbi_queued_part(wb_link link, wbi_transfer transfer, wbi_
     wbi_post post;
     const wbi_claim claim =
         wbi_queue_claim(link, (uint32_t)(bytes != 0) + (word.op != 0), may_coalesce, &post);
-    /* These arrive while the claim is under way. */
+    /* The addresses and keys are loaded here, so that they overlap the claim's atomic add. */
     wbi_keyed_address remote = {0, 0}, local = {0, 0}, target = {0, 0};
     if (transfer.opcode) {
         remote = wbi_remote_address(link, transfer.remote);
@@ -131,7 +136,7 @@ WB_DEVICE_FN wbi_fault wbi_queued_part(wb_link link, wbi_transfer transfer, wbi_
     }
     if (word.op)
         target = wbi_remote_address(link, word.ref);
-    if (inlined) /* the data takes its address's place */
+    if (inlined) /* local.address then holds the data itself */
         local.address =
             bytes == 4 ? wb_load32(transfer.local.local) : wb_load64(transfer.local.local);
     remote.address = wbi_opaque64(remote.address);
@@ -150,8 +155,8 @@ WB_DEVICE_FN wbi_fault wbi_queued_part(wb_link link, wbi_transfer transfer, wbi_
     return wbi_queue_publish(link, &post, more);
 }
 
-/* A long transfer goes in parts, each published before the next is reserved. The last stands apart
- * from the loop, which would otherwise hold a dozen more registers in every kernel. */
+/* A transfer of over 1 GiB goes in parts, each published before the next is reserved. The last part
+ * is posted outside the loop: inside, it would cost every kernel a dozen more registers. */
 WB_DEVICE_FN wbi_fault wbi_queued_send(wb_link link, wbi_transfer transfer, wbi_word word,
                                        wb_scope scope)
 {
@@ -188,7 +193,8 @@ WB_DEVICE_FN wb_status wbi_send(wb_link link, wbi_operation operation, wbi_trans
     const bool usable = remote_ok && local_ok && word_ok;
     const bool brief = operation == WBI_OP_PUT_SIGNAL && scope != WB_THREAD &&
                        wbi_copy_if_brief(link, transfer, usable, scope);
-    /* Lanes that made their links either side of a failure must still meet at the same barriers. */
+    /* If the link failed while the lanes were making it, only some of them see it as mapped. The
+     * vote keeps them all on paths with the same barriers. */
     const bool mapped = wbi_scope_all(link.bits & WBI_LINK_MAPPED, scope);
     wbi_fault fault = 0;
 
@@ -197,11 +203,12 @@ WB_DEVICE_FN wb_status wbi_send(wb_link link, wbi_operation operation, wbi_trans
             word.ref.local += WBI_SIGNAL_ENGINE_WORD;
         if (wbi_scope_lane(scope) == 0)
             fault = wbi_queued_send(link, transfer, word, scope);
-        if (scope == WB_THREAD) /* meets nobody below, and so can save the jumps there */
+        if (scope == WB_THREAD) /* a lone thread has nobody to meet, and this saves jumps */
             return wbi_finish(link, operation, fault, 0, 0, scope);
     } else if (brief && mapped) {
         wbi_mapped_word_after_data(wbi_mapped_address(link, word.ref), word, scope);
-        fault = wb_load32(&wbi_route_of(link)->fault); /* afterwards: the fence would wait for it */
+        /* Loaded after the signal, or the fence before the signal would wait for this load. */
+        fault = wb_load32(&wbi_route_of(link)->fault);
         if (wbi_scope_all(!fault, scope))
             return WB_OK;
     } else if (usable && mapped) {
@@ -214,8 +221,8 @@ WB_DEVICE_FN wb_status wbi_send(wb_link link, wbi_operation operation, wbi_trans
         const wb_ref ref = blame_word ? word.ref : remote_ok ? transfer.local : transfer.remote;
         const uint64_t wanted = blame_word ? word_span : transfer.bytes;
         fault = wbi_refusal(link, false, ref, wanted, blame_word ? word_bytes : 1);
-        if (wbi_scope_lane(scope) ==
-            0) /* here, since the figures would cost the others registers */
+        /* Not left to wbi_finish: passing it these figures would cost every path registers. */
+        if (wbi_scope_lane(scope) == 0)
             wbi_record_failure(link.ctx, link.route, operation, fault, wanted,
                                wbi_ref_remaining(ref));
     }

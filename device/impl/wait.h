@@ -4,15 +4,18 @@
 
 #include "flush.h"
 
+/* The extra time that wbi_flush_arrivals gets after a wait has failed. */
 #define WBI_ARRIVALS_GRACE_TICKS 64
 
+/* The sum of the mapped word and the engine word (layout.h). */
 WB_DEVICE_FN uint64_t wbi_signal_value(wb_ref sig)
 {
     const wbi_pair words = wbi_load_pair(sig.local);
     return words.low + words.high;
 }
 
-/* The common case, with nothing else in the loop. A warp polls together and so stays converged. */
+/* The fast path of a wait: a bounded number of polls, with no clock or check in the loop. A warp's
+ * lanes all poll, and so stay converged. */
 WB_DEVICE_FN uint64_t wbi_poll_eagerly(wb_ref sig, uint64_t at_least)
 {
     uint64_t value;
@@ -24,6 +27,7 @@ WB_DEVICE_FN uint64_t wbi_poll_eagerly(wb_ref sig, uint64_t at_least)
     return value;
 }
 
+/* The slow path, for one thread. Even after a fault, the data that preceded `*value` is seen. */
 WB_DEVICE_FN wbi_fault wbi_poll_until_deadline(wb_link from, wb_ref sig, uint64_t at_least,
                                                uint64_t *value, wbi_spin_state *spin)
 {
@@ -34,7 +38,8 @@ WB_DEVICE_FN wbi_fault wbi_poll_until_deadline(wb_link from, wb_ref sig, uint64_
     wbi_fence_signal_before_data();
     const bool by_adapter = !(from.bits & WBI_LINK_MAPPED) || wbi_load_pair(sig.local).high;
     if (from.bits & WBI_LINK_FLUSH_ARRIVALS && by_adapter) {
-        if (fault) /* a little longer, so that what was seen can be trusted */
+        /* The deadline may have passed, but the value cannot be reported without this flush. */
+        if (fault)
             spin->started += WBI_ARRIVALS_GRACE_TICKS;
         const wbi_fault unflushed = wbi_flush_arrivals(from, spin);
         if (unflushed) {
@@ -45,6 +50,7 @@ WB_DEVICE_FN wbi_fault wbi_poll_until_deadline(wb_link from, wb_ref sig, uint64_
     return *value < at_least ? fault : 0;
 }
 
+/* The body of wb_wait and wb_test. A test is a wait for at least 0. */
 WB_DEVICE_FN wb_status wbi_watch(wb_link from, wbi_operation operation, wb_ref sig,
                                  uint64_t at_least, uint64_t *seen, wb_scope scope)
 {
@@ -78,10 +84,12 @@ WB_DEVICE_FN wb_status wb_test(wb_link from, wb_ref sig, uint64_t *seen)
     const bool foreign = from.bits & WBI_LINK_FOREIGN_LAYOUT;
     wbi_fault fault = 0;
     wb_status status;
-    /* A loop of tests must learn of a failed put, as a wait does. */
+    /* Reading the CQE fails the link after an error completion. So a loop of tests learns of a
+     * failed put, as a wait does. */
     if (from.bits & WBI_LINK_QUEUED)
         wbi_read_cqe(from);
-    /* Once a fault shows, the signal is read again: `seen` is then final. */
+    /* If the link has failed, the signal is read a second time, so that `seen` is its final
+     * value. */
     WBI_NO_UNROLL
     for (bool again = false;; again = true) {
         if (!again && !foreign)

@@ -97,7 +97,7 @@ WB_DEVICE_FN void wbi_wqe_fetch_add(wbi_wqe_slot slot, wbi_keyed_address remote,
     wbi_wqe_data(slot.block, 3, sink, 8);
 }
 
-/* No boundary bits: the carry runs through all 32. */
+/* A masked add can cut a word into fields. With no field boundary, it is a plain 32-bit add. */
 WB_DEVICE_FN void wbi_wqe_masked_add32(wbi_wqe_slot slot, wbi_keyed_address remote, uint32_t value,
                                        wbi_keyed_address sink)
 {
