@@ -60,6 +60,26 @@ const char *wb_last_error(void)
     return last_error;
 }
 
+void wb_outcome_set(wb_outcome *outcome, wb_status status)
+{
+    if (outcome->status != WB_OK || status == WB_OK)
+        return;
+    outcome->status = status;
+    snprintf(outcome->sentence, sizeof outcome->sentence, "%s", wb_last_error());
+}
+
+wb_status wb_outcome_get(const wb_outcome *outcome)
+{
+    return outcome->status == WB_OK ? WB_OK : wb_fail(outcome->status, "%s", outcome->sentence);
+}
+
+wb_outcome wb_outcome_of(wb_status status)
+{
+    wb_outcome outcome = {0};
+    wb_outcome_set(&outcome, status);
+    return outcome;
+}
+
 const char *wb_status_name(wb_status status)
 {
     static const char *const names[] = {
@@ -93,13 +113,6 @@ void wb_log(wb_log_level level, const char *format, ...)
     const sigset_t held = wb_hold_write_signals();
     fprintf(stderr, "warpbell: %s%s\n", level == WB_LOG_WARN ? "warning: " : "", line);
     wb_discard_write_signals(&held);
-}
-
-uint64_t wb_hash_text(uint64_t hash, const char *text)
-{
-    for (; *text; text++)
-        hash = (hash ^ (unsigned char)*text) * 0x100000001b3u;
-    return hash;
 }
 
 void wb_warn_once(const char *format, ...)

@@ -29,6 +29,19 @@ int wb_set_errno_error(int error, const char *format, ...) WB_PRINTF(2);
             return tried_;               \
     } while (0)
 
+/* A status with its sentence, kept safe from later calls that overwrite wb_last_error(). */
+typedef struct wb_outcome {
+    wb_status status;
+    char sentence[WB_ERROR_BYTES];
+} wb_outcome;
+
+/* These take a failure's sentence from wb_last_error(). An outcome keeps its first failure. */
+wb_outcome wb_outcome_of(wb_status status);
+void wb_outcome_set(wb_outcome *outcome, wb_status status);
+
+/* Returns the status. A failure's sentence becomes wb_last_error() again. */
+wb_status wb_outcome_get(const wb_outcome *outcome);
+
 typedef enum wb_log_level { WB_LOG_NONE, WB_LOG_WARN, WB_LOG_INFO, WB_LOG_DEBUG } wb_log_level;
 
 void wb_log_set_level(wb_log_level level); /* for the whole process */
@@ -36,8 +49,5 @@ void wb_log(wb_log_level level, const char *format, ...) WB_PRINTF(2);
 
 /* A warning that other ranks and later communicators of this process do not repeat. */
 void wb_warn_once(const char *format, ...) WB_PRINTF(1);
-
-/* FNV-1a. */
-uint64_t wb_hash_text(uint64_t hash, const char *text);
 
 #endif

@@ -69,6 +69,42 @@ bool wb_is_out_of_descriptors(void)
     return false;
 }
 
+wb_status wb_random(void *data, size_t bytes)
+{
+    while (getrandom(data, bytes, 0) < 0)
+        if (errno != EINTR)
+            return wb_fail_errno(errno, "cannot get random bytes");
+    return WB_OK;
+}
+
+uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes)
+{
+    uint64_t hash = seed ^ 0xcbf29ce484222325;
+    for (size_t i = 0; i < bytes; i++) {
+        hash = (hash ^ ((const unsigned char *)data)[i]) * 0x9e3779b97f4a7c15;
+        hash ^= hash >> 29;
+    }
+    return hash;
+}
+
+uint64_t wb_hash_text(uint64_t hash, const char *text)
+{
+    for (; *text; text++)
+        hash = (hash ^ (unsigned char)*text) * 0x100000001b3u;
+    return hash;
+}
+
+uint64_t wb_kernel_id(void)
+{
+    char kernel[256] = "";
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file || !fgets(kernel, sizeof kernel, file))
+        gethostname(kernel, sizeof kernel - 1);
+    if (file)
+        fclose(file);
+    return wb_hash(0, kernel, strlen(kernel));
+}
+
 static uint64_t process_salt;
 
 static void draw_process_salt(void)

@@ -1,4 +1,4 @@
-/* Time, threads and processes. */
+/* Time, threads, processes, random bytes and hashes. */
 #ifndef WB_HOST_BASE_OS_H
 #define WB_HOST_BASE_OS_H
 
@@ -12,6 +12,15 @@
 int64_t wb_now_us(void); /* monotonic */
 int64_t wb_now_ms(void);
 void wb_sleep_us(int64_t microseconds);
+
+wb_status wb_random(void *data, size_t bytes);
+
+/* Not cryptographic. To hash several things, pass one result as the next seed. */
+uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes);
+uint64_t wb_hash_text(uint64_t hash, const char *text); /* FNV-1a */
+
+/* Equal for all processes under one running Linux kernel, whatever their containers. */
+uint64_t wb_kernel_id(void);
 
 /* Differs between any two processes of a job, on any hosts, a forked child included. */
 uint64_t wb_process_id(void);

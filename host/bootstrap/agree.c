@@ -296,11 +296,10 @@ static void take_part(wb_bootstrap *b, entry *head, const void *data)
 
 static wb_status fail_alone(wb_bootstrap *b, const entry *head)
 {
-    wb_outcome own = {0};
-    wb_outcome_set(&own, b->culprit >= 0 ? wb_fail_lost(b, head->what, b->culprit)
-                                         : wb_fail(WB_ERR_TIMEOUT,
-                                                   "%s timed out after %d ms waiting for rank 0",
-                                                   head->what, head->timeout_ms));
+    const wb_outcome own = wb_outcome_of(
+        b->culprit >= 0 ? wb_fail_lost(b, head->what, b->culprit)
+                        : wb_fail(WB_ERR_TIMEOUT, "%s timed out after %d ms waiting for rank 0",
+                                  head->what, head->timeout_ms));
     const uint64_t round = b->rounds_entered++;
     if (b->culprit < 0)
         withdraw(b, round, own.sentence);
@@ -339,8 +338,7 @@ wb_status wb_bootstrap_agree(wb_bootstrap *bootstrap, const char *what, wb_statu
                     what, bytes, bootstrap->nranks, WB_MAX_MESSAGE_BYTES, largest_share(bootstrap));
     entry head = {.bytes = bytes, .status = status, .timeout_ms = timeout_ms > 0 ? timeout_ms : 0};
     snprintf(head.what, sizeof head.what, "%s", what);
-    wb_outcome own = {0};
-    wb_outcome_set(&own, status);
+    const wb_outcome own = wb_outcome_of(status);
 
     pthread_mutex_lock(&bootstrap->lock);
     take_part(bootstrap, &head, status == WB_OK ? mine : own.sentence);

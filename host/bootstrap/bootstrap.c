@@ -1,5 +1,4 @@
 /* A bootstrap's life: creation, abort and destruction. */
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <time.h>
@@ -8,19 +7,6 @@
 #include "bootstrap/internal.h"
 
 enum { SHORTEST_LINKING_MS = 1000, BAD_NEWS_MS = 200 };
-
-void wb_outcome_set(wb_outcome *outcome, wb_status status)
-{
-    if (outcome->status != WB_OK || status == WB_OK)
-        return;
-    outcome->status = status;
-    snprintf(outcome->sentence, sizeof outcome->sentence, "%s", wb_last_error());
-}
-
-wb_status wb_outcome_get(const wb_outcome *outcome)
-{
-    return outcome->status == WB_OK ? WB_OK : wb_fail(outcome->status, "%s", outcome->sentence);
-}
 
 static void stop(wb_bootstrap *b, wb_loss_reason reason)
 {

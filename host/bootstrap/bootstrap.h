@@ -2,7 +2,8 @@
 #ifndef WB_HOST_BOOTSTRAP_BOOTSTRAP_H
 #define WB_HOST_BOOTSTRAP_BOOTSTRAP_H
 
-#include "bootstrap/net.h"
+#include "bootstrap/address.h"
+#include "config/settings.h"
 
 typedef struct wb_bootstrap wb_bootstrap;
 

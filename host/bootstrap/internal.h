@@ -147,11 +147,6 @@ typedef enum wb_loss_reason {
     WB_LOSS_CLOSED
 } wb_loss_reason;
 
-typedef struct wb_outcome {
-    wb_status status;
-    char sentence[WB_ERROR_BYTES];
-} wb_outcome;
-
 struct wb_bootstrap {
     int rank, nranks, timeout_ms, heartbeat_ms;
     wb_loss_handler on_loss;
@@ -199,8 +194,6 @@ struct wb_bootstrap {
 };
 
 /* bootstrap.c */
-void wb_outcome_set(wb_outcome *outcome, wb_status status); /* keeps the first, with its sentence */
-wb_status wb_outcome_get(const wb_outcome *outcome);
 void wb_bootstrap_give_up(wb_bootstrap *b, wb_status status);
 bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms); /* false, at once, if it has passed */
 void wb_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms);

@@ -305,8 +305,7 @@ wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadlin
         return admit(b, ifname, deadline_ms);
 
     /* The venue may be taken because there is another rank 0, whose ranks should hear of this. */
-    wb_outcome taken = {0};
-    wb_outcome_set(&taken, b->rendezvous.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
+    const wb_outcome taken = wb_outcome_of(b->rendezvous.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
     b->dialled_rendezvous = b->rendezvous.addresses[0];
     (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &(rebuffs){0});
     return wb_outcome_get(b->refusal.status != WB_OK ? &b->refusal : &taken);

@@ -1,77 +1,16 @@
 #include "bootstrap/net.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/name_filter.h"
 #include "base/os.h"
 #include "bootstrap/bootstrap.h"
 #include "bootstrap/sockets.h"
-
-socklen_t wb_address_bytes(const wb_address *address)
-{
-    return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
-}
-
-in_port_t *wb_address_port(wb_address *address)
-{
-    return address->any.sa_family == AF_INET ? &address->v4.sin_port : &address->v6.sin6_port;
-}
-
-void wb_address_format(const wb_address *address, char text[WB_SETTING_TEXT_BYTES])
-{
-    char host[INET6_ADDRSTRLEN + IF_NAMESIZE] = "?", port[8] = "?";
-    getnameinfo(&address->any, wb_address_bytes(address), host, sizeof host, port, sizeof port,
-                NI_NUMERICHOST | NI_NUMERICSERV);
-    snprintf(text, WB_SETTING_TEXT_BYTES, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
-}
-
-/* Higher is better, and 0 is unusable. A link-local address means nothing on another host. */
-static int interface_merit(const struct ifaddrs *interface, const char *filter)
-{
-    const wb_address *address = (const wb_address *)interface->ifa_addr;
-    const char *name = interface->ifa_name;
-    if (!address || !(interface->ifa_flags & IFF_RUNNING) ||
-        !wb_name_filter_accepts(filter, name, 0))
-        return 0;
-    const bool v4 = address->any.sa_family == AF_INET;
-    if (!v4 &&
-        (address->any.sa_family != AF_INET6 || IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr)))
-        return 0;
-    if (interface->ifa_flags & IFF_LOOPBACK)
-        return 2 + v4;
-    if (wb_name_filter_accepts("docker,virbr", name, 0))
-        return 4 + v4;
-    return (wb_name_filter_accepts("ib", name, 0) ? 8 : 6) + v4;
-}
-
-wb_status wb_address_of_interface(const char *filter, wb_address *address)
-{
-    struct ifaddrs *interfaces;
-    if (getifaddrs(&interfaces))
-        return wb_fail_errno(errno, "cannot list the network interfaces");
-    int best = 0;
-    for (const struct ifaddrs *each = interfaces; each; each = each->ifa_next) {
-        const int merit = interface_merit(each, filter);
-        if (merit > best) {
-            best = merit;
-            memset(address, 0, sizeof *address);
-            memcpy(address, each->ifa_addr, wb_address_bytes((wb_address *)each->ifa_addr));
-        }
-    }
-    freeifaddrs(interfaces);
-    if (!best)
-        return wb_fail(WB_ERR_ARG, "no running network interface matches WB_IFNAME=\"%s\"", filter);
-    return WB_OK;
-}
 
 /* Returns 0, or the errno. `address` gets the port that the kernel chose. */
 static int listen_at(struct sockaddr *address, socklen_t bytes, bool reuse, int *listener)
@@ -129,35 +68,6 @@ void wb_listener_close_socket(int *listener)
     shutdown(*listener, SHUT_RDWR); /* a child may not have closed its copy yet */
     wb_socket_close(*listener);
     *listener = -1;
-}
-
-wb_status wb_random(void *data, size_t bytes)
-{
-    while (getrandom(data, bytes, 0) < 0)
-        if (errno != EINTR)
-            return wb_fail_errno(errno, "cannot get random bytes");
-    return WB_OK;
-}
-
-uint64_t wb_hash(uint64_t seed, const void *data, size_t bytes)
-{
-    uint64_t hash = seed ^ 0xcbf29ce484222325;
-    for (size_t i = 0; i < bytes; i++) {
-        hash = (hash ^ ((const unsigned char *)data)[i]) * 0x9e3779b97f4a7c15;
-        hash ^= hash >> 29;
-    }
-    return hash;
-}
-
-uint64_t wb_kernel_id(void)
-{
-    char kernel[256] = "";
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (!file || !fgets(kernel, sizeof kernel, file))
-        gethostname(kernel, sizeof kernel - 1);
-    if (file)
-        fclose(file);
-    return wb_hash(0, kernel, strlen(kernel));
 }
 
 uint64_t wb_machine_id(void)

@@ -13,7 +13,6 @@
 
 #include "base/error.h"
 #include "base/os.h"
-#include "bootstrap/net.h"
 
 enum { LONGEST_KEY_FILE = 4096 };
 

@@ -1,5 +1,4 @@
 /* Symmetric buffers: their slots, keys and handles. */
-#include <stdio.h>
 #include <stdlib.h>
 
 #include <warpbell/trace.h>
@@ -16,15 +15,6 @@ void wb_buffer_empty(wb_comm *comm, int slot)
         comm->engine->ops->detach(comm->engine, slot);
     wb_symmetric_release(&comm->slots[slot].memory);
     comm->slots[slot].live = false;
-}
-
-/* Keeps the failure's sentence. One number is enough: after a loss nothing is offered again. */
-static void await_unmapping_after_failure(wb_job *job, const char *what, wb_loan loan)
-{
-    char sentence[WB_ERROR_BYTES];
-    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
-    wb_await_unmapping(job, what, loan, WBI_SCRATCH_BUFFER);
-    wb_set_error("%s", sentence);
 }
 
 static wb_status exchange_keys(wb_comm *comm, int slot, const char *what)
@@ -68,9 +58,13 @@ wb_status wb_buffer_fill(wb_comm *comm, int slot, wb_symmetric_request request)
     } else {
         wb_symmetric_release(&memory);
     }
-    if (status != WB_OK && lent_to_peers)
-        await_unmapping_after_failure(&comm->job, request.what, loan);
-    return status;
+    if (status == WB_OK || !lent_to_peers)
+        return status;
+    /* The buffer never got a number, so the scratch buffer's stands in. It is used only after a
+     * loss, when no further buffer can be offered, so two failures cannot be confused. */
+    const wb_outcome failure = wb_outcome_of(status);
+    wb_await_unmapping(&comm->job, request.what, loan, WBI_SCRATCH_BUFFER);
+    return wb_outcome_get(&failure);
 }
 
 /* Slots are taken in turn, so that a freed handle stays recognisable for as long as possible. */

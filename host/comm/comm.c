@@ -1,22 +1,14 @@
 #include "comm/comm.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include <warpbell/trace.h>
 
 #include "base/error.h"
-#include "base/library.h"
 #include "comm/flush_kernel.h"
 #include "comm/probe.h"
 #include "comm/stream_calls.h"
-
-const char *wb_version(void)
-{
-#define VERSION_TEXT(major, minor, patch) WB_QUOTE(major) "." WB_QUOTE(minor) "." WB_QUOTE(patch)
-    return VERSION_TEXT(WB_VERSION_MAJOR, WB_VERSION_MINOR, WB_VERSION_PATCH);
-}
 
 /* Widens the caller's options, which may come from an older or a newer header, to ours. */
 static wb_status adopt_options(const wb_options *given, wb_options *options)
@@ -101,10 +93,9 @@ wb_status wb_comm_create(const wb_options *options, wb_comm **comm)
         *comm = made;
         return WB_OK;
     }
-    char sentence[WB_ERROR_BYTES];
-    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    const wb_outcome failure = wb_outcome_of(status);
     release(made);
-    return wb_fail(status, "%s", sentence);
+    return wb_outcome_get(&failure);
 }
 
 wb_status wb_comm_destroy(wb_comm *comm)
@@ -112,9 +103,7 @@ wb_status wb_comm_destroy(wb_comm *comm)
     WB_TRACE_CALL();
     if (!comm || comm->inherited)
         return WB_OK;
-    const wb_status flushed = wb_comm_flush(comm);
-    char sentence[WB_ERROR_BYTES];
-    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    const wb_outcome flushed = wb_outcome_of(wb_comm_flush(comm));
 
     wb_loan loans[WBI_MAX_BUFFERS];
     int count = 0;
@@ -125,8 +114,8 @@ wb_status wb_comm_destroy(wb_comm *comm)
     wb_fork_unguard(comm);
     release(comm);
     const wb_status returned = wb_await_loans(loans, count);
-    if (flushed != WB_OK)
-        return wb_fail(flushed, "wb_comm_destroy: %s", sentence);
+    if (flushed.status != WB_OK)
+        return wb_fail(flushed.status, "wb_comm_destroy: %s", flushed.sentence);
     return returned ? wb_fail(returned, "wb_comm_destroy: %s", wb_last_error()) : WB_OK;
 }
 

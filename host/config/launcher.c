@@ -11,7 +11,6 @@
 
 #include "base/error.h"
 #include "base/os.h"
-#include "bootstrap/net.h"
 
 /* Slurm numbers its batch, extern and interactive steps from here up, or below zero. */
 #define FIRST_SPECIAL_STEP 0xfffffff0LL

@@ -1,6 +1,5 @@
 #include "job/job.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include <warpbell/impl/primitives.h>
@@ -69,16 +68,14 @@ bool wb_job_has_lost(const wb_job *job, int rank)
 static wb_status spread_bad_settings(wb_job *job, const wb_options *options, wb_status status,
                                      wb_loss_handler on_loss, void *arg)
 {
-    char sentence[WB_ERROR_BYTES];
-    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    const wb_outcome failure = wb_outcome_of(status);
     if (job->settings.timeout_ms > BAD_NEWS_TIMEOUT_MS)
         job->settings.timeout_ms = BAD_NEWS_TIMEOUT_MS;
     if (job->settings.can_meet &&
-        wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap) == WB_OK) {
-        wb_set_error("%s", sentence);
-        agree_within(job, creating, status, NULL, NULL, sizeof(wb_facts), BAD_NEWS_TIMEOUT_MS);
-    }
-    return wb_fail(status, "%s", sentence);
+        wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap) == WB_OK)
+        agree_within(job, creating, wb_outcome_get(&failure), NULL, NULL, sizeof(wb_facts),
+                     BAD_NEWS_TIMEOUT_MS);
+    return wb_outcome_get(&failure);
 }
 
 /* Not part of the secret, because a rank that lacks the mark must still get in. */
@@ -195,10 +192,9 @@ wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on
     /* Other ranks may be threads beside a rank 0 that has yet to come for the id's socket. */
     if (status == WB_OK || !options->id || options->rank > 0 || job->settings.rank > 0)
         return status;
-    char sentence[WB_ERROR_BYTES];
-    snprintf(sentence, sizeof sentence, "%s", wb_last_error());
+    const wb_outcome failure = wb_outcome_of(status);
     wb_id_destroy(options->id);
-    return wb_fail(status, "%s", sentence);
+    return wb_outcome_get(&failure);
 }
 
 void wb_job_leave(wb_job *job)

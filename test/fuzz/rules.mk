@@ -20,8 +20,8 @@ $(BUILD)/obj/fuzz/%.c.o: %.c test/fuzz/rules.mk | $(HEADERS)
 $(BUILD)/fuzz/frames: $(call fuzz_objects,$(wildcard host/bootstrap/*.c))
 
 $(addprefix $(BUILD)/fuzz/,$(FUZZ_NAMES)): $(BUILD)/fuzz/%: $(call fuzz_objects,test/fuzz/%.c \
-        host/bootstrap/net.c host/bootstrap/sockets.c host/base/error.c host/base/name_filter.c host/base/os.c \
-        $(wildcard host/config/*.c))
+        host/bootstrap/address.c host/bootstrap/net.c host/bootstrap/sockets.c \
+        host/base/error.c host/base/name_filter.c host/base/os.c $(wildcard host/config/*.c))
 	@mkdir -p $(@D); echo "LINK $@"
 	@$(FUZZ_CC) $(FUZZ_FLAGS) $^ -lnettle -o $@
 
