@@ -76,6 +76,12 @@ static void bad_usage_and_settings_are_named(void **state)
     assert_script(0, "$0 check --help");
     assert_script(2, "$0 check --jsn");
     assert_contains(run.err, "check does not take \"--jsn\"");
+    assert_script(2, "$0 check --js");
+    assert_script(2, "$0 check -hx");
+    assert_script(2, "$0 check --json --");
+    assert_contains(run.err, "check does not take \"--\"");
+    assert_script(2, "$0 check word --help");
+    assert_contains(run.err, "check does not take \"word\"");
     assert_script(1, "WB_CHANNELS=many $0 check --json");
     assert_contains(run.out, "\"problem\": \"WB_CHANNELS is ");
     assert_valid_json(run.out);
