@@ -34,18 +34,18 @@ static size_t largest_share(const wb_bootstrap *b)
     return WB_MAX_MESSAGE_BYTES / (size_t)b->nranks;
 }
 
-size_t wb_largest_entry(const wb_bootstrap *b)
+size_t wb_rounds_largest_entry(const wb_bootstrap *b)
 {
     return sizeof(entry) + largest_share(b);
 }
 
-size_t wb_largest_verdict(void)
+size_t wb_rounds_largest_verdict(void)
 {
     return sizeof(verdict) + WB_MAX_MESSAGE_BYTES;
 }
 
-void wb_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int), char *text,
-                     size_t capacity)
+void wb_bootstrap_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int),
+                               char *text, size_t capacity)
 {
     enum { MOST_NAMED = 16 };
     int count = 0;
@@ -84,7 +84,7 @@ void wb_rounds_end(wb_bootstrap *b)
     if (b->rounds_over || b->culprit < 0)
         return;
     b->rounds_over = true;
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);)
         wb_connection_say(b, c, WB_FRAME_ROUNDS_OVER, 0);
 }
 
@@ -104,7 +104,7 @@ static wb_status judge(const wb_bootstrap *b, const entry *latest)
         return wb_fail(WB_ERR_TIMEOUT, "%s", latest->data);
     if (b->entered < b->nranks) {
         char missing[WB_ERROR_BYTES / 2];
-        wb_format_ranks(b, is_missing, missing, sizeof missing);
+        wb_bootstrap_format_ranks(b, is_missing, missing, sizeof missing);
         return wb_fail(WB_ERR_TIMEOUT, "%s timed out after %d ms waiting for %s", latest->what,
                        latest->timeout_ms, missing);
     }
@@ -154,7 +154,7 @@ static void decide(wb_bootstrap *b, const entry *latest)
 static wb_connection *next_hop(const wb_bootstrap *b)
 {
     wb_connection *best = NULL;
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);) {
         if (c->peer == 0)
             return c;
         if (c->peer > (best ? best->peer : b->rank))
@@ -203,10 +203,10 @@ void wb_rounds_settle(wb_bootstrap *b)
 /* It replaces the last detour, so that they do not pile up before a stopped rank 0. */
 static void send_detour(wb_bootstrap *b, wb_frame *frame)
 {
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_CALL, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_OUTBOUND, &c);)
         if (c->is_detour)
             wb_connection_reset(b, c);
-    wb_connection *call = wb_connection_dial(b, WB_ROLE_CALL, WB_LISTENER_MESSAGES, 0);
+    wb_connection *call = wb_connection_dial(b, WB_ROLE_OUTBOUND, WB_LISTENER_MESSAGES, 0);
     if (!call)
         return;
     call->is_detour = true;
@@ -253,7 +253,7 @@ static bool must_wait(const wb_bootstrap *b)
 
 static bool ends_by(wb_bootstrap *b, int64_t deadline_ms)
 {
-    while (must_wait(b) && wb_await_change(b, deadline_ms)) {
+    while (must_wait(b) && wb_bootstrap_await_change(b, deadline_ms)) {
     }
     return !must_wait(b);
 }
@@ -266,7 +266,7 @@ static bool catch_up(wb_bootstrap *b, int64_t deadline_ms)
         const uint64_t round = b->rounds_decided;
         withdraw(b, round, "a collective call timed out waiting for rank 0");
         while (must_wait(b) && b->rounds_decided == round)
-            if (!wb_await_change(b, deadline_ms))
+            if (!wb_bootstrap_await_change(b, deadline_ms))
                 return false;
     }
     return must_wait(b);
@@ -291,13 +291,13 @@ static void take_part(wb_bootstrap *b, entry *head, const void *data)
     }
     const int64_t asked_at = b->awake_ms;
     while (!is_settled(b) && b->awake_ms - asked_at < ARBITER_GRACE_MS)
-        wb_await_change(b, wb_now_ms() + DETOUR_AFTER_MS);
+        wb_bootstrap_await_change(b, wb_now_ms() + DETOUR_AFTER_MS);
 }
 
 static wb_status fail_alone(wb_bootstrap *b, const entry *head)
 {
     const wb_outcome own = wb_outcome_of(
-        b->culprit >= 0 ? wb_fail_lost(b, head->what, b->culprit)
+        b->culprit >= 0 ? wb_bootstrap_fail_lost(b, head->what, b->culprit)
                         : wb_fail(WB_ERR_TIMEOUT, "%s timed out after %d ms waiting for rank 0",
                                   head->what, head->timeout_ms));
     const uint64_t round = b->rounds_entered++;

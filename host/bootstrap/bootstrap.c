@@ -6,7 +6,7 @@
 
 #include "bootstrap/internal.h"
 
-enum { SHORTEST_LINKING_MS = 1000, BAD_NEWS_MS = 200 };
+enum { SHORTEST_CONNECT_MS = 1000, BAD_NEWS_MS = 200 };
 
 static void stop(wb_bootstrap *b, wb_loss_reason reason)
 {
@@ -23,7 +23,7 @@ void wb_bootstrap_give_up(wb_bootstrap *b, wb_status status)
     stop(b, WB_LOSS_ABORTED);
 }
 
-bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms)
+bool wb_bootstrap_await_change(wb_bootstrap *b, int64_t deadline_ms)
 {
     if (wb_now_ms() >= deadline_ms)
         return false;
@@ -32,16 +32,16 @@ bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms)
     return true;
 }
 
-void wb_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms)
+void wb_connection_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms)
 {
-    while (c->fd >= 0 && wb_await_change(b, deadline_ms)) {
+    while (c->fd >= 0 && wb_bootstrap_await_change(b, deadline_ms)) {
     }
 }
 
 void wb_bootstrap_pause(wb_bootstrap *b, int milliseconds)
 {
     const int64_t deadline_ms = wb_now_ms() + milliseconds;
-    while (b->failure.status == WB_OK && wb_await_change(b, deadline_ms)) {
+    while (b->failure.status == WB_OK && wb_bootstrap_await_change(b, deadline_ms)) {
     }
 }
 
@@ -83,9 +83,9 @@ static wb_bootstrap *allocate(const wb_options *options, const wb_settings *sett
     return b;
 }
 
-static bool awaits_link(const wb_bootstrap *b)
+static bool awaits_neighbour(const wb_bootstrap *b)
 {
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);)
         if (!c->answered)
             return true;
     return false;
@@ -99,7 +99,7 @@ static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_set
                                  ? wb_rendezvous_open(&b->rendezvous, rendezvous_listener)
                                  : WB_OK;
     if (b->nranks == 1) {
-        wb_listener_close_socket(rendezvous_listener);
+        wb_socket_stop_listening(rendezvous_listener);
         return opened;
     }
     WB_TRY(wb_serve_start(b));
@@ -108,15 +108,16 @@ static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_set
     pthread_mutex_lock(&b->lock);
     wb_status status = wb_bootstrap_meet(b, settings->ifname, deadline_ms);
     const int64_t left_ms = deadline_ms - wb_now_ms();
-    const int linking_ms = left_ms > SHORTEST_LINKING_MS ? (int)left_ms : SHORTEST_LINKING_MS;
-    const int64_t linked_by = wb_now_ms() + linking_ms;
-    while (status == WB_OK && b->culprit < 0 && awaits_link(b) && wb_await_change(b, linked_by)) {
+    const int connect_ms = left_ms > SHORTEST_CONNECT_MS ? (int)left_ms : SHORTEST_CONNECT_MS;
+    const int64_t connected_by = wb_now_ms() + connect_ms;
+    while (status == WB_OK && b->culprit < 0 && awaits_neighbour(b) &&
+           wb_bootstrap_await_change(b, connected_by)) {
     }
     pthread_mutex_unlock(&b->lock);
     WB_TRY(status);
 
     /* After this round every link is known at both ends, so no rank can leave unannounced. */
-    status = wb_bootstrap_agree(b, "set-up", WB_OK, NULL, NULL, 0, linking_ms);
+    status = wb_bootstrap_agree(b, "set-up", WB_OK, NULL, NULL, 0, connect_ms);
     if (status == WB_ERR_PEER) /* ranks that still dial this one would blame it for the loss */
         wb_sleep_us(BAD_NEWS_MS * 1000);
     return status;
@@ -168,7 +169,7 @@ void wb_bootstrap_destroy(wb_bootstrap *bootstrap)
     if (b->has_thread)
         pthread_join(b->thread, NULL);
     wb_connections_sweep(b);
-    wb_listener_close_socket(&b->listeners[WB_LISTENER_RENDEZVOUS]);
+    wb_socket_stop_listening(&b->listeners[WB_LISTENER_RENDEZVOUS]);
     if (b->epoll >= 0)
         close(b->epoll);
     if (b->wakeup >= 0)

@@ -105,7 +105,7 @@ wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_liste
     return c;
 }
 
-bool wb_is_same_user(int fd)
+bool wb_socket_is_same_user(int fd)
 {
     struct ucred peer;
     socklen_t bytes = sizeof peer;
@@ -119,7 +119,7 @@ wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_listener lis
     wb_address tcp = listener == WB_LISTENER_RENDEZVOUS ? b->dialled_rendezvous
                                                         : b->directory->contacts[peer].address;
     if (listener == WB_LISTENER_NEIGHBOURS)
-        *wb_address_port(&tcp) = (in_port_t)b->directory->contacts[peer].link_port;
+        *wb_address_port(&tcp) = (in_port_t)b->directory->contacts[peer].neighbour_port;
     const struct sockaddr *target = &tcp.any;
     socklen_t bytes = wb_address_bytes(&tcp);
     struct sockaddr_un local;
@@ -134,7 +134,7 @@ wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_listener lis
     if (fd < 0)
         return NULL;
     int error = connect(fd, target, bytes) && errno != EINPROGRESS ? errno : 0;
-    if (!error && wb_listener_is_unix(b, listener) && !wb_is_same_user(fd))
+    if (!error && wb_listener_is_unix(b, listener) && !wb_socket_is_same_user(fd))
         error = EACCES;
     wb_connection *c = wb_connection_add(b, fd, role, listener, peer);
     if (c && error) {
@@ -187,7 +187,7 @@ void wb_connection_say(wb_bootstrap *b, wb_connection *c, wb_frame_type type, ui
 
 static ssize_t receive(wb_connection *c, void *data, size_t bytes)
 {
-    if (c->listener != WB_LISTENER_UNIX || c->role != WB_ROLE_CALL || c->received_fd >= 0)
+    if (c->listener != WB_LISTENER_UNIX || c->role != WB_ROLE_OUTBOUND || c->received_fd >= 0)
         return recv(c->fd, data, bytes, 0);
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     struct msghdr message = {.msg_iov = &(struct iovec){data, bytes},
@@ -210,9 +210,9 @@ static size_t largest_payload(const wb_bootstrap *b, uint32_t type)
     case WB_FRAME_WELCOME:
         return sizeof(wb_directory) + (size_t)b->nranks * sizeof(wb_contact);
     case WB_FRAME_ENTRY:
-        return wb_largest_entry(b);
+        return wb_rounds_largest_entry(b);
     case WB_FRAME_VERDICT:
-        return wb_largest_verdict();
+        return wb_rounds_largest_verdict();
     case WB_FRAME_MESSAGE:
         return WB_MAX_MESSAGE_BYTES;
     case WB_FRAME_FETCH:
@@ -225,7 +225,7 @@ static size_t largest_payload(const wb_bootstrap *b, uint32_t type)
 /* A refusal's status and a link's heartbeat_ms are positive ints. */
 static bool number_is_possible(const wb_frame_header *header)
 {
-    if (header->type != WB_FRAME_REFUSAL && header->type != WB_FRAME_LINK)
+    if (header->type != WB_FRAME_REFUSAL && header->type != WB_FRAME_NEIGHBOUR)
         return true;
     return header->number > 0 && header->number <= INT32_MAX;
 }
@@ -240,10 +240,10 @@ static bool header_is_expected(const wb_bootstrap *b, const wb_connection *c)
     if (header->bytes > largest_payload(b, header->type) || !number_is_possible(header))
         return false;
     if (c->listener == WB_LISTENER_UNIX)
-        return header->type == (c->role == WB_ROLE_CALL ? WB_FRAME_REPLY : WB_FRAME_FETCH);
+        return header->type == (c->role == WB_ROLE_OUTBOUND ? WB_FRAME_REPLY : WB_FRAME_FETCH);
     if (c->listener != WB_LISTENER_RENDEZVOUS)
         return header->type > WB_FRAME_WELCOME && header->rank < (uint32_t)b->nranks;
-    if (c->role == WB_ROLE_CALL)
+    if (c->role == WB_ROLE_OUTBOUND)
         return header->type > WB_FRAME_JOIN && header->type <= WB_FRAME_WELCOME;
     return header->type == WB_FRAME_JOIN;
 }

@@ -13,7 +13,7 @@
  * A port that the user chose is left out, since it may be forwarded. */
 static uint64_t listener_of(const wb_bootstrap *b, const wb_connection *c)
 {
-    const bool is_caller = c->role != WB_ROLE_STRANGER;
+    const bool is_caller = c->role != WB_ROLE_UNVERIFIED;
     if (c->listener != WB_LISTENER_RENDEZVOUS)
         return (uint64_t)(is_caller ? c->peer : b->rank);
     wb_address address = b->dialled_rendezvous;
@@ -31,7 +31,7 @@ static wb_secret sign(const wb_bootstrap *b, const wb_connection *c, wb_frame_ty
     } transcript = {step, listener_of(b, c), c->caller_nonce, c->listener_nonce};
     const wb_secret *key =
         c->listener == WB_LISTENER_RENDEZVOUS ? &b->rendezvous.secret : &b->secret;
-    return wb_mac(key, sizeof *key, &transcript, sizeof transcript);
+    return wb_secret_mac(key, sizeof *key, &transcript, sizeof transcript);
 }
 
 /* `nonce`, unless NULL, is drawn first. */
@@ -100,6 +100,6 @@ bool wb_handshake_on_frame(wb_bootstrap *b, wb_connection *c, const wb_frame *fr
     if (step == WB_FRAME_CHALLENGE)
         take_step(b, c, WB_FRAME_PROOF, NULL);
     else if (c->listener != WB_LISTENER_RENDEZVOUS)
-        c->role = WB_ROLE_GUEST;
+        c->role = WB_ROLE_INBOUND;
     return true;
 }

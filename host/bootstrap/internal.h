@@ -30,7 +30,7 @@ typedef enum wb_frame_type {
     WB_FRAME_REFUSAL,  /* number: a status; a sentence */
     WB_FRAME_WELCOME,  /* wb_directory */
 
-    WB_FRAME_LINK, /* number: the sender's heartbeat_ms */
+    WB_FRAME_NEIGHBOUR, /* number: the sender's heartbeat_ms */
     WB_FRAME_PING,
     WB_FRAME_PONG,
     WB_FRAME_LOSS,    /* rank: who; number: a wb_loss_reason */
@@ -72,8 +72,8 @@ typedef struct wb_frame_queue {
 
 typedef struct wb_contact {
     uint64_t unix_name;
-    wb_address address; /* for calls */
-    uint32_t link_port; /* in network order */
+    wb_address address;      /* for calls */
+    uint32_t neighbour_port; /* in network order */
 } wb_contact;
 
 typedef struct wb_join {
@@ -90,10 +90,10 @@ typedef struct wb_directory {
 } wb_directory;
 
 typedef enum wb_role {
-    WB_ROLE_STRANGER, /* accepted; has not proved that it knows the secret */
-    WB_ROLE_GUEST,    /* accepted; the other side closes it once it has its answer */
-    WB_ROLE_CALL,     /* dialled, for one request */
-    WB_ROLE_LINK      /* to a neighbour, for good */
+    WB_ROLE_UNVERIFIED, /* accepted; has not proved that it knows the secret */
+    WB_ROLE_INBOUND,    /* accepted; the other side closes it once it has its answer */
+    WB_ROLE_OUTBOUND,   /* dialled, for one request */
+    WB_ROLE_NEIGHBOUR   /* to a neighbour, for good */
 } wb_role;
 
 /* Links have a door of their own. Calls can fill a stopped rank's backlog, and its kernel then
@@ -195,8 +195,9 @@ struct wb_bootstrap {
 
 /* bootstrap.c */
 void wb_bootstrap_give_up(wb_bootstrap *b, wb_status status);
-bool wb_await_change(wb_bootstrap *b, int64_t deadline_ms); /* false, at once, if it has passed */
-void wb_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms);
+bool wb_bootstrap_await_change(wb_bootstrap *b,
+                               int64_t deadline_ms); /* false, at once, if it has passed */
+void wb_connection_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms);
 void wb_bootstrap_pause(wb_bootstrap *b, int milliseconds);
 
 /* connection.c. Where memory runs out these give up, and a NULL frame is ignored. */
@@ -218,7 +219,7 @@ void wb_connection_close(wb_bootstrap *b, wb_connection *c);
 void wb_connection_reset(wb_bootstrap *b, wb_connection *c);
 void wb_connections_sweep(wb_bootstrap *b);
 bool wb_listener_is_unix(const wb_bootstrap *b, wb_listener listener);
-bool wb_is_same_user(int fd);
+bool wb_socket_is_same_user(int fd);
 
 /* Steps `*c`, from NULL, through the open connections with one role. */
 static inline bool wb_next_open(const wb_bootstrap *b, wb_role role, wb_connection **c)
@@ -235,7 +236,7 @@ bool wb_handshake_on_frame(wb_bootstrap *b, wb_connection *c,
                            const wb_frame *frame); /* false: end */
 
 /* keepalive.c */
-int64_t wb_silence_limit_ms(int64_t heartbeat_ms);
+int64_t wb_keepalive_silence_limit_ms(int64_t heartbeat_ms);
 void wb_keepalive_start(int fd, int heartbeat_ms);
 bool wb_keepalive_has_heard(wb_connection *c); /* from the peer's kernel, since the last call */
 
@@ -247,29 +248,29 @@ void wb_listener_close(wb_bootstrap *b, wb_listener listener);
 
 /* meet.c */
 wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms);
-void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
-void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame);
-void wb_meet_on_hangup(wb_bootstrap *b, int rank);
-void wb_meet_tick(wb_bootstrap *b);
+void wb_meeting_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
+void wb_meeting_on_welcome(wb_bootstrap *b, wb_frame *frame);
+void wb_meeting_on_hangup(wb_bootstrap *b, int rank);
+void wb_meeting_tick(wb_bootstrap *b);
 
 /* links.c */
 void wb_neighbours_dial(wb_bootstrap *b);
-void wb_neighbours_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
+void wb_neighbours_on_greeting(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 void wb_neighbours_on_end(wb_bootstrap *b, const wb_connection *c);
 void wb_neighbours_tick(wb_bootstrap *b);
 void wb_bootstrap_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
 void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason);
-wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank);
+wb_status wb_bootstrap_fail_lost(const wb_bootstrap *b, const char *what, int rank);
 
 /* agree.c */
-size_t wb_largest_entry(const wb_bootstrap *b);
-size_t wb_largest_verdict(void);
+size_t wb_rounds_largest_entry(const wb_bootstrap *b);
+size_t wb_rounds_largest_verdict(void);
 void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame);
 void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection *source);
 void wb_rounds_settle(wb_bootstrap *b);
 void wb_rounds_end(wb_bootstrap *b);
-void wb_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int), char *text,
-                     size_t capacity);
+void wb_bootstrap_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int),
+                               char *text, size_t capacity);
 
 /* calls.c */
 void wb_messages_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame);

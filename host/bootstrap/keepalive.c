@@ -15,7 +15,7 @@ enum {
     STATE_SYN_SENT = 2          /* <netinet/tcp.h> names it, but lacks tcpi_segs_in */
 };
 
-int64_t wb_silence_limit_ms(int64_t heartbeat_ms)
+int64_t wb_keepalive_silence_limit_ms(int64_t heartbeat_ms)
 {
     const int64_t limit_ms = MISSED_HEARTBEATS * heartbeat_ms;
     return limit_ms > SHORTEST_SILENCE_MS ? limit_ms : SHORTEST_SILENCE_MS;
@@ -25,7 +25,7 @@ void wb_keepalive_start(int fd, int heartbeat_ms)
 {
     const int on = 1, seconds = heartbeat_ms < 1000 ? 1 : heartbeat_ms / 1000;
     const int interval = seconds < LONGEST_INTERVAL_S ? seconds : LONGEST_INTERVAL_S;
-    const int probes = (int)(wb_silence_limit_ms(heartbeat_ms) / 1000 / interval);
+    const int probes = (int)(wb_keepalive_silence_limit_ms(heartbeat_ms) / 1000 / interval);
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &interval, sizeof interval);
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &interval, sizeof interval);
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof probes);

@@ -14,10 +14,10 @@ enum {
 };
 
 /* What a rank's attempts to join have met with so far. */
-typedef struct rebuffs {
+typedef struct join_history {
     bool hung_up_on;
     bool denied; /* in this pass over the venue's addresses */
-} rebuffs;
+} join_history;
 
 /* Listens on the chosen interface, or else on the local address of `rendezvous_fd`. */
 static wb_status open_listeners(wb_bootstrap *b, const char *ifname, int rendezvous_fd)
@@ -33,22 +33,22 @@ static wb_status open_listeners(wb_bootstrap *b, const char *ifname, int rendezv
     else if ((!*ifname || b->rank == 0) && getsockname(rendezvous_fd, &address->any, &bytes))
         return wb_fail_errno(errno, "cannot read a socket's address");
     *wb_address_port(address) = 0;
-    wb_address for_links = *address;
-    WB_TRY(wb_listen(&for_links, &b->listeners[WB_LISTENER_NEIGHBOURS]));
-    b->self.contact.link_port = *wb_address_port(&for_links);
-    WB_TRY(wb_listen(address, &b->listeners[WB_LISTENER_MESSAGES]));
+    wb_address for_neighbours = *address;
+    WB_TRY(wb_socket_listen(&for_neighbours, &b->listeners[WB_LISTENER_NEIGHBOURS]));
+    b->self.contact.neighbour_port = *wb_address_port(&for_neighbours);
+    WB_TRY(wb_socket_listen(address, &b->listeners[WB_LISTENER_MESSAGES]));
     WB_TRY(wb_random(&b->self.contact.unix_name, sizeof b->self.contact.unix_name));
-    return wb_listen_unix(b->self.contact.unix_name, &b->listeners[WB_LISTENER_UNIX]);
+    return wb_socket_listen_unix(b->self.contact.unix_name, &b->listeners[WB_LISTENER_UNIX]);
 }
 
-void wb_meet_on_welcome(wb_bootstrap *b, wb_frame *frame)
+void wb_meeting_on_welcome(wb_bootstrap *b, wb_frame *frame)
 {
     if (frame->header.bytes != sizeof(wb_directory) + (size_t)b->nranks * sizeof(wb_contact))
         return;
     b->welcome = wb_frame_keep(frame);
     b->directory = (wb_directory *)frame->payload;
-    b->secret = wb_mac(&b->rendezvous.secret, sizeof b->rendezvous.secret, &b->directory->salt,
-                       sizeof b->directory->salt);
+    b->secret = wb_secret_mac(&b->rendezvous.secret, sizeof b->rendezvous.secret,
+                              &b->directory->salt, sizeof b->directory->salt);
     if (b->rank != 0) { /* rank 0 may have bound a wildcard */
         wb_address *root = &b->directory->contacts[0].address;
         const in_port_t port = *wb_address_port(root);
@@ -71,7 +71,7 @@ static void admit_at_most(wb_bootstrap *b, int milliseconds)
 static void end_meeting(wb_bootstrap *b, wb_frame *answer)
 {
     wb_listener_close(b, WB_LISTENER_RENDEZVOUS);
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_GUEST, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_INBOUND, &c);)
         wb_connection_send(b, c, answer);
     free(b->arrivals);
     b->arrivals = NULL;
@@ -88,7 +88,7 @@ static void welcome_all(wb_bootstrap *b)
     wb_outcome_set(&b->refusal, wb_random(&directory->salt, sizeof directory->salt));
     if (b->refusal.status == WB_OK) {
         end_meeting(b, frame);
-        wb_meet_on_welcome(b, frame);
+        wb_meeting_on_welcome(b, frame);
     }
     wb_frame_drop(frame);
 }
@@ -121,9 +121,9 @@ static wb_status check_join(const wb_bootstrap *b, uint32_t rank, const wb_join 
     return WB_OK;
 }
 
-void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
+void wb_meeting_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
 {
-    if (c->role == WB_ROLE_GUEST) { /* its deadline has passed */
+    if (c->role == WB_ROLE_INBOUND) { /* its deadline has passed */
         admit_at_most(b, 0);
         return;
     }
@@ -134,7 +134,7 @@ void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
     wb_join join = {0};
     memcpy(&join, frame->payload,
            frame->header.bytes < sizeof join ? frame->header.bytes : sizeof join);
-    c->role = WB_ROLE_GUEST;
+    c->role = WB_ROLE_INBOUND;
     c->peer = (int)frame->header.rank;
     wb_connection_say(b, c, WB_FRAME_ADMITTED, 0);
     wb_outcome_set(&b->refusal, check_join(b, frame->header.rank, &join));
@@ -145,14 +145,14 @@ void wb_meet_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
         welcome_all(b);
 }
 
-void wb_meet_on_hangup(wb_bootstrap *b, int rank)
+void wb_meeting_on_hangup(wb_bootstrap *b, int rank)
 {
     if (b->arrivals)
         wb_outcome_set(&b->refusal,
                        wb_fail(WB_ERR_PEER, "rank %d closed its connection during set-up", rank));
 }
 
-void wb_meet_tick(wb_bootstrap *b)
+void wb_meeting_tick(wb_bootstrap *b)
 {
     if (!b->arrivals)
         return;
@@ -161,7 +161,7 @@ void wb_meet_tick(wb_bootstrap *b)
     if (wb_now_ms() < b->admit_until)
         return;
     char absent[WB_ERROR_BYTES / 2];
-    wb_format_ranks(b, is_absent, absent, sizeof absent);
+    wb_bootstrap_format_ranks(b, is_absent, absent, sizeof absent);
     wb_outcome_set(
         &b->refusal,
         wb_fail(WB_ERR_TIMEOUT, "timed out at %s waiting for %s, which never arrived%s",
@@ -187,7 +187,7 @@ static wb_status admit(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
     b->admit_until = deadline_ms;
     wb_serve_listener(b, WB_LISTENER_RENDEZVOUS);
     while (!b->directory && b->failure.status == WB_OK)
-        wb_await_change(b, INT64_MAX); /* wb_meet_tick ends it */
+        wb_bootstrap_await_change(b, INT64_MAX); /* wb_meeting_tick ends it */
     return wb_outcome_get(&b->failure);
 }
 
@@ -202,7 +202,7 @@ static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname)
 }
 
 /* WB_ERR_TIMEOUT without a refusal means that another attempt may do better. */
-static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, rebuffs *met)
+static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, join_history *history)
 {
     const char *rendezvous = b->rendezvous.name;
     if (b->directory || b->failure.status != WB_OK)
@@ -221,13 +221,13 @@ static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, rebuffs *
                        "rank 0 no longer listens at %s: the id is used up, or rank 0 gave up or "
                        "died",
                        rendezvous);
-    met->denied |= c->denied;
-    met->hung_up_on |= c->fd < 0 && (!c->error || c->error == ECONNRESET || c->error == EPIPE);
-    if (met->denied)
+    history->denied |= c->denied;
+    history->hung_up_on |= c->fd < 0 && (!c->error || c->error == ECONNRESET || c->error == EPIPE);
+    if (history->denied)
         return wb_fail(WB_ERR_TIMEOUT,
                        "rank 0 at %s has another secret, or is another job's: " WB_SECRET_ADVICE,
                        rendezvous);
-    if (met->hung_up_on)
+    if (history->hung_up_on)
         return wb_fail(WB_ERR_TIMEOUT,
                        "timed out: rank 0 at %s hung up on this rank; check that WB_TOKEN is the "
                        "same on every rank and that the port is not another job's",
@@ -242,20 +242,21 @@ static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, rebuffs *
 }
 
 /* Where rank 0 may have had to take a spare port, a silent program must not use up all the time. */
-static bool seems_a_stranger(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms)
+static bool seems_another_program(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms)
 {
     const int share_ms = b->timeout_ms / TIMEOUT_SHARES;
     const int64_t until = wb_now_ms() + (share_ms > ANSWER_GRACE_MS ? share_ms : ANSWER_GRACE_MS);
     if (!b->rendezvous.spare_count || until >= deadline_ms)
         return false;
-    while (c->fd >= 0 && !c->answered && wb_await_change(b, until)) {
+    while (c->fd >= 0 && !c->answered && wb_bootstrap_await_change(b, until)) {
     }
     return c->fd >= 0 && !c->answered;
 }
 
-static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline_ms, rebuffs *met)
+static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline_ms,
+                           join_history *history)
 {
-    wb_connection *c = wb_connection_dial(b, WB_ROLE_CALL, WB_LISTENER_RENDEZVOUS, -1);
+    wb_connection *c = wb_connection_dial(b, WB_ROLE_OUTBOUND, WB_LISTENER_RENDEZVOUS, -1);
     if (!c) {
         const bool other_family = errno == EAFNOSUPPORT;
         const wb_status status = wb_fail_errno(errno, "cannot open a socket to rank 0");
@@ -264,12 +265,12 @@ static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline
     c->held = true;
     if (c->fd >= 0)
         send_join(b, c, ifname);
-    if (!seems_a_stranger(b, c, deadline_ms)) {
-        wb_await_close(b, c, deadline_ms);
+    if (!seems_another_program(b, c, deadline_ms)) {
+        wb_connection_await_close(b, c, deadline_ms);
         wb_connection_say(b, c, WB_FRAME_JOIN, 0); /* asks rank 0 for the names of the absent */
-        wb_await_close(b, c, deadline_ms + ANSWER_GRACE_MS);
+        wb_connection_await_close(b, c, deadline_ms + ANSWER_GRACE_MS);
     }
-    const wb_status status = explain_join(b, c, met);
+    const wb_status status = explain_join(b, c, history);
     wb_connection_reset(b, c);
     c->held = false;
     return status;
@@ -277,19 +278,19 @@ static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline
 
 static wb_status join(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
 {
-    rebuffs met = {0};
+    join_history history = {0};
     int64_t undenied_at = wb_now_ms();
     for (int pause_ms = 1;; pause_ms += pause_ms < LONGEST_RETRY_MS ? pause_ms : 0) {
-        met.denied = false;
+        history.denied = false;
         for (int i = 0; wb_rendezvous_candidate(&b->rendezvous, i, &b->dialled_rendezvous); i++) {
-            const wb_status status = join_once(b, ifname, deadline_ms, &met);
+            const wb_status status = join_once(b, ifname, deadline_ms, &history);
             if (status != WB_ERR_TIMEOUT || b->refusal.status != WB_OK ||
                 wb_now_ms() >= deadline_ms + ANSWER_GRACE_MS)
                 return status;
         }
         if (wb_now_ms() >= deadline_ms)
             return WB_ERR_TIMEOUT;
-        if (!met.denied)
+        if (!history.denied)
             undenied_at = wb_now_ms();
         else if (wb_now_ms() - undenied_at >= DENIAL_MS)
             return WB_ERR_MISMATCH;
@@ -307,7 +308,7 @@ wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadlin
     /* The venue may be taken because there is another rank 0, whose ranks should hear of this. */
     const wb_outcome taken = wb_outcome_of(b->rendezvous.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
     b->dialled_rendezvous = b->rendezvous.addresses[0];
-    (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &(rebuffs){0});
+    (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &(join_history){0});
     return wb_outcome_get(b->refusal.status != WB_OK ? &b->refusal : &taken);
 }
 

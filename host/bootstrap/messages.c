@@ -22,7 +22,7 @@ static wb_status check_peer(const wb_bootstrap *b, const char *what, int peer)
     if (peer < 0 || peer >= b->nranks)
         return wb_fail(WB_ERR_ARG, "%s: there is no rank %d among %d", what, peer, b->nranks);
     WB_TRY(wb_outcome_get(&b->failure));
-    return wb_bootstrap_loss(b, peer) ? wb_fail_lost(b, what, peer) : WB_OK;
+    return wb_bootstrap_loss(b, peer) ? wb_bootstrap_fail_lost(b, what, peer) : WB_OK;
 }
 
 static wb_status check_size(const char *what, size_t bytes)
@@ -42,7 +42,7 @@ static bool commit(wb_bootstrap *b, wb_connection *c, int64_t deadline_ms)
     wb_connection_say(b, c, WB_FRAME_COMMIT, 0);
     c->committed = c->fd >= 0 && !c->outgoing.first && b->failure.status == WB_OK;
     while (c->committed && c->fd >= 0 && b->failure.status == WB_OK &&
-           wb_await_change(b, deadline_ms)) {
+           wb_bootstrap_await_change(b, deadline_ms)) {
     }
     return c->committed;
 }
@@ -55,13 +55,13 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
     const int64_t deadline_ms = wb_now_ms() + timeout_ms;
     for (;;) {
         WB_TRY(check_peer(b, what, peer));
-        wb_connection *c =
-            wb_connection_dial(b, WB_ROLE_CALL, fd ? WB_LISTENER_UNIX : WB_LISTENER_MESSAGES, peer);
+        wb_connection *c = wb_connection_dial(b, WB_ROLE_OUTBOUND,
+                                              fd ? WB_LISTENER_UNIX : WB_LISTENER_MESSAGES, peer);
         if (!c)
             return wb_fail_errno(errno, "%s: cannot open a socket to rank %d", what, peer);
         c->held = true;
         wb_connection_send(b, c, request);
-        while (c->fd >= 0 && !c->reply && wb_await_change(b, deadline_ms)) {
+        while (c->fd >= 0 && !c->reply && wb_bootstrap_await_change(b, deadline_ms)) {
         }
         const bool sent = c->reply && !fd && commit(b, c, deadline_ms);
         c->held = false;
@@ -120,7 +120,7 @@ void wb_messages_drop_uncommitted(wb_bootstrap *b, wb_connection *c)
 
 void wb_messages_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
 {
-    if (c->role != WB_ROLE_GUEST || c->message)
+    if (c->role != WB_ROLE_INBOUND || c->message)
         return;
     frame->uncommitted = true;
     c->peer = (int)frame->header.rank;
@@ -172,7 +172,7 @@ static wb_status receive(wb_bootstrap *b, int peer, uint32_t tag, void *data, si
             memcpy(data, message->payload, bytes);
         wb_frame_drop(wb_frames_take(&b->mailbox, previous));
         return WB_OK;
-    } while (wb_await_change(b, deadline_ms));
+    } while (wb_bootstrap_await_change(b, deadline_ms));
     return wb_fail(WB_ERR_TIMEOUT, "rank %d sent no message with tag %u within %d ms", peer, tag,
                    timeout_ms);
 }
@@ -229,7 +229,7 @@ void wb_messages_on_fetch(wb_bootstrap *b, wb_connection *c, const wb_frame *fra
         wb_connection_reset(b, c);
         return;
     }
-    c->role = WB_ROLE_GUEST;
+    c->role = WB_ROLE_INBOUND;
     const wb_offer *offer = find_offer(b, frame->header.number);
     if (!offer) {
         wb_connection_say(b, c, WB_FRAME_REPLY, 0);

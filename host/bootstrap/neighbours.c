@@ -36,14 +36,14 @@ bool wb_bootstrap_has_left(const wb_bootstrap *bootstrap, int rank)
     return atomic_load(&bootstrap->losses[rank]) == WB_LOSS_LEFT;
 }
 
-wb_status wb_fail_lost(const wb_bootstrap *b, const char *what, int rank)
+wb_status wb_bootstrap_fail_lost(const wb_bootstrap *b, const char *what, int rank)
 {
     return wb_fail(WB_ERR_PEER, "%s: rank %d %s", what, rank, wb_bootstrap_loss(b, rank));
 }
 
 void wb_bootstrap_flood(wb_bootstrap *b, wb_frame *frame, const wb_connection *source)
 {
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);)
         if (!source || c->peer != source->peer)
             wb_connection_send(b, c, frame);
 }
@@ -94,7 +94,7 @@ void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
     }
     record_loss(b, rank, reason);
     const bool said_goodbye = reason == WB_LOSS_LEFT || reason == WB_LOSS_ABORTED;
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);) {
         if (c->peer == rank && said_goodbye)
             wb_connection_reset(b, c);
         tell_loss(b, c, rank); /* to a silent host too, which may come back */
@@ -102,11 +102,11 @@ void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
             wb_connection_close(b, c);
     }
     /* A rank that said goodbye may have answered a call just before. */
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_CALL, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_OUTBOUND, &c);)
         if (c->peer == rank && !said_goodbye)
             wb_connection_reset(b, c);
     /* A host that is gone neither commits a message nor closes its connection. */
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_GUEST, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_INBOUND, &c);)
         if (c->peer == rank && reason == WB_LOSS_SILENT)
             wb_connection_reset(b, c);
     if (reason != WB_LOSS_UNREACHABLE)
@@ -120,7 +120,7 @@ void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
 /* A new link has missed the floods so far. */
 static void greet(wb_bootstrap *b, wb_connection *c)
 {
-    wb_connection_say(b, c, WB_FRAME_LINK, (uint64_t)b->heartbeat_ms);
+    wb_connection_say(b, c, WB_FRAME_NEIGHBOUR, (uint64_t)b->heartbeat_ms);
     if (b->last_verdict)
         wb_connection_send(b, c, b->last_verdict);
     for (int rank = 0; b->culprit >= 0 && rank < b->nranks; rank++)
@@ -130,13 +130,13 @@ static void greet(wb_bootstrap *b, wb_connection *c)
         wb_connection_say(b, c, WB_FRAME_ROUNDS_OVER, 0);
 }
 
-static bool dial_link(wb_bootstrap *b, int peer, int redials)
+static bool dial_neighbour(wb_bootstrap *b, int peer, int redials)
 {
-    wb_connection *c = wb_connection_dial(b, WB_ROLE_LINK, WB_LISTENER_NEIGHBOURS, peer);
+    wb_connection *c = wb_connection_dial(b, WB_ROLE_NEIGHBOUR, WB_LISTENER_NEIGHBOURS, peer);
     if (!c)
         return false;
     c->redials = redials;
-    c->silence_limit_ms = wb_silence_limit_ms(b->heartbeat_ms) + FIRST_ANSWER_MS;
+    c->silence_limit_ms = wb_keepalive_silence_limit_ms(b->heartbeat_ms) + FIRST_ANSWER_MS;
     c->awaits_pong = true; /* the peer's greeting serves as one */
     c->pinged_at = b->awake_ms;
     if (c->fd < 0)
@@ -152,22 +152,22 @@ void wb_neighbours_dial(wb_bootstrap *b)
         const int peer = (b->rank + distance) % b->nranks, back = b->nranks - distance;
         /* Links that lead towards rank 0 carry entries at once, so they are never waited for. */
         const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank && peer != 0;
-        if (!peer_dials && !dial_link(b, peer, 0))
+        if (!peer_dials && !dial_neighbour(b, peer, 0))
             wb_bootstrap_give_up(b, wb_fail_errno(errno, "cannot open a socket to rank %d", peer));
     }
 }
 
-void wb_neighbours_on_link(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
+void wb_neighbours_on_greeting(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
 {
     c->answered = true;
     c->awaits_pong = false;
     const int64_t theirs_ms =
         (int64_t)frame->header.number; /* either end's probes may be the only ones */
     c->silence_limit_ms =
-        wb_silence_limit_ms(theirs_ms > b->heartbeat_ms ? theirs_ms : b->heartbeat_ms);
-    if (c->role == WB_ROLE_LINK)
+        wb_keepalive_silence_limit_ms(theirs_ms > b->heartbeat_ms ? theirs_ms : b->heartbeat_ms);
+    if (c->role == WB_ROLE_NEIGHBOUR)
         return;
-    c->role = WB_ROLE_LINK;
+    c->role = WB_ROLE_NEIGHBOUR;
     c->peer = (int)frame->header.rank;
     greet(b, c);
     if (b->losses[c->peer])
@@ -183,23 +183,23 @@ void wb_neighbours_on_end(wb_bootstrap *b, const wb_connection *c)
     }
     /* A living peer hangs up too, if this rank was stopped during the handshake. */
     const bool may_live = hung_up && c->redials < MOST_REDIALS && !b->losses[c->peer];
-    if (b->leaving || !may_live || !dial_link(b, c->peer, c->redials + 1))
+    if (b->leaving || !may_live || !dial_neighbour(b, c->peer, c->redials + 1))
         wb_bootstrap_lose(b, c->peer, WB_LOSS_UNREACHABLE);
 }
 
-static wb_connection *link_to(const wb_bootstrap *b, int peer)
+static wb_connection *find_neighbour(const wb_bootstrap *b, int peer)
 {
     wb_connection *c = NULL;
-    while (wb_next_open(b, WB_ROLE_LINK, &c) && c->peer != peer) {
+    while (wb_next_open(b, WB_ROLE_NEIGHBOUR, &c) && c->peer != peer) {
     }
     return c;
 }
 
 /* One ping at a time, so that pings never fill a stopped rank's window. */
-static bool seems_stopped(wb_bootstrap *b, wb_connection *c, int patience_ms)
+static bool seems_stopped(wb_bootstrap *b, wb_connection *c, int grace_ms)
 {
     if (c->awaits_pong)
-        return b->awake_ms - c->pinged_at > patience_ms;
+        return b->awake_ms - c->pinged_at > grace_ms;
     if (b->awake_ms - c->pinged_at >= PING_MS) {
         c->awaits_pong = true;
         c->pinged_at = b->awake_ms;
@@ -216,9 +216,9 @@ static void repair_ring(wb_bootstrap *b)
     for (int next = (b->rank + 1) % b->nranks; next != b->rank; next = (next + 1) % b->nranks) {
         if (b->losses[next])
             continue;
-        wb_connection *c = link_to(b, next);
+        wb_connection *c = find_neighbour(b, next);
         if (!c)
-            dial_link(b, next, 0);
+            dial_neighbour(b, next, 0);
         if (!c || !seems_stopped(b, c, bypassed ? FURTHER_PING_MS : PING_MS) ||
             ++bypassed > MOST_BYPASSED)
             return;
@@ -227,7 +227,7 @@ static void repair_ring(wb_bootstrap *b)
 
 static void lose_silent_hosts(wb_bootstrap *b)
 {
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);) {
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);) {
         if (wb_keepalive_has_heard(c))
             c->heard_at = b->awake_ms;
         else if (b->awake_ms - c->heard_at > c->silence_limit_ms)

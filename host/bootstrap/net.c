@@ -30,7 +30,7 @@ static int listen_at(struct sockaddr *address, socklen_t bytes, bool reuse, int 
     return 0;
 }
 
-wb_status wb_listen(wb_address *address, int *listener)
+wb_status wb_socket_listen(wb_address *address, int *listener)
 {
     /* Without SO_REUSEADDR, a port that the kernel chooses is nobody else's reservation. */
     const bool reuse = *wb_address_port(address);
@@ -51,7 +51,7 @@ socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address)
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
 }
 
-wb_status wb_listen_unix(uint64_t name, int *listener)
+wb_status wb_socket_listen_unix(uint64_t name, int *listener)
 {
     struct sockaddr_un address;
     const socklen_t bytes = wb_unix_address(name, &address);
@@ -61,7 +61,7 @@ wb_status wb_listen_unix(uint64_t name, int *listener)
     return wb_fail_errno(error, "cannot listen at the Unix socket @%s", address.sun_path + 1);
 }
 
-void wb_listener_close_socket(int *listener)
+void wb_socket_stop_listening(int *listener)
 {
     if (*listener < 0)
         return;

@@ -24,10 +24,10 @@ typedef struct wb_rendezvous {
 } wb_rendezvous;
 
 /* Port 0 in `address` becomes the port that the kernel chose. A failure leaves errno set. */
-wb_status wb_listen(wb_address *address, int *listener);
+wb_status wb_socket_listen(wb_address *address, int *listener);
 socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address); /* an abstract one */
-wb_status wb_listen_unix(uint64_t name, int *listener);
-void wb_listener_close_socket(int *listener);
+wb_status wb_socket_listen_unix(uint64_t name, int *listener);
+void wb_socket_stop_listening(int *listener);
 
 wb_status wb_rendezvous_from_address(const char *text, wb_rendezvous *rendezvous);
 bool wb_rendezvous_is_loopback(const wb_rendezvous *rendezvous);

@@ -37,10 +37,10 @@ static wb_status make_id(const char *ifname, wb_id *id)
     int listener;
     WB_TRY(wb_random(&fields.secret, sizeof fields.secret));
     WB_TRY(wb_address_of_interface(ifname, &fields.address));
-    WB_TRY(wb_listen(&fields.address, &listener));
+    WB_TRY(wb_socket_listen(&fields.address, &listener));
     unused_id *entry = malloc(sizeof *entry);
     if (!entry) {
-        wb_listener_close_socket(&listener);
+        wb_socket_stop_listening(&listener);
         return wb_fail_nomem("an id");
     }
     pthread_mutex_lock(&unused_ids_lock);
@@ -118,7 +118,7 @@ wb_status wb_id_destroy(const wb_id *id)
     wb_rendezvous rendezvous = {0};
     WB_TRY(rendezvous_from_id(id, &rendezvous));
     int listener = claim_listener(&rendezvous);
-    wb_listener_close_socket(&listener);
+    wb_socket_stop_listening(&listener);
     return WB_OK;
 }
 
@@ -127,10 +127,10 @@ wb_status wb_rendezvous_open(const wb_rendezvous *rendezvous, int *listener)
     if (rendezvous->from_id)
         return take_id_listener(rendezvous, listener);
     if (rendezvous->unix_name)
-        return wb_listen_unix(rendezvous->unix_name, listener);
+        return wb_socket_listen_unix(rendezvous->unix_name, listener);
     wb_address address;
     for (int i = 0; wb_rendezvous_candidate(rendezvous, i, &address); i++) {
-        if (wb_listen(&address, listener) == WB_OK)
+        if (wb_socket_listen(&address, listener) == WB_OK)
             return WB_OK;
         if (errno == EADDRINUSE) /* on to the next port */
             i += rendezvous->count - 1 - i % rendezvous->count;

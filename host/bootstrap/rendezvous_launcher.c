@@ -58,7 +58,7 @@ wb_status wb_rendezvous_from_launch(const wb_launch *launch, const char *token,
     }
     /* The Unix socket admits only this user, so its secret need not be hard to guess. */
     meet_on_this_host(root.job, rendezvous);
-    rendezvous->secret = wb_mac(token, strlen(token), &root.job, sizeof root.job);
+    rendezvous->secret = wb_secret_mac(token, strlen(token), &root.job, sizeof root.job);
     return WB_OK;
 }
 

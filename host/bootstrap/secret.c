@@ -16,7 +16,7 @@
 
 enum { LONGEST_KEY_FILE = 4096 };
 
-wb_secret wb_mac(const void *key, size_t key_bytes, const void *data, size_t bytes)
+wb_secret wb_secret_mac(const void *key, size_t key_bytes, const void *data, size_t bytes)
 {
     struct hmac_sha256_ctx hmac;
     uint8_t digest[SHA256_DIGEST_SIZE];
@@ -82,7 +82,7 @@ static wb_status read_key(int fd, const char *path, wb_secret *key)
     if (length < WB_SHORTEST_SECRET)
         return wb_fail(WB_ERR_ARG, "%s holds fewer than %d characters; delete it to get a new one",
                        path, WB_SHORTEST_SECRET);
-    *key = wb_mac(text, length, WB_KEY_FILE, sizeof WB_KEY_FILE);
+    *key = wb_secret_mac(text, length, WB_KEY_FILE, sizeof WB_KEY_FILE);
     return WB_OK;
 }
 
@@ -108,7 +108,7 @@ static wb_status load_key(wb_secret *key)
 
 wb_status wb_secret_of_job(uint64_t job, const char *token, wb_secret *secret)
 {
-    *secret = wb_mac(token, strlen(token), &job, sizeof job);
+    *secret = wb_secret_mac(token, strlen(token), &job, sizeof job);
     if (strlen(token) >= WB_SHORTEST_SECRET)
         return WB_OK;
     wb_secret key;
@@ -117,6 +117,6 @@ wb_status wb_secret_of_job(uint64_t job, const char *token, wb_secret *secret)
                        "this job needs a secret, but WB_TOKEN is %s and the key file %s. Set "
                        "WB_TOKEN to the same %d or more random characters on every rank",
                        *token ? "too short" : "not set", wb_last_error(), WB_SHORTEST_SECRET);
-    *secret = wb_mac(&key, sizeof key, secret, sizeof *secret);
+    *secret = wb_secret_mac(&key, sizeof key, secret, sizeof *secret);
     return WB_OK;
 }

@@ -12,7 +12,7 @@ typedef struct wb_secret {
 } wb_secret;
 
 /* HMAC-SHA-256, cut to 128 bits. */
-wb_secret wb_mac(const void *key, size_t key_bytes, const void *data, size_t bytes);
+wb_secret wb_secret_mac(const void *key, size_t key_bytes, const void *data, size_t bytes);
 bool wb_secrets_match(const wb_secret *a, const wb_secret *b); /* in constant time */
 
 /* The secret of a job that meets at a TCP address. A token that is too short to be a secret only

@@ -10,8 +10,8 @@
 enum {
     TICK_MS = 50,
     BATCH = 64,
-    SPARE_STRANGERS = 64, /* beyond one for each rank */
-    STRANGER_MS = 10000,
+    SPARE_UNVERIFIED = 64, /* beyond one for each rank */
+    UNVERIFIED_MS = 10000,
     PROOF_MS = 1000, /* a caller that has been challenged keeps its place this long */
     FAREWELL_MS = 1000
 };
@@ -20,21 +20,21 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
 {
     const wb_frame_header *header = &frame->header;
     if (b->leaving) {
-        if (c->role != WB_ROLE_LINK ||
+        if (c->role != WB_ROLE_NEIGHBOUR ||
             (header->type == WB_FRAME_LOSS && (int)header->rank == c->peer))
             wb_connection_reset(b, c);
         return;
     }
     switch (header->type) {
     case WB_FRAME_JOIN:
-        wb_meet_on_join(b, c, frame);
+        wb_meeting_on_join(b, c, frame);
         break;
     case WB_FRAME_ADMITTED:
         c->answered = true;
         break;
     case WB_FRAME_WELCOME:
         wb_connection_reset(b, c);
-        wb_meet_on_welcome(b, frame);
+        wb_meeting_on_welcome(b, frame);
         break;
     case WB_FRAME_REFUSAL:
     case WB_FRAME_REPLY:
@@ -44,8 +44,8 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
             c->is_detour) /* a message has yet to be committed */
             wb_connection_reset(b, c);
         break;
-    case WB_FRAME_LINK:
-        wb_neighbours_on_link(b, c, frame);
+    case WB_FRAME_NEIGHBOUR:
+        wb_neighbours_on_greeting(b, c, frame);
         break;
     case WB_FRAME_PING:
         wb_connection_say(b, c, WB_FRAME_PONG, 0);
@@ -59,7 +59,7 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
         break;
     case WB_FRAME_ENTRY:
         wb_rounds_on_entry(b, frame);
-        if (c->role == WB_ROLE_GUEST)
+        if (c->role == WB_ROLE_INBOUND)
             wb_connection_say(b, c, WB_FRAME_REPLY, 0);
         return;
     case WB_FRAME_VERDICT:
@@ -97,10 +97,10 @@ void wb_serve_connection(wb_bootstrap *b, wb_connection *c)
     if (!ended)
         return;
     wb_connection_reset(b, c);
-    if (c->role == WB_ROLE_LINK)
+    if (c->role == WB_ROLE_NEIGHBOUR)
         wb_neighbours_on_end(b, c);
-    else if (c->role == WB_ROLE_GUEST && c->listener == WB_LISTENER_RENDEZVOUS)
-        wb_meet_on_hangup(b, c->peer);
+    else if (c->role == WB_ROLE_INBOUND && c->listener == WB_LISTENER_RENDEZVOUS)
+        wb_meeting_on_hangup(b, c->peer);
     else if (c->held)
         pthread_cond_broadcast(&b->changed);
 }
@@ -111,16 +111,16 @@ static bool is_proving(const wb_bootstrap *b, const wb_connection *c)
 }
 
 /* Sends the oldest stranger away if there are more than `allowed`. */
-static bool evict_stranger(wb_bootstrap *b, int allowed)
+static bool evict_unverified(wb_bootstrap *b, int allowed)
 {
     wb_connection *oldest = NULL;
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_STRANGER, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_UNVERIFIED, &c);)
         if (!is_proving(b, c) && --allowed < 0)
             oldest = c;
     if (!oldest)
         return false;
     wb_serve_connection(b, oldest); /* its hello may have come by now */
-    if (oldest->role == WB_ROLE_STRANGER && !is_proving(b, oldest))
+    if (oldest->role == WB_ROLE_UNVERIFIED && !is_proving(b, oldest))
         wb_connection_reset(b, oldest);
     return true;
 }
@@ -140,7 +140,7 @@ void wb_listener_close(wb_bootstrap *b, wb_listener listener)
 {
     if (b->listeners[listener] >= 0)
         epoll_ctl(b->epoll, EPOLL_CTL_DEL, b->listeners[listener], NULL);
-    wb_listener_close_socket(&b->listeners[listener]);
+    wb_socket_stop_listening(&b->listeners[listener]);
     b->armed[listener] = false;
 }
 
@@ -174,7 +174,7 @@ static void accept_some(wb_bootstrap *b, wb_listener listener)
         /* Linux reports a full table even when nobody waits. */
         const bool needs_room =
             fd < 0 && (error == EMFILE || error == ENFILE) && has_caller(b, listener);
-        if (needs_room && !evict_stranger(b, 0)) {
+        if (needs_room && !evict_unverified(b, 0)) {
             if (listener == WB_LISTENER_RENDEZVOUS)
                 wb_outcome_set(&b->refusal, wb_fail_errno(error, "rank 0 cannot admit every rank"));
             else if (spend_reserve(b))
@@ -187,15 +187,15 @@ static void accept_some(wb_bootstrap *b, wb_listener listener)
         }
         if (fd < 0)
             break;
-        if (wb_listener_is_unix(b, listener) && !wb_is_same_user(fd)) {
+        if (wb_listener_is_unix(b, listener) && !wb_socket_is_same_user(fd)) {
             wb_socket_close(fd);
             continue;
         }
-        wb_connection *c = wb_connection_add(b, fd, WB_ROLE_STRANGER, listener, -1);
+        wb_connection *c = wb_connection_add(b, fd, WB_ROLE_UNVERIFIED, listener, -1);
         if (c)
             wb_serve_connection(b, c);
-        if (c && c->role == WB_ROLE_STRANGER)
-            evict_stranger(b, b->nranks + SPARE_STRANGERS);
+        if (c && c->role == WB_ROLE_UNVERIFIED)
+            evict_unverified(b, b->nranks + SPARE_UNVERIFIED);
     }
     wb_serve_listener(b, listener);
 }
@@ -204,10 +204,10 @@ static void tick(wb_bootstrap *b)
 {
     for (wb_listener listener = 0; listener < WB_LISTENERS; listener++)
         wb_serve_listener(b, listener);
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_STRANGER, &c);)
-        if (b->awake_ms - c->heard_at > STRANGER_MS)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_UNVERIFIED, &c);)
+        if (b->awake_ms - c->heard_at > UNVERIFIED_MS)
             wb_connection_reset(b, c);
-    wb_meet_tick(b);
+    wb_meeting_tick(b);
     if (b->directory)
         wb_neighbours_tick(b);
 }
@@ -219,10 +219,10 @@ static void start_leaving(wb_bootstrap *b)
         wb_listener_close(b, listener);
     for (wb_connection *c = b->connections; c; c = c->next) {
         c->wrote_at = b->awake_ms;
-        if (c->role == WB_ROLE_LINK)
+        if (c->role == WB_ROLE_NEIGHBOUR)
             wb_connection_say(b, c, WB_FRAME_LOSS, b->losses[b->rank]);
-        else if (c->role == WB_ROLE_GUEST ? c->listener == WB_LISTENER_RENDEZVOUS && b->arrivals
-                                          : !c->committed)
+        else if (c->role == WB_ROLE_INBOUND ? c->listener == WB_LISTENER_RENDEZVOUS && b->arrivals
+                                            : !c->committed)
             wb_connection_reset(b, c);
     }
     pthread_cond_broadcast(&b->changed);

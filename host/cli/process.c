@@ -124,9 +124,9 @@ static int signal_and_wait(const process_list *spared, int signal_number, int ti
     }
 }
 
-void process_end_descendants(const process_list *spared, int patience_ms)
+void process_end_descendants(const process_list *spared, int grace_ms)
 {
-    if (!signal_and_wait(spared, 0, patience_ms))
+    if (!signal_and_wait(spared, 0, grace_ms))
         return;
     complain("ending the processes that are left");
     if (signal_and_wait(spared, SIGTERM, TERM_GRACE_MS) &&

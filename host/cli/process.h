@@ -24,7 +24,7 @@ int process_exit_status(int how);
 /* Leaves out the `spared` (which may be NULL) and their descendants. */
 void process_list_descendants(const process_list *spared, process_list *found);
 
-/* Gives the descendants `patience_ms` to end, then sends TERM, then KILL. Bounded. Reaps them. */
-void process_end_descendants(const process_list *spared, int patience_ms);
+/* Gives the descendants `grace_ms` to end, then sends TERM, then KILL. Bounded. Reaps them. */
+void process_end_descendants(const process_list *spared, int grace_ms);
 
 #endif

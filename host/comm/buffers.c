@@ -1,4 +1,4 @@
-/* Symmetric buffers: their slots, keys and handles. */
+/* Symmetric buffers: their indices, keys and handles. */
 #include <stdlib.h>
 
 #include <warpbell/trace.h>
@@ -8,36 +8,36 @@
 
 #define MAX_BUFFER_BYTES (((size_t)1 << (64 - WBI_EXTENT_SHIFT)) - 1)
 
-void wb_buffer_empty(wb_comm *comm, int slot)
+void wb_buffer_empty(wb_comm *comm, int index)
 {
-    wb_context_remove_buffer(&comm->context, slot);
+    wb_context_remove_buffer(&comm->context, index);
     if (comm->engine)
-        comm->engine->ops->detach(comm->engine, slot);
-    wb_symmetric_release(&comm->slots[slot].memory);
-    comm->slots[slot].live = false;
+        comm->engine->ops->detach(comm->engine, index);
+    wb_symmetric_release(&comm->buffers[index].memory);
+    comm->buffers[index].live = false;
 }
 
-static wb_status exchange_keys(wb_comm *comm, int slot, const char *what)
+static wb_status exchange_keys(wb_comm *comm, int index, const char *what)
 {
     wb_job *job = &comm->job;
-    const wb_buffer_state *filled = &comm->slots[slot];
+    const wb_buffer_state *filled = &comm->buffers[index];
     wb_keys mine = {0}, *keys = calloc((size_t)job->nranks, sizeof *keys);
     wb_status status = keys ? WB_OK : wb_fail_nomem("the keys");
     if (status == WB_OK && comm->engine)
-        status = comm->engine->ops->attach(comm->engine, slot, &filled->memory, &mine);
+        status = comm->engine->ops->attach(comm->engine, index, &filled->memory, &mine);
     status = wb_job_agree(job, what, status, &mine, keys, sizeof mine);
     if (status == WB_OK) {
         for (int rank = 0; keys && rank < job->nranks; rank++)
             filled->memory.copies[rank].network_key = keys[rank].network_key;
         status =
-            wb_context_add_buffer(&comm->context, slot, filled->generation, &filled->memory, keys);
+            wb_context_add_buffer(&comm->context, index, filled->generation, &filled->memory, keys);
         status = wb_job_agree(job, what, status, NULL, NULL, 0);
     }
     free(keys);
     return status;
 }
 
-wb_status wb_buffer_fill(wb_comm *comm, int slot, wb_symmetric_request request)
+wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
 {
     request.platform = &comm->job.platform;
     request.map_queued_peers = comm->engine && comm->engine->ops->maps_queued_peers;
@@ -48,13 +48,13 @@ wb_status wb_buffer_fill(wb_comm *comm, int slot, wb_symmetric_request request)
     if (!memory.offered)
         wb_loan_clear_far_peers(loan);
     if (status == WB_OK) {
-        comm->slots[slot] =
+        comm->buffers[index] =
             (wb_buffer_state){.memory = memory,
-                              .generation = (uint16_t)(comm->slots[slot].generation + 1),
+                              .generation = (uint16_t)(comm->buffers[index].generation + 1),
                               .live = true};
-        status = exchange_keys(comm, slot, request.what);
+        status = exchange_keys(comm, index, request.what);
         if (status != WB_OK)
-            wb_buffer_empty(comm, slot);
+            wb_buffer_empty(comm, index);
     } else {
         wb_symmetric_release(&memory);
     }
@@ -63,16 +63,16 @@ wb_status wb_buffer_fill(wb_comm *comm, int slot, wb_symmetric_request request)
     /* The buffer never got a number, so the scratch buffer's stands in. It is used only after a
      * loss, when no further buffer can be offered, so two failures cannot be confused. */
     const wb_outcome failure = wb_outcome_of(status);
-    wb_await_unmapping(&comm->job, request.what, loan, WBI_SCRATCH_BUFFER);
+    wb_reclaim_await_unmapping(&comm->job, request.what, loan, WBI_SCRATCH_BUFFER);
     return wb_outcome_get(&failure);
 }
 
 /* Slots are taken in turn, so that a freed handle stays recognisable for as long as possible. */
-static wb_status find_free_buffer_index(const wb_comm *comm, int *slot)
+static wb_status find_free_index(const wb_comm *comm, int *index)
 {
     for (int step = 1; step <= WBI_MAX_BUFFERS; step++) {
-        *slot = (comm->last_buffer_index + step) % WBI_MAX_BUFFERS;
-        if (!comm->slots[*slot].live)
+        *index = (comm->last_buffer_index + step) % WBI_MAX_BUFFERS;
+        if (!comm->buffers[*index].live)
             return WB_OK;
     }
     return wb_fail(WB_ERR_NOMEM, "a communicator holds at most %d buffers at a time",
@@ -82,11 +82,12 @@ static wb_status find_free_buffer_index(const wb_comm *comm, int *slot)
 int wb_buffer_index(const wb_comm *comm, wb_buffer buf)
 {
     const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WBI_GENERATION_SHIFT) - 1);
-    const uint64_t slot = (address - (uint64_t)comm->context.buffers) / sizeof(wbi_buffer_entry);
-    if (slot == WBI_SCRATCH_BUFFER || slot >= WBI_MAX_BUFFERS || !comm->slots[slot].live)
+    const uint64_t index = (address - (uint64_t)comm->context.buffers) / sizeof(wbi_buffer_entry);
+    if (index == WBI_SCRATCH_BUFFER || index >= WBI_MAX_BUFFERS || !comm->buffers[index].live)
         return -1;
-    const uint16_t generation = comm->slots[slot].generation;
-    return buf == wb_context_buffer_handle(&comm->context, (int)slot, generation) ? (int)slot : -1;
+    const uint16_t generation = comm->buffers[index].generation;
+    return buf == wb_context_buffer_handle(&comm->context, (int)index, generation) ? (int)index
+                                                                                   : -1;
 }
 
 static wb_status check_request(const wb_symmetric_request *request, const wb_buffer *buf)
@@ -103,17 +104,17 @@ static wb_status check_request(const wb_symmetric_request *request, const wb_buf
 
 wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf)
 {
-    int slot = 0;
+    int index = 0;
     if (buf)
         *buf = NULL;
     if (request.status == WB_OK && (request.status = check_request(&request, buf)) == WB_OK)
-        request.status = find_free_buffer_index(comm, &slot);
+        request.status = find_free_index(comm, &index);
     wb_comm_enter(comm);
-    const wb_status status = wb_buffer_fill(comm, slot, request);
+    const wb_status status = wb_buffer_fill(comm, index, request);
     wb_comm_leave(comm);
     if (status == WB_OK && buf) {
-        comm->last_buffer_index = slot;
-        *buf = wb_context_buffer_handle(&comm->context, slot, comm->slots[slot].generation);
+        comm->last_buffer_index = index;
+        *buf = wb_context_buffer_handle(&comm->context, index, comm->buffers[index].generation);
     }
     return status;
 }
@@ -139,19 +140,19 @@ wb_status wb_register(wb_comm *comm, void *ptr, size_t bytes, wb_buffer *buf)
     return wb_buffer_create(comm, request, buf);
 }
 
-static wb_status agree_on_buffer_index(wb_job *job, int slot, const char *what)
+static wb_status agree_on_index(wb_job *job, int index, const char *what)
 {
-    int *slots = calloc((size_t)job->nranks, sizeof *slots);
-    wb_status status = slots ? WB_OK : wb_fail_nomem("the list of buffers");
-    if (slot < 0)
+    int *indices = calloc((size_t)job->nranks, sizeof *indices);
+    wb_status status = indices ? WB_OK : wb_fail_nomem("the list of buffers");
+    if (index < 0)
         status = wb_fail(WB_ERR_ARG,
                          "%s: the handle is freed already, or is not this communicator's", what);
-    status = wb_job_meet(job, what, status, &slot, slots, sizeof slot);
-    for (int rank = 1; status == WB_OK && slots && rank < job->nranks; rank++)
-        if (slots[rank] != slots[0])
+    status = wb_job_meet(job, what, status, &index, indices, sizeof index);
+    for (int rank = 1; status == WB_OK && indices && rank < job->nranks; rank++)
+        if (indices[rank] != indices[0])
             status =
                 wb_fail(WB_ERR_MISMATCH, "%s: ranks 0 and %d gave different handles", what, rank);
-    free(slots);
+    free(indices);
     return status;
 }
 
@@ -172,22 +173,23 @@ static wb_status drain_everywhere(wb_comm *comm, const char *what)
 
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
 {
-    const int slot = wb_buffer_index(comm, buf);
+    const int index = wb_buffer_index(comm, buf);
     wb_comm_enter(comm);
-    wb_status status = agree_on_buffer_index(&comm->job, slot, what);
+    wb_status status = agree_on_index(&comm->job, index, what);
     /* A put still on its way to a freed buffer would fail its whole link. */
     if (status == WB_OK && comm->engine)
         status = drain_everywhere(comm, what);
-    if (status == WB_ERR_PEER && slot >= 0)
+    if (status == WB_ERR_PEER && index >= 0)
         status = wb_context_drain(&comm->context, comm->job.timeout_ms);
     if (status == WB_ERR_PEER || status == WB_ERR_ABORTED)
-        status = slot < 0 ? wb_fail(WB_ERR_ARG, "%s: no such handle", what) : WB_OK;
+        status = index < 0 ? wb_fail(WB_ERR_ARG, "%s: no such handle", what) : WB_OK;
     if (status == WB_OK) {
-        const wb_loan loan = comm->slots[slot].memory.loan;
-        const uint32_t number = (uint32_t)(comm->slots[slot].generation * WBI_MAX_BUFFERS + slot);
-        wb_buffer_empty(comm, slot);
+        const wb_loan loan = comm->buffers[index].memory.loan;
+        const uint32_t number =
+            (uint32_t)(comm->buffers[index].generation * WBI_MAX_BUFFERS + index);
+        wb_buffer_empty(comm, index);
         if (loan)
-            status = wb_await_unmapping(&comm->job, what, loan, number);
+            status = wb_reclaim_await_unmapping(&comm->job, what, loan, number);
     }
     wb_comm_leave(comm);
     return status;
@@ -202,6 +204,6 @@ wb_status wb_free(wb_comm *comm, wb_buffer buf)
 
 void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
 {
-    const int slot = comm && !comm->inherited ? wb_buffer_index(comm, buf) : -1;
-    return slot < 0 ? NULL : comm->slots[slot].memory.local;
+    const int index = comm && !comm->inherited ? wb_buffer_index(comm, buf) : -1;
+    return index < 0 ? NULL : comm->buffers[index].memory.local;
 }

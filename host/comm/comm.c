@@ -82,7 +82,7 @@ wb_status wb_comm_create(const wb_options *options, wb_comm **comm)
     if (!made)
         return wb_fail_nomem("a communicator");
     sem_init(&made->watch.news, 0, 0);
-    wb_status status = wb_job_join(&made->job, &adopted, wb_on_loss, made);
+    wb_status status = wb_job_join(&made->job, &adopted, wb_loss_watch_notify, made);
     if (status == WB_OK) {
         wb_comm_enter(made);
         status = start(made, needs_gpu);
@@ -107,13 +107,13 @@ wb_status wb_comm_destroy(wb_comm *comm)
 
     wb_loan loans[WBI_MAX_BUFFERS];
     int count = 0;
-    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
-        if (comm->slots[slot].memory.loan)
-            loans[count++] = comm->slots[slot].memory.loan;
-    wb_part_from_far_peers(&comm->job, loans, count);
+    for (int index = 0; index < WBI_MAX_BUFFERS; index++)
+        if (comm->buffers[index].memory.loan)
+            loans[count++] = comm->buffers[index].memory.loan;
+    wb_reclaim_from_far_peers(&comm->job, loans, count);
     wb_fork_unguard(comm);
     release(comm);
-    const wb_status returned = wb_await_loans(loans, count);
+    const wb_status returned = wb_reclaim_await_loans(loans, count);
     if (flushed.status != WB_OK)
         return wb_fail(flushed.status, "wb_comm_destroy: %s", flushed.sentence);
     return returned ? wb_fail(returned, "wb_comm_destroy: %s", wb_last_error()) : WB_OK;

@@ -32,7 +32,7 @@ struct wb_comm {
     wb_engine *engine;               /* NULL if all peers are mapped */
     char step_downs[WB_ERROR_BYTES]; /* why each better way did not start, or "" */
     wb_loss_watch watch;
-    wb_buffer_state slots[WBI_MAX_BUFFERS];
+    wb_buffer_state buffers[WBI_MAX_BUFFERS];
     int last_buffer_index;
     bool started;   /* wb_comm_create has returned it */
     bool inherited; /* this process is a forked child of the one that made it */
@@ -50,7 +50,7 @@ static inline void wb_comm_leave(const wb_comm *comm)
     comm->job.platform.ops->leave(&comm->job.platform);
 }
 
-static inline wb_status wb_check_process(const char *call, const wb_comm *comm) /* or NULL */
+static inline wb_status wb_comm_check_process(const char *call, const wb_comm *comm) /* or NULL */
 {
     if (comm && comm->inherited)
         return wb_fail(WB_ERR_ARG,
@@ -60,24 +60,24 @@ static inline wb_status wb_check_process(const char *call, const wb_comm *comm) 
 }
 
 /* Refuses NULL, and a communicator that is not this process's. */
-#define WB_REQUIRE(pointer)                                                                                                       \
-    do {                                                                                                                          \
-        if (!(pointer))                                                                                                           \
-            return wb_fail(WB_ERR_ARG, "%s: `%s` is NULL", __func__, #pointer);                                                   \
-        WB_TRY(wb_check_process(__func__, _Generic((pointer), wb_comm *: (pointer), const wb_comm *: (pointer), default: NULL))); \
+#define WB_REQUIRE(pointer)                                                                                                            \
+    do {                                                                                                                               \
+        if (!(pointer))                                                                                                                \
+            return wb_fail(WB_ERR_ARG, "%s: `%s` is NULL", __func__, #pointer);                                                        \
+        WB_TRY(wb_comm_check_process(__func__, _Generic((pointer), wb_comm *: (pointer), const wb_comm *: (pointer), default: NULL))); \
     } while (0)
 
 /* buffers.c. Filling is collective; `request` needs no platform and no map_queued_peers. */
-wb_status wb_buffer_fill(wb_comm *comm, int slot, wb_symmetric_request request);
-void wb_buffer_empty(wb_comm *comm, int slot);
+wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request);
+void wb_buffer_empty(wb_comm *comm, int index);
 wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf);
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what);
 int wb_buffer_index(const wb_comm *comm, wb_buffer buf); /* -1 unless it is live and the user's */
 
 /* reclaim.c. Both return once the caller may reuse registered memory, or say why it may not. */
-wb_status wb_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32_t number);
-wb_status wb_await_loans(const wb_loan *loans, int count);
-void wb_part_from_far_peers(wb_job *job, const wb_loan *loans, int count); /* before leaving */
+wb_status wb_reclaim_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32_t number);
+wb_status wb_reclaim_await_loans(const wb_loan *loans, int count);
+void wb_reclaim_from_far_peers(wb_job *job, const wb_loan *loans, int count); /* before leaving */
 
 /* fork.c. A child that is forked between these two finds the communicator inherited. */
 void wb_fork_guard(wb_comm *comm);
@@ -88,11 +88,11 @@ wb_status wb_routes_start(wb_comm *comm);
 void wb_routes_stop(wb_comm *comm);
 
 /* status.c. wb_comm_status without the rank's number in front. */
-wb_status wb_describe_failure(const wb_comm *comm);
-void wb_describe_fault(const wb_comm *comm, const wbi_failure *failure); /* its cause alone */
+wb_status wb_comm_describe_failure(const wb_comm *comm);
+void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure); /* its cause alone */
 
 /* loss.c */
-void wb_on_loss(void *comm, int rank);
+void wb_loss_watch_notify(void *comm, int rank);
 wb_status wb_loss_watch_start(wb_comm *comm);
 void wb_loss_watch_serve_cuts(wb_comm *comm); /* once the engine is chosen */
 void wb_loss_watch_stop(wb_comm *comm);

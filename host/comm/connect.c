@@ -23,9 +23,9 @@ void wb_routes_stop(wb_comm *comm)
     if (comm->engine)
         comm->engine->ops->stop(comm->engine);
     comm->engine = NULL;
-    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
-        if (comm->slots[slot].live)
-            wb_buffer_empty(comm, slot);
+    for (int index = 0; index < WBI_MAX_BUFFERS; index++)
+        if (comm->buffers[index].live)
+            wb_buffer_empty(comm, index);
 }
 
 static wb_status connect_with(wb_comm *comm, attempt how)
@@ -36,7 +36,7 @@ static wb_status connect_with(wb_comm *comm, attempt how)
                                           .bytes = WB_PROBE_OFFSET(1 + comm->job.nranks)};
     WB_TRY(wb_buffer_fill(comm, WBI_SCRATCH_BUFFER, scratch));
     const wb_status written = wb_context_set_routes(&comm->context, comm->engine,
-                                                    comm->slots[WBI_SCRATCH_BUFFER].memory.local);
+                                                    comm->buffers[WBI_SCRATCH_BUFFER].memory.local);
     return wb_job_agree(&comm->job, "wb_comm_create", written, NULL, NULL, 0);
 }
 

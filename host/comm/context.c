@@ -120,7 +120,7 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
                 context->route_count * sizeof(wbi_route_entry));
 }
 
-wb_status wb_context_add_buffer(wb_context *context, int slot, uint16_t generation,
+wb_status wb_context_add_buffer(wb_context *context, int buffer_index, uint16_t generation,
                                 const wb_symmetric *memory, const wb_keys *keys)
 {
     const wb_job *job = context->job;
@@ -130,26 +130,27 @@ wb_status wb_context_add_buffer(wb_context *context, int slot, uint16_t generati
             wb_job_queues(job, peer) ? theirs->address : (uint64_t)theirs->mapped;
         const wbi_window window = {address - (uint64_t)memory->local, htobe32(keys[peer].rkey),
                                    htobe32(keys[job->rank].lkey)};
-        WB_TRY(copy(context, wbi_window_address(context->header, (uint32_t)peer, (uint32_t)slot),
+        WB_TRY(copy(context,
+                    wbi_window_address(context->header, (uint32_t)peer, (uint32_t)buffer_index),
                     &window, sizeof window));
     }
     const wbi_buffer_entry entry = {memory->local,
                                     (uint64_t)memory->bytes << WBI_EXTENT_SHIFT |
-                                        (uint64_t)slot << 8 | context->tag,
+                                        (uint64_t)buffer_index << 8 | context->tag,
                                     (uint32_t)WB_LAYOUT_VERSION << 16 | generation};
-    return copy(context, &context->buffers[slot], &entry, sizeof entry);
+    return copy(context, &context->buffers[buffer_index], &entry, sizeof entry);
 }
 
-wb_status wb_context_remove_buffer(wb_context *context, int slot)
+wb_status wb_context_remove_buffer(wb_context *context, int buffer_index)
 {
     const uint32_t free_stamp = 0;
-    return copy(context, &context->buffers[slot].stamp, &free_stamp, sizeof free_stamp);
+    return copy(context, &context->buffers[buffer_index].stamp, &free_stamp, sizeof free_stamp);
 }
 
-wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t generation)
+wb_buffer wb_context_buffer_handle(const wb_context *context, int buffer_index, uint16_t generation)
 {
-    return (wb_buffer)((uint64_t)&context->buffers[slot] | (uint64_t)generation
-                                                               << WBI_GENERATION_SHIFT);
+    return (wb_buffer)((uint64_t)&context->buffers[buffer_index] | (uint64_t)generation
+                                                                       << WBI_GENERATION_SHIFT);
 }
 
 /* Rounds up: a deadline is never early. */

@@ -28,10 +28,11 @@ void wb_context_close(wb_context *context);
 wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch);
 
 /* `keys` has each rank's. */
-wb_status wb_context_add_buffer(wb_context *context, int slot, uint16_t generation,
+wb_status wb_context_add_buffer(wb_context *context, int buffer_index, uint16_t generation,
                                 const wb_symmetric *memory, const wb_keys *keys);
-wb_status wb_context_remove_buffer(wb_context *context, int slot);
-wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t generation);
+wb_status wb_context_remove_buffer(wb_context *context, int buffer_index);
+wb_buffer wb_context_buffer_handle(const wb_context *context, int buffer_index,
+                                   uint16_t generation);
 
 void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms);
 

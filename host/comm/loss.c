@@ -18,7 +18,7 @@ static void mark_lost(wbi_control *control, int rank)
     wb_store32((uint32_t *)wbi_lost_words(control) + rank, 1);
 }
 
-void wb_on_loss(void *comm, int rank)
+void wb_loss_watch_notify(void *comm, int rank)
 {
     wb_loss_watch *watch = &((wb_comm *)comm)->watch;
     wbi_control *control = watch->control;

@@ -26,7 +26,7 @@ static wb_status check_message(const char *call, const wb_comm *comm, int peer, 
 {
     if (!comm || (bytes && !data))
         return wb_fail(WB_ERR_ARG, "%s: `comm` or `data` is NULL", call);
-    WB_TRY(wb_check_process(call, comm));
+    WB_TRY(wb_comm_check_process(call, comm));
     if (peer < 0 || peer >= comm->job.nranks)
         return wb_fail(WB_ERR_ARG, "%s: %d is not a rank from 0 to %d", call, peer,
                        comm->job.nranks - 1);

@@ -16,17 +16,17 @@ static const char probing[] = "start-up probe";
 static wb_status run_half(wb_comm *comm, bool checking)
 {
     const wb_platform *platform = &comm->job.platform;
-    const wb_buffer_state *scratch = &comm->slots[WBI_SCRATCH_BUFFER];
+    const wb_buffer_state *scratch = &comm->buffers[WBI_SCRATCH_BUFFER];
     const wb_probe_args args = {
         wb_comm_ctx(comm),
         wb_context_buffer_handle(&comm->context, WBI_SCRATCH_BUFFER, scratch->generation),
         checking};
-    const wb_probe_slot *ours = (const wb_probe_slot *)(scratch->memory.local + WB_PROBE_OFFSET(0));
+    const wb_probe_area *ours = (const wb_probe_area *)(scratch->memory.local + WB_PROBE_OFFSET(0));
     uint32_t damaged_by;
     WB_TRY(wb_builtin_kernel_run(&wb_probe_kernel, platform, PROBE_THREADS, &args));
     WB_TRY(platform->ops->copy(platform, &damaged_by, &ours->damaged_by, sizeof damaged_by));
     /* Not the kernel's own status: a timeout or a failed link here is a reason to step down. */
-    if (wb_describe_failure(comm) != WB_OK)
+    if (wb_comm_describe_failure(comm) != WB_OK)
         return wb_fail(WB_ERR_SYSTEM, "the start-up probe failed: %s", wb_last_error());
     if (damaged_by)
         return wb_fail(WB_ERR_SYSTEM,

@@ -6,13 +6,13 @@
 #include "platform/builtin_kernel.h"
 
 /* In the scratch buffer, after its fixed part: ours, and then one for each sender. */
-typedef struct WBI_ALIGNED(WB_SIGNAL_BYTES) wb_probe_slot {
+typedef struct WBI_ALIGNED(WB_SIGNAL_BYTES) wb_probe_area {
     char added[WB_SIGNAL_BYTES], set[WB_SIGNAL_BYTES]; /* signals */
     uint64_t payload[3];
     uint32_t damaged_by; /* in ours: the rank + 1 whose payload was wrong */
-} wb_probe_slot;
+} wb_probe_area;
 
-#define WB_PROBE_OFFSET(slot) (WBI_SCRATCH_FIXED_BYTES + (size_t)(slot) * sizeof(wb_probe_slot))
+#define WB_PROBE_OFFSET(area) (WBI_SCRATCH_FIXED_BYTES + (size_t)(area) * sizeof(wb_probe_area))
 
 typedef struct wb_probe_args {
     wb_ctx ctx;

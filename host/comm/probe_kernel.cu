@@ -9,9 +9,9 @@ WB_DEVICE_FN uint64_t payload_of(int sender, int word)
     return (uint64_t)(sender * PAYLOAD_WORDS + word + 1) * 0x9e3779b97f4a7c15u;
 }
 
-WB_DEVICE_FN wb_probe_slot *slot_at(wb_probe_args args, int slot)
+WB_DEVICE_FN wb_probe_area *area_at(wb_probe_args args, int area)
 {
-    return (wb_probe_slot *)wb_local(wb_at(args.scratch, WB_PROBE_OFFSET(slot)));
+    return (wb_probe_area *)wb_local(wb_at(args.scratch, WB_PROBE_OFFSET(area)));
 }
 
 WB_DEVICE_FN void send_to_all(wb_probe_args args, int lane, int lanes)
@@ -20,7 +20,7 @@ WB_DEVICE_FN void send_to_all(wb_probe_args args, int lane, int lanes)
     const int links = wb_nranks(args.ctx) * channels;
     const size_t theirs = WB_PROBE_OFFSET(1 + rank);
     for (int word = lane; word < PAYLOAD_WORDS; word += lanes)
-        slot_at(args, 0)->payload[word] = payload_of(rank, word);
+        area_at(args, 0)->payload[word] = payload_of(rank, word);
     wb_scope_sync(WB_BLOCK);
     wb_status status = WB_OK;
     for (int i = lane; i < links && !status; i += lanes)
@@ -41,14 +41,14 @@ WB_DEVICE_FN void check_all(wb_probe_args args, int lane, int lanes)
 {
     for (int sender = lane; sender < wb_nranks(args.ctx); sender += lanes) {
         const wb_link link = wb_link_to(args.ctx, sender, 0);
-        const size_t slot = WB_PROBE_OFFSET(1 + sender);
-        if (wb_wait(link, wb_at(args.scratch, slot + SET_AT), 1, NULL, WB_THREAD) ||
-            wb_wait(link, wb_at(args.scratch, slot), (uint64_t)wb_channels(args.ctx), NULL,
+        const size_t area = WB_PROBE_OFFSET(1 + sender);
+        if (wb_wait(link, wb_at(args.scratch, area + SET_AT), 1, NULL, WB_THREAD) ||
+            wb_wait(link, wb_at(args.scratch, area), (uint64_t)wb_channels(args.ctx), NULL,
                     WB_THREAD))
             return;
         for (int word = 0; word < PAYLOAD_WORDS; word++)
-            if (slot_at(args, 1 + sender)->payload[word] != payload_of(sender, word))
-                wb_store32(&slot_at(args, 0)->damaged_by, (uint32_t)sender + 1);
+            if (area_at(args, 1 + sender)->payload[word] != payload_of(sender, word))
+                wb_store32(&area_at(args, 0)->damaged_by, (uint32_t)sender + 1);
     }
 }
 

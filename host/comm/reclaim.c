@@ -59,7 +59,7 @@ static bool end_in_time(const wb_loan *loans, int count)
 }
 
 /* Ranks come here once they have unmapped the buffer that they all know by `number`. */
-wb_status wb_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32_t number)
+wb_status wb_reclaim_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32_t number)
 {
     const int timeout_ms = job->timeout_ms;
     const wb_status status = wb_job_agree(job, what, WB_OK, NULL, NULL, 0);
@@ -85,14 +85,14 @@ wb_status wb_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32
 
 /* A rank that has begun to destroy its communicator has no kernels left to write with. Its word
  * cannot reach us once we have left, so it has the whole timeout. An abort ends that at once. */
-void wb_part_from_far_peers(wb_job *job, const wb_loan *loans, int count)
+void wb_reclaim_from_far_peers(wb_job *job, const wb_loan *loans, int count)
 {
     if (count && call_roll(job, true, PARTING, job->timeout_ms).far_peers_done)
         for (int i = 0; i < count; i++)
             wb_loan_clear_far_peers(loans[i]);
 }
 
-wb_status wb_await_loans(const wb_loan *loans, int count)
+wb_status wb_reclaim_await_loans(const wb_loan *loans, int count)
 {
     if (end_in_time(loans, count))
         return WB_OK;

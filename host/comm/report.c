@@ -33,7 +33,7 @@ static wb_status report_link(const wb_comm *comm, int peer, int channel, FILE *t
     else
         fprintf(to, "%u completed", completed);
     if (fault)
-        wb_describe_fault(comm, &(wbi_failure){.fault = fault, .route = (uint32_t)index});
+        wb_comm_describe_fault(comm, &(wbi_failure){.fault = fault, .route = (uint32_t)index});
     fprintf(to, "%s%s\n", fault ? "; " : "", fault ? wb_last_error() : "");
     return WB_OK;
 }
@@ -61,7 +61,7 @@ wb_status wb_comm_report(wb_comm *comm, FILE *to)
     fprintf(to, "Warpbell rank %d of %d: %d mapped, %d queued; engine %s%s%s\n", job->rank,
             job->nranks, job->nranks - queued, queued, wb_comm_engine(comm),
             comm->engine ? ", " : "", comm->engine ? comm->engine->summary : "");
-    if (wb_describe_failure(comm) != WB_OK)
+    if (wb_comm_describe_failure(comm) != WB_OK)
         fprintf(to, "  first failure: %s\n", wb_last_error());
     for (int rank = 0; rank < job->nranks; rank++)
         if (wb_bootstrap_loss(job->bootstrap, rank))

@@ -43,7 +43,7 @@ static void describe_link(const wb_comm *comm, uint32_t route, char *text, size_
              queued ? "queued, " : "mapped", queued ? wb_comm_engine(comm) : "");
 }
 
-void wb_describe_fault(const wb_comm *comm, const wbi_failure *failure)
+void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
 {
     const int peer = ((int)failure->route - WBI_ROUTE_FIRST_PEER) / comm->job.settings.channels;
     const unsigned syndrome = failure->fault >> 24, vendor = failure->fault >> 16 & 0xff;
@@ -99,7 +99,7 @@ void wb_describe_fault(const wb_comm *comm, const wbi_failure *failure)
     }
 }
 
-wb_status wb_describe_failure(const wb_comm *comm)
+wb_status wb_comm_describe_failure(const wb_comm *comm)
 {
     const wbi_control *control = comm->context.control;
     if (!wb_load32(&control->failure.valid))
@@ -120,7 +120,7 @@ wb_status wb_describe_failure(const wb_comm *comm)
         status != WB_ERR_ARG)
         snprintf(values, sizeof values, "; wanted %" PRIu64 ", seen %" PRIu64, failure.wanted,
                  failure.seen);
-    wb_describe_fault(comm, &failure);
+    wb_comm_describe_fault(comm, &failure);
     return wb_fail(status, "%s%s: %s%s", operation_name(failure.operation), link, wb_last_error(),
                    values);
 }
@@ -128,7 +128,7 @@ wb_status wb_describe_failure(const wb_comm *comm)
 wb_status wb_comm_status(wb_comm *comm)
 {
     WB_REQUIRE(comm);
-    const wb_status status = wb_describe_failure(comm);
+    const wb_status status = wb_comm_describe_failure(comm);
     return status ? wb_fail(status, "rank %d: %s", comm->job.rank, wb_last_error()) : WB_OK;
 }
 

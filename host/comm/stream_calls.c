@@ -24,11 +24,11 @@ static wb_status launch(wb_comm *comm, wb_stream_args args, wb_launch_shape shap
 static wb_status check_location(const wb_comm *comm, const char *call, const char *name,
                                 wb_location location, size_t bytes, size_t alignment)
 {
-    const int slot = wb_buffer_index(comm, location.buffer);
-    if (slot < 0)
+    const int index = wb_buffer_index(comm, location.buffer);
+    if (index < 0)
         return wb_fail(WB_ERR_ARG, "%s: `%s` is not in a live buffer of this communicator", call,
                        name);
-    const size_t size = comm->slots[slot].memory.bytes;
+    const size_t size = comm->buffers[index].memory.bytes;
     if (location.offset > size || bytes > size - location.offset)
         return wb_fail(WB_ERR_ARG, "%s: `%s` needs %zu bytes at offset %zu, but its buffer has %zu",
                        call, name, bytes, location.offset, size);
@@ -106,7 +106,7 @@ wb_status wb_stream_barrier(wb_comm *comm, wb_team team, void *stream)
 {
     WB_TRACE_CALL();
     WB_REQUIRE(comm);
-    WB_TRY(wb_check_team(comm, __func__, team));
+    WB_TRY(wb_team_check(comm, __func__, team));
     const wb_stream_args args = {.step = WB_STEP_BARRIER, .peer = comm->job.rank, .team = team};
     return launch(comm, args, (wb_launch_shape){1, BARRIER_THREADS}, stream);
 }

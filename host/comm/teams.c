@@ -102,11 +102,11 @@ static wb_status create(wb_comm *comm, wbi_team_state *state, uint64_t *all, wb_
         job->platform.ops->copy(&job->platform, wb_buffer_ptr(comm, buffer), state,
                                 sizeof *state + (size_t)state->size * sizeof(int32_t));
     status = wb_job_agree(job, request.what, status, NULL, NULL, 0);
-    const int slot = wb_buffer_index(comm, buffer);
+    const int index = wb_buffer_index(comm, buffer);
     if (status == WB_OK)
-        comm->slots[slot].holds_own_team = state->size > 0;
+        comm->buffers[index].holds_own_team = state->size > 0;
     else
-        wb_buffer_empty(comm, slot);
+        wb_buffer_empty(comm, index);
     wb_comm_leave(comm);
     *team = status == WB_OK ? (wb_team)buffer : NULL;
     return status;
@@ -133,12 +133,12 @@ wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *te
     return status;
 }
 
-wb_status wb_check_team(const wb_comm *comm, const char *call, wb_team team)
+wb_status wb_team_check(const wb_comm *comm, const char *call, wb_team team)
 {
-    const int slot = wb_buffer_index(comm, (wb_buffer)team);
-    if (slot < 0)
+    const int index = wb_buffer_index(comm, (wb_buffer)team);
+    if (index < 0)
         return wb_fail(WB_ERR_ARG, "%s: `team` is not a live team of this communicator", call);
-    if (!comm->slots[slot].holds_own_team)
+    if (!comm->buffers[index].holds_own_team)
         return wb_fail(WB_ERR_ARG, "%s: `team` is a plain buffer, or this rank is not in the team",
                        call);
     return WB_OK;
@@ -147,7 +147,7 @@ wb_status wb_check_team(const wb_comm *comm, const char *call, wb_team team)
 wb_status wb_team_tolerate_loss(wb_comm *comm, wb_team team)
 {
     WB_REQUIRE(comm);
-    WB_TRY(wb_check_team(comm, __func__, team));
+    WB_TRY(wb_team_check(comm, __func__, team));
     const wb_platform *platform = &comm->job.platform;
     wbi_team_state *state = wb_buffer_ptr(comm, (wb_buffer)team);
     const uint32_t yes = 1;

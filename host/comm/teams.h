@@ -5,6 +5,6 @@
 #include <warpbell.h>
 
 /* WB_ERR_ARG, in the name of `call`, unless `team` is live and has this rank as a member. */
-wb_status wb_check_team(const wb_comm *comm, const char *call, wb_team team);
+wb_status wb_team_check(const wb_comm *comm, const char *call, wb_team team);
 
 #endif

@@ -341,7 +341,7 @@ static wb_status ask_launcher(wb_settings *settings, wb_status earlier)
     return earlier;
 }
 
-int wb_default_link_timeout_ms(int timeout_ms)
+int wb_settings_default_link_timeout_ms(int timeout_ms)
 {
     return timeout_ms > DEFAULT_TIMEOUT_MS ? timeout_ms : DEFAULT_TIMEOUT_MS;
 }
@@ -351,7 +351,7 @@ static void default_link_timeout(wb_settings *settings)
     const setting *s = find_setting(name_of("WB_LINK_TIMEOUT_MS"));
     settings->has_link_timeout = settings->origins[s - table] != WB_ORIGIN_DEFAULT;
     if (!settings->has_link_timeout)
-        settings->link_timeout_ms = wb_default_link_timeout_ms(settings->timeout_ms);
+        settings->link_timeout_ms = wb_settings_default_link_timeout_ms(settings->timeout_ms);
 }
 
 wb_status wb_settings_load(const wb_options *options, wb_settings *settings)

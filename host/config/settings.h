@@ -66,7 +66,7 @@ wb_status wb_settings_load(const wb_options *options, wb_settings *settings);
 
 /* A link fails for good, so by default a stopped peer's outlasts the caller's deadline. A short
  * deadline, which may be meant for polling, does not shorten it. */
-int wb_default_link_timeout_ms(int timeout_ms);
+int wb_settings_default_link_timeout_ms(int timeout_ms);
 
 typedef struct wb_setting_info {
     const char *name, *help;

@@ -27,7 +27,7 @@ int wb_job_set_timeouts(wb_job *job, int timeout_ms, int link_timeout_ms)
         job->timeout_ms = timeout_ms;
     if (link_timeout_ms)
         job->has_link_timeout = true;
-    return timeout_ms && !job->has_link_timeout ? wb_default_link_timeout_ms(timeout_ms)
+    return timeout_ms && !job->has_link_timeout ? wb_settings_default_link_timeout_ms(timeout_ms)
                                                 : link_timeout_ms;
 }
 

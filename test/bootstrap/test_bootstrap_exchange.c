@@ -119,7 +119,7 @@ static wb_status exchange_in_fragments(job_rank *self)
     unsigned char mine[LARGEST], all[RANKS * LARGEST];
     const int tiny = 1;
     pthread_mutex_lock(&self->bootstrap->lock);
-    for (wb_connection *c = NULL; wb_next_open(self->bootstrap, WB_ROLE_LINK, &c);)
+    for (wb_connection *c = NULL; wb_next_open(self->bootstrap, WB_ROLE_NEIGHBOUR, &c);)
         setsockopt(c->fd, SOL_SOCKET, SO_SNDBUF, &tiny, sizeof tiny);
     pthread_mutex_unlock(&self->bootstrap->lock);
 

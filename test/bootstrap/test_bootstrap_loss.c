@@ -88,7 +88,7 @@ static void every_survivor_notices_a_killed_rank(void **state)
     }
 }
 
-/* The news that it is lost reaches it over its other links. */
+/* The news that it is lost reaches it from its other neighbours. */
 static wb_status fall_silent_to_one_rank(job_rank *self)
 {
     if (self->rank != victim)
@@ -196,7 +196,7 @@ static void an_abort_releases_local_and_remote_waiters(void **state)
     job_free(job);
 }
 
-/* Of 33 ranks, 3 and 14 are not neighbours, so nothing links them once the others have left. */
+/* Of 33 ranks, 3 and 14 are not neighbours, so nothing joins them once the others have left. */
 static wb_status remain_as_a_pair(job_rank *self)
 {
     if (self->rank != 3 && self->rank != victim)

@@ -80,9 +80,9 @@ static void an_address_may_be_a_name_or_ipv6(void **state)
     job_expect(job_at("localhost"), WB_OK, "");
     wb_address probe = {.v6 = {.sin6_family = AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT}};
     int listener;
-    if (wb_listen(&probe, &listener) != WB_OK)
+    if (wb_socket_listen(&probe, &listener) != WB_OK)
         skip();
-    wb_listener_close_socket(&listener);
+    wb_socket_stop_listening(&listener);
     job_expect(job_at("[::1]"), WB_OK, "");
 }
 
@@ -232,7 +232,7 @@ static int join_as(const bootstrap_job *job, int rank, uint32_t major)
                           .layout = WB_LAYOUT_VERSION,
                           .nranks = settings->nranks,
                           .contact = {.address = rendezvous.addresses[0],
-                                      .link_port = *wb_address_port(rendezvous.addresses)}};
+                                      .neighbour_port = *wb_address_port(rendezvous.addresses)}};
     const int fd = job_connect(job->port);
     assert_true(job_prove(fd, &rendezvous.secret, 0));
     assert_int_equal(write(fd, &header, sizeof header), sizeof header);

@@ -90,7 +90,7 @@ static void assert_refused(const char *const *entries, const char *cause)
 static void the_mac_is_hmac_sha_256(void **state)
 {
     (void)state;
-    const wb_secret mac = wb_mac("Jefe", 4, "what do ya want for nothing?", 28);
+    const wb_secret mac = wb_secret_mac("Jefe", 4, "what do ya want for nothing?", 28);
     assert_memory_equal(&mac, "\x5b\xdc\xc1\x46\xbf\x60\x75\x4e\x6a\x04\x24\x26\x08\x95\x75\xc7",
                         sizeof mac);
 }

@@ -108,7 +108,7 @@ static void stopped_ranks_are_not_lost_though_their_windows_fill(void **state)
         job_expect(jobs[i], WB_OK, "");
 }
 
-/* The verdict goes to every link, and keepalive pauses on one whose data is unacknowledged. */
+/* The verdict goes to every neighbour, and keepalive pauses while data is unacknowledged. */
 static wb_status fall_silent_before_a_verdict(job_rank *self)
 {
     wb_bootstrap *b = self->bootstrap;
@@ -170,7 +170,7 @@ static bool has_reached_the_host_of(wb_bootstrap *b, int peer)
 {
     bool reached = false;
     pthread_mutex_lock(&b->lock);
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);)
         reached |= c->peer == peer && c->segments;
     pthread_mutex_unlock(&b->lock);
     return reached;
@@ -189,7 +189,7 @@ static wb_status fill_the_backlog_of_rank_3(job_rank *self)
     return job_barrier(self);
 }
 
-static void unanswered_calls_keep_no_new_link_from_a_stopped_rank(void **state)
+static void unanswered_sends_keep_no_new_neighbour_from_a_stopped_rank(void **state)
 {
     (void)state;
     skip_unless_sockets_can_be_silenced(); /* a kernel without them counts no segments either */
@@ -242,10 +242,10 @@ static void rounds_that_time_out_on_a_stopped_rank_0_fail_for_it_too(void **stat
     job_expect(job, WB_OK, "");
 }
 
-static void listen_to_links(wb_bootstrap *b, uint32_t events)
+static void listen_to_neighbours(wb_bootstrap *b, uint32_t events)
 {
     pthread_mutex_lock(&b->lock);
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);)
         epoll_ctl(b->epoll, EPOLL_CTL_MOD, c->fd, &(struct epoll_event){events, {.ptr = c}});
     pthread_mutex_unlock(&b->lock);
 }
@@ -257,10 +257,10 @@ static wb_status miss_a_good_verdict(job_rank *self)
         self->job->stage++;
         WB_TRY(gather_numbers(self, 0, JOB_PATIENCE_MS));
     } else {
-        listen_to_links(self->bootstrap, EPOLLET);
+        listen_to_neighbours(self->bootstrap, EPOLLET);
         await_stage(self->job, 1);
         JOB_CHECK(gather_numbers(self, 0, 500) == WB_ERR_TIMEOUT);
-        listen_to_links(self->bootstrap, EPOLLIN | EPOLLOUT | EPOLLET);
+        listen_to_neighbours(self->bootstrap, EPOLLIN | EPOLLOUT | EPOLLET);
     }
     JOB_CHECK(gather_numbers(self, self->rank == 0, JOB_PATIENCE_MS) == WB_ERR_MISMATCH);
     return job_barrier(self);
@@ -320,7 +320,7 @@ static void stop_before_the_commit(job_rank *self)
     pthread_mutex_lock(&b->lock);
     self->job->stage++;
     JOB_AWAIT(c || (c = wb_connection_add(b, wb_socket_accept(b->listeners[WB_LISTENER_MESSAGES]),
-                                          WB_ROLE_STRANGER, WB_LISTENER_MESSAGES, -1)));
+                                          WB_ROLE_UNVERIFIED, WB_LISTENER_MESSAGES, -1)));
     for (bool ended = false; c && !c->message && !ended;) {
         wb_frame *frame = wb_connection_read(b, c, &ended);
         if (frame && c->trusted)
@@ -363,7 +363,7 @@ int main(void)
         leak_checked_test(stopped_ranks_are_not_lost_though_their_windows_fill),
         leak_checked_test(a_silent_host_is_lost_though_data_waits_for_it),
         leak_checked_test(a_death_is_noticed_though_all_its_neighbours_are_stopped),
-        leak_checked_test(unanswered_calls_keep_no_new_link_from_a_stopped_rank),
+        leak_checked_test(unanswered_sends_keep_no_new_neighbour_from_a_stopped_rank),
         leak_checked_test(rounds_that_time_out_on_a_stopped_rank_0_fail_for_it_too),
         leak_checked_test(ranks_that_fell_out_of_step_pair_no_later_calls),
         leak_checked_test(a_send_that_fails_is_never_delivered),

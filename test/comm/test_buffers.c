@@ -124,7 +124,7 @@ static void a_collective_that_times_out_fails_for_the_latecomer_too(void **state
     assert_world((world){.nranks = 3}, allocate_while_rank_1_dawdles);
 }
 
-static void use_every_slot(world_rank *rank)
+static void use_every_index(world_rank *rank)
 {
     wb_buffer first = NULL, buffer;
     for (int made = 1; made < WBI_MAX_BUFFERS; made++)
@@ -135,14 +135,14 @@ static void use_every_slot(world_rank *rank)
     expect(wb_buffer_ptr(rank->comm, buffer) && !wb_buffer_ptr(rank->comm, first));
 }
 
-static void a_slot_used_again_does_not_revive_its_old_handle(void **state)
+static void an_index_used_again_does_not_revive_its_old_handle(void **state)
 {
     (void)state;
     struct rlimit files; /* a CPU rank keeps a descriptor for each buffer */
     assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);
     files.rlim_cur = files.rlim_max;
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &files), 0);
-    assert_world((world){.nranks = 1}, use_every_slot);
+    assert_world((world){.nranks = 1}, use_every_index);
 }
 
 enum { ENOUGH_DESCRIPTORS = 7 };
@@ -219,17 +219,17 @@ static void registered_memory_is_not_returned_while_a_survivor_can_write_to_it(v
 
 static atomic_bool has_detached;
 
-static wb_status refuse_to_attach(wb_engine *engine, int slot, const wb_symmetric *memory,
+static wb_status refuse_to_attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
                                   wb_keys *keys)
 {
-    (void)engine, (void)slot, (void)memory, (void)keys;
+    (void)engine, (void)buffer_index, (void)memory, (void)keys;
     return wb_fail(WB_ERR_SYSTEM, "no keys are left");
 }
 
-static void detach_slowly(wb_engine *engine, int slot)
+static void detach_slowly(wb_engine *engine, int buffer_index)
 {
     wb_sleep_us(SHORT_MS * 1000);
-    wb_copy_engine.detach(engine, slot);
+    wb_copy_engine.detach(engine, buffer_index);
     has_detached = true;
 }
 
@@ -307,7 +307,7 @@ int main(void)
         leak_checked_test(unequal_sizes_and_other_bad_calls_fail_on_all_and_lose_nothing),
         leak_checked_test(an_allocation_that_fails_on_one_rank_fails_on_all),
         leak_checked_test(a_collective_that_times_out_fails_for_the_latecomer_too),
-        leak_checked_test(a_slot_used_again_does_not_revive_its_old_handle),
+        leak_checked_test(an_index_used_again_does_not_revive_its_old_handle),
         leak_checked_test(every_shortage_of_descriptors_is_named_on_all_and_loses_nothing),
         leak_checked_test(registered_memory_is_not_returned_while_a_survivor_can_write_to_it),
         leak_checked_test(a_failed_registration_waits_for_the_peers_to_let_go),

@@ -65,10 +65,11 @@ static wb_launch_root root_of(const char *const *entries)
 
 static wb_rendezvous rendezvous_of(const char *const *entries)
 {
-    wb_rendezvous venue;
+    wb_rendezvous rendezvous;
     assert_int_equal(load(entries), WB_OK);
-    assert_int_equal(wb_rendezvous_find(&(wb_options)WB_OPTIONS_INIT, &settings, &venue), WB_OK);
-    return venue;
+    assert_int_equal(wb_rendezvous_find(&(wb_options)WB_OPTIONS_INIT, &settings, &rendezvous),
+                     WB_OK);
+    return rendezvous;
 }
 
 static void host_lists_give_their_first_host(void **state)
@@ -176,9 +177,9 @@ static void mpi_across_hosts_needs_an_address(void **state)
     assert_refused(STRINGS(SRUN, OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=3"), "spans hosts",
                    "set WB_ADDRESS");
     assert_refused(STRINGS(HYDRA, "MPI_LOCALNRANKS=2"), "spans hosts", "set WB_ADDRESS");
-    const wb_rendezvous venue =
+    const wb_rendezvous rendezvous =
         rendezvous_of(STRINGS(HYDRA, "MPI_LOCALNRANKS=2", "WB_ADDRESS=127.0.0.1:7", "WB_TOKEN=a"));
-    assert_string_equal(venue.name, "127.0.0.1:7");
+    assert_string_equal(rendezvous.name, "127.0.0.1:7");
 }
 
 static void slurm_puts_rank_0_on_the_steps_first_host(void **state)
@@ -202,16 +203,16 @@ static void ports_avoid_torchs_store_and_secrets_differ(void **state)
     for (int store = 20000; store < 29600; store++) {
         char entry[32];
         snprintf(entry, sizeof entry, "MASTER_PORT=%d", store);
-        const wb_rendezvous venue = rendezvous_of(STRINGS(TORCHRUN, entry));
+        const wb_rendezvous rendezvous = rendezvous_of(STRINGS(TORCHRUN, entry));
         wb_address address;
         int count = 0;
-        for (; wb_rendezvous_candidate(&venue, count, &address); count++) {
+        for (; wb_rendezvous_candidate(&rendezvous, count, &address); count++) {
             assert_in_range(ntohs(*wb_address_port(&address)), 20000, 28999);
             assert_int_not_equal(ntohs(*wb_address_port(&address)), store);
         }
         assert_int_equal(count, 4);
-        assert_int_not_equal(venue.secret.words[0], last.secret.words[0]);
-        last = venue;
+        assert_int_not_equal(rendezvous.secret.words[0], last.secret.words[0]);
+        last = rendezvous;
     }
     assert_int_not_equal(rendezvous_of(STRINGS(TORCHRUN, "WB_TOKEN=a")).secret.words[0],
                          rendezvous_of(STRINGS(TORCHRUN)).secret.words[0]);
@@ -260,17 +261,17 @@ static void hold_ports_of_a_run(int listeners[4])
     for (int attempt = 0; attempt < 100; attempt++) {
         char run[64];
         snprintf(run, sizeof run, "TORCHELASTIC_RUN_ID=%d.%d", getpid(), attempt);
-        const wb_rendezvous venue =
+        const wb_rendezvous rendezvous =
             rendezvous_of(STRINGS(TORCHRUN, run, "RANK=1", "WORLD_SIZE=2", "LOCAL_WORLD_SIZE=1"));
         wb_address address;
         int held = 0;
-        while (held < 4 && wb_rendezvous_candidate(&venue, held, &address) &&
-               wb_listen(&address, &listeners[held]) == WB_OK)
+        while (held < 4 && wb_rendezvous_candidate(&rendezvous, held, &address) &&
+               wb_socket_listen(&address, &listeners[held]) == WB_OK)
             held++;
         if (held == 4)
             return;
         while (held--)
-            wb_listener_close_socket(&listeners[held]);
+            wb_socket_stop_listening(&listeners[held]);
     }
     fail_msg("no free ports");
 }
@@ -281,9 +282,9 @@ static void ranks_across_hosts_pass_over_a_taken_port(void **state)
     int listeners[4] = {-1, -1, -1, -1};
     hold_ports_of_a_run(listeners);
     for (int i = 1; i < 4; i++)
-        wb_listener_close_socket(&listeners[i]);
+        wb_socket_stop_listening(&listeners[i]);
     assert_two_ranks_meet("RANK", 1);
-    wb_listener_close_socket(&listeners[0]);
+    wb_socket_stop_listening(&listeners[0]);
     assert_two_ranks_meet("RANK", 3);
 }
 

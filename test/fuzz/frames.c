@@ -40,7 +40,7 @@ static size_t write_usual_payload(const scene *s, uint32_t type, char payload[LO
     const wb_join join = join_for(s);
     const size_t nranks = (size_t)s->nranks;
     const size_t empty_entry =
-        wb_largest_entry(&(wb_bootstrap){.nranks = 1}) - WB_MAX_MESSAGE_BYTES;
+        wb_rounds_largest_entry(&(wb_bootstrap){.nranks = 1}) - WB_MAX_MESSAGE_BYTES;
     switch (type) {
     case WB_FRAME_HELLO:
     case WB_FRAME_CHALLENGE:
@@ -79,7 +79,7 @@ static void take_frame(fuzz_input *input, const scene *s, sent_frame *frame)
         header->rank = (uint32_t)take_word(input);
         return;
     case 14:
-        header->bytes = wb_largest_verdict() + 1 + take_byte(input);
+        header->bytes = wb_rounds_largest_verdict() + 1 + take_byte(input);
         break;
     case 15:
         header->bytes = UINT64_MAX - take_byte(input);
@@ -135,14 +135,14 @@ static wb_connection *open_connection(wb_bootstrap *b, const scene *s, int *far_
     int ends[2];
     invariant(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends));
     *far_end = ends[1];
-    const wb_role role = s->met || s->rank == 0 ? WB_ROLE_STRANGER : WB_ROLE_CALL;
+    const wb_role role = s->met || s->rank == 0 ? WB_ROLE_UNVERIFIED : WB_ROLE_OUTBOUND;
     wb_connection *c = wb_connection_add(
         b, ends[0], role, s->met ? WB_LISTENER_MESSAGES : WB_LISTENER_RENDEZVOUS, -1);
     invariant(c);
     c->trusted = s->trusted;
     if (s->trusted && s->met)
-        c->role = WB_ROLE_GUEST;
-    if (role == WB_ROLE_CALL)
+        c->role = WB_ROLE_INBOUND;
+    if (role == WB_ROLE_OUTBOUND)
         c->awaited = WB_FRAME_CHALLENGE;
     return c;
 }
@@ -197,7 +197,7 @@ static void check_state(const wb_bootstrap *b)
     invariant(!b->arrivals || arrived == b->arrived);
     invariant(has_lost ? wb_bootstrap_loss(b, b->culprit) != NULL : b->culprit == -1);
     for (const wb_connection *c = b->connections; c; c = c->next) {
-        invariant(c->role != WB_ROLE_LINK || (c->peer >= 0 && c->peer < b->nranks));
+        invariant(c->role != WB_ROLE_NEIGHBOUR || (c->peer >= 0 && c->peer < b->nranks));
         invariant(c->silence_limit_ms >= 0);
         if (c->reply && c->reply->header.type == WB_FRAME_REFUSAL)
             invariant((wb_status)c->reply->header.number != WB_OK);
@@ -228,7 +228,7 @@ static void check_handlers(const scene *s, const sent_frame *frames, int count)
     wb_connection *c = NULL;
     for (const sent_frame *frame = frames; frame < frames + count; frame++) {
         if (!s->met && s->rank != 0 && b->directory)
-            break; /* nobody dials the venue after the welcome */
+            break; /* nobody dials the rendezvous after the welcome */
         if (!c || c->fd < 0 || frame->on_new_connection)
             c = open_connection(b, s, &far_ends[opened++]);
         invariant(write(far_ends[opened - 1], frame, bytes_on_wire(frame)) > 0);
