@@ -1,7 +1,10 @@
-/* Rounds. Entries travel over the links to rank 0, which decides each round once and floods the
- * verdict. At its deadline a rank asks rank 0 to decide. Only if no verdict comes, as when rank 0
- * is stopped, does it withdraw and fail alone. Every call uses up one round, however it ends, so a
- * call never meets another rank's earlier or later one. */
+/* wb_bootstrap_agree. Each call is one numbered round. Every rank sends an entry, which neighbours
+ * pass on to rank 0. Rank 0 decides the round once and floods its verdict to all.
+ *
+ * A rank whose deadline passes marks its entry overdue, which makes rank 0 decide on a timeout for
+ * everyone. Only if no verdict comes, as when rank 0 is stopped, does the rank withdraw and fail
+ * alone. Every call uses up one round, however it ends, so it is never matched with another rank's
+ * earlier or later call. */
 #include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -78,7 +81,7 @@ void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection 
     pthread_cond_broadcast(&b->changed);
 }
 
-/* Rank 0 has heard of a loss, or is lost itself: no verdict will follow. */
+/* Called when rank 0 has heard of a loss, or is lost itself. No verdict will follow. */
 void wb_rounds_end(wb_bootstrap *b)
 {
     if (b->rounds_over || b->culprit < 0)
@@ -150,7 +153,7 @@ static void decide(wb_bootstrap *b, const entry *latest)
     wb_frame_drop(frame);
 }
 
-/* The link that leads furthest around the ring towards rank 0. */
+/* The neighbour that is furthest around the ring towards rank 0. */
 static wb_connection *next_hop(const wb_bootstrap *b)
 {
     wb_connection *best = NULL;
@@ -193,14 +196,15 @@ static bool can_decide(const wb_bootstrap *b)
     return !b->rounds_over && (b->entered == b->nranks || b->overdue_rank >= 0);
 }
 
-/* Runs once all that has arrived is read: after a stop, a withdrawal may follow the last entry. */
+/* Call this only when all that has arrived is read. If rank 0 was stopped, a withdrawal may be
+ * waiting behind the entry that completes the round. */
 void wb_rounds_settle(wb_bootstrap *b)
 {
     if (can_decide(b))
         decide(b, entry_of(b, b->overdue_rank >= 0 ? b->overdue_rank : 0));
 }
 
-/* It replaces the last detour, so that they do not pile up before a stopped rank 0. */
+/* Closes the previous detour first, so that they do not pile up at a stopped rank 0. */
 static void send_detour(wb_bootstrap *b, wb_frame *frame)
 {
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_OUTBOUND, &c);)
@@ -213,7 +217,8 @@ static void send_detour(wb_bootstrap *b, wb_frame *frame)
     wb_connection_send(b, call, frame);
 }
 
-/* A detour goes straight to rank 0, so that a stopped rank on the way gets nobody else blamed. */
+/* Sends an entry towards rank 0. With `detour` it also goes on a connection of its own, straight
+ * there. Otherwise a stopped rank on the way would hold it up, and this rank would seem missing. */
 static void submit(wb_bootstrap *b, uint64_t round, const entry *head, const void *data,
                    bool detour)
 {
@@ -245,7 +250,8 @@ static bool is_settled(const wb_bootstrap *b)
     return b->verdicts.first || b->rounds_over || b->failure.status != WB_OK;
 }
 
-/* A loss ends the wait too, though a verdict from before it may still be on its way. */
+/* A loss ends this wait too. A verdict from before the loss may still be on its way, so take_part
+ * allows a grace period for it. */
 static bool must_wait(const wb_bootstrap *b)
 {
     return !is_settled(b) && b->culprit < 0;

@@ -116,9 +116,12 @@ static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_set
     pthread_mutex_unlock(&b->lock);
     WB_TRY(status);
 
-    /* After this round every link is known at both ends, so no rank can leave unannounced. */
+    /* After this round both ends know of every connection between neighbours, so no rank can leave
+     * unnoticed. */
     status = wb_bootstrap_agree(b, "set-up", WB_OK, NULL, NULL, 0, connect_ms);
-    if (status == WB_ERR_PEER) /* ranks that still dial this one would blame it for the loss */
+    /* Stay for a moment. Ranks that are still dialling this one would otherwise blame it, and not
+     * the rank that was really lost. */
+    if (status == WB_ERR_PEER)
         wb_sleep_us(BAD_NEWS_MS * 1000);
     return status;
 }

@@ -1,4 +1,5 @@
-/* The ranks' side channel: sockets, with O(log n) connections a rank and a thread to serve them. */
+/* The ranks' side channel, for setting a job up and for noticing lost ranks. It uses sockets, with
+ * O(log n) connections a rank and one thread to serve them. internal.h explains how it works. */
 #ifndef WB_HOST_BOOTSTRAP_BOOTSTRAP_H
 #define WB_HOST_BOOTSTRAP_BOOTSTRAP_H
 

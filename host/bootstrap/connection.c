@@ -82,7 +82,7 @@ wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_liste
         wb_keepalive_start(fd, b->heartbeat_ms);
     }
     wb_connection *c = malloc(sizeof *c);
-    /* The Unix door carries one small frame each way, for which it always has room. */
+    /* These Unix connections carry one small frame each way, so a write never waits. */
     const uint32_t room = listener == WB_LISTENER_UNIX ? 0 : EPOLLOUT;
     struct epoll_event event = {EPOLLIN | room | EPOLLET, {.ptr = c}};
     if (!c || epoll_ctl(b->epoll, EPOLL_CTL_ADD, fd, &event)) {
@@ -98,7 +98,7 @@ wb_connection *wb_connection_add(wb_bootstrap *b, int fd, wb_role role, wb_liste
                          .peer = peer,
                          .received_fd = -1,
                          .heard_at = b->awake_ms,
-                         /* Both its ends are this user's, so a fetch may show the secret. */
+                         /* No handshake: both ends are this user's, so a fetch shows the secret. */
                          .trusted = listener == WB_LISTENER_UNIX,
                          .awaited = WB_FRAME_HELLO};
     b->connections = c;
@@ -146,7 +146,7 @@ wb_connection *wb_connection_dial(wb_bootstrap *b, wb_role role, wb_listener lis
     return c;
 }
 
-/* A failed write ends nothing: what the peer said last may still wait to be read. */
+/* A failed write does not close the connection: the peer's last frames may still be unread. */
 void wb_connection_flush(wb_bootstrap *b, wb_connection *c)
 {
     while (c->handshake.first || (c->trusted && c->outgoing.first)) {
@@ -222,7 +222,7 @@ static size_t largest_payload(const wb_bootstrap *b, uint32_t type)
     }
 }
 
-/* A refusal's status and a link's heartbeat_ms are positive ints. */
+/* A refusal's status and a neighbour's heartbeat_ms are positive ints. */
 static bool number_is_possible(const wb_frame_header *header)
 {
     if (header->type != WB_FRAME_REFUSAL && header->type != WB_FRAME_NEIGHBOUR)
@@ -293,7 +293,7 @@ void wb_connection_close(wb_bootstrap *b, wb_connection *c)
     wb_messages_drop_uncommitted(b, c);
 }
 
-/* For when nothing more needs to arrive. It leaves no port in TIME_WAIT. */
+/* Closes with a reset, which discards unsent data but leaves no port in TIME_WAIT. */
 void wb_connection_reset(wb_bootstrap *b, wb_connection *c)
 {
     const struct linger at_once = {1, 0};

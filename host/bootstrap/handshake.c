@@ -9,8 +9,9 @@
 
 #include "bootstrap/internal.h"
 
-/* Whom the caller meant to reach, so that a stranger cannot pass a call on to another listener.
- * A port that the user chose is left out, since it may be forwarded. */
+/* Identifies the listener that the caller meant to reach, by its rank or by the rendezvous's port.
+ * The MAC covers this, so an outsider cannot relay a handshake to another listener. A port that the
+ * user chose is left out, since it may be forwarded. */
 static uint64_t listener_of(const wb_bootstrap *b, const wb_connection *c)
 {
     const bool is_caller = c->role != WB_ROLE_UNVERIFIED;
@@ -34,7 +35,7 @@ static wb_secret sign(const wb_bootstrap *b, const wb_connection *c, wb_frame_ty
     return wb_secret_mac(key, sizeof *key, &transcript, sizeof transcript);
 }
 
-/* `nonce`, unless NULL, is drawn first. */
+/* Sends one step of the handshake. Unless `nonce` is NULL, it first gets a fresh random value. */
 static void take_step(wb_bootstrap *b, wb_connection *c, wb_frame_type step, wb_secret *nonce)
 {
     wb_handshake_step mine = {0};
@@ -59,7 +60,8 @@ void wb_handshake_start(wb_bootstrap *b, wb_connection *c)
     take_step(b, c, WB_FRAME_HELLO, &c->caller_nonce);
 }
 
-/* Anyone can name the job, so a denial tells the caller why but does not end the meeting. */
+/* Tells a caller that its secret is wrong. The meeting goes on, since anyone can name the job and
+ * must not be able to end it. */
 static void deny(wb_bootstrap *b, wb_connection *c)
 {
     if (!b->has_denied)

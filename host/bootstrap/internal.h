@@ -1,6 +1,12 @@
-/* What the bootstrap's files share. One lock guards it all, and no socket call ever blocks, so any
- * thread may write to a connection; only the bootstrap's thread reads. The functions declared here
- * are called with the lock held. */
+/* What the bootstrap's files share. It works in four parts:
+ *
+ *   meet.c        Ranks dial rank 0 at the rendezvous, and get everyone's address back.
+ *   neighbours.c  Each rank keeps connections to a few neighbours, and watches them for losses.
+ *   agree.c       Collective calls run over those connections, and rank 0 decides each.
+ *   messages.c    A message or a descriptor takes a short connection of its own.
+ *
+ * One lock guards all the state, and the functions declared here are called with it held. No socket
+ * call ever blocks, so any thread may write to a connection; only the bootstrap's thread reads. */
 #ifndef WB_HOST_BOOTSTRAP_INTERNAL_H
 #define WB_HOST_BOOTSTRAP_INTERNAL_H
 
@@ -17,10 +23,12 @@
     "give all ranks of a job one WB_TOKEN of 16 or more characters, unless they share " \
     "~/" WB_KEY_FILE
 
-/* The header, the types up to the welcome and the start of wb_join stay as they are in every
- * version, so that ranks can tell each other that their versions differ. */
+/* Never change the header, the types up to WB_FRAME_WELCOME or the start of wb_join: ranks of
+ * different versions need them to report that their versions differ.
+ *
+ * The comments give a frame's payload, and the meaning of its header's fields. */
 typedef enum wb_frame_type {
-    WB_FRAME_HELLO,     /* number: the venue's job; wb_handshake_step */
+    WB_FRAME_HELLO,     /* number: wb_rendezvous.job; wb_handshake_step */
     WB_FRAME_CHALLENGE, /* wb_handshake_step */
     WB_FRAME_PROOF,     /* wb_handshake_step */
     WB_FRAME_DENIAL,    /* rank 0 has another secret */
@@ -30,7 +38,7 @@ typedef enum wb_frame_type {
     WB_FRAME_REFUSAL,  /* number: a status; a sentence */
     WB_FRAME_WELCOME,  /* wb_directory */
 
-    WB_FRAME_NEIGHBOUR, /* number: the sender's heartbeat_ms */
+    WB_FRAME_NEIGHBOUR, /* a neighbour's greeting; number: its heartbeat_ms */
     WB_FRAME_PING,
     WB_FRAME_PONG,
     WB_FRAME_LOSS,    /* rank: who; number: a wb_loss_reason */
@@ -38,7 +46,7 @@ typedef enum wb_frame_type {
     WB_FRAME_VERDICT, /* number: the round */
     WB_FRAME_ROUNDS_OVER,
     WB_FRAME_MESSAGE, /* number: the tag */
-    WB_FRAME_COMMIT,  /* the message's send succeeds */
+    WB_FRAME_COMMIT,  /* the sender confirms its message, which may now be received */
     WB_FRAME_FETCH,   /* number: the key; the bootstrap's secret */
     WB_FRAME_REPLY    /* number: 1 if a descriptor comes with it */
 } wb_frame_type;
@@ -70,9 +78,10 @@ typedef struct wb_frame_queue {
     wb_frame_node *first, *last;
 } wb_frame_queue;
 
+/* Where a rank listens. */
 typedef struct wb_contact {
     uint64_t unix_name;
-    wb_address address;      /* for calls */
+    wb_address address;      /* of the listener for messages */
     uint32_t neighbour_port; /* in network order */
 } wb_contact;
 
@@ -90,14 +99,14 @@ typedef struct wb_directory {
 } wb_directory;
 
 typedef enum wb_role {
-    WB_ROLE_UNVERIFIED, /* accepted; has not proved that it knows the secret */
+    WB_ROLE_UNVERIFIED, /* accepted; has yet to prove the secret or, at the rendezvous, to join */
     WB_ROLE_INBOUND,    /* accepted; the other side closes it once it has its answer */
     WB_ROLE_OUTBOUND,   /* dialled, for one request */
-    WB_ROLE_NEIGHBOUR   /* to a neighbour, for good */
+    WB_ROLE_NEIGHBOUR   /* dialled or accepted, and kept for the life of the job */
 } wb_role;
 
-/* Links have a door of their own. Calls can fill a stopped rank's backlog, and its kernel then
- * ignores new connections there, as a dead host would. */
+/* A rank's listening sockets. Neighbours have their own, because messages can fill a stopped rank's
+ * backlog. Its kernel then ignores new connections there, and would look like a dead host. */
 typedef enum wb_listener {
     WB_LISTENER_RENDEZVOUS,
     WB_LISTENER_MESSAGES,
@@ -115,7 +124,7 @@ typedef struct wb_connection {
     int peer;  /* -1 if unknown */
     int error; /* the first errno */
     int received_fd;
-    int64_t heard_at, wrote_at; /* these and a link's times are on the awake clock */
+    int64_t heard_at, wrote_at; /* all of a connection's times are on the awake_ms clock */
     wb_frame_header header;
     wb_frame *incoming, *reply;
     size_t bytes_read, bytes_written;
@@ -125,18 +134,19 @@ typedef struct wb_connection {
     wb_frame_type awaited; /* the handshake's next step */
     wb_secret caller_nonce, listener_nonce;
 
-    /* A link's. */
+    /* Only for WB_ROLE_NEIGHBOUR. */
     int64_t silence_limit_ms, pinged_at;
     bool awaits_pong;
     uint32_t segments;
     int redials;
 
-    bool is_detour;    /* a call that carries an entry */
-    bool committed;    /* a call whose send has succeeded */
-    wb_frame *message; /* a guest's, in the mailbox but uncommitted */
+    bool is_detour;    /* outbound: takes an entry straight to rank 0 (see agree.c) */
+    bool committed;    /* outbound: its message has been committed */
+    wb_frame *message; /* inbound: its message, in the mailbox but uncommitted */
 } wb_connection;
 
-/* Of several losses, a failure names the one that comes last here: the likeliest first cause. */
+/* When several ranks are lost, a failure names the one whose reason comes last in this list, as the
+ * likeliest first cause. */
 typedef enum wb_loss_reason {
     WB_LOSS_NONE,
     WB_LOSS_EXPELLED_US,
@@ -153,14 +163,14 @@ struct wb_bootstrap {
     void *on_loss_arg;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    wb_outcome failure; /* once set, every call returns it and the thread takes its leave */
+    wb_outcome failure; /* once set, every call returns it and the thread leaves the job */
 
     pthread_t thread;
     bool has_thread, leaving;
-    bool has_denied; /* a caller at the venue had another secret */
+    bool has_denied; /* a caller at the rendezvous had another secret */
     pid_t owner;     /* the process that has the thread */
     int epoll, wakeup, listeners[WB_LISTENERS];
-    int reserve; /* a descriptor to give up, so that a process that has run out can still answer */
+    int reserve; /* a spare descriptor, closed to make room when the process has run out */
     bool armed[WB_LISTENERS];
     wb_connection *connections;
     int64_t awake_ms; /* a clock that skips the time this process was stopped or starved */
@@ -170,14 +180,14 @@ struct wb_bootstrap {
     wb_address dialled_rendezvous;
     wb_frame *welcome;
     wb_directory *directory; /* in `welcome`; NULL until the ranks have met */
-    wb_secret secret;        /* from the venue's and the directory's salt */
+    wb_secret secret;        /* from the rendezvous's secret and the directory's salt */
     wb_contact *arrivals;    /* rank 0's, while it admits */
     int64_t admit_until;
     int arrived;
     wb_outcome refusal;
 
     atomic_uchar *losses; /* a wb_loss_reason for each rank */
-    int culprit;          /* -1 while all live */
+    int culprit;          /* the lost rank that failures name, or -1 */
     int64_t listen_at, repair_at;
 
     uint64_t rounds_entered, rounds_decided;
@@ -200,7 +210,8 @@ bool wb_bootstrap_await_change(wb_bootstrap *b,
 void wb_connection_await_close(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms);
 void wb_bootstrap_pause(wb_bootstrap *b, int milliseconds);
 
-/* connection.c. Where memory runs out these give up, and a NULL frame is ignored. */
+/* connection.c. If memory runs out, these fail the whole bootstrap. They accept a NULL frame, so
+ * callers need not check wb_frame_new's result before passing it on. */
 wb_frame *wb_frame_new(wb_bootstrap *b, wb_frame_type type, uint64_t number, const void *payload,
                        size_t bytes);
 wb_frame *wb_frame_keep(wb_frame *frame);
@@ -232,8 +243,8 @@ static inline bool wb_next_open(const wb_bootstrap *b, wb_role role, wb_connecti
 
 /* handshake.c */
 void wb_handshake_start(wb_bootstrap *b, wb_connection *c);
-bool wb_handshake_on_frame(wb_bootstrap *b, wb_connection *c,
-                           const wb_frame *frame); /* false: end */
+/* False if the connection must be closed. */
+bool wb_handshake_on_frame(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 
 /* keepalive.c */
 int64_t wb_keepalive_silence_limit_ms(int64_t heartbeat_ms);
@@ -253,7 +264,7 @@ void wb_meeting_on_welcome(wb_bootstrap *b, wb_frame *frame);
 void wb_meeting_on_hangup(wb_bootstrap *b, int rank);
 void wb_meeting_tick(wb_bootstrap *b);
 
-/* links.c */
+/* neighbours.c */
 void wb_neighbours_dial(wb_bootstrap *b);
 void wb_neighbours_on_greeting(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 void wb_neighbours_on_end(wb_bootstrap *b, const wb_connection *c);
@@ -272,7 +283,7 @@ void wb_rounds_end(wb_bootstrap *b);
 void wb_bootstrap_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int),
                                char *text, size_t capacity);
 
-/* calls.c */
+/* messages.c */
 void wb_messages_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame);
 void wb_messages_on_commit(wb_bootstrap *b, wb_connection *c);
 void wb_messages_drop_uncommitted(wb_bootstrap *b, wb_connection *c);

@@ -2,7 +2,7 @@
  * its process does, so a stopped rank is not taken for a dead one.
  *
  * Keepalive alone pauses while data waits to be sent or acknowledged, and TCP_USER_TIMEOUT would
- * end a connection whose stopped reader has let its window fill. So the links count the segments
+ * end a connection whose stopped reader has let its window fill. So neighbours count the segments
  * that arrive: behind a full window, those are the stopped end's own probes. */
 #include <linux/tcp.h>
 

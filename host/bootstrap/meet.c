@@ -10,13 +10,13 @@ enum {
     ANSWER_GRACE_MS = 1000,
     DENIAL_MS = 2000, /* for another job to finish its meeting and give up the port */
     LONGEST_RETRY_MS = 64,
-    TIMEOUT_SHARES = 8 /* one is what a port that may be a stranger's gets to answer */
+    TIMEOUT_SHARES = 8 /* a port that may be another program's gets timeout / this to answer */
 };
 
-/* What a rank's attempts to join have met with so far. */
+/* How this rank's attempts to join have failed so far. */
 typedef struct join_history {
     bool hung_up_on;
-    bool denied; /* in this pass over the venue's addresses */
+    bool denied; /* in this pass over the rendezvous's addresses */
 } join_history;
 
 /* Listens on the chosen interface, or else on the local address of `rendezvous_fd`. */
@@ -67,7 +67,8 @@ static void admit_at_most(wb_bootstrap *b, int milliseconds)
         b->admit_until = until;
 }
 
-/* The venue closes first: a rank that goes on to its next communicator must not find this one. */
+/* Answers every rank. The rendezvous closes first, so that a rank that goes on to create its next
+ * communicator cannot reach this one's. */
 static void end_meeting(wb_bootstrap *b, wb_frame *answer)
 {
     wb_listener_close(b, WB_LISTENER_RENDEZVOUS);
@@ -123,7 +124,7 @@ static wb_status check_join(const wb_bootstrap *b, uint32_t rank, const wb_join 
 
 void wb_meeting_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame)
 {
-    if (c->role == WB_ROLE_INBOUND) { /* its deadline has passed */
+    if (c->role == WB_ROLE_INBOUND) { /* a second join: that rank's deadline has passed */
         admit_at_most(b, 0);
         return;
     }
@@ -201,7 +202,8 @@ static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname)
     wb_frame_drop(frame);
 }
 
-/* WB_ERR_TIMEOUT without a refusal means that another attempt may do better. */
+/* The result of one attempt to join. WB_ERR_TIMEOUT without a refusal means that it is worth trying
+ * again. */
 static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, join_history *history)
 {
     const char *rendezvous = b->rendezvous.name;
@@ -241,7 +243,8 @@ static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, join_hist
     return WB_ERR_TIMEOUT;
 }
 
-/* Where rank 0 may have had to take a spare port, a silent program must not use up all the time. */
+/* Whether the port has stayed silent for its share of the timeout. If another program has it, rank
+ * 0 is at a spare port, and there must be time left to try those. */
 static bool seems_another_program(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms)
 {
     const int share_ms = b->timeout_ms / TIMEOUT_SHARES;
@@ -305,7 +308,8 @@ wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadlin
     if (b->listeners[WB_LISTENER_RENDEZVOUS] >= 0)
         return admit(b, ifname, deadline_ms);
 
-    /* The venue may be taken because there is another rank 0, whose ranks should hear of this. */
+    /* This rank 0 could not open the rendezvous, and wb_last_error() says why. Another rank 0 may
+     * hold it, so try to join that one: its ranks then hear that two claim to be rank 0. */
     const wb_outcome taken = wb_outcome_of(b->rendezvous.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
     b->dialled_rendezvous = b->rendezvous.addresses[0];
     (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &(join_history){0});

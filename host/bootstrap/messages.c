@@ -47,8 +47,9 @@ static bool commit(wb_bootstrap *b, wb_connection *c, int64_t deadline_ms)
     return c->committed;
 }
 
-/* Repeats `request` until it is answered, with a descriptor if `fd` asks for one. A dead peer is
- * not judged here: the news of its loss ends the attempts. */
+/* Repeats `request` until it is answered, with a descriptor if `fd` asks for one. A failed
+ * connection does not prove the peer dead, so only its reported loss or the timeout ends the
+ * attempts. */
 static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *request, int *fd,
                       int timeout_ms)
 {

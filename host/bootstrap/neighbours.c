@@ -1,8 +1,9 @@
-/* The lasting links to the ranks at distances 1, 2, 4, ..., and the losses that they reveal.
+/* The lasting connections to a rank's neighbours, which are the ranks at distances 1, 2, 4, ...
+ * around the ring, and the losses that they reveal.
  *
- * News is flooded: a rank passes on what is new to it before it acts on it. Links keep order, so
- * no rank hears of an effect before its cause; in particular, a round's verdict arrives before the
- * news that some rank left after that round. */
+ * News is flooded: a rank passes on what is new to it before it acts on it. Connections keep order,
+ * so no rank hears of an effect before its cause. In particular, a round's verdict arrives before
+ * the news that some rank left after that round. */
 #include "bootstrap/internal.h"
 
 enum {
@@ -27,8 +28,8 @@ const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank)
     };
     if (rank < 0 || rank >= bootstrap->nranks || rank == bootstrap->rank)
         return NULL;
-    return reasons[atomic_load(
-        &bootstrap->losses[rank])]; /* gcc would load a bare subscript plainly */
+    /* Without atomic_load, gcc would read an atomic subscript with a plain load. */
+    return reasons[atomic_load(&bootstrap->losses[rank])];
 }
 
 bool wb_bootstrap_has_left(const wb_bootstrap *bootstrap, int rank)
@@ -71,7 +72,8 @@ static void record_loss(wb_bootstrap *b, int rank, wb_loss_reason reason)
     pthread_cond_broadcast(&b->changed);
 }
 
-/* The others have written this rank off. It must not mistake their closed links for deaths. */
+/* The other ranks have declared this one lost. It closes everything and records that as the reason,
+ * so as not to report their closed connections as deaths. */
 static void accept_expulsion(wb_bootstrap *b)
 {
     for (wb_listener listener = 0; listener < WB_LISTENERS; listener++)
@@ -101,7 +103,7 @@ void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
         if (c->peer == rank)
             wb_connection_close(b, c);
     }
-    /* A rank that said goodbye may have answered a call just before. */
+    /* Keep requests to a rank that said goodbye open: its answer may still be on its way. */
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_OUTBOUND, &c);)
         if (c->peer == rank && !said_goodbye)
             wb_connection_reset(b, c);
@@ -117,7 +119,7 @@ void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
         wb_rounds_end(b);
 }
 
-/* A new link has missed the floods so far. */
+/* A new neighbour has missed the floods so far, so the greeting repeats what still matters. */
 static void greet(wb_bootstrap *b, wb_connection *c)
 {
     wb_connection_say(b, c, WB_FRAME_NEIGHBOUR, (uint64_t)b->heartbeat_ms);
@@ -150,7 +152,8 @@ void wb_neighbours_dial(wb_bootstrap *b)
 {
     for (int distance = 1; distance < b->nranks; distance *= 2) {
         const int peer = (b->rank + distance) % b->nranks, back = b->nranks - distance;
-        /* Links that lead towards rank 0 carry entries at once, so they are never waited for. */
+        /* If two ranks would dial each other, only one does. A rank always dials the neighbours
+         * that lead towards rank 0, so that it can send entries without waiting to be dialled. */
         const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank && peer != 0;
         if (!peer_dials && !dial_neighbour(b, peer, 0))
             wb_bootstrap_give_up(b, wb_fail_errno(errno, "cannot open a socket to rank %d", peer));
@@ -161,8 +164,8 @@ void wb_neighbours_on_greeting(wb_bootstrap *b, wb_connection *c, const wb_frame
 {
     c->answered = true;
     c->awaits_pong = false;
-    const int64_t theirs_ms =
-        (int64_t)frame->header.number; /* either end's probes may be the only ones */
+    /* Allow for the slower heartbeat: either end's keepalive probes may be the only ones. */
+    const int64_t theirs_ms = (int64_t)frame->header.number;
     c->silence_limit_ms =
         wb_keepalive_silence_limit_ms(theirs_ms > b->heartbeat_ms ? theirs_ms : b->heartbeat_ms);
     if (c->role == WB_ROLE_NEIGHBOUR)
@@ -208,8 +211,8 @@ static bool seems_stopped(wb_bootstrap *b, wb_connection *c, int grace_ms)
     return false;
 }
 
-/* Lost and stopped ranks pass no news on. Links to the next rank that runs, and to the stopped ones
- * before it, keep the running ranks connected and every rank watched. */
+/* Lost and stopped ranks pass no news on. So connect to the next rank that runs, which keeps the
+ * running ranks joined, and to the stopped ones before it, so that somebody watches them. */
 static void repair_ring(wb_bootstrap *b)
 {
     int bypassed = 0;
@@ -241,7 +244,8 @@ void wb_neighbours_tick(wb_bootstrap *b)
         b->listen_at = b->awake_ms + LISTEN_MS;
         lose_silent_hosts(b);
     }
-    const bool is_set_up = b->rounds_decided > 0; /* until then, links may be on their way here */
+    /* During set-up a missing neighbour may be about to dial this rank, and is no gap to repair. */
+    const bool is_set_up = b->rounds_decided > 0;
     if ((is_set_up || b->culprit >= 0) && b->awake_ms >= b->repair_at)
         repair_ring(b);
 }

@@ -32,7 +32,8 @@ static int listen_at(struct sockaddr *address, socklen_t bytes, bool reuse, int 
 
 wb_status wb_socket_listen(wb_address *address, int *listener)
 {
-    /* Without SO_REUSEADDR, a port that the kernel chooses is nobody else's reservation. */
+    /* SO_REUSEADDR only for a given port. With it, the kernel might choose a port that another
+     * program has bound to reserve it. */
     const bool reuse = *wb_address_port(address);
     const int error = listen_at(&address->any, wb_address_bytes(address), reuse, listener);
     if (!error)

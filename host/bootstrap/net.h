@@ -1,4 +1,4 @@
-/* Addresses, listeners and ids: what is needed before any rank has been reached. */
+/* The rendezvous and listening sockets: what is needed before any rank has been reached. */
 #ifndef WB_HOST_BOOTSTRAP_NET_H
 #define WB_HOST_BOOTSTRAP_NET_H
 
@@ -16,9 +16,11 @@ typedef struct wb_rendezvous {
     int spare_count;
     uint64_t unix_name; /* unless 0, ranks meet at this Unix socket, then listen on addresses[0] */
     wb_secret secret;
-    uint64_t job; /* no secret: tells the jobs apart whose ports may be the same by chance */
+    uint64_t job; /* not secret; tells apart jobs that chose the same port by chance */
     bool from_id;
-    bool own_name; /* this host's name, which it resolves to loopback although others do not */
+    /* The address is this host's own name, which resolves to loopback here but not on other
+     * hosts. */
+    bool own_name;
     int owner_pid; /* of the process that made the id */
     char name[WB_SETTING_TEXT_BYTES];
 } wb_rendezvous;
@@ -32,7 +34,8 @@ void wb_socket_stop_listening(int *listener);
 wb_status wb_rendezvous_from_address(const char *text, wb_rendezvous *rendezvous);
 bool wb_rendezvous_is_loopback(const wb_rendezvous *rendezvous);
 
-/* The venue's addresses at the first port, then at each spare one. False after the last. */
+/* Lists the places to try: every address at the first port, then at each spare port. False once
+ * `index` is past the last. */
 bool wb_rendezvous_candidate(const wb_rendezvous *rendezvous, int index, wb_address *address);
 
 wb_status wb_rendezvous_from_launch(const wb_launch *launch, const char *token,

@@ -81,7 +81,8 @@ static wb_status rendezvous_from_id(const wb_id *id, wb_rendezvous *rendezvous)
     return WB_OK;
 }
 
-/* -1 if the id is used up. A forked child has the list, but not its sockets. */
+/* Takes the listener that wb_id_create opened, or returns -1 if the id is used up. A forked child
+ * always gets -1: it has the list, but has closed the sockets. */
 static int claim_listener(const wb_rendezvous *rendezvous)
 {
     if (rendezvous->owner_pid != getpid())
@@ -180,8 +181,9 @@ static wb_status rendezvous_from_allgather(const wb_options *options, const wb_s
     return status;
 }
 
-/* Debian resolves a host's own name to 127.0.1.1, where other hosts would find nobody. So rank 0
- * listens on every address, and its neighbours dial, and so advertise, a real interface. */
+/* Debian resolves a host's own name to 127.0.1.1, which other hosts cannot reach. So rank 0 listens
+ * on every address. The other ranks of its host dial a real interface, since a rank advertises the
+ * address that it dialled from. */
 static wb_status leave_loopback(const wb_settings *settings, wb_rendezvous *rendezvous)
 {
     const in_port_t port = *wb_address_port(rendezvous->addresses);

@@ -1,4 +1,4 @@
-/* What follows from the identity of a launcher's job: its ranks' meeting place and secret. */
+/* Derives the rendezvous and the secret from the name that a launcher gives its job. */
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -10,7 +10,8 @@
 /* Below torch's usual 29400 and 29500, Kubernetes' node ports and the kernel's ephemeral ports. */
 enum { FIRST_PORT = 20000, PORTS = 9000, PORT_STRIDE = 1009 };
 
-/* An abstract name is free again once its holder has gone, and other jobs have other names. */
+/* An abstract Unix socket needs no spare names: it vanishes with its process, and each job has its
+ * own. */
 static void meet_on_this_host(uint64_t job, wb_rendezvous *rendezvous)
 {
     const uid_t user = geteuid();
@@ -62,7 +63,8 @@ wb_status wb_rendezvous_from_launch(const wb_launch *launch, const char *token,
     return WB_OK;
 }
 
-/* Without a token only the launcher tells one user's jobs apart, so all that it says counts. */
+/* Without a token, only the launcher tells one user's jobs apart. So `job` covers rank 0's host as
+ * well as the job's name, where the launcher gives it. */
 static bool identify_without_token(const wb_settings *settings, uint64_t *job)
 {
     wb_launch launch;
@@ -85,7 +87,8 @@ wb_status wb_secret_at_address(const wb_settings *settings, wb_secret *secret)
                        "this one: set WB_TOKEN to the same %d or more random characters on every "
                        "rank",
                        settings->address, WB_SHORTEST_SECRET);
-    if (*settings->token && settings->launch.launcher) /* a copied script copies its token too */
+    /* Mix in the job's name too, since two jobs started from one script share its token. */
+    if (*settings->token && settings->launch.launcher)
         (void)wb_launch_identify(&settings->launch, &job);
     return wb_secret_of_job(job, settings->token, secret);
 }

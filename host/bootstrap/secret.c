@@ -37,8 +37,8 @@ bool wb_secrets_match(const wb_secret *a, const wb_secret *b)
     return memeql_sec(a, b, sizeof *a);
 }
 
-/* Ranks on many hosts may race here. A link is atomic on NFS too and replaces nothing, so all end
- * up with the first whole file. */
+/* Ranks on many hosts may race here. link(2) is atomic, on NFS too, and never replaces a file, so
+ * they all end up with the first complete one. */
 static wb_status make_key_file(const char *path)
 {
     unsigned long long key[2];

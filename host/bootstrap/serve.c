@@ -12,7 +12,7 @@ enum {
     BATCH = 64,
     SPARE_UNVERIFIED = 64, /* beyond one for each rank */
     UNVERIFIED_MS = 10000,
-    PROOF_MS = 1000, /* a caller that has been challenged keeps its place this long */
+    PROOF_MS = 1000, /* a caller that has been challenged is safe from eviction this long */
     FAREWELL_MS = 1000
 };
 
@@ -40,8 +40,8 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
     case WB_FRAME_REPLY:
         if (!c->reply)
             c->reply = wb_frame_keep(frame);
-        if (c->listener != WB_LISTENER_MESSAGES ||
-            c->is_detour) /* a message has yet to be committed */
+        /* A message's connection stays open, for the commit. */
+        if (c->listener != WB_LISTENER_MESSAGES || c->is_detour)
             wb_connection_reset(b, c);
         break;
     case WB_FRAME_NEIGHBOUR:
@@ -110,7 +110,7 @@ static bool is_proving(const wb_bootstrap *b, const wb_connection *c)
     return c->awaited == WB_FRAME_PROOF && b->awake_ms - c->heard_at < PROOF_MS;
 }
 
-/* Sends the oldest stranger away if there are more than `allowed`. */
+/* Closes the oldest unverified connection if there are more than `allowed`. */
 static bool evict_unverified(wb_bootstrap *b, int allowed)
 {
     wb_connection *oldest = NULL;
@@ -125,7 +125,8 @@ static bool evict_unverified(wb_bootstrap *b, int allowed)
     return true;
 }
 
-/* A door reports once, so that one that cannot be served does not spin; each tick arms it again. */
+/* Arms a listener for one event, so that the thread does not spin on one that it cannot serve. Each
+ * tick arms it again. */
 void wb_serve_listener(wb_bootstrap *b, wb_listener listener)
 {
     const int fd = b->listeners[listener];
@@ -171,7 +172,7 @@ static void accept_some(wb_bootstrap *b, wb_listener listener)
     for (int i = 0; i < BATCH && b->listeners[listener] >= 0; i++) {
         const int fd = wb_socket_accept(b->listeners[listener]);
         const int error = errno;
-        /* Linux reports a full table even when nobody waits. */
+        /* accept fails with EMFILE even when no caller is waiting, so check for one. */
         const bool needs_room =
             fd < 0 && (error == EMFILE || error == ENFILE) && has_caller(b, listener);
         if (needs_room && !evict_unverified(b, 0)) {
@@ -256,14 +257,15 @@ static void *serve(void *arg)
             else if (events[i].data.u64 > WB_LISTENERS)
                 wb_serve_connection(b, events[i].data.ptr);
         }
-        if (count >= 0) /* waking from a stop interrupts the wait, with everything unread */
+        /* After SIGCONT, epoll_wait fails with EINTR and nothing has been read yet. */
+        if (count >= 0)
             wb_rounds_settle(b);
         if (b->failure.status != WB_OK && !b->leaving)
             start_leaving(b);
         const int64_t elapsed = wb_now_ms() - ticked_at;
         if (elapsed >= TICK_MS) {
             ticked_at += elapsed;
-            b->awake_ms += TICK_MS; /* however long it really took */
+            b->awake_ms += TICK_MS; /* one tick, even if the process was stopped for longer */
             if (!b->leaving)
                 tick(b);
         }

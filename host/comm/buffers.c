@@ -1,4 +1,5 @@
-/* Symmetric buffers: their indices, keys and handles. */
+/* Symmetric buffers. Each has an index in the context's table, the same on every rank. A handle
+ * holds the address of that entry and a generation, which tells it from earlier buffers there. */
 #include <stdlib.h>
 
 #include <warpbell/trace.h>
@@ -67,7 +68,7 @@ wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
     return wb_outcome_get(&failure);
 }
 
-/* Slots are taken in turn, so that a freed handle stays recognisable for as long as possible. */
+/* Indices are taken round-robin, so that a stale handle is recognised for as long as possible. */
 static wb_status find_free_index(const wb_comm *comm, int *index)
 {
     for (int step = 1; step <= WBI_MAX_BUFFERS; step++) {
@@ -156,7 +157,8 @@ static wb_status agree_on_index(wb_job *job, int index, const char *what)
     return status;
 }
 
-/* Only the sender knows that a link has failed, and its target's engine has to know too. */
+/* Waits until every rank's puts have completed. A failed link may leave some unfinished. Only the
+ * sender sees that, but they may still reach the target's engine, so all ranks are told. */
 static wb_status drain_everywhere(wb_comm *comm, const char *what)
 {
     wb_job *job = &comm->job;

@@ -1,3 +1,10 @@
+/* A communicator's creation and destruction. wb_comm_create takes these steps:
+ *
+ *   1. wb_job_join meets the other ranks, opens the GPU and learns who can map whom.
+ *   2. prepare allocates the routing context and loads the built-in kernels.
+ *   3. wb_routes_start chooses an engine, connects its queues and probes every link.
+ *
+ * Ranks agree on the outcome of each step, so that creation fails on all of them or on none. */
 #include "comm/comm.h"
 
 #include <stdlib.h>
@@ -10,7 +17,8 @@
 #include "comm/probe.h"
 #include "comm/stream_calls.h"
 
-/* Widens the caller's options, which may come from an older or a newer header, to ours. */
+/* Copies the caller's options, which may come from an older or a newer header. Fields that the
+ * caller lacks keep their defaults, and fields that this library lacks must be zero. */
 static wb_status adopt_options(const wb_options *given, wb_options *options)
 {
     const size_t first_size = offsetof(wb_options, settings) + sizeof given->settings;
@@ -57,7 +65,8 @@ static wb_status start(wb_comm *comm, bool needs_gpu)
 static void release(wb_comm *comm)
 {
     wb_loss_watch_stop(comm);
-    /* First, so that peers' kernels stop waiting for us: freeing may have to wait for them. */
+    /* Leave the job before freeing anything. Freeing GPU memory may wait for peers' kernels, and
+     * those stop waiting for this rank only once they hear that it has left. */
     wb_job_leave(&comm->job);
     wb_comm_enter(comm);
     wb_routes_stop(comm);

@@ -1,4 +1,7 @@
-/* The communicator's parts, and the calls between its files. */
+/* The communicator's parts, and the calls between the files of comm/. Read comm.c first.
+ *
+ * A failing function returns a status and leaves its "sentence" in wb_last_error(). A `what` or
+ * `call` parameter is the name of the public call, for that sentence. */
 #ifndef WB_HOST_COMM_COMM_H
 #define WB_HOST_COMM_COMM_H
 
@@ -12,15 +15,16 @@ typedef struct wb_buffer_state {
     wb_symmetric memory;
     uint16_t generation;
     bool live;
-    bool holds_own_team; /* one that has this rank as a member */
+    bool holds_own_team; /* it is a team, and this rank is a member */
 } wb_buffer_state;
 
-/* Carries the loss of a rank to the device, and kernels' cuts to an adapter. It has a thread of its
- * own because a CUDA call may block, and the bootstrap's thread must go on beating. */
+/* The thread that tells kernels of lost ranks, and stops the adapter's queues that kernels have
+ * given up on (see loss.c). The bootstrap's thread cannot do this: a CUDA call may block, and that
+ * thread must keep answering the other ranks. */
 typedef struct wb_loss_watch {
     sem_t news;
     wbi_control *_Atomic control; /* NULL until kernels can run */
-    atomic_bool *told;            /* for each rank: its links have been failed */
+    atomic_bool *told;            /* for each rank: kernels have been told that it is lost */
     atomic_bool stopping;
     pthread_t thread;
     bool running;
@@ -30,7 +34,7 @@ struct wb_comm {
     wb_job job;
     wb_context context;
     wb_engine *engine;               /* NULL if all peers are mapped */
-    char step_downs[WB_ERROR_BYTES]; /* why each better way did not start, or "" */
+    char step_downs[WB_ERROR_BYTES]; /* why each preferred engine did not start, or "" */
     wb_loss_watch watch;
     wb_buffer_state buffers[WBI_MAX_BUFFERS];
     int last_buffer_index;
@@ -39,7 +43,8 @@ struct wb_comm {
     wb_comm *next;  /* in fork.c's list */
 };
 
-/* Every public call that may reach the driver runs between these two. */
+/* Every public call that may use the CUDA driver runs between these two, which make the rank's CUDA
+ * context current and then restore the caller's. */
 static inline void wb_comm_enter(const wb_comm *comm)
 {
     comm->job.platform.ops->enter(&comm->job.platform);
@@ -50,7 +55,8 @@ static inline void wb_comm_leave(const wb_comm *comm)
     comm->job.platform.ops->leave(&comm->job.platform);
 }
 
-static inline wb_status wb_comm_check_process(const char *call, const wb_comm *comm) /* or NULL */
+/* Refuses a communicator that a forked child has inherited. `comm` may be NULL. */
+static inline wb_status wb_comm_check_process(const char *call, const wb_comm *comm)
 {
     if (comm && comm->inherited)
         return wb_fail(WB_ERR_ARG,
@@ -67,29 +73,32 @@ static inline wb_status wb_comm_check_process(const char *call, const wb_comm *c
         WB_TRY(wb_comm_check_process(__func__, _Generic((pointer), wb_comm *: (pointer), const wb_comm *: (pointer), default: NULL))); \
     } while (0)
 
-/* buffers.c. Filling is collective; `request` needs no platform and no map_queued_peers. */
+/* buffers.c. wb_buffer_fill makes the buffer at a given index, collectively, and sets the request's
+ * `platform` and `map_queued_peers` itself. wb_buffer_empty undoes it on this rank alone. */
 wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request);
 void wb_buffer_empty(wb_comm *comm, int index);
 wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf);
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what);
 int wb_buffer_index(const wb_comm *comm, wb_buffer buf); /* -1 unless it is live and the user's */
 
-/* reclaim.c. Both return once the caller may reuse registered memory, or say why it may not. */
+/* reclaim.c. The first two return once the caller may reuse registered memory, or say why it may
+ * not. The third must run before wb_job_leave, since it needs the bootstrap. */
 wb_status wb_reclaim_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32_t number);
 wb_status wb_reclaim_await_loans(const wb_loan *loans, int count);
-void wb_reclaim_from_far_peers(wb_job *job, const wb_loan *loans, int count); /* before leaving */
+void wb_reclaim_from_far_peers(wb_job *job, const wb_loan *loans, int count);
 
 /* fork.c. A child that is forked between these two finds the communicator inherited. */
 void wb_fork_guard(wb_comm *comm);
 void wb_fork_unguard(wb_comm *comm);
 
-/* startup.c. Collective: starts the first engine that every rank can, and writes the routes. */
+/* connect.c. Collective: starts the first engine that works on all ranks, and writes routes. */
 wb_status wb_routes_start(wb_comm *comm);
 void wb_routes_stop(wb_comm *comm);
 
-/* status.c. wb_comm_status without the rank's number in front. */
+/* status.c. These set wb_last_error(). The first is wb_comm_status without "rank N: " in front; the
+ * second gives only the cause, without the call and the link. */
 wb_status wb_comm_describe_failure(const wb_comm *comm);
-void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure); /* its cause alone */
+void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure);
 
 /* loss.c */
 void wb_loss_watch_notify(void *comm, int rank);

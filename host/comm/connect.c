@@ -40,8 +40,8 @@ static wb_status connect_with(wb_comm *comm, attempt how)
     return wb_job_agree(&comm->job, "wb_comm_create", written, NULL, NULL, 0);
 }
 
-/* A probe that failed while a rank was stopped says nothing about the engine. It may have failed
- * links, so the engine starts afresh. */
+/* Repeats a probe that failed while some rank was stopped (by SIGSTOP, say), since that says
+ * nothing about the engine. The probe may have left links failed, so the engine is restarted. */
 static wb_status connect_and_probe(wb_comm *comm, attempt how, bool *cpu_doorbells_may_help)
 {
     const int64_t give_up_ms = wb_now_ms() + wb_job_step_timeout_ms(&comm->job);
@@ -71,7 +71,8 @@ static void announce(const wb_comm *comm, attempt how, const char *reasons)
         wb_warn_once("using the %s engine (WB_ENGINE=%s hides this): %s", name, name, reasons);
 }
 
-/* Engines often fail alike, and a long cause said twice would crowd out the later ones. */
+/* Appends wb_last_error() to the reasons for stepping down. A repeated cause is abbreviated, to
+ * leave room for the later ones. */
 static void add_reason(wb_comm *comm, attempt how)
 {
     char *const reasons = comm->step_downs;

@@ -21,7 +21,8 @@ static wb_status copy(const wb_context *context, void *to, const void *from, siz
     return platform->ops->copy(platform, to, from, bytes);
 }
 
-/* Tags catch a buffer used with another communicator's link, unless 254 were made in between. */
+/* A communicator's buffers and links carry its tag, so that kernels can refuse a buffer used with
+ * another communicator's link. Tags repeat after 254 communicators. */
 static uint8_t next_tag(void)
 {
     static atomic_uint made;
@@ -190,7 +191,7 @@ void wb_context_abort(wb_context *context)
                 WBI_FAULT(WB_ERR_ABORTED, WBI_CAUSE_ABORTED));
 }
 
-/* `last` is the request to ask about. */
+/* Whether the route's requests up to index `last` have completed, are under way or have failed. */
 static wb_status read_progress(const wb_context *context, size_t index, uint32_t last,
                                wb_queue_state *state)
 {

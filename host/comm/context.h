@@ -9,8 +9,8 @@ typedef struct wb_context {
     wb_memory *memory;
     wbi_control *control; /* pinned */
     uint8_t tag;
-    size_t route_count, ready_bytes; /* of each route */
-    wbi_route_entry *route_copies;   /* the host's; what kernels change is not kept current */
+    size_t route_count, ready_bytes; /* routes, and the bytes of one's ready bits */
+    wbi_route_entry *route_copies;   /* as first written; kernels change only `routes` */
 
     /* In `memory`, so on the GPU for a GPU rank. */
     wbi_ctx_header *header;
@@ -27,7 +27,7 @@ void wb_context_close(wb_context *context);
 /* Writes every route, with fresh queues. `engine` is NULL if all peers are mapped. */
 wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch);
 
-/* `keys` has each rank's. */
+/* `keys` has an entry for each rank. */
 wb_status wb_context_add_buffer(wb_context *context, int buffer_index, uint16_t generation,
                                 const wb_symmetric *memory, const wb_keys *keys);
 wb_status wb_context_remove_buffer(wb_context *context, int buffer_index);
@@ -36,7 +36,7 @@ wb_buffer wb_context_buffer_handle(const wb_context *context, int buffer_index,
 
 void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms);
 
-/* These fail the links to one peer, or to all, also under running kernels. */
+/* These fail the links to one peer, or to all. They work while kernels are running. */
 void wb_context_lose_peer(const wb_context *context, int peer);
 void wb_context_abort(wb_context *context);
 
@@ -47,7 +47,7 @@ typedef enum wb_queue_state {
     WB_QUEUE_FLUSHED
 } wb_queue_state;
 
-/* `index` is a queued route's. */
+/* `index` comes from wb_context_route, and must be that of a queued route. */
 wb_status wb_context_read_queue(const wb_context *context, size_t index, wb_queue_state *state);
 
 /* Gives what has been posted so far up to `timeout_ms` to complete. Skips failed links. */

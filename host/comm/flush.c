@@ -1,4 +1,4 @@
-/* Sees a rank's accepted puts to their targets, from the host. */
+/* wb_comm_flush: the host waits until the puts that kernels have posted are at their targets. */
 #include "base/error.h"
 #include "base/os.h"
 #include "comm/comm.h"
@@ -6,9 +6,12 @@
 
 enum { FLUSH_THREADS = 128, LOSS_NEWS_MS = 1000 };
 
-/* After a drain only failed links have requests left. Those to a rank that has destroyed its
- * communicator do not count: it wants no more, and may have left before it acknowledged them.
- * A living rank is named before a lost one, since a caller may be going on without the lost. */
+/* Fails if a failed link still has unfinished puts; call it after a drain. Clears `all_flushed` if
+ * some queue has completed its puts but has not been flushed.
+ *
+ * Puts to a rank that has destroyed its communicator do not count: it wants no more, and may have
+ * left before it acknowledged them. The sentence names a living rank in preference to a lost one,
+ * since the caller may be carrying on without the lost ones. */
 static wb_status find_given_up(const wb_comm *comm, bool *all_flushed)
 {
     const wb_job *job = &comm->job;
@@ -60,7 +63,8 @@ static wb_status flush(wb_comm *comm)
     wb_ctx ctx = wb_comm_ctx(comm);
     WB_TRY(wb_builtin_kernel_run(&wb_flush_kernel, &comm->job.platform, FLUSH_THREADS, &ctx));
     WB_TRY(wb_context_drain(&comm->context, (int)(deadline_ms - wb_now_ms())));
-    /* A flush to a rank that is leaving can fail before the news of that has come. */
+    /* A flush to a rank that is leaving can fail before the bootstrap reports that it has left.
+     * Wait briefly for that report, which would excuse the failure. */
     const int64_t news_by_ms = wb_now_ms() + (drained == WB_OK ? LOSS_NEWS_MS : 0);
     wb_status status;
     while ((status = find_given_up(comm, &all_flushed)) == WB_ERR_PEER && wb_now_ms() < news_by_ms)

@@ -1,7 +1,8 @@
 #include "comm/flush_kernel.h"
 
-/* Posts each link's flush and leaves the waiting to the host. A kernel that waited would hold up
- * the frees of the process's other ranks, and its giving up would pass for a failure. */
+/* Posts each link's flush and leaves the waiting to the host. A kernel that waited would block
+ * other ranks of this process when they free GPU memory, and would record its timeout as a
+ * failure. */
 WB_DEVICE_FN void post_flushes(wb_ctx ctx)
 {
     const int channels = wb_channels(ctx), links = wb_nranks(ctx) * channels;

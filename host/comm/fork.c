@@ -1,4 +1,5 @@
-/* What a forked child keeps of its parent's communicators: nothing that reaches the job. */
+/* Fork handlers. A child must not act for its parent in the job, so its copies of the communicators
+ * are marked as inherited, and the public calls refuse them. */
 #include "comm/comm.h"
 #include "memory/loan.h"
 
@@ -29,8 +30,8 @@ static void in_child(void)
     after_fork(true);
     wb_memory_forget_all();
     for (wb_comm *comm = started; comm; comm = comm->next) {
-        /* A CPU rank's context is the child's own by now. Its device calls must not seem to work.
-         */
+        /* By now the child has a private copy of a CPU rank's context. Abort that copy, so that
+         * device calls in the child fail instead of seeming to work. */
         if (!comm->inherited && !wb_platform_is_gpu(&comm->job.platform))
             wb_context_abort(&comm->context);
         comm->inherited = true;

@@ -1,6 +1,8 @@
-/* Tells kernels that a rank is lost, or that this one has aborted. Waiters read the control block;
- * calls that do not wait read only their route, so that is failed too. Also cuts the links that
- * kernels have given up on. */
+/* Tells kernels that a rank is lost, or that this one has aborted. The news goes to two places: the
+ * control block, which waiting calls poll, and the route, which is all that other calls read.
+ *
+ * The same thread makes cuts. A kernel that gives up on a link's puts asks for a cut, and the
+ * engine then stops that queue, so that the puts' sources can safely be reused. */
 #include <stdlib.h>
 #include <time.h>
 
@@ -10,7 +12,8 @@
 #include "base/os.h"
 #include "comm/comm.h"
 
-/* A kernel cannot wake a thread, and it asks for a cut only after a failure. */
+/* A kernel cannot wake a thread, so the watch polls for cuts. They follow only failures, so it can
+ * poll slowly. */
 enum { CUT_POLL_NS = 100 * 1000 * 1000, SECOND_NS = 1000 * 1000 * 1000 };
 
 static void mark_lost(wbi_control *control, int rank)

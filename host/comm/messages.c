@@ -1,4 +1,4 @@
-/* The bootstrap's calls, for programs. */
+/* The public barrier, all-gather, send and receive of the host, which run over the bootstrap. */
 #include "base/error.h"
 #include "comm/comm.h"
 

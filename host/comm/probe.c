@@ -25,7 +25,8 @@ static wb_status run_half(wb_comm *comm, bool checking)
     uint32_t damaged_by;
     WB_TRY(wb_builtin_kernel_run(&wb_probe_kernel, platform, PROBE_THREADS, &args));
     WB_TRY(platform->ops->copy(platform, &damaged_by, &ours->damaged_by, sizeof damaged_by));
-    /* Not the kernel's own status: a timeout or a failed link here is a reason to step down. */
+    /* Report WB_ERR_SYSTEM whatever the kernel recorded. WB_ERR_TIMEOUT or WB_ERR_PEER would end
+     * wb_comm_create, when the next engine should be tried. */
     if (wb_comm_describe_failure(comm) != WB_OK)
         return wb_fail(WB_ERR_SYSTEM, "the start-up probe failed: %s", wb_last_error());
     if (damaged_by)
@@ -37,13 +38,13 @@ static wb_status run_half(wb_comm *comm, bool checking)
 
 static wb_status run_halves(wb_comm *comm, wb_status ready)
 {
-    /* No rank's deadline starts before every rank is counting its stops. */
+    /* A barrier, so that every rank's stop watch runs before any kernel's deadline starts. */
     WB_TRY(wb_job_agree(&comm->job, probing, ready, NULL, NULL, 0));
     WB_TRY(wb_job_agree(&comm->job, probing, run_half(comm, false), NULL, NULL, 0));
     return wb_job_agree(&comm->job, probing, run_half(comm, true), NULL, NULL, 0);
 }
 
-/* Leaves the probe's sentence alone if it succeeds. */
+/* Collective: sets `any` if some rank was stopped. On success wb_last_error() is unchanged. */
 static wb_status find_stopped_rank(wb_job *job, bool stopped, int64_t give_up_ms, bool *any)
 {
     bool *all = calloc((size_t)job->nranks, sizeof *all);

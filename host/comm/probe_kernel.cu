@@ -28,7 +28,7 @@ WB_DEVICE_FN void send_to_all(wb_probe_args args, int lane, int lanes)
             wb_link_to(args.ctx, i / channels, i), wb_at(args.scratch, theirs + PAYLOAD_AT),
             wb_at(args.scratch, WB_PROBE_OFFSET(0) + PAYLOAD_AT), PAYLOAD_WORDS * 8,
             wb_at(args.scratch, theirs), WB_ADD, 1, WB_THREAD);
-    /* By the lane that will flush that channel 0. */
+    /* The lane that flushes a peer's channel 0 below also sends the set, so the flush covers it. */
     for (int i = lane; i < links && !status; i += lanes)
         if (i % channels == 0)
             status = wb_signal(wb_link_to(args.ctx, i / channels, 0),
@@ -52,7 +52,8 @@ WB_DEVICE_FN void check_all(wb_probe_args args, int lane, int lanes)
     }
 }
 
-/* In two kernels, so that ranks which share a GPU need not run at once. */
+/* Sending and checking are separate launches, so that ranks which share a GPU need not run at
+ * once. */
 WB_DEVICE_FN void probe(wb_probe_args args)
 {
     const int lane = (int)wbi_scope_lane(WB_BLOCK), lanes = (int)wbi_scope_lanes(WB_BLOCK);

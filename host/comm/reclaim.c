@@ -1,12 +1,17 @@
-/* Gets registered memory back from the ranks that have it mapped. */
+/* Gets registered memory back from the ranks that have it mapped. The operating system tracks the
+ * mappings on this machine (see memory/loan.h). A "far" peer maps the memory from another machine,
+ * over NVLink, so only a message from it shows that it has finished. */
 #include "base/error.h"
 #include "base/os.h"
 #include "comm/comm.h"
 
 enum {
-    /* For ranks that no collective call waits for: time to let go if they are about to. */
+    /* How long to wait for a rank that no collective call waits for, in case it is about to
+     * unmap. */
     GRACE_MS = 1000,
-    PARTING = WBI_SCRATCH_BUFFER + WBI_MAX_BUFFERS /* no registered buffer's number */
+    /* The roll call of wb_comm_destroy. It is a number of the scratch buffer, which is never
+     * registered memory. */
+    PARTING = WBI_SCRATCH_BUFFER + WBI_MAX_BUFFERS
 };
 
 static bool is_far_mapper(const wb_job *job, int peer)
@@ -20,7 +25,8 @@ typedef struct roll_call {
     bool far_peers_done; /* none on another machine writes any more */
 } roll_call;
 
-/* Collective calls fail once a rank is lost, but messages between the survivors do not. */
+/* Sends every peer, or every far one, an empty message and waits for theirs. This stands in for a
+ * barrier, since collective calls fail after a loss but messages between survivors still work. */
 static roll_call call_roll(wb_job *job, bool far_only, uint32_t number, int timeout_ms)
 {
     const uint32_t tag = WB_TAG_UNMAPPED + number;
@@ -58,7 +64,7 @@ static bool end_in_time(const wb_loan *loans, int count)
     return true;
 }
 
-/* Ranks come here once they have unmapped the buffer that they all know by `number`. */
+/* Each rank calls this after it has unmapped the buffer. `number` names the buffer on all ranks. */
 wb_status wb_reclaim_await_unmapping(wb_job *job, const char *what, wb_loan loan, uint32_t number)
 {
     const int timeout_ms = job->timeout_ms;
@@ -83,8 +89,9 @@ wb_status wb_reclaim_await_unmapping(wb_job *job, const char *what, wb_loan loan
                    what, aborted ? "this rank has aborted, and its peers" : "a lost rank");
 }
 
-/* A rank that has begun to destroy its communicator has no kernels left to write with. Its word
- * cannot reach us once we have left, so it has the whole timeout. An abort ends that at once. */
+/* Waits until the far peers are in wb_comm_destroy too, and so have no kernels that could write.
+ * Their messages cannot reach this rank once it has left the job, so they get the whole timeout
+ * here. An abort ends the wait at once. */
 void wb_reclaim_from_far_peers(wb_job *job, const wb_loan *loans, int count)
 {
     if (count && call_roll(job, true, PARTING, job->timeout_ms).far_peers_done)

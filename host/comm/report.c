@@ -1,4 +1,5 @@
-/* Where each queue stands, read from the side while kernels run or hang. */
+/* wb_comm_report: prints each queue's progress. It launches no kernel, so it works while they
+ * hang. */
 #include <warpbell/impl/queue.h>
 
 #include "base/error.h"
@@ -13,7 +14,7 @@ static wb_status report_link(const wb_comm *comm, int peer, int channel, FILE *t
     uint64_t cursor;
     uint32_t word;
     wbi_fault fault;
-    /* The CQE first, so that it is never ahead of the cursor. */
+    /* Read the CQE first, so that it is never newer than the cursor. */
     WB_TRY(platform->ops->copy(platform, &word, route->cqe + WBI_CQE_COUNTER_WORD, sizeof word));
     WB_TRY(
         platform->ops->copy(platform, &cursor, &comm->context.routes[index].cursor, sizeof cursor));
@@ -24,7 +25,8 @@ static wb_status report_link(const wb_comm *comm, int peer, int channel, FILE *t
         ++*idle;
         return WB_OK;
     }
-    /* A leader moves the head only after ringing, so the CQE may be a segment ahead of it. */
+    /* Widen the CQE's 16-bit counter to the nearest count at or below `limit`. A leader moves the
+     * head only after ringing the doorbell, so the CQE may be a segment ahead of the head. */
     const uint32_t limit = rung + 2 * WBI_SEGMENT_SLOTS;
     const uint32_t completed = limit - ((limit - 1 - wbi_cqe_counter(word)) & 0xffff);
     fprintf(to, "  to rank %d, channel %d: %u reserved, %u rung, ", peer, channel, reserved, rung);
@@ -66,7 +68,7 @@ wb_status wb_comm_report(wb_comm *comm, FILE *to)
     for (int rank = 0; rank < job->nranks; rank++)
         if (wb_bootstrap_loss(job->bootstrap, rank))
             fprintf(to, "  rank %d %s\n", rank, wb_bootstrap_loss(job->bootstrap, rank));
-    /* What needs no driver is out, even if the driver now blocks. */
+    /* Write out the lines so far, in case the CUDA driver blocks while the queues are read. */
     int error = fflush(to) ? errno : 0;
     wb_comm_enter(comm);
     const wb_status status = report_links(comm, to);

@@ -145,7 +145,8 @@ wb_status wb_comm_clear_status(wb_comm *comm)
     const wb_status status = platform->ops->copy(platform, &comm->context.header->failure_claimed,
                                                  &unclaimed, sizeof unclaimed);
     wb_comm_leave(comm);
-    if (status != WB_OK) /* still claimed, so no later failure could take its place */
+    /* If the claim stays, no later failure can be recorded, so keep showing this one. */
+    if (status != WB_OK)
         wb_store32(&failure->valid, 1);
     return status;
 }

@@ -1,6 +1,6 @@
 #include "comm/stop_watch.h"
 
-/* A shorter gap is the scheduler's doing. */
+/* A thread wakes every tick. A long gap means a stop; a short one is only scheduling delay. */
 enum { TICK_US = 1000, SHORTEST_STOP_MS = 100 };
 
 static void *count_gaps(void *arg)

@@ -14,7 +14,7 @@ typedef struct wb_stop_watch {
 
 wb_status wb_stop_watch_start(wb_stop_watch *watch);
 
-/* The milliseconds for which the process was stopped. Also after a failed start. */
+/* Returns the milliseconds for which the process was stopped. Safe after a failed start. */
 int64_t wb_stop_watch_end(wb_stop_watch *watch);
 
 #endif

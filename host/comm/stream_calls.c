@@ -75,7 +75,8 @@ wb_status wb_stream_put_signal(wb_comm *comm, int peer, int channel, wb_location
                            .src = src,
                            .sig = sig,
                            .bytes = bytes};
-    /* One block cannot fill a link with stores, so a long mapped put gets a kernel of its own. */
+    /* One block's stores cannot saturate a link. So a long mapped put is copied by a launch of many
+     * blocks, and a second launch sends the signal. */
     if (bytes > SMALLEST_PART && wb_platform_is_gpu(&comm->job.platform) && !args.queued) {
         args.part_bytes = wb_round_up(bytes / MOST_PARTS + 1, SMALLEST_PART);
         const unsigned parts = (unsigned)((bytes + args.part_bytes - 1) / args.part_bytes);

@@ -16,7 +16,7 @@ typedef enum wb_stream_step {
 typedef struct wb_stream_args {
     wb_stream_step step;
     int peer, channel;
-    bool queued; /* the peer of a put */
+    bool queued; /* a put's peer is queued, not mapped */
     wb_ctx ctx;
     wb_team team;
     wb_location dst, src, sig;

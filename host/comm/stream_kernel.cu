@@ -5,9 +5,9 @@ WB_DEVICE_FN wb_ref ref_at(wb_location location, uint64_t further)
     return wb_at(location.buffer, location.offset + further);
 }
 
-/* After a put whose signal will not come. The receiver counts signals, so a later put's, on any
- * channel, would pass for the missing one; and the failed put's data may yet land over later data.
- */
+/* Cuts every channel to the peer, after a put whose signal will not come. The receiver counts
+ * signals, so it would take a later put's signal, on any channel, for the missing one. The failed
+ * put's data could also still land on top of later data. */
 WB_DEVICE_FN void cut_links_to_peer(wb_stream_args args)
 {
     const int channels = wbi_scope_lane(WB_BLOCK) == 0 ? wb_channels(args.ctx) : 0;
@@ -18,8 +18,9 @@ WB_DEVICE_FN void cut_links_to_peer(wb_stream_args args)
         wbi_await_cut(wb_link_to(args.ctx, args.peer, channel), &spin);
 }
 
-/* After a failed wait or barrier, the stream may hold stale data in place of what it waited for.
- * The mark is a part of the recorded failure, and so goes with wb_comm_clear_status. */
+/* After a failed wait or barrier, later kernels of the stream may compute on stale data, so their
+ * puts must not go out. The mark is part of the recorded failure: wb_comm_clear_status removes
+ * it. */
 WB_DEVICE_FN void hold_back_later_puts(wb_link link)
 {
     if (wbi_scope_lane(WB_BLOCK) == 0)
@@ -49,7 +50,7 @@ WB_DEVICE_FN void put_part(wb_stream_args args, wb_link link)
 }
 
 /* The stream's next kernel may overwrite the source, even after a timeout, and a posted signal
- * cannot be called back. So a queued signal is posted only once the data has landed. */
+ * cannot be withdrawn. So on a queued link the signal is posted only once the data has landed. */
 WB_DEVICE_FN void put_signal(wb_stream_args args, wb_link link)
 {
     const wb_ref dst = ref_at(args.dst, 0), src = ref_at(args.src, 0);
@@ -62,13 +63,14 @@ WB_DEVICE_FN void put_signal(wb_stream_args args, wb_link link)
     if (!status)
         status =
             wb_put_signal(link, dst, src, args.bytes, ref_at(args.sig, 0), WB_ADD, 1, WB_BLOCK);
-    /* A signal that is merely late still vouches for its data. */
+    /* A timeout of this flush needs no cut: the data has landed, so a late signal is still true. */
     if (status || wb_flush(link, WB_BLOCK) == WB_ERR_PEER)
         cut_links_to_peer(args);
 }
 
-/* The signal itself remembers how much earlier waits took, so a replayed graph waits for more. A
- * failed wait takes its share too, or the late signal would satisfy the next one. */
+/* Waits for `count` more than earlier stream waits have taken. The total is kept in the signal, not
+ * in the arguments, so that each replay of a graph waits for more. A failed wait adds its count
+ * too, or its late signal would satisfy the next wait. */
 WB_DEVICE_FN void wait_for_more(wb_stream_args args, wb_link link)
 {
     const wb_ref sig = ref_at(args.sig, 0);
@@ -81,8 +83,8 @@ WB_DEVICE_FN void wait_for_more(wb_stream_args args, wb_link link)
         *taken = wanted;
 }
 
-/* A stream does not try again, so it abandons a barrier that fails. Resumed by the next, that would
- * leave this rank a round behind for good. */
+/* A stream never retries, so it abandons a barrier that fails. Otherwise its next barrier would
+ * resume the failed one, and this rank would stay a round behind for good. */
 WB_DEVICE_FN void meet_team(wb_stream_args args, wb_link link)
 {
     if (!wb_local(wb_at((wb_buffer)args.team, 0))) { /* destroyed since a graph captured the call */

@@ -45,7 +45,8 @@ int wb_comm_rail_ranks(const wb_comm *comm, int *ranks, int capacity)
     return list_ranks(comm, true, ranks, capacity);
 }
 
-/* Fills `members` in rising order. The size stays 0 unless this rank is one of them. */
+/* Checks `ranks` and writes them, sorted, after `state`. That array first serves as a flag for each
+ * rank. The size stays 0 unless this rank is a member. */
 static wb_status read_members(const wb_job *job, const int *ranks, int count, wbi_team_state *state)
 {
     int32_t *members = (int32_t *)(state + 1);

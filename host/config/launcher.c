@@ -21,7 +21,7 @@ struct wb_launcher {
     const char *rank, *nranks, *older_nranks, *local_rank;
     wb_status (*identify)(wb_launch_root *root); /* NULL if no name is the same on all hosts */
     wb_status (*find_root)(const wb_launch *launch, wb_launch_root *root);
-    uint64_t (*mark)(const wb_launch *launch); /* NULL if the name is enough */
+    uint64_t (*mark)(const wb_launch *launch); /* NULL if the job's name tells jobs apart */
 };
 
 static const char *text_of(const char *variable)
@@ -35,7 +35,7 @@ static bool is_set(const char *variable)
     return *text_of(variable);
 }
 
-/* Where neither is set, an error should name the preferred one. */
+/* The variable to read. If neither is set it is the preferred one, so that the error names that. */
 static const char *either(const char *preferred, const char *other)
 {
     return other && !is_set(preferred) && is_set(other) ? other : preferred;
@@ -83,7 +83,8 @@ static bool torchrun_is_present(void)
             is_set("MASTER_ADDR") && is_set("MASTER_PORT"));
 }
 
-/* Nodes may spell MASTER_ADDR differently and count restarts differently, so neither identifies. */
+/* Nodes may spell MASTER_ADDR differently and count restarts differently, so neither is part of the
+ * job's name. */
 static wb_status torchrun_job(wb_launch_root *root)
 {
     WB_TRY(read_number("MASTER_PORT", 1, 65535, &root->launcher_port));
@@ -106,7 +107,8 @@ static wb_status torchrun_root(const wb_launch *launch, wb_launch_root *root)
     return WB_OK;
 }
 
-/* One agent gives all its ranks one MASTER_ADDR. A script that imitates torchrun may not. */
+/* A real torchrun agent gives all its ranks the same MASTER_ADDR. A script that imitates torchrun
+ * may not, so its ranks get no mark. */
 static uint64_t torchrun_mark(const wb_launch *launch)
 {
     if (!is_set("TORCHELASTIC_RUN_ID") || require_one_host(launch, "LOCAL_WORLD_SIZE") != WB_OK)
@@ -131,7 +133,8 @@ static wb_status open_mpi_root(const wb_launch *launch, wb_launch_root *root)
 {
     WB_TRY(require_one_host(launch, "OMPI_COMM_WORLD_LOCAL_SIZE"));
     WB_TRY(open_mpi_job(root));
-    /* Open MPI 4's job numbers have 16 bits that differ, but its server's port is its own. */
+    /* Open MPI 4's job numbers differ in only 16 bits, so add its server's address, which is
+     * unique. */
     identify_by("PMIX_SERVER_URI2", root);
     return WB_OK;
 }
@@ -199,7 +202,7 @@ static uint64_t hydra_mark(const wb_launch *launch)
     return wb_hash(wb_kernel_id(), &proxy, sizeof proxy);
 }
 
-/* No variable of Hydra's names the job. */
+/* Hydra, MPICH's launcher, has no variable that names the job, so the pid of its proxy does. */
 static wb_status hydra_root(const wb_launch *launch, wb_launch_root *root)
 {
     WB_TRY(require_one_host(launch, "MPI_LOCALNRANKS"));
@@ -214,7 +217,7 @@ static wb_status hydra_root(const wb_launch *launch, wb_launch_root *root)
     return WB_OK;
 }
 
-/* Innermost first: each is commonly started by those after it. */
+/* Innermost first: a launcher is often started by one further down, as torchrun is by Slurm. */
 static const wb_launcher launchers[] = {
     {"torchrun", torchrun_is_present, "RANK", "WORLD_SIZE", NULL, "LOCAL_RANK", torchrun_job,
      torchrun_root, torchrun_mark},

@@ -17,21 +17,25 @@ typedef struct wb_launch {
 } wb_launch;
 
 typedef struct wb_launch_root {
-    uint64_t job;                  /* the same on all ranks, and unlike rank 0's neighbours' */
+    /* The same on all ranks, and different for other jobs on rank 0's host. */
+    uint64_t job;
     char host[WB_HOST_NAME_BYTES]; /* rank 0's; empty if the whole job is on this host */
-    int launcher_port;             /* taken on that host, or 0 */
+    int launcher_port;             /* the launcher's own port on that host, or 0 */
 } wb_launch_root;
 
 /* Reads the innermost launcher's variables. A failure leaves `launch` without a launcher. */
 wb_status wb_launch_read(wb_launch *launch);
 
-/* Apart from the above, since a job with an address, an id or an all-gather needs none of it. */
+/* Finds where rank 0 is. This is separate from wb_launch_read because it can fail, and a job with
+ * an address, an id or an all-gather does not need it. */
 wb_status wb_launch_find_root(const wb_launch *launch, wb_launch_root *root);
 
-/* The job's name as all its hosts have it. False, leaving `job` alone, if the launcher has none. */
+/* A hash of the job's name that is the same on all its hosts. Returns false, leaving `job` alone,
+ * if the launcher gives no such name. */
 bool wb_launch_identify(const wb_launch *launch, uint64_t *job);
 
-/* Tells jobs apart that lie on one host each, where their names do not. 0 if this rank cannot. */
+/* A value that tells single-host jobs apart even when their names are equal. 0 if this rank has no
+ * such value. */
 uint64_t wb_launch_mark(const wb_launch *launch);
 
 #endif

@@ -25,8 +25,8 @@ typedef struct setting {
     size_t offset;
     setting_kind kind;
     int min, max, initial;
-    const word *words;  /* a number may have some too; listings show a value's first */
-    const char *option; /* the field of wb_options that beats it */
+    const word *words;  /* also for numbers; listings show a value's first word */
+    const char *option; /* the field of wb_options that overrides it */
     size_t option_offset;
     int option_unset;
     bool needed_to_meet;
@@ -296,7 +296,8 @@ static wb_status reject(const setting *s, span given, wb_origin origin)
                    good);
 }
 
-/* `earlier` is an earlier failure, whose sentence stands. */
+/* `earlier` is the status so far. If it is a failure, it is returned with its sentence
+ * unchanged. */
 static wb_status check_rank(wb_settings *settings, wb_status earlier)
 {
     const bool has_rank = settings->origins[RANK_ROW] != WB_ORIGIN_DEFAULT;
@@ -322,7 +323,8 @@ static wb_status check_rank(wb_settings *settings, wb_status earlier)
                    rank, nranks - 1, nranks_source, nranks);
 }
 
-/* Whoever gives a rank or a size has a job of their own in mind. */
+/* Takes the rank and the size from a launcher, unless the user gave either: that user means a job
+ * other than the launcher's. */
 static wb_status ask_launcher(wb_settings *settings, wb_status earlier)
 {
     if (!settings->can_meet || settings->origins[RANK_ROW] != WB_ORIGIN_DEFAULT ||

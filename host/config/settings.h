@@ -53,7 +53,7 @@ typedef struct wb_settings {
 
     bool has_link_timeout; /* otherwise link_timeout_ms follows timeout_ms */
 
-    wb_launch launch; /* without a launcher, unless the rank came from one */
+    wb_launch launch; /* its launcher is NULL unless the rank came from one */
 
     wb_origin origins[WB_SETTING_COUNT]; /* in the table's order */
 } wb_settings;
@@ -64,8 +64,9 @@ typedef struct wb_settings {
  * its default. */
 wb_status wb_settings_load(const wb_options *options, wb_settings *settings);
 
-/* A link fails for good, so by default a stopped peer's outlasts the caller's deadline. A short
- * deadline, which may be meant for polling, does not shorten it. */
+/* The link timeout when the user sets none. A link fails for good, so it should outlast the
+ * caller's own timeout when a peer is only stopped. A short timeout, which may be meant for
+ * polling, does not shorten it. */
 int wb_settings_default_link_timeout_ms(int timeout_ms);
 
 typedef struct wb_setting_info {

@@ -64,7 +64,8 @@ bool wb_job_has_lost(const wb_job *job, int rank)
     return wb_load32(wbi_lost_words(job->control) + rank) != 0;
 }
 
-/* Always fails, with the sentence that the settings left. */
+/* Joins the job briefly, only so that the other ranks fail with this rank's bad setting instead of
+ * timing out. Always returns that failure. */
 static wb_status spread_bad_settings(wb_job *job, const wb_options *options, wb_status status,
                                      wb_loss_handler on_loss, void *arg)
 {
@@ -78,7 +79,8 @@ static wb_status spread_bad_settings(wb_job *job, const wb_options *options, wb_
     return wb_outcome_get(&failure);
 }
 
-/* Not part of the secret, because a rank that lacks the mark must still get in. */
+/* Refuses ranks of two launches that met at one address (see wb_launch_mark). The mark is not mixed
+ * into the secret, because a rank that has no mark must still get in. */
 static wb_status check_marks(const wb_job *job)
 {
     const wb_facts *facts = job->cluster.facts;
@@ -97,7 +99,8 @@ static wb_status check_marks(const wb_job *job)
     return WB_OK;
 }
 
-/* In two rounds: a rank's GPU depends on how many ranks of its machine come before it. */
+/* Gathers every rank's wb_facts, in two rounds. A rank's GPU may depend on how many ranks of its
+ * machine come before it, so the facts about GPUs follow in the second. */
 static wb_status exchange_facts(wb_job *job, bool at_address)
 {
     const wb_settings *settings = &job->settings;
@@ -130,6 +133,8 @@ static wb_status exchange_facts(wb_job *job, bool at_address)
     return wb_job_agree(job, creating, opened, &mine, all, sizeof mine);
 }
 
+/* Gathers the table of who can map whose memory: a row for each rank, and a column for each rank of
+ * its machine. This rank builds its own row in a spare one at the end. */
 static wb_status exchange_reach(wb_job *job)
 {
     wb_cluster *cluster = &job->cluster;
@@ -189,7 +194,8 @@ static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on
 wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
 {
     const wb_status status = join(job, options, on_loss, arg);
-    /* Other ranks may be threads beside a rank 0 that has yet to come for the id's socket. */
+    /* A failed rank 0 closes the id's listener. Other ranks must not: they may be threads in the
+     * process of a rank 0 that has yet to take the listener over. */
     if (status == WB_OK || !options->id || options->rank > 0 || job->settings.rank > 0)
         return status;
     const wb_outcome failure = wb_outcome_of(status);

@@ -22,7 +22,9 @@ typedef struct wb_job {
     wb_platform platform;
     wb_cluster cluster;
     const wbi_control *control; /* set once there is a routing context; outlives the engine */
-    bool has_stragglers; /* some rank's failed link had unfinished requests when a buffer went */
+    /* A buffer was freed while some rank's failed link had unfinished requests, which may yet
+     * arrive. */
+    bool has_stragglers;
 } wb_job;
 
 /* Collective. Call wb_job_leave and wb_job_close afterwards, whatever the outcome. */
@@ -30,17 +32,19 @@ wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on
 void wb_job_leave(wb_job *job); /* the other ranks lose this one */
 void wb_job_close(wb_job *job);
 
-/* wb_bootstrap_agree for the first step of a collective call, which has the user's deadline. */
+/* wb_bootstrap_agree for the first step of a collective call, where ranks wait for each other to
+ * arrive. It has the user's timeout. */
 wb_status wb_job_meet(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
                       size_t bytes);
 
-/* The same for later steps. Everyone has arrived by then, so a deadline that was chosen for kernels
- * must not cut a slow driver call short. */
+/* The same for later steps, with a timeout of at least a minute. Every rank has arrived by then,
+ * and a short timeout that was chosen for kernels must not cut a slow driver call short. */
 wb_status wb_job_agree(wb_job *job, const char *what, wb_status status, const void *mine, void *all,
                        size_t bytes);
 int wb_job_step_timeout_ms(const wb_job *job);
 
-/* 0 keeps a timeout. Returns the link timeout that kernels need now, or 0 if theirs stays. */
+/* An argument of 0 keeps that timeout. Returns kernels' new link timeout, or 0 if it is
+ * unchanged. */
 int wb_job_set_timeouts(wb_job *job, int timeout_ms, int link_timeout_ms);
 
 static inline bool wb_job_queues(const wb_job *job, int peer)
@@ -50,7 +54,8 @@ static inline bool wb_job_queues(const wb_job *job, int peer)
 
 int wb_job_queued_peers(const wb_job *job);
 
-/* As kernels see it. For engines' threads, which run on after wb_job_leave. */
+/* Whether kernels have been told that `rank` is lost. This needs no bootstrap, so engines' threads
+ * can still ask after wb_job_leave. */
 bool wb_job_has_lost(const wb_job *job, int rank);
 
 #endif
