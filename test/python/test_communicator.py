@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ import numpy
 import pytest
 import torch
 import warpbell
-from warpbell import _native
+from warpbell import _interop, _native
 
 ALONE = {"WB_RANK": 0, "WB_NRANKS": 1}
 
@@ -293,16 +294,64 @@ def test_a_groups_own_exception_is_the_cause():
     assert isinstance(raised.value.__cause__, OSError)
 
 
-def test_the_structs_match_the_headers_and_an_extension_can_link(tmp_path):
-    structs = {
-        "wb_options": _native.Options,
-        "wb_location": _native.Location,
-        "wb_moe_config": _native.MoeConfig,
-        "wb_moe_dispatch_args": _native.DispatchArgs,
-        "wb_moe_combine_args": _native.CombineArgs,
-    }
+STRUCTS = {
+    "wb_options": _native.Options,
+    "wb_location": _native.Location,
+    "wb_moe_config": _native.MoeConfig,
+    "wb_moe_dispatch_args": _native.DispatchArgs,
+    "wb_moe_combine_args": _native.CombineArgs,
+}
+C_TYPES = {
+    ctypes.c_bool: "bool",
+    ctypes.c_int: "int",
+    ctypes.c_uint64: "uint64_t",
+    ctypes.c_size_t: "size_t",
+    **{struct: name for name, struct in STRUCTS.items()},
+}
+
+
+def c_condition(c_type, declared):
+    """A C expression that is true if the ctypes type `declared` can stand for `c_type`."""
+    if declared in C_TYPES:
+        return f"__builtin_types_compatible_p({c_type}, {C_TYPES[declared]})"
+    target = f"__typeof__(**({c_type} *)0)"  # compiles only for a pointer
+    if declared is ctypes.c_void_p:
+        return f"sizeof({target} *)"
+    if declared is ctypes.c_char_p:
+        return " || ".join(f"__builtin_types_compatible_p({target}, {t})" for t in ("char", "void"))
+    return c_condition(target, declared._type_)
+
+
+def signature_assertions(includes):
+    """C assertions that each function in _native.py is declared as the headers declare it."""
+    headers = subprocess.check_output(
+        ["cc", "-E", "-P", f"-I{warpbell.get_include()}", "-"], input="\n".join(includes), text=True
+    )
+    enums = re.findall(r"typedef enum[^;]*\} (\w+);", headers)
+    functions = {**vars(_native.lib), **vars(_native.moe_lib)}
+    names = [name for name in functions if name.startswith("wb_")]
+    assert {"wb_comm_create", "wb_moe_create"} <= set(names)
+    for name in names:
+        function = functions[name]
+        result, listed = re.search(rf"([\w *]+)\b{name}\(([^)]*)\);", headers).groups()
+        result = result.strip()
+        parameters = [] if listed == "void" else re.findall(r"\s*([^,]+?)\w+(?:,|$)", listed)
+        assert len(function.argtypes) == len(parameters), name
+        assert result == "wb_status" or not function.errcheck, name
+        pairs = list(zip(parameters, function.argtypes, strict=True))
+        if function.restype is None:
+            assert result in ("void", "wb_status"), name
+        else:
+            pairs.append((result, function.restype))
+        for c_type, declared in pairs:
+            condition = c_condition("int" if c_type.strip() in enums else c_type, declared)
+            yield f'_Static_assert({condition}, "{name}");'
+
+
+def test_the_structs_and_functions_match_the_headers_and_an_extension_can_link(tmp_path):
     lines = ["#include <warpbell/device.h>", "#include <warpbell/moe.h>"]
-    for name, struct in structs.items():
+    lines += list(signature_assertions(lines))
+    for name, struct in STRUCTS.items():
         lines.append(f'_Static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "");')
         for field, _ in struct._fields_:
             lines.append(
@@ -335,6 +384,16 @@ def test_the_structs_match_the_headers_and_an_extension_can_link(tmp_path):
         check=True,
     )
     assert subprocess.check_output([tmp_path / "a.out"], text=True).strip() == warpbell.__version__
+
+
+@pytest.mark.parametrize("max_version", [None, (1, 0)])
+def test_a_capsule_names_the_ranks_gpu(max_version):
+    memory = numpy.zeros(24, numpy.uint8)
+    export = _interop.Export(memory.ctypes.data, memory.size, 3, memory)
+    capsule = export.__dlpack__(max_version=max_version)
+    tensor = _interop._tensor_in(capsule)
+    assert (tensor.device.device_type, tensor.device.device_id) == (2, 3)
+    assert (tensor.data, tensor.ndim, tensor.shape[0]) == (memory.ctypes.data, 1, 24)
 
 
 def test_the_command_runs_ranks():

@@ -94,8 +94,51 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
-# Where DLTensor.device lies in each kind of capsule.
-_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
+
+# The structs of dlpack.h, under its names.
+class _DLDevice(ctypes.Structure):
+    _fields_ = (("device_type", ctypes.c_int32), ("device_id", ctypes.c_int32))
+
+
+class _DLDataType(ctypes.Structure):
+    _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", _DLDevice),
+        ("ndim", ctypes.c_int32),
+        ("dtype", _DLDataType),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _DLManagedTensor(ctypes.Structure):
+    _fields_ = (
+        ("dl_tensor", _DLTensor),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+class _DLManagedTensorVersioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),  # major, minor
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("dl_tensor", _DLTensor),
+    )
+
+
+def _tensor_in(capsule: object) -> Any:
+    """The DLTensor inside a capsule of either kind. It is valid while the capsule is."""
+    name = _capsule_name(capsule)
+    struct = {b"dltensor": _DLManagedTensor, b"dltensor_versioned": _DLManagedTensorVersioned}[name]
+    return struct.from_address(_capsule_pointer(capsule, name)).dl_tensor
 
 
 def dlpack_device(device: int | None) -> tuple[int, int]:
@@ -132,9 +175,5 @@ class Export:
         array: Any = numpy.asarray(self)
         versioned = max_version is not None and numpy.lib.NumpyVersion(numpy.__version__) >= "2.1.0"
         capsule = array.__dlpack__(max_version=max_version) if versioned else array.__dlpack__()
-        name = _capsule_name(capsule)
-        device = (ctypes.c_int32 * 2).from_address(
-            _capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name]
-        )
-        device[0], device[1] = self.__dlpack_device__()
+        _tensor_in(capsule).device = _DLDevice(*self.__dlpack_device__())
         return capsule
