@@ -1,6 +1,7 @@
 #include "conformance/picky_pass.h"
 
 #include "base/error.h"
+#include "base/os.h"
 #include "provider/picky.h"
 #include "support/cmocka_all.h"
 

@@ -54,13 +54,13 @@ bool job_prove(int fd, const wb_secret *secret, int listener)
         wb_frame_header header;
         wb_handshake_step step;
     } frame = {{.type = WB_FRAME_HELLO, .bytes = sizeof frame.step},
-               {.mac = wb_mac(secret, sizeof *secret, &transcript, sizeof transcript)}};
+               {.mac = wb_secret_mac(secret, sizeof *secret, &transcript, sizeof transcript)}};
     if (write(fd, &frame, sizeof frame) != sizeof frame ||
         recv(fd, &frame, sizeof frame, MSG_WAITALL) != sizeof frame)
         return false;
     transcript.step = frame.header.type = WB_FRAME_PROOF;
     transcript.listener_nonce = frame.step.nonce;
-    frame.step.mac = wb_mac(secret, sizeof *secret, &transcript, sizeof transcript);
+    frame.step.mac = wb_secret_mac(secret, sizeof *secret, &transcript, sizeof transcript);
     return write(fd, &frame, sizeof frame) == sizeof frame;
 }
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/os.h"
 #include "bootstrap/bootstrap.h"
+#include "bootstrap/secret.h"
 #include "support/resources.h"
 
 enum { JOB_MAX_RANKS = 40, JOB_PATIENCE_MS = 20000 };

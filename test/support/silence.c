@@ -62,7 +62,7 @@ bool silence_links_to(wb_bootstrap *b, int peer)
 {
     bool done = true;
     pthread_mutex_lock(&b->lock);
-    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_LINK, &c);)
+    for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);)
         done &= c->peer != peer || silence(c->fd, true);
     pthread_mutex_unlock(&b->lock);
     return done;

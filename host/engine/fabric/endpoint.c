@@ -1,7 +1,7 @@
 #include "engine/fabric/endpoint.h"
 
 #include "base/error.h"
-#include "bootstrap/net.h"
+#include "base/os.h"
 
 /* CUDA calls inside the provider would wait behind the kernels that wait for it. */
 static void forbid_cuda_calls(wb_endpoint *endpoint)

@@ -4,7 +4,7 @@
 #define WB_HOST_ENGINE_FABRIC_WIRE_H
 
 #include "base/os.h"
-#include "bootstrap/net.h"
+#include "bootstrap/secret.h"
 #include "engine/proxy/request.h"
 
 enum {
