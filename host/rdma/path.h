@@ -8,7 +8,7 @@ enum {
     /* 4.3 s a try and 7 retries: a dead peer shows after about 34 s. */
     WB_LOG_ACK_TIMEOUT = 20,
     WB_MOST_RETRIES = 7,
-    WB_RNR_DELAY = 12,
+    WB_MIN_RNR_NAK = 12,
     WB_HOP_LIMIT = 255
 };
 
@@ -20,9 +20,9 @@ typedef struct wb_path {
     uint8_t gid[16];
 
     /* For DEVX, where the kernel does not fill them in. */
-    uint8_t log_reads_served;
-    uint16_t udp_port;
-    uint8_t mac[6];
+    uint8_t log_rra_max;
+    uint16_t udp_sport;
+    uint8_t rmac[6];
 } wb_path;
 
 /* Leaves the fields for DEVX zero. */

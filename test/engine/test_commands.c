@@ -20,8 +20,11 @@ static void assert_words(wb_command command, const char *words)
 static void create_cq(void **state)
 {
     (void)state;
-    const wb_cq_spec cq = {
-        .entries = {0x11, 0}, .record = {0x22, 0x40}, .log_size = 10, .uar_page = 0x33, .eqn = 4};
+    const wb_cq_spec cq = {.cq_umem = {0x11, 0},
+                           .dbr_umem = {0x22, 0x40},
+                           .log_cq_size = 10,
+                           .uar_page = 0x33,
+                           .c_eqn = 4};
     assert_words(wb_command_create_cq(&cq), "0=04000000 16=02120000 20=00000022 28=0a000033 "
                                             "36=00000004 76=00000040 88=00000011 92=80000000");
 }
@@ -29,13 +32,13 @@ static void create_cq(void **state)
 static void create_qp(void **state)
 {
     (void)state;
-    const wb_qp_spec qp = {.ring = {0x11, 0x1000},
-                           .record = {0x22, 0x80},
-                           .log_size = 10,
+    const wb_qp_spec qp = {.wq_umem = {0x11, 0x1000},
+                           .dbr_umem = {0x22, 0x80},
+                           .log_sq_size = 10,
                            .uar_page = 0x33,
-                           .pdn = 5,
+                           .pd = 5,
                            .cqn = 0x44,
-                           .default_timestamps = true};
+                           .default_ts_format = true};
     assert_words(
         wb_command_create_qp(&qp),
         "0=05000000 24=00001800 28=00000005 32=00005040 36=00000033 148=00000044 180=00000044 "
@@ -43,34 +46,33 @@ static void create_qp(void **state)
         "268=80000000");
 }
 
-static void reset_to_init(void **state)
+static void rst2init_qp(void **state)
 {
     (void)state;
-    assert_words(wb_command_reset_to_init(0x123, 1, true),
+    assert_words(wb_command_rst2init_qp(0x123, 1, true),
                  "0=05020000 8=00000123 24=00001800 84=00010000 168=0003e000");
 }
 
-static void init_to_rtr(void **state)
+static void init2rtr_qp(void **state)
 {
     (void)state;
-    const wb_path path = {.port = 1, .lid = 7, .mtu = 5, .log_reads_served = 4};
-    assert_words(wb_command_init_to_rtr(0x123, 0x456, &path),
+    const wb_path path = {.port = 1, .lid = 7, .mtu = 5, .log_rra_max = 4};
+    assert_words(wb_command_init2rtr_qp(0x123, 0x456, &path),
                  "0=05030000 8=00000123 32=be000000 44=00000456 52=00000007 84=00010000 "
                  "168=00800000 172=0c000000");
 }
 
-static void rtr_to_rts(void **state)
+static void rtr2rts_qp(void **state)
 {
     (void)state;
-    assert_words(wb_command_rtr_to_rts(0x123, 4), "0=05040000 8=00000123 56=a0000000 136=0087e000");
+    assert_words(wb_command_rtr2rts_qp(0x123, 4), "0=05040000 8=00000123 56=a0000000 136=0087e000");
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(create_cq),     cmocka_unit_test(create_qp),
-        cmocka_unit_test(reset_to_init), cmocka_unit_test(init_to_rtr),
-        cmocka_unit_test(rtr_to_rts),
+        cmocka_unit_test(create_cq),   cmocka_unit_test(create_qp),  cmocka_unit_test(rst2init_qp),
+        cmocka_unit_test(init2rtr_qp), cmocka_unit_test(rtr2rts_qp),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

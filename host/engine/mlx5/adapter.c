@@ -25,7 +25,7 @@ static wb_status open_context(wb_adapter *adapter)
 
 static wb_status query_page(wb_adapter *adapter, wb_capability_page page)
 {
-    const wb_command command = wb_command_query_capabilities(page);
+    const wb_command command = wb_command_query_hca_cap(page);
     uint32_t reply[WB_CAPABILITY_REPLY_BYTES / 4] = {0};
     const int error = wb_mlx5.mlx5dv_devx_general_cmd(adapter->context, command.words,
                                                       command.bytes, reply, sizeof reply);
@@ -43,10 +43,10 @@ static wb_status query_capabilities(wb_adapter *adapter)
         WB_TRY(query_page(adapter, WB_CAPABILITIES_ATOMIC));
     if (caps->roce)
         WB_TRY(query_page(adapter, WB_CAPABILITIES_ROCE));
-    const char *missing = !caps->fetch_add64           ? "64-bit atomic add"
-                          : !caps->overrun_ignorable   ? "completion queues that ignore overrun"
-                          : caps->log_max_message < 30 ? "messages of 1 GiB"
-                                                       : NULL;
+    const char *missing = !caps->fetch_add64       ? "64-bit atomic add"
+                          : !caps->cq_oi           ? "completion queues that ignore overrun"
+                          : caps->log_max_msg < 30 ? "messages of 1 GiB"
+                                                   : NULL;
     return missing ? wb_fail(WB_ERR_UNSUPPORTED, "%s lacks %s", adapter->port.adapter, missing)
                    : WB_OK;
 }
@@ -79,8 +79,9 @@ void wb_adapter_close(wb_adapter *adapter)
 wb_adapter_rank_info wb_adapter_rank_info_of(const wb_adapter *adapter)
 {
     return (wb_adapter_rank_info){.address = adapter->port.address,
-                                  .log_reads_served = (uint8_t)adapter->caps.log_reads_served,
-                                  .relaxed_only_keys = adapter->caps.relaxed_only_keys,
+                                  .log_max_ra_res_qp = (uint8_t)adapter->caps.log_max_ra_res_qp,
+                                  .relaxed_only_keys =
+                                      adapter->caps.mkc_order_write_after_write_ro_only,
                                   .places_out_of_order = adapter->caps.places_out_of_order,
                                   .masked_add32 = adapter->caps.masked_add32};
 }
@@ -94,7 +95,7 @@ static wb_status resolve_mac(const wb_adapter *adapter, wb_path *path)
     struct mlx5dv_obj query = {.ah = {handle, &inside}};
     const int error = handle ? wb_mlx5.mlx5dv_init_obj(&query, MLX5DV_OBJ_AH) : errno;
     if (inside.av)
-        memcpy(path->mac, inside.av->rmac, sizeof path->mac);
+        memcpy(path->rmac, inside.av->rmac, sizeof path->rmac);
     if (handle)
         wb_verbs.ibv_destroy_ah(handle);
     return inside.av ? WB_OK : wb_path_unresolved(&adapter->port, error);
@@ -104,7 +105,7 @@ wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *set
                                const wb_port_address *remote, wb_path *path)
 {
     WB_TRY(wb_path_find(&adapter->port, settings, remote, path));
-    path->log_reads_served = (uint8_t)adapter->caps.log_reads_served;
+    path->log_rra_max = (uint8_t)adapter->caps.log_max_ra_res_qp;
     return path->roce ? resolve_mac(adapter, path) : WB_OK;
 }
 

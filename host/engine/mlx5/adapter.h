@@ -16,7 +16,7 @@ typedef struct wb_adapter {
 /* What ranks tell each other about their adapters. */
 typedef struct wb_adapter_rank_info {
     wb_port_address address;
-    uint8_t log_reads_served;
+    uint8_t log_max_ra_res_qp;
     bool relaxed_only_keys, places_out_of_order, masked_add32;
     bool allows_cpu_doorbell;
 } wb_adapter_rank_info;

@@ -1,3 +1,6 @@
+/* Each table of fields has the name of a struct in the drivers' mlx5_ifc.h (`qpc` is
+ * mlx5_ifc_qpc_bits), and each field has its name and offset there. Linux's header lacks a few,
+ * which are in UCX's ib_mlx5_ifc.h. */
 #include "engine/mlx5/commands.h"
 
 #include <endian.h>
@@ -10,108 +13,139 @@ typedef struct field {
     uint16_t bit, width;
 } field;
 
-static const field opcode = {0x0, 16}, op_mod = {0x30, 16}, object_number = {0x48, 24};
-static const field reply_status = {0x0, 8}, reply_syndrome = {0x20, 32};
-
-static const struct {
-    field record_valid, collapsed, ignore_overrun, record_umem, log_size, uar_page, eqn,
-        record_offset, entries_offset, entries_umem, entries_valid;
-} cq = {
-    .record_valid = {0x86, 1},
-    .collapsed = {0x8b, 1},
-    .ignore_overrun = {0x8e, 1},
-    .record_umem = {0xa0, 32},
-    .log_size = {0xe3, 5},
-    .uar_page = {0xe8, 24},
-    .eqn = {0x138, 8},
-    .record_offset = {0x240, 64},
-    .entries_offset = {0x280, 64},
-    .entries_umem = {0x2c0, 32},
-    .entries_valid = {0x2e0, 1},
-};
-
-static const struct {
-    field migration, pd, mtu, log_max_message, log_size, timestamps, uar_page, remote_qpn,
-        log_reads_issued, retries, rnr_retries, send_cq, log_reads_served, atomic_mode,
-        remote_access, rnr_delay, receive_cq, record_offset, receive_type, record_valid,
-        record_umem, ring_offset, ring_umem, ring_valid;
-} qp = {
-    .migration = {0xd3, 2},
-    .pd = {0xe8, 24},
-    .mtu = {0x100, 3},
-    .log_max_message = {0x103, 5},
-    .log_size = {0x111, 4},
-    .timestamps = {0x118, 2},
-    .uar_page = {0x128, 24},
-    .remote_qpn = {0x168, 24},
-    .log_reads_issued = {0x448, 3},
-    .retries = {0x44d, 3},
-    .rnr_retries = {0x450, 3},
-    .send_cq = {0x4a8, 24},
-    .log_reads_served = {0x548, 3},
-    .atomic_mode = {0x54c, 4},
-    .remote_access = {0x550, 3}, /* read, write, atomic */
-    .rnr_delay = {0x563, 5},
-    .receive_cq = {0x5a8, 24},
-    .record_offset = {0x5c0, 64},
-    .receive_type = {0x625, 3},
-    .record_valid = {0x743, 1},
-    .record_umem = {0x7e0, 32},
-    .ring_offset = {0x800, 64},
-    .ring_umem = {0x840, 32},
-    .ring_valid = {0x860, 1},
-};
-
-static const struct {
-    field grh, lid, ack_timeout, gid_index, hop_limit, traffic_class, gid, dscp, udp_port, priority,
-        service_level, port, mac;
-} address = {
-    .grh = {0x1a8, 1},
-    .lid = {0x1b0, 16},
-    .ack_timeout = {0x1c0, 5},
-    .gid_index = {0x1c8, 8},
-    .hop_limit = {0x1d8, 8},
-    .traffic_class = {0x1e4, 8},
-    .gid = {0x200, 128},
-    .dscp = {0x28a, 6},
-    .udp_port = {0x290, 16},
-    .priority = {0x2a1, 3},
-    .service_level = {0x2a4, 4},
-    .port = {0x2a8, 8},
-    .mac = {0x2b0, 48},
-};
-
-static const struct {
-    field log_max_qp, log_max_cq, log_reads_issued, log_reads_served, log_max_message, roce, atomic,
-        overrun_ignorable, relaxed_only_keys, out_of_order[2], timestamps;
-    field atomic_operations, atomic_sizes;
-    field roce_timestamps, max_udp_port, min_udp_port;
-} capability = {
-    .log_max_qp = {0x108, 8},
-    .log_max_cq = {0x148, 8},
-    .log_reads_issued = {0x1ca, 6},
-    .log_reads_served = {0x1da, 6},
-    .log_max_message = {0x243, 5},
-    .roce = {0x29d, 1},
-    .atomic = {0x29e, 1},
-    .overrun_ignorable = {0x2a0, 1},
-    .relaxed_only_keys = {0x429, 1},
-    .out_of_order = {{0x24a, 1}, {0x3b4, 1}}, /* two modes of placement */
-    .timestamps = {0x4c0, 2},
-    .atomic_operations = {0x110, 16},
-    .atomic_sizes = {0x130, 16},
-    .roce_timestamps = {0x9e, 2},
-    .max_udp_port = {0x140, 16},
-    .min_udp_port = {0x150, 16},
-};
-
+/* The bit at which each inner struct begins in its command or reply. */
 enum {
-    MIGRATED = 3,
-    NO_RECEIVE_QUEUE = 3,
-    STANDARD_ATOMICS = 1,
-    MASKED_ATOMICS_TO_8_BYTES = 3,
-    HAS_FETCH_ADD = 2,
-    HAS_MASKED_ADD = 8
+    CQC = 0x80,       /* create_cq_in.cq_context */
+    QPC = 0xc0,       /* create_qp_in.qpc, and the same in the commands that change a QP's state */
+    ADS = QPC + 0xc0, /* qpc.primary_address_path */
+    CAP = 0x80        /* query_hca_cap_out.capability */
+};
+
+/* The headers of commands and of replies. create_qp_out.qpn lies where create_cq_out.cqn does. */
+static const field opcode = {0x0, 16}, op_mod = {0x30, 16}, qpn_in = {0x48, 24};
+static const field status = {0x0, 8}, syndrome = {0x20, 32}, cqn_or_qpn_out = {0x48, 24};
+
+static const struct {
+    field dbr_umem_valid, cc, oi, dbr_umem_id, log_cq_size, uar_page, c_eqn, dbr_addr;
+} cqc = {
+    .dbr_umem_valid = {CQC + 0x6, 1},
+    .cc = {CQC + 0xb, 1}, /* collapsed: every CQE overwrites entry 0 */
+    .oi = {CQC + 0xe, 1}, /* ignore overrun */
+    .dbr_umem_id = {CQC + 0x20, 32},
+    .log_cq_size = {CQC + 0x63, 5},
+    .uar_page = {CQC + 0x68, 24},
+    .c_eqn = {CQC + 0xb8, 8},
+    .dbr_addr = {CQC + 0x1c0, 64}, /* an offset in the umem */
+};
+
+static const struct {
+    field cq_umem_offset, cq_umem_id, cq_umem_valid;
+} create_cq_in = {
+    .cq_umem_offset = {0x280, 64},
+    .cq_umem_id = {0x2c0, 32},
+    .cq_umem_valid = {0x2e0, 1},
+};
+
+static const struct {
+    field pm_state, pd, mtu, log_msg_max, log_sq_size, ts_format, uar_page, remote_qpn, log_sra_max,
+        retry_count, rnr_retry, cqn_snd, log_rra_max, atomic_mode, rre, rwe, rae, min_rnr_nak,
+        cqn_rcv, dbr_addr, rq_type, dbr_umem_valid, dbr_umem_id;
+} qpc = {
+    .pm_state = {QPC + 0x13, 2}, /* path migration */
+    .pd = {QPC + 0x28, 24},
+    .mtu = {QPC + 0x40, 3},
+    .log_msg_max = {QPC + 0x43, 5},
+    .log_sq_size = {QPC + 0x51, 4},
+    .ts_format = {QPC + 0x58, 2},
+    .uar_page = {QPC + 0x68, 24},
+    .remote_qpn = {QPC + 0xa8, 24},
+    .log_sra_max = {QPC + 0x388, 3}, /* reads and atomics in flight, as requester */
+    .retry_count = {QPC + 0x38d, 3},
+    .rnr_retry = {QPC + 0x390, 3},
+    .cqn_snd = {QPC + 0x3e8, 24},
+    .log_rra_max = {QPC + 0x488, 3}, /* the same, as responder */
+    .atomic_mode = {QPC + 0x48c, 4},
+    .rre = {QPC + 0x490, 1}, /* remote read enable */
+    .rwe = {QPC + 0x491, 1}, /* remote write enable */
+    .rae = {QPC + 0x492, 1}, /* remote atomic enable */
+    .min_rnr_nak = {QPC + 0x4a3, 5},
+    .cqn_rcv = {QPC + 0x4e8, 24},
+    .dbr_addr = {QPC + 0x500, 64}, /* an offset in the umem */
+    .rq_type = {QPC + 0x565, 3},
+    .dbr_umem_valid = {QPC + 0x683, 1},
+    .dbr_umem_id = {QPC + 0x720, 32},
+};
+
+static const struct {
+    field wq_umem_offset, wq_umem_id, wq_umem_valid;
+} create_qp_in = {
+    .wq_umem_offset = {0x800, 64},
+    .wq_umem_id = {0x840, 32},
+    .wq_umem_valid = {0x860, 1},
+};
+
+static const struct {
+    field grh, rlid, ack_timeout, src_addr_index, hop_limit, tclass, rgid_rip, dscp, udp_sport,
+        eth_prio, sl, vhca_port_num, rmac_47_32, rmac_31_0;
+} ads = {
+    .grh = {ADS + 0x28, 1},
+    .rlid = {ADS + 0x30, 16},
+    .ack_timeout = {ADS + 0x40, 5},
+    .src_addr_index = {ADS + 0x48, 8}, /* the GID index */
+    .hop_limit = {ADS + 0x58, 8},
+    .tclass = {ADS + 0x64, 8},
+    .rgid_rip = {ADS + 0x80, 128},
+    .dscp = {ADS + 0x10a, 6},
+    .udp_sport = {ADS + 0x110, 16},
+    .eth_prio = {ADS + 0x121, 3},
+    .sl = {ADS + 0x124, 4},
+    .vhca_port_num = {ADS + 0x128, 8},
+    .rmac_47_32 = {ADS + 0x130, 16},
+    .rmac_31_0 = {ADS + 0x140, 32},
+};
+
+static const struct {
+    field log_max_qp_sz, log_max_cq_sz, log_max_ra_req_qp, log_max_ra_res_qp, log_max_msg,
+        dp_ordering_ooo_rw_rc, roce, atomic, cq_oi, dp_ordering_ooo_all_rc,
+        mkc_order_write_after_write_ro_only, sq_ts_format;
+} cmd_hca_cap = {
+    .log_max_qp_sz = {CAP + 0x88, 8},
+    .log_max_cq_sz = {CAP + 0xc8, 8},
+    .log_max_ra_req_qp = {CAP + 0x14a, 6},
+    .log_max_ra_res_qp = {CAP + 0x15a, 6},
+    .log_max_msg = {CAP + 0x1c3, 5},
+    .dp_ordering_ooo_rw_rc = {CAP + 0x1ca, 1},
+    .roce = {CAP + 0x21d, 1},
+    .atomic = {CAP + 0x21e, 1},
+    .cq_oi = {CAP + 0x220, 1},
+    .dp_ordering_ooo_all_rc = {CAP + 0x334, 1},
+    .mkc_order_write_after_write_ro_only = {CAP + 0x3a9, 1},
+    .sq_ts_format = {CAP + 0x440, 2},
+};
+
+static const struct {
+    field atomic_operations, atomic_size_qp;
+} atomic_caps = {
+    .atomic_operations = {CAP + 0x90, 16},
+    .atomic_size_qp = {CAP + 0xb0, 16},
+};
+
+static const struct {
+    field qp_ts_format, r_roce_max_src_udp_port, r_roce_min_src_udp_port;
+} roce_cap = {
+    .qp_ts_format = {CAP + 0x1e, 2},
+    .r_roce_max_src_udp_port = {CAP + 0xc0, 16},
+    .r_roce_min_src_udp_port = {CAP + 0xd0, 16},
+};
+
+/* Values of the fields above. */
+enum {
+    PM_STATE_MIGRATED = 3,
+    RQ_TYPE_ZERO_LEN = 3,    /* no receive queue */
+    ATOMIC_MODE_IB_COMP = 1, /* InfiniBand's standard atomics only */
+    ATOMIC_MODE_8B = 3,      /* also masked atomics of up to 8 bytes */
+    ATOMIC_OPS_FETCH_ADD = 2,
+    ATOMIC_OPS_EXTENDED_FETCH_ADD = 8 /* the masked add */
 };
 
 static void set_bytes(wb_command *command, field where, const void *bytes)
@@ -141,11 +175,11 @@ static wb_command begin(const char *name, uint32_t code, uint32_t qpn)
 {
     wb_command command = {.name = name, .bytes = sizeof command.words};
     set(&command, opcode, code);
-    set(&command, object_number, qpn);
+    set(&command, qpn_in, qpn);
     return command;
 }
 
-wb_command wb_command_query_capabilities(wb_capability_page page)
+wb_command wb_command_query_hca_cap(wb_capability_page page)
 {
     wb_command command = begin("QUERY_HCA_CAP", 0x100, 0);
     command.bytes = WB_SHORT_COMMAND_BYTES;
@@ -156,89 +190,92 @@ wb_command wb_command_query_capabilities(wb_capability_page page)
 wb_command wb_command_create_cq(const wb_cq_spec *spec)
 {
     wb_command command = begin("CREATE_CQ", 0x400, 0);
-    set(&command, cq.collapsed, 1);
-    set(&command, cq.ignore_overrun, 1); /* kernels never report a consumer index */
-    set(&command, cq.log_size, spec->log_size);
-    set(&command, cq.uar_page, spec->uar_page);
-    set(&command, cq.eqn, spec->eqn);
-    set(&command, cq.record_valid, 1);
-    set(&command, cq.record_umem, spec->record.id);
-    set(&command, cq.record_offset, spec->record.offset);
-    set(&command, cq.entries_valid, 1);
-    set(&command, cq.entries_umem, spec->entries.id);
-    set(&command, cq.entries_offset, spec->entries.offset);
+    set(&command, cqc.cc, 1);
+    set(&command, cqc.oi, 1); /* kernels never report a consumer index */
+    set(&command, cqc.log_cq_size, spec->log_cq_size);
+    set(&command, cqc.uar_page, spec->uar_page);
+    set(&command, cqc.c_eqn, spec->c_eqn);
+    set(&command, cqc.dbr_umem_valid, 1);
+    set(&command, cqc.dbr_umem_id, spec->dbr_umem.id);
+    set(&command, cqc.dbr_addr, spec->dbr_umem.offset);
+    set(&command, create_cq_in.cq_umem_valid, 1);
+    set(&command, create_cq_in.cq_umem_id, spec->cq_umem.id);
+    set(&command, create_cq_in.cq_umem_offset, spec->cq_umem.offset);
     return command;
 }
 
 wb_command wb_command_create_qp(const wb_qp_spec *spec)
 {
     wb_command command = begin("CREATE_QP", 0x500, 0);
-    set(&command, qp.migration, MIGRATED);
-    set(&command, qp.pd, spec->pdn);
-    set(&command, qp.log_size, spec->log_size);
-    set(&command, qp.timestamps, spec->default_timestamps);
-    set(&command, qp.uar_page, spec->uar_page);
-    set(&command, qp.send_cq, spec->cqn);
-    set(&command, qp.receive_cq, spec->cqn);
-    set(&command, qp.receive_type, NO_RECEIVE_QUEUE);
-    set(&command, qp.record_valid, 1);
-    set(&command, qp.record_umem, spec->record.id);
-    set(&command, qp.record_offset, spec->record.offset);
-    set(&command, qp.ring_valid, 1);
-    set(&command, qp.ring_umem, spec->ring.id);
-    set(&command, qp.ring_offset, spec->ring.offset);
+    set(&command, qpc.pm_state, PM_STATE_MIGRATED);
+    set(&command, qpc.pd, spec->pd);
+    set(&command, qpc.log_sq_size, spec->log_sq_size);
+    set(&command, qpc.ts_format, spec->default_ts_format);
+    set(&command, qpc.uar_page, spec->uar_page);
+    set(&command, qpc.cqn_snd, spec->cqn);
+    set(&command, qpc.cqn_rcv, spec->cqn);
+    set(&command, qpc.rq_type, RQ_TYPE_ZERO_LEN);
+    set(&command, qpc.dbr_umem_valid, 1);
+    set(&command, qpc.dbr_umem_id, spec->dbr_umem.id);
+    set(&command, qpc.dbr_addr, spec->dbr_umem.offset);
+    set(&command, create_qp_in.wq_umem_valid, 1);
+    set(&command, create_qp_in.wq_umem_id, spec->wq_umem.id);
+    set(&command, create_qp_in.wq_umem_offset, spec->wq_umem.offset);
     return command;
 }
 
-wb_command wb_command_reset_to_init(uint32_t qpn, uint32_t port, bool masked_atomics)
+wb_command wb_command_rst2init_qp(uint32_t qpn, uint32_t port, bool masked_atomics)
 {
     wb_command command = begin("RST2INIT_QP", 0x502, qpn);
-    set(&command, qp.migration, MIGRATED);
-    set(&command, address.port, port);
-    set(&command, qp.atomic_mode, masked_atomics ? MASKED_ATOMICS_TO_8_BYTES : STANDARD_ATOMICS);
-    set(&command, qp.remote_access, 7);
+    set(&command, qpc.pm_state, PM_STATE_MIGRATED);
+    set(&command, ads.vhca_port_num, port);
+    set(&command, qpc.atomic_mode, masked_atomics ? ATOMIC_MODE_8B : ATOMIC_MODE_IB_COMP);
+    set(&command, qpc.rre, 1);
+    set(&command, qpc.rwe, 1);
+    set(&command, qpc.rae, 1);
     return command;
 }
 
-wb_command wb_command_init_to_rtr(uint32_t qpn, uint32_t remote_qpn, const wb_path *path)
+wb_command wb_command_init2rtr_qp(uint32_t qpn, uint32_t remote_qpn, const wb_path *path)
 {
     wb_command command = begin("INIT2RTR_QP", 0x503, qpn);
-    set(&command, qp.mtu, path->mtu);
-    set(&command, qp.log_max_message, 30);
-    set(&command, qp.remote_qpn, remote_qpn);
-    set(&command, qp.log_reads_served, path->log_reads_served);
-    set(&command, qp.rnr_delay, WB_RNR_DELAY);
-    set(&command, address.port, path->port);
+    set(&command, qpc.mtu, path->mtu);
+    set(&command, qpc.log_msg_max, 30);
+    set(&command, qpc.remote_qpn, remote_qpn);
+    set(&command, qpc.log_rra_max, path->log_rra_max);
+    set(&command, qpc.min_rnr_nak, WB_MIN_RNR_NAK);
+    set(&command, ads.vhca_port_num, path->port);
     if (path->roce || path->routed) {
-        set(&command, address.gid_index, path->gid_index);
-        set(&command, address.hop_limit, WB_HOP_LIMIT);
-        set_bytes(&command, address.gid, path->gid);
+        set(&command, ads.src_addr_index, path->gid_index);
+        set(&command, ads.hop_limit, WB_HOP_LIMIT);
+        set_bytes(&command, ads.rgid_rip, path->gid);
     }
     if (path->roce) {
-        set(&command, address.dscp, path->traffic_class >> 2);
-        set(&command, address.udp_port, path->udp_port);
-        set(&command, address.priority, path->service_level);
-        set_bytes(&command, address.mac, path->mac);
+        set(&command, ads.dscp, path->traffic_class >> 2);
+        set(&command, ads.udp_sport, path->udp_sport);
+        set(&command, ads.eth_prio, path->service_level);
+        set_bytes(&command, ads.rmac_47_32, path->rmac);
+        set_bytes(&command, ads.rmac_31_0, path->rmac + 2);
     } else {
-        set(&command, address.grh, path->routed);
-        set(&command, address.traffic_class, path->routed ? path->traffic_class : 0);
-        set(&command, address.lid, path->lid);
-        set(&command, address.service_level, path->service_level);
+        set(&command, ads.grh, path->routed);
+        set(&command, ads.tclass, path->routed ? path->traffic_class : 0);
+        set(&command, ads.rlid, path->lid);
+        set(&command, ads.sl, path->service_level);
     }
     return command;
 }
 
-wb_command wb_command_rtr_to_rts(uint32_t qpn, uint32_t log_reads_issued)
+wb_command wb_command_rtr2rts_qp(uint32_t qpn, uint32_t log_sra_max)
 {
     wb_command command = begin("RTR2RTS_QP", 0x504, qpn);
-    set(&command, address.ack_timeout, WB_LOG_ACK_TIMEOUT);
-    set(&command, qp.log_reads_issued, log_reads_issued);
-    set(&command, qp.retries, WB_MOST_RETRIES);
-    set(&command, qp.rnr_retries, WB_MOST_RETRIES);
+    set(&command, ads.ack_timeout, WB_LOG_ACK_TIMEOUT);
+    set(&command, qpc.log_sra_max, log_sra_max);
+    set(&command, qpc.retry_count, WB_MOST_RETRIES);
+    set(&command, qpc.rnr_retry, WB_MOST_RETRIES);
     return command;
 }
 
-wb_command wb_command_to_error(uint32_t qpn)
+wb_command wb_command_2err_qp(uint32_t qpn)
 {
     wb_command command = begin("2ERR_QP", 0x507, qpn);
     command.bytes = WB_SHORT_COMMAND_BYTES;
@@ -254,34 +291,35 @@ void wb_reply_capabilities(const uint32_t *reply, wb_capability_page page, wb_ca
 {
     if (page == WB_CAPABILITIES_GENERAL) {
         *caps = (wb_capabilities){
-            .log_max_queue =
-                at_most(get(reply, capability.log_max_qp), get(reply, capability.log_max_cq)),
-            .log_max_message = get(reply, capability.log_max_message),
-            .log_reads_issued = at_most(get(reply, capability.log_reads_issued), 7),
-            .log_reads_served = at_most(get(reply, capability.log_reads_served), 7),
-            .roce = get(reply, capability.roce),
-            .atomic = get(reply, capability.atomic),
-            .overrun_ignorable = get(reply, capability.overrun_ignorable),
-            .relaxed_only_keys = get(reply, capability.relaxed_only_keys),
-            .places_out_of_order =
-                get(reply, capability.out_of_order[0]) || get(reply, capability.out_of_order[1]),
-            .default_timestamps = get(reply, capability.timestamps),
+            .log_max_queue = at_most(get(reply, cmd_hca_cap.log_max_qp_sz),
+                                     get(reply, cmd_hca_cap.log_max_cq_sz)),
+            .log_max_msg = get(reply, cmd_hca_cap.log_max_msg),
+            .log_max_ra_req_qp = at_most(get(reply, cmd_hca_cap.log_max_ra_req_qp), 7),
+            .log_max_ra_res_qp = at_most(get(reply, cmd_hca_cap.log_max_ra_res_qp), 7),
+            .roce = get(reply, cmd_hca_cap.roce),
+            .atomic = get(reply, cmd_hca_cap.atomic),
+            .cq_oi = get(reply, cmd_hca_cap.cq_oi),
+            .mkc_order_write_after_write_ro_only =
+                get(reply, cmd_hca_cap.mkc_order_write_after_write_ro_only),
+            .places_out_of_order = get(reply, cmd_hca_cap.dp_ordering_ooo_rw_rc) ||
+                                   get(reply, cmd_hca_cap.dp_ordering_ooo_all_rc),
+            .default_ts_format = get(reply, cmd_hca_cap.sq_ts_format),
         };
     } else if (page == WB_CAPABILITIES_ATOMIC) {
-        const uint32_t operations = get(reply, capability.atomic_operations);
-        const uint32_t sizes = get(reply, capability.atomic_sizes);
-        caps->fetch_add64 = operations & HAS_FETCH_ADD && sizes & 8;
-        caps->masked_add32 = operations & HAS_MASKED_ADD && sizes & 4;
+        const uint32_t operations = get(reply, atomic_caps.atomic_operations);
+        const uint32_t sizes = get(reply, atomic_caps.atomic_size_qp);
+        caps->fetch_add64 = operations & ATOMIC_OPS_FETCH_ADD && sizes & 8;
+        caps->masked_add32 = operations & ATOMIC_OPS_EXTENDED_FETCH_ADD && sizes & 4;
     } else {
-        caps->default_timestamps = get(reply, capability.roce_timestamps);
-        caps->min_udp_port = get(reply, capability.min_udp_port);
-        caps->max_udp_port = get(reply, capability.max_udp_port);
+        caps->default_ts_format = get(reply, roce_cap.qp_ts_format);
+        caps->r_roce_min_src_udp_port = get(reply, roce_cap.r_roce_min_src_udp_port);
+        caps->r_roce_max_src_udp_port = get(reply, roce_cap.r_roce_max_src_udp_port);
     }
 }
 
 uint32_t wb_reply_object_number(const uint32_t *reply)
 {
-    return get(reply, object_number);
+    return get(reply, cqn_or_qpn_out);
 }
 
 wb_status wb_command_failed(const wb_command *command, const char *adapter, int error,
@@ -290,5 +328,5 @@ wb_status wb_command_failed(const wb_command *command, const char *adapter, int 
     if (error != EREMOTEIO)
         return wb_fail_errno(error, "%s on %s failed", command->name, adapter);
     return wb_fail(WB_ERR_SYSTEM, "%s's firmware refused %s with status 0x%x, syndrome 0x%x",
-                   adapter, command->name, get(reply, reply_status), get(reply, reply_syndrome));
+                   adapter, command->name, get(reply, status), get(reply, syndrome));
 }

@@ -1,4 +1,5 @@
-/* The DEVX commands that we issue, with only the fields that we use. */
+/* The DEVX commands that we issue, with only the fields that we use. Commands and fields have the
+ * names that the drivers give them in mlx5_ifc.h. */
 #ifndef WB_HOST_ENGINE_MLX5_COMMANDS_H
 #define WB_HOST_ENGINE_MLX5_COMMANDS_H
 
@@ -12,21 +13,21 @@ typedef struct wb_command {
     uint32_t words[68]; /* big-endian */
 } wb_command;
 
-/* A place in registered queue memory. */
+/* A place in a umem, which is memory that is registered with the adapter to hold queues. */
 typedef struct wb_umem_place {
     uint32_t id;
     uint64_t offset;
 } wb_umem_place;
 
 typedef struct wb_cq_spec {
-    wb_umem_place entries, record;
-    uint32_t log_size, uar_page, eqn;
+    wb_umem_place cq_umem, dbr_umem;
+    uint32_t log_cq_size, uar_page, c_eqn;
 } wb_cq_spec;
 
 typedef struct wb_qp_spec {
-    wb_umem_place ring, record;
-    uint32_t log_size, uar_page, pdn, cqn;
-    bool default_timestamps; /* where the clock is not only free-running */
+    wb_umem_place wq_umem, dbr_umem;
+    uint32_t log_sq_size, uar_page, pd, cqn;
+    bool default_ts_format; /* as in wb_capabilities */
 } wb_qp_spec;
 
 typedef enum wb_capability_page {
@@ -36,27 +37,37 @@ typedef enum wb_capability_page {
 } wb_capability_page;
 
 typedef struct wb_capabilities {
-    uint32_t log_max_queue, log_max_message;
-    uint32_t log_reads_issued, log_reads_served;
-    bool roce, atomic, overrun_ignorable, relaxed_only_keys, default_timestamps;
-    bool places_out_of_order; /* it can; firmware and the fabric decide whether it does */
+    uint32_t log_max_queue; /* the smaller of log_max_qp_sz and log_max_cq_sz */
+    uint32_t log_max_msg;
+    /* Reads and atomics in flight on a QP, as requester and as responder. Capped at 7, the most
+     * that log_sra_max and log_rra_max hold. */
+    uint32_t log_max_ra_req_qp, log_max_ra_res_qp;
+    bool roce, atomic;
+    bool cq_oi;                               /* a CQ can ignore overrun */
+    bool mkc_order_write_after_write_ro_only; /* every memory key has relaxed ordering */
+    bool default_ts_format; /* the clock is not only free-running, so QPs must not ask for that */
+    /* A dp_ordering_ooo bit is set. Firmware and the network decide whether data is reordered. */
+    bool places_out_of_order;
     bool fetch_add64, masked_add32;
-    uint32_t min_udp_port, max_udp_port;
+    uint32_t r_roce_min_src_udp_port, r_roce_max_src_udp_port;
 } wb_capabilities;
 
-wb_command wb_command_query_capabilities(wb_capability_page page);
+wb_command wb_command_query_hca_cap(wb_capability_page page);
 wb_command wb_command_create_cq(const wb_cq_spec *spec);
 wb_command wb_command_create_qp(const wb_qp_spec *spec);
-wb_command wb_command_reset_to_init(uint32_t qpn, uint32_t port, bool masked_atomics);
-wb_command wb_command_init_to_rtr(uint32_t qpn, uint32_t remote_qpn, const wb_path *path);
-wb_command wb_command_rtr_to_rts(uint32_t qpn, uint32_t log_reads_issued);
-wb_command wb_command_to_error(uint32_t qpn);
+wb_command wb_command_rst2init_qp(uint32_t qpn, uint32_t port, bool masked_atomics);
+wb_command wb_command_init2rtr_qp(uint32_t qpn, uint32_t remote_qpn, const wb_path *path);
+wb_command wb_command_rtr2rts_qp(uint32_t qpn, uint32_t log_sra_max);
+wb_command wb_command_2err_qp(uint32_t qpn);
 
-/* Read the general page first. */
+/* Fills in the part of `caps` that `page` holds. Read the general page first: it resets the
+ * rest. */
 void wb_reply_capabilities(const uint32_t *reply, wb_capability_page page, wb_capabilities *caps);
+/* The cqn or qpn in the reply to CREATE_CQ or CREATE_QP. */
 uint32_t wb_reply_object_number(const uint32_t *reply);
 
-/* The sentence for a command that failed with `error`. */
+/* Sets the error message for a command that failed with the errno value `error`. If the firmware
+ * refused the command, the message has its status and syndrome. */
 wb_status wb_command_failed(const wb_command *command, const char *adapter, int error,
                             const uint32_t *reply);
 

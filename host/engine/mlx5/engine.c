@@ -150,7 +150,7 @@ static wb_status cut(const wb_engine *engine, int peer, int channel)
 {
     const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
     const wb_queue_pair *pair = &pairs_to(mlx5, peer)[channel];
-    return wb_adapter_modify(&mlx5->adapter, pair->qp, wb_command_to_error(pair->queue.sq.qpn));
+    return wb_adapter_modify(&mlx5->adapter, pair->qp, wb_command_2err_qp(pair->queue.sq.qpn));
 }
 
 static void stop(wb_engine *engine)

@@ -76,17 +76,17 @@ static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
     if (set->cpu_doorbell)
         pair->queue.doorbell =
             (wbi_doorbell){(uint32_t *)(records->base + record_at + OFFER), NULL};
-    const wb_cq_spec cq = {.entries = {umem, cq_at},
-                           .record = {records->umem->umem_id, record_at + CQ_RECORD},
-                           .log_size = log_size,
+    const wb_cq_spec cq = {.cq_umem = {umem, cq_at},
+                           .dbr_umem = {records->umem->umem_id, record_at + CQ_RECORD},
+                           .log_cq_size = log_size,
                            .uar_page = bell->uar->page_id,
-                           .eqn = adapter->eqn};
-    wb_qp_spec qp = {.ring = {umem, ring_at},
-                     .record = {records->umem->umem_id, record_at},
-                     .log_size = log_size,
+                           .c_eqn = adapter->eqn};
+    wb_qp_spec qp = {.wq_umem = {umem, ring_at},
+                     .dbr_umem = {records->umem->umem_id, record_at},
+                     .log_sq_size = log_size,
                      .uar_page = bell->uar->page_id,
-                     .pdn = adapter->pdn,
-                     .default_timestamps = adapter->caps.default_timestamps};
+                     .pd = adapter->pdn,
+                     .default_ts_format = adapter->caps.default_ts_format};
     WB_TRY(wb_adapter_create(adapter, wb_command_create_cq(&cq), &pair->cq, &qp.cqn));
     return wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.sq.qpn);
 }
@@ -120,7 +120,7 @@ void wb_queue_pairs_destroy(wb_queue_pairs *set)
     for (int index = 0; index < set->count; index++) {
         const wb_queue_pair *pair = &set->pairs[index];
         if (pair->qp) {
-            wb_adapter_modify(set->adapter, pair->qp, wb_command_to_error(pair->queue.sq.qpn));
+            wb_adapter_modify(set->adapter, pair->qp, wb_command_2err_qp(pair->queue.sq.qpn));
             wb_mlx5.mlx5dv_devx_obj_destroy(pair->qp);
         }
         if (pair->cq)
@@ -133,11 +133,13 @@ void wb_queue_pairs_destroy(wb_queue_pairs *set)
 }
 
 /* Differs between QPs, so that switches spread them over their equal paths. */
-static uint16_t udp_port_for(const wb_capabilities *caps, uint32_t qpn, uint32_t remote_qpn)
+static uint16_t udp_sport_for(const wb_capabilities *caps, uint32_t qpn, uint32_t remote_qpn)
 {
-    const uint32_t first =
-        caps->min_udp_port > FIRST_UDP_PORT ? caps->min_udp_port : FIRST_UDP_PORT;
-    const uint32_t last = caps->max_udp_port >= first ? caps->max_udp_port : 0xffff;
+    const uint32_t first = caps->r_roce_min_src_udp_port > FIRST_UDP_PORT
+                               ? caps->r_roce_min_src_udp_port
+                               : FIRST_UDP_PORT;
+    const uint32_t last =
+        caps->r_roce_max_src_udp_port >= first ? caps->r_roce_max_src_udp_port : 0xffff;
     const uint32_t hash = (qpn * 0x9e3779b1u + remote_qpn * 0x85ebca6bu) >> 12;
     return (uint16_t)(first + hash % (last - first + 1));
 }
@@ -148,12 +150,12 @@ wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *
 {
     const wb_capabilities *caps = &adapter->caps;
     const uint32_t qpn = pair->queue.sq.qpn;
-    const uint32_t log_reads = caps->log_reads_issued < remote->log_reads_served
-                                   ? caps->log_reads_issued
-                                   : remote->log_reads_served;
-    path.udp_port = udp_port_for(caps, qpn, remote_qpn);
+    const uint32_t log_sra_max = caps->log_max_ra_req_qp < remote->log_max_ra_res_qp
+                                     ? caps->log_max_ra_req_qp
+                                     : remote->log_max_ra_res_qp;
+    path.udp_sport = udp_sport_for(caps, qpn, remote_qpn);
     WB_TRY(wb_adapter_modify(adapter, pair->qp,
-                             wb_command_reset_to_init(qpn, path.port, caps->masked_add32)));
-    WB_TRY(wb_adapter_modify(adapter, pair->qp, wb_command_init_to_rtr(qpn, remote_qpn, &path)));
-    return wb_adapter_modify(adapter, pair->qp, wb_command_rtr_to_rts(qpn, log_reads));
+                             wb_command_rst2init_qp(qpn, path.port, caps->masked_add32)));
+    WB_TRY(wb_adapter_modify(adapter, pair->qp, wb_command_init2rtr_qp(qpn, remote_qpn, &path)));
+    return wb_adapter_modify(adapter, pair->qp, wb_command_rtr2rts_qp(qpn, log_sra_max));
 }

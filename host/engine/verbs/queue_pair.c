@@ -78,7 +78,7 @@ wb_status wb_verbs_pair_connect(const wb_verbs_pair *pair, const wb_verbs_device
         .path_mtu = (enum ibv_mtu)path->mtu,
         .dest_qp_num = remote_qpn,
         .max_dest_rd_atomic = device->card.reads_served,
-        .min_rnr_timer = WB_RNR_DELAY,
+        .min_rnr_timer = WB_MIN_RNR_NAK,
         .max_rd_atomic = device->reads_issued < remote->reads_served ? device->reads_issued
                                                                      : remote->reads_served,
         .timeout = WB_LOG_ACK_TIMEOUT,
