@@ -48,7 +48,7 @@ static void log_choice(int rank, const char *pci, const wb_listed_port *listed)
            wb_distance_name(wb_distance_between(&gpu, &listed->place)));
 }
 
-wb_status wb_port_choose_among(const wb_job *job, bool mlx5_only, wb_port *port)
+wb_status wb_port_choose(const wb_job *job, bool mlx5_only, wb_port *port)
 {
     if (mlx5_only)
         WB_TRY(wb_mlx5_load());
@@ -65,11 +65,6 @@ wb_status wb_port_choose_among(const wb_job *job, bool mlx5_only, wb_port *port)
     }
     wb_port_list_free(&list);
     return status;
-}
-
-wb_status wb_port_choose(const wb_job *job, wb_port *port)
-{
-    return wb_port_choose_among(job, true, port);
 }
 
 const char *wb_port_text(const wb_port *port, char text[WB_PORT_TEXT_BYTES])

@@ -5,11 +5,9 @@
 #include "job/job.h"
 #include "rdma/port_list.h"
 
-/* An active port of an mlx5 adapter that the settings allow, near the rank's GPU. */
-wb_status wb_port_choose(const wb_job *job, wb_port *port);
-
-/* The same among all makers' adapters, unless `mlx5_only`. */
-wb_status wb_port_choose_among(const wb_job *job, bool mlx5_only, wb_port *port);
+/* An active port that the settings allow, near the rank's GPU. Without `mlx5_only`, any maker's
+ * adapter will do. */
+wb_status wb_port_choose(const wb_job *job, bool mlx5_only, wb_port *port);
 
 /* The port of `list` for the GPU at `pci`. `local_rank` decides where sysfs shows no such GPU, as
  * for a CPU rank's "". */

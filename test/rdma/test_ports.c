@@ -18,7 +18,7 @@ static wb_status choose(const char *pci, int local_rank, const char *setting, wb
     wb_options options = WB_OPTIONS_INIT;
     options.settings = STRINGS(setting);
     assert_int_equal(wb_settings_load(&options, &job.settings), WB_OK);
-    const wb_status status = wb_port_choose(&job, port);
+    const wb_status status = wb_port_choose(&job, true, port);
     assert_int_equal(model_read_counters(-1).live_objects, 0);
     return status;
 }

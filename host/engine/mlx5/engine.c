@@ -55,7 +55,7 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
         mlx5->first_pair[job->rank] = count++;
     wb_port port;
     wb_queue_pairs *set = &mlx5->queue_pairs;
-    WB_TRY(wb_port_choose(job, &port));
+    WB_TRY(wb_port_choose(job, true, &port));
     WB_TRY(wb_adapter_open(&mlx5->adapter, &port));
     WB_TRY(wb_queue_pairs_create(set, count, (uint32_t)job->settings.queue_depth, doorbell));
     char where[WB_PORT_TEXT_BYTES];

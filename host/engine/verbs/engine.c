@@ -58,7 +58,7 @@ static wb_status open_locally(wb_verbs_proxy *verbs, const wb_job *job)
     if (!verbs->cards)
         return wb_fail_nomem("the peers' adapters");
     wb_port port;
-    WB_TRY(wb_port_choose_among(job, false, &port));
+    WB_TRY(wb_port_choose(job, false, &port));
     WB_TRY(wb_verbs_device_open(&verbs->device, &port));
     verbs->proxy.numa_node = port.numa_node;
     verbs->proxy.engine.link_flags = wb_arrival_flags(job);
