@@ -41,8 +41,9 @@ struct wb_engine_ops {
 
     /* Local. WQEs address each copy as its owner does. `memory` stays until `detach`, which also
      * follows a failed or missing `attach`. */
-    wb_status (*attach)(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys);
-    void (*detach)(wb_engine *engine, int slot);
+    wb_status (*attach)(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
+                        wb_keys *keys);
+    void (*detach)(wb_engine *engine, int buffer_index);
 
     /* From any thread. Once it has returned WB_OK, the adapter sends nothing more from that queue.
      * NULL where a proxy moves the data itself, and heeds the cut word before each word. */

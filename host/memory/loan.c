@@ -8,21 +8,21 @@
 #include "base/error.h"
 #include "base/os.h"
 
-typedef struct record {
-    struct record *next;
+typedef struct loan_entry {
+    struct loan_entry *next;
     wb_loan loan;
     uintptr_t start, end;
     int fd;
     bool recalled, far_peers;
-} record;
+} loan_entry;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static record *records;
+static loan_entry *loans;
 static wb_loan last_loan;
 
-static void forget(record **link)
+static void forget(loan_entry **link)
 {
-    record *ended = *link;
+    loan_entry *ended = *link;
     *link = ended->next;
     if (ended->fd >= 0)
         close(ended->fd);
@@ -43,28 +43,28 @@ static bool has_dying_holder(int fd)
 }
 
 /* The seal also refuses a peer that comes for its lease too late. */
-static bool has_ended(const record *r)
+static bool has_ended(const loan_entry *entry)
 {
-    return r->recalled && !r->far_peers &&
-           (r->fd < 0 ||
-            (fcntl(r->fd, F_ADD_SEALS, F_SEAL_WRITE) == 0 && !has_dying_holder(r->fd)));
+    return entry->recalled && !entry->far_peers &&
+           (entry->fd < 0 ||
+            (fcntl(entry->fd, F_ADD_SEALS, F_SEAL_WRITE) == 0 && !has_dying_holder(entry->fd)));
 }
 
 static void forget_ended(void)
 {
-    for (record **link = &records; *link;)
+    for (loan_entry **link = &loans; *link;)
         if (has_ended(*link))
             forget(link);
         else
             link = &(*link)->next;
 }
 
-static record *find(wb_loan loan)
+static loan_entry *find(wb_loan loan)
 {
-    record *r = records;
-    while (r && r->loan != loan)
-        r = r->next;
-    return r;
+    loan_entry *entry = loans;
+    while (entry && entry->loan != loan)
+        entry = entry->next;
+    return entry;
 }
 
 static wb_status make_lease_file(int ranks, int *fd)
@@ -84,7 +84,7 @@ static wb_status make_lease_file(int ranks, int *fd)
 wb_status wb_loan_open(const char *ptr, size_t bytes, int leases, bool far_peers, int *fd,
                        wb_loan *loan)
 {
-    record *made = malloc(sizeof *made);
+    loan_entry *made = malloc(sizeof *made);
     if (!made)
         return wb_fail_nomem("the list of registered memory");
     *fd = -1;
@@ -95,8 +95,9 @@ wb_status wb_loan_open(const char *ptr, size_t bytes, int leases, bool far_peers
     }
     pthread_mutex_lock(&lock);
     *loan = ++last_loan;
-    *made = (record){records, *loan, (uintptr_t)ptr, (uintptr_t)ptr + bytes, *fd, false, far_peers};
-    records = made;
+    *made =
+        (loan_entry){loans, *loan, (uintptr_t)ptr, (uintptr_t)ptr + bytes, *fd, false, far_peers};
+    loans = made;
     pthread_mutex_unlock(&lock);
     return WB_OK;
 }
@@ -104,18 +105,18 @@ wb_status wb_loan_open(const char *ptr, size_t bytes, int leases, bool far_peers
 void wb_loan_clear_far_peers(wb_loan loan)
 {
     pthread_mutex_lock(&lock);
-    record *r = find(loan);
-    if (r)
-        r->far_peers = false;
+    loan_entry *entry = find(loan);
+    if (entry)
+        entry->far_peers = false;
     pthread_mutex_unlock(&lock);
 }
 
 void wb_loan_recall(wb_loan loan)
 {
     pthread_mutex_lock(&lock);
-    record *r = find(loan);
-    if (r)
-        r->recalled = true;
+    loan_entry *entry = find(loan);
+    if (entry)
+        entry->recalled = true;
     forget_ended();
     pthread_mutex_unlock(&lock);
 }
@@ -165,8 +166,8 @@ void wb_loans_before_fork(void)
 
 void wb_loans_after_fork(bool in_child)
 {
-    while (in_child && records)
-        forget(&records);
+    while (in_child && loans)
+        forget(&loans);
     pthread_mutex_unlock(&lock);
 }
 
@@ -176,9 +177,9 @@ static wb_status check_range(const void *ptr, size_t bytes)
     wb_status status = WB_OK;
     pthread_mutex_lock(&lock);
     forget_ended();
-    for (const record *r = records; r && status != WB_ERR_ARG; r = r->next)
-        if (start < r->end && (r->start <= start || r->start - start < bytes))
-            status = r->recalled ? WB_ERR_TIMEOUT : WB_ERR_ARG;
+    for (const loan_entry *entry = loans; entry && status != WB_ERR_ARG; entry = entry->next)
+        if (start < entry->end && (entry->start <= start || entry->start - start < bytes))
+            status = entry->recalled ? WB_ERR_TIMEOUT : WB_ERR_ARG;
     pthread_mutex_unlock(&lock);
     return status;
 }

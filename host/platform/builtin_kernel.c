@@ -7,17 +7,17 @@
 #ifdef WB_CUDA
 #include "platform/cuda_driver.h"
 
-static wb_status find_function(wb_builtin_kernel *program, CUfunction *function)
+static wb_status find_function(wb_builtin_kernel *builtin, CUfunction *function)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
-    CUlibrary library = program->library;
+    CUlibrary library = builtin->library;
     wb_status status = WB_OK;
     if (!library)
         status =
-            WB_CUDA_CALL(cuLibraryLoadData, &library, program->image, NULL, NULL, 0, NULL, NULL, 0);
+            WB_CUDA_CALL(cuLibraryLoadData, &library, builtin->image, NULL, NULL, 0, NULL, NULL, 0);
     if (status == WB_OK)
-        program->library = library;
+        builtin->library = library;
     pthread_mutex_unlock(&lock);
     CUkernel kernel;
     if (status == WB_OK &&
@@ -31,38 +31,38 @@ static wb_status find_function(wb_builtin_kernel *program, CUfunction *function)
 }
 #endif
 
-wb_status wb_builtin_kernel_load(wb_builtin_kernel *program, const wb_platform *platform)
+wb_status wb_builtin_kernel_load(wb_builtin_kernel *builtin, const wb_platform *platform)
 {
 #ifdef WB_CUDA
     CUfunction function;
     if (wb_platform_is_gpu(platform))
-        return find_function(program, &function);
+        return find_function(builtin, &function);
 #endif
-    (void)program, (void)platform;
+    (void)builtin, (void)platform;
     return WB_OK;
 }
 
-wb_status wb_builtin_kernel_launch(wb_builtin_kernel *program, const wb_platform *platform,
+wb_status wb_builtin_kernel_launch(wb_builtin_kernel *builtin, const wb_platform *platform,
                                    wb_launch_shape shape, const void *args, void *stream)
 {
 #ifdef WB_CUDA
     if (wb_platform_is_gpu(platform)) {
         CUfunction function;
         void *parameters[] = {(void *)args};
-        WB_TRY(find_function(program, &function));
+        WB_TRY(find_function(builtin, &function));
         return WB_CUDA_CALL(cuLaunchKernel, function, shape.blocks, 1, 1, shape.threads, 1, 1, 0,
                             stream, parameters, NULL);
     }
 #endif
     (void)platform, (void)shape, (void)stream;
-    program->on_cpu(args);
+    builtin->on_cpu(args);
     return WB_OK;
 }
 
-wb_status wb_builtin_kernel_run(wb_builtin_kernel *program, const wb_platform *platform,
+wb_status wb_builtin_kernel_run(wb_builtin_kernel *builtin, const wb_platform *platform,
                                 unsigned threads, const void *args)
 {
-    WB_TRY(wb_builtin_kernel_launch(program, platform, (wb_launch_shape){1, threads}, args,
+    WB_TRY(wb_builtin_kernel_launch(builtin, platform, (wb_launch_shape){1, threads}, args,
                                     platform->stream));
 #ifdef WB_CUDA
     if (wb_platform_is_gpu(platform))

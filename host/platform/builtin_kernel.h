@@ -51,18 +51,18 @@ typedef struct wb_builtin_kernel {
     wb_builtin_kernel name = {name##_on_cpu, name##_image, NULL};
 
 /* Loading waits for the GPU's running kernels, so do it before any that wait for this rank. */
-wb_status wb_builtin_kernel_load(wb_builtin_kernel *program, const wb_platform *platform);
+wb_status wb_builtin_kernel_load(wb_builtin_kernel *builtin, const wb_platform *platform);
 
 typedef struct wb_launch_shape {
     unsigned blocks, threads;
 } wb_launch_shape;
 
 /* On a CPU rank the program is one thread, and has run when this returns. */
-wb_status wb_builtin_kernel_launch(wb_builtin_kernel *program, const wb_platform *platform,
+wb_status wb_builtin_kernel_launch(wb_builtin_kernel *builtin, const wb_platform *platform,
                                    wb_launch_shape shape, const void *args, void *stream);
 
 /* One block on the platform's stream, to its end. */
-wb_status wb_builtin_kernel_run(wb_builtin_kernel *program, const wb_platform *platform,
+wb_status wb_builtin_kernel_run(wb_builtin_kernel *builtin, const wb_platform *platform,
                                 unsigned threads, const void *args);
 
 #endif

@@ -1,5 +1,5 @@
-/* An ordered lane of copies and word stores on a rank's memory: a CUDA stream, or on a CPU rank the
- * calling thread. A failure is logged once, and the lane does nothing from then on. */
+/* An ordered stream of copies and word stores on a rank's memory: a CUDA stream, or on a CPU rank
+ * the calling thread. A failure is logged once, and the stream does nothing from then on. */
 #ifndef WB_HOST_PLATFORM_COPY_STREAM_H
 #define WB_HOST_PLATFORM_COPY_STREAM_H
 
@@ -8,7 +8,7 @@
 #define WB_COPY_LIST_LENGTH 64
 
 typedef struct wb_copy_stream {
-    void *stream; /* NULL on a CPU rank */
+    void *handle; /* NULL on a CPU rank */
     uint32_t polls;
     bool failed;
 } wb_copy_stream;
@@ -34,20 +34,20 @@ static inline void wb_copy_list_add(wb_copy_list *list, void *to, const void *fr
     list->bytes[list->count++] = bytes;
 }
 
-wb_status wb_copy_stream_open(wb_copy_stream *lane, const wb_platform *platform);
-void wb_copy_stream_close(wb_copy_stream *lane); /* waits for it; also if it is all zero */
+wb_status wb_copy_stream_open(wb_copy_stream *stream, const wb_platform *platform);
+void wb_copy_stream_close(wb_copy_stream *stream); /* waits for it; also if it is all zero */
 
-/* Each follows all that the lane was given before. Within one GPU the driver copies with a kernel,
- * so give it only copies to or from the host or another GPU. Empties the list. */
-void wb_copy_stream_copy(wb_copy_stream *lane, wb_copy_list *list);
+/* Each follows all that the stream was given before. Within one GPU the driver copies with a
+ * kernel, so give it only copies to or from the host or another GPU. Empties the list. */
+void wb_copy_stream_copy(wb_copy_stream *stream, wb_copy_list *list);
 
 /* In order; at most WB_COPY_LIST_LENGTH + 1. */
-void wb_copy_stream_store(wb_copy_stream *lane, const wb_store *stores, size_t count);
+void wb_copy_stream_store(wb_copy_stream *stream, const wb_store *stores, size_t count);
 
-/* Call while waiting for a store, which a lane that has failed never makes. */
-void wb_copy_stream_watch(wb_copy_stream *lane);
+/* Call while waiting for a store, which a stream that has failed never makes. */
+void wb_copy_stream_watch(wb_copy_stream *stream);
 
-/* Fails the lane unless `status` is WB_OK. */
-void wb_copy_stream_check(wb_copy_stream *lane, wb_status status);
+/* Fails the stream unless `status` is WB_OK. */
+void wb_copy_stream_check(wb_copy_stream *stream, wb_status status);
 
 #endif

@@ -8,7 +8,7 @@
 typedef struct port_use {
     bool open_to_choice;
     bool is_home; /* no port is nearer to some GPU, as is seldom so for a storage adapter */
-    int gpus, gpus_on_card;
+    int gpus, gpus_on_adapter;
 } port_use;
 
 typedef struct pairing {
@@ -97,7 +97,7 @@ static void mark_homes(pairing *p, int gpu)
 }
 
 /* The ports of one card are functions of one PCI device, and share its link. */
-static bool share_a_card(const wb_listed_port *a, const wb_listed_port *b)
+static bool share_an_adapter(const wb_listed_port *a, const wb_listed_port *b)
 {
     if (!a->place.pci[0])
         return strcmp(a->port.adapter, b->port.adapter) == 0;
@@ -113,7 +113,7 @@ static int take_port(pairing *p, int gpu)
         const port_use *use = &p->uses[port];
         const double speed = ports[port].megabits > 0 ? ports[port].megabits : 1; /* 0: unknown */
         const cost its = {{distance(p, gpu, port), !use->is_home, (use->gpus + 1) / speed, -speed,
-                           use->gpus_on_card}};
+                           use->gpus_on_adapter}};
         if (use->open_to_choice && (best < 0 || is_cheaper(its, least))) {
             best = port;
             least = its;
@@ -121,7 +121,7 @@ static int take_port(pairing *p, int gpu)
     }
     for (int port = 0; port < p->list->count; port++) {
         p->uses[port].gpus += port == best;
-        p->uses[port].gpus_on_card += share_a_card(&ports[best], &ports[port]);
+        p->uses[port].gpus_on_adapter += share_an_adapter(&ports[best], &ports[port]);
     }
     return best;
 }

@@ -87,7 +87,7 @@ typedef struct model_counters {
     uint64_t verbs_qps, verbs_wqes; /* the part of those QPs and WQEs that is not DEVX's */
     uint64_t service_levels, traffic_classes; /* summed over verbs QPs' paths */
     uint64_t completions;
-    uint64_t gpu_rings, gpu_records, gpu_cqs; /* QPs created with that part in GPU memory */
+    uint64_t gpu_rings, gpu_dbrecs, gpu_cqs; /* QPs created with that part in GPU memory */
     uint64_t dmabuf_registrations, plain_registrations; /* MRs and umems */
     uint64_t relaxed_registrations;                     /* MRs that asked for relaxed ordering */
     uint64_t live_objects; /* contexts, PDs, MRs, AHs, UARs, umems, CQs and QPs */

@@ -34,7 +34,7 @@ static bool overruns(const nic_cq *cq)
     if (cq->ignores_overrun)
         return false;
     uint8_t consumer[4];
-    nic_memory_read(consumer, nic_slice(cq->record, 0, sizeof consumer));
+    nic_memory_read(consumer, nic_slice(cq->dbrec, 0, sizeof consumer));
     nic_memory_sync();
     uint64_t unread = (cq->produced - nic_load_be(consumer, sizeof consumer)) & CONSUMER_MASK;
     return unread >= cq->entries.bytes / NIC_CQE_BYTES;

@@ -13,7 +13,7 @@ static void wake_sharers(const nic_uar *uar, const uint64_t *doorbell_register)
         if (qp->uar == uar && qp->state >= NIC_RTS &&
             (qp->object.verbs || !qp->sq.doorbell_register ||
              qp->sq.doorbell_register == doorbell_register))
-            qp->sq.record_wanted = true;
+            qp->sq.dbrec_wanted = true;
 }
 
 static void take_doorbell(const nic_uar *uar, const uint64_t *doorbell_register, uint64_t stored)
@@ -37,7 +37,7 @@ static void take_doorbell(const nic_uar *uar, const uint64_t *doorbell_register,
         /* libmlx5 rings with the last WQE's index and size, a GPU with the next index and 0. */
         qp->sq.doorbell_index = (uint16_t)(nic_load_be(bytes + 1, 2) + ((bytes[7] & 0x3f) + 3) / 4);
         qp->sq.doorbell_register = doorbell_register;
-        qp->sq.doorbell_seen = qp->sq.record_wanted = true;
+        qp->sq.doorbell_seen = qp->sq.dbrec_wanted = true;
     }
 }
 
@@ -56,28 +56,28 @@ void nic_poll_doorbells(void)
 
 /* On the host the send word is loaded alone: ThreadSanitizer pairs an acquire only with a release
  * at the same address. */
-void nic_read_record(nic_qp *qp)
+void nic_read_dbrec(nic_qp *qp)
 {
-    size_t step = qp->record.on_gpu ? NIC_RECORD_BYTES : 4;
-    for (size_t at = 0; at < NIC_RECORD_BYTES; at += step)
-        nic_memory_read(qp->sq.record_bytes + at, nic_slice(qp->record, at, step));
+    size_t step = qp->dbrec.on_gpu ? NIC_DBREC_BYTES : 4;
+    for (size_t at = 0; at < NIC_DBREC_BYTES; at += step)
+        nic_memory_read(qp->sq.dbrec_bytes + at, nic_slice(qp->dbrec, at, step));
 }
 
-static bool accept_record(nic_qp *qp)
+static bool accept_dbrec(nic_qp *qp)
 {
     nic_send_queue *sq = &qp->sq;
-    uint16_t index = (uint16_t)nic_load_be(sq->record_bytes + 6, 2);
-    uint16_t advance = (uint16_t)(index - sq->record);
-    if (nic_load_be(sq->record_bytes, 6) != 0) {
+    uint16_t index = (uint16_t)nic_load_be(sq->dbrec_bytes + 6, 2);
+    uint16_t advance = (uint16_t)(index - sq->dbrec);
+    if (nic_load_be(sq->dbrec_bytes, 6) != 0) {
         nic_trap(11, "the record of QP 0x%x has bits set outside bytes 6 and 7", qp->object.id);
     } else if (advance > HALF_RANGE) {
         nic_trap(11, "the record of QP 0x%x went back from %u to %u", qp->object.id,
-                 (uint16_t)sq->record, index);
-    } else if (sq->record + advance - sq->reported > qp->depth) {
+                 (uint16_t)sq->dbrec, index);
+    } else if (sq->dbrec + advance - sq->reported > qp->depth) {
         nic_trap(13, "QP 0x%x of depth %u is posted up to %u, but completed only up to %u",
                  qp->object.id, qp->depth, index, (uint16_t)sq->reported);
     } else {
-        sq->record += advance;
+        sq->dbrec += advance;
         return true;
     }
     return false;
@@ -86,13 +86,13 @@ static bool accept_record(nic_qp *qp)
 static bool accept_doorbell(nic_qp *qp, uint64_t *index)
 {
     nic_send_queue *sq = &qp->sq;
-    uint16_t behind = (uint16_t)(sq->record - sq->doorbell_index);
-    if (behind > HALF_RANGE || behind > sq->record) {
+    uint16_t behind = (uint16_t)(sq->dbrec - sq->doorbell_index);
+    if (behind > HALF_RANGE || behind > sq->dbrec) {
         nic_trap(11, "QP 0x%x is rung for %u while its record says %u", qp->object.id,
-                 sq->doorbell_index, (uint16_t)sq->record);
+                 sq->doorbell_index, (uint16_t)sq->dbrec);
         return false;
     }
-    *index = sq->record - behind;
+    *index = sq->dbrec - behind;
     if (*index < sq->last_doorbell)
         qp->object.adapter->counters.stale_doorbells += !qp->object.verbs;
     else
@@ -101,19 +101,19 @@ static bool accept_doorbell(nic_qp *qp, uint64_t *index)
 }
 
 /* The record was read after the doorbell. A queue that breaks a rule fails, to end its waiters. */
-void nic_follow_record(nic_qp *qp)
+void nic_follow_dbrec(nic_qp *qp)
 {
     nic_send_queue *sq = &qp->sq;
     bool was_rung = sq->doorbell_seen;
     uint64_t limit = 0;
-    sq->doorbell_seen = sq->record_wanted = false;
-    if (!accept_record(qp) || (was_rung && !accept_doorbell(qp, &limit)))
+    sq->doorbell_seen = sq->dbrec_wanted = false;
+    if (!accept_dbrec(qp) || (was_rung && !accept_doorbell(qp, &limit)))
         qp->state = NIC_ERR;
     /* A stale doorbell may have hidden the newest one, and a poll cannot tell which of a verbs QP's
      * two registers was written last. */
     if (!was_rung || qp->object.verbs || limit < sq->last_doorbell || qp->state == NIC_ERR ||
         nic_one_in(2))
-        limit = sq->record;
+        limit = sq->dbrec;
     if (limit <= sq->rung)
         return;
     if (sq->fetched == sq->rung)

@@ -51,7 +51,7 @@ static inline int stop(void **state)
 /* Waits for the first trap, which must be of `rule` and contain `words`. */
 static inline void expect_trap(int rule, const char *words)
 {
-    int64_t deadline = rig_now_ms() + RIG_PATIENCE_MS;
+    int64_t deadline = rig_now_ms() + RIG_TIMEOUT_MS;
     while (model_trap_count() == 0 && rig_now_ms() < deadline)
         sched_yield();
     char prefix[32];
@@ -82,14 +82,14 @@ static inline void register_again(rig_end *end, void *memory, unsigned access)
 
 static inline void ring_all(rig_end *end)
 {
-    rig_write_record(end, end->posted);
+    rig_write_dbrec(end, end->posted);
     rig_ring(end, end->posted);
 }
 
 static inline int run_placed(rig_end *end)
 {
     ring_all(end);
-    return rig_wait(end, RIG_PATIENCE_MS);
+    return rig_wait(end, RIG_TIMEOUT_MS);
 }
 
 #endif

@@ -11,7 +11,7 @@
 enum {
     NIC_BLOCK_BYTES = 64,
     NIC_CQE_BYTES = 64,
-    NIC_RECORD_BYTES = 8,
+    NIC_DBREC_BYTES = 8,
     NIC_MAX_WQE_BYTES = 1024,
     NIC_LOG_MAX_DEPTH = 15,
     NIC_LOG_MAX_CQ_SIZE = 22,
@@ -101,7 +101,7 @@ typedef struct nic_mr {
 
 typedef struct nic_cq {
     nic_object object;
-    nic_span entries, record;
+    nic_span entries, dbrec;
     bool collapsed, ignores_overrun;
     uint64_t produced;
     uint8_t last_body[28];
@@ -138,12 +138,12 @@ typedef struct nic_next_wqe {
 
 /* Block indices never wrap: record >= rung >= fetched >= started >= reported >= compared. */
 typedef struct nic_send_queue {
-    uint64_t record, rung, fetched, started, reported, compared;
+    uint64_t dbrec, rung, fetched, started, reported, compared;
     uint64_t last_doorbell;
     const uint64_t *doorbell_register; /* NULL until the first doorbell shows which it is */
-    bool doorbell_seen, record_wanted;
+    bool doorbell_seen, dbrec_wanted;
     uint16_t doorbell_index;
-    uint8_t record_bytes[NIC_RECORD_BYTES];
+    uint8_t dbrec_bytes[NIC_DBREC_BYTES];
     uint64_t fetch_due, report_due;
     nic_next_wqe next;
     nic_operation window[NIC_WINDOW];
@@ -162,7 +162,7 @@ typedef struct nic_qp {
     const nic_object *pd;
     const nic_uar *uar;
     nic_cq *cq;
-    nic_span ring, record;
+    nic_span ring, dbrec;
     uint32_t depth, user_index;
     nic_qp_state state;
     bool allows_read, allows_write, allows_atomic;
@@ -264,8 +264,8 @@ void nic_forget_exports(void);
 
 /* doorbell.c */
 void nic_poll_doorbells(void);
-void nic_read_record(nic_qp *qp);
-void nic_follow_record(nic_qp *qp);
+void nic_read_dbrec(nic_qp *qp);
+void nic_follow_dbrec(nic_qp *qp);
 
 /* send_queue.c */
 typedef enum nic_activity { NIC_IDLE, NIC_WAITING, NIC_WORKED } nic_activity;

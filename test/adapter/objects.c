@@ -56,10 +56,10 @@ void *nic_find_id(const nic_context *context, nic_kind kind, uint32_t id)
 const nic_object *nic_queue_in(nic_span memory)
 {
     for (nic_qp *qp = nic_first(NIC_QP); qp; qp = nic_after(qp))
-        if (nic_overlap(memory, qp->ring) || nic_overlap(memory, qp->record))
+        if (nic_overlap(memory, qp->ring) || nic_overlap(memory, qp->dbrec))
             return &qp->object;
     for (nic_cq *cq = nic_first(NIC_CQ); cq; cq = nic_after(cq))
-        if (nic_overlap(memory, cq->entries) || nic_overlap(memory, cq->record))
+        if (nic_overlap(memory, cq->entries) || nic_overlap(memory, cq->dbrec))
             return &cq->object;
     return NULL;
 }

@@ -9,9 +9,9 @@ enum { OPTIONAL_READ = 2, OPTIONAL_ATOMIC = 4, OPTIONAL_WRITE = 8, ATOMICS_UP_TO
 
 /* Where a queue lies: its entries or ring, and its doorbell record. */
 typedef struct placement {
-    nic_umem *umem, *record_umem;
-    uint64_t offset, bytes, record_offset;
-    nic_span entries, record;
+    nic_umem *umem, *dbrec_umem;
+    uint64_t offset, bytes, dbrec_offset;
+    nic_span entries, dbrec;
 } placement;
 
 static uint32_t take32(nic_command *command, unsigned bit, unsigned width)
@@ -34,16 +34,15 @@ static const char *place(placement *at)
 {
     if (!nic_fits(at->umem->memory, at->offset, at->bytes))
         return "the queue does not fit its umem";
-    if (!nic_fits(at->record_umem->memory, at->record_offset, NIC_RECORD_BYTES))
+    if (!nic_fits(at->dbrec_umem->memory, at->dbrec_offset, NIC_DBREC_BYTES))
         return "the doorbell record does not fit its umem";
     at->entries = nic_slice(at->umem->memory, at->offset, at->bytes);
-    at->record = nic_slice(at->record_umem->memory, at->record_offset, NIC_RECORD_BYTES);
+    at->dbrec = nic_slice(at->dbrec_umem->memory, at->dbrec_offset, NIC_DBREC_BYTES);
     if (at->offset % at->umem->offset_unit != 0 || at->entries.address % NIC_BLOCK_BYTES != 0)
         return "the queue's offset is no multiple of 1/64 of the umem's largest page";
-    if (at->record.address % NIC_RECORD_BYTES != 0)
+    if (at->dbrec.address % NIC_DBREC_BYTES != 0)
         return "the doorbell record is not 8-aligned";
-    if (nic_overlap(at->entries, at->record) || nic_queue_in(at->entries) ||
-        nic_queue_in(at->record))
+    if (nic_overlap(at->entries, at->dbrec) || nic_queue_in(at->entries) || nic_queue_in(at->dbrec))
         return "the queue or its record overlaps another";
     return NULL;
 }
@@ -62,10 +61,10 @@ static bool is_filled_with(nic_span memory, uint8_t value)
 static void finish_creation(nic_command *command, nic_object *queue, const placement *at,
                             nic_uar *uar)
 {
-    if (!is_filled_with(at->record, 0))
+    if (!is_filled_with(at->dbrec, 0))
         nic_trap(5, "%s: the doorbell record is not zero", command->name);
     nic_depend(queue, &at->umem->object);
-    nic_depend(queue, &at->record_umem->object);
+    nic_depend(queue, &at->dbrec_umem->object);
     nic_depend(queue, &uar->object);
     command->created = queue;
 }
@@ -80,12 +79,12 @@ nic_status nic_create_cq(nic_command *command)
     uint32_t eqn = take32(command, 0x138, 8);
     nic_uar *uar = take_object(command, NIC_UAR, 0xe8, 24);
     placement at = {.bytes = (uint64_t)NIC_CQE_BYTES << log_size};
-    at.record_umem = take_object(command, NIC_UMEM, 0xa0, 32);
-    at.record_offset = nic_take(command, 0x240, 64);
+    at.dbrec_umem = take_object(command, NIC_UMEM, 0xa0, 32);
+    at.dbrec_offset = nic_take(command, 0x240, 64);
     at.offset = nic_take(command, 0x280, 64);
     at.umem = take_object(command, NIC_UMEM, 0x2c0, 32);
 
-    if (!uar || !at.umem || !at.record_umem || eqn != nic_eqn(command->context->object.adapter))
+    if (!uar || !at.umem || !at.dbrec_umem || eqn != nic_eqn(command->context->object.adapter))
         return nic_refuse(command, 3, NIC_BAD_RESOURCE, "a UAR, umem or EQ is not this context's");
     if (entry_size != 0)
         return nic_refuse(command, 5, NIC_BAD_PARAMETER, "entries are not 64 bytes");
@@ -97,7 +96,7 @@ nic_status nic_create_cq(nic_command *command)
 
     nic_cq *cq = nic_create(command->context, NIC_CQ, sizeof *cq);
     cq->entries = at.entries;
-    cq->record = at.record;
+    cq->dbrec = at.dbrec;
     cq->collapsed = nic_take(command, 0x8b, 1);
     cq->ignores_overrun = nic_take(command, 0x8e, 1);
     if (cq->collapsed && !is_filled_with(nic_slice(cq->entries, 0, NIC_CQE_BYTES), 0xff))
@@ -146,7 +145,7 @@ void nic_finish_qp(nic_qp *qp, nic_object *pd, nic_object *receive_cq)
     model_counters *counters = &qp->object.adapter->counters;
     counters->qps_created++;
     counters->gpu_rings += qp->ring.on_gpu;
-    counters->gpu_records += qp->record.on_gpu;
+    counters->gpu_dbrecs += qp->dbrec.on_gpu;
     counters->gpu_cqs += qp->cq->entries.on_gpu;
 }
 
@@ -162,12 +161,12 @@ nic_status nic_create_qp(nic_command *command)
     nic_object *receive_cq = nic_find_id(command->context, NIC_CQ, receive_cqn);
     uint32_t depth = 1u << take32(command, 0x111, 4);
     placement at = {.bytes = (uint64_t)depth * NIC_BLOCK_BYTES};
-    at.record_offset = nic_take(command, 0x5c0, 64);
-    at.record_umem = take_object(command, NIC_UMEM, 0x7e0, 32);
+    at.dbrec_offset = nic_take(command, 0x5c0, 64);
+    at.dbrec_umem = take_object(command, NIC_UMEM, 0x7e0, 32);
     at.offset = nic_take(command, 0x800, 64);
     at.umem = take_object(command, NIC_UMEM, 0x840, 32);
 
-    if (!pd || !uar || !cq || (receive_cqn != 0 && !receive_cq) || !at.umem || !at.record_umem)
+    if (!pd || !uar || !cq || (receive_cqn != 0 && !receive_cq) || !at.umem || !at.dbrec_umem)
         return nic_refuse(command, 3, NIC_BAD_RESOURCE,
                           "a PD, UAR, CQ or umem is not this context's");
     const char *fault = take_qp_kind(command);
@@ -182,7 +181,7 @@ nic_status nic_create_qp(nic_command *command)
     qp->uar = uar;
     qp->cq = cq;
     qp->ring = at.entries;
-    qp->record = at.record;
+    qp->dbrec = at.dbrec;
     qp->depth = depth;
     qp->user_index = take32(command, 0x148, 24);
     nic_finish_qp(qp, pd, receive_cq);

@@ -128,7 +128,7 @@ rig_command rig_create_cq_command(const rig_end *end)
     set_word(&command, 20, end->umem->umem_id);
     set_word(&command, 28, RIG_LOG_DEPTH << 24 | end->uar->page_id);
     set_word(&command, 36, end->eqn);
-    set_word(&command, 76, RIG_CQ_RECORD);
+    set_word(&command, 76, RIG_CQ_DBREC);
     set_word(&command, 84, RIG_CQ);
     set_word(&command, 88, end->umem->umem_id);
     set_word(&command, 92, 0x80000000);
@@ -144,7 +144,7 @@ rig_command rig_create_qp_command(const rig_end *end)
     set_word(&command, 36, end->uar->page_id);
     set_word(&command, 148, end->cqn);
     set_word(&command, 180, end->cqn);
-    set_word(&command, 188, RIG_RECORD);
+    set_word(&command, 188, RIG_DBREC);
     set_word(&command, 196, 0x03000000); /* no receive queue */
     set_word(&command, 232, 0x10000000);
     set_word(&command, 252, end->umem->umem_id);

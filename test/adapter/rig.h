@@ -9,10 +9,10 @@
 
 enum { RIG_LOG_DEPTH = 4, RIG_DEPTH = 1 << RIG_LOG_DEPTH, RIG_DATA_BYTES = 1 << 16 };
 enum { RIG_SIGNALLED = 0x08, RIG_FENCE = 0x40, RIG_STRONG_ORDER = 0x60 };
-enum { RIG_TIMED_OUT = -1, RIG_PATIENCE_MS = 20000 };
+enum { RIG_TIMED_OUT = -1, RIG_TIMEOUT_MS = 20000 };
 
 /* Offsets in an end's umem. */
-enum { RIG_CQ = 0, RIG_RING = 0x1000, RIG_CQ_RECORD = 0x2040, RIG_RECORD = 0x2080 };
+enum { RIG_CQ = 0, RIG_RING = 0x1000, RIG_CQ_DBREC = 0x2040, RIG_DBREC = 0x2080 };
 enum { RIG_QUEUE_BYTES = 0x3000 };
 
 /* One context with one QP and one MR. */
@@ -81,7 +81,7 @@ rig_wqe rig_with_flags(rig_wqe wqe, uint8_t flags);
 
 uint8_t *rig_place(rig_end *end, rig_wqe wqe); /* stamps index and qpn; returns its slot */
 void rig_place_long(rig_end *end, const rig_wqe *blocks, size_t count);
-void rig_write_record(rig_end *end, uint64_t index);
+void rig_write_dbrec(rig_end *end, uint64_t index);
 void rig_ring(rig_end *end, uint64_t index);
 void rig_post(rig_end *end, rig_wqe wqe); /* all three */
 

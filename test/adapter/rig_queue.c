@@ -104,9 +104,9 @@ void rig_place_long(rig_end *end, const rig_wqe *blocks, size_t count)
         place_block(end, &blocks[i]);
 }
 
-void rig_write_record(rig_end *end, uint64_t index)
+void rig_write_dbrec(rig_end *end, uint64_t index)
 {
-    uint32_t *word = (uint32_t *)(end->queues + RIG_RECORD + 4);
+    uint32_t *word = (uint32_t *)(end->queues + RIG_DBREC + 4);
     __atomic_store_n(word, htobe32(index & 0xffff), __ATOMIC_RELEASE);
 }
 
@@ -119,7 +119,7 @@ void rig_ring(rig_end *end, uint64_t index)
 void rig_post(rig_end *end, rig_wqe wqe)
 {
     rig_place(end, wqe);
-    rig_write_record(end, end->posted);
+    rig_write_dbrec(end, end->posted);
     rig_ring(end, end->posted);
 }
 
@@ -149,5 +149,5 @@ int rig_wait(rig_end *end, int timeout_ms)
 int rig_run(rig_end *end, rig_wqe wqe)
 {
     rig_post(end, wqe);
-    return rig_wait(end, RIG_PATIENCE_MS);
+    return rig_wait(end, RIG_TIMEOUT_MS);
 }

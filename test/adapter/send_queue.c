@@ -126,17 +126,17 @@ nic_activity nic_sweep(void)
     nic.sweep++;
     nic_poll_doorbells();
     for (nic_qp *qp = nic_first(NIC_QP); qp; qp = nic_after(qp)) {
-        if (qp->sq.record_wanted)
-            nic_read_record(qp);
-        waiting |= qp->sq.record_wanted || has_work(qp);
+        if (qp->sq.dbrec_wanted)
+            nic_read_dbrec(qp);
+        waiting |= qp->sq.dbrec_wanted || has_work(qp);
     }
     if (!waiting)
         return NIC_IDLE;
     nic_memory_sync();
 
     for (nic_qp *qp = nic_first(NIC_QP); qp; qp = nic_after(qp)) {
-        if (qp->sq.record_wanted)
-            nic_follow_record(qp);
+        if (qp->sq.dbrec_wanted)
+            nic_follow_dbrec(qp);
         worked |= fetch(qp);
     }
     nic_memory_sync();

@@ -33,11 +33,11 @@ static uint64_t count_unrung(const nic_qp *qp, const uint8_t *ring)
 
 static void catch_up(nic_qp *qp)
 {
-    if (!qp->sq.record_wanted)
+    if (!qp->sq.dbrec_wanted)
         return;
-    nic_read_record(qp);
+    nic_read_dbrec(qp);
     nic_memory_sync();
-    nic_follow_record(qp);
+    nic_follow_dbrec(qp);
 }
 
 model_stranded model_find_stranded(int adapter)

@@ -31,7 +31,7 @@ int nic_create_verbs_cq(const nic_request *request)
     nic_cq *cq = nic_create(request->context, NIC_CQ, sizeof *cq);
     cq->object.verbs = true;
     cq->entries = (nic_span){wanted.buf_addr, (usable + UINT64_C(1)) * NIC_CQE_BYTES, false};
-    cq->record = (nic_span){wanted.db_addr, NIC_RECORD_BYTES, false};
+    cq->dbrec = (nic_span){wanted.db_addr, NIC_DBREC_BYTES, false};
     struct mlx5_ib_create_cq_resp reply = {.cqn = cq->object.id};
     nic_output_handle(request, UVERBS_ATTR_CREATE_CQ_HANDLE, cq->object.handle);
     nic_output(request, UVERBS_ATTR_CREATE_CQ_RESP_CQE, &usable, sizeof usable);
@@ -71,7 +71,7 @@ int nic_create_verbs_qp(const nic_request *request)
     /* The receive ring comes first. */
     qp->ring = (nic_span){wanted.buf_addr + ((uint64_t)wanted.rq_wqe_count << wanted.rq_wqe_shift),
                           (uint64_t)qp->depth * NIC_BLOCK_BYTES, false};
-    qp->record = (nic_span){wanted.db_addr, NIC_RECORD_BYTES, false};
+    qp->dbrec = (nic_span){wanted.db_addr, NIC_DBREC_BYTES, false};
     qp->user_index = wanted.uidx;
     nic_finish_qp(qp, pd, receive_cq);
     nic_depend(&qp->object, &uar->object);

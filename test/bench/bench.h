@@ -43,9 +43,9 @@ inline void copy_now(void *to, const void *from, size_t bytes)
 
 inline void print_title(const char *title)
 {
-    cudaDeviceProp card;
-    expect_cuda(cudaGetDeviceProperties(&card, 0));
-    printf("\n%s. %s, median of %d.\n", title, card.name, REPEATS);
+    cudaDeviceProp gpu;
+    expect_cuda(cudaGetDeviceProperties(&gpu, 0));
+    printf("\n%s. %s, median of %d.\n", title, gpu.name, REPEATS);
 }
 
 /* chart.awk reads titles, headings and rows by their columns. */

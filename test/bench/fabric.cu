@@ -6,7 +6,7 @@
 #include "support/command.h"
 
 constexpr size_t LONGEST = 1 << 20, OUTBOX = 4096, INBOX = OUTBOX + LONGEST;
-constexpr int ROUNDS = 1000, PATIENCE_MS = 20000;
+constexpr int ROUNDS = 1000, TIMEOUT_MS = 20000;
 
 /* Of the whole run, or 0 if it is not installed. */
 static double fi_pingpong_microseconds(size_t bytes, int round_count)
@@ -22,7 +22,7 @@ static double fi_pingpong_microseconds(size_t bytes, int round_count)
     argv.end()[-4] = "-P";
     argv.end()[-2] = "127.0.0.1";
     for (int attempt = 0;
-         attempt < 5 && command_run(&client, argv.data(), nullptr, PATIENCE_MS) > 0;)
+         attempt < 5 && command_run(&client, argv.data(), nullptr, TIMEOUT_MS) > 0;)
         attempt++; /* until the server listens */
     command_finish(&server, 1000);
     const char *figures = strchr(client.out, '\n');

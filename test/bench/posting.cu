@@ -63,7 +63,7 @@ static void measure_row(world_rank *rank, row shape)
     const double ours = median_rate(shape, [&](row placed) { return warpbell_rate(rank, placed); });
 #ifdef HAVE_GPUNETIO
     print_row(shape.name, ours, gpunetio_rate<gpunetio_poster>(shape), "");
-    printf(" %10.2f\n", gpunetio_rate<gpunetio_late_ringer>(shape));
+    printf(" %10.2f\n", gpunetio_rate<gpunetio_late_doorbell>(shape));
 #else
     print_row(shape.name, ours, 0);
 #endif

@@ -7,7 +7,7 @@ constexpr uint32_t DEFAULT_DEPTH = 1024;
 
 struct own_queue {
     char blocks[DEFAULT_DEPTH * WBI_WQE_BYTES];
-    WBI_ALIGNED(128) uint32_t record;
+    WBI_ALIGNED(128) uint32_t dbrec;
     WBI_ALIGNED(128) char cqe[WBI_CQE_BYTES];
     WBI_ALIGNED(128) unsigned long long wrong; /* WQEs */
     unsigned long long places;                 /* summed */
@@ -40,9 +40,9 @@ static __global__ void take_over_link(rig on)
     wbi_route_entry *route = wbi_route_of(on.poster.queue(on.channel));
     const uint32_t next = wbi_cursor_next(route->cursor);
     route->sq.wqes = on.queue->blocks;
-    route->doorbell = {&on.queue->record, &on.host->doorbell};
+    route->doorbell = {&on.queue->dbrec, &on.host->doorbell};
     route->cqe = on.queue->cqe;
-    on.queue->record = wbi_dbrec_value(next);
+    on.queue->dbrec = wbi_dbrec_value(next);
     *(uint32_t *)(on.queue->cqe + WBI_CQE_COUNTER_WORD) = wbi_big_endian((next - 1) << 16);
 }
 
@@ -69,14 +69,14 @@ static __device__ uint64_t check_wqe(rig on, uint32_t index)
 static __global__ void __launch_bounds__(BLOCK) consume(rig on, uint32_t count)
 {
     const uint64_t deadline = wb_clock_ns() + 5000000000u;
-    uint32_t done = wbi_big_endian(wb_load32(&on.queue->record));
+    uint32_t done = wbi_big_endian(wb_load32(&on.queue->dbrec));
     uint64_t places = 0;
     __syncthreads();
     wb_store64(&on.host->listening, 1);
     while (count) {
         uint32_t fresh = 0;
         while (threadIdx.x == 0 && !fresh && wb_clock_ns() < deadline)
-            fresh = (wbi_big_endian(wb_load32(&on.queue->record)) - done) & 0xffff;
+            fresh = (wbi_big_endian(wb_load32(&on.queue->dbrec)) - done) & 0xffff;
         wb_acquire_rank();
         fresh = (uint32_t)wbi_scope_share_value(fresh, WB_BLOCK);
         if (!fresh || fresh > min(count, DEFAULT_DEPTH))
@@ -167,7 +167,7 @@ static __global__ void post_when_told(Poster poster, uint32_t queue, host_words 
     }
 }
 
-struct bare_ringer {
+struct bare_doorbell {
     uint64_t *doorbell;
 
     __device__ int queue(uint32_t) const
@@ -213,7 +213,7 @@ static void measure_doorbell(rig on)
 {
     uint64_t *doorbell = &on.host->doorbell;
     const double floor =
-        median_of([&] { return doorbell_microseconds(bare_ringer{doorbell}, 0, on.host); });
+        median_of([&] { return doorbell_microseconds(bare_doorbell{doorbell}, 0, on.host); });
     const double ours = median_over_queues(1, [&](uint32_t queue) {
         return with_consumer(on.on_channel(queue), {"", 1, 1, 1, CALLS},
                              [&] { return doorbell_microseconds(on.poster, queue, on.host); });

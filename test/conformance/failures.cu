@@ -195,7 +195,7 @@ static void a_buffer_is_not_freed_under_puts_that_are_still_queued(world_rank *r
 
 /* A second waiter comes while the link's first lookout is still reading, at any time of the clock.
  */
-KERNEL(consult_a_lookout_that_has_not_reported)
+KERNEL(consult_a_control_cache_that_is_not_filled_yet)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
     for (uint32_t quarter = 0; quarter < 4; quarter++) {
@@ -208,7 +208,7 @@ KERNEL(consult_a_lookout_that_has_not_reported)
 
 static void no_deadline_passes_before_the_host_has_been_asked(world_rank *rank)
 {
-    RUN(rank, consult_a_lookout_that_has_not_reported, 1, 1, 0);
+    RUN(rank, consult_a_control_cache_that_is_not_filled_yet, 1, 1, 0);
 }
 
 /* Every kind of call on channel 0 must now give WB_ERR_PEER. */

@@ -41,7 +41,7 @@ static void gets_of_any_size_and_alignment_have_landed_after_a_flush(world_rank 
     expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, "wb_get with rank");
 }
 
-/* Longer than a parcel of the fabric engine, one RMA of it, and a turn of the proxy. */
+/* Longer than an eager message of the fabric engine, one RMA of it, and a turn of the proxy. */
 #define LONG_SOURCE_BYTES (MIB + 80 * KIB)
 #define LONG_LANDING(nth) ((2 + 2 * (size_t)(nth)) * MIB)
 #define LONG_GETS 3

@@ -82,7 +82,7 @@ static bool run_mode(const variant *on, bool gpu, bool cpu_doorbells, results *s
 #define ERRORS "*error_completion*"
     pass which = {on, gpu, cpu_doorbells, ""};
     snprintf(which.name, sizeof which.name, "%s/hardware/%s", gpu ? "gpu" : "cpu",
-             cpu_doorbells ? "host-rung" : "kernel-rung");
+             cpu_doorbells ? "cpu-doorbell" : "gpu-doorbell");
     so_far->order &= pass_succeeds(which, "@(" ORDER ")");
     so_far->queues &= pass_succeeds(which, "@(" QUEUES ")");
     so_far->errors &= pass_succeeds(which, ERRORS);

@@ -30,8 +30,8 @@ int main(int argc, char **argv)
                 pass which = {on, gpu, cpu_doorbells, ""};
                 snprintf(which.name, sizeof which.name, "%s/%s%s", gpu ? "gpu" : "cpu", on->name,
                          !has_doorbell_modes(on) ? ""
-                         : cpu_doorbells         ? "/host-rung"
-                                                 : "/kernel-rung");
+                         : cpu_doorbells         ? "/cpu-doorbell"
+                                                 : "/gpu-doorbell");
                 if (argc > 1 && fnmatch(argv[1], which.name, FNM_EXTMATCH) != 0)
                     continue;
                 ran++;

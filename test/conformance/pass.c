@@ -47,8 +47,8 @@ static void check_counters(const scenario *test, const world_outcome *outcome)
     assert_int_equal(counters->relaxed_registrations, 0);
     assert_int_equal(counters->gpu_rings, in_gpu_memory);
     assert_int_equal(counters->gpu_cqs, in_gpu_memory);
-    assert_int_equal(counters->gpu_records == in_gpu_memory, !on_gpu || cpu_doorbell == 0);
-    assert_int_equal(counters->gpu_records == 0, !on_gpu || cpu_doorbell == test->nranks);
+    assert_int_equal(counters->gpu_dbrecs == in_gpu_memory, !on_gpu || cpu_doorbell == 0);
+    assert_int_equal(counters->gpu_dbrecs == 0, !on_gpu || cpu_doorbell == test->nranks);
     assert_true(!counters->masked_atomics || !running.variant->profile.no_masked_atomics);
     assert_int_equal(counters->doorbells > outcome->at_start.doorbells,
                      !(test->traits & SENDS_NOTHING));
@@ -117,8 +117,8 @@ static void run_scenario(void **state)
     const model_counters *counters = &outcome.counters;
     print_message("             %" PRId64 " ms", wb_now_ms() - started_ms);
     if (on->model)
-        print_message(", %" PRIu64 " doorbells, %d ranks host-rung, %" PRIu64 " of %" PRIu64
-                      " rings in GPU memory",
+        print_message(", %" PRIu64 " doorbells, %d ranks with CPU doorbells, %" PRIu64
+                      " of %" PRIu64 " rings in GPU memory",
                       counters->doorbells - outcome.at_start.doorbells, outcome.cpu_doorbell_ranks,
                       counters->gpu_rings, counters->qps_created);
     print_message("\n");
@@ -140,7 +140,7 @@ static int run_group(const char *pattern)
 {
     static const scenario *const lists[] = {
         transfer_scenarios,    order_scenarios,   queue_scenarios,     failure_scenarios,
-        get_and_add_scenarios, barrier_scenarios, fast_path_scenarios, crew_scenarios};
+        get_and_add_scenarios, barrier_scenarios, fast_path_scenarios, coalesced_scenarios};
     struct CMUnitTest tests[MAX_SCENARIOS + 1] = {
         {.name = running.name, .test_func = skip_variant}};
     size_t count = 0;

@@ -25,7 +25,7 @@ void the_provider_took_every_liberty(void **state)
     assert_true(total.sends_that_overtook > 0);
     assert_true(total.completions_that_overtook > 0);
     assert_true(total.refusals > 0);
-    /* It cannot reach a GPU, whose data goes in parcels. */
+    /* It cannot reach a GPU, whose data goes in eager messages. */
     assert_int_equal(total.writes == 0, on_gpu);
     assert_int_equal(total.rma_that_overtook == 0, on_gpu);
 }

@@ -1,22 +1,22 @@
-/* The mover's batches leave memory as its calls would, made one by one. */
+/* The copy batch's batches leave memory as its calls would, made one by one. */
 #include "engine/proxy/copy_batch.h"
 #include "support/cmocka_all.h"
 
 static wb_platform platform;
-static wb_copy_batch copy_batch;
+static wb_copy_batch batch;
 
-static int open_copy_batch(void **state)
+static int open_batch(void **state)
 {
     (void)state;
-    copy_batch = (wb_copy_batch){0};
+    batch = (wb_copy_batch){0};
     return wb_platform_open(WB_DEVICE_CPU, 0, &platform) ||
-           wb_copy_batch_open(&copy_batch, &platform, false);
+           wb_copy_batch_open(&batch, &platform, false);
 }
 
-static int close_copy_batch(void **state)
+static int close_batch(void **state)
 {
     (void)state;
-    wb_copy_batch_close(&copy_batch);
+    wb_copy_batch_close(&batch);
     platform.ops->close(&platform);
     return 0;
 }
@@ -25,18 +25,18 @@ static void adds_and_sets_to_one_word_share_a_batch(void **state)
 {
     (void)state;
     uint64_t words[2] = {100, 100};
-    const uint32_t batch = copy_batch.batch;
+    const uint32_t number = batch.number;
     for (int i = 0; i < WB_COPY_LIST_LENGTH; i++) /* the second word is set half way */
-        assert_int_equal(wb_copy_batch_update(&copy_batch, (wb_store){&words[i % 2], 1, 8},
+        assert_int_equal(wb_copy_batch_update(&batch, (wb_store){&words[i % 2], 1, 8},
                                               i != WB_COPY_LIST_LENGTH / 2 - 1),
                          8);
-    assert_int_equal(wb_copy_batch_update(&copy_batch, (wb_store){words, 1, 8}, true), 0);
-    assert_false(wb_copy_batch_has_finished(&copy_batch, batch));
-    assert_true(wb_copy_batch_advance(&copy_batch));
-    assert_true(wb_copy_batch_has_finished(&copy_batch, batch));
+    assert_int_equal(wb_copy_batch_update(&batch, (wb_store){words, 1, 8}, true), 0);
+    assert_false(wb_copy_batch_has_finished(&batch, number));
+    assert_true(wb_copy_batch_advance(&batch));
+    assert_true(wb_copy_batch_has_finished(&batch, number));
     assert_int_equal(words[0], 100 + WB_COPY_LIST_LENGTH / 2);
     assert_int_equal(words[1], 1 + WB_COPY_LIST_LENGTH / 4);
-    assert_false(wb_copy_batch_advance(&copy_batch));
+    assert_false(wb_copy_batch_advance(&batch));
 }
 
 static void an_add_sees_an_earlier_copy_to_its_word(void **state)
@@ -44,9 +44,9 @@ static void an_add_sees_an_earlier_copy_to_its_word(void **state)
     (void)state;
     const uint64_t source = 40;
     uint64_t word = 7;
-    assert_int_equal(wb_copy_batch_copy(&copy_batch, &word, &source, 8), 8);
-    assert_int_equal(wb_copy_batch_update(&copy_batch, (wb_store){&word, 2, 8}, true), 8);
-    wb_copy_batch_drain(&copy_batch);
+    assert_int_equal(wb_copy_batch_copy(&batch, &word, &source, 8), 8);
+    assert_int_equal(wb_copy_batch_update(&batch, (wb_store){&word, 2, 8}, true), 8);
+    wb_copy_batch_drain(&batch);
     assert_int_equal(word, 42);
 }
 
@@ -56,11 +56,10 @@ static void a_full_list_of_copies_takes_more_once_it_has_run(void **state)
     char from[WB_COPY_LIST_LENGTH + 1], to[sizeof from] = {0};
     memset(from, 'x', sizeof from);
     for (int i = 0; i <= WB_COPY_LIST_LENGTH; i++)
-        assert_int_equal(wb_copy_batch_copy(&copy_batch, &to[i], &from[i], 1),
-                         i < WB_COPY_LIST_LENGTH);
-    assert_true(wb_copy_batch_advance(&copy_batch));
-    assert_int_equal(wb_copy_batch_copy(&copy_batch, &to[WB_COPY_LIST_LENGTH], from, 1), 1);
-    wb_copy_batch_drain(&copy_batch);
+        assert_int_equal(wb_copy_batch_copy(&batch, &to[i], &from[i], 1), i < WB_COPY_LIST_LENGTH);
+    assert_true(wb_copy_batch_advance(&batch));
+    assert_int_equal(wb_copy_batch_copy(&batch, &to[WB_COPY_LIST_LENGTH], from, 1), 1);
+    wb_copy_batch_drain(&batch);
     assert_memory_equal(to, from, sizeof from);
 }
 
@@ -70,14 +69,14 @@ static void after_an_abort_no_word_follows_a_copy_and_nothing_counts_as_finished
     const uint64_t source = 40;
     uint64_t data = 0, signal = 0;
     uint32_t aborted = 0;
-    wb_copy_batch_tally tally = {0};
-    copy_batch.aborted = &aborted;
-    assert_int_equal(wb_copy_batch_copy(&copy_batch, &data, &source, 8), 8);
-    assert_int_equal(wb_copy_batch_update(&copy_batch, (wb_store){&signal, 1, 8}, false), 8);
-    wb_tally_joins_batch(&tally, &copy_batch);
+    wb_tally tally = {0};
+    batch.aborted = &aborted;
+    assert_int_equal(wb_copy_batch_copy(&batch, &data, &source, 8), 8);
+    assert_int_equal(wb_copy_batch_update(&batch, (wb_store){&signal, 1, 8}, false), 8);
+    wb_tally_joins_batch(&tally, &batch);
     aborted = 1;
-    wb_copy_batch_drain(&copy_batch);
-    assert_false(wb_tally_advance(&tally, &copy_batch, 2));
+    wb_copy_batch_drain(&batch);
+    assert_false(wb_tally_advance(&tally, &batch, 2));
     assert_int_equal(signal, 0);
 }
 
@@ -87,12 +86,12 @@ static void a_cut_leaves_out_the_words_of_its_link_alone(void **state)
     const uint64_t source = 40;
     uint64_t data = 0, signals[2] = {0, 0};
     uint32_t cuts[2] = {0, 0};
-    assert_int_equal(wb_copy_batch_copy(&copy_batch, &data, &source, 8), 8);
+    assert_int_equal(wb_copy_batch_copy(&batch, &data, &source, 8), 8);
     for (int i = 0; i < 2; i++)
         assert_int_equal(
-            wb_copy_batch_set_unless_cut(&copy_batch, (wb_store){&signals[i], 1, 8}, &cuts[i]), 8);
+            wb_copy_batch_set_unless_cut(&batch, (wb_store){&signals[i], 1, 8}, &cuts[i]), 8);
     cuts[0] = 1;
-    wb_copy_batch_drain(&copy_batch);
+    wb_copy_batch_drain(&batch);
     assert_int_equal(signals[0], 0);
     assert_int_equal(signals[1], 1);
 }
@@ -111,23 +110,23 @@ static void every_short_chain_of_mixed_widths_ends_right(void **state)
             const uint64_t value =
                 (0xe0000001d0000003 + (uint64_t)step) >> (64 - 8 * bytes); /* carries */
             const wb_store store = {(char *)&word + offset, value, bytes};
-            if (!wb_copy_batch_update(&copy_batch, store, adds)) {
-                assert_true(wb_copy_batch_advance(&copy_batch));
-                assert_int_equal(wb_copy_batch_update(&copy_batch, store, adds), bytes);
+            if (!wb_copy_batch_update(&batch, store, adds)) {
+                assert_true(wb_copy_batch_advance(&batch));
+                assert_int_equal(wb_copy_batch_update(&batch, store, adds), bytes);
             }
             uint64_t result = 0;
             memcpy(&result, (char *)&expected + offset, adds ? bytes : 0);
             result += value;
             memcpy((char *)&expected + offset, &result, bytes);
         }
-        wb_copy_batch_drain(&copy_batch);
+        wb_copy_batch_drain(&batch);
         assert_int_equal(word, expected);
     }
 }
 
 int main(void)
 {
-#define TEST(name) cmocka_unit_test_setup_teardown(name, open_copy_batch, close_copy_batch)
+#define TEST(name) cmocka_unit_test_setup_teardown(name, open_batch, close_batch)
     const struct CMUnitTest tests[] = {
         TEST(adds_and_sets_to_one_word_share_a_batch),
         TEST(an_add_sees_an_earlier_copy_to_its_word),

@@ -31,7 +31,7 @@ static void send_stream(world_rank *rank)
             expect_ok(
                 wb_wait(link, nth_signal(rank, ANSWERED), round - ROUNDS_PER_LAP, NULL, WB_THREAD));
         expect_ok(put_part(rank, link, offset_in_round(round), bytes_in_round(round)));
-        /* To the word that the last round set, perhaps in another parcel. */
+        /* To the word that the last round set, perhaps in another eager message. */
         expect_ok(wb_add64(link, ref_at(rank, CHAIN + 8 * (round - 1)), 1));
         expect_ok(wb_add64(link, ref_at(rank, SUM), round));
         expect_ok(wb_signal(link, nth_signal(rank, ARRIVED), WB_ADD, 1));
@@ -81,7 +81,7 @@ static void signal_behind_a_slow_write(world_rank *rank)
         expect_ok(put_part(rank, link, 0, LONG_BYTES));
         expect_ok(wb_signal(link, nth_signal(rank, ARRIVED), WB_SET, 1));
         expect_eventually(picky_read_counters().held);
-        for (int i = 0; i < 16; i++) /* parcels do get through */
+        for (int i = 0; i < 16; i++) /* eager messages do get through */
             send_part(rank, 1, 1, LONG_BYTES, SHORT_BYTES);
     }
     world_meet(rank);
@@ -327,7 +327,7 @@ static void a_buffer_that_cannot_be_registered_goes_in_eager_msgs(void **state)
 static void allocate_after_a_link_has_failed(world_rank *rank)
 {
     const wb_link link = link_to(rank, 1, 0);
-    if (rank->rank == 1) /* so that its proxy refuses the parcel */
+    if (rank->rank == 1) /* so that its proxy refuses the eager message */
         wb_proxy_detach(rank->comm->engine, wb_buffer_index(rank->comm, rank->buffer));
     world_meet(rank);
     if (rank->rank == 0) {

@@ -14,7 +14,7 @@ static uint32_t key_of(const world_rank *rank, wb_buffer buffer)
     return ((const wb_proxy *)rank->comm->engine)->buffers[wb_buffer_index(rank->comm, buffer)].key;
 }
 
-/* Each is done to the first record of a parcel: a short put, which a signal follows. */
+/* Each is done to the first record of an eager message: a short put, which a signal follows. */
 typedef struct damage {
     const char *answer;
     uint64_t offset;
@@ -22,7 +22,7 @@ typedef struct damage {
     uint32_t bytes;
     uint32_t key_change;
     bool names_freed_buffer;
-    size_t kept; /* of the parcel behind its header; 0: all */
+    size_t kept; /* of the eager message behind its header; 0: all */
 } damage;
 
 static const damage damages[] = {
@@ -73,7 +73,7 @@ static void send_damaged_eager_msgs(world_rank *rank)
         picky_set_faults(rank, (picky_faults){.peer = 1, .bend_next = bend});
         world_pause_engine(rank, true);
         expect_ok(put_part(rank, link, 0, SHORT_BYTES));
-        for (int i = 0; i < 20; i++) { /* sound records, in this parcel and the next */
+        for (int i = 0; i < 20; i++) { /* sound records, in this eager message and the next */
             expect_ok(wb_signal(link, nth_signal(rank, 0), WB_ADD, 1));
             expect_ok(put_part(rank, link, 0, SHORT_BYTES));
         }

@@ -28,8 +28,8 @@ static void arrive(const world_rank *rank, stranger *self)
 {
     *self = (stranger){0};
     expect_ok(wb_endpoint_open(&self->endpoint, &rank->comm->job));
-    expect_ok(
-        wb_endpoint_add_peer(&self->endpoint, fabric_of(rank)->cards[TARGET].name, &self->target));
+    expect_ok(wb_endpoint_add_peer(&self->endpoint, fabric_of(rank)->rank_infos[TARGET].name,
+                                   &self->target));
 }
 
 static void leave(stranger *self)
@@ -60,7 +60,7 @@ static void send_message(stranger *self, const void *message, size_t bytes)
     succeeds(self);
 }
 
-/* As the next parcel from this rank on the spare channel would be. */
+/* As the next eager message from this rank on the spare channel would be. */
 static forged_eager_msg forge(world_rank *rank, uint64_t value)
 {
     const wb_fabric *fabric = fabric_of(rank);
@@ -68,7 +68,7 @@ static forged_eager_msg forge(world_rank *rank, uint64_t value)
     world_pause_engine(rank, true);
     const wb_fabric_link *link = &fabric->links[fabric->proxy.first_queue[TARGET] + SPARE_CHANNEL];
     const forged_eager_msg eager_msg = {
-        wb_fabric_header(fabric, link, WB_MESSAGE_EAGER_MSG, link->next_sequence),
+        wb_fabric_header(fabric, link, WB_MESSAGE_EAGER, link->next_sequence),
         {.kind = WB_REQUEST_ADD,
          .bytes = 8,
          .key = fabric->proxy.buffers[wb_buffer_index(rank->comm, rank->buffer)].key,
@@ -87,7 +87,7 @@ static void send_forgeries(world_rank *rank)
         forgeries[i] = forge(rank, 2);
     forgeries[0].header.secret.words[0] ^= 1;
     forgeries[1].header.secret.words[1] ^= (uint64_t)1 << 63;
-    forgeries[2].header.secret = fabric_of(rank)->cards[rank->rank].secret;
+    forgeries[2].header.secret = fabric_of(rank)->rank_infos[rank->rank].secret;
     forgeries[3].header.secret = (wb_secret){0};
     forgeries[4].header.sender = UINT32_MAX;
     forgeries[5].header.sender = TARGET;
@@ -155,11 +155,11 @@ static void try_wrong_keys(world_rank *rank)
     fill_outbox(rank);
     world_meet(rank);
     if (rank->rank != TARGET) {
-        const int slot = wb_buffer_index(rank->comm, rank->buffer);
-        const wb_copy_of *copies = rank->comm->slots[slot].memory.copies;
+        const int buffer_index = wb_buffer_index(rank->comm, rank->buffer);
+        const wb_copy_of *copies = rank->comm->slots[buffer_index].memory.copies;
         const uint64_t key = copies[TARGET].network_key;
         const uint64_t guesses[] = {key ^ (uint64_t)1 << 63, copies[rank->rank].network_key,
-                                    (uint64_t)slot};
+                                    (uint64_t)buffer_index};
         uint64_t one = 1, seen = 0;
         for (size_t i = 0; i < WB_COUNT(guesses); i++)
             expect(!rma_succeeds(rank, false, INBOX, guesses[i], &one));

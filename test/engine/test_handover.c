@@ -54,17 +54,17 @@ static void later_words_and_flushes_of_its_link_alone_wait_for_an_add(void **sta
     assert_world(copy_world(3), add_to_a_paused_target);
 }
 
-/* The sender's proxy takes the put and the add, but its mover does not run. */
+/* The sender's proxy takes the put and the add, but its copy batch does not run. */
 static void add_behind_a_slow_put(world_rank *rank)
 {
-    static wb_transport without_copy_batch;
+    static wb_transport without_poll;
     const wb_transport *real = proxy_of(rank)->transport;
     const wb_link link = link_to(rank, TARGET, 0);
     world_pause_engine(rank, true);
     if (rank->rank == 0) {
         fill_outbox(rank);
-        without_copy_batch = (wb_transport){real->submit, real->progress, NULL};
-        proxy_of(rank)->transport = &without_copy_batch;
+        without_poll = (wb_transport){real->submit, real->progress, NULL};
+        proxy_of(rank)->transport = &without_poll;
         expect_ok(wb_put_signal(link, ref_at(rank, INBOX), ref_at(rank, OUTBOX), PUT_BYTES,
                                 nth_signal(rank, 0), WB_ADD, 1, WB_THREAD));
         while (world_step_proxy(rank))

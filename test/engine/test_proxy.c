@@ -143,21 +143,21 @@ static uint32_t submit_a_byte(wb_proxy *proxy, wb_proxy_queue *queue, const wb_r
 }
 
 /* With its window full the queue is not looked at, and so never sees the slot empty. */
-static void refill_a_slot_behind_a_stalled_put(world_rank *rank)
+static void reuse_a_buffer_index_behind_a_stalled_put(world_rank *rank)
 {
     enum { TAKEN = WB_PROXY_WINDOW - 1 };
     static const wb_transport bytewise = {submit_a_byte, progress_unless_stalled, poll_plainly};
     if (rank->rank == 0) {
         const wb_link link = link_to(rank, STALLED, 0);
-        const int slot = wb_buffer_index(rank->comm, rank->buffer);
+        const int buffer_index = wb_buffer_index(rank->comm, rank->buffer);
         fill_outbox(rank);
         stalling = true;
         put_in_between(rank, &bytewise);
         expect_ok(put_part(rank, link, 0, (size_t)2 * TAKEN));
         expect_eventually(bytes_taken == TAKEN);
-        wb_proxy_detach(rank->comm->engine, slot);
-        expect_ok(wb_proxy_attach(rank->comm->engine, slot, &rank->comm->slots[slot].memory,
-                                  &(wb_keys){0}));
+        wb_proxy_detach(rank->comm->engine, buffer_index);
+        expect_ok(wb_proxy_attach(rank->comm->engine, buffer_index,
+                                  &rank->comm->slots[buffer_index].memory, &(wb_keys){0}));
         stalling = false;
         expect(wb_flush(link, WB_THREAD) == WB_ERR_PEER);
         expect_ok(wb_comm_clear_status(rank->comm));
@@ -166,10 +166,10 @@ static void refill_a_slot_behind_a_stalled_put(world_rank *rank)
     expect(is_zero((char *)words_of(rank, INBOX) + TAKEN, TAKEN));
 }
 
-static void the_rest_of_a_put_misses_the_buffer_that_took_its_slot(void **state)
+static void the_rest_of_a_put_misses_the_buffer_that_took_its_index(void **state)
 {
     (void)state;
-    assert_world(copy_world(2), refill_a_slot_behind_a_stalled_put);
+    assert_world(copy_world(2), reuse_a_buffer_index_behind_a_stalled_put);
 }
 
 /* The second of three puts that would have been merged. */
@@ -294,7 +294,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(what_a_full_transport_refuses_is_offered_again_in_order_and_once),
         cmocka_unit_test(a_flush_that_waits_holds_up_no_other_peer),
-        cmocka_unit_test(the_rest_of_a_put_misses_the_buffer_that_took_its_slot),
+        cmocka_unit_test(the_rest_of_a_put_misses_the_buffer_that_took_its_index),
         cmocka_unit_test(a_proxy_that_is_idle_or_only_waits_backs_off),
         cmocka_unit_test(no_signal_leaves_after_an_abort_or_for_a_lost_rank),
         cmocka_unit_test(a_malformed_wqe_fails_its_link_and_nothing_after_it_runs)};

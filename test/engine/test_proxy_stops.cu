@@ -145,7 +145,8 @@ static void a_sender_that_stops_dies_or_aborts_erases_and_delays_no_other_add(vo
         run_on_each_proxy(setup, (fate)(seed % FATES), seed, seed < FATES, add_beside_a_victim);
 }
 
-/* Far more than sockets and the proxy's windows hold. Puts go by turns in parcels and by RMA. */
+/* Far more than sockets and the proxy's windows hold. Puts go by turns in eager messages and by
+ * RMA. */
 enum { CHANNELS = 4, PUTS = 96, EXCHANGES = 20 };
 enum { PILED_UP, EXCHANGED };
 #define SHORT_PUT ((size_t)8 << 10)

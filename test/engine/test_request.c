@@ -6,14 +6,20 @@
 #include "engine/proxy/request.h"
 #include "support/cmocka_all.h"
 
-enum { BYTES = 4096, SLOT = 3, KEY = WBI_MAX_BUFFERS + SLOT, INDEX = 0x12345, PEER = 1 };
+enum {
+    BYTES = 4096,
+    BUFFER_INDEX = 3,
+    KEY = WBI_MAX_BUFFERS + BUFFER_INDEX,
+    INDEX = 0x12345,
+    PEER = 1
+};
 #define REMOTE ((uint64_t)0x7f0000100000)
 
 static char local[BYTES];
 static wb_copy_of copies[2] = {[PEER] = {.address = REMOTE}};
 static const wb_symmetric memory = {.bytes = BYTES, .local = local, .copies = copies};
-static const wb_proxy_buffer buffers[WBI_MAX_BUFFERS] = {[SLOT] = {&memory, KEY},
-                                                         [SLOT + 1] = {NULL, KEY + 1} /* freed */};
+static const wb_proxy_buffer buffers[WBI_MAX_BUFFERS] = {
+    [BUFFER_INDEX] = {&memory, KEY}, [BUFFER_INDEX + 1] = {NULL, KEY + 1} /* freed */};
 
 static _Alignas(WBI_WQE_BYTES) char block[WBI_WQE_BYTES];
 static const wbi_wqe_slot slot = {.block = block, .index = INDEX};
@@ -68,7 +74,7 @@ static void transfers_stay_inside_both_buffers(void **state)
         assert_int_equal(request.remote_offset, BYTES - 3);
         assert_int_equal(request.bytes, 3);
         assert_ptr_equal(request.local, local + 5);
-        assert_true(request.remote_slot == SLOT && request.local_slot == SLOT);
+        assert_true(request.remote_buffer == BUFFER_INDEX && request.local_buffer == BUFFER_INDEX);
         for (size_t i = 0; i < sizeof outside / sizeof *outside; i++) {
             assert_int_equal(transfer(opcode, far(outside[i].offset), near(0), outside[i].bytes),
                              WB_SYNDROME_REMOTE_ACCESS);
@@ -100,7 +106,7 @@ static void words_are_aligned_and_inside_the_buffer(void **state)
 static void stale_freed_and_unknown_keys_are_refused(void **state)
 {
     (void)state;
-    static const uint32_t keys[] = {SLOT, KEY + WBI_MAX_BUFFERS, KEY + 1, 0, UINT32_MAX};
+    static const uint32_t keys[] = {BUFFER_INDEX, KEY + WBI_MAX_BUFFERS, KEY + 1, 0, UINT32_MAX};
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
         wbi_keyed_address remote = far(0), own = near(0);
         remote.key = own.key = htobe32(keys[i]);
@@ -142,7 +148,7 @@ static void a_dump_reads_the_scratch_buffer_on_the_queue_to_self_alone(void **st
     assert_int_equal(wb_request_decode(block, INDEX, scratch, PEER, &request), WB_SYNDROME_BAD_WQE);
     assert_int_equal(wb_request_decode(block, INDEX, scratch, memory.rank, &request),
                      WB_SYNDROME_NONE);
-    assert_true(request.kind == WB_REQUEST_READ && request.remote_slot == WBI_SCRATCH_BUFFER);
+    assert_true(request.kind == WB_REQUEST_READ && request.remote_buffer == WBI_SCRATCH_BUFFER);
     assert_int_equal(request.remote_offset, WBI_SCRATCH_CONSTANT);
     assert_ptr_equal(request.local, local + WBI_SCRATCH_SINK);
 }
@@ -161,7 +167,7 @@ static void no_damaged_byte_leads_outside_a_buffer(void **state)
         if (decode())
             continue;
         accepted++;
-        assert_int_equal(request.remote_slot, SLOT);
+        assert_int_equal(request.remote_buffer, BUFFER_INDEX);
         assert_in_range(request.bytes, 1, BYTES);
         assert_in_range(request.remote_offset, 0, BYTES - request.bytes);
         if (request.kind == WB_REQUEST_WRITE || request.kind == WB_REQUEST_READ)
@@ -176,12 +182,12 @@ static void only_a_transfer_that_continues_another_at_both_ends_is_merged(void *
 {
     (void)state;
     for (wb_request_kind kind = WB_REQUEST_WRITE; kind <= WB_REQUEST_ADD; kind++) {
-        const wb_request first = {kind, 8, SLOT, SLOT, 64, local, 0, KEY, KEY};
-        const wb_request next = {kind, 8, SLOT, SLOT, 72, local + 8, 0, KEY, KEY};
+        const wb_request first = {kind, 8, BUFFER_INDEX, BUFFER_INDEX, 64, local, 0, KEY, KEY};
+        const wb_request next = {kind, 8, BUFFER_INDEX, BUFFER_INDEX, 72, local + 8, 0, KEY, KEY};
         wb_request others[] = {next, next, next, next, next, next, next, first};
         others[0].kind ^= 1;
-        others[1].remote_slot++;
-        others[2].local_slot++;
+        others[1].remote_buffer++;
+        others[2].local_buffer++;
         others[3].remote_offset++;
         others[4].local--;
         others[5].bytes = WBI_WQE_MAX_TRANSFER - 7;

@@ -16,7 +16,7 @@ typedef struct vector {
     enum { WRITE, READ, INLINE, FETCH_ADD } kind;
     uint32_t index, bytes;
     bool signalled;
-    const char *record, *wqe;
+    const char *dbrec, *wqe;
 } vector;
 
 static const vector vectors[] = {
@@ -112,8 +112,8 @@ static void each_operation_equals_libmlx5s(void **state)
             wbi_wqe_transfer(slot, v->kind == READ ? WBI_WQE_READ : WBI_WQE_WRITE, REMOTE, LOCAL,
                              v->bytes);
         assert_bytes(block, v->wqe);
-        const uint32_t record = wbi_dbrec_value(v->index + 1);
-        assert_bytes(&record, v->record);
+        const uint32_t dbrec = wbi_dbrec_value(v->index + 1);
+        assert_bytes(&dbrec, v->dbrec);
     }
 }
 

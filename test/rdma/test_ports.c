@@ -95,7 +95,7 @@ static void without_a_tree_ranks_take_turns(void **state)
     assert_string_equal(rank_map("", 4), "0230");
 }
 
-static void two_cards_beat_two_ports_of_one(void **state)
+static void two_adapters_beat_two_ports_of_one(void **state)
 {
     (void)state;
     m = (machine){0};
@@ -256,7 +256,7 @@ int main(void)
         MACHINE_TEST(gpus_on_one_switch_take_distinct_adapters),
         MACHINE_TEST(a_gpu_whose_port_is_down_shares_a_neighbours),
         MACHINE_TEST(without_a_tree_ranks_take_turns),
-        MACHINE_TEST(two_cards_beat_two_ports_of_one),
+        MACHINE_TEST(two_adapters_beat_two_ports_of_one),
         MACHINE_TEST(a_host_lands_on_one_fabric),
         MACHINE_TEST(a_faster_port_takes_only_its_share),
         MACHINE_TEST(filters_follow_nccl),

@@ -55,7 +55,7 @@ wb_status job_barrier(job_rank *self);
 int job_reserve_port(int *port); /* bound, not listening */
 int job_connect(int port);       /* waits for a listener */
 
-/* The caller's half of the handshake, by hand. `listener` is a rank, or 0 for the venue. */
+/* The caller's half of the handshake, by hand. `listener` is a rank, or 0 for the rendezvous. */
 bool job_prove(int fd, const wb_secret *secret, int listener);
 
 /* For ranks, which cannot assert. */

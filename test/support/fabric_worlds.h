@@ -6,7 +6,7 @@
 #include "support/cpu_calls.h"
 #include "support/worlds.h"
 
-/* Puts that go in a parcel, and by RMA. */
+/* Puts that go in an eager message, and by RMA. */
 #define SHORT_BYTES ((size_t)4 << 10)
 #define LONG_BYTES ((size_t)64 << 10)
 

@@ -24,7 +24,7 @@ static struct {
     const char *hosts;
     int rank, cut_host, timeout_ms;
     bool hears_of_losses; /* before the deadline */
-    atomic_int rallies_begun, rallies_across_the_cut;
+    atomic_int pingpongs_begun, pingpongs_across_the_cut;
 } self;
 
 #define require(condition) ((condition) ? (void)0 : give_up(#condition))
@@ -94,17 +94,17 @@ static void *pingpong(void *arg)
     wb_status status = WB_OK;
     bool is_last = false;
     for (uint64_t round = 1, after_the_cut = 0; !status && !is_last; round++) {
-        after_the_cut += self.rallies_across_the_cut == 0;
+        after_the_cut += self.pingpongs_across_the_cut == 0;
         is_last = after_the_cut > ROUNDS_AFTER_THE_CUT;
         const int64_t started_ms = wb_now_ms();
         status = play_round(peer, round, &is_last);
         require(wb_now_ms() - started_ms < self.timeout_ms + SLACK_MS);
-        if (round == 2 && ++self.rallies_begun == RANKS - 1)
+        if (round == 2 && ++self.pingpongs_begun == RANKS - 1)
             say("playing");
     }
     if (is_across_the_cut(peer)) {
         require(status == (self.hears_of_losses ? WB_ERR_PEER : WB_ERR_TIMEOUT));
-        self.rallies_across_the_cut--;
+        self.pingpongs_across_the_cut--;
     } else {
         require(status == WB_OK && wb_comm_alive(self.comm, peer));
     }
@@ -129,7 +129,7 @@ int pingpong_rank_main(const char *hosts, int cut_host, bool hears_of_losses)
     for (int peer = 0; peer < RANKS; peer++) {
         require(wb_comm_route(self.comm, peer) ==
                 (self.hosts[peer] == self.hosts[self.rank] ? WB_ROUTE_MAPPED : WB_ROUTE_QUEUED));
-        self.rallies_across_the_cut += is_across_the_cut(peer);
+        self.pingpongs_across_the_cut += is_across_the_cut(peer);
     }
     require(wb_comm_barrier(self.comm) == WB_OK);
     require(wb_comm_set_timeouts(self.comm, self.timeout_ms, 0) == WB_OK);

@@ -11,8 +11,8 @@
 enum { LONGEST_COPY_ON_CPU = 1 << 20 };
 
 typedef struct copy_link {
-    wb_copy_batch *copy_batch;
-    wb_copy_batch_tally moved;
+    wb_copy_batch *batch;
+    wb_tally moved;
 } copy_link;
 
 typedef struct copier {
@@ -20,8 +20,8 @@ typedef struct copier {
     wb_handover handover;
     copy_link *links; /* as proxy.queues */
     /* The first serves this rank's GPU, or the host. Each peer on another GPU has its own. */
-    wb_copy_batch *copy_batches;
-    int copy_batch_count;
+    wb_copy_batch *batches;
+    int batch_count;
 } copier;
 
 static copy_link *link_of(const copier *self, const wb_proxy_queue *queue)
@@ -29,29 +29,29 @@ static copy_link *link_of(const copier *self, const wb_proxy_queue *queue)
     return &self->links[queue - self->proxy.queues];
 }
 
-static uint32_t give_to_copy_batch(const copier *self, wb_copy_batch *copy_batch,
-                                   const wb_proxy_queue *queue, const wb_request *request)
+static uint32_t add_to_batch(const copier *self, wb_copy_batch *batch, const wb_proxy_queue *queue,
+                             const wb_request *request)
 {
-    char *target = self->proxy.buffers[request->remote_slot].memory->copies[queue->peer].mapped +
+    char *target = self->proxy.buffers[request->remote_buffer].memory->copies[queue->peer].mapped +
                    request->remote_offset;
     if (request->kind == WB_REQUEST_SET)
         return wb_copy_batch_set_unless_cut(
-            copy_batch, (wb_store){target, request->value, request->bytes}, queue->cut);
+            batch, (wb_store){target, request->value, request->bytes}, queue->cut);
     char *to = request->kind == WB_REQUEST_WRITE ? target : request->local;
     const char *from = request->kind == WB_REQUEST_WRITE ? request->local : target;
-    if (wb_platform_is_gpu(copy_batch->platform))
-        return (copy_batch == self->copy_batches ? wb_copy_batch_relay : wb_copy_batch_copy)(
-            copy_batch, to, from, request->bytes);
-    return wb_copy_batch_copy(copy_batch, to, from,
+    if (wb_platform_is_gpu(batch->platform))
+        return (batch == self->batches ? wb_copy_batch_relay : wb_copy_batch_copy)(batch, to, from,
+                                                                                   request->bytes);
+    return wb_copy_batch_copy(batch, to, from,
                               request->bytes < LONGEST_COPY_ON_CPU ? request->bytes
                                                                    : LONGEST_COPY_ON_CPU);
 }
 
 static bool has_failed(const copy_link *link, wb_proxy_queue *queue)
 {
-    if (link->copy_batch->lane.failed)
+    if (link->batch->stream.failed)
         queue->syndrome = WB_SYNDROME_REMOTE_OPERATION;
-    return link->copy_batch->lane.failed;
+    return link->batch->stream.failed;
 }
 
 static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
@@ -64,9 +64,9 @@ static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
         return request->bytes;
     if (wb_handover_is_for(&self->handover, queue, request))
         return wb_handover_submit(&self->handover, queue, request);
-    const uint32_t taken = give_to_copy_batch(self, link->copy_batch, queue, request);
+    const uint32_t taken = add_to_batch(self, link->batch, queue, request);
     if (taken)
-        wb_tally_joins_batch(&link->moved, link->copy_batch);
+        wb_tally_joins_batch(&link->moved, link->batch);
     return taken;
 }
 
@@ -76,20 +76,20 @@ static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
     copy_link *link = link_of(self, queue);
     if (has_failed(link, queue))
         return;
-    wb_tally_advance(&link->moved, link->copy_batch, queue->submitted);
+    wb_tally_advance(&link->moved, link->batch, queue->submitted);
     wb_handover_progress(&self->handover, queue, link->moved.finished);
 }
 
 static bool end_sweep(wb_proxy *proxy)
 {
     copier *self = (copier *)proxy;
-    wb_copy_batch *own = self->copy_batches;
-    const uint32_t batch = own->batch;
+    wb_copy_batch *own = self->batches;
+    const uint32_t number = own->number;
     bool moved = wb_handover_take(&self->handover, own);
-    for (int i = 0; i < self->copy_batch_count; i++)
-        moved |= wb_copy_batch_advance(&self->copy_batches[i]);
+    for (int i = 0; i < self->batch_count; i++)
+        moved |= wb_copy_batch_advance(&self->batches[i]);
     /* The peers' words come first in every other batch, or our own queues could fill them all. */
-    if (own->batch != batch && own->batch % 2)
+    if (own->number != number && own->number % 2)
         moved |= wb_handover_take(&self->handover, own);
     return wb_handover_answer(&self->handover, own) || moved;
 }
@@ -108,11 +108,11 @@ static wb_status check_reach(const wb_cluster *cluster)
                                             : "have GPUs without peer access");
 }
 
-static wb_status open_copy_batch(copier *self, const wb_job *job, bool relays)
+static wb_status open_batch(copier *self, const wb_job *job, bool relays)
 {
-    wb_copy_batch *copy_batch = &self->copy_batches[self->copy_batch_count++];
-    copy_batch->aborted = &job->control->aborted;
-    return wb_copy_batch_open(copy_batch, &job->platform, relays);
+    wb_copy_batch *batch = &self->batches[self->batch_count++];
+    batch->aborted = &job->control->aborted;
+    return wb_copy_batch_open(batch, &job->platform, relays);
 }
 
 static wb_status open_locally(copier *self, const wb_job *job)
@@ -122,19 +122,19 @@ static wb_status open_locally(copier *self, const wb_job *job)
     self->proxy.engine.link_flags = WBI_LINK_MASKED_ADD;
     WB_TRY(wb_proxy_open(&self->proxy, job, &wb_copy_engine, &transport));
     self->links = calloc((size_t)self->proxy.queue_count + 1, sizeof *self->links);
-    self->copy_batches =
-        calloc(on_gpu ? (size_t)wb_job_queued_peers(job) + 1 : 1, sizeof *self->copy_batches);
-    if (!self->links || !self->copy_batches)
+    self->batches =
+        calloc(on_gpu ? (size_t)wb_job_queued_peers(job) + 1 : 1, sizeof *self->batches);
+    if (!self->links || !self->batches)
         return wb_fail_nomem("the proxy's streams");
-    WB_TRY(open_copy_batch(self, job, on_gpu));
+    WB_TRY(open_batch(self, job, on_gpu));
     for (int i = 0; i < self->proxy.queue_count; i++) {
         const int peer = self->proxy.queues[i].peer;
         const bool elsewhere =
             on_gpu && memcmp(job->cluster.facts[peer].gpu.uuid, job->platform.gpu.uuid,
                              sizeof job->platform.gpu.uuid) != 0;
         if (elsewhere && i == self->proxy.first_queue[peer])
-            WB_TRY(open_copy_batch(self, job, false));
-        self->links[i].copy_batch = &self->copy_batches[elsewhere ? self->copy_batch_count - 1 : 0];
+            WB_TRY(open_batch(self, job, false));
+        self->links[i].batch = &self->batches[elsewhere ? self->batch_count - 1 : 0];
     }
     return WB_OK;
 }
@@ -152,13 +152,13 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     return wb_job_agree(job, "copy engine", wb_proxy_run(&self->proxy), NULL, NULL, 0);
 }
 
-static void detach(wb_engine *engine, int slot)
+static void detach(wb_engine *engine, int buffer_index)
 {
     copier *self = (copier *)engine;
-    wb_proxy_detach(engine, slot);
+    wb_proxy_detach(engine, buffer_index);
     wb_poller_pause(&self->proxy.poller);
-    for (int i = 0; i < self->copy_batch_count; i++)
-        wb_copy_batch_drain(&self->copy_batches[i]);
+    for (int i = 0; i < self->batch_count; i++)
+        wb_copy_batch_drain(&self->batches[i]);
     wb_poller_resume(&self->proxy.poller);
 }
 
@@ -166,11 +166,11 @@ static void stop(wb_engine *engine)
 {
     copier *self = (copier *)engine;
     wb_poller_stop(&self->proxy.poller);
-    for (int i = 0; i < self->copy_batch_count; i++)
-        wb_copy_batch_close(&self->copy_batches[i]);
+    for (int i = 0; i < self->batch_count; i++)
+        wb_copy_batch_close(&self->batches[i]);
     wb_handover_close(&self->handover);
     wb_proxy_close(&self->proxy);
-    free(self->copy_batches);
+    free(self->batches);
     free(self->links);
     free(self);
 }

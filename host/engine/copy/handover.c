@@ -36,7 +36,7 @@ typedef struct wb_handover_link {
 
     word_ring *incoming;
     uint32_t taken;
-    wb_copy_batch_tally stored;
+    wb_tally stored;
 } wb_handover_link;
 
 static void find_rings(wb_handover *handover, const wb_job *job)
@@ -133,8 +133,7 @@ void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t
 
 /* Once a rank is lost, its survivors free buffers without waiting for each other. A word for a
  * freed buffer then fails its link no more than a put into the sender's mapping of it does. */
-static bool give_to_copy_batch(const wb_proxy *proxy, wb_handover_link *link,
-                               wb_copy_batch *copy_batch)
+static bool add_to_batch(const wb_proxy *proxy, wb_handover_link *link, wb_copy_batch *batch)
 {
     const handed_word word = link->incoming->words[link->taken % WB_HANDOVER_RING_WORDS];
     const wb_symmetric *memory =
@@ -142,13 +141,13 @@ static bool give_to_copy_batch(const wb_proxy *proxy, wb_handover_link *link,
     if (!memory)
         return true;
     if (!wb_copy_batch_update(
-            copy_batch, (wb_store){memory->local + word.offset, word.value, word.bytes}, word.adds))
+            batch, (wb_store){memory->local + word.offset, word.value, word.bytes}, word.adds))
         return false;
-    wb_tally_joins_batch(&link->stored, copy_batch);
+    wb_tally_joins_batch(&link->stored, batch);
     return true;
 }
 
-bool wb_handover_take(wb_handover *handover, wb_copy_batch *copy_batch)
+bool wb_handover_take(wb_handover *handover, wb_copy_batch *batch)
 {
     const int count = handover->proxy->queue_count;
     bool moved = false;
@@ -156,19 +155,19 @@ bool wb_handover_take(wb_handover *handover, wb_copy_batch *copy_batch)
         wb_handover_link *link = &handover->links[at];
         at = at + 1 < count ? at + 1 : 0;
         for (const uint32_t published = wb_load32(&link->incoming->published);
-             link->taken != published && give_to_copy_batch(handover->proxy, link, copy_batch);
+             link->taken != published && add_to_batch(handover->proxy, link, batch);
              link->taken++) {
             handover->first_to_take = at; /* or a busy link could fill every batch */
             moved = true;
         }
-        if (copy_batch->lane.failed)
+        if (batch->stream.failed)
             wb_store32(&link->incoming->failed, 1);
     }
     handover->has_unanswered |= moved;
     return moved;
 }
 
-bool wb_handover_answer(wb_handover *handover, const wb_copy_batch *copy_batch)
+bool wb_handover_answer(wb_handover *handover, const wb_copy_batch *batch)
 {
     if (!handover->has_unanswered)
         return false;
@@ -176,7 +175,7 @@ bool wb_handover_answer(wb_handover *handover, const wb_copy_batch *copy_batch)
     bool moved = false;
     for (int i = 0; i < handover->proxy->queue_count; i++) {
         wb_handover_link *link = &handover->links[i];
-        if (wb_tally_advance(&link->stored, copy_batch, link->taken)) {
+        if (wb_tally_advance(&link->stored, batch, link->taken)) {
             wb_store32(&link->incoming->landed, link->stored.finished);
             wb_poller_wake(link->peer_asleep);
             moved = true;

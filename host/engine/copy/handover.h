@@ -32,9 +32,9 @@ uint32_t wb_handover_submit(wb_handover *handover, const wb_proxy_queue *queue,
                             const wb_request *request);
 void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t moved);
 
-/* Taking gives the peers' words to this rank's mover, and answering tells the peers which have
+/* Taking gives the peers' words to this rank's copy batch, and answering tells the peers which have
  * landed. True if anything moved. */
-bool wb_handover_take(wb_handover *handover, wb_copy_batch *copy_batch);
-bool wb_handover_answer(wb_handover *handover, const wb_copy_batch *copy_batch);
+bool wb_handover_take(wb_handover *handover, wb_copy_batch *batch);
+bool wb_handover_answer(wb_handover *handover, const wb_copy_batch *batch);
 
 #endif

@@ -12,13 +12,13 @@ static bool end_sweep(wb_proxy *proxy)
 {
     wb_fabric *fabric = (wb_fabric *)proxy;
     const int count = proxy->queue_count;
-    bool moved = wb_copy_batch_advance(&fabric->outbound_copy_batch);
+    bool moved = wb_copy_batch_advance(&fabric->outbound_batch);
     for (int i = 0; i < count; i++)
         moved |= wb_fabric_advance_outbound(fabric, &fabric->links[i]);
     moved |= wb_fabric_take_completions(fabric);
     for (int i = 0; i < count; i++)
         moved |= wb_fabric_run_inbound(fabric, &fabric->links[wb_proxy_nth_in_sweep(proxy, i)]);
-    moved |= wb_copy_batch_advance(&fabric->inbound_copy_batch);
+    moved |= wb_copy_batch_advance(&fabric->inbound_batch);
     for (int i = 0; i < count; i++)
         moved |= wb_fabric_answer_inbound(fabric, &fabric->links[i]);
     return moved;
@@ -46,7 +46,7 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
         wanted + WB_EAGER_MSG_WINDOW * peers - WB_EAGER_MSG_WINDOW, MOST_EAGER_MSGS);
     const int counts[WB_FABRIC_OP_KINDS] = {[WB_FABRIC_OP_RECEIVE] =
                                                 at_most(receives, info->rx_attr->size),
-                                            [WB_FABRIC_OP_EAGER_MSG] = eager_msgs,
+                                            [WB_FABRIC_OP_EAGER] = eager_msgs,
                                             [WB_FABRIC_OP_REPLY] = eager_msgs,
                                             [WB_FABRIC_OP_RMA] = at_most(MOST_RMA, sends / 2)};
     const size_t bytes =
@@ -69,7 +69,7 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
     return WB_OK;
 }
 
-static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_rank_info *card)
+static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_rank_info *mine)
 {
     WB_TRY(wb_endpoint_open(&fabric->endpoint, job));
     const wb_provider *provider = &fabric->endpoint.provider;
@@ -82,24 +82,25 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
              "libfabric's %s provider on %s; %s", info->fabric_attr->prov_name,
              info->domain_attr->name,
              provider->rma ? "RMA straight to the buffers" : "data goes through pinned memory");
-    fabric->cards = calloc((size_t)job->nranks, sizeof *fabric->cards);
+    fabric->rank_infos = calloc((size_t)job->nranks, sizeof *fabric->rank_infos);
     fabric->links = calloc((size_t)fabric->proxy.queue_count + 1, sizeof *fabric->links);
-    if (!fabric->cards || !fabric->links)
+    if (!fabric->rank_infos || !fabric->links)
         return wb_fail_nomem("the fabric engine's links");
     WB_TRY(open_pools(fabric, job));
-    WB_TRY(wb_copy_batch_open(&fabric->outbound_copy_batch, &job->platform, false));
-    WB_TRY(wb_copy_batch_open(&fabric->inbound_copy_batch, &job->platform, false));
-    snprintf(card->provider, sizeof card->provider, "%s", info->fabric_attr->prov_name);
-    card->protocol = info->ep_attr->protocol;
-    card->address_format = info->addr_format;
-    memcpy(card->name, fabric->endpoint.name, sizeof card->name);
-    return wb_random(&card->secret, sizeof card->secret);
+    WB_TRY(wb_copy_batch_open(&fabric->outbound_batch, &job->platform, false));
+    WB_TRY(wb_copy_batch_open(&fabric->inbound_batch, &job->platform, false));
+    snprintf(mine->provider, sizeof mine->provider, "%s", info->fabric_attr->prov_name);
+    mine->protocol = info->ep_attr->protocol;
+    mine->address_format = info->addr_format;
+    memcpy(mine->name, fabric->endpoint.name, sizeof mine->name);
+    return wb_random(&mine->secret, sizeof mine->secret);
 }
 
 static wb_status connect_peer(wb_fabric *fabric, int peer)
 {
     const wb_job *job = fabric->proxy.job;
-    const wb_fabric_rank_info *ours = &fabric->cards[job->rank], *theirs = &fabric->cards[peer];
+    const wb_fabric_rank_info *ours = &fabric->rank_infos[job->rank],
+                              *theirs = &fabric->rank_infos[peer];
     if (strcmp(ours->provider, theirs->provider) != 0 || ours->protocol != theirs->protocol ||
         ours->address_format != theirs->address_format)
         return wb_fail(WB_ERR_MISMATCH,
@@ -125,14 +126,14 @@ static wb_status connect_and_run(wb_fabric *fabric, const wb_job *job)
 static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
 {
     (void)cpu_doorbells;
-    wb_fabric_rank_info card = {0};
+    wb_fabric_rank_info mine = {0};
     wb_fabric *fabric = calloc(1, sizeof *fabric);
     if (!fabric)
-        return wb_job_agree(job, starting, wb_fail_nomem("the engine"), NULL, NULL, sizeof card);
+        return wb_job_agree(job, starting, wb_fail_nomem("the engine"), NULL, NULL, sizeof mine);
     *engine = &fabric->proxy.engine;
     fabric->proxy.engine.ops = &wb_fabric_engine;
-    const wb_status opened = open_locally(fabric, job, &card);
-    WB_TRY(wb_job_agree(job, starting, opened, &card, fabric->cards, sizeof card));
+    const wb_status opened = open_locally(fabric, job, &mine);
+    WB_TRY(wb_job_agree(job, starting, opened, &mine, fabric->rank_infos, sizeof mine));
     return wb_job_agree(job, starting, opened ? opened : connect_and_run(fabric, job), NULL, NULL,
                         0);
 }
@@ -141,8 +142,8 @@ static void stop(wb_engine *engine)
 {
     wb_fabric *fabric = (wb_fabric *)engine;
     wb_poller_stop(&fabric->proxy.poller);
-    wb_copy_batch_close(&fabric->outbound_copy_batch);
-    wb_copy_batch_close(&fabric->inbound_copy_batch);
+    wb_copy_batch_close(&fabric->outbound_batch);
+    wb_copy_batch_close(&fabric->inbound_batch);
     wb_fabric_close_regions(fabric);
     wb_endpoint_close(&fabric->endpoint);
     for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++)
@@ -154,7 +155,7 @@ static void stop(wb_engine *engine)
             free(fabric->links[i].early[place].memory);
     wb_proxy_close(&fabric->proxy);
     free(fabric->links);
-    free(fabric->cards);
+    free(fabric->rank_infos);
     free(fabric);
 }
 

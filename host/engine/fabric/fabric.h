@@ -17,17 +17,17 @@ typedef struct wb_fabric_rank_info {
 } wb_fabric_rank_info;
 
 /* One that came before its turn, or when nothing was free to run it in. */
-typedef struct wb_early_eager_msg {
+typedef struct wb_early_msg {
     char *memory;
     uint32_t bytes;
-} wb_early_eager_msg;
+} wb_early_msg;
 
 /* A queue of ours, and the peer's queue to us on the same channel. */
 typedef struct wb_fabric_link {
     int peer, channel;
     fi_addr_t address;
 
-    wb_fabric_op *open;         /* the parcel being filled */
+    wb_fabric_op *open;         /* the eager message being filled */
     wb_fabric_op_list outgoing; /* in the order in which they finish */
     uint32_t next_sequence, finished;
     uint32_t rma_bytes, bytes_since_nudge;
@@ -35,8 +35,8 @@ typedef struct wb_fabric_link {
 
     wb_fabric_op_list incoming;
     uint32_t expected_sequence;
-    wb_early_eager_msg early[WB_EAGER_MSG_WINDOW];
-    wb_syndrome refusal; /* once set, the answer to all its parcels */
+    wb_early_msg early[WB_EAGER_MSG_WINDOW];
+    wb_syndrome refusal; /* once set, the answer to all its eager messages */
 } wb_fabric_link;
 
 /* A freed buffer that the provider may still touch. */
@@ -49,31 +49,30 @@ typedef struct wb_parked_region {
 typedef struct wb_fabric {
     wb_proxy proxy;
     wb_endpoint endpoint;
-    wb_fabric_rank_info *cards;
+    wb_fabric_rank_info *rank_infos;
     wb_fabric_link *links; /* as proxy.queues */
-    wb_copy_batch outbound_copy_batch, inbound_copy_batch;
+    wb_copy_batch outbound_batch, inbound_batch;
 
     wb_fabric_op_pool pools[WB_FABRIC_OP_KINDS];
     wb_fabric_op_list unposted_receives;
     void *eager_msg_memory;
     struct fid_mr *eager_msg_region; /* NULL unless the provider wants one */
 
-    struct fid_mr *regions[WBI_MAX_BUFFERS]; /* NULL where a buffer goes in parcels */
+    struct fid_mr *regions[WBI_MAX_BUFFERS]; /* NULL where a buffer goes in eager messages */
     wb_parked_region *parked;
     bool gpu_orders_reads; /* a kernel that sees an RMA read complete sees its data too */
 } wb_fabric;
 
-static inline bool wb_fabric_op_awaits_copy_batch(const wb_fabric_op *op,
-                                                  const wb_copy_batch *copy_batch)
+static inline bool wb_fabric_op_awaits_batch(const wb_fabric_op *op, const wb_copy_batch *batch)
 {
-    return op->in_batch && !copy_batch->lane.failed &&
-           !wb_copy_batch_has_finished(copy_batch, op->batch);
+    return op->in_batch && !batch->stream.failed &&
+           !wb_copy_batch_has_finished(batch, op->batch_number);
 }
 
-static inline void wb_fabric_op_joins_batch(wb_fabric_op *op, const wb_copy_batch *copy_batch)
+static inline void wb_fabric_op_joins_batch(wb_fabric_op *op, const wb_copy_batch *batch)
 {
     op->in_batch = true;
-    op->batch = copy_batch->batch;
+    op->batch_number = batch->number;
 }
 
 /* messages.c */
@@ -90,15 +89,16 @@ void wb_fabric_progress(wb_proxy *proxy, wb_proxy_queue *queue);
 void wb_fabric_on_reply(wb_fabric_link *link, const char *message, uint32_t bytes);
 bool wb_fabric_advance_outbound(wb_fabric *fabric, wb_fabric_link *link);
 
-/* inbound.c: the peers' queues. Running gives work to the mover, and answering follows it. */
+/* inbound.c: the peers' queues. Running gives work to the copy batch, and answering follows it. */
 void wb_fabric_on_eager_msg(wb_fabric *fabric, wb_fabric_link *link, const char *message,
                             uint32_t bytes);
 bool wb_fabric_run_inbound(wb_fabric *fabric, wb_fabric_link *link);
 bool wb_fabric_answer_inbound(wb_fabric *fabric, wb_fabric_link *link);
 
 /* regions.c */
-wb_status wb_fabric_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys);
-void wb_fabric_detach(wb_engine *engine, int slot);
+wb_status wb_fabric_attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
+                           wb_keys *keys);
+void wb_fabric_detach(wb_engine *engine, int buffer_index);
 void wb_fabric_close_regions(wb_fabric *fabric); /* shuts the endpoint too */
 
 #endif

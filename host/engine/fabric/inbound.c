@@ -1,5 +1,5 @@
-/* The peers' parcels: put back in order, checked against our buffers, run and answered. This proxy
- * is then the one agent that updates the rank's engine words. */
+/* The peers' eager messages: put back in order, checked against our buffers, run and answered. This
+ * proxy is then the one agent that updates the rank's engine words. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,16 +22,16 @@ static bool admit(wb_fabric *fabric, wb_fabric_link *link, const char *message, 
     return true;
 }
 
-/* Keeps no receive waiting, or the parcel that the others wait for might find none. */
+/* Keeps no receive waiting, or the eager message that the others wait for might find none. */
 void wb_fabric_on_eager_msg(wb_fabric *fabric, wb_fabric_link *link, const char *message,
                             uint32_t bytes)
 {
     const uint32_t sequence = ((const wb_message_header *)message)->sequence;
-    wb_early_eager_msg *early = &link->early[sequence % WB_EAGER_MSG_WINDOW];
+    wb_early_msg *early = &link->early[sequence % WB_EAGER_MSG_WINDOW];
     if (sequence - link->expected_sequence >= WB_EAGER_MSG_WINDOW || early->memory ||
         (sequence == link->expected_sequence && admit(fabric, link, message, bytes)))
         return;
-    *early = (wb_early_eager_msg){malloc(bytes), bytes};
+    *early = (wb_early_msg){malloc(bytes), bytes};
     if (early->memory)
         memcpy(early->memory, message, bytes);
     else
@@ -52,19 +52,19 @@ static wb_syndrome check_record(const wb_fabric_op *op, const wb_record *record)
                : WB_SYNDROME_NONE;
 }
 
-static bool give_to_copy_batch(wb_copy_batch *copy_batch, const wb_fabric_op *op,
-                               const wb_record *record, char *place)
+static bool add_to_batch(wb_copy_batch *batch, const wb_fabric_op *op, const wb_record *record,
+                         char *place)
 {
     if (record->kind == WB_REQUEST_WRITE)
-        return wb_copy_batch_copy(copy_batch, place, record + 1, record->bytes);
+        return wb_copy_batch_copy(batch, place, record + 1, record->bytes);
     if (record->kind == WB_REQUEST_READ)
-        return wb_copy_batch_copy(copy_batch, op->memory + op->bytes + op->reply_bytes, place,
+        return wb_copy_batch_copy(batch, op->memory + op->bytes + op->reply_bytes, place,
                                   record->bytes);
-    return wb_copy_batch_update(copy_batch, (wb_store){place, record->value, record->bytes},
+    return wb_copy_batch_update(batch, (wb_store){place, record->value, record->bytes},
                                 record->kind == WB_REQUEST_ADD);
 }
 
-/* False if the mover has to be asked again. */
+/* False if the copy batch has to be asked again. */
 static bool run_eager_msg(wb_fabric *fabric, wb_fabric_op *op)
 {
     wb_fabric_link *link = op->link;
@@ -78,10 +78,9 @@ static bool run_eager_msg(wb_fabric *fabric, wb_fabric_op *op)
             link->refusal = WB_SYNDROME_REMOTE_ACCESS;
             break;
         }
-        if (!give_to_copy_batch(&fabric->inbound_copy_batch, op, record,
-                                memory->local + record->offset))
+        if (!add_to_batch(&fabric->inbound_batch, op, record, memory->local + record->offset))
             return false;
-        wb_fabric_op_joins_batch(op, &fabric->inbound_copy_batch);
+        wb_fabric_op_joins_batch(op, &fabric->inbound_batch);
         op->cursor += wb_record_span(record);
         op->reply_bytes += wb_record_reply_span(record);
     }
@@ -92,13 +91,13 @@ bool wb_fabric_run_inbound(wb_fabric *fabric, wb_fabric_link *link)
 {
     bool moved = false;
     for (;; moved = true) {
-        wb_early_eager_msg *early = &link->early[link->expected_sequence % WB_EAGER_MSG_WINDOW];
+        wb_early_msg *early = &link->early[link->expected_sequence % WB_EAGER_MSG_WINDOW];
         if (!early->memory || !admit(fabric, link, early->memory, early->bytes))
             break;
         free(early->memory);
         early->memory = NULL;
     }
-    if (link->incoming.first && fabric->inbound_copy_batch.lane.failed && !link->refusal)
+    if (link->incoming.first && fabric->inbound_batch.stream.failed && !link->refusal)
         link->refusal = WB_SYNDROME_REMOTE_OPERATION;
     for (wb_fabric_op *op = link->incoming.first; op && run_eager_msg(fabric, op);)
         op = op->next;
@@ -109,9 +108,8 @@ bool wb_fabric_run_inbound(wb_fabric *fabric, wb_fabric_link *link)
 static bool answer(wb_fabric *fabric, wb_fabric_op *op)
 {
     const wb_fabric_link *link = op->link;
-    const bool whole = op->cursor == op->bytes && !fabric->inbound_copy_batch.lane.failed;
-    if ((!whole && !link->refusal) ||
-        wb_fabric_op_awaits_copy_batch(op, &fabric->inbound_copy_batch))
+    const bool whole = op->cursor == op->bytes && !fabric->inbound_batch.stream.failed;
+    if ((!whole && !link->refusal) || wb_fabric_op_awaits_batch(op, &fabric->inbound_batch))
         return false;
     if (wb_job_has_lost(fabric->proxy.job, link->peer)) {
         op->stage = WB_STAGE_DONE;

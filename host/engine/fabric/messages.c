@@ -9,7 +9,7 @@ enum { COMPLETIONS_PER_SWEEP = 64 };
 wb_message_header wb_fabric_header(const wb_fabric *fabric, const wb_fabric_link *link,
                                    wb_message_kind kind, uint32_t sequence)
 {
-    return (wb_message_header){.secret = fabric->cards[link->peer].secret,
+    return (wb_message_header){.secret = fabric->rank_infos[link->peer].secret,
                                .sender = (uint32_t)fabric->proxy.job->rank,
                                .sequence = sequence,
                                .channel = (uint32_t)link->channel,
@@ -45,7 +45,7 @@ static void *eager_msg_descriptor(const wb_fabric *fabric)
     return fabric->eager_msg_region ? fi_mr_desc(fabric->eager_msg_region) : NULL;
 }
 
-/* Its completion only frees the memory: the reply says that a parcel has landed. */
+/* Its completion only frees the memory: the reply says that an eager message has landed. */
 bool wb_fabric_send(const wb_fabric *fabric, wb_fabric_op *op, char *message, uint32_t bytes)
 {
     const struct iovec range = {message, bytes};
@@ -68,7 +68,8 @@ static void post_receives(wb_fabric *fabric)
 static wb_fabric_link *link_of(const wb_fabric *fabric, const wb_message_header *header)
 {
     const wb_job *job = fabric->proxy.job;
-    const uint64_t *ours = fabric->cards[job->rank].secret.words, *shown = header->secret.words;
+    const uint64_t *ours = fabric->rank_infos[job->rank].secret.words,
+                   *shown = header->secret.words;
     if ((ours[0] ^ shown[0]) | (ours[1] ^ shown[1]) || header->sender >= (uint32_t)job->nranks ||
         header->channel >= (uint32_t)job->settings.channels ||
         !wb_job_queues(job, (int)header->sender))
@@ -81,7 +82,7 @@ static void deliver(wb_fabric *fabric, const char *message, size_t bytes)
     const wb_message_header *header = (const wb_message_header *)message;
     wb_fabric_link *link =
         bytes >= sizeof *header && bytes <= WB_EAGER_MSG_BYTES ? link_of(fabric, header) : NULL;
-    if (link && header->kind == WB_MESSAGE_EAGER_MSG)
+    if (link && header->kind == WB_MESSAGE_EAGER)
         wb_fabric_on_eager_msg(fabric, link, message, (uint32_t)bytes);
     else if (link && header->kind == WB_MESSAGE_REPLY)
         wb_fabric_on_reply(link, message, (uint32_t)bytes);
@@ -98,7 +99,7 @@ static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int erro
         wb_fabric_op_append(&fabric->unposted_receives, op);
     } else if (error) {
         fail_op(op, error);
-    } else if (op->kind != WB_FABRIC_OP_EAGER_MSG) {
+    } else if (op->kind != WB_FABRIC_OP_EAGER) {
         op->stage = WB_STAGE_DONE;
     }
 }

@@ -6,14 +6,14 @@
 
 typedef enum wb_fabric_op_kind {
     WB_FABRIC_OP_RECEIVE,
-    WB_FABRIC_OP_EAGER_MSG,
-    WB_FABRIC_OP_REPLY, /* a peer's parcel, which we run and answer */
+    WB_FABRIC_OP_EAGER,
+    WB_FABRIC_OP_REPLY, /* a peer's eager message, which we run and answer */
     WB_FABRIC_OP_RMA,
     WB_FABRIC_OP_KINDS
 } wb_fabric_op_kind;
 
 typedef enum wb_fabric_op_stage {
-    WB_STAGE_PREPARING, /* a parcel is filled, or run */
+    WB_STAGE_PREPARING, /* an eager message is filled, or run */
     WB_STAGE_SENT,
     WB_STAGE_ANSWERED, /* the reply's data has yet to land */
     WB_STAGE_DONE
@@ -26,15 +26,15 @@ typedef struct wb_fabric_op {
     wb_fabric_op_stage stage;
     bool posted;
     struct wb_fabric_link *link;
-    uint32_t end;   /* the queue's requests below this finish with it */
-    int local_slot; /* an RMA's */
+    uint32_t end;     /* the queue's requests below this finish with it */
+    int local_buffer; /* an RMA's */
 
-    /* A parcel, and then its reply. */
+    /* An eager message, and then its reply. */
     char *memory;
     uint32_t bytes, reply_bytes;
     uint32_t sequence;
-    uint32_t cursor, reply_cursor; /* how far the records have been given to the mover */
-    uint32_t batch;                /* the mover's last that touches `memory`, if `in_batch` */
+    uint32_t cursor, reply_cursor; /* how far the records have been given to the copy batch */
+    uint32_t batch_number;         /* the copy batch's last that touches `memory`, if `in_batch` */
     bool in_batch;
 } wb_fabric_op;
 
@@ -52,7 +52,7 @@ typedef struct wb_fabric_op_pool {
     int *held; /* by each rank */
 } wb_fabric_op_pool;
 
-/* With `memory`, each errand gets WB_EAGER_MSG_BYTES of it. Close the pool whatever the outcome. */
+/* With `memory`, each op gets WB_EAGER_MSG_BYTES of it. Close the pool whatever the outcome. */
 wb_status wb_fabric_op_pool_open(wb_fabric_op_pool *pool, wb_fabric_op_kind kind, int count,
                                  int nranks, char *memory);
 void wb_fabric_op_pool_close(wb_fabric_op_pool *pool);

@@ -1,5 +1,6 @@
-/* Our queues' requests: transfers by RMA where both ends are registered, and all else in parcels.
- * A parcel leaves only when the RMA before it has been delivered, so no order is assumed. */
+/* Our queues' requests: transfers by RMA where both ends are registered, and all else in eager
+ * messages. An eager message leaves only when the RMA before it has been delivered, so no order is
+ * assumed. */
 #include <string.h>
 
 #include <warpbell/impl/primitives.h>
@@ -13,7 +14,7 @@ enum {
     RMA_WINDOW_BYTES = 8 << 20,
     BYTES_PER_NUDGE = 2 << 20,
     RXM_EAGER_BYTES = 16 << 10,
-    SMALLEST_PIECE_BYTES = 4 << 10 /* of a transfer that is split over parcels */
+    SMALLEST_PIECE_BYTES = 4 << 10 /* of a transfer that is split over eager messages */
 };
 
 static wb_fabric_link *link_of(wb_proxy *proxy, const wb_proxy_queue *queue)
@@ -33,14 +34,14 @@ static uint32_t smaller(uint32_t a, size_t b)
 
 static const wb_copy_of *target_of(const wb_fabric *fabric, int peer, const wb_request *request)
 {
-    return &fabric->proxy.buffers[request->remote_slot].memory->copies[peer];
+    return &fabric->proxy.buffers[request->remote_buffer].memory->copies[peer];
 }
 
 static bool goes_by_rma(const wb_fabric *fabric, int peer, const wb_request *request)
 {
     /* A flush makes the target's CUDA copy, which is what shows an adapter's writes to its GPU. */
     if (!wb_request_is_transfer(request) || wb_request_is_flush(request) ||
-        !fabric->regions[request->local_slot] ||
+        !fabric->regions[request->local_buffer] ||
         target_of(fabric, peer, request)->network_key == FI_KEY_NOTAVAIL)
         return false;
     const wb_platform *platform = &fabric->proxy.job->platform;
@@ -71,7 +72,7 @@ static long post_rma(const wb_fabric *fabric, wb_fabric_op *op, const wb_request
     const struct iovec local = {request->local, op->bytes};
     const struct fi_rma_iov remote = {base + request->remote_offset, op->bytes,
                                       target->network_key};
-    void *descriptor = fi_mr_desc(fabric->regions[request->local_slot]);
+    void *descriptor = fi_mr_desc(fabric->regions[request->local_buffer]);
     const struct fi_msg_rma rma = {&local, &descriptor,  1, op->link->address, &remote,
                                    1,      &op->context, 0};
     return request->kind == WB_REQUEST_READ
@@ -88,14 +89,14 @@ static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_req
     if (!op)
         return 0;
     op->link = link;
-    op->local_slot = request->local_slot;
+    op->local_buffer = request->local_buffer;
     op->bytes = smaller(smaller(request->bytes, LONGEST_RMA_BYTES),
                         fabric->endpoint.provider.info->ep_attr->max_msg_size);
     if (!wb_fabric_posted(op, post_rma(fabric, op, request))) {
         wb_fabric_op_return(pool, link->peer, op);
         return 0;
     }
-    /* The open parcel holds earlier requests, and will follow this one in the list. */
+    /* The open eager message holds earlier requests, and will follow this one in the list. */
     op->end = link->open ? link->open->end : number + 1;
     wb_fabric_op_append(&link->outgoing, op);
     link->rma_bytes += op->bytes;
@@ -111,13 +112,13 @@ static void seal_eager_msg(wb_fabric *fabric, wb_fabric_link *link, uint32_t end
     if (!eager_msg)
         return;
     if (eager_msg->bytes == sizeof(wb_message_header)) {
-        wb_fabric_op_return(&fabric->pools[WB_FABRIC_OP_EAGER_MSG], link->peer, eager_msg);
+        wb_fabric_op_return(&fabric->pools[WB_FABRIC_OP_EAGER], link->peer, eager_msg);
         return;
     }
     eager_msg->sequence = link->next_sequence++;
     eager_msg->end = end;
     *(wb_message_header *)eager_msg->memory =
-        wb_fabric_header(fabric, link, WB_MESSAGE_EAGER_MSG, eager_msg->sequence);
+        wb_fabric_header(fabric, link, WB_MESSAGE_EAGER, eager_msg->sequence);
     wb_fabric_op_append(&link->outgoing, eager_msg);
 }
 
@@ -138,7 +139,7 @@ static wb_fabric_op *eager_msg_with_room(wb_fabric *fabric, wb_fabric_link *link
         room_in(fabric, link->open) < (int)wb_padded(smaller(bytes, SMALLEST_PIECE_BYTES)))
         seal_eager_msg(fabric, link, number);
     if (!link->open &&
-        (link->open = wb_fabric_op_take(&fabric->pools[WB_FABRIC_OP_EAGER_MSG], link->peer))) {
+        (link->open = wb_fabric_op_take(&fabric->pools[WB_FABRIC_OP_EAGER], link->peer))) {
         link->open->link = link;
         link->open->end = number;
         link->open->bytes = link->open->reply_bytes = sizeof(wb_message_header);
@@ -152,21 +153,21 @@ static uint32_t submit_record(wb_fabric *fabric, wb_fabric_link *link, const wb_
     wb_fabric_op *eager_msg = eager_msg_with_room(fabric, link, request->bytes, number);
     if (!eager_msg)
         return 0;
-    const wb_proxy_buffer *buffers = fabric->proxy.buffers, *local = &buffers[request->local_slot];
+    const wb_proxy_buffer *buffers = fabric->proxy.buffers,
+                          *local = &buffers[request->local_buffer];
     wb_record *record = (wb_record *)(eager_msg->memory + eager_msg->bytes);
     *record = (wb_record){.kind = request->kind,
                           .bytes = smaller(request->bytes, (size_t)room_in(fabric, eager_msg)),
-                          .key = buffers[request->remote_slot].key,
+                          .key = buffers[request->remote_buffer].key,
                           .offset = request->remote_offset,
                           .value = request->value};
     if (request->kind == WB_REQUEST_READ) {
         record->local_key = local->key;
         record->value = (uint64_t)(request->local - local->memory->local);
     } else if (request->kind == WB_REQUEST_WRITE) {
-        if (!wb_copy_batch_copy(&fabric->outbound_copy_batch, record + 1, request->local,
-                                record->bytes))
+        if (!wb_copy_batch_copy(&fabric->outbound_batch, record + 1, request->local, record->bytes))
             return 0;
-        wb_fabric_op_joins_batch(eager_msg, &fabric->outbound_copy_batch);
+        wb_fabric_op_joins_batch(eager_msg, &fabric->outbound_batch);
     }
     eager_msg->bytes += wb_record_span(record);
     eager_msg->reply_bytes += wb_record_reply_span(record);
@@ -201,7 +202,7 @@ void wb_fabric_on_reply(wb_fabric_link *link, const char *message, uint32_t byte
     const wb_message_header *header = (const wb_message_header *)message;
     wb_fabric_op *eager_msg = link->outgoing.first;
     while (eager_msg &&
-           (eager_msg->kind != WB_FABRIC_OP_EAGER_MSG || eager_msg->sequence != header->sequence))
+           (eager_msg->kind != WB_FABRIC_OP_EAGER || eager_msg->sequence != header->sequence))
         eager_msg = eager_msg->next;
     if (!eager_msg || eager_msg->stage != WB_STAGE_SENT || link->syndrome)
         return;
@@ -227,11 +228,11 @@ static void land_reads(wb_fabric *fabric, wb_fabric_op *eager_msg)
             if (!memory)
                 eager_msg->link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
             if (!memory ||
-                !wb_copy_batch_copy(&fabric->outbound_copy_batch, memory->local + record->value,
+                !wb_copy_batch_copy(&fabric->outbound_batch, memory->local + record->value,
                                     eager_msg->memory + eager_msg->bytes + eager_msg->reply_cursor,
                                     record->bytes))
                 return;
-            wb_fabric_op_joins_batch(eager_msg, &fabric->outbound_copy_batch);
+            wb_fabric_op_joins_batch(eager_msg, &fabric->outbound_batch);
         }
         eager_msg->cursor += wb_record_span(record);
         eager_msg->reply_cursor += wb_record_reply_span(record);
@@ -246,8 +247,7 @@ static bool send_and_land(wb_fabric *fabric, wb_fabric_link *link)
         if (op->kind == WB_FABRIC_OP_RMA) {
             may_send &= op->stage == WB_STAGE_DONE;
         } else if (op->stage == WB_STAGE_PREPARING) {
-            may_send = may_send &&
-                       !wb_fabric_op_awaits_copy_batch(op, &fabric->outbound_copy_batch) &&
+            may_send = may_send && !wb_fabric_op_awaits_batch(op, &fabric->outbound_batch) &&
                        !wb_proxy_has_given_up(&fabric->proxy, queue_of(fabric, link)) &&
                        wb_fabric_send(fabric, op, op->memory, op->bytes);
             moved |= may_send;
@@ -262,15 +262,15 @@ bool wb_fabric_advance_outbound(wb_fabric *fabric, wb_fabric_link *link)
 {
     if (!link->outgoing.first)
         return false;
-    if (fabric->outbound_copy_batch.lane.failed && !link->syndrome)
+    if (fabric->outbound_batch.stream.failed && !link->syndrome)
         link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
-    if (!link->syndrome && wb_load32(queue_of(fabric, link)->cut)) /* frees its errands */
+    if (!link->syndrome && wb_load32(queue_of(fabric, link)->cut)) /* frees its ops */
         link->syndrome = WB_SYNDROME_FLUSHED;
     const bool lost = wb_job_has_lost(fabric->proxy.job, link->peer);
     bool moved = !lost && send_and_land(fabric, link);
     for (const wb_fabric_op *op; (op = link->outgoing.first); moved = true) {
         const bool dead = lost || link->syndrome;
-        if (op->posted || wb_fabric_op_awaits_copy_batch(op, &fabric->outbound_copy_batch) ||
+        if (op->posted || wb_fabric_op_awaits_batch(op, &fabric->outbound_batch) ||
             (op->stage != WB_STAGE_DONE && !dead))
             break;
         if (!dead)

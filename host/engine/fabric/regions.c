@@ -16,19 +16,20 @@ static bool may_register(const wb_fabric *fabric, const wb_symmetric *memory)
            !(provider->in_software && (memory->borrowed || fabric->proxy.job->has_stragglers));
 }
 
-wb_status wb_fabric_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
+wb_status wb_fabric_attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
+                           wb_keys *keys)
 {
     wb_fabric *fabric = (wb_fabric *)engine;
-    WB_TRY(wb_proxy_attach(engine, slot, memory, keys));
+    WB_TRY(wb_proxy_attach(engine, buffer_index, memory, keys));
     keys->network_key = FI_KEY_NOTAVAIL;
     if (!may_register(fabric, memory))
         return WB_OK;
     wb_poller_pause(&fabric->proxy.poller);
     const wb_status status = wb_endpoint_register(
         &fabric->endpoint, memory->local, memory->bytes, fabric->proxy.job->platform.device,
-        FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE, &fabric->regions[slot]);
+        FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE, &fabric->regions[buffer_index]);
     if (status == WB_OK)
-        keys->network_key = fi_mr_key(fabric->regions[slot]);
+        keys->network_key = fi_mr_key(fabric->regions[buffer_index]);
     wb_poller_resume(&fabric->proxy.poller);
     if (status != WB_OK)
         wb_warn_once(
@@ -54,22 +55,22 @@ static bool rma_may_be_under_way(const wb_fabric *fabric)
     return troubled;
 }
 
-static bool has_rma_in(const wb_fabric_link *link, int slot)
+static bool has_rma_in(const wb_fabric_link *link, int buffer_index)
 {
     for (const wb_fabric_op *op = link->outgoing.first; op; op = op->next)
-        if (op->kind == WB_FABRIC_OP_RMA && op->posted && op->local_slot == slot)
+        if (op->kind == WB_FABRIC_OP_RMA && op->posted && op->local_buffer == buffer_index)
             return true;
     return false;
 }
 
 /* The caller may reuse registered memory next, so no word may follow an RMA that is still in it.
  * Returns whether any of ours is. */
-static bool disown_rma(wb_fabric *fabric, int slot, bool borrowed)
+static bool disown_rma(wb_fabric *fabric, int buffer_index, bool borrowed)
 {
     bool found = false;
     for (int i = 0; i < fabric->proxy.queue_count; i++) {
         wb_fabric_link *link = &fabric->links[i];
-        if (!has_rma_in(link, slot))
+        if (!has_rma_in(link, buffer_index))
             continue;
         found = true;
         if (borrowed && !link->syndrome)
@@ -89,19 +90,19 @@ static void park(wb_fabric *fabric, struct fid_mr *region, wb_memory *memory)
     }
 }
 
-void wb_fabric_detach(wb_engine *engine, int slot)
+void wb_fabric_detach(wb_engine *engine, int buffer_index)
 {
     wb_fabric *fabric = (wb_fabric *)engine;
-    const wb_symmetric *memory = fabric->proxy.buffers[slot].memory;
-    wb_proxy_detach(engine, slot);
+    const wb_symmetric *memory = fabric->proxy.buffers[buffer_index].memory;
+    wb_proxy_detach(engine, buffer_index);
     wb_poller_pause(&fabric->proxy.poller);
-    wb_copy_batch_drain(&fabric->outbound_copy_batch);
-    wb_copy_batch_drain(&fabric->inbound_copy_batch);
-    struct fid_mr *region = fabric->regions[slot];
-    const bool sends = region && disown_rma(fabric, slot, memory->borrowed);
+    wb_copy_batch_drain(&fabric->outbound_batch);
+    wb_copy_batch_drain(&fabric->inbound_batch);
+    struct fid_mr *region = fabric->regions[buffer_index];
+    const bool sends = region && disown_rma(fabric, buffer_index, memory->borrowed);
     const bool in_use =
         sends || (region && fabric->endpoint.provider.in_software && rma_may_be_under_way(fabric));
-    fabric->regions[slot] = NULL;
+    fabric->regions[buffer_index] = NULL;
     try_to_close(&region);
     if (region || in_use)
         park(fabric, region, memory->copies[memory->rank].memory);
@@ -111,8 +112,8 @@ void wb_fabric_detach(wb_engine *engine, int slot)
 static void try_to_close_all(wb_fabric *fabric)
 {
     try_to_close(&fabric->eager_msg_region);
-    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
-        try_to_close(&fabric->regions[slot]);
+    for (int buffer_index = 0; buffer_index < WBI_MAX_BUFFERS; buffer_index++)
+        try_to_close(&fabric->regions[buffer_index]);
     for (wb_parked_region *parked = fabric->parked; parked; parked = parked->next)
         try_to_close(&parked->region);
 }

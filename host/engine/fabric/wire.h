@@ -1,5 +1,6 @@
-/* What two proxies send each other. Each queue is a numbered stream of parcels, which the target
- * runs in order however they arrive, and answers one by one. Both hosts are little-endian. */
+/* What two proxies send each other. Each queue is a numbered stream of eager messages, which the
+ * target runs in order however they arrive, and answers one by one. Both hosts are little-endian.
+ */
 #ifndef WB_HOST_ENGINE_FABRIC_WIRE_H
 #define WB_HOST_ENGINE_FABRIC_WIRE_H
 
@@ -8,14 +9,14 @@
 #include "engine/proxy/request.h"
 
 enum {
-    WB_EAGER_MSG_BYTES = 64 << 10, /* of a parcel and its reply together */
-    WB_EAGER_MSG_WINDOW = 16       /* unanswered parcels of one queue */
+    WB_EAGER_MSG_BYTES = 64 << 10, /* of an eager message and its reply together */
+    WB_EAGER_MSG_WINDOW = 16       /* unanswered eager messages of one queue */
 };
 
 typedef enum wb_message_kind {
-    WB_MESSAGE_EAGER_MSG = 1, /* records follow */
-    WB_MESSAGE_REPLY,         /* the parcel has landed; what its READs asked for follows */
-    WB_MESSAGE_NUDGE          /* stay awake: RMA is coming, which needs the target's progress */
+    WB_MESSAGE_EAGER = 1, /* records follow */
+    WB_MESSAGE_REPLY,     /* the eager message has landed; what its READs asked for follows */
+    WB_MESSAGE_NUDGE      /* stay awake: RMA is coming, which needs the target's progress */
 } wb_message_kind;
 
 typedef struct wb_message_header {
@@ -39,7 +40,7 @@ static inline uint32_t wb_padded(uint32_t bytes)
     return (uint32_t)wb_round_up(bytes, 8);
 }
 
-/* Its share of the parcel, and of the reply. */
+/* Its share of the eager message, and of the reply. */
 static inline uint32_t wb_record_span(const wb_record *record)
 {
     return (uint32_t)sizeof *record +

@@ -9,12 +9,12 @@ static bool ring_for_kernels(void *arg)
     for (wb_queue_pair *pair = set->pairs; pair < set->pairs + set->count; pair++) {
         const uint32_t offered = wbi_big_endian(wb_load32(pair->queue.doorbell.dbrec));
         /* A process that was stopped may get here before it has made a cut. */
-        if (offered == pair->rung || wb_load32(pair->cut))
+        if (offered == pair->last_rung || wb_load32(pair->cut))
             continue;
         wbi_fence_wqes_before_offer(true);
-        wbi_write_dbrec(pair->real_bell, offered);
-        wbi_ring_doorbell(pair->real_bell, pair->queue.sq.qpn, offered);
-        pair->rung = offered;
+        wbi_write_dbrec(pair->adapter_doorbell, offered);
+        wbi_ring_doorbell(pair->adapter_doorbell, pair->queue.sq.qpn, offered);
+        pair->last_rung = offered;
         rang = true;
     }
     return rang;

@@ -13,7 +13,7 @@ typedef struct mlx5_engine {
     wb_engine engine;
     const wb_job *job;
     wb_adapter adapter;
-    wb_adapter_rank_info *cards; /* every rank's */
+    wb_adapter_rank_info *rank_infos; /* every rank's */
     wb_queue_pairs queue_pairs;
     wb_poller cpu_doorbell_thread;
     int *first_pair; /* of each queued peer; its channels follow */
@@ -41,9 +41,9 @@ static void find_cut_words(const mlx5_engine *mlx5)
 static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
 {
     const wb_job *job = mlx5->job;
-    mlx5->cards = calloc((size_t)job->nranks, sizeof *mlx5->cards);
+    mlx5->rank_infos = calloc((size_t)job->nranks, sizeof *mlx5->rank_infos);
     mlx5->first_pair = calloc((size_t)job->nranks, sizeof *mlx5->first_pair);
-    if (!mlx5->cards || !mlx5->first_pair)
+    if (!mlx5->rank_infos || !mlx5->first_pair)
         return wb_fail_nomem("the peers' adapters");
     int count = 0;
     for (int peer = 0; peer < job->nranks; peer++) {
@@ -81,12 +81,12 @@ static wb_status connect_peer(const wb_engine *engine, int peer, const uint32_t 
                               int channels)
 {
     const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
-    const wb_adapter_rank_info *card = &mlx5->cards[peer];
+    const wb_adapter_rank_info *remote = &mlx5->rank_infos[peer];
     wb_path path;
-    WB_TRY(wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &card->address, &path));
+    WB_TRY(wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &remote->address, &path));
     for (int channel = 0; channel < channels; channel++)
         WB_TRY(wb_queue_pair_connect(&mlx5->adapter, &pairs_to(mlx5, peer)[channel],
-                                     remote_qpns[channel], card, path));
+                                     remote_qpns[channel], remote, path));
     return WB_OK;
 }
 
@@ -106,12 +106,12 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     const bool automatic = job->settings.doorbell == WB_DOORBELL_AUTO;
     const wb_status opened =
         open_locally(mlx5, automatic && cpu_doorbells ? WB_DOORBELL_CPU : job->settings.doorbell);
-    wb_adapter_rank_info card = wb_adapter_rank_info_of(&mlx5->adapter);
-    card.allows_cpu_doorbell = automatic && !mlx5->queue_pairs.cpu_doorbell;
-    WB_TRY(wb_job_agree(job, starting, opened, &card, mlx5->cards, sizeof card));
+    wb_adapter_rank_info mine = wb_adapter_rank_info_of(&mlx5->adapter);
+    mine.allows_cpu_doorbell = automatic && !mlx5->queue_pairs.cpu_doorbell;
+    WB_TRY(wb_job_agree(job, starting, opened, &mine, mlx5->rank_infos, sizeof mine));
     bool masked_add = true;
-    for (int rank = 0; mlx5->cards && rank < job->nranks; rank++) {
-        const wb_adapter_rank_info *theirs = &mlx5->cards[rank];
+    for (int rank = 0; mlx5->rank_infos && rank < job->nranks; rank++) {
+        const wb_adapter_rank_info *theirs = &mlx5->rank_infos[rank];
         masked_add &= theirs->masked_add32;
         mlx5->engine.link_flags |= theirs->relaxed_only_keys ? WBI_LINK_STRONG_ORDER : 0;
         mlx5->engine.link_flags |= theirs->places_out_of_order ? WBI_LINK_UNORDERED_WRITES : 0;
@@ -129,21 +129,23 @@ static wb_send_queue send_queue(const wb_engine *engine, int peer, int channel)
     return pairs_to((const mlx5_engine *)engine, peer)[channel].queue;
 }
 
-static wb_status attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
+static wb_status attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
+                        wb_keys *keys)
 {
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
     WB_TRY(wb_register_buffer(mlx5->adapter.pd, &mlx5->job->platform, memory->local, memory->bytes,
-                              &mlx5->regions[slot]));
-    *keys = (wb_keys){.lkey = mlx5->regions[slot]->lkey, .rkey = mlx5->regions[slot]->rkey};
+                              &mlx5->regions[buffer_index]));
+    *keys = (wb_keys){.lkey = mlx5->regions[buffer_index]->lkey,
+                      .rkey = mlx5->regions[buffer_index]->rkey};
     return WB_OK;
 }
 
-static void detach(wb_engine *engine, int slot)
+static void detach(wb_engine *engine, int buffer_index)
 {
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
-    if (mlx5->regions[slot])
-        wb_verbs.ibv_dereg_mr(mlx5->regions[slot]);
-    mlx5->regions[slot] = NULL;
+    if (mlx5->regions[buffer_index])
+        wb_verbs.ibv_dereg_mr(mlx5->regions[buffer_index]);
+    mlx5->regions[buffer_index] = NULL;
 }
 
 static wb_status cut(const wb_engine *engine, int peer, int channel)
@@ -158,11 +160,11 @@ static void stop(wb_engine *engine)
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
     wb_poller_stop(&mlx5->cpu_doorbell_thread);
     wb_queue_pairs_destroy(&mlx5->queue_pairs);
-    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
-        detach(engine, slot);
+    for (int buffer_index = 0; buffer_index < WBI_MAX_BUFFERS; buffer_index++)
+        detach(engine, buffer_index);
     wb_adapter_close(&mlx5->adapter);
     free(mlx5->first_pair);
-    free(mlx5->cards);
+    free(mlx5->rank_infos);
     free(mlx5);
 }
 

@@ -10,10 +10,10 @@
 
 enum {
     /* Each QP has three cache lines: its record, its CQ's record, and the ringer's offer. */
-    RECORD_STRIDE = 192,
-    SEND_COUNTER = 4,
-    CQ_RECORD = 64,
-    OFFER = 128,
+    DBREC_STRIDE = 192,
+    SND_DBR_OFFSET = 4,
+    CQ_DBREC_OFFSET = 64,
+    OFFER_OFFSET = 128,
     FIRST_UDP_PORT = 0xc000
 };
 
@@ -24,7 +24,8 @@ static size_t queue_stride(uint32_t depth)
 }
 
 /* Returns WB_OK, with the doorbell left to a host thread, if the setting allows that. */
-static wb_status fall_back_to_host(wb_queue_pairs *set, wb_doorbell doorbell, wb_status status)
+static wb_status fall_back_to_cpu_doorbell(wb_queue_pairs *set, wb_doorbell doorbell,
+                                           wb_status status)
 {
     if (status == WB_OK || doorbell == WB_DOORBELL_GPU)
         return status;
@@ -37,19 +38,19 @@ static wb_status fall_back_to_host(wb_queue_pairs *set, wb_doorbell doorbell, wb
 static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell doorbell)
 {
     const size_t cq_bytes = (size_t)set->count * queue_stride(depth),
-                 record_bytes = (size_t)set->count * RECORD_STRIDE;
-    const size_t bytes = 2 * cq_bytes + record_bytes;
+                 dbrec_bytes = (size_t)set->count * DBREC_STRIDE;
+    const size_t bytes = 2 * cq_bytes + dbrec_bytes;
     /* Kernels before Linux 6.1 register a dma-buf for data, but not for queues. */
     const wb_status on_device =
         wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, false);
     if (on_device != WB_OK) {
-        WB_TRY(fall_back_to_host(
+        WB_TRY(fall_back_to_cpu_doorbell(
             set, doorbell,
             wb_fail(on_device, "queues cannot be in GPU memory: %s", wb_last_error())));
         WB_TRY(wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, true));
     }
     if (set->cpu_doorbell)
-        WB_TRY(wb_queue_memory_create(&set->host_records, set->adapter, set->platform, record_bytes,
+        WB_TRY(wb_queue_memory_create(&set->host_dbrecs, set->adapter, set->platform, dbrec_bytes,
                                       true));
     /* A counter of -1 and an invalid opcode; zeros would claim that WQE 0 has succeeded. */
     if (set->queues.on_device)
@@ -61,30 +62,30 @@ static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell
 static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
 {
     const wb_adapter *adapter = set->adapter;
-    const wb_doorbell_register *bell = &set->doorbells.registers[index % set->doorbells.count];
-    const wb_queue_memory *records = set->cpu_doorbell ? &set->host_records : &set->queues;
+    const wb_doorbell_register *uar = &set->doorbells.registers[index % set->doorbells.count];
+    const wb_queue_memory *dbrecs = set->cpu_doorbell ? &set->host_dbrecs : &set->queues;
     const uint32_t umem = set->queues.umem->umem_id, log_size = wbi_trailing_zeros(depth);
     const size_t cq_bytes = (size_t)set->count * queue_stride(depth);
-    const size_t cq_at = (size_t)index * queue_stride(depth), ring_at = cq_bytes + cq_at;
-    const size_t record_at = (set->cpu_doorbell ? 0 : 2 * cq_bytes) + (size_t)index * RECORD_STRIDE;
-    uint32_t *counter = (uint32_t *)(records->base + record_at + SEND_COUNTER);
+    const size_t cq_at = (size_t)index * queue_stride(depth), sq_at = cq_bytes + cq_at;
+    const size_t dbrec_at = (set->cpu_doorbell ? 0 : 2 * cq_bytes) + (size_t)index * DBREC_STRIDE;
+    uint32_t *counter = (uint32_t *)(dbrecs->base + dbrec_at + SND_DBR_OFFSET);
     wb_queue_pair *pair = &set->pairs[index];
-    pair->real_bell = (wbi_doorbell){counter, bell->uar->reg_addr};
-    pair->queue = (wb_send_queue){.sq = {.wqes = set->queues.base + ring_at, .depth = depth},
-                                  .doorbell = {counter, bell->for_kernels},
+    pair->adapter_doorbell = (wbi_doorbell){counter, uar->devx->reg_addr};
+    pair->queue = (wb_send_queue){.sq = {.wqes = set->queues.base + sq_at, .depth = depth},
+                                  .doorbell = {counter, uar->for_kernels},
                                   .cqe = set->queues.base + cq_at};
     if (set->cpu_doorbell)
         pair->queue.doorbell =
-            (wbi_doorbell){(uint32_t *)(records->base + record_at + OFFER), NULL};
+            (wbi_doorbell){(uint32_t *)(dbrecs->base + dbrec_at + OFFER_OFFSET), NULL};
     const wb_cq_spec cq = {.cq_umem = {umem, cq_at},
-                           .dbr_umem = {records->umem->umem_id, record_at + CQ_RECORD},
+                           .dbr_umem = {dbrecs->umem->umem_id, dbrec_at + CQ_DBREC_OFFSET},
                            .log_cq_size = log_size,
-                           .uar_page = bell->uar->page_id,
+                           .uar_page = uar->devx->page_id,
                            .c_eqn = adapter->eqn};
-    wb_qp_spec qp = {.wq_umem = {umem, ring_at},
-                     .dbr_umem = {records->umem->umem_id, record_at},
+    wb_qp_spec qp = {.wq_umem = {umem, sq_at},
+                     .dbr_umem = {dbrecs->umem->umem_id, dbrec_at},
                      .log_sq_size = log_size,
-                     .uar_page = bell->uar->page_id,
+                     .uar_page = uar->devx->page_id,
                      .pd = adapter->pdn,
                      .default_ts_format = adapter->caps.default_ts_format};
     WB_TRY(wb_adapter_create(adapter, wb_command_create_cq(&cq), &pair->cq, &qp.cqn));
@@ -108,7 +109,8 @@ wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
     set->cpu_doorbell = doorbell == WB_DOORBELL_CPU;
     WB_TRY(wb_doorbells_allocate(&set->doorbells, adapter, count));
     if (!set->cpu_doorbell)
-        WB_TRY(fall_back_to_host(set, doorbell, wb_doorbells_map(&set->doorbells, set->platform)));
+        WB_TRY(fall_back_to_cpu_doorbell(set, doorbell,
+                                         wb_doorbells_map(&set->doorbells, set->platform)));
     WB_TRY(prepare_memory(set, depth, doorbell));
     for (int index = 0; index < count; index++)
         WB_TRY(create_pair(set, index, depth));
@@ -128,7 +130,7 @@ void wb_queue_pairs_destroy(wb_queue_pairs *set)
     }
     wb_doorbells_free(&set->doorbells, set->platform);
     wb_queue_memory_destroy(&set->queues, set->platform);
-    wb_queue_memory_destroy(&set->host_records, set->platform);
+    wb_queue_memory_destroy(&set->host_dbrecs, set->platform);
     free(set->pairs);
 }
 

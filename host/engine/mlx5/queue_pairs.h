@@ -8,10 +8,10 @@
 
 typedef struct wb_queue_pair {
     struct mlx5dv_devx_obj *cq, *qp;
-    wb_send_queue queue;    /* as kernels see it */
-    wbi_doorbell real_bell; /* for the ringer */
-    const uint32_t *cut;    /* likewise */
-    uint32_t rung;
+    wb_send_queue queue;           /* as kernels see it */
+    wbi_doorbell adapter_doorbell; /* for the ringer */
+    const uint32_t *cut;           /* likewise */
+    uint32_t last_rung;
 } wb_queue_pair;
 
 typedef struct wb_queue_pairs {
@@ -19,7 +19,7 @@ typedef struct wb_queue_pairs {
     const wb_platform *platform;
     wb_doorbells doorbells;
     bool cpu_doorbell;
-    wb_queue_memory queues, host_records;
+    wb_queue_memory queues, host_dbrecs;
     wb_queue_pair *pairs;
     int count;
 } wb_queue_pairs;

@@ -21,12 +21,12 @@ wb_status wb_doorbells_allocate(wb_doorbells *doorbells, const wb_adapter *adapt
     for (size_t i = 0; i < WB_COUNT(kinds) && doorbells->count == 0; i++) {
         doorbells->kind = kinds[i].name;
         while (doorbells->count < wanted && doorbells->count < kinds[i].most) {
-            struct mlx5dv_devx_uar *uar =
+            struct mlx5dv_devx_uar *devx =
                 wb_mlx5.mlx5dv_devx_alloc_uar(adapter->context, kinds[i].flags);
             error = errno;
-            if (!uar)
+            if (!devx)
                 break;
-            doorbells->registers[doorbells->count++].uar = uar;
+            doorbells->registers[doorbells->count++].devx = devx;
         }
     }
     return doorbells->count
@@ -34,36 +34,36 @@ wb_status wb_doorbells_allocate(wb_doorbells *doorbells, const wb_adapter *adapt
                : wb_fail_errno(error, "%s grants no doorbell page (UAR)", adapter->port.adapter);
 }
 
-static uintptr_t offset_in_page(const wb_doorbell_register *bell)
+static uintptr_t offset_in_page(const wb_doorbell_register *uar)
 {
-    return (uintptr_t)bell->uar->reg_addr % (uintptr_t)getpagesize();
+    return (uintptr_t)uar->devx->reg_addr % (uintptr_t)getpagesize();
 }
 
-static char *page_of(const wb_doorbell_register *bell)
+static char *page_of(const wb_doorbell_register *uar)
 {
-    return (char *)bell->uar->reg_addr - offset_in_page(bell);
+    return (char *)uar->devx->reg_addr - offset_in_page(uar);
 }
 
 wb_status wb_doorbells_map(wb_doorbells *doorbells, const wb_platform *platform)
 {
     for (int i = 0; i < doorbells->count; i++) {
-        wb_doorbell_register *bell = &doorbells->registers[i], *first = doorbells->registers;
-        while (page_of(first) != page_of(bell)) /* registers share pages, which are mapped once */
+        wb_doorbell_register *uar = &doorbells->registers[i], *first = doorbells->registers;
+        while (page_of(first) != page_of(uar)) /* registers share pages, which are mapped once */
             first++;
         void *page = NULL;
-        if (first != bell) {
+        if (first != uar) {
             page = (char *)first->for_kernels - offset_in_page(first);
         } else {
             const wb_status status =
-                platform->ops->map_doorbells(page_of(bell), (size_t)getpagesize(), &page);
+                platform->ops->map_doorbells(page_of(uar), (size_t)getpagesize(), &page);
             if (status != WB_OK)
                 return wb_fail(status,
                                "the GPU may not map the doorbell page (%s); load the nvidia "
                                "module with NVreg_RegistryDwords=\"PeerMappingOverride=1;\"",
                                wb_last_error());
-            bell->mapped_page = page_of(bell);
+            uar->mapped_page = page_of(uar);
         }
-        bell->for_kernels = (uint64_t *)((char *)page + offset_in_page(bell));
+        uar->for_kernels = (uint64_t *)((char *)page + offset_in_page(uar));
     }
     return WB_OK;
 }
@@ -74,5 +74,5 @@ void wb_doorbells_free(wb_doorbells *doorbells, const wb_platform *platform)
         if (doorbells->registers[i].mapped_page)
             platform->ops->unmap_doorbells(doorbells->registers[i].mapped_page);
     for (int i = 0; i < doorbells->count; i++)
-        wb_mlx5.mlx5dv_devx_free_uar(doorbells->registers[i].uar);
+        wb_mlx5.mlx5dv_devx_free_uar(doorbells->registers[i].devx);
 }

@@ -8,7 +8,7 @@
 #define WB_MAX_DOORBELLS 128
 
 typedef struct wb_doorbell_register {
-    struct mlx5dv_devx_uar *uar;
+    struct mlx5dv_devx_uar *devx;
     uint64_t *for_kernels; /* NULL until mapped */
     void *mapped_page;     /* if this is the register for which its page was mapped */
 } wb_doorbell_register;

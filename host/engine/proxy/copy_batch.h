@@ -1,4 +1,4 @@
-/* Gathers copies and word updates into batches, and gives each to a lane in a few driver calls. A
+/* Gathers copies and word updates into batches, and gives each to a stream in a few driver calls. A
  * word lands after all that was given before it. Copy engines cannot add, so an add is a read and a
  * store: the caller sees to it that nobody else updates the word in between. */
 #ifndef WB_HOST_ENGINE_PROXY_COPY_BATCH_H
@@ -6,9 +6,9 @@
 
 #include "engine/proxy/kernel_copy.h"
 
-/* In pinned memory, for the lane to write. */
+/* In pinned memory, for the stream to write. */
 typedef struct wb_copy_batch_marks {
-    uint32_t batch, step;
+    uint32_t last_finished, step;
     uint64_t old_values[WB_COPY_LIST_LENGTH];
 } wb_copy_batch_marks;
 
@@ -30,9 +30,9 @@ typedef struct wb_copy_batch {
     /* Or NULL. Once the word is set no word is stored, since the sources of the copies before it
      * may have been reused. */
     const uint32_t *aborted;
-    wb_copy_stream lane;
+    wb_copy_stream stream;
     wb_copy_batch_marks *marks;
-    uint32_t batch; /* the one being gathered; the first is 1 */
+    uint32_t number; /* the one being gathered; the first is 1 */
     uint32_t step;
     uint32_t last_with_copies; /* a batch */
     wb_copy_batch_phase phase;
@@ -45,51 +45,50 @@ typedef struct wb_copy_batch {
 
     char *staging; /* both only if it relays */
     size_t staged;
-    wb_kernel_copy bulk;
+    wb_kernel_copy kernel_copy;
 } wb_copy_batch;
 
 /* The last batch that some requests were given to, if any was. */
 typedef struct wb_milestone {
-    uint32_t batch;
+    uint32_t number;
     bool in_batch;
 } wb_milestone;
 
-/* How many requests of one link have finished. Those that need no mover finish in their turn. */
-typedef struct wb_copy_batch_tally {
+/* How many requests of one link have finished. Those that need no copy batch finish in their turn.
+ */
+typedef struct wb_tally {
     uint32_t finished, awaited;
     wb_milestone of_awaited, of_later;
-} wb_copy_batch_tally;
+} wb_tally;
 
-/* `mover` is zeroed but for `aborted`. Close it whatever the outcome. */
-wb_status wb_copy_batch_open(wb_copy_batch *copy_batch, const wb_platform *platform, bool relays);
-void wb_copy_batch_close(wb_copy_batch *copy_batch);
+/* `copy batch` is zeroed but for `aborted`. Close it whatever the outcome. */
+wb_status wb_copy_batch_open(wb_copy_batch *batch, const wb_platform *platform, bool relays);
+void wb_copy_batch_close(wb_copy_batch *batch);
 
-/* These add to batch number mover->batch, and return the bytes taken; 0 means "not now". A relay is
- * a copy within the GPU, and needs no free SM. */
-uint32_t wb_copy_batch_copy(wb_copy_batch *copy_batch, void *to, const void *from, uint32_t bytes);
-uint32_t wb_copy_batch_relay(wb_copy_batch *copy_batch, void *to, const void *from, uint32_t bytes);
-uint32_t wb_copy_batch_update(wb_copy_batch *copy_batch, wb_store store, bool adds);
+/* These add to batch number copy batch->batch, and return the bytes taken; 0 means "not now". A
+ * relay is a copy within the GPU, and needs no free SM. */
+uint32_t wb_copy_batch_copy(wb_copy_batch *batch, void *to, const void *from, uint32_t bytes);
+uint32_t wb_copy_batch_relay(wb_copy_batch *batch, void *to, const void *from, uint32_t bytes);
+uint32_t wb_copy_batch_update(wb_copy_batch *batch, wb_store store, bool adds);
 
 /* A word that vouches for the copies before it. It is left out if `*cut` is set when they have
  * read their sources, since those may then have been reused. */
-uint32_t wb_copy_batch_set_unless_cut(wb_copy_batch *copy_batch, wb_store store,
-                                      const uint32_t *cut);
+uint32_t wb_copy_batch_set_unless_cut(wb_copy_batch *batch, wb_store store, const uint32_t *cut);
 
 /* Starts what has been gathered, or takes it a step further. Never waits. True if it did either. */
-bool wb_copy_batch_advance(wb_copy_batch *copy_batch);
+bool wb_copy_batch_advance(wb_copy_batch *batch);
 
-bool wb_copy_batch_has_finished(const wb_copy_batch *copy_batch, uint32_t batch);
+bool wb_copy_batch_has_finished(const wb_copy_batch *batch, uint32_t number);
 
-static inline void wb_tally_joins_batch(wb_copy_batch_tally *tally, const wb_copy_batch *copy_batch)
+static inline void wb_tally_joins_batch(wb_tally *tally, const wb_copy_batch *batch)
 {
-    tally->of_later = (wb_milestone){copy_batch->batch, true};
+    tally->of_later = (wb_milestone){batch->number, true};
 }
 
 /* `requests` is how many the link has had. True if tally->finished rose. */
-bool wb_tally_advance(wb_copy_batch_tally *tally, const wb_copy_batch *copy_batch,
-                      uint32_t requests);
+bool wb_tally_advance(wb_tally *tally, const wb_copy_batch *batch, uint32_t requests);
 
 /* Waits until it touches no memory any more. */
-void wb_copy_batch_drain(wb_copy_batch *copy_batch);
+void wb_copy_batch_drain(wb_copy_batch *batch);
 
 #endif

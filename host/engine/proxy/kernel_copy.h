@@ -6,7 +6,7 @@
 #include "memory/memory.h"
 #include "platform/copy_stream.h"
 
-/* In pinned memory, for the lanes to write. */
+/* In pinned memory, for the streams to write. */
 typedef struct wb_kernel_copy_marks {
     uint32_t ended;         /* launches */
     uint32_t blocks_inside; /* the gate's, when last read */
@@ -31,16 +31,16 @@ typedef enum wb_kernel_copy_outcome {
 } wb_kernel_copy_outcome;
 
 /* `bulk` is zeroed. Close it whatever the outcome. Its failures fail `side`. */
-wb_status wb_kernel_copy_open(wb_kernel_copy *bulk, const wb_platform *platform,
+wb_status wb_kernel_copy_open(wb_kernel_copy *copy, const wb_platform *platform,
                               wb_copy_stream *side);
-void wb_kernel_copy_close(wb_kernel_copy *bulk);
+void wb_kernel_copy_close(wb_kernel_copy *copy);
 
 /* Not while kernels that were called off still wait for an SM. */
-bool wb_kernel_copy_is_usable(const wb_kernel_copy *bulk);
+bool wb_kernel_copy_is_usable(const wb_kernel_copy *copy);
 
-void wb_kernel_copy_launch(wb_kernel_copy *bulk, void *to, const void *from, uint32_t bytes);
+void wb_kernel_copy_launch(wb_kernel_copy *copy, void *to, const void *from, uint32_t bytes);
 
 /* Of all launches since the last outcome. */
-wb_kernel_copy_outcome wb_kernel_copy_poll(wb_kernel_copy *bulk);
+wb_kernel_copy_outcome wb_kernel_copy_poll(wb_kernel_copy *copy);
 
 #endif

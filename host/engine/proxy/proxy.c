@@ -11,7 +11,7 @@
 #include "platform/numa_node.h"
 
 enum {
-    RECORD_BYTES = 64,         /* a cache line of its own */
+    DBREC_BYTES = 64,          /* a cache line of its own */
     TURN_BYTES = 1 << 20,      /* from one queue before the next has its turn */
     REQUEST_COST_BYTES = 4096, /* what a request counts for, beside its bytes */
     PREFETCHED_WQES = 8
@@ -37,30 +37,31 @@ static const char *wqe_at(const wb_proxy_queue *queue, uint32_t index)
     return sq->wqes + (index & (sq->depth - 1)) * WBI_WQE_BYTES;
 }
 
-static wb_syndrome decode_next(const wb_proxy *proxy, const wb_proxy_queue *queue, uint32_t rung,
-                               wb_request *request)
+static wb_syndrome decode_next(const wb_proxy *proxy, const wb_proxy_queue *queue,
+                               uint32_t offered_end, wb_request *request)
 {
-    if (rung - queue->taken > PREFETCHED_WQES)
+    if (offered_end - queue->taken > PREFETCHED_WQES)
         __builtin_prefetch(wqe_at(queue, queue->taken + PREFETCHED_WQES));
     return wb_request_decode(wqe_at(queue, queue->taken), queue->taken, proxy->buffers, queue->peer,
                              request);
 }
 
 /* Both fill queue->held from the WQEs below `rung`, if they can. */
-static bool hold_in_order(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
+static bool hold_in_order(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered_end)
 {
-    if (queue->taken == rung || (queue->syndrome = decode_next(proxy, queue, rung, &queue->held)))
+    if (queue->taken == offered_end ||
+        (queue->syndrome = decode_next(proxy, queue, offered_end, &queue->held)))
         return false;
     wb_request next;
     do
         queue->taken++;
-    while (queue->taken != rung && !decode_next(proxy, queue, rung, &next) &&
+    while (queue->taken != offered_end && !decode_next(proxy, queue, offered_end, &next) &&
            wb_request_merge(&queue->held, &next));
     queue->held_end = queue->taken;
     return true;
 }
 
-static bool hold_in_chaos(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
+static bool hold_in_chaos(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered_end)
 {
     wb_chaos *chaos = queue->chaos;
     if (wb_chaos_hesitates(chaos))
@@ -68,8 +69,8 @@ static bool hold_in_chaos(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t
     if (queue->taken == queue->reported) {
         chaos->count = chaos->next = 0;
         wb_request request;
-        for (int i = 0; i < WB_CHAOS_WQES && queue->taken != rung; i++, queue->taken++) {
-            if ((queue->syndrome = decode_next(proxy, queue, rung, &request)))
+        for (int i = 0; i < WB_CHAOS_WQES && queue->taken != offered_end; i++, queue->taken++) {
+            if ((queue->syndrome = decode_next(proxy, queue, offered_end, &request)))
                 return false;
             wb_chaos_add(chaos, &request);
         }
@@ -101,13 +102,13 @@ static uint32_t submit_held(wb_proxy *proxy, wb_proxy_queue *queue)
     return bytes;
 }
 
-static void take_turn(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t rung)
+static void take_turn(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered_end)
 {
     /* One short, since the last finished request's end is still needed. */
     for (uint32_t spent = 0; spent < TURN_BYTES && !queue->syndrome &&
                              queue->submitted - queue->finished < WB_PROXY_WINDOW - 1;) {
         if (!queue->held.bytes &&
-            !(queue->chaos ? hold_in_chaos : hold_in_order)(proxy, queue, rung))
+            !(queue->chaos ? hold_in_chaos : hold_in_order)(proxy, queue, offered_end))
             return;
         const uint32_t bytes = submit_held(proxy, queue);
         if (!bytes)
@@ -182,7 +183,7 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
     const bool loopback = proxy->engine.link_flags & WBI_LINK_FLUSH_ARRIVALS;
     const size_t count =
         (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels + loopback;
-    const size_t stride = RECORD_BYTES + WBI_CQE_BYTES + depth * WBI_WQE_BYTES;
+    const size_t stride = DBREC_BYTES + WBI_CQE_BYTES + depth * WBI_WQE_BYTES;
     proxy->engine = (wb_engine){.ops = ops,
                                 .link_flags = WBI_LINK_CPU_DOORBELL | WBI_LINK_INLINE_PUTS |
                                               proxy->engine.link_flags,
@@ -201,10 +202,10 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
         const int channels =
             wb_job_queues(job, peer) ? job->settings.channels : loopback && peer == job->rank;
         for (int channel = 0; channel < channels; channel++) {
-            char *record = (char *)proxy->pinned + (size_t)proxy->queue_count * stride;
-            char *cqe = memset(record + RECORD_BYTES, 0xff, WBI_CQE_BYTES);
+            char *dbrec = (char *)proxy->pinned + (size_t)proxy->queue_count * stride;
+            char *cqe = memset(dbrec + DBREC_BYTES, 0xff, WBI_CQE_BYTES);
             proxy->queues[proxy->queue_count++] = (wb_proxy_queue){
-                .memory = {{cqe + WBI_CQE_BYTES, 0, depth}, {(uint32_t *)record, NULL}, cqe},
+                .memory = {{cqe + WBI_CQE_BYTES, 0, depth}, {(uint32_t *)dbrec, NULL}, cqe},
                 .peer = peer,
                 .cut = wb_cut_word(job, peer, channel)};
         }
@@ -237,21 +238,22 @@ wb_send_queue wb_proxy_send_queue(const wb_engine *engine, int peer, int channel
     return proxy->queues[proxy->first_queue[peer] + channel].memory;
 }
 
-wb_status wb_proxy_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
+wb_status wb_proxy_attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
+                          wb_keys *keys)
 {
     wb_proxy *proxy = (wb_proxy *)engine;
-    wb_proxy_buffer *buffer = &proxy->buffers[slot];
+    wb_proxy_buffer *buffer = &proxy->buffers[buffer_index];
     wb_poller_pause(&proxy->poller);
-    *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)slot) + WBI_MAX_BUFFERS};
+    *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)buffer_index) + WBI_MAX_BUFFERS};
     wb_poller_resume(&proxy->poller);
     *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key}; /* every rank counts alike */
     return WB_OK;
 }
 
-void wb_proxy_detach(wb_engine *engine, int slot)
+void wb_proxy_detach(wb_engine *engine, int buffer_index)
 {
     wb_proxy *proxy = (wb_proxy *)engine;
     wb_poller_pause(&proxy->poller);
-    proxy->buffers[slot].memory = NULL;
+    proxy->buffers[buffer_index].memory = NULL;
     wb_poller_resume(&proxy->poller);
 }

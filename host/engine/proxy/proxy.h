@@ -74,7 +74,8 @@ wb_status wb_proxy_run(wb_proxy *proxy);
 void wb_proxy_close(wb_proxy *proxy);
 
 wb_send_queue wb_proxy_send_queue(const wb_engine *engine, int peer, int channel);
-wb_status wb_proxy_attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys);
-void wb_proxy_detach(wb_engine *engine, int slot);
+wb_status wb_proxy_attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
+                          wb_keys *keys);
+void wb_proxy_detach(wb_engine *engine, int buffer_index);
 
 #endif

@@ -27,10 +27,11 @@ typedef struct wqe_block {
     };
 } wqe_block;
 
-static const wb_symmetric *find_buffer(const wb_proxy_buffer *buffers, uint32_t key, int *slot)
+static const wb_symmetric *find_buffer(const wb_proxy_buffer *buffers, uint32_t key,
+                                       int *buffer_index)
 {
-    *slot = (int)(key % WBI_MAX_BUFFERS);
-    return buffers[*slot].key == key ? buffers[*slot].memory : NULL;
+    *buffer_index = (int)(key % WBI_MAX_BUFFERS);
+    return buffers[*buffer_index].key == key ? buffers[*buffer_index].memory : NULL;
 }
 
 static bool fits(const wb_symmetric *memory, uint64_t offset, uint32_t bytes)
@@ -45,7 +46,7 @@ static wb_syndrome decode_transfer(data_segment data, const wb_proxy_buffer *buf
     request->local = (char *)be64toh(data.address);
     if (request->bytes == 0 || request->bytes > WBI_WQE_MAX_TRANSFER)
         return WB_SYNDROME_LOCAL_LENGTH;
-    const wb_symmetric *memory = find_buffer(buffers, be32toh(data.key), &request->local_slot);
+    const wb_symmetric *memory = find_buffer(buffers, be32toh(data.key), &request->local_buffer);
     return memory &&
                    fits(memory, (uint64_t)request->local - (uint64_t)memory->local, request->bytes)
                ? WB_SYNDROME_NONE
@@ -91,8 +92,8 @@ static wb_syndrome decode_dump(const wqe_block *block, const wb_proxy_buffer *bu
         return WB_SYNDROME_BAD_WQE;
     *request = (wb_request){.kind = WB_REQUEST_READ,
                             .bytes = sizeof(uint64_t),
-                            .remote_slot = WBI_SCRATCH_BUFFER,
-                            .local_slot = WBI_SCRATCH_BUFFER,
+                            .remote_buffer = WBI_SCRATCH_BUFFER,
+                            .local_buffer = WBI_SCRATCH_BUFFER,
                             .remote_offset = WBI_SCRATCH_CONSTANT,
                             .local = scratch->local + WBI_SCRATCH_SINK,
                             .remote_key = buffers[WBI_SCRATCH_BUFFER].key,
@@ -112,11 +113,11 @@ wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_bu
     const wb_syndrome syndrome = decode_operands(&block, buffers, request);
     if (syndrome)
         return syndrome;
-    const wb_symmetric *memory = find_buffer(buffers, be32toh(block.rkey), &request->remote_slot);
+    const wb_symmetric *memory = find_buffer(buffers, be32toh(block.rkey), &request->remote_buffer);
     if (!memory)
         return WB_SYNDROME_REMOTE_ACCESS;
-    request->remote_key = buffers[request->remote_slot].key;
-    request->local_key = buffers[request->local_slot].key;
+    request->remote_key = buffers[request->remote_buffer].key;
+    request->local_key = buffers[request->local_buffer].key;
     request->remote_offset = be64toh(block.remote_address) - memory->copies[peer].address;
     if (!fits(memory, request->remote_offset, request->bytes))
         return WB_SYNDROME_REMOTE_ACCESS;
@@ -128,8 +129,8 @@ wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_bu
 const wb_symmetric *wb_proxy_buffer_holding(const wb_proxy_buffer *buffers, uint32_t key,
                                             uint64_t offset, uint32_t bytes)
 {
-    int slot;
-    const wb_symmetric *memory = find_buffer(buffers, key, &slot);
+    int buffer_index;
+    const wb_symmetric *memory = find_buffer(buffers, key, &buffer_index);
     return memory && fits(memory, offset, bytes) ? memory : NULL;
 }
 
@@ -138,7 +139,8 @@ bool wb_request_merge(wb_request *request, const wb_request *next)
     if (!wb_request_is_transfer(request) || next->kind != request->kind ||
         next->local != request->local + request->bytes ||
         next->remote_offset != request->remote_offset + request->bytes ||
-        next->local_slot != request->local_slot || next->remote_slot != request->remote_slot ||
+        next->local_buffer != request->local_buffer ||
+        next->remote_buffer != request->remote_buffer ||
         next->bytes > WBI_WQE_MAX_TRANSFER - request->bytes)
         return false;
     request->bytes += next->bytes;

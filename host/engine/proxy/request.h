@@ -15,7 +15,7 @@ typedef enum wb_request_kind {
 typedef struct wb_request {
     wb_request_kind kind;
     uint32_t bytes;
-    int remote_slot, local_slot;
+    int remote_buffer, local_buffer;
     uint64_t remote_offset;
     char *local;                    /* WRITE and READ */
     uint64_t value;                 /* SET and ADD */
@@ -46,7 +46,7 @@ static inline bool wb_request_is_transfer(const wb_request *request)
 
 static inline bool wb_request_is_flush(const wb_request *request)
 {
-    return request->kind == WB_REQUEST_READ && request->remote_slot == WBI_SCRATCH_BUFFER;
+    return request->kind == WB_REQUEST_READ && request->remote_buffer == WBI_SCRATCH_BUFFER;
 }
 
 /* Drops a transfer's first bytes. */
@@ -62,8 +62,8 @@ static inline void wb_request_skip(wb_request *request, uint32_t bytes)
 static inline bool wb_request_buffers_live(const wb_request *request,
                                            const wb_proxy_buffer *buffers)
 {
-    const wb_proxy_buffer *remote = &buffers[request->remote_slot],
-                          *local = &buffers[request->local_slot];
+    const wb_proxy_buffer *remote = &buffers[request->remote_buffer],
+                          *local = &buffers[request->local_buffer];
     return remote->memory && remote->key == request->remote_key && local->memory &&
            local->key == request->local_key;
 }

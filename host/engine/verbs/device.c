@@ -38,7 +38,7 @@ static wb_status read_limits(wb_verbs_device *device)
         return wb_fail(WB_ERR_UNSUPPORTED,
                        "%s lacks %s; choose another adapter with WB_HCA, or another engine", name,
                        missing);
-    device->card =
+    device->rank_info =
         (wb_verbs_rank_info){.address = device->port.address,
                              .reads_served = (uint8_t)smaller(limits.max_qp_rd_atom, MOST_READS),
                              .relaxed_keys = may_relax_keys(&limits),

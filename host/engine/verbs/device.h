@@ -16,7 +16,7 @@ typedef struct wb_verbs_device {
     wb_port port;
     struct ibv_context *context;
     struct ibv_pd *pd;
-    wb_verbs_rank_info card;
+    wb_verbs_rank_info rank_info;
     uint8_t reads_issued;
     uint32_t max_queue; /* work requests that a send queue and its CQ both hold */
     int max_queue_pairs;

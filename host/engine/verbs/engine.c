@@ -54,8 +54,8 @@ static wb_status create_links(wb_verbs_proxy *verbs)
 
 static wb_status open_locally(wb_verbs_proxy *verbs, const wb_job *job)
 {
-    verbs->cards = calloc((size_t)job->nranks, sizeof *verbs->cards);
-    if (!verbs->cards)
+    verbs->rank_infos = calloc((size_t)job->nranks, sizeof *verbs->rank_infos);
+    if (!verbs->rank_infos)
         return wb_fail_nomem("the peers' adapters");
     wb_port port;
     WB_TRY(wb_port_choose(job, false, &port));
@@ -66,7 +66,7 @@ static wb_status open_locally(wb_verbs_proxy *verbs, const wb_job *job)
     char where[WB_PORT_TEXT_BYTES];
     snprintf(verbs->proxy.engine.summary, sizeof verbs->proxy.engine.summary,
              "%s; a proxy thread posts%s", wb_port_text(&port, where),
-             verbs->device.card.relaxed_keys
+             verbs->device.rank_info.relaxed_keys
                  ? "; keys may be relaxed, so peers read before they signal"
                  : "");
     return create_links(verbs);
@@ -86,12 +86,12 @@ static wb_status connect_peer(const wb_engine *engine, int peer, const uint32_t 
                               int channels)
 {
     const wb_verbs_proxy *verbs = (const wb_verbs_proxy *)engine;
-    const wb_verbs_rank_info *card = &verbs->cards[peer];
+    const wb_verbs_rank_info *remote = &verbs->rank_infos[peer];
     wb_path path;
-    WB_TRY(wb_path_find(&verbs->device.port, &verbs->proxy.job->settings, &card->address, &path));
+    WB_TRY(wb_path_find(&verbs->device.port, &verbs->proxy.job->settings, &remote->address, &path));
     for (int channel = 0; channel < channels; channel++)
         WB_TRY(wb_verbs_pair_connect(pair_to(verbs, peer, channel), &verbs->device,
-                                     remote_qpns[channel], card, &path));
+                                     remote_qpns[channel], remote, &path));
     return WB_OK;
 }
 
@@ -106,7 +106,7 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     *engine = &verbs->proxy.engine;
     verbs->proxy.engine.ops = &wb_verbs_engine;
     wb_status status = open_locally(verbs, job);
-    WB_TRY(wb_job_agree(job, starting, status, &verbs->device.card, verbs->cards,
+    WB_TRY(wb_job_agree(job, starting, status, &verbs->device.rank_info, verbs->rank_infos,
                         sizeof(wb_verbs_rank_info)));
     /* A put that goes as a word would cost a READ. */
     verbs->proxy.engine.link_flags &= ~(uint32_t)WBI_LINK_INLINE_PUTS;
@@ -117,14 +117,15 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     return wb_job_agree(job, starting, status, NULL, NULL, 0);
 }
 
-static wb_status attach(wb_engine *engine, int slot, const wb_symmetric *memory, wb_keys *keys)
+static wb_status attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
+                        wb_keys *keys)
 {
     wb_verbs_proxy *verbs = (wb_verbs_proxy *)engine;
     /* First, so that this rank counts the slot's keys like the others even if the rest fails. */
-    WB_TRY(wb_proxy_attach(engine, slot, memory, keys));
+    WB_TRY(wb_proxy_attach(engine, buffer_index, memory, keys));
     WB_TRY(wb_register_buffer(verbs->device.pd, &verbs->proxy.job->platform, memory->local,
-                              memory->bytes, &verbs->regions[slot]));
-    keys->network_key = verbs->regions[slot]->rkey;
+                              memory->bytes, &verbs->regions[buffer_index]));
+    keys->network_key = verbs->regions[buffer_index]->rkey;
     return WB_OK;
 }
 
@@ -136,10 +137,10 @@ static void deregister(struct ibv_mr **region)
 }
 
 /* The proxy posts nothing more for it, and without its key the adapter refuses what was posted. */
-static void detach(wb_engine *engine, int slot)
+static void detach(wb_engine *engine, int buffer_index)
 {
-    wb_proxy_detach(engine, slot);
-    deregister(&((wb_verbs_proxy *)engine)->regions[slot]);
+    wb_proxy_detach(engine, buffer_index);
+    deregister(&((wb_verbs_proxy *)engine)->regions[buffer_index]);
 }
 
 static wb_status cut(const wb_engine *engine, int peer, int channel)
@@ -156,15 +157,15 @@ static void stop(wb_engine *engine)
         wb_verbs_pair_destroy(&verbs->links[i].pair);
         free(verbs->links[i].requests);
     }
-    for (int slot = 0; slot < WBI_MAX_BUFFERS; slot++)
-        deregister(&verbs->regions[slot]);
+    for (int buffer_index = 0; buffer_index < WBI_MAX_BUFFERS; buffer_index++)
+        deregister(&verbs->regions[buffer_index]);
     deregister(&verbs->words_region);
     if (verbs->words)
         verbs->proxy.job->platform.ops->free_pinned(verbs->words);
     wb_verbs_device_close(&verbs->device);
     wb_proxy_close(&verbs->proxy);
     free(verbs->links);
-    free(verbs->cards);
+    free(verbs->rank_infos);
     free(verbs);
 }
 

@@ -77,7 +77,7 @@ wb_status wb_verbs_pair_connect(const wb_verbs_pair *pair, const wb_verbs_device
         .ah_attr = wb_path_attributes(path),
         .path_mtu = (enum ibv_mtu)path->mtu,
         .dest_qp_num = remote_qpn,
-        .max_dest_rd_atomic = device->card.reads_served,
+        .max_dest_rd_atomic = device->rank_info.reads_served,
         .min_rnr_timer = WB_MIN_RNR_NAK,
         .max_rd_atomic = device->reads_issued < remote->reads_served ? device->reads_issued
                                                                      : remote->reads_served,

@@ -40,8 +40,8 @@ static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
     from.link->requests[at] = *request;
     if (request->kind == WB_REQUEST_SET)
         from.link->words[at] = request->value;
-    const uint32_t longest =
-        smaller(from.verbs->device.card.max_message, from.verbs->cards[queue->peer].max_message);
+    const uint32_t longest = smaller(from.verbs->device.rank_info.max_message,
+                                     from.verbs->rank_infos[queue->peer].max_message);
     return from.link->requests[at].bytes = smaller(request->bytes, longest);
 }
 
@@ -105,9 +105,9 @@ static bool take_completions(sender from)
     return true;
 }
 
-static const wb_copy_of *peers_copy(sender from, int slot)
+static const wb_copy_of *peers_copy(sender from, int buffer_index)
 {
-    return &from.verbs->proxy.buffers[slot].memory->copies[from.queue->peer];
+    return &from.verbs->proxy.buffers[buffer_index].memory->copies[from.queue->peer];
 }
 
 static void aim(struct ibv_send_wr *work, enum ibv_wr_opcode opcode, const wb_copy_of *copy,
@@ -133,9 +133,9 @@ static void describe_transfer(sender from, const wb_request *request, struct ibv
                               wb_verbs_position *at)
 {
     aim(work, request->kind == WB_REQUEST_READ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
-        peers_copy(from, request->remote_slot), request->remote_offset);
+        peers_copy(from, request->remote_buffer), request->remote_offset);
     *work->sg_list = (struct ibv_sge){(uint64_t)request->local, request->bytes,
-                                      from.verbs->regions[request->local_slot]->lkey};
+                                      from.verbs->regions[request->local_buffer]->lkey};
     at->writes_unconfirmed |= request->kind == WB_REQUEST_WRITE;
     at->requests++;
 }
@@ -147,14 +147,14 @@ static void describe_word(sender from, const wb_request *request, struct ibv_sen
                           wb_verbs_position *at)
 {
     const bool may_pass =
-        request->kind == WB_REQUEST_SET || from.verbs->cards[from.queue->peer].relaxed_keys;
+        request->kind == WB_REQUEST_SET || from.verbs->rank_infos[from.queue->peer].relaxed_keys;
     if (may_pass && at->writes_unconfirmed) {
         aim(work, IBV_WR_RDMA_READ, peers_copy(from, WBI_SCRATCH_BUFFER), WBI_SCRATCH_CONSTANT);
         *work->sg_list = sink_of(from);
         at->writes_unconfirmed = false;
         return;
     }
-    const wb_copy_of *copy = peers_copy(from, request->remote_slot);
+    const wb_copy_of *copy = peers_copy(from, request->remote_buffer);
     work->send_flags = may_pass ? IBV_SEND_FENCE : 0;
     if (request->kind == WB_REQUEST_SET) {
         aim(work, IBV_WR_RDMA_WRITE, copy, request->remote_offset);

@@ -24,9 +24,9 @@ typedef struct wb_verbs_link {
 typedef struct wb_verbs_proxy {
     wb_proxy proxy;
     wb_verbs_device device;
-    wb_verbs_rank_info *cards; /* every rank's */
-    wb_verbs_link *links;      /* one for each of the proxy's queues */
-    uint32_t ring_size;        /* of each link; a power of two */
+    wb_verbs_rank_info *rank_infos; /* every rank's */
+    wb_verbs_link *links;           /* one for each of the proxy's queues */
+    uint32_t ring_size;             /* of each link; a power of two */
     uint64_t *words;
     struct ibv_mr *words_region, *regions[WBI_MAX_BUFFERS];
 } wb_verbs_proxy;

@@ -156,25 +156,25 @@ static void paused_adapter_answers_but_does_not_send(void **state)
     assert_int_equal(rig_wait(&a, BRIEF_MS), RIG_TIMED_OUT);
     assert_int_equal(rig_run(&b, rig_fetch_add(&b, 0, &a, 8, 1)), 0);
     model_pause(0, false);
-    assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
+    assert_int_equal(rig_wait(&a, RIG_TIMEOUT_MS), 0);
 
     model_pause(0, true);
     rig_post(&a, rig_fetch_add(&a, 0, &b, 8, 1));
     assert_int_equal(rig_modify(&a, rig_error_command(&a)), 0);
     model_pause(0, false);
-    assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0x05);
+    assert_int_equal(rig_wait(&a, RIG_TIMEOUT_MS), 0x05);
     assert_int_equal(word_at(&b, 8), 1);
 }
 
-static void record_alone_starts_nothing(void **state)
+static void dbrec_alone_starts_nothing(void **state)
 {
     (void)state;
     start_pair((model_profile){0}, 0);
     rig_place(&a, rig_nop());
-    rig_write_record(&a, a.posted);
+    rig_write_dbrec(&a, a.posted);
     assert_int_equal(rig_wait(&a, BRIEF_MS), RIG_TIMED_OUT);
     rig_ring(&a, a.posted);
-    assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
+    assert_int_equal(rig_wait(&a, RIG_TIMEOUT_MS), 0);
 }
 
 static void shared_register_loses_no_doorbell(void **state)
@@ -193,7 +193,7 @@ static void shared_register_loses_no_doorbell(void **state)
     for (int i = 0; i < 1000; i++) {
         rig_post(&a, rig_nop());
         assert_int_equal(rig_run(&twin, rig_nop()), 0);
-        assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
+        assert_int_equal(rig_wait(&a, RIG_TIMEOUT_MS), 0);
     }
     assert_int_equal(mlx5dv_devx_obj_destroy(twin.qp), 0);
     assert_int_equal(mlx5dv_devx_obj_destroy(twin.cq), 0);
@@ -339,7 +339,7 @@ int main(void)
         TEST(chosen_wqe_fails),
         TEST(dead_peer_exhausts_the_retries),
         TEST(paused_adapter_answers_but_does_not_send),
-        TEST(record_alone_starts_nothing),
+        TEST(dbrec_alone_starts_nothing),
         TEST(shared_register_loses_no_doorbell),
         TEST(unordered_payload_waits_for_a_dump),
         TEST(exported_memory_registers_only_as_the_profile_allows),

@@ -81,8 +81,8 @@ static void spoiled_fields_trap(void **state)
         {CREATE_QP, 260, 32, BAD_PARAMETER, 4, "no multiple", {0}},
         {CREATE_QP, 188, 4, BAD_PARAMETER, 4, "8-aligned", {0}},
         {CREATE_QP, 260, RIG_RING, BAD_PARAMETER, 4, "overlaps", {0}},
-        {CREATE_QP, 188, RIG_RECORD ^ RIG_RING, BAD_PARAMETER, 4, "overlaps", {0}},
-        {CREATE_QP, 188, RIG_RECORD ^ RIG_CQ_RECORD, BAD_PARAMETER, 4, "overlaps", {0}},
+        {CREATE_QP, 188, RIG_DBREC ^ RIG_RING, BAD_PARAMETER, 4, "overlaps", {0}},
+        {CREATE_QP, 188, RIG_DBREC ^ RIG_CQ_DBREC, BAD_PARAMETER, 4, "overlaps", {0}},
         {CREATE_CQ, 16, 0x00200000, BAD_PARAMETER, 5, "not 64 bytes", {0}},
         {CREATE_CQ, 28, 0x13000000, OVER_LIMIT, 5, "log_cq_size", {0}},
         {CREATE_QP, 24, 0x00010000, BAD_PARAMETER, 5, "not RC", {0}},
@@ -218,8 +218,8 @@ static void unprepared_memory_traps(void **state)
         size_t byte;
         const char *words;
     } rows[] = {{RIG_CQ + 61, "0xff"},
-                {RIG_CQ_RECORD, "CREATE_CQ: the doorbell record"},
-                {RIG_RECORD + 7, "CREATE_QP: the doorbell record"}};
+                {RIG_CQ_DBREC, "CREATE_CQ: the doorbell record"},
+                {RIG_DBREC + 7, "CREATE_QP: the doorbell record"}};
     for (__typeof__(&rows[0]) row = rows; row < rows + ROWS(rows); row++) {
         start_before(CREATE_CQ, (model_profile){0});
         a.queues[row->byte] = 1;

@@ -6,7 +6,7 @@ enum { COLLAPSED = 0x10, IGNORES_OVERRUN = 0x02 };
 
 static void await_inline_writes(uint64_t count)
 {
-    int64_t deadline = rig_now_ms() + RIG_PATIENCE_MS;
+    int64_t deadline = rig_now_ms() + RIG_TIMEOUT_MS;
     while (model_read_counters(0).inline_writes < count && rig_now_ms() < deadline)
         sched_yield();
     assert_int_equal(model_read_counters(0).inline_writes, count);
@@ -22,7 +22,7 @@ static void torn_doorbell_traps(void **state)
     (void)state;
     start_pair((model_profile){0}, 0);
     rig_place(&a, rig_nop());
-    rig_write_record(&a, 1);
+    rig_write_dbrec(&a, 1);
     __atomic_store_n((uint32_t *)a.uar->reg_addr, htobe32(1 << 8), __ATOMIC_RELEASE);
     expect_trap(9, "one 8-byte store");
 }
@@ -67,7 +67,7 @@ static void only_the_chosen_contexts_lose_their_doorbells(void **state)
     assert_int_equal(model_read_counters(0).doorbells, 1);
 }
 
-static void bad_records_trap_and_fail_the_qp(void **state)
+static void bad_dbrecs_trap_and_fail_the_qp(void **state)
 {
     static const struct {
         uint32_t receive_word, send_word, doorbell;
@@ -84,9 +84,9 @@ static void bad_records_trap_and_fail_the_qp(void **state)
         start_pair((model_profile){0}, 0);
         rig_place(&a, rig_nop());
         assert_int_equal(rig_run(&a, rig_nop()), 0);
-        uint32_t *record = (uint32_t *)(a.queues + RIG_RECORD);
-        __atomic_store_n(record, htobe32(row->receive_word), __ATOMIC_RELEASE);
-        __atomic_store_n(record + 1, htobe32(row->send_word), __ATOMIC_RELEASE);
+        uint32_t *dbrec = (uint32_t *)(a.queues + RIG_DBREC);
+        __atomic_store_n(dbrec, htobe32(row->receive_word), __ATOMIC_RELEASE);
+        __atomic_store_n(dbrec + 1, htobe32(row->send_word), __ATOMIC_RELEASE);
         rig_ring(&a, row->doorbell);
         expect_trap(row->rule, row->words);
         assert_int_equal(rig_qp_state(&a), ERR);
@@ -113,12 +113,12 @@ static void doorbell_may_be_the_last_wqe_itself(void **state)
     (void)state;
     start_pair((model_profile){0}, 0);
     const uint64_t *control = (uint64_t *)rig_place(&a, rig_write(&a, 0, &b, 0, 8));
-    rig_write_record(&a, a.posted);
+    rig_write_dbrec(&a, a.posted);
     __atomic_store_n((uint64_t *)a.uar->reg_addr, *control, __ATOMIC_RELEASE);
-    assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
+    assert_int_equal(rig_wait(&a, RIG_TIMEOUT_MS), 0);
 }
 
-static void fetch_follows_either_doorbell_or_record(void **state)
+static void fetch_follows_either_doorbell_or_dbrec(void **state)
 {
     (void)state;
     enum { ROUNDS = 40 };
@@ -127,7 +127,7 @@ static void fetch_follows_either_doorbell_or_record(void **state)
     for (int round = 0; round < ROUNDS; round++) {
         rig_place(&a, rig_nop());
         rig_place(&a, rig_nop());
-        rig_write_record(&a, a.posted);
+        rig_write_dbrec(&a, a.posted);
         rig_ring(&a, a.posted - 1);
         left_behind += model_find_stranded(0).unrung;
         assert_int_equal(run_placed(&a), 0);
@@ -229,7 +229,7 @@ static uint32_t cqe_word(uint64_t slot, size_t byte)
 static uint32_t await_cqe(uint64_t number)
 {
     uint32_t owner = number / RIG_DEPTH % 2;
-    int64_t deadline = rig_now_ms() + RIG_PATIENCE_MS;
+    int64_t deadline = rig_now_ms() + RIG_TIMEOUT_MS;
     while (cqe_word(number, 60) % 2 != owner && rig_now_ms() < deadline)
         sched_yield();
     assert_int_equal(cqe_word(number, 60) % 2, owner);
@@ -248,7 +248,7 @@ static void ordinary_cq_has_an_entry_for_each_signalled_wqe(void **state)
         assert_int_equal(cqe_word(number, 44), 24);
         assert_int_equal(cqe_word(number, 56), MLX5_OPCODE_RDMA_READ << 24 | a.qpn);
         assert_int_equal(await_cqe(number + 1), (a.posted - 1) << 16);
-        __atomic_store_n((uint32_t *)(a.queues + RIG_CQ_RECORD), htobe32(number + 2),
+        __atomic_store_n((uint32_t *)(a.queues + RIG_CQ_DBREC), htobe32(number + 2),
                          __ATOMIC_RELEASE);
     }
 }
@@ -347,7 +347,7 @@ static void stranded_wqes_are_found(void **state)
         ring_all(&a);
         expect_stranded(0, 0, 0);
         model_pause(0, false);
-        assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
+        assert_int_equal(rig_wait(&a, RIG_TIMEOUT_MS), 0);
     }
     rig_place(&a, rig_nop());
     assert_int_equal(rig_modify(&a, rig_error_command(&a)), 0);
@@ -360,10 +360,10 @@ int main(void)
         TEST(torn_doorbell_traps),
         TEST(misdirected_doorbells_trap),
         TEST(only_the_chosen_contexts_lose_their_doorbells),
-        TEST(bad_records_trap_and_fail_the_qp),
+        TEST(bad_dbrecs_trap_and_fail_the_qp),
         TEST(repeated_doorbells_pass_and_stale_ones_are_counted),
         TEST(doorbell_may_be_the_last_wqe_itself),
-        TEST(fetch_follows_either_doorbell_or_record),
+        TEST(fetch_follows_either_doorbell_or_dbrec),
         TEST(doorbell_inside_a_wqe_traps),
         TEST(wqe_changed_before_its_cqe_traps),
         TEST(malformed_wqes_trap),

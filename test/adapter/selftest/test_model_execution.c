@@ -159,8 +159,8 @@ static uint64_t count_lost_adds(int adapter)
             rig_post(&c, rig_fetch_add(&c, 0, &d, 0, 1));
         }
         model_pause(0, false);
-        assert_int_equal(rig_wait(&a, RIG_PATIENCE_MS), 0);
-        assert_int_equal(rig_wait(&c, RIG_PATIENCE_MS), 0);
+        assert_int_equal(rig_wait(&a, RIG_TIMEOUT_MS), 0);
+        assert_int_equal(rig_wait(&c, RIG_TIMEOUT_MS), 0);
     }
     uint64_t lost = 2 * ROUNDS * BATCH - word_at(&b, 0);
     stop(NULL);

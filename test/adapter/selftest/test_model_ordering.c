@@ -93,7 +93,7 @@ static sighting put_with_signal(const delivery *how, uint64_t round)
     rig_wqe signal = how->signal_is_write ? rig_write_inline(to, SIGNAL, &round, sizeof round)
                                           : rig_fetch_add(from, SINK, to, SIGNAL, 1);
     rig_post(from, rig_with_flags(signal, RIG_SIGNALLED | how->fence));
-    for (int64_t deadline = rig_now_ms() + RIG_PATIENCE_MS; word_at(to, SIGNAL) != round;) {
+    for (int64_t deadline = rig_now_ms() + RIG_TIMEOUT_MS; word_at(to, SIGNAL) != round;) {
         assert_true(rig_now_ms() < deadline);
         sched_yield();
     }
@@ -101,7 +101,7 @@ static sighting put_with_signal(const delivery *how, uint64_t round)
         assert_int_equal(rig_run(&d, rig_with_flags(rig_dump(&d), RIG_SIGNALLED | RIG_FENCE)), 0);
     sighting seen = look_for((uint8_t)round, bytes);
 
-    assert_int_equal(rig_wait(from, RIG_PATIENCE_MS), 0);
+    assert_int_equal(rig_wait(from, RIG_TIMEOUT_MS), 0);
     assert_int_equal(rig_run(&a, rig_read(&a, SINK, &b, SINK, 8)), 0);
     assert_memory_equal(b.data, a.data, bytes);
     return seen;

@@ -32,7 +32,7 @@ struct gpunetio_poster {
 };
 
 /* Its best mode, which needs a caller who knows which put is its last to a queue. */
-struct gpunetio_late_ringer : gpunetio_poster {
+struct gpunetio_late_doorbell : gpunetio_poster {
     __device__ bool put(doca_gpu_dev_verbs_qp *qp, size_t offset, bool last) const
     {
         const uint64_t index = doca_gpu_dev_verbs_reserve_wq_slots<SHARING>(qp, 1);

@@ -1,18 +1,18 @@
 /* Lanes of a warp that post to one queue together. */
 #include "conformance/scenario.h"
 
-#define CREW_ROUNDS 12
+#define ROUNDS 12
 
 /* In these rounds all lanes put and signal on one queue, which takes 64 slots. In the others
  * they use two queues, and a third of them post nothing but the signal. */
-WB_DEVICE_FN bool crew_is_full(kernel_args k, size_t round)
+WB_DEVICE_FN bool whole_warp_posts(kernel_args k, size_t round)
 {
     return round % 4 == 3 && wbi_route_of(wb_link_to(k.ctx, 1 - k.rank, 0))->sq.depth >= 64;
 }
 
 WB_DEVICE_FN bool lane_puts(kernel_args k, size_t round, size_t lane)
 {
-    return crew_is_full(k, round) || lane % 3;
+    return whole_warp_posts(k, round) || lane % 3;
 }
 
 /* Only the last WQE of a reservation asks for a completion, so the ring shows how many there were.
@@ -30,12 +30,12 @@ WB_DEVICE_FN uint32_t reservations_between(const wbi_route_entry *route, uint32_
 /* values: the round. Each is a launch, since lanes that a spin has parted may stay apart. */
 KERNEL(post_from_every_lane)
 {
-    const size_t round = k.values[0], channels = crew_is_full(k, round) ? 1 : 2;
+    const size_t round = k.values[0], channels = whole_warp_posts(k, round) ? 1 : 2;
     const wb_link link = wb_link_to(k.ctx, 1, (int)(k.lane % channels));
     const wbi_route_entry *route = wbi_route_of(link);
     const uint32_t first = wbi_cursor_next(wb_rank_load(&route->cursor));
     const wb_ref place = wb_at(k.buffer, DATA + (round * 32 + k.lane) * 16);
-    fill_words(k, DATA, 2 * 32 * CREW_ROUNDS, 1);
+    fill_words(k, DATA, 2 * 32 * ROUNDS, 1);
     wb_scope_sync(WB_WARP);
     CHECK_OK(wb_put_signal(link, place, place, lane_puts(k, round, k.lane) ? 16 : 0,
                            signal_ref(k, 0), WB_ADD, 1, WB_THREAD));
@@ -55,26 +55,26 @@ KERNEL(post_from_every_lane)
 KERNEL(check_every_lanes_post)
 {
     uint64_t seen = 0;
-    CHECK_OK(wb_wait(wb_link_to(k.ctx, 0, 0), signal_ref(k, 0), 32 * CREW_ROUNDS, &seen, WB_BLOCK));
-    CHECK(seen == 32 * CREW_ROUNDS);
-    for (size_t i = k.lane; i < 2 * 32 * CREW_ROUNDS; i += k.lanes)
+    CHECK_OK(wb_wait(wb_link_to(k.ctx, 0, 0), signal_ref(k, 0), 32 * ROUNDS, &seen, WB_BLOCK));
+    CHECK(seen == 32 * ROUNDS);
+    for (size_t i = k.lane; i < 2 * 32 * ROUNDS; i += k.lanes)
         CHECK(words_at(k, DATA)[i] == (lane_puts(k, i / 64, i / 2 % 32) ? pattern(1, i) : 0));
 }
 
 static void lanes_that_post_to_one_queue_make_one_reservation(world_rank *rank)
 {
-    for (uint64_t round = 0; round < CREW_ROUNDS && rank->rank == 0; round++)
+    for (uint64_t round = 0; round < ROUNDS && rank->rank == 0; round++)
         RUN(rank, post_from_every_lane, 1, 32, round);
     if (rank->rank == 1)
         RUN(rank, check_every_lanes_post, 1, 256, 0);
 }
 
-static void crews_wrap_a_ring_that_is_shorter_than_a_ready_word(world_rank *rank)
+static void coalesced_lanes_wrap_a_ring_shorter_than_a_ready_word(world_rank *rank)
 {
     lanes_that_post_to_one_queue_make_one_reservation(rank);
 }
 
-static void crews_straddle_ready_words_and_segments(world_rank *rank)
+static void coalesced_lanes_straddle_ready_words_and_segments(world_rank *rank)
 {
     lanes_that_post_to_one_queue_make_one_reservation(rank);
 }
@@ -105,7 +105,7 @@ KERNEL(check_posts_without_room)
 }
 
 /* One that waited whole now and then wrote to the wrong slots: see wbi_queue_reserve. */
-static void a_crew_without_room_breaks_up(world_rank *rank)
+static void coalesced_lanes_without_room_break_up(world_rank *rank)
 {
     if (rank->rank == 0)
         RUN(rank, post_without_room, 1, 32, 0);
@@ -113,11 +113,12 @@ static void a_crew_without_room_breaks_up(world_rank *rank)
         RUN(rank, check_posts_without_room, 1, 64, 0);
 }
 
-const scenario crew_scenarios[] = {
+const scenario coalesced_scenarios[] = {
     SCENARIO(lanes_that_post_to_one_queue_make_one_reservation, 2, 128 * KIB, 64,
              NEEDS_QUEUES | NEEDS_GPU),
-    SCENARIO(crews_wrap_a_ring_that_is_shorter_than_a_ready_word, 2, 128 * KIB, 32,
+    SCENARIO(coalesced_lanes_wrap_a_ring_shorter_than_a_ready_word, 2, 128 * KIB, 32,
              NEEDS_QUEUES | NEEDS_GPU),
-    SCENARIO(crews_straddle_ready_words_and_segments, 2, 128 * KIB, 256, NEEDS_QUEUES | NEEDS_GPU),
-    SCENARIO(a_crew_without_room_breaks_up, 2, 128 * KIB, 64, NEEDS_QUEUES | NEEDS_GPU),
+    SCENARIO(coalesced_lanes_straddle_ready_words_and_segments, 2, 128 * KIB, 256,
+             NEEDS_QUEUES | NEEDS_GPU),
+    SCENARIO(coalesced_lanes_without_room_break_up, 2, 128 * KIB, 64, NEEDS_QUEUES | NEEDS_GPU),
     END_OF_SCENARIOS};
