@@ -1,4 +1,14 @@
-/* An engine consumes the send queues of a job's queued peers. */
+/* The interface of an engine. Kernels reach a queued peer by writing WQEs (work requests in mlx5's
+ * format) into a send queue, one for each peer and channel. The engine owns those queues, carries
+ * out their WQEs and reports in their CQEs. A job has one engine, the same on every rank.
+ *
+ * To add one, fill in a wb_engine_ops, give it a wb_engine_kind and a name in config/settings.h and
+ * settings.c, and list it in `attempts` in comm/connect.c. Unless hardware reads the WQEs itself,
+ * build it on proxy/proxy.h, which leaves only the moving of data to you.
+ *
+ * The communicator calls `start`, then `attach` for its scratch buffer and `queue` for each link,
+ * and probes the links with real puts. After that it calls `attach` and `detach` as buffers come
+ * and go, and at last `stop`. */
 #ifndef WB_HOST_ENGINE_ENGINE_H
 #define WB_HOST_ENGINE_ENGINE_H
 
@@ -8,52 +18,79 @@
 
 typedef struct wb_engine_ops wb_engine_ops;
 
-/* The first member of each engine's own state. */
+/* The first member of each engine's own state. `start` fills it in. */
 typedef struct wb_engine {
     const wb_engine_ops *ops;
-    /* WB_LINK_ flags of its links, beside WBI_LINK_QUEUED. With WBI_LINK_FLUSH_ARRIVALS, channel 0
-     * to this rank itself is a queue too. */
+    /* The WBI_LINK_ flags (impl/layout.h) that tell kernels how to post. The communicator adds
+     * WBI_LINK_QUEUED. With WBI_LINK_FLUSH_ARRIVALS, the engine also needs a queue to this rank
+     * itself, on channel 0. */
     uint32_t link_flags;
-    bool cpu_doorbells_may_help; /* the same on every rank */
-    char summary[256];           /* what it runs on, for people */
+    /* Whether to start this engine again with `cpu_doorbells` if the probe fails. It must be the
+     * same on every rank. */
+    bool cpu_doorbells_may_help;
+    char summary[256]; /* what it runs on, for people to read */
 } wb_engine;
 
-/* Where an engine keeps one send queue. */
+/* One send queue, at the addresses by which kernels reach it. At first the doorbell record is zero
+ * and every byte of the CQE is 0xff, which says that nothing has completed. */
 typedef struct wb_send_queue {
     wbi_sq sq;
     wbi_doorbell doorbell;
     char *cqe;
 } wb_send_queue;
 
+/* One rank's keys for its copy of a buffer. The communicator sends them to every rank. */
 typedef struct wb_keys {
     uint32_t lkey, rkey;
-    uint64_t network_key; /* goes to every rank's wb_copy_of */
+    /* For a transport's own use. Peers find it in their wb_copy_of this rank. */
+    uint64_t network_key;
 } wb_keys;
 
 struct wb_engine_ops {
     wb_engine_kind kind;
+    /* Whether each rank must map its queued peers' buffers too, in wb_copy_of.mapped. */
     bool maps_queued_peers;
 
-    /* Collective, all or none. If it sets *engine, that needs `stop` whatever the outcome. */
+    /* Makes and connects every queue of this rank; wb_job_queues says which peers need them. When
+     * it returns WB_OK, any rank may post at once.
+     *
+     * Every rank calls it, even one without queued peers, and it must fail on all or on none: pass
+     * each local result through wb_job_agree. After a failure the next engine is tried, unless the
+     * status is WB_ERR_PEER or WB_ERR_TIMEOUT. If it sets *engine, `ops` must be set too, because
+     * the caller then calls `stop` whatever the outcome.
+     *
+     * `cpu_doorbells` asks for a host thread to ring the doorbells. An engine that never sets
+     * cpu_doorbells_may_help can ignore it. */
     wb_status (*start)(wb_job *job, bool cpu_doorbells, wb_engine **engine);
 
+    /* The queue that `start` made for a peer and channel. It must stay in place until `stop`. */
     wb_send_queue (*queue)(const wb_engine *engine, int peer, int channel);
 
-    /* Local. WQEs address each copy as its owner does. `memory` stays until `detach`, which also
-     * follows a failed or missing `attach`. */
+    /* Makes this rank's copy of a buffer a valid source and target, and returns its keys. WQEs will
+     * name a byte by its address in the process that owns the copy. Every rank calls it with the
+     * same index, but it must not communicate. `memory` stays valid until `detach`. */
     wb_status (*attach)(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
                         wb_keys *keys);
+    /* Ends the engine's use of a buffer, whose memory may be freed next. After a failure WQEs that
+     * name the buffer may be left, and must not touch freed memory. It must not communicate, and is
+     * also called after an `attach` that failed or never ran. */
     void (*detach)(wb_engine *engine, int buffer_index);
 
-    /* From any thread. Once it has returned WB_OK, the adapter sends nothing more from that queue.
-     * NULL where a proxy moves the data itself, and heeds the cut word before each word. */
+    /* Stops one queue for good, because kernels have given up on it (see wb_cut_word). Once it has
+     * returned WB_OK, the adapter must send nothing more from that queue. It may be called from any
+     * thread, beside the other operations.
+     *
+     * It may be NULL if the engine's transport reads each put's source, and then checks the cut
+     * word, before it sends a signal or other word behind that put. */
     wb_status (*cut)(const wb_engine *engine, int peer, int channel);
 
-    /* Local. Detaches what is left. */
+    /* Stops the engine's threads, detaches the buffers that are left and frees the engine. It must
+     * not communicate, and must cope with a `start` that failed halfway. */
     void (*stop)(wb_engine *engine);
 };
 
-/* Not WBI_CUT_NONE once kernels have given up on the link's puts, and may reuse their sources. */
+/* A link's cut word. It is WBI_CUT_NONE until kernels give up on the link's puts. They may then
+ * reuse the sources, so a signal sent after that could announce wrong data. */
 static inline uint32_t *wb_cut_word(const wb_job *job, int peer, int channel)
 {
     return wbi_cut_words(job->control, job->nranks) + (ptrdiff_t)peer * job->settings.channels +

@@ -29,7 +29,8 @@ wb_status wb_qp_exchange(const wb_job *job, const wb_engine *engine,
             qpns[channel] = connector->number(engine, peer, channel);
         WB_TRY(wb_bootstrap_send(job->bootstrap, peer, WB_TAG_ENGINE, qpns, bytes, timeout_ms));
     }
-    /* Receives go on after a failure, or the next engine would find these messages. */
+    /* Keep receiving after a failed connection, or the next engine to be tried would read these
+     * messages as its own. */
     wb_status status = WB_OK;
     for (int peer = 0; peer < job->nranks; peer++) {
         if (!wb_job_queues(job, peer))

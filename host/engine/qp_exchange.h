@@ -10,7 +10,8 @@ typedef struct wb_qp_connector {
                          int channels);
 } wb_qp_connector;
 
-/* WBI_LINK_FLUSH_ARRIVALS if this rank needs a queue pair to itself, else 0. */
+/* Returns WBI_LINK_FLUSH_ARRIVALS if this rank's GPU may see an adapter's writes out of order, and
+ * so needs a queue pair to itself to flush them. Otherwise 0. */
 uint32_t wb_arrival_flags(const wb_job *job);
 
 /* Every rank calls it, but the result is local: agree on it before anyone posts. */

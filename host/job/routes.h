@@ -4,6 +4,7 @@
 
 #include "platform/platform.h"
 
+/* What each rank tells all others about itself. */
 typedef struct wb_facts {
     uint64_t process;
     uint64_t machine;     /* equal where descriptors can be passed */

@@ -29,8 +29,9 @@ static void forget(loan_entry **link)
     free(ended);
 }
 
-/* A dying process loses its address space first. Only then are its files closed, which is when the
- * GPU's driver stops its kernels. */
+/* Whether a peer that held a lease is still exiting, and so may have kernels running. A dying
+ * process loses its address space, and with it the lease, before its files are closed. Only then
+ * does the GPU's driver stop its kernels. */
 static bool has_dying_holder(int fd)
 {
     pid_t holders[256];
@@ -42,7 +43,8 @@ static bool has_dying_holder(int fd)
     return false;
 }
 
-/* The seal also refuses a peer that comes for its lease too late. */
+/* Sealing succeeds only when no lease is left. It also refuses a peer that comes for its lease
+ * later. */
 static bool has_ended(const loan_entry *entry)
 {
     return entry->recalled && !entry->far_peers &&
@@ -130,7 +132,7 @@ bool wb_loan_is_out(wb_loan loan)
     return out;
 }
 
-/* Under the lock, so that no fork comes between the two calls. */
+/* Holds the lock so that no fork comes between mmap and madvise, and inherits the lease. */
 wb_status wb_lease_take(int fd, int number, void **lease)
 {
     const size_t at = (size_t)number * sizeof(pid_t), within = at % (size_t)getpagesize();
@@ -147,7 +149,8 @@ wb_status wb_lease_take(int fd, int number, void **lease)
     return WB_OK;
 }
 
-/* The lock orders this rank's last writes before the reuse by an owner in the same process. */
+/* If the owner is a rank of this process, the lock orders this rank's last writes before the
+ * owner's reuse of the memory. */
 void wb_lease_drop(void *lease)
 {
     if (!lease)

@@ -1,8 +1,11 @@
-/* Registered memory is on loan until no rank has it mapped. The bootstrap cannot tell when that is,
- * since a lost rank may still run, so the operating system keeps the count: a peer that maps the
- * memory also maps a file of the owner's, its lease. The file can be sealed against writing only
- * once every lease has gone, by the peer's hand or with its process. In the second case the file
- * still has the peer's process id, and the loan lasts until that process has finished exiting. */
+/* Tracks when the caller may reuse memory that it registered. The memory is on loan until no rank
+ * has it mapped. The bootstrap cannot tell when that is, since a lost rank may still be running, so
+ * the operating system keeps the count.
+ *
+ * A peer that maps the memory also maps a small file of the owner's; that mapping is its lease. The
+ * owner can seal the file against writing only when every lease has gone, either dropped by the
+ * peer or with the peer's process. In the second case the file still holds the peer's process id,
+ * and the loan lasts until that process has finished exiting. */
 #ifndef WB_HOST_MEMORY_LOAN_H
 #define WB_HOST_MEMORY_LOAN_H
 
@@ -10,9 +13,9 @@
 
 typedef uint64_t wb_loan; /* 0 is none */
 
-/* Peers on this machine make up to `leases` from `*fd`, which is -1 without any and stays the
- * loan's. Peers on other machines can hold none, so the loan lasts until wb_loan_clear_far_peers.
- */
+/* Begins a loan. Peers on this machine take up to `leases` leases from `*fd`, which the loan owns;
+ * it is -1 if `leases` is 0. Peers on other machines cannot take a lease, so with `far_peers` the
+ * loan also lasts until wb_loan_clear_far_peers. */
 wb_status wb_loan_open(const char *ptr, size_t bytes, int leases, bool far_peers, int *fd,
                        wb_loan *loan);
 void wb_loan_clear_far_peers(wb_loan loan);

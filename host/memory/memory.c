@@ -24,8 +24,9 @@ static wb_status add(const wb_platform *platform, wb_mapping mapping, wb_memory_
     return WB_OK;
 }
 
-/* Borrowed memory serves only the very same range. Shared with a part of it, its other pieces would
- * stay mapped and named after the caller had freed them. */
+/* Whether `mapping` can be reused for `range`. Borrowed memory is reused only for the very same
+ * range. If a buffer on one part shared it, the other parts would stay mapped and named after the
+ * caller had freed them. */
 static bool serves(const wb_mapping *mapping, const wb_mapping *range)
 {
     if (mapping->kind == WB_MAPPING_BORROWED)
@@ -81,7 +82,7 @@ static wb_memory *find_named(wb_memory_name name, int device)
     for (wb_memory *memory = registry; memory; memory = memory->next)
         if (memory->name.process == name.process && memory->name.serial == name.serial &&
             (memory->mapping.kind != WB_MAPPING_IPC ||
-             memory->device == device)) /* those serve one GPU */
+             memory->device == device)) /* An IPC mapping serves only the GPU that opened it */
             return memory;
     return NULL;
 }
@@ -105,7 +106,8 @@ wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int pee
     pthread_mutex_lock(&registry_lock);
     *memory = find_named(name, platform->device);
     if (!*memory) {
-        /* A silent peer must not hold up the process's other ranks, which may map it meanwhile. */
+        /* Fetch without the lock, so that a silent peer does not hold up this process's other
+         * ranks. One of them may map the memory meanwhile, so look again. */
         pthread_mutex_unlock(&registry_lock);
         status = fetch_descriptors(job, peer, name, pieces, count);
         pthread_mutex_lock(&registry_lock);

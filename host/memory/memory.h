@@ -1,5 +1,6 @@
-/* Counted mappings. A process maps each run of allocations once, whichever of its ranks and buffers
- * ask, and unmaps it when the last lets go: no rank can pull it from under another's kernel. */
+/* Reference-counted mappings. A process maps each run of allocations once, however many of its
+ * ranks and buffers use it, and unmaps it after the last. So no rank can unmap memory that another
+ * rank's kernel is using. */
 #ifndef WB_HOST_MEMORY_MEMORY_H
 #define WB_HOST_MEMORY_MEMORY_H
 
@@ -21,13 +22,15 @@ typedef struct wb_memory {
     struct wb_memory *next;
 } wb_memory;
 
-/* As an owner. Borrowing takes the whole allocations around the range. */
+/* For the rank that owns the memory. Borrowing takes the caller's whole allocations around the
+ * range. */
 wb_status wb_memory_create(const wb_platform *platform, size_t bytes, wb_memory **memory);
 wb_status wb_memory_borrow(const wb_platform *platform, char *ptr, size_t bytes,
                            wb_memory **memory);
 void wb_memory_release(wb_memory *memory); /* or NULL */
 
-/* As a peer. If the owner is another process, it offers each piece's descriptor under its key. */
+/* For a rank that maps a peer's memory. If the owner is another process, each piece's descriptor is
+ * fetched from it through the bootstrap, under wb_piece_key. */
 wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
                          wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory);
 void wb_memory_hold(wb_memory *memory);  /* keeps it mapped until one more close */

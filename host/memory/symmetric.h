@@ -10,7 +10,7 @@ typedef struct wb_copy_of {
     char *mapped;     /* in ours, or NULL */
     wb_memory *memory;
     void *lease;          /* while a peer's registered memory is mapped */
-    uint64_t network_key; /* by which a proxy's transport names it */
+    uint64_t network_key; /* the owner's wb_keys.network_key, for a transport */
 } wb_copy_of;
 
 typedef struct wb_symmetric {
@@ -25,12 +25,12 @@ typedef struct wb_symmetric {
 
 typedef struct wb_symmetric_request {
     const char *what; /* the call, for messages */
-    wb_status status; /* a failure that this rank brings along, for all to hear */
-    bool first_step;  /* of its collective call */
+    wb_status status; /* an earlier local failure, to be reported to all ranks */
+    bool first_step;  /* whether this is the first exchange of the collective call */
     const wb_platform *platform;
     size_t bytes;
     char *borrowed;        /* the caller's memory, or NULL to allocate */
-    bool map_queued_peers; /* mapped ones always are */
+    bool map_queued_peers; /* mapped peers' copies are always mapped */
 } wb_symmetric_request;
 
 /* Collective. Release it whatever the outcome. */

@@ -30,7 +30,7 @@ WB_DEVICE_FN uint32_t wb_builtin_kernel_block(void)
 typedef struct wb_builtin_kernel {
     void (*on_cpu)(const void *args);
     const void *image;
-    void *library; /* the image once loaded; it serves every context, and stays */
+    void *library; /* the loaded image; it serves every context and is never unloaded */
 } wb_builtin_kernel;
 
 #ifdef WB_IMAGE_FILE
@@ -57,11 +57,11 @@ typedef struct wb_launch_shape {
     unsigned blocks, threads;
 } wb_launch_shape;
 
-/* On a CPU rank the program is one thread, and has run when this returns. */
+/* On a CPU rank the kernel runs as one thread, and has ended when this returns. */
 wb_status wb_builtin_kernel_launch(wb_builtin_kernel *builtin, const wb_platform *platform,
                                    wb_launch_shape shape, const void *args, void *stream);
 
-/* One block on the platform's stream, to its end. */
+/* Runs one block on the platform's stream, and waits for it to end. */
 wb_status wb_builtin_kernel_run(wb_builtin_kernel *builtin, const wb_platform *platform,
                                 unsigned threads, const void *args);
 

@@ -8,12 +8,12 @@
 #define WB_COPY_LIST_LENGTH 64
 
 typedef struct wb_copy_stream {
-    void *handle; /* NULL on a CPU rank */
+    void *handle; /* the CUstream; NULL on a CPU rank */
     uint32_t polls;
     bool failed;
 } wb_copy_stream;
 
-/* In no order among themselves. */
+/* Copies that may run in any order among themselves. */
 typedef struct wb_copy_list {
     size_t count;
     char *to[WB_COPY_LIST_LENGTH];
@@ -35,16 +35,18 @@ static inline void wb_copy_list_add(wb_copy_list *list, void *to, const void *fr
 }
 
 wb_status wb_copy_stream_open(wb_copy_stream *stream, const wb_platform *platform);
-void wb_copy_stream_close(wb_copy_stream *stream); /* waits for it; also if it is all zero */
+void wb_copy_stream_close(wb_copy_stream *stream); /* waits for it; safe on a zeroed one */
 
-/* Each follows all that the stream was given before. Within one GPU the driver copies with a
- * kernel, so give it only copies to or from the host or another GPU. Empties the list. */
+/* Starts the copies after all that the stream was given before, and empties the list. Give it only
+ * copies to or from the host or another GPU: within one GPU the driver copies with a kernel, which
+ * may never get an SM. */
 void wb_copy_stream_copy(wb_copy_stream *stream, wb_copy_list *list);
 
-/* In order; at most WB_COPY_LIST_LENGTH + 1. */
+/* Stores the words in order, after all earlier work. At most WB_COPY_LIST_LENGTH + 1. */
 void wb_copy_stream_store(wb_copy_stream *stream, const wb_store *stores, size_t count);
 
-/* Call while waiting for a store, which a stream that has failed never makes. */
+/* Looks now and then for an asynchronous CUDA error. Call it while waiting for a store, which a
+ * failed stream would never make. */
 void wb_copy_stream_watch(wb_copy_stream *stream);
 
 /* Fails the stream unless `status` is WB_OK. */

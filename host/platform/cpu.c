@@ -88,8 +88,9 @@ void wb_cpu_memory_before_fork(void)
     pthread_mutex_lock(&shared_lock);
 }
 
-/* The child can still read this process's buffers, and what it writes stays its own. Other
- * processes' buffers leave only their addresses, so that nothing else takes those. */
+/* In a forked child, this process's buffers stay readable, and the child's writes stay private.
+ * Other processes' buffers are dropped, but their addresses stay reserved so that nothing else is
+ * mapped there. */
 static void unshare_mapping(const wb_mapping *mapping)
 {
     const int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
@@ -112,7 +113,8 @@ void wb_cpu_memory_after_fork(bool in_child)
 static wb_status allocate(const wb_platform *platform, size_t bytes, wb_mapping *mapping)
 {
     (void)platform;
-    /* Shared memory is never refused, only killed for when touched, so refuse the hopeless here. */
+    /* Linux grants shared memory of any size, and kills a process when it runs out. So refuse a
+     * size that cannot fit here. */
     struct sysinfo system;
     if (sysinfo(&system) == 0 && bytes / system.mem_unit > system.totalram + system.totalswap)
         return wb_fail(WB_ERR_NOMEM, "%zu bytes are more than this host's memory", bytes);
@@ -161,7 +163,7 @@ static wb_status import(const wb_piece *pieces, int count, wb_mapping *mapping)
 {
     (void)count;
     pthread_mutex_lock(&shared_lock);
-    /* An import is never exported, and descriptors are scarce. */
+    /* Keep no descriptor: an imported mapping is never exported, and descriptors are scarce. */
     const wb_status status = map_file(pieces->fd, pieces->bytes, false, mapping);
     pthread_mutex_unlock(&shared_lock);
     return status;

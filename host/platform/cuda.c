@@ -59,8 +59,8 @@ static wb_reach reach(const wb_platform *platform, const wb_gpu_identity *peer)
     return wb_nvml_reach(&platform->gpu, peer); /* hidden by CUDA_VISIBLE_DEVICES */
 }
 
-/* Any of the caller's threads may come here. In its own capture mode, the wait could invalidate a
- * graph that another thread is capturing. */
+/* Any of the caller's threads may get here. In that thread's own capture mode, the wait could
+ * invalidate a graph that another thread is capturing. */
 static wb_status copy(const wb_platform *platform, void *to, const void *from, size_t bytes)
 {
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;

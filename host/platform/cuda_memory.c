@@ -201,7 +201,7 @@ wb_status wb_cuda_import(const wb_piece *pieces, int count, wb_mapping *mapping)
     return WB_OK;
 }
 
-/* For what another thread's GPU got from cudaMalloc. */
+/* Gives access to memory from cudaMalloc that belongs to another GPU's rank in this process. */
 static wb_status enable_peer_access(const char *ptr)
 {
     CUcontext owner;

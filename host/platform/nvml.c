@@ -55,7 +55,7 @@ static bool supports(void *from, void *to, int capability)
 
 wb_reach wb_nvml_reach(const wb_gpu_identity *from, const wb_gpu_identity *to)
 {
-    if (strcmp(from->pci, to->pci) == 0) /* two MIG slices of one card */
+    if (strcmp(from->pci, to->pci) == 0) /* two MIG slices of one GPU */
         return WB_REACH_NONE;
     void *a = find(from), *b = find(to);
     if (!a || !b || !supports(a, b, P2P_WRITE))
@@ -70,7 +70,7 @@ uint64_t wb_nvml_fabric(const wb_gpu_identity *gpu)
     if (!device || !nvml.nvmlDeviceGetGpuFabricInfo ||
         nvml.nvmlDeviceGetGpuFabricInfo(device, &info) || info.status || info.state != FABRIC_READY)
         return 0;
-    uint64_t name = 0; /* stays so for the all-zero cluster of a lone host */
+    uint64_t name = 0; /* stays 0 for a lone host, whose cluster UUID is all zeros */
     for (size_t i = 0; i < WB_COUNT(info.cluster); i++)
         name = name * 0x9e3779b97f4a7c15u + info.cluster[i];
     return name ? name * 0x9e3779b97f4a7c15u + info.clique : 0;

@@ -46,12 +46,16 @@ typedef struct wb_platform_ops {
 
     /* Zeroed memory that other processes and adapters can reach. Rounds the size up. */
     wb_status (*allocate)(const wb_platform *platform, size_t bytes, wb_mapping *mapping);
-    /* The caller's whole allocations around a range. Unmapping them does nothing. */
+    /* Describes the caller's own allocations that contain a range, whole. Unmapping the result does
+     * nothing. */
     wb_status (*borrow)(const wb_platform *platform, char *ptr, size_t bytes, wb_mapping *mapping);
-    /* The piece that begins `at` bytes in. The caller closes its descriptor. */
+    /* Exports the physical allocation that begins `at` bytes into the mapping. The caller closes
+     * the piece's descriptor. */
     wb_status (*export_piece)(const wb_platform *platform, const wb_mapping *mapping, size_t at,
                               wb_piece *piece);
+    /* Maps another process's pieces, end to end. */
     wb_status (*import)(const wb_piece *pieces, int count, wb_mapping *mapping);
+    /* Lets this platform's kernels access a mapping that was made for another rank. */
     wb_status (*grant)(const wb_platform *platform, const wb_mapping *mapping);
     void (*unmap)(const wb_mapping *mapping);
 
@@ -65,6 +69,7 @@ typedef struct wb_platform_ops {
 
     /* WB_ERR_UNSUPPORTED where memory is registered by its address alone. Whole pages. */
     wb_status (*export_dmabuf)(const wb_platform *platform, void *pages, size_t bytes, int *fd);
+    /* Maps an adapter's UAR page, so that kernels can ring its doorbells. */
     wb_status (*map_doorbells)(void *page, size_t bytes, void **for_kernels);
     void (*unmap_doorbells)(void *page);
 
@@ -82,17 +87,18 @@ struct wb_platform {
     void *context, *stream;
 };
 
-/* Not const: the model adapter stands in for hardware at this boundary too. */
+/* These are not const, because the tests' model adapter replaces some of the operations. */
 extern wb_platform_ops wb_cpu_platform_ops, wb_cuda_platform_ops;
 
 /* WB_DEVICE_AUTO takes the calling thread's current GPU, else the one that `local_rank` suggests,
  * else the CPU. */
 wb_status wb_platform_open(int device, int local_rank, wb_platform *platform);
 
-/* `enter` for a library thread, whose calls must not spoil the user's graph captures. */
+/* `enter` for one of the library's own threads. It also keeps that thread's CUDA calls from
+ * invalidating the user's graph captures. */
 void wb_platform_adopt_thread(const wb_platform *platform);
 
-/* Around a fork, after which the child shares no CPU rank's memory. */
+/* Call these around a fork. The child then shares no CPU rank's memory with its parent. */
 void wb_cpu_memory_before_fork(void);
 void wb_cpu_memory_after_fork(bool in_child);
 

@@ -10,10 +10,12 @@
 
 enum { STAY_HOT_US = 2000, NAP_US = 600, SWEEPS_PER_YIELD = 64 };
 
-/* A nap that can be cut short costs more CPU time, so those end this long after the last wake. */
+/* A nap on a futex can be cut short, but costs more CPU time than a plain sleep. So the poller goes
+ * back to plain sleeps this long after the last wake. */
 enum { WAKEABLE_US = 200000 };
 
-/* A call that sets the word returns at once, so that a sweep finds what came without a wake. */
+/* The call that sets `asleep` returns without napping. One more sweep then finds any work that came
+ * while the word was clear, and so brought no wake. */
 static void nap(const wb_poller *poller, int64_t now_us, int64_t *woken_us)
 {
     if (poller->asleep && !atomic_exchange(poller->asleep, 1))
@@ -40,7 +42,7 @@ static void *poll_until_stopped(void *arg)
     unsigned sweeps = 0;
     while (!poller->stopping) {
         bool busy = false;
-        if (!poller->pausers) { /* a mutex alone would starve them */
+        if (!poller->pausers) { /* with the mutex alone, this loop would starve the pausers */
             pthread_mutex_lock(&poller->sweeping);
             busy = poller->sweep(poller->arg);
             pthread_mutex_unlock(&poller->sweeping);

@@ -21,11 +21,12 @@ typedef struct wb_poller {
     bool running;
 } wb_poller;
 
-/* Set the first five fields and zero the rest. */
+/* Set the fields from `platform` to `asleep`, and zero the rest. */
 wb_status wb_poller_start(wb_poller *poller, const char *name);
 void wb_poller_stop(wb_poller *poller); /* also if it never started */
 
-/* From any process. Cuts the poller's nap short, unless nobody has woken it for long. */
+/* Ends the poller's nap early; any process may call it. If nobody has called it for a long time,
+ * the nap runs its full length. */
 void wb_poller_wake(atomic_uint *asleep);
 
 /* No sweep runs between these two. */

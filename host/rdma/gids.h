@@ -37,7 +37,8 @@ int wb_gid_table_read(struct ibv_context *context, int port, int length, wb_gid_
 /* The entry whose index is `wanted`, or the best for -1. NULL if there is none. */
 const wb_gid *wb_gid_choose(const wb_gid_table *table, int wanted);
 
-/* Parts of an InfiniBand GID. Routers forward by the second, which is 0 if the port has none. */
+/* Parts of an InfiniBand GID. Routers forward by the forwarding LID, which is 0 if the port has
+ * none. */
 static inline uint16_t wb_gid_subnet(const uint8_t raw[16])
 {
     return (uint16_t)(raw[6] << 8 | raw[7]);

@@ -7,7 +7,9 @@
 
 typedef struct port_use {
     bool open_to_choice;
-    bool is_home; /* no port is nearer to some GPU, as is seldom so for a storage adapter */
+    /* Some GPU has no nearer port. That is seldom true of a storage adapter, so it is chosen
+     * last. */
+    bool is_home;
     int gpus, gpus_on_adapter;
 } port_use;
 
@@ -42,7 +44,8 @@ static bool is_allowed(const pairing *p, const wb_listed_port *listed)
     return listed->verdict != WB_PORT_FILTERED && (listed->mlx5 || !p->mlx5_only);
 }
 
-/* Returns the fastest one's rate, or -1 if the fabric has no usable port. */
+/* Opens to choice the usable ports with this kind of GID, and no others. Returns the fastest one's
+ * rate, or -1 if there is none. */
 static int open_fabric(pairing *p, wb_gid_kind fabric)
 {
     int fastest = -1;
@@ -65,7 +68,8 @@ static wb_distance nearest(const pairing *p, int gpu)
     return least;
 }
 
-/* One for the whole host, because ports on different fabrics cannot reach each other. */
+/* Picks one kind of GID for the whole host, because ports with different kinds cannot reach each
+ * other. */
 static bool choose_fabric(pairing *p)
 {
     int best = -1;
@@ -85,7 +89,8 @@ static bool choose_fabric(pairing *p)
     return best >= 0 && open_fabric(p, (wb_gid_kind)best) >= 0;
 }
 
-/* Ports that are down count too: the next nearest is no GPU's home for that. */
+/* Marks the GPU's nearest ports as homes. Ports that are down count too, so that a failure does not
+ * make a farther port a home. */
 static void mark_homes(pairing *p, int gpu)
 {
     wb_distance least = WB_DISTANCE_UNKNOWN;
@@ -96,7 +101,7 @@ static void mark_homes(pairing *p, int gpu)
         p->uses[port].is_home |= distance(p, gpu, port) == least;
 }
 
-/* The ports of one card are functions of one PCI device, and share its link. */
+/* The ports of one adapter are functions of one PCI device, and share its link. */
 static bool share_an_adapter(const wb_listed_port *a, const wb_listed_port *b)
 {
     if (!a->place.pci[0])

@@ -1,4 +1,4 @@
-/* The way from one RDMA port to another, and how hard a queue pair tries on it. */
+/* The path from one RDMA port to another, and a queue pair's timeouts and retries on it. */
 #ifndef WB_HOST_RDMA_PATH_H
 #define WB_HOST_RDMA_PATH_H
 
@@ -31,7 +31,7 @@ wb_status wb_path_find(const wb_port *from, const wb_settings *settings, const w
 
 struct ibv_ah_attr wb_path_attributes(const wb_path *path);
 
-/* The sentence for a RoCE path whose next hop the kernel could not resolve. */
+/* Sets the error message for a RoCE path whose next hop the kernel could not resolve. */
 wb_status wb_path_unresolved(const wb_port *from, int error);
 
 #endif

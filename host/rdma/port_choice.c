@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "rdma/pairing.h"
 
-/* Pairs all the machine's GPUs and not only the job's: a process may see just its own, and another
- * job may have the rest. Returns this rank's index in `seats`. */
+/* Lists all the machine's GPUs in `seats`, not only the job's: a process may see just its own, and
+ * another job may have the rest. Returns this rank's index there. */
 static int fill_seats(const char *pci, int local_rank, wb_place *seats, int *count)
 {
     *count = wb_machine_gpus(seats);

@@ -36,7 +36,7 @@ static void reject_as_closed(wb_listed_port *listed, const char *how, int error)
     reject(listed, WB_PORT_CLOSED, "cannot be %s: %s", how, strerror_r(error, text, sizeof text));
 }
 
-/* Both fields have one bit set. */
+/* The port's width and speed each have one bit set. */
 static int megabits_of(const struct ibv_port_attr *attributes)
 {
     static const int lanes[] = {1, 4, 8, 12, 2};

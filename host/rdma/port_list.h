@@ -38,7 +38,7 @@ typedef struct wb_listed_port {
     wb_place place;
     bool mlx5;
     const char *state; /* "active", "down", ...; NULL if the port was not queried */
-    int megabits;      /* a second */
+    int megabits;      /* the link's rate, in Mbit/s */
     wb_gid_table gids;
     wb_gid_kind fabric; /* of the chosen GID */
     wb_port_verdict verdict;
@@ -50,7 +50,8 @@ typedef struct wb_port_list {
     wb_listed_port *ports; /* by adapter name, then number */
 } wb_port_list;
 
-/* Opens the adapters that WB_HCA rules out only with `open_all`. Free the list either way. */
+/* Lists the ports. Adapters that WB_HCA rules out are opened only with `open_all`. Free the list
+ * whatever the outcome. */
 wb_status wb_port_list_read(const wb_settings *settings, bool open_all, wb_port_list *list);
 void wb_port_list_free(wb_port_list *list);
 

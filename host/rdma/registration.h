@@ -16,10 +16,12 @@ typedef struct wb_registration {
 /* Returns the new object, or NULL with errno set. */
 typedef void *(*wb_registrar)(void *owner, const wb_registration *registration);
 
+/* Calls `registrar` with a dma-buf or with the address, whichever works, and returns its object. */
 wb_status wb_register_with(wb_registrar registrar, void *owner, const wb_platform *platform,
                            char *address, size_t bytes, void **object);
 
-/* Strictly ordered, for every kind of access. WQEs name a byte by its pointer. */
+/* Registers a buffer for every kind of access, without relaxed ordering. WQEs name a byte in it by
+ * its pointer. */
 wb_status wb_register_buffer(struct ibv_pd *pd, const wb_platform *platform, char *address,
                              size_t bytes, struct ibv_mr **mr);
 

@@ -1,5 +1,5 @@
 /* MoE dispatch and combine among 8 ranks on one GPU: FP8 out, BF16 back. Each phase of each rank
- * runs alone on the whole card, between two events, after 512 MiB of memset. Results are checked.
+ * runs alone on the whole GPU, between two events, after 512 MiB of memset. Results are checked.
  *
  * bench_moe [mapped] leaves out the queued route. */
 #include <cuda_bf16.h>

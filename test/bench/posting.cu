@@ -1,7 +1,7 @@
 /* How fast kernels post puts: the public wb_put beside GPUNetIO.
  *
- * Both write rings and records in GPU memory and ring doorbells in host memory. Nothing consumes a
- * queue while it is timed. Afterwards the model adapter checks every one of our WQEs. */
+ * Both write send queues and dbrecs in GPU memory and ring doorbells in host memory. Nothing
+ * consumes a queue while it is timed. Afterwards the model adapter checks every one of our WQEs. */
 #include "bench/peers/gpunetio.h"
 
 static const row rows[] = {

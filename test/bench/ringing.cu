@@ -1,6 +1,6 @@
 /* The queue against consumers that the model adapter is too slow to play: a kernel that checks and
  * completes every WQE, and a host thread that watches the doorbell. Links are given a ring,
- * record, doorbell and CQE of our own, placed as the mlx5 engine places them. */
+ * dbrec, doorbell and CQE of our own, placed as the mlx5 engine places them. */
 #include "bench/peers/gpunetio.h"
 
 constexpr uint32_t DEFAULT_DEPTH = 1024;

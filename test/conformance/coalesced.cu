@@ -43,7 +43,8 @@ KERNEL(post_from_every_lane)
     const uint32_t end = wbi_cursor_next(wb_rank_load(&route->cursor));
     for (uint32_t i = first; i != end; i++) {
         const uint32_t slot = i % route->sq.depth;
-        /* A lone crew rings for itself, so nothing else reads its ready bits. */
+        /* Coalesced lanes that post alone ring for themselves, so nothing else reads their ready
+         * bits. */
         CHECK((wb_rank_load(route->ready + slot / 64) >> slot % 64 & 1) == !(i & route->sq.depth));
     }
     CHECK(reservations_between(route, first, end) == 1);
@@ -79,7 +80,7 @@ static void coalesced_lanes_straddle_ready_words_and_segments(world_rank *rank)
     lanes_that_post_to_one_queue_make_one_reservation(rank);
 }
 
-/* Nobody has seen the first put complete, so the crew is one slot short of known room. */
+/* Nobody has seen the first put complete, so the lanes are one slot short of known room. */
 KERNEL(post_without_room)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
@@ -104,7 +105,8 @@ KERNEL(check_posts_without_room)
     CHECK(words_match(k, DATA, 2 * 32, 1));
 }
 
-/* One that waited whole now and then wrote to the wrong slots: see wbi_queue_reserve. */
+/* Lanes that waited for room as a group sometimes wrote to the wrong slots: see
+ * wbi_queue_reserve. */
 static void coalesced_lanes_without_room_break_up(world_rank *rank)
 {
     if (rank->rank == 0)

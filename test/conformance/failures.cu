@@ -193,7 +193,8 @@ static void a_buffer_is_not_freed_under_puts_that_are_still_queued(world_rank *r
     expect_ok(wb_free(rank->comm, rank->buffer));
 }
 
-/* A second waiter comes while the link's first lookout is still reading, at any time of the clock.
+/* A second waiter comes while the link's control cache is still being filled, at any time of the
+ * clock.
  */
 KERNEL(consult_a_control_cache_that_is_not_filled_yet)
 {

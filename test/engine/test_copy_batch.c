@@ -1,4 +1,4 @@
-/* The copy batch's batches leave memory as its calls would, made one by one. */
+/* Copy batches leave memory as their copies and updates would, made one by one. */
 #include "engine/proxy/copy_batch.h"
 #include "support/cmocka_all.h"
 

@@ -142,7 +142,7 @@ static uint32_t submit_a_byte(wb_proxy *proxy, wb_proxy_queue *queue, const wb_r
     return taken;
 }
 
-/* With its window full the queue is not looked at, and so never sees the slot empty. */
+/* With its window full the queue is not looked at, and so never sees the buffer index free. */
 static void reuse_a_buffer_index_behind_a_stalled_put(world_rank *rank)
 {
     enum { TAKEN = WB_PROXY_WINDOW - 1 };

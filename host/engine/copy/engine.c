@@ -19,7 +19,8 @@ typedef struct copier {
     wb_proxy proxy;
     wb_handover handover;
     copy_link *links; /* as proxy.queues */
-    /* The first serves this rank's GPU, or the host. Each peer on another GPU has its own. */
+    /* batches[0] serves the peers on this rank's GPU, or all peers of a CPU rank. Each peer on
+     * another GPU has its own. */
     wb_copy_batch *batches;
     int batch_count;
 } copier;
@@ -60,7 +61,8 @@ static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
     copy_link *link = link_of(self, queue);
     if (has_failed(link, queue))
         return 0;
-    if (wb_request_is_flush(request)) /* what has finished has landed, so it reads nothing */
+    /* Requests finish in order and only once they have landed, so a flush need read nothing. */
+    if (wb_request_is_flush(request))
         return request->bytes;
     if (wb_handover_is_for(&self->handover, queue, request))
         return wb_handover_submit(&self->handover, queue, request);
@@ -88,7 +90,8 @@ static bool end_sweep(wb_proxy *proxy)
     bool moved = wb_handover_take(&self->handover, own);
     for (int i = 0; i < self->batch_count; i++)
         moved |= wb_copy_batch_advance(&self->batches[i]);
-    /* The peers' words come first in every other batch, or our own queues could fill them all. */
+    /* In every other batch the peers' words go in first, or our own queues could fill every batch
+     * and starve them. */
     if (own->number != number && own->number % 2)
         moved |= wb_handover_take(&self->handover, own);
     return wb_handover_answer(&self->handover, own) || moved;

@@ -15,14 +15,14 @@ typedef struct handed_word {
 } handed_word;
 
 typedef struct word_ring {
-    _Alignas(CACHE_LINE) uint32_t published; /* the sender's */
-    _Alignas(CACHE_LINE) uint32_t landed;    /* the target's, as is `failed` */
+    _Alignas(CACHE_LINE) uint32_t published; /* written by the sender */
+    _Alignas(CACHE_LINE) uint32_t landed;    /* written by the target, as is `failed` */
     uint32_t failed;
     _Alignas(CACHE_LINE) handed_word words[WB_HANDOVER_RING_WORDS];
 } word_ring;
 
 typedef struct mailbox {
-    atomic_uint asleep; /* its owner's poller's */
+    atomic_uint asleep; /* for waking the owner's proxy */
     word_ring rings[];  /* by sender, then channel */
 } mailbox;
 
@@ -105,7 +105,7 @@ uint32_t wb_handover_submit(wb_handover *handover, const wb_proxy_queue *queue,
     return request->bytes;
 }
 
-/* Whether there is such a word, and it is among the queue's first `moved` requests. */
+/* Whether word number `word` has been written, and is among the queue's first `moved` requests. */
 static bool is_due(const wb_handover_link *link, uint32_t word, uint32_t moved)
 {
     return word != link->written &&
@@ -131,8 +131,9 @@ void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t
                           : moved;
 }
 
-/* Once a rank is lost, its survivors free buffers without waiting for each other. A word for a
- * freed buffer then fails its link no more than a put into the sender's mapping of it does. */
+/* Returns false if the batch has no room. A word for a freed buffer is dropped and does not fail
+ * the link: once a rank is lost, the survivors free buffers without waiting for each other, and a
+ * put to such a buffer does not fail either. */
 static bool add_to_batch(const wb_proxy *proxy, wb_handover_link *link, wb_copy_batch *batch)
 {
     const handed_word word = link->incoming->words[link->taken % WB_HANDOVER_RING_WORDS];

@@ -26,14 +26,14 @@ void wb_handover_close(wb_handover *handover);
 bool wb_handover_is_for(const wb_handover *handover, const wb_proxy_queue *queue,
                         const wb_request *request);
 
-/* As a transport's calls. The queue's first `moved` requests have landed, but for those that were
- * given to wb_handover_submit. */
+/* These work like wb_transport's `submit` and `progress`. `moved` says that the queue's first
+ * `moved` requests have landed, apart from those that were handed over. */
 uint32_t wb_handover_submit(wb_handover *handover, const wb_proxy_queue *queue,
                             const wb_request *request);
 void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t moved);
 
-/* Taking gives the peers' words to this rank's copy batch, and answering tells the peers which have
- * landed. True if anything moved. */
+/* The target's side: `take` adds the peers' words to this rank's copy batch, and `answer` tells the
+ * peers which have landed. Both return true if anything moved. */
 bool wb_handover_take(wb_handover *handover, wb_copy_batch *batch);
 bool wb_handover_answer(wb_handover *handover, const wb_copy_batch *batch);
 

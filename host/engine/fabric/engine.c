@@ -31,7 +31,8 @@ static int at_most(size_t wanted, size_t most)
     return (int)(wanted < most ? wanted : most);
 }
 
-/* All that can be posted fits the provider's queues, or a stalled peer could fill them for all. */
+/* The pools are sized so that all their ops fit the provider's queues at once. Otherwise one
+ * stalled peer could fill those queues for everyone. */
 static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
 {
     enum { MOST_EAGER_MSGS = 512, MOST_RMA = 1024 };
@@ -40,8 +41,8 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
     const size_t peers = (size_t)wb_job_queued_peers(job),
                  wanted = 2 * (WB_EAGER_MSG_WINDOW + peers);
     const int eager_msgs = at_most((size_t)at_most(wanted, MOST_EAGER_MSGS), sends / 4);
-    /* A long message may hold a receive until its sender moves, so all peers but one may hold a
-     * window of them for ever. */
+    /* A long message may occupy a receive until its sender makes progress. So there must be
+     * receives left when all peers but one have stalled, each with a full window. */
     const size_t receives = (size_t)at_most(
         wanted + WB_EAGER_MSG_WINDOW * peers - WB_EAGER_MSG_WINDOW, MOST_EAGER_MSGS);
     const int counts[WB_FABRIC_OP_KINDS] = {[WB_FABRIC_OP_RECEIVE] =

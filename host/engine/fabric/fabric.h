@@ -16,7 +16,7 @@ typedef struct wb_fabric_rank_info {
     wb_secret secret;
 } wb_fabric_rank_info;
 
-/* One that came before its turn, or when nothing was free to run it in. */
+/* An eager message that arrived before its turn, or when no op was free to run it. */
 typedef struct wb_early_msg {
     char *memory;
     uint32_t bytes;
@@ -36,7 +36,7 @@ typedef struct wb_fabric_link {
     wb_fabric_op_list incoming;
     uint32_t expected_sequence;
     wb_early_msg early[WB_EAGER_MSG_WINDOW];
-    wb_syndrome refusal; /* once set, the answer to all its eager messages */
+    wb_syndrome refusal; /* once set, the reply to all the peer's messages */
 } wb_fabric_link;
 
 /* A freed buffer that the provider may still touch. */
@@ -89,7 +89,8 @@ void wb_fabric_progress(wb_proxy *proxy, wb_proxy_queue *queue);
 void wb_fabric_on_reply(wb_fabric_link *link, const char *message, uint32_t bytes);
 bool wb_fabric_advance_outbound(wb_fabric *fabric, wb_fabric_link *link);
 
-/* inbound.c: the peers' queues. Running gives work to the copy batch, and answering follows it. */
+/* inbound.c: the peers' queues. `run` adds their requests to the inbound batch, and `answer`
+ * replies once that has finished. */
 void wb_fabric_on_eager_msg(wb_fabric *fabric, wb_fabric_link *link, const char *message,
                             uint32_t bytes);
 bool wb_fabric_run_inbound(wb_fabric *fabric, wb_fabric_link *link);

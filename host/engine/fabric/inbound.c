@@ -1,5 +1,6 @@
-/* The peers' eager messages: put back in order, checked against our buffers, run and answered. This
- * proxy is then the one agent that updates the rank's engine words. */
+/* The peers' eager messages: put back in order, checked against our buffers, run and answered. So
+ * only this proxy applies the peers' sets and adds to this rank's words, and its adds need not be
+ * atomic. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,7 +23,8 @@ static bool admit(wb_fabric *fabric, wb_fabric_link *link, const char *message, 
     return true;
 }
 
-/* Keeps no receive waiting, or the eager message that the others wait for might find none. */
+/* Copies the message out, so that its receive can be posted again at once. If early messages kept
+ * their receives, the one that they wait for might find none. */
 void wb_fabric_on_eager_msg(wb_fabric *fabric, wb_fabric_link *link, const char *message,
                             uint32_t bytes)
 {

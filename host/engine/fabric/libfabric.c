@@ -10,8 +10,8 @@ wb_libfabric_table wb_libfabric;
 static wb_status load_status;
 static char load_error[WB_ERROR_BYTES];
 
-/* Distributions link it with PSM, which takes these over as it is loaded. They are the program's.
- */
+/* Distributions link libfabric with PSM, which installs handlers for these signals as it is loaded.
+ * We put the program's own handlers back. */
 static const int stolen_signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGINT, SIGTERM};
 
 static void load(void)

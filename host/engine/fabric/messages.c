@@ -45,7 +45,8 @@ static void *eager_msg_descriptor(const wb_fabric *fabric)
     return fabric->eager_msg_region ? fi_mr_desc(fabric->eager_msg_region) : NULL;
 }
 
-/* Its completion only frees the memory: the reply says that an eager message has landed. */
+/* The send's completion only frees the memory. It is the reply that says that an eager message has
+ * landed. */
 bool wb_fabric_send(const wb_fabric *fabric, wb_fabric_op *op, char *message, uint32_t bytes)
 {
     const struct iovec range = {message, bytes};
@@ -90,7 +91,7 @@ static void deliver(wb_fabric *fabric, const char *message, size_t bytes)
 
 static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int error)
 {
-    if (!op) /* an error of no operation's, such as a peer's RMA that was refused */
+    if (!op) /* an error that belongs to no op, such as a peer's RMA that was refused */
         return;
     op->posted = false;
     if (op->kind == WB_FABRIC_OP_RECEIVE) {
@@ -104,7 +105,7 @@ static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int erro
     }
 }
 
-/* Also what drives a provider that makes no progress by itself. */
+/* Reading the CQ also drives a provider that makes no progress by itself. */
 bool wb_fabric_take_completions(wb_fabric *fabric)
 {
     struct fi_cq_msg_entry entries[COMPLETIONS_PER_SWEEP];
@@ -112,7 +113,7 @@ bool wb_fabric_take_completions(wb_fabric *fabric)
     const ssize_t count = fi_cq_read(fabric->endpoint.completions, entries, WB_COUNT(entries));
     for (ssize_t i = 0; i < count; i++)
         complete(fabric, entries[i].op_context, entries[i].len, 0);
-    /* With room to spare, since libfabric's releases have added fields. */
+    /* Two entries, in case the installed libfabric's struct has grown since we were compiled. */
     struct fi_cq_err_entry failed[2] = {0};
     if (count == -FI_EAVAIL && fi_cq_readerr(fabric->endpoint.completions, failed, 0) > 0)
         complete(fabric, failed->op_context, 0, failed->err ? failed->err : FI_EOTHER);

@@ -34,7 +34,7 @@ typedef struct wb_fabric_op {
     uint32_t bytes, reply_bytes;
     uint32_t sequence;
     uint32_t cursor, reply_cursor; /* how far the records have been given to the copy batch */
-    uint32_t batch_number;         /* the copy batch's last that touches `memory`, if `in_batch` */
+    uint32_t batch_number;         /* the last batch that touches `memory`, if `in_batch` */
     bool in_batch;
 } wb_fabric_op;
 
@@ -45,7 +45,8 @@ typedef struct wb_fabric_op_list {
 void wb_fabric_op_append(wb_fabric_op_list *list, wb_fabric_op *op);
 wb_fabric_op *wb_fabric_op_pop(wb_fabric_op_list *list);
 
-/* Half of a pool is kept for peers that hold nothing of it, so those that stall starve no other. */
+/* Half of a pool is reserved for peers that hold none of its ops, so that stalled peers cannot
+ * starve the others. */
 typedef struct wb_fabric_op_pool {
     wb_fabric_op *all, *free;
     int count, free_count, most_to_a_peer;

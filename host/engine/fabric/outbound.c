@@ -39,7 +39,8 @@ static const wb_copy_of *target_of(const wb_fabric *fabric, int peer, const wb_r
 
 static bool goes_by_rma(const wb_fabric *fabric, int peer, const wb_request *request)
 {
-    /* A flush makes the target's CUDA copy, which is what shows an adapter's writes to its GPU. */
+    /* A flush goes in a message, so that the target makes a CUDA copy. That copy is what makes the
+     * adapter's earlier writes visible to the target's GPU. */
     if (!wb_request_is_transfer(request) || wb_request_is_flush(request) ||
         !fabric->regions[request->local_buffer] ||
         target_of(fabric, peer, request)->network_key == FI_KEY_NOTAVAIL)
@@ -50,7 +51,8 @@ static bool goes_by_rma(const wb_fabric *fabric, int peer, const wb_request *req
     return request->kind == WB_REQUEST_WRITE || fabric->gpu_orders_reads;
 }
 
-/* The target sees no completion of an RMA, and would doze off in the middle of a long run. */
+/* The target sees no completion of an RMA, so its proxy would nap during a long run of them. A
+ * short message now and then keeps it polling. */
 static void nudge(const wb_fabric *fabric, wb_fabric_link *link, uint32_t bytes)
 {
     const struct fi_info *info = fabric->endpoint.provider.info;
@@ -96,7 +98,8 @@ static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_req
         wb_fabric_op_return(pool, link->peer, op);
         return 0;
     }
-    /* The open eager message holds earlier requests, and will follow this one in the list. */
+    /* An open eager message holds earlier requests but will follow this op in the list, so this op
+     * must not finish them. */
     op->end = link->open ? link->open->end : number + 1;
     wb_fabric_op_append(&link->outgoing, op);
     link->rma_bytes += op->bytes;
@@ -104,7 +107,8 @@ static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_req
     return op->bytes;
 }
 
-/* It finishes the queue's requests below `end`. */
+/* Closes the open eager message and queues it for sending. Its reply will finish the queue's
+ * requests below `end`. */
 static void seal_eager_msg(wb_fabric *fabric, wb_fabric_link *link, uint32_t end)
 {
     wb_fabric_op *eager_msg = link->open;
@@ -122,11 +126,11 @@ static void seal_eager_msg(wb_fabric *fabric, wb_fabric_link *link, uint32_t end
     wb_fabric_op_append(&link->outgoing, eager_msg);
 }
 
-/* For the data of one more record. */
+/* The bytes left for the data of one more record. */
 static int room_in(const wb_fabric *fabric, const wb_fabric_op *eager_msg)
 {
-    /* rxm offers a longer message for remote reading, secret and all, under a key that can be
-     * guessed. */
+    /* Stay within the rxm provider's eager size. It would expose a longer message, with our secret,
+     * to remote reads under a key that can be guessed. */
     const bool rxm = fabric->endpoint.provider.info->ep_attr->protocol == FI_PROTO_RXM;
     return (rxm ? RXM_EAGER_BYTES : WB_EAGER_MSG_BYTES) -
            (int)(eager_msg->bytes + eager_msg->reply_bytes + sizeof(wb_record));
@@ -182,7 +186,7 @@ uint32_t wb_fabric_submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_reque
                            : goes_by_rma(fabric, link->peer, request)
                                ? submit_rma(fabric, link, request, queue->submitted)
                                : submit_record(fabric, link, request, queue->submitted);
-    if (!taken) /* `progress` may not follow */
+    if (!taken) /* the proxy calls `progress` only if some request is unfinished */
         seal_eager_msg(fabric, link, queue->submitted);
     queue->syndrome = link->syndrome;
     return taken;
@@ -264,7 +268,8 @@ bool wb_fabric_advance_outbound(wb_fabric *fabric, wb_fabric_link *link)
         return false;
     if (fabric->outbound_batch.stream.failed && !link->syndrome)
         link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
-    if (!link->syndrome && wb_load32(queue_of(fabric, link)->cut)) /* frees its ops */
+    /* Failing a link that is cut lets the loop below return its ops to their pools. */
+    if (!link->syndrome && wb_load32(queue_of(fabric, link)->cut))
         link->syndrome = WB_SYNDROME_FLUSHED;
     const bool lost = wb_job_has_lost(fabric->proxy.job, link->peer);
     bool moved = !lost && send_and_land(fabric, link);

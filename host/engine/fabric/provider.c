@@ -91,7 +91,7 @@ static bool listens_at(const struct fi_info *info, const wb_address *wanted)
                : IN6_ARE_ADDR_EQUAL(&its.v6.sin6_addr, &wanted->v6.sin6_addr);
 }
 
-/* The one on which the ranks have met, since that is known to reach the others. */
+/* Takes the interface on which the ranks met, since it is known to reach the other ranks. */
 static wb_status choose_interface(const wb_job *job, const struct fi_info **offer)
 {
     wb_address address;
@@ -201,8 +201,8 @@ wb_status wb_provider_choose(const wb_job *job, wb_provider *provider)
     if (wb_libfabric.fi_version() < OLDEST_API_VERSION)
         return wb_fail(WB_ERR_UNSUPPORTED, "libfabric.so.1 is older than 1.11");
     const bool on_gpu = wb_platform_is_gpu(&job->platform);
-    /* In order of merit. Software would reach a GPU by blocking copies, behind the user's kernels.
-     */
+    /* Best first: hardware before software, and RMA before messages alone. A GPU rank gets no RMA
+     * from a software provider, whose blocking copies would wait behind the user's kernels. */
     for (int software = 0; software <= 1; software++)
         for (int rma = job->settings.fabric_rma && !(software && on_gpu); rma >= 0; rma--) {
             struct fi_info *offers =

@@ -6,9 +6,10 @@
 #include "base/error.h"
 #include "engine/fabric/fabric.h"
 
-/* A provider in software goes on with an RMA that it has begun, even when the region is closed.
- * Our own memory can be kept for it, but not the caller's. And once a link has failed with requests
- * unfinished, every registered buffer would be kept, without end. */
+/* A software provider goes on with an RMA that it has begun, even after the region is closed. We
+ * can keep our own memory alive for it (see park), but not memory that the caller registered. And
+ * once a link has failed with requests unfinished, we would have to keep every later buffer too.
+ * Such buffers go in eager messages instead. */
 static bool may_register(const wb_fabric *fabric, const wb_symmetric *memory)
 {
     const wb_provider *provider = &fabric->endpoint.provider;
@@ -45,7 +46,7 @@ static void try_to_close(struct fid_mr **region)
         *region = NULL;
 }
 
-/* Otherwise every rank has drained its queues before a buffer goes. */
+/* Only after a failure: normally every rank drains its queues before a buffer is freed. */
 static bool rma_may_be_under_way(const wb_fabric *fabric)
 {
     const wb_job *job = fabric->proxy.job;
@@ -63,8 +64,8 @@ static bool has_rma_in(const wb_fabric_link *link, int buffer_index)
     return false;
 }
 
-/* The caller may reuse registered memory next, so no word may follow an RMA that is still in it.
- * Returns whether any of ours is. */
+/* Returns whether an RMA of ours still uses the buffer. If the memory is the caller's, which may be
+ * reused next, that link fails, so that no word announces the RMA's data. */
 static bool disown_rma(wb_fabric *fabric, int buffer_index, bool borrowed)
 {
     bool found = false;
@@ -79,7 +80,8 @@ static bool disown_rma(wb_fabric *fabric, int buffer_index, bool borrowed)
     return found;
 }
 
-/* Without memory for the note, the buffer is never freed, which is safe too. */
+/* Keeps a freed buffer mapped until the engine stops. If the list entry cannot be allocated, the
+ * buffer is never unmapped, which is safe too. */
 static void park(wb_fabric *fabric, struct fid_mr *region, wb_memory *memory)
 {
     wb_parked_region *parked = malloc(sizeof *parked);

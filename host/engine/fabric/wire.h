@@ -1,6 +1,6 @@
-/* What two proxies send each other. Each queue is a numbered stream of eager messages, which the
- * target runs in order however they arrive, and answers one by one. Both hosts are little-endian.
- */
+/* What two proxies send each other. An eager message carries requests, as records, together with a
+ * copy of their data. Each queue is a numbered stream of such messages. The target runs them in
+ * order however they arrive, and replies to each. Both hosts are little-endian. */
 #ifndef WB_HOST_ENGINE_FABRIC_WIRE_H
 #define WB_HOST_ENGINE_FABRIC_WIRE_H
 
@@ -40,7 +40,7 @@ static inline uint32_t wb_padded(uint32_t bytes)
     return (uint32_t)wb_round_up(bytes, 8);
 }
 
-/* Its share of the eager message, and of the reply. */
+/* The bytes that a record takes in its eager message, and in the reply. */
 static inline uint32_t wb_record_span(const wb_record *record)
 {
     return (uint32_t)sizeof *record +

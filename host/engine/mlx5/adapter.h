@@ -27,7 +27,7 @@ void wb_adapter_close(wb_adapter *adapter);
 
 wb_adapter_rank_info wb_adapter_rank_info_of(const wb_adapter *adapter);
 
-/* All but the UDP port, which differs between QPs. */
+/* Fills in all of `path` but udp_sport, which differs between QPs. */
 wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *settings,
                                const wb_port_address *remote, wb_path *path);
 

@@ -8,7 +8,8 @@ static bool ring_for_kernels(void *arg)
     bool rang = false;
     for (wb_queue_pair *pair = set->pairs; pair < set->pairs + set->count; pair++) {
         const uint32_t offered = wbi_big_endian(wb_load32(pair->queue.doorbell.dbrec));
-        /* A process that was stopped may get here before it has made a cut. */
+        /* Check the cut word here too: when a stopped process resumes, this thread may run before
+         * the one that cuts the queue pair. */
         if (offered == pair->last_rung || wb_load32(pair->cut))
             continue;
         wbi_fence_wqes_before_offer(true);

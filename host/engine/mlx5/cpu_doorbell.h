@@ -1,5 +1,6 @@
-/* The CPU-rung doorbell. Kernels still build every WQE, but offer them in a word of host memory,
- * and this thread writes the record and rings. */
+/* The CPU doorbell (WB_DOORBELL=cpu). Kernels still build every WQE, but write the queue's new
+ * index to a word of host memory, the offer. This thread copies it to the doorbell record and
+ * writes the UAR. */
 #ifndef WB_HOST_ENGINE_MLX5_CPU_DOORBELL_H
 #define WB_HOST_ENGINE_MLX5_CPU_DOORBELL_H
 

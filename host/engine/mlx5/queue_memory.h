@@ -1,11 +1,13 @@
-/* Zeroed memory that the adapter and kernels both reach, for rings, CQs and records. */
+/* Zeroed memory that the adapter and kernels both reach, for send queues, CQs and doorbell
+ * records. */
 #ifndef WB_HOST_ENGINE_MLX5_QUEUE_MEMORY_H
 #define WB_HOST_ENGINE_MLX5_QUEUE_MEMORY_H
 
 #include "engine/mlx5/adapter.h"
 #include "memory/memory.h"
 
-/* With larger pages the adapter would want every ring at offset 0 of its own registration. */
+/* The page size that we register. With larger pages, the adapter would want every send queue at
+ * offset 0 of a umem of its own. */
 #define WB_UMEM_PAGE 4096
 
 typedef struct wb_queue_memory {

@@ -9,7 +9,8 @@
 #include "base/os.h"
 
 enum {
-    /* Each QP has three cache lines: its record, its CQ's record, and the ringer's offer. */
+    /* Each QP has three cache lines: its doorbell record, its CQ's doorbell record, and the offer,
+     * where kernels leave their index for the CPU doorbell. */
     DBREC_STRIDE = 192,
     SND_DBR_OFFSET = 4,
     CQ_DBREC_OFFSET = 64,
@@ -17,13 +18,14 @@ enum {
     FIRST_UDP_PORT = 0xc000
 };
 
-/* All the CQs, then all the rings, then all the records unless they are on the host. */
+/* The size of one CQ or send queue. set->queues holds all the CQs, then all the send queues, then
+ * the doorbell records. With the CPU doorbell, the records in set->host_dbrecs are used instead. */
 static size_t queue_stride(uint32_t depth)
 {
     return wb_round_up((size_t)depth * WBI_WQE_BYTES, WB_UMEM_PAGE);
 }
 
-/* Returns WB_OK, with the doorbell left to a host thread, if the setting allows that. */
+/* Turns a failure to give kernels the doorbell into the CPU doorbell, if WB_DOORBELL allows. */
 static wb_status fall_back_to_cpu_doorbell(wb_queue_pairs *set, wb_doorbell doorbell,
                                            wb_status status)
 {
@@ -52,7 +54,8 @@ static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell
     if (set->cpu_doorbell)
         WB_TRY(wb_queue_memory_create(&set->host_dbrecs, set->adapter, set->platform, dbrec_bytes,
                                       true));
-    /* A counter of -1 and an invalid opcode; zeros would claim that WQE 0 has succeeded. */
+    /* Each CQE starts with a counter of -1 and an invalid opcode. Zeros would say that WQE 0 has
+     * succeeded. */
     if (set->queues.on_device)
         return set->platform->ops->fill(set->platform, set->queues.base, 0xff, cq_bytes);
     memset(set->queues.base, 0xff, cq_bytes);

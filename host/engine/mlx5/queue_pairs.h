@@ -9,8 +9,8 @@
 typedef struct wb_queue_pair {
     struct mlx5dv_devx_obj *cq, *qp;
     wb_send_queue queue;           /* as kernels see it */
-    wbi_doorbell adapter_doorbell; /* for the ringer */
-    const uint32_t *cut;           /* likewise */
+    wbi_doorbell adapter_doorbell; /* the real dbrec and UAR, for the CPU doorbell */
+    const uint32_t *cut;           /* the link's cut word, for the CPU doorbell */
     uint32_t last_rung;
 } wb_queue_pair;
 
@@ -24,8 +24,9 @@ typedef struct wb_queue_pairs {
     int count;
 } wb_queue_pairs;
 
-/* `set` has its first two fields and is otherwise zeroed. Destroy it whatever the outcome. With
- * WB_DOORBELL_AUTO, what a kernel cannot be given moves to the host. */
+/* `set` must be zeroed but for `adapter` and `platform`. Destroy it whatever the outcome. With
+ * WB_DOORBELL_AUTO, it falls back to the CPU doorbell if the GPU cannot map a UAR or hold the
+ * queues. */
 wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
                                 wb_doorbell doorbell);
 void wb_queue_pairs_destroy(wb_queue_pairs *set);

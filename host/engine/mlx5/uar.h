@@ -1,16 +1,18 @@
-/* Doorbell registers (UARs), and their pages' mappings for kernels. */
+/* UARs (user access regions), which hold the adapter's doorbell registers, and their mappings for
+ * kernels. */
 #ifndef WB_HOST_ENGINE_MLX5_UAR_H
 #define WB_HOST_ENGINE_MLX5_UAR_H
 
 #include "engine/mlx5/adapter.h"
 
-/* Adapters have few. Beyond these, QPs share: safe, as each doorbell is one 8-byte store. */
+/* Adapters have few UARs, so beyond this many, QPs share them. That is safe because each doorbell
+ * is one 8-byte store. */
 #define WB_MAX_DOORBELLS 128
 
 typedef struct wb_doorbell_register {
     struct mlx5dv_devx_uar *devx;
     uint64_t *for_kernels; /* NULL until mapped */
-    void *mapped_page;     /* if this is the register for which its page was mapped */
+    void *mapped_page;     /* set only in the UAR for which the page was mapped */
 } wb_doorbell_register;
 
 typedef struct wb_doorbells {

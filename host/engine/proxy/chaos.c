@@ -22,7 +22,8 @@ bool wb_chaos_hesitates(wb_chaos *chaos)
     return dice < 24;
 }
 
-/* A flush follows everything. A word follows puts and words, but not gets. */
+/* The ordering contract: a flush passes nothing, a word may pass only READs, and any other transfer
+ * may pass anything. */
 static bool may_pass(const wb_request *later, const wb_request *earlier)
 {
     return !wb_request_is_flush(later) &&

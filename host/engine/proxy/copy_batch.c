@@ -44,7 +44,7 @@ bool wb_copy_batch_has_finished(const wb_copy_batch *batch, uint32_t number)
 
 static bool has_aborted(const wb_copy_batch *batch)
 {
-    wb_acquire_system(); /* the copies' loads before this one */
+    wb_acquire_system(); /* orders the copies' loads before the load of the flag */
     return batch->aborted && wb_load32(batch->aborted);
 }
 
@@ -96,7 +96,8 @@ uint32_t wb_copy_batch_relay(wb_copy_batch *batch, void *to, const void *from, u
 {
     if (bytes < LONG_RELAY_BYTES || !wb_kernel_copy_is_usable(&batch->kernel_copy))
         return has_room_to_copy(batch) ? stage(batch, to, from, bytes) : 0;
-    /* Kernels follow each other without a gap, unless that would keep something waiting. */
+    /* A long relay may join a batch whose kernels already run, so that the kernels follow each
+     * other without a gap. It may not if that would keep other work waiting. */
     const bool joins = batch->phase == WB_COPY_BATCH_IN_KERNELS && !batch->word_count &&
                        !batch->copies.count && !batch->has_refused;
     if ((batch->phase != WB_COPY_BATCH_GATHERING && !joins) ||
@@ -121,7 +122,9 @@ uint32_t wb_copy_batch_update(wb_copy_batch *batch, wb_store store, bool adds)
     while (follows >= 0 && !overlap(&batch->stores[follows], &store))
         follows--;
     if (follows >= 0 && batch->stores[follows].bytes != store.bytes)
-        return 0; /* the next batch reads what this one leaves */
+        /* An add cannot follow an update of another size here, so it reads the word in the next
+         * batch. */
+        return 0;
     batch->words[batch->word_count] = (wb_copy_batch_word){adds, follows, NULL};
     batch->stores[batch->word_count++] = store;
     return store.bytes;
@@ -203,7 +206,8 @@ static void store_words(wb_copy_batch *batch)
     batch->phase = WB_COPY_BATCH_GATHERING;
 }
 
-/* A stream can stall, and a word that it holds cannot be called back. */
+/* Whether the batch's words must wait until earlier copies have read their sources. A stream can
+ * stall, and a store that it holds cannot be withdrawn, so the cut words are checked only then. */
 static bool words_await_sources(const wb_copy_batch *batch)
 {
     for (size_t i = 0; i < batch->word_count; i++)
@@ -270,7 +274,8 @@ bool wb_copy_batch_advance(wb_copy_batch *batch)
     else if (batch->phase == WB_COPY_BATCH_STAGING)
         stage_long_relays(batch);
     else
-        advance_kernel_copy(batch); /* counts as moving: it ends soon, or is called off */
+        /* Counts as progress: the kernels end soon, or are called off. */
+        advance_kernel_copy(batch);
     return true;
 }
 

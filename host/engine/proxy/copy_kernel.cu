@@ -12,7 +12,7 @@ WB_DEVICE_FN void copy_unless_called_off(wb_kernel_copy_args args)
                  (uint64_t)args.to | (uint64_t)args.from, WB_BLOCK);
     wb_scope_sync(WB_BLOCK);
     if (leads) {
-        wb_release_rank(); /* our stores before the host's belief that none are to come */
+        wb_release_rank(); /* orders the block's stores before it leaves the gate */
         wb_rank_fetch_add(gate, 0 - (uint64_t)1);
     }
 }

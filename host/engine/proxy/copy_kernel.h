@@ -6,8 +6,9 @@
 
 enum { WB_KERNEL_COPY_THREADS = 1024, WB_KERNEL_COPY_BLOCK_BYTES = 128 << 10 };
 
-/* One word, so that a block counts itself in and reads the epoch at the same instant. Once the host
- * has changed the epoch and then seen no block inside, none will copy. */
+/* The gate through which the host calls copies off. It is one 64-bit word, so that a block counts
+ * itself in and reads the epoch in one atomic. Once the host has changed the epoch and then seen no
+ * block inside, no block of the old epoch will copy. */
 typedef struct WBI_ALIGNED(8) wb_kernel_copy_gate {
     uint32_t blocks_inside, epoch;
 } wb_kernel_copy_gate;

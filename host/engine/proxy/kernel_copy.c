@@ -4,7 +4,7 @@
 #include "base/os.h"
 #include "engine/proxy/copy_kernel.h"
 
-/* Calling off a kernel that was only slow costs time, and nothing else. */
+/* When a kernel is overdue. A wrong guess is safe: calling off a slow kernel only costs time. */
 enum { START_TIMEOUT_US = 1000, SLOWEST_BYTES_PER_US = 100000 };
 
 #define NOT_READ_YET UINT32_MAX
@@ -79,7 +79,8 @@ wb_kernel_copy_outcome wb_kernel_copy_poll(wb_kernel_copy *copy)
 {
     if (copy->calling_off)
         return await_empty_gate(copy);
-    /* A mark between two kernels would leave a gap, so it waits a sweep for more launches. */
+    /* A store to marks->ended between two kernels would leave a gap, so it is queued only after a
+     * poll that found no new launch. */
     if (copy->marked != copy->launched && copy->polled == copy->launched) {
         copy->marked = copy->launched;
         wb_copy_stream_store(&copy->kernels, &(wb_store){&copy->marks->ended, copy->marked, 4}, 1);
@@ -87,7 +88,8 @@ wb_kernel_copy_outcome wb_kernel_copy_poll(wb_kernel_copy *copy)
     }
     copy->polled = copy->launched;
     if (have_ended(copy, copy->launched)) {
-        copy->called_off = copy->launched; /* or it would seem to lie ahead after 2^31 more */
+        /* Keeps it recent, or after 2^31 more launches it would compare as lying ahead. */
+        copy->called_off = copy->launched;
         return WB_KERNEL_COPY_DONE;
     }
     if (copy->marked == copy->launched && wb_now_us() > copy->due_us) {

@@ -12,12 +12,13 @@
 
 enum {
     DBREC_BYTES = 64,          /* a cache line of its own */
-    TURN_BYTES = 1 << 20,      /* from one queue before the next has its turn */
+    TURN_BYTES = 1 << 20,      /* taken from one queue before the next has its turn */
     REQUEST_COST_BYTES = 4096, /* what a request counts for, beside its bytes */
     PREFETCHED_WQES = 8
 };
 
-/* The WQEs below `done` have completed; after an error, the next one has failed. */
+/* Writes the queue's CQE: the WQEs below `done` have completed. If the queue has a syndrome, WQE
+ * `done` has failed. */
 static void report(wb_proxy_queue *queue, uint32_t done)
 {
     char *cqe = queue->memory.cqe;
@@ -46,7 +47,8 @@ static wb_syndrome decode_next(const wb_proxy *proxy, const wb_proxy_queue *queu
                              request);
 }
 
-/* Both fill queue->held from the WQEs below `rung`, if they can. */
+/* This and hold_in_chaos put the next request in queue->held, from the WQEs below `offered_end`.
+ * They return false if there is none for now. */
 static bool hold_in_order(const wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered_end)
 {
     if (queue->taken == offered_end ||
@@ -104,7 +106,8 @@ static uint32_t submit_held(wb_proxy *proxy, wb_proxy_queue *queue)
 
 static void take_turn(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered_end)
 {
-    /* One short, since the last finished request's end is still needed. */
+    /* The window stays one short of full, since serve() still reads the last finished request's
+     * entry in `ends`. */
     for (uint32_t spent = 0; spent < TURN_BYTES && !queue->syndrome &&
                              queue->submitted - queue->finished < WB_PROXY_WINDOW - 1;) {
         if (!queue->held.bytes &&
@@ -119,12 +122,12 @@ static void take_turn(wb_proxy *proxy, wb_proxy_queue *queue, uint32_t offered_e
 
 bool wb_proxy_has_given_up(const wb_proxy *proxy, const wb_proxy_queue *queue)
 {
-    wb_acquire_system(); /* the loads of sources before these */
+    wb_acquire_system(); /* orders the loads of the puts' sources before the loads below */
     return wb_job_has_lost(proxy->job, queue->peer) || wb_load32(queue->cut) ||
            wb_load32(&proxy->job->control->aborted);
 }
 
-/* Whether the queue moved. One that only waits lets the proxy back off. */
+/* Returns whether the queue moved. A queue that only waits for its transport lets the proxy nap. */
 static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     const uint32_t offered =
@@ -134,13 +137,14 @@ static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
     const uint32_t before = queue->submitted + queue->finished;
     if (offered + (queue->taken - queue->reported) > queue->memory.sq.depth)
         queue->syndrome = WB_SYNDROME_BAD_WQE;
-    /* Kernels hear of a loss from the host, in better words than a syndrome's. */
+    /* A lost peer gets no syndrome: the host tells kernels of the loss, with a better message. */
     const bool goes_on = !wb_proxy_has_given_up(proxy, queue);
     if (goes_on)
         take_turn(proxy, queue, queue->taken + offered);
     if (queue->finished != queue->submitted)
         proxy->transport->progress(proxy, queue);
-    if (!queue->syndrome && wb_load32(queue->cut)) /* a word that was left out has not completed */
+    /* After a cut a transport may drop words, so their WQEs must not be reported as complete. */
+    if (!queue->syndrome && wb_load32(queue->cut))
         queue->syndrome = WB_SYNDROME_FLUSHED;
     const uint32_t done = queue->ends[(queue->finished - 1) % WB_PROXY_WINDOW];
     if (queue->syndrome || done != queue->reported)
@@ -159,7 +163,8 @@ static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
             (seed * WB_MAX_RANKS + (uint64_t)proxy->job->rank) << 20 ^ (uint64_t)i;
         proxy->queues[i].chaos = &proxy->chaos[i];
     }
-    /* A carry may leave a 32-bit word, and a put of one word may be passed like any other. */
+    /* Make kernels post the forms with the weakest guarantees: a 32-bit add whose carry may leave
+     * its word, and one-word puts that can be reordered like any other. */
     proxy->engine.link_flags &= ~(uint32_t)(WBI_LINK_MASKED_ADD | WBI_LINK_INLINE_PUTS);
     return WB_OK;
 }
@@ -246,7 +251,8 @@ wb_status wb_proxy_attach(wb_engine *engine, int buffer_index, const wb_symmetri
     wb_poller_pause(&proxy->poller);
     *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)buffer_index) + WBI_MAX_BUFFERS};
     wb_poller_resume(&proxy->poller);
-    *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key}; /* every rank counts alike */
+    /* Every rank attaches the same buffers in the same order, so all derive the same key. */
+    *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key};
     return WB_OK;
 }
 

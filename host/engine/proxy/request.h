@@ -19,16 +19,19 @@ typedef struct wb_request {
     uint64_t remote_offset;
     char *local;                    /* WRITE and READ */
     uint64_t value;                 /* SET and ADD */
-    uint32_t remote_key, local_key; /* of what the slots held when it was decoded */
+    uint32_t remote_key, local_key; /* the buffers' keys when it was decoded */
 } wb_request;
 
-/* A key's low bits are its slot, and the rest tell it from that slot's earlier buffers. */
+/* A key's low bits are the buffer index. The rest count the index's uses, so that a freed buffer's
+ * key does not match a later buffer. */
 typedef struct wb_proxy_buffer {
-    const wb_symmetric *memory; /* NULL when the slot is free */
+    const wb_symmetric *memory; /* NULL when the index is free */
     uint32_t key;
 } wb_proxy_buffer;
 
-/* `buffers` has WBI_MAX_BUFFERS entries. Reads each byte of `wqe` once, whatever it holds. */
+/* Decodes WQE number `index` of a queue to `peer`, or returns why it is invalid. `buffers` has
+ * WBI_MAX_BUFFERS entries. A faulty kernel may be changing the WQE, so each byte is read once and
+ * none is trusted. */
 wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_buffer *buffers,
                               int peer, wb_request *request);
 
@@ -57,8 +60,8 @@ static inline void wb_request_skip(wb_request *request, uint32_t bytes)
     request->remote_offset += bytes;
 }
 
-/* A request may have waited while its buffer was freed, and even while the slot was filled again.
- */
+/* Whether the request's buffers still exist. One may have been freed while the request waited, and
+ * its index may even belong to a new buffer. */
 static inline bool wb_request_buffers_live(const wb_request *request,
                                            const wb_proxy_buffer *buffers)
 {

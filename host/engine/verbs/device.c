@@ -9,7 +9,8 @@ static int smaller(int a, int b)
     return a < b ? a : b;
 }
 
-/* Some of this maker's firmware has only relaxed keys, and plain verbs cannot ask. */
+/* Some Mellanox firmware gives every memory key relaxed ordering, and plain verbs cannot tell
+ * which. */
 static bool may_relax_keys(const struct ibv_device_attr *limits)
 {
     enum { MELLANOX_OUI = 0x02c9, MELLANOX_PCI_VENDOR = 0x15b3 };

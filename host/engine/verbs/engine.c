@@ -108,7 +108,7 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     wb_status status = open_locally(verbs, job);
     WB_TRY(wb_job_agree(job, starting, status, &verbs->device.rank_info, verbs->rank_infos,
                         sizeof(wb_verbs_rank_info)));
-    /* A put that goes as a word would cost a READ. */
+    /* An inline put would become a SET, which needs a READ before it (see describe_word). */
     verbs->proxy.engine.link_flags &= ~(uint32_t)WBI_LINK_INLINE_PUTS;
     status = wb_qp_exchange(job, *engine, &connector);
     if (status == WB_OK)
@@ -121,7 +121,7 @@ static wb_status attach(wb_engine *engine, int buffer_index, const wb_symmetric 
                         wb_keys *keys)
 {
     wb_verbs_proxy *verbs = (wb_verbs_proxy *)engine;
-    /* First, so that this rank counts the slot's keys like the others even if the rest fails. */
+    /* This comes first, so that this rank counts keys like the others even if the rest fails. */
     WB_TRY(wb_proxy_attach(engine, buffer_index, memory, keys));
     WB_TRY(wb_register_buffer(verbs->device.pd, &verbs->proxy.job->platform, memory->local,
                               memory->bytes, &verbs->regions[buffer_index]));
@@ -136,7 +136,8 @@ static void deregister(struct ibv_mr **region)
     *region = NULL;
 }
 
-/* The proxy posts nothing more for it, and without its key the adapter refuses what was posted. */
+/* The proxy posts nothing more for the buffer. Once it is deregistered, the adapter refuses the
+ * work requests that were already posted. */
 static void detach(wb_engine *engine, int buffer_index)
 {
     wb_proxy_detach(engine, buffer_index);

@@ -45,7 +45,7 @@ static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
     return from.link->requests[at].bytes = smaller(request->bytes, longest);
 }
 
-/* Returns false. The first cause stays. */
+/* Fails the queue, unless it has failed already. Returns false, for the caller to return. */
 static bool fail(wb_proxy_queue *queue, wb_syndrome syndrome)
 {
     if (!queue->syndrome)
@@ -86,7 +86,8 @@ static wb_syndrome syndrome_of(enum ibv_wc_status status)
     }
 }
 
-/* A completion covers all before it, and its id says how far that is. False after a failure. */
+/* A completion covers all earlier work requests. Its wr_id holds the counts of requests and of work
+ * requests up to it. Returns false after a failure. */
 static bool take_completions(sender from)
 {
     struct ibv_wc completions[COMPLETIONS_A_POLL];
@@ -181,8 +182,9 @@ static wb_syndrome objection_to(const wb_proxy *proxy, const wb_request *request
                : WB_SYNDROME_NONE;
 }
 
-/* The last asks for a completion. So does one in every half of the send queue, which therefore
- * drains even if the end of a chain is refused. Returns why the chain ends early, if it does. */
+/* Builds the next chain of work requests. The last one asks for a completion, and so does one in
+ * every half of the send queue, so that the queue drains even if the driver refuses the end of a
+ * chain. Returns the syndrome of an invalid request that ended the chain, if one did. */
 static wb_syndrome build_chain(sender from, chain *batch)
 {
     const wb_verbs_link *link = from.link;
@@ -215,7 +217,8 @@ static wb_syndrome build_chain(sender from, chain *batch)
     return objection;
 }
 
-/* Whether another chain may follow at once. What the adapter did not take is built again later. */
+/* Returns whether another chain may follow at once. What the driver did not take is built again
+ * later. */
 static bool post_chain(sender from)
 {
     chain batch;
@@ -235,7 +238,8 @@ static bool post_chain(sender from)
     return fail(from.queue, WB_SYNDROME_ADAPTER);
 }
 
-/* A process that was stopped may get here before it has made a cut. */
+/* Checks the cut word too: when a stopped process resumes, this thread may run before the one that
+ * cuts the queue pair. */
 static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     const sender from = sender_of(proxy, queue);

@@ -14,8 +14,10 @@ typedef struct wb_verbs_position {
 /* What carries one of the proxy's queues. */
 typedef struct wb_verbs_link {
     wb_verbs_pair pair;
-    wb_request *requests; /* a ring, of those that are not finished */
-    uint64_t *words; /* registered: the source of each of those that sets a word, then a sink */
+    wb_request *requests; /* a ring of the unfinished requests */
+    /* Registered memory: the value of each SET in `requests`, and then a sink for results that
+     * nobody reads. */
+    uint64_t *words;
     uint32_t accepted;
     wb_verbs_position posted;
     uint32_t completed; /* work requests */
