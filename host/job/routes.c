@@ -26,7 +26,7 @@ wb_route wb_choose_route(const wb_cluster *cluster, int a, int b)
     const bool within_reach =
         first->machine == second->machine
             ? first->host == second->host && wb_mutual_reach(cluster, a, b) == WB_REACH_ATOMIC
-            : first->fabric && first->fabric == second->fabric;
+            : first->nvlink_domain && first->nvlink_domain == second->nvlink_domain;
     return a == b || (first->p2p && second->p2p && within_reach) ? WB_ROUTE_MAPPED
                                                                  : WB_ROUTE_QUEUED;
 }

@@ -7,10 +7,10 @@
 /* What each rank tells all others about itself. */
 typedef struct wb_facts {
     uint64_t process;
-    uint64_t machine;     /* equal where descriptors can be passed */
-    uint64_t host;        /* the machine and WB_HOST_ID */
-    uint64_t fabric;      /* as in wb_platform */
-    uint64_t launch_mark; /* from wb_launch_mark */
+    uint64_t machine;       /* equal where descriptors can be passed */
+    uint64_t host;          /* the machine and WB_HOST_ID */
+    uint64_t nvlink_domain; /* as in wb_platform */
+    uint64_t launch_mark;   /* from wb_launch_mark */
     int32_t p2p, engine, channels;
     int32_t is_gpu, under_mps;
     int32_t local_rank; /* among the ranks of this machine */

@@ -175,7 +175,8 @@ wb_status wb_cuda_platform_open(int device, int local_rank, wb_platform *platfor
     gpu.under_mps = wb_cuda_attribute(gpu.device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
     enter(&gpu);
     const wb_status status = wb_cuda_stream_create(&stream);
-    gpu.fabric = wb_cuda_has_fabric_handles(gpu.device) ? wb_nvml_fabric(&gpu.gpu) : 0;
+    gpu.nvlink_domain =
+        wb_cuda_has_fabric_handles(gpu.device) ? wb_nvml_nvlink_domain(&gpu.gpu) : 0;
     leave(&gpu);
     gpu.stream = stream;
     if (status == WB_OK)

@@ -11,17 +11,17 @@ _Static_assert(sizeof(CUipcMemHandle) == sizeof((wb_piece *)0)->handle &&
                    sizeof(CUmemFabricHandle) == sizeof(CUipcMemHandle),
                "a piece holds either kind of handle");
 
-static CUmemAllocationHandleType handle_type(bool fabric)
+static CUmemAllocationHandleType handle_type(bool fabric_handle)
 {
-    return fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    return fabric_handle ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 }
 
-static wb_status create(int device, bool fabric, size_t *bytes,
+static wb_status create(int device, bool fabric_handle, size_t *bytes,
                         CUmemGenericAllocationHandle *handle)
 {
     const CUmemAllocationProp properties = {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .requestedHandleTypes = handle_type(fabric),
+        .requestedHandleTypes = handle_type(fabric_handle),
         .location = {CU_MEM_LOCATION_TYPE_DEVICE, device},
         .allocFlags.gpuDirectRDMACapable = (unsigned char)wb_cuda_attribute(
             device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
@@ -65,7 +65,7 @@ wb_status wb_cuda_allocate(const wb_platform *platform, size_t bytes, wb_mapping
 {
     CUmemGenericAllocationHandle handle;
     CUdeviceptr base = 0;
-    WB_TRY(create(platform->device, platform->uses_fabric, &bytes, &handle));
+    WB_TRY(create(platform->device, platform->uses_fabric_handles, &bytes, &handle));
     wb_status status = WB_CUDA_CALL(cuMemAddressReserve, &base, bytes, 0, 0, 0);
     if (status != WB_OK) {
         wb_cuda.cuMemRelease(handle);
@@ -125,18 +125,19 @@ wb_status wb_cuda_borrow(const wb_platform *platform, char *ptr, size_t bytes, w
     return WB_OK;
 }
 
-static wb_status export_handle(CUmemGenericAllocationHandle handle, bool fabric, wb_piece *piece)
+static wb_status export_handle(CUmemGenericAllocationHandle handle, bool fabric_handle,
+                               wb_piece *piece)
 {
     CUmemAllocationProp properties;
     WB_TRY(WB_CUDA_CALL(cuMemGetAllocationPropertiesFromHandle, &properties, handle));
-    fabric |= properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_FABRIC;
-    if (!(properties.requestedHandleTypes & handle_type(fabric)))
+    fabric_handle |= properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_FABRIC;
+    if (!(properties.requestedHandleTypes & handle_type(fabric_handle)))
         return wb_fail(WB_ERR_UNSUPPORTED, "cuMemCreate was not asked for CU_MEM_HANDLE_TYPE_%s",
-                       fabric ? "FABRIC" : "POSIX_FILE_DESCRIPTOR");
-    piece->kind = fabric ? WB_PIECE_FABRIC : WB_PIECE_FD;
-    const wb_status status =
-        WB_CUDA_CALL(cuMemExportToShareableHandle, fabric ? (void *)piece->handle : &piece->fd,
-                     handle, handle_type(fabric), 0);
+                       fabric_handle ? "FABRIC" : "POSIX_FILE_DESCRIPTOR");
+    piece->kind = fabric_handle ? WB_PIECE_FABRIC : WB_PIECE_FD;
+    const wb_status status = WB_CUDA_CALL(cuMemExportToShareableHandle,
+                                          fabric_handle ? (void *)piece->handle : &piece->fd,
+                                          handle, handle_type(fabric_handle), 0);
     if (status != WB_OK && wb_is_out_of_descriptors())
         return wb_fail_errno(EMFILE, "each of its pieces takes a descriptor");
     return status;
@@ -151,11 +152,11 @@ wb_status wb_cuda_export_piece(const wb_platform *platform, const wb_mapping *ma
     WB_TRY(WB_CUDA_CALL(cuMemGetAddressRange, &base, &bytes, (CUdeviceptr)mapping->base + at));
     *piece = (wb_piece){.bytes = bytes, .kind = WB_PIECE_IPC, .fd = -1};
     if (wb_cuda.cuMemRetainAllocationHandle(&handle, (void *)base) == CUDA_SUCCESS) {
-        const wb_status status = export_handle(handle, platform->uses_fabric, piece);
+        const wb_status status = export_handle(handle, platform->uses_fabric_handles, piece);
         wb_cuda.cuMemRelease(handle);
         return status;
     }
-    if (platform->uses_fabric)
+    if (platform->uses_fabric_handles)
         return wb_fail(WB_ERR_UNSUPPORTED,
                        "cudaMalloc's memory cannot be mapped from another host; use wb_alloc");
     if (wb_cuda.cuIpcGetMemHandle((CUipcMemHandle *)piece->handle, base) != CUDA_SUCCESS)
@@ -166,11 +167,11 @@ wb_status wb_cuda_export_piece(const wb_platform *platform, const wb_mapping *ma
 
 static wb_status import_piece(const wb_piece *piece, CUdeviceptr address)
 {
-    const bool fabric = piece->kind == WB_PIECE_FABRIC;
+    const bool fabric_handle = piece->kind == WB_PIECE_FABRIC;
     CUmemGenericAllocationHandle handle;
     WB_TRY(WB_CUDA_CALL(cuMemImportFromShareableHandle, &handle,
-                        fabric ? (void *)piece->handle : (void *)(intptr_t)piece->fd,
-                        handle_type(fabric)));
+                        fabric_handle ? (void *)piece->handle : (void *)(intptr_t)piece->fd,
+                        handle_type(fabric_handle)));
     return map_and_release(address, piece->bytes, handle);
 }
 

@@ -63,7 +63,7 @@ wb_reach wb_nvml_reach(const wb_gpu_identity *from, const wb_gpu_identity *to)
     return supports(a, b, P2P_ATOMICS) ? WB_REACH_ATOMIC : WB_REACH_COPY;
 }
 
-uint64_t wb_nvml_fabric(const wb_gpu_identity *gpu)
+uint64_t wb_nvml_nvlink_domain(const wb_gpu_identity *gpu)
 {
     void *device = find(gpu);
     fabric_info info = {0};

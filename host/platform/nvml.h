@@ -8,6 +8,6 @@
 wb_reach wb_nvml_reach(const wb_gpu_identity *from, const wb_gpu_identity *to);
 
 /* Names the GPU's multi-host NVLink domain; 0 if it is in none. */
-uint64_t wb_nvml_fabric(const wb_gpu_identity *gpu);
+uint64_t wb_nvml_nvlink_domain(const wb_gpu_identity *gpu);
 
 #endif

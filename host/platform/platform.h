@@ -81,8 +81,9 @@ struct wb_platform {
     const wb_platform_ops *ops;
     int device; /* an ordinal or WB_DEVICE_CPU */
     wb_gpu_identity gpu;
-    uint64_t fabric;  /* equal for GPUs that NVLink joins across hosts; else 0 */
-    bool uses_fabric; /* the job has such peers, so memory travels as fabric handles */
+    uint64_t nvlink_domain; /* equal for GPUs that NVLink joins across hosts; else 0 */
+    /* The job has such peers, so memory is shared by CUDA's fabric handles. */
+    bool uses_fabric_handles;
     bool under_mps;
     void *context, *stream;
 };

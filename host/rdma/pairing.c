@@ -46,13 +46,13 @@ static bool is_allowed(const pairing *p, const wb_listed_port *listed)
 
 /* Opens to choice the usable ports with this kind of GID, and no others. Returns the fastest one's
  * rate, or -1 if there is none. */
-static int open_fabric(pairing *p, wb_gid_kind fabric)
+static int open_gid_kind(pairing *p, wb_gid_kind gid_kind)
 {
     int fastest = -1;
     for (int port = 0; port < p->list->count; port++) {
         const wb_listed_port *listed = &p->list->ports[port];
-        p->uses[port].open_to_choice =
-            is_allowed(p, listed) && listed->verdict == WB_PORT_USABLE && listed->fabric == fabric;
+        p->uses[port].open_to_choice = is_allowed(p, listed) && listed->verdict == WB_PORT_USABLE &&
+                                       listed->gid_kind == gid_kind;
         if (p->uses[port].open_to_choice && listed->megabits > fastest)
             fastest = listed->megabits;
     }
@@ -70,23 +70,23 @@ static wb_distance nearest(const pairing *p, int gpu)
 
 /* Picks one kind of GID for the whole host, because ports with different kinds cannot reach each
  * other. */
-static bool choose_fabric(pairing *p)
+static bool choose_gid_kind(pairing *p)
 {
     int best = -1;
     cost least = {0};
-    for (int fabric = 0; fabric < WB_GID_KINDS; fabric++) {
-        const int megabits = open_fabric(p, (wb_gid_kind)fabric);
+    for (int gid_kind = 0; gid_kind < WB_GID_KINDS; gid_kind++) {
+        const int megabits = open_gid_kind(p, (wb_gid_kind)gid_kind);
         int distances = 0;
         for (int gpu = 0; gpu < p->count; gpu++)
             distances += (int)nearest(p, gpu);
-        const bool routable = fabric < WB_GID_LINK_LOCAL_IPV6;
+        const bool routable = gid_kind < WB_GID_LINK_LOCAL_IPV6;
         const cost its = {{distances, !routable, -megabits}};
         if (megabits >= 0 && (best < 0 || is_cheaper(its, least))) {
-            best = fabric;
+            best = gid_kind;
             least = its;
         }
     }
-    return best >= 0 && open_fabric(p, (wb_gid_kind)best) >= 0;
+    return best >= 0 && open_gid_kind(p, (wb_gid_kind)best) >= 0;
 }
 
 /* Marks the GPU's nearest ports as homes. Ports that are down count too, so that a failure does not
@@ -137,7 +137,7 @@ wb_status wb_ports_assign(const wb_place *gpus, int count, const wb_port_list *l
     pairing p = {gpus, count, list, mlx5_only, calloc((size_t)list->count + 1, sizeof *p.uses)};
     if (!p.uses)
         return wb_fail_nomem("the choice of a port");
-    const bool possible = choose_fabric(&p);
+    const bool possible = choose_gid_kind(&p);
     for (int gpu = 0; gpu < count; gpu++)
         mark_homes(&p, gpu);
     /* GPUs with a near port go first, so that the others see which ports are left. */

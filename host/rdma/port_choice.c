@@ -44,7 +44,7 @@ static void log_choice(int rank, const char *pci, const wb_listed_port *listed)
     char gid[INET6_ADDRSTRLEN];
     wb_log(WB_LOG_INFO, "rank %d (%s%s) uses %s:%d, GID %d (%s; %s), PCI distance: %s", rank,
            *pci ? "GPU " : "CPU", pci, port->adapter, port->number, port->gid_index,
-           wb_gid_text(port->address.gid, gid), wb_gid_kind_name(listed->fabric),
+           wb_gid_text(port->address.gid, gid), wb_gid_kind_name(listed->gid_kind),
            wb_distance_name(wb_distance_between(&gpu, &listed->place)));
 }
 

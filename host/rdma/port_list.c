@@ -52,7 +52,7 @@ static void judge(wb_listed_port *listed, enum ibv_port_state state, const wb_se
     const int wanted = settings->gid_index;
     const wb_gid *gid = wb_gid_choose(&listed->gids, wanted);
     if (gid) {
-        listed->fabric = gid->kind;
+        listed->gid_kind = gid->kind;
         listed->port.gid_index = gid->index;
         memcpy(listed->port.address.gid, gid->raw, sizeof gid->raw);
     }

@@ -40,7 +40,7 @@ typedef struct wb_listed_port {
     const char *state; /* "active", "down", ...; NULL if the port was not queried */
     int megabits;      /* the link's rate, in Mbit/s */
     wb_gid_table gids;
-    wb_gid_kind fabric; /* of the chosen GID */
+    wb_gid_kind gid_kind; /* of the chosen GID */
     wb_port_verdict verdict;
     char reason[128]; /* "down"; empty if usable */
 } wb_listed_port;

@@ -108,7 +108,7 @@ static void two_adapters_beat_two_ports_of_one(void **state)
     assert_string_equal(gpu_map(NULL), "02");
 }
 
-static void a_host_lands_on_one_fabric(void **state)
+static void a_host_lands_on_one_gid_kind(void **state)
 {
     (void)state;
     m = (machine){.config = {.adapters = 4, .profiles = {{.roce = true}, {0}, {.roce = true}}}};
@@ -118,7 +118,7 @@ static void a_host_lands_on_one_fabric(void **state)
     m.config.profiles[3].quarter_speed = true;
     assert_string_equal(rank_map("", 2), "02");
 
-    eight_rails(&m); /* one GPU's nearest port is on another fabric than the rest */
+    eight_rails(&m); /* one GPU's nearest port has another kind of GID than the rest */
     m.config.profiles[0].roce = true;
     assert_string_equal(gpu_map(NULL), "22345689");
 
@@ -257,7 +257,7 @@ int main(void)
         MACHINE_TEST(a_gpu_whose_port_is_down_shares_a_neighbours),
         MACHINE_TEST(without_a_tree_ranks_take_turns),
         MACHINE_TEST(two_adapters_beat_two_ports_of_one),
-        MACHINE_TEST(a_host_lands_on_one_fabric),
+        MACHINE_TEST(a_host_lands_on_one_gid_kind),
         MACHINE_TEST(a_faster_port_takes_only_its_share),
         MACHINE_TEST(filters_follow_nccl),
         MACHINE_TEST(other_makers_serve_only_when_allowed),

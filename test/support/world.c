@@ -127,9 +127,9 @@ bool world_use_fabric_handles(world_rank *rank)
 {
     wb_platform *platform = &rank->comm->job.platform;
 #ifdef WB_CUDA
-    platform->uses_fabric = wb_cuda_has_fabric_handles(platform->device);
+    platform->uses_fabric_handles = wb_cuda_has_fabric_handles(platform->device);
 #endif
-    return platform->uses_fabric;
+    return platform->uses_fabric_handles;
 }
 
 void world_copy(world_rank *rank, void *to, const void *from, size_t bytes)

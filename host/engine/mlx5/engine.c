@@ -61,7 +61,7 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
     char where[WB_PORT_TEXT_BYTES];
     snprintf(mlx5->engine.summary, sizeof mlx5->engine.summary,
              "%s; %s ring %s doorbells; queues in %s%s", wb_port_text(&port, where),
-             set->cpu_doorbell ? "host threads" : "kernels", count ? set->doorbells.kind : "no",
+             set->cpu_doorbell ? "host threads" : "kernels", count ? set->uars.kind : "no",
              set->queues.on_device && wb_platform_is_gpu(&job->platform) ? "GPU memory"
                                                                          : "host memory",
              set->queues.as_dmabuf ? " as a dma-buf" : "");

@@ -65,7 +65,7 @@ static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell
 static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
 {
     const wb_adapter *adapter = set->adapter;
-    const wb_doorbell_register *uar = &set->doorbells.registers[index % set->doorbells.count];
+    const wb_uar *uar = &set->uars.all[index % set->uars.count];
     const wb_queue_memory *dbrecs = set->cpu_doorbell ? &set->host_dbrecs : &set->queues;
     const uint32_t umem = set->queues.umem->umem_id, log_size = wbi_trailing_zeros(depth);
     const size_t cq_bytes = (size_t)set->count * queue_stride(depth);
@@ -110,10 +110,9 @@ wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
         return wb_fail_nomem("the queue pairs");
     set->count = count;
     set->cpu_doorbell = doorbell == WB_DOORBELL_CPU;
-    WB_TRY(wb_doorbells_allocate(&set->doorbells, adapter, count));
+    WB_TRY(wb_uars_allocate(&set->uars, adapter, count));
     if (!set->cpu_doorbell)
-        WB_TRY(fall_back_to_cpu_doorbell(set, doorbell,
-                                         wb_doorbells_map(&set->doorbells, set->platform)));
+        WB_TRY(fall_back_to_cpu_doorbell(set, doorbell, wb_uars_map(&set->uars, set->platform)));
     WB_TRY(prepare_memory(set, depth, doorbell));
     for (int index = 0; index < count; index++)
         WB_TRY(create_pair(set, index, depth));
@@ -131,7 +130,7 @@ void wb_queue_pairs_destroy(wb_queue_pairs *set)
         if (pair->cq)
             wb_mlx5.mlx5dv_devx_obj_destroy(pair->cq);
     }
-    wb_doorbells_free(&set->doorbells, set->platform);
+    wb_uars_free(&set->uars, set->platform);
     wb_queue_memory_destroy(&set->queues, set->platform);
     wb_queue_memory_destroy(&set->host_dbrecs, set->platform);
     free(set->pairs);

@@ -17,7 +17,7 @@ typedef struct wb_queue_pair {
 typedef struct wb_queue_pairs {
     const wb_adapter *adapter;
     const wb_platform *platform;
-    wb_doorbells doorbells;
+    wb_uars uars;
     bool cpu_doorbell;
     wb_queue_memory queues, host_dbrecs;
     wb_queue_pair *pairs;

@@ -8,46 +8,46 @@
 /* MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED, which rdma-core 44 neither names nor grants. */
 #define UNCACHED_DEDICATED (1u << 31)
 
-wb_status wb_doorbells_allocate(wb_doorbells *doorbells, const wb_adapter *adapter, int wanted)
+wb_status wb_uars_allocate(wb_uars *uars, const wb_adapter *adapter, int wanted)
 {
     static const struct {
         uint32_t flags;
         int most; /* a context has one plain uncached register, however often it asks */
         const char *name;
-    } kinds[] = {{UNCACHED_DEDICATED, WB_MAX_DOORBELLS, "dedicated uncached"},
-                 {MLX5DV_UAR_ALLOC_TYPE_BF, WB_MAX_DOORBELLS, "BlueFlame"},
+    } kinds[] = {{UNCACHED_DEDICATED, WB_MAX_UARS, "dedicated uncached"},
+                 {MLX5DV_UAR_ALLOC_TYPE_BF, WB_MAX_UARS, "BlueFlame"},
                  {MLX5DV_UAR_ALLOC_TYPE_NC, 1, "shared uncached"}};
     int error = 0;
-    for (size_t i = 0; i < WB_COUNT(kinds) && doorbells->count == 0; i++) {
-        doorbells->kind = kinds[i].name;
-        while (doorbells->count < wanted && doorbells->count < kinds[i].most) {
+    for (size_t i = 0; i < WB_COUNT(kinds) && uars->count == 0; i++) {
+        uars->kind = kinds[i].name;
+        while (uars->count < wanted && uars->count < kinds[i].most) {
             struct mlx5dv_devx_uar *devx =
                 wb_mlx5.mlx5dv_devx_alloc_uar(adapter->context, kinds[i].flags);
             error = errno;
             if (!devx)
                 break;
-            doorbells->registers[doorbells->count++].devx = devx;
+            uars->all[uars->count++].devx = devx;
         }
     }
-    return doorbells->count
+    return uars->count
                ? WB_OK
                : wb_fail_errno(error, "%s grants no doorbell page (UAR)", adapter->port.adapter);
 }
 
-static uintptr_t offset_in_page(const wb_doorbell_register *uar)
+static uintptr_t offset_in_page(const wb_uar *uar)
 {
     return (uintptr_t)uar->devx->reg_addr % (uintptr_t)getpagesize();
 }
 
-static char *page_of(const wb_doorbell_register *uar)
+static char *page_of(const wb_uar *uar)
 {
     return (char *)uar->devx->reg_addr - offset_in_page(uar);
 }
 
-wb_status wb_doorbells_map(wb_doorbells *doorbells, const wb_platform *platform)
+wb_status wb_uars_map(wb_uars *uars, const wb_platform *platform)
 {
-    for (int i = 0; i < doorbells->count; i++) {
-        wb_doorbell_register *uar = &doorbells->registers[i], *first = doorbells->registers;
+    for (int i = 0; i < uars->count; i++) {
+        wb_uar *uar = &uars->all[i], *first = uars->all;
         while (page_of(first) != page_of(uar)) /* registers share pages, which are mapped once */
             first++;
         void *page = NULL;
@@ -68,11 +68,11 @@ wb_status wb_doorbells_map(wb_doorbells *doorbells, const wb_platform *platform)
     return WB_OK;
 }
 
-void wb_doorbells_free(wb_doorbells *doorbells, const wb_platform *platform)
+void wb_uars_free(wb_uars *uars, const wb_platform *platform)
 {
-    for (int i = 0; i < doorbells->count; i++)
-        if (doorbells->registers[i].mapped_page)
-            platform->ops->unmap_doorbells(doorbells->registers[i].mapped_page);
-    for (int i = 0; i < doorbells->count; i++)
-        wb_mlx5.mlx5dv_devx_free_uar(doorbells->registers[i].devx);
+    for (int i = 0; i < uars->count; i++)
+        if (uars->all[i].mapped_page)
+            platform->ops->unmap_doorbells(uars->all[i].mapped_page);
+    for (int i = 0; i < uars->count; i++)
+        wb_mlx5.mlx5dv_devx_free_uar(uars->all[i].devx);
 }

@@ -7,23 +7,23 @@
 
 /* Adapters have few UARs, so beyond this many, QPs share them. That is safe because each doorbell
  * is one 8-byte store. */
-#define WB_MAX_DOORBELLS 128
+#define WB_MAX_UARS 128
 
-typedef struct wb_doorbell_register {
+typedef struct wb_uar {
     struct mlx5dv_devx_uar *devx;
     uint64_t *for_kernels; /* NULL until mapped */
     void *mapped_page;     /* set only in the UAR for which the page was mapped */
-} wb_doorbell_register;
+} wb_uar;
 
-typedef struct wb_doorbells {
-    wb_doorbell_register registers[WB_MAX_DOORBELLS];
+typedef struct wb_uars {
+    wb_uar all[WB_MAX_UARS];
     int count;
     const char *kind;
-} wb_doorbells;
+} wb_uars;
 
 /* Takes up to `wanted`, and at least one. Free them whatever the outcome. */
-wb_status wb_doorbells_allocate(wb_doorbells *doorbells, const wb_adapter *adapter, int wanted);
-wb_status wb_doorbells_map(wb_doorbells *doorbells, const wb_platform *platform);
-void wb_doorbells_free(wb_doorbells *doorbells, const wb_platform *platform);
+wb_status wb_uars_allocate(wb_uars *uars, const wb_adapter *adapter, int wanted);
+wb_status wb_uars_map(wb_uars *uars, const wb_platform *platform);
+void wb_uars_free(wb_uars *uars, const wb_platform *platform);
 
 #endif
