@@ -121,7 +121,7 @@ static bool choose_port(const wb_port_list *list, bool mlx5, const char *pci, in
     find(&findings[CHECK_PORT], CHECK_PASS, "%s:%d is active, %g Gb/s, MTU %d", port->adapter,
          port->number, chosen->megabits / 1000.0, 128 << port->address.mtu);
     find(&findings[CHECK_GID], CHECK_PASS, "index %d (%s)%s", port->gid_index,
-         wb_gid_kind_name(chosen->fabric), wb_gid_caveat(port->address.gid, port->address.roce));
+         wb_gid_kind_name(chosen->gid_kind), wb_gid_caveat(port->address.gid, port->address.roce));
     blame_nearer_port(list, mlx5, chosen, pci, findings);
     return true;
 }
@@ -221,14 +221,13 @@ static bool try_queue_memory(const wb_adapter *adapter, const wb_platform *platf
 static void try_doorbell(const wb_adapter *adapter, const wb_platform *platform,
                          check_finding *finding)
 {
-    wb_doorbells doorbells = {0};
-    if (wb_doorbells_allocate(&doorbells, adapter, 1) == WB_OK &&
-        wb_doorbells_map(&doorbells, platform) == WB_OK)
+    wb_uars uars = {0};
+    if (wb_uars_allocate(&uars, adapter, 1) == WB_OK && wb_uars_map(&uars, platform) == WB_OK)
         find(finding, CHECK_PASS, "%s maps a %s page",
-             wb_platform_is_gpu(platform) ? "the GPU" : "a CPU rank", doorbells.kind);
+             wb_platform_is_gpu(platform) ? "the GPU" : "a CPU rank", uars.kind);
     else
         fail(finding);
-    wb_doorbells_free(&doorbells, platform);
+    wb_uars_free(&uars, platform);
 }
 
 /* An adapter of a kind that the verbs engine cannot use has nothing to cure. */

@@ -129,7 +129,7 @@ static wb_status exchange_facts(wb_job *job, bool at_address)
     mine.is_gpu = wb_platform_is_gpu(&job->platform);
     mine.under_mps = job->platform.under_mps;
     mine.gpu = job->platform.gpu;
-    mine.fabric = job->platform.fabric;
+    mine.nvlink_domain = job->platform.nvlink_domain;
     return wb_job_agree(job, creating, opened, &mine, all, sizeof mine);
 }
 
@@ -186,7 +186,7 @@ static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on
     WB_TRY(wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap));
     WB_TRY(exchange_facts(job, !options->id && !options->allgather && *job->settings.address));
     WB_TRY(exchange_reach(job));
-    job->platform.uses_fabric = wb_maps_across_machines(&job->cluster, job->rank);
+    job->platform.uses_fabric_handles = wb_maps_across_machines(&job->cluster, job->rank);
     warn_of_time_slicing(job);
     return WB_OK;
 }

@@ -172,7 +172,7 @@ static void register_across_machines(world_rank *rank)
     for (int each = 0; each < 2; each++) {
         cluster->facts[each].machine += (uint64_t)each;
         cluster->facts[each].is_gpu = true;
-        cluster->facts[each].fabric = 1;
+        cluster->facts[each].nvlink_domain = 1;
     }
     expect(wb_comm_route(rank->comm, !rank->rank) == WB_ROUTE_MAPPED);
     wb_buffer freed, left;

@@ -69,8 +69,9 @@ static void an_nvlink_domain_maps_its_ranks_across_hosts(void **state)
 {
     (void)state;
     const wb_cluster cluster = cluster_of("aabbcd");
-    facts[0].fabric = facts[1].fabric = facts[2].fabric = facts[3].fabric = 7;
-    facts[4].fabric = 8;
+    facts[0].nvlink_domain = facts[1].nvlink_domain = facts[2].nvlink_domain =
+        facts[3].nvlink_domain = 7;
+    facts[4].nvlink_domain = 8;
     assert_islands(&cluster, "xxxxcd");
     assert_true(wb_maps_across_machines(&cluster, 1));
     assert_false(wb_maps_across_machines(&cluster, 4));

@@ -156,7 +156,7 @@ static void try_wrong_keys(world_rank *rank)
     world_meet(rank);
     if (rank->rank != TARGET) {
         const int buffer_index = wb_buffer_index(rank->comm, rank->buffer);
-        const wb_copy_of *copies = rank->comm->slots[buffer_index].memory.copies;
+        const wb_copy_of *copies = rank->comm->buffers[buffer_index].memory.copies;
         const uint64_t key = copies[TARGET].network_key;
         const uint64_t guesses[] = {key ^ (uint64_t)1 << 63, copies[rank->rank].network_key,
                                     (uint64_t)buffer_index};

@@ -157,7 +157,7 @@ static void reuse_a_buffer_index_behind_a_stalled_put(world_rank *rank)
         expect_eventually(bytes_taken == TAKEN);
         wb_proxy_detach(rank->comm->engine, buffer_index);
         expect_ok(wb_proxy_attach(rank->comm->engine, buffer_index,
-                                  &rank->comm->slots[buffer_index].memory, &(wb_keys){0}));
+                                  &rank->comm->buffers[buffer_index].memory, &(wb_keys){0}));
         stalling = false;
         expect(wb_flush(link, WB_THREAD) == WB_ERR_PEER);
         expect_ok(wb_comm_clear_status(rank->comm));
