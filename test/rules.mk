@@ -9,8 +9,7 @@ BENCHMARKS := $(patsubst test/bench/%.cu,$(BUILD)/test/bench_%,$(wildcard test/b
 CUDA_CXX := $(wildcard test/bench/*.cu test/bench/peers/*.cu test/footprint/*.cu)
 TEST_LINK = $(LINK) -rdynamic $(filter %.o,$^) $(filter %.a,$^) $(CUDART) -libverbs -lmlx5 $(SYSTEM_LIBS) -lm $(RPATH)
 
-.PHONY: test tests test-hardware bench benchmarks check-footprint
-
+.PHONY: test tests test-quick test-hardware bench benchmarks check-footprint check-memcheck
 
 $(BUILD)/obj/test/%.cu.o: CU_EXTRA = -D_GNU_SOURCE $(WITH_LIBFABRIC) -Itest $(if $(filter 1,$(CUDA)),-std=c++20 \
     $(if $(NCCL_HOME),-isystem $(NCCL_HOME)/include) -Xcompiler) -Wno-missing-field-initializers
@@ -63,11 +62,15 @@ bench: benchmarks
 
 check-footprint: $(HEADERS)
 	@NVCC='$(NVCC)' sh test/footprint/check.sh $(BUILD)
+
+check-memcheck: tests
+	@sh test/memcheck.sh $(BUILD)
 else
-benchmarks bench check-footprint:
+benchmarks bench check-footprint check-memcheck:
 	@echo "This needs a CUDA toolkit." >&2; exit 1
 endif
 
+$(BUILD)/test/test_startup: | $(BUILD)/test/conformance
 $(BUILD)/test/test_info: $(call objects,$(wildcard host/cli/info*.c))
 $(BUILD)/test/test_check: $(call objects,$(wildcard host/cli/check*.c host/cli/check*.cu))
 $(BUILD)/test/test_info $(BUILD)/test/test_check: $(call objects,host/cli/json.c host/cli/options.c)

@@ -59,6 +59,7 @@ static void lose_a_member(world_rank *rank)
     world_meet(rank);
     if (rank->rank == 2) {
         expect_ok(wb_comm_abort(rank->comm));
+        world_meet(rank); /* it stays: its clean-up would hold up the others' CUDA calls */
         return;
     }
     for (int tries = 0; tries < 2; tries++)
