@@ -38,6 +38,14 @@ tests: all $(CHOSEN_TESTS)
 test: tests
 	@sh test/run.sh $(BUILD)/test/logs $(CHOSEN_TESTS)
 
+# What waits out timeouts or starts many ranks is left to `make test`.
+SLOW_TESTS := $(call program_of,$(wildcard test/system/test_*.c*)) \
+    $(addprefix $(BUILD)/test/test_,check bootstrap_stop moe_sequences)
+
+test-quick: tests
+	@VARIANTS='cpu/@(mapped/threads|copy/threads|mlx5/infiniband/*|verbs/infiniband|fabric/threads)' \
+	    sh test/run.sh $(BUILD)/test/logs $(filter-out $(SLOW_TESTS),$(CHOSEN_TESTS))
+
 test-hardware: tests
 	@$(BUILD)/test/conformance --hardware
 
