@@ -22,12 +22,12 @@
 #define OUTBOX 4096
 #define INBOX (OUTBOX + MAX_BYTES)
 
-typedef struct rally {
+typedef struct ping_pong {
     wb_ctx ctx;
     wb_buffer buffer;
     size_t bytes;
     uint64_t first, count; /* rounds */
-} rally;
+} ping_pong;
 
 WB_DEVICE_FN uint64_t payload(uint64_t round, int sender, size_t word)
 {
@@ -35,7 +35,7 @@ WB_DEVICE_FN uint64_t payload(uint64_t round, int sender, size_t word)
 }
 
 /* One block plays; on a CPU rank that is one thread. After a failure wb_comm_status says why. */
-WB_DEVICE_FN void play(rally game, size_t thread, size_t threads)
+WB_DEVICE_FN void play(ping_pong game, size_t thread, size_t threads)
 {
     const int rank = wb_rank(game.ctx), peer = rank ^ 1;
     const wb_link link = wb_link_to(game.ctx, peer, 0);
@@ -62,7 +62,7 @@ WB_DEVICE_FN void play(rally game, size_t thread, size_t threads)
 }
 
 #ifdef __CUDACC__
-static __global__ void __launch_bounds__(512) play_kernel(rally game)
+static __global__ void __launch_bounds__(512) play_kernel(ping_pong game)
 {
     play(game, threadIdx.x, blockDim.x);
 }
@@ -82,7 +82,7 @@ static void check_call(wb_status status)
 }
 
 /* Returns the seconds that the rounds took. */
-static double run(wb_comm *comm, rally game)
+static double run(wb_comm *comm, ping_pong game)
 {
     struct timespec start, end;
     const uint64_t *wrong_word = (uint64_t *)((char *)wb_buffer_ptr(comm, game.buffer) + WRONG);
@@ -132,7 +132,7 @@ static void run_rank(wb_comm *comm)
                wb_comm_route(comm, 1) == WB_ROUTE_MAPPED ? "mapped" : "queued",
                wb_comm_engine(comm), "bytes", "round trip, us");
 
-    rally game = {wb_comm_ctx(comm), NULL, 0, 1, 0};
+    ping_pong game = {wb_comm_ctx(comm), NULL, 0, 1, 0};
     check_call(wb_alloc(comm, INBOX + MAX_BYTES, &game.buffer));
     run(comm, game); /* no rounds: loading a kernel must not wait for the peer's spinning one */
     static const size_t sizes[] = {8, 64, 1024, 7168, 65536, 1 << 20, MAX_BYTES};

@@ -27,5 +27,5 @@ wb_status wb_cpu_doorbell_start(wb_poller *poller, wb_queue_pairs *set)
                           .numa_node = set->adapter->port.numa_node,
                           .sweep = ring_for_kernels,
                           .arg = set};
-    return wb_poller_start(poller, "wb-ringer");
+    return wb_poller_start(poller, "wb-doorbell");
 }
