@@ -104,9 +104,11 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
                                  ? moe_outbox_at(plan, turn, true) + plan->tokens_at
                                  : plan->combine_outbox_at + (uint64_t)turn.side * room * row_bytes;
     const uint32_t warps = moe_min(moe_warps(block), room);
+    if (moe_warp(block) >= warps)
+        return;
     /* A multiple of the warps, so that a pool row is always used by the same warp. */
     const uint32_t pool_rows = returns > room ? room / warps * warps : room;
-    for (uint32_t nth = moe_warp(block); moe_warp(block) < warps && nth < returns; nth += warps) {
+    for (uint32_t nth = moe_warp(block); nth < returns; nth += warps) {
         const uint32_t last_user =
             nth >= pool_rows ? moe_return_at(call, nth - pool_rows).rank : plan->nranks;
         if (leads && last_user < plan->nranks && moe_awaits_signal(call, block, last_user))

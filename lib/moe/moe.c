@@ -114,6 +114,12 @@ static wb_status start(wb_moe *moe, const wb_moe_config *config)
     return status;
 }
 
+static void release(wb_moe *moe)
+{
+    moe_launcher_close(&moe->launcher);
+    free(moe);
+}
+
 wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe)
 {
     WB_TRACE_CALL();
@@ -133,7 +139,7 @@ wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe
     if (status == WB_OK)
         *moe = made;
     else
-        wb_moe_abandon(made);
+        release(made);
     return status;
 }
 
@@ -148,10 +154,8 @@ wb_status wb_moe_destroy(wb_moe *moe)
 
 void wb_moe_abandon(wb_moe *moe)
 {
-    if (!moe || moe->process != getpid()) /* a forked child must not call CUDA */
-        return;
-    moe_launcher_close(&moe->launcher);
-    free(moe);
+    if (moe && moe->process == getpid()) /* a forked child must not call CUDA */
+        release(moe);
 }
 
 size_t wb_moe_handle_bytes(const wb_moe *moe)

@@ -213,7 +213,8 @@ static void reset(member *m)
 static void meet(member *m)
 {
     const world_rank *rank = m->self.rank;
-    const uint64_t number = m->job->barriers_entered[rank->rank] = ++m->barriers;
+    const uint64_t number = ++m->barriers;
+    m->job->barriers_entered[rank->rank] = number;
     for (int peer = 0; peer < rank->nranks; peer++)
         wb_put64(wb_link_to(wb_comm_ctx(rank->comm), peer, 1),
                  wb_at(rank->buffer, 8 * (size_t)rank->rank), number);
