@@ -60,7 +60,7 @@ WB_DEVICE_FN wbi_fault wbi_queue_reserve_with_room(wb_link link, wbi_post *post,
             return wb_load32(&wbi_route_of(link)->fault);
         }
         if (wbi_queue_completed(link, next_at_entry))
-            return wbi_queue_reserve(link, wbi_queue_claim(link, 1, false, post), post);
+            return wbi_queue_ensure_room(link, wbi_queue_reserve(link, 1, false, post), post);
         const wbi_fault fault = wbi_spin_until_deadline(link, spin);
         if (fault)
             return fault;

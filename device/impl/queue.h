@@ -10,11 +10,15 @@
  *
  * TERMS
  *
+ *   link       This rank's way to one peer on one channel. Its route entry (layout.h) holds the
+ *              queue's words.
+ *   fault      A status with its cause. 0 is success.
  *   WQE        Work queue entry: one request, always one 64-byte block (wqe.h).
  *   the ring   `depth` slots of one WQE each. The depth is a power of two.
  *   index      A WQE's serial number, in 32 bits that wrap. Its slot is index % depth. One pass
  *              over the ring is a lap.
- *   dbrec      Doorbell record: a word in memory, with the index after the last WQE to run.
+ *   dbrec      Doorbell record: a word in memory, with the low 16 bits of the index after the last
+ *              WQE to run.
  *   UAR        User access region: the adapter's page with the doorbell register.
  *   to ring    To write the dbrec and then the UAR. With WBI_LINK_CPU_DOORBELL a host thread
  *              watches the dbrec, and posters skip the UAR.
@@ -25,7 +29,8 @@
  *   next       The first index that is not reserved.
  *   pending    How many slots are reserved but not yet rung. At 0 the queue is idle.
  *   head       next - pending: the first index that is not rung.
- *   known      An index below which all is complete. It spares posters a read of the CQE.
+ *   known      An index below which all is complete. It spares posters a read of the CQE. It is the
+ *              low half of a word, in which a flush also sets WBI_KNOWN_FLUSHED (flush.h).
  *   ready bit  One bit a slot, flipped when its WQE is written: to 1 on even laps and to 0 on odd
  *              ones, so nobody has to clear it. A run is consecutive slots that are all ready.
  *   segment    min(depth, 128) slots, whose ready bits take one load. Its first slot is a
@@ -55,18 +60,18 @@
  *
  * THE STEPS OF A POST (wbi_queued_part in send.h takes them in order)
  *
- * 1. Reserve: wbi_queue_claim. One atomic add raises `next` and `pending`. The old cursor gives
+ * 1. Reserve: wbi_queue_reserve. One atomic add raises `next` and `pending`. The old cursor gives
  *    the post's index, and says whether the queue was idle. A put of over 1 GiB is several posts.
- * 2. Wait for room: wbi_queue_reserve. There is room once the WQEs that had these slots a lap ago
- *    are complete. Usually `known` shows that. If not, coalesced lanes split up, each with its
+ * 2. Wait for room: wbi_queue_ensure_room. There is room once the WQEs that had these slots a lap
+ *    ago are complete. Usually `known` shows that. If not, coalesced lanes split up, each with its
  *    share of the slots, and enter wbi_queue_wait_for_room. There the poster at the head and those
  *    that hold a boundary read the CQE and refresh `known`. An error completion never gives room.
  * 3. Write the WQEs: wbi_post_slot and wqe.h. The last of a post asks for a completion.
  * 4. Publish: wbi_queue_publish fences and flips the ready bits. The poster then has one of three
  *    roles:
  *    - It found the queue idle. It leads at once, and rings its own post first.
- *    - Else, it holds a boundary. It leads once the head gets there: wbi_queue_await_run. The next
- *      in line already scans its segment's ready bits while it waits.
+ *    - Else, it holds a boundary. It leads once the head gets there: wbi_queue_await_run. The
+ *      holder of the next boundary already scans its segment's ready bits while it waits.
  *    - Neither. It is a follower, and returns.
  * 5. Lead: wbi_queue_ring_run. Ring for a run, and subtract it from `pending`, which moves the
  *    head. Repeat until nothing is pending or a run ends on a boundary.
@@ -75,10 +80,16 @@
  *    whose holder then finds the head past it and returns. This spares a burst one handover and
  *    one doorbell.
  *
+ * A follower is never left behind. Its slots count in `pending` from step 1, and a leader stops
+ * only at a boundary or when its subtraction leaves `pending` at 0. In the first case the
+ * boundary's holder leads next. In the second, the next poster finds the queue idle. Both learn
+ * that from the cursor, so there is one leader at a time.
+ *
  * Slots cannot be given back, so a poster that has to give up fails the link for good
  * (deadline.h). Slots reserved on a failed link are never written. A flush should be able to time
- * out harmlessly, so it waits for room before it reserves (completion.h). It then posts a READ,
- * because a WRITE's completion only says that the far adapter has the data (flush.h).
+ * out harmlessly, so while the queue stands still, it reserves only a slot that already has room
+ * (completion.h). It then posts a READ, because a WRITE's completion only says that the far adapter
+ * has the data (flush.h).
  *
  * INVARIANTS, each with the assertion that checks it in test/spin/queue.pml (`make check-model`)
  *
@@ -125,13 +136,13 @@ typedef struct wbi_post {
     uint32_t before;         /* how many of its slots belong to earlier lanes */
 } wbi_post;
 
-/* What wbi_queue_claim read from the route. The three reads are issued together, and nothing uses
- * them before wbi_queue_reserve, so their latencies overlap. */
-typedef struct wbi_claim {
+/* What wbi_queue_reserve read from the route. The three reads are issued together, and nothing uses
+ * them before wbi_queue_ensure_room, so their latencies overlap. */
+typedef struct wbi_reservation {
     uint32_t count; /* this lane's slots */
     wbi_fault fault;
     uint64_t known, cursor;
-} wbi_claim;
+} wbi_reservation;
 
 WB_DEVICE_FN uint32_t wbi_segment_span(uint32_t depth)
 {
@@ -228,10 +239,10 @@ WB_DEVICE_FN void wbi_post_reload(wb_link link, wbi_post *post)
     wbi_post_find_doorbell(post);
 }
 
-/* Step 1. Takes one or two slots for this lane; wbi_queue_reserve must follow. With `may_coalesce`,
- * the lanes of the warp that are here for the same queue make one post. */
-WB_DEVICE_FN wbi_claim wbi_queue_claim(wb_link link, uint32_t count, bool may_coalesce,
-                                       wbi_post *post)
+/* Step 1. Takes one or two slots for this lane; wbi_queue_ensure_room must follow. With
+ * `may_coalesce`, the lanes of the warp that are here for the same queue make one post. */
+WB_DEVICE_FN wbi_reservation wbi_queue_reserve(wb_link link, uint32_t count, bool may_coalesce,
+                                               wbi_post *post)
 {
     wbi_route_entry *route = wbi_route_of(link);
     wbi_post_begin(post, 0, count);
@@ -240,13 +251,13 @@ WB_DEVICE_FN wbi_claim wbi_queue_claim(wb_link link, uint32_t count, bool may_co
         post->before = tally.before;
         post->count = tally.total;
     }
-    wbi_claim claim = {count, wb_load32(&route->fault), wb_rank_load(&route->known), 0};
+    wbi_reservation reservation = {count, wb_load32(&route->fault), wb_rank_load(&route->known), 0};
     if (post->before == 0)
-        claim.cursor = wb_rank_fetch_add(&route->cursor, wbi_cursor_step(post->count));
+        reservation.cursor = wb_rank_fetch_add(&route->cursor, wbi_cursor_step(post->count));
     /* Loads are answered in order, so these follow the atomic add, where they cannot delay it. */
     wbi_post_locate(post, route);
     wbi_post_find_doorbell(post);
-    return claim;
+    return reservation;
 }
 
 /* Step 2. Waits until the claimed slots are free. After a fault they must not be written or rung.
@@ -254,21 +265,22 @@ WB_DEVICE_FN wbi_claim wbi_queue_claim(wb_link link, uint32_t count, bool may_co
  * Coalesced lanes that would have to wait split up, as if they had claimed one after the other.
  * They must not wait for each other across a spin: on an H200 with CUDA 13.0, a shuffle then came
  * back without its source lane's value when other lanes of the warp were leaving the kernel. */
-WB_DEVICE_FN wbi_fault wbi_queue_reserve(wb_link link, wbi_claim claim, wbi_post *post)
+WB_DEVICE_FN wbi_fault wbi_queue_ensure_room(wb_link link, wbi_reservation reservation,
+                                             wbi_post *post)
 {
-    wbi_fault fault = claim.fault;
+    wbi_fault fault = reservation.fault;
     if (post->coalesced) {
         /* Orders the first lane's add before the ready bits of any lane that splits off. */
         wbi_coalesced_sync(post->coalesced);
-        claim.cursor = wbi_coalesced_share(post->coalesced, claim.cursor);
+        reservation.cursor = wbi_coalesced_share(post->coalesced, reservation.cursor);
     }
-    post->index = wbi_cursor_next(claim.cursor);
-    post->idle = (uint32_t)claim.cursor == 0;
-    const bool has_room = !fault && wbi_known_room(post, claim.known);
+    post->index = wbi_cursor_next(reservation.cursor);
+    post->idle = (uint32_t)reservation.cursor == 0;
+    const bool has_room = !fault && wbi_known_room(post, reservation.known);
     if (WBI_UNLIKELY(post->coalesced ? !wbi_coalesced_all(post->coalesced, has_room) : !has_room)) {
-        wbi_post_begin(post, claim.cursor + wbi_cursor_step(post->before), claim.count);
-        if (!fault && !wbi_known_room(post, claim.known))
-            fault = wbi_queue_wait_for_room(link, post, wbi_cursor_head(claim.cursor));
+        wbi_post_begin(post, reservation.cursor + wbi_cursor_step(post->before), reservation.count);
+        if (!fault && !wbi_known_room(post, reservation.known))
+            fault = wbi_queue_wait_for_room(link, post, wbi_cursor_head(reservation.cursor));
         wbi_post_reload(link, post);
     }
     wbi_fence_queue_words_before_use();
@@ -416,8 +428,8 @@ WB_DEVICE_FN void wbi_queue_flip_ready_bits(const wbi_post *post)
 }
 
 /* Step 4. Marks the post's WQEs as written, and then leads or follows. With `save_registers` it
- * loads addresses again instead of keeping them, and no run crosses a boundary. That is slower, and
- * is for callers that have much else to keep in registers. */
+ * loads addresses again instead of keeping them, and only an idle poster's own post crosses a
+ * boundary. That is slower, and is for callers that have much else to keep in registers. */
 WB_DEVICE_FN wbi_fault wbi_queue_publish(wb_link link, wbi_post *post, bool save_registers)
 {
     /* The first lane publishes for all. After this, its fence covers the others' WQEs too. */

@@ -126,9 +126,9 @@ WB_DEVICE_FN wbi_fault wbi_queued_part(wb_link link, wbi_transfer transfer, wbi_
     const uint32_t bytes = (uint32_t)transfer.bytes;
     const bool inlined = wbi_goes_inline(link, transfer);
     wbi_post post;
-    const wbi_claim claim =
-        wbi_queue_claim(link, (uint32_t)(bytes != 0) + (word.op != 0), may_coalesce, &post);
-    /* The addresses and keys are loaded here, so that they overlap the claim's atomic add. */
+    const wbi_reservation reservation =
+        wbi_queue_reserve(link, (uint32_t)(bytes != 0) + (word.op != 0), may_coalesce, &post);
+    /* The addresses and keys are loaded here, so that they overlap the reservation's atomic add. */
     wbi_keyed_address remote = {0, 0}, local = {0, 0}, target = {0, 0};
     if (transfer.opcode) {
         remote = wbi_remote_address(link, transfer.remote);
@@ -141,7 +141,7 @@ WB_DEVICE_FN wbi_fault wbi_queued_part(wb_link link, wbi_transfer transfer, wbi_
             bytes == 4 ? wb_load32(transfer.local.local) : wb_load64(transfer.local.local);
     remote.address = wbi_opaque64(remote.address);
     target.address = wbi_opaque64(target.address);
-    const wbi_fault fault = wbi_queue_reserve(link, claim, &post);
+    const wbi_fault fault = wbi_queue_ensure_room(link, reservation, &post);
     if (WBI_UNLIKELY(fault))
         return fault;
     if (inlined)

@@ -56,12 +56,13 @@ static void on_every_engine(int nranks, void (*rank_main)(world_rank *rank))
 {
     static const model_config model = {.adapters = 3, .seed = 1};
     static const char *const engines[] = {"mlx5", "verbs", "copy", "fabric"};
-    for (size_t i = 0; i < WB_COUNT(engines) - !HAS_LIBFABRIC; i++)
-        assert_world((world){.nranks = nranks,
-                             .engine = engines[i],
-                             .model = i < 2 ? &model : NULL,
-                             .buffer_bytes = BOXES_END},
-                     rank_main);
+    for (size_t i = 0; i < WB_COUNT(engines); i++)
+        if (HAS_LIBFABRIC || strcmp(engines[i], "fabric") != 0)
+            assert_world((world){.nranks = nranks,
+                                 .engine = engines[i],
+                                 .model = i < 2 ? &model : NULL,
+                                 .buffer_bytes = BOXES_END},
+                         rank_main);
 }
 
 static void destroy_behind_a_slow_put(world_rank *rank)

@@ -106,7 +106,7 @@ KERNEL(check_posts_without_room)
 }
 
 /* Lanes that waited for room as a group sometimes wrote to the wrong slots: see
- * wbi_queue_reserve. */
+ * wbi_queue_ensure_room. */
 static void coalesced_lanes_without_room_break_up(world_rank *rank)
 {
     if (rank->rank == 0)

@@ -141,7 +141,7 @@ WB_DEVICE_FN wbi_post begin_put(kernel_args k, wb_link link, size_t nth)
 {
     const uint64_t word = pattern(k.values[0], nth);
     wbi_post post;
-    CHECK(!wbi_queue_reserve(link, wbi_queue_claim(link, 1, false, &post), &post));
+    CHECK(!wbi_queue_ensure_room(link, wbi_queue_reserve(link, 1, false, &post), &post));
     wbi_wqe_inline_write(wbi_post_slot(&post, 0, 0),
                          wbi_remote_address(link, wb_at(k.buffer, INBOX + nth * 8)), word, 8);
     return post;

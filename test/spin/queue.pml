@@ -251,7 +251,7 @@ active [POSTERS] proctype poster()
     bool idle, flushing;
 end:
     do
-    /* wbi_queue_claim, wbi_queue_reserve and wbi_queue_wait_for_room. Coalesced lanes are one
+    /* wbi_queue_reserve, wbi_queue_ensure_room and wbi_queue_wait_for_room. Coalesced lanes are one
      * poster, or several if they split up. */
     :: d_step { MAY_BEGIN(1) -> reserve(1) }
     :: d_step { MAY_BEGIN(2) -> reserve(2) }
