@@ -76,7 +76,8 @@ done
 if [ "$action" = install ]; then
     echo "Installed Warpbell $VERSION in $DESTDIR$PREFIX"
 else
-    for ours in "$DESTDIR$INCLUDEDIR/warpbell" "$DESTDIR$cmake_dir"; do
+    for ours in "$DESTDIR$INCLUDEDIR/warpbell/impl" "$DESTDIR$INCLUDEDIR/warpbell" \
+        "$DESTDIR$cmake_dir"; do
         [ ! -d "$ours" ] || rmdir --ignore-fail-on-non-empty -- "$ours"
     done
 fi
