@@ -206,7 +206,7 @@ static void stall_behind_a_late_member(world_rank *rank)
     } else {
         const double entered_ms = clock_ms();
         expect_barrier(rank, team, WB_OK, "");
-        expect(clock_ms() - entered_ms < DEADLINE_MS + 3 * LATE_MS / 4);
+        expect(clock_ms() - entered_ms < DEADLINE_MS + 0.75 * LATE_MS);
         world_pause_engine(rank, false);
     }
     world_meet(rank);
