@@ -193,6 +193,7 @@ static void a_barrier_is_resumed_after_a_member_has_passed_it_and_left(void **st
 static void stall_behind_a_late_member(world_rank *rank)
 {
     enum { DEADLINE_MS = 2000, LATE_MS = 1200 };
+    const int longest_ms = DEADLINE_MS + 3 * LATE_MS / 4;
     const wb_team team = meet_in_a_new_team(rank);
     world_meet(rank);
     if (rank->rank == 0) {
@@ -206,7 +207,7 @@ static void stall_behind_a_late_member(world_rank *rank)
     } else {
         const double entered_ms = clock_ms();
         expect_barrier(rank, team, WB_OK, "");
-        expect(clock_ms() - entered_ms < DEADLINE_MS + 0.75 * LATE_MS);
+        expect(clock_ms() - entered_ms < longest_ms);
         world_pause_engine(rank, false);
     }
     world_meet(rank);
