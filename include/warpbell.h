@@ -124,6 +124,11 @@ WB_EXPORT wb_status wb_reclaim(const void *ptr, size_t bytes, int timeout_ms);
 /* This rank's copy; NULL unless `buf` is a live buffer of `comm`. */
 WB_EXPORT void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf);
 
+/* Its size, and a number that is the same on every rank and that no other live buffer has. Both are
+ * 0 unless `buf` is a live buffer of `comm`. */
+WB_EXPORT size_t wb_buffer_bytes(const wb_comm *comm, wb_buffer buf);
+WB_EXPORT int wb_buffer_number(const wb_comm *comm, wb_buffer buf);
+
 /* Collective over the whole communicator. Each rank lists its team, so one call can make several
  * that do not overlap. A rank that is not in its own list gets a handle that is only to destroy. */
 WB_EXPORT wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *team);

@@ -204,8 +204,22 @@ wb_status wb_free(wb_comm *comm, wb_buffer buf)
     return wb_buffer_destroy(comm, buf, __func__);
 }
 
-void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
+_Static_assert(WBI_SCRATCH_BUFFER == 0, "a caller's buffer must not have the number 0");
+
+int wb_buffer_number(const wb_comm *comm, wb_buffer buf)
 {
     const int index = comm && !comm->inherited ? wb_buffer_index(comm, buf) : -1;
-    return index < 0 ? NULL : comm->buffers[index].memory.local;
+    return index < 0 ? 0 : index;
+}
+
+void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
+{
+    const int index = wb_buffer_number(comm, buf);
+    return index ? comm->buffers[index].memory.local : NULL;
+}
+
+size_t wb_buffer_bytes(const wb_comm *comm, wb_buffer buf)
+{
+    const int index = wb_buffer_number(comm, buf);
+    return index ? comm->buffers[index].memory.bytes : 0;
 }

@@ -25,7 +25,7 @@ typedef __INT64_TYPE__ int64_t;
 
 #define WB_VERSION_MAJOR 0
 #define WB_VERSION_MINOR 1
-#define WB_VERSION_PATCH 1
+#define WB_VERSION_PATCH 2
 
 /* Rises whenever the memory behind the handles changes shape: kernels inline that shape. */
 #define WB_LAYOUT_VERSION 3

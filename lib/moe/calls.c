@@ -1,42 +1,97 @@
-/* Dispatch and combine on the host: checking arguments and launching. */
-#include "block.h"
-#include "moe.h"
+/* Dispatch and combine on the host: choosing the kernels, and launching them. */
+#include <string.h>
 
 #include <warpbell/trace.h>
 
-#define DEFAULT_TIMEOUT_US 100000000u
+#include "common/failures.h"
+#include "moe.h"
 
-static wb_status check_array(const char *name, const void *array, bool needed, size_t alignment)
+#define ALL_SMS UINT32_MAX
+
+/* Launches one half of a call. */
+typedef wb_status launch_half(const wb_moe *moe, moe_call *call, wb_moe_phases half, void *stream);
+
+static wb_status launch(const wb_moe *moe, moe_step step, const moe_call *call, uint64_t blocks,
+                        void *stream)
 {
-    if (needed && !array)
-        return wb_error(WB_ERR_ARG, "`%s` is NULL", name);
-    return (uintptr_t)array % alignment
-               ? wb_error(WB_ERR_ARG, "`%s` is not aligned to %zu bytes", name, alignment)
-               : WB_OK;
+    return moe_launch(&moe->launcher, step, call, (unsigned)moe_smaller(blocks, moe->launcher.sms),
+                      stream);
 }
 
 static moe_divisor pieces_of(uint32_t bytes, uint32_t piece)
 {
-    return moe_divisor_for((bytes + piece - 1) / piece);
+    return moe_divisor_for((uint32_t)moe_pieces(bytes, piece));
 }
 
-static wb_status begin_call(const wb_moe *moe, wb_moe_phases phases, int tokens, int *top_k,
-                            void *handle, uint64_t timeout_us, moe_call *call)
+static wb_status dispatch_in_inboxes(const wb_moe *moe, moe_call *call, wb_moe_phases half,
+                                     void *stream)
 {
-    const moe_plan *plan = &moe->call.plan;
-    if (phases < WB_MOE_SEND || phases > WB_MOE_BOTH)
-        return wb_error(WB_ERR_ARG,
-                        "the phases must be WB_MOE_SEND, WB_MOE_RECEIVE or WB_MOE_BOTH");
-    if (tokens < 0 || (uint32_t)tokens > plan->max_tokens)
-        return wb_error(WB_ERR_ARG, "%d tokens, but max_tokens is %u", tokens, plan->max_tokens);
-    if (*top_k < 0 || (uint32_t)*top_k > plan->top_k)
-        return wb_error(WB_ERR_ARG, "top_k is %d, but the config's is %u", *top_k, plan->top_k);
-    *top_k = *top_k ? *top_k : (int)plan->top_k;
-    call->by_top_k = moe_divisor_for((uint32_t)*top_k);
-    timeout_us = timeout_us ? timeout_us : DEFAULT_TIMEOUT_US;
-    call->timeout_ns = timeout_us < UINT64_MAX / 1000 ? timeout_us * 1000 : UINT64_MAX;
-    call->handle = handle;
-    return check_array("handle", handle, true, 16);
+    call->by_parts = pieces_of(call->row_bytes, MOE_PART_BYTES);
+    return half == WB_MOE_SEND
+               ? launch(moe, MOE_DISPATCH_SEND, call, (uint64_t)call->dispatch.tokens + 1, stream)
+               : launch(moe, MOE_DISPATCH_RECEIVE, call, ALL_SMS, stream);
+}
+
+static wb_status combine_in_inboxes(const wb_moe *moe, moe_call *call, wb_moe_phases half,
+                                    void *stream)
+{
+    call->by_parts = pieces_of(call->row_bytes, MOE_PART_BYTES);
+    call->by_slices = pieces_of(call->row_bytes, MOE_SLICE_BYTES);
+    const uint64_t summing_blocks = (uint64_t)call->combine.tokens * call->by_slices.value / 4 + 1;
+    return half == WB_MOE_SEND ? launch(moe, MOE_COMBINE_SEND, call, ALL_SMS, stream)
+                               : launch(moe, MOE_COMBINE_RECEIVE, call, summing_blocks, stream);
+}
+
+static wb_status announce(const wb_moe *moe, moe_call *call, void *stream)
+{
+    moe_cut_into_segments(call);
+    return launch(moe, MOE_ANNOUNCE, call,
+                  moe_larger(moe_pieces(call->segments, MOE_THREADS / 32), 1), stream);
+}
+
+static wb_status receive_tokens(const wb_moe *moe, const moe_call *call, void *stream)
+{
+    MOE_TRY(launch(moe, MOE_ARRANGE, call, 1, stream));
+    return launch(moe, MOE_MOVE_TOKENS, call, ALL_SMS, stream);
+}
+
+static wb_status dispatch_small_batch(const wb_moe *moe, moe_call *call, wb_moe_phases half,
+                                      void *stream)
+{
+    call->halves = half;
+    if (half == WB_MOE_RECEIVE)
+        return receive_tokens(moe, call, stream);
+    moe_cut_into_chunks(call);
+    MOE_TRY(announce(moe, call, stream));
+    return call->chunking.chunks ? launch(moe, MOE_MOVE_TOKENS, call, call->chunking.chunks, stream)
+                                 : WB_OK;
+}
+
+static wb_status dispatch_large_batch(const wb_moe *moe, moe_call *call, wb_moe_phases half,
+                                      void *stream)
+{
+    if (half == WB_MOE_RECEIVE)
+        return launch(moe, MOE_CONCLUDE_DISPATCH, call, 1, stream);
+    call->halves = WB_MOE_BOTH;
+    moe_cut_into_chunks(call);
+    MOE_TRY(announce(moe, call, stream));
+    return receive_tokens(moe, call, stream);
+}
+
+static wb_status combine_in_rings(const wb_moe *moe, moe_call *call, wb_moe_phases half,
+                                  void *stream)
+{
+    if (half == WB_MOE_RECEIVE)
+        return launch(moe, MOE_CONCLUDE_COMBINE, call, 1, stream);
+    moe_cut_into_cells(call);
+    MOE_TRY(launch(moe, MOE_OPEN_COMBINE, call, 1, stream));
+    return launch(moe, MOE_SUM_ROWS, call, ALL_SMS, stream);
+}
+
+static wb_status count_rows(const wb_moe *moe, moe_call *call, wb_moe_phases half, void *stream)
+{
+    return half == WB_MOE_SEND ? announce(moe, call, stream)
+                               : launch(moe, MOE_ARRANGE, call, 1, stream);
 }
 
 static bool is_in_flight(const wb_moe *moe, const void *handle)
@@ -47,18 +102,18 @@ static bool is_in_flight(const wb_moe *moe, const void *handle)
     return false;
 }
 
-/* `wanted` is the number of blocks for the send and for the receive; max_sms limits both. */
-static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, moe_call *call,
-                        const uint32_t wanted[2], void *stream)
+/* Launches the phases of a call, unless that would put too many exchanges in flight. */
+static wb_status run(wb_moe *moe, int kind, wb_moe_phases phases, moe_call *call, launch_half *way,
+                     void *stream)
 {
     /* Graphs are replayed unseen, so only eager calls can be counted. */
     const void **unreceived = moe->unreceived[kind];
     const bool in_flight = is_in_flight(moe, call->handle);
     const bool counted = phases != WB_MOE_BOTH || in_flight || unreceived[0] || unreceived[1];
     const bool captured =
-        (counted || moe->traps_in_graphs) && moe_is_capturing(&moe->launcher, stream);
+        (counted || moe->config.trap_in_graphs) && moe_is_capturing(&moe->launcher, stream);
     const bool eager = counted && !captured;
-    call->traps = captured && moe->traps_in_graphs;
+    call->traps = captured && moe->config.trap_in_graphs;
     if (!eager && phases == WB_MOE_RECEIVE) { /* its replays will receive eager sends */
         moe->received_unseen[kind] = true;
         unreceived[0] = unreceived[1] = NULL;
@@ -69,10 +124,14 @@ static wb_status launch(wb_moe *moe, int kind, wb_moe_phases phases, moe_call *c
                         kind == MOE_DISPATCH ? "dispatches" : "combines");
     if (eager && phases & WB_MOE_SEND && in_flight)
         return wb_error(WB_ERR_ARG, "this handle's last send is still in flight: receive it first");
-    for (int half = 0; half < 2; half++)
-        if (phases & (half ? WB_MOE_RECEIVE : WB_MOE_SEND))
-            MOE_TRY(moe_launch(&moe->launcher, (moe_step)(2 * kind + half), call,
-                               moe_min(wanted[half], moe->launcher.sms), stream));
+
+    const bool sends_all = way == dispatch_large_batch || way == combine_in_rings;
+    call->concludes_later = sends_all && phases == WB_MOE_SEND;
+    if (phases & WB_MOE_SEND)
+        MOE_TRY(way(moe, call, WB_MOE_SEND, stream));
+    if (sends_all ? phases == WB_MOE_RECEIVE : phases & WB_MOE_RECEIVE)
+        MOE_TRY(way(moe, call, WB_MOE_RECEIVE, stream));
+
     if (eager && phases & WB_MOE_SEND && !moe->received_unseen[kind]) {
         unreceived[0] = unreceived[1];
         unreceived[1] = call->handle;
@@ -88,28 +147,16 @@ wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_
 {
     WB_TRACE_CALL();
     MOE_TRY(moe_require(moe, __func__));
-    moe_call call = moe->call;
-    wb_moe_dispatch_args *own = &call.dispatch;
-    MOE_TRY(moe_adopt("wb_moe_dispatch_args", args, own, sizeof *own));
-    MOE_TRY(begin_call(moe, phases, own->tokens, &own->top_k, own->handle, own->timeout_us, &call));
-    if ((unsigned)own->format > WB_MOE_FP8_UE8M0)
-        return wb_error(WB_ERR_ARG, "%d is no wb_moe_format", (int)own->format);
-    if (own->reserved)
-        return wb_error(WB_ERR_ARG, "`reserved` is %d; it must be 0", own->reserved);
-    const bool reads = phases & WB_MOE_SEND && own->tokens, writes = phases & WB_MOE_RECEIVE;
-    MOE_TRY(check_array("x", own->x, reads, 16));
-    MOE_TRY(check_array("topk_idx", own->topk_idx, reads, 8));
-    MOE_TRY(check_array("recv_x", own->recv_x, writes, 16));
-    MOE_TRY(check_array("recv_scales", own->recv_scales, writes && own->format != WB_MOE_BF16, 4));
-    MOE_TRY(check_array("recv_count", own->recv_count, writes, 4));
-    MOE_TRY(check_array("src_info", own->src_info, false, 4));
-    MOE_TRY(check_array("layout_range", own->layout_range, false, 8));
-    MOE_TRY(check_array("cumulative_count", own->cumulative_count, false, 4));
-    MOE_TRY(check_array("wait_ns", call.wait_ns = own->wait_ns, false, 8));
-    call.by_parts =
-        pieces_of(call.plan.hidden * (own->format == WB_MOE_BF16 ? 2 : 1), MOE_PART_BYTES);
-    return launch(moe, MOE_DISPATCH, phases, &call,
-                  (uint32_t[]){(uint32_t)own->tokens + 1, UINT32_MAX}, stream);
+    moe_call call;
+    MOE_TRY(moe_prepare_dispatch(moe, args, phases, &call));
+    /* With relays the inboxes are never used: a reader at a relay relies on the rings' headers. */
+    const bool inboxes_serve = call.shape.layout == WB_MOE_PADDED && !call.dispatch.flags &&
+                               call.dispatch.format != WB_MOE_OPAQUE && !call.relays;
+    return run(moe, MOE_DISPATCH, phases, &call,
+               !moe_is_small(&call) ? dispatch_large_batch
+               : inboxes_serve      ? dispatch_in_inboxes
+                                    : dispatch_small_batch,
+               stream);
 }
 
 wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_phases phases,
@@ -117,19 +164,33 @@ wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_ph
 {
     WB_TRACE_CALL();
     MOE_TRY(moe_require(moe, __func__));
-    moe_call call = moe->call;
-    wb_moe_combine_args *own = &call.combine;
-    MOE_TRY(moe_adopt("wb_moe_combine_args", args, own, sizeof *own));
-    MOE_TRY(begin_call(moe, phases, own->tokens, &own->top_k, own->handle, own->timeout_us, &call));
-    const bool sums = phases & WB_MOE_RECEIVE && own->tokens;
-    MOE_TRY(check_array("x", own->x, phases & WB_MOE_SEND, 16));
-    MOE_TRY(check_array("topk_weights", own->topk_weights, sums, 4));
-    MOE_TRY(check_array("topk_idx", own->topk_idx, false, 8));
-    MOE_TRY(check_array("out", own->out, sums, 16));
-    MOE_TRY(check_array("wait_ns", call.wait_ns = own->wait_ns, false, 8));
-    call.by_parts = pieces_of(2 * call.plan.hidden, MOE_PART_BYTES);
-    call.by_slices = pieces_of(2 * call.plan.hidden, MOE_SLICE_BYTES);
-    const uint32_t summing_blocks = (uint32_t)own->tokens * call.by_slices.value / 4 + 1;
-    return launch(moe, MOE_COMBINE, phases, &call, (uint32_t[]){UINT32_MAX, summing_blocks},
-                  stream);
+    moe_call call;
+    MOE_TRY(moe_prepare_combine(moe, args, phases, &call));
+    return run(moe, MOE_COMBINE, phases, &call,
+               moe_combines_in_inboxes(&call) ? combine_in_inboxes : combine_in_rings, stream);
+}
+
+wb_status wb_moe_count(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_shape *exact,
+                       int32_t *expert_counts, void *stream)
+{
+    WB_TRACE_CALL();
+    MOE_TRY(moe_require(moe, __func__));
+    if (!exact)
+        return wb_error(WB_ERR_ARG, "`exact` is NULL");
+    if (moe_is_capturing(&moe->launcher, stream))
+        return wb_error(WB_ERR_ARG,
+                        "wb_moe_count waits for the stream, so no graph can capture it: "
+                        "give the dispatch a capacity instead");
+    moe_call call;
+    MOE_TRY(moe_prepare_count(moe, args, &call));
+    MOE_TRY(run(moe, MOE_DISPATCH, WB_MOE_BOTH, &call, count_rows, stream));
+    MOE_TRY(moe_wait_for(&moe->launcher, stream));
+    *exact = call.dispatch.shape;
+    if (!exact->max_tokens)
+        exact->max_tokens = (int)moe_larger(call.report->most_tokens, 1);
+    if (exact->layout != WB_MOE_PADDED)
+        exact->capacity = (int)call.report->rows;
+    if (expert_counts)
+        memcpy(expert_counts, moe_reported_counts(&call), call.local_experts * sizeof(int32_t));
+    return WB_OK;
 }

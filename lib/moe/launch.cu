@@ -3,29 +3,70 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "combine_receive.h"
-#include "combine_send.h"
-#include "dispatch_receive.h"
-#include "upkeep.h"
+#include "common/upkeep.h"
+#include "inbox/combine_receive.h"
+#include "inbox/combine_send.h"
+#include "inbox/dispatch_receive.h"
+#include "inbox/dispatch_send.h"
+#include "rings/arrange.h"
+#include "rings/combine.h"
+#include "rings/dispatch.h"
 
 WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
 {
-    if (step == MOE_DISPATCH_SEND)
+    switch (step) {
+    case MOE_DISPATCH_SEND:
         moe_dispatch_send(call, block);
-    else if (step == MOE_DISPATCH_RECEIVE)
+        break;
+    case MOE_DISPATCH_RECEIVE:
         moe_dispatch_receive(call, block);
-    else if (step == MOE_COMBINE_SEND)
+        break;
+    case MOE_COMBINE_SEND:
         moe_combine_send(call, block);
-    else if (step == MOE_COMBINE_RECEIVE)
+        break;
+    case MOE_COMBINE_RECEIVE:
         moe_combine_receive(call, block);
-    else if (step == MOE_FIND_PEERS)
+        break;
+    case MOE_ANNOUNCE:
+        moe_announce(call, block);
+        break;
+    case MOE_ARRANGE:
+        moe_arrange(call, block);
+        break;
+    case MOE_MOVE_TOKENS:
+        moe_move_tokens(call, block);
+        break;
+    case MOE_OPEN_COMBINE:
+        moe_open_combine(call, block);
+        break;
+    case MOE_SUM_ROWS:
+        moe_sum_rows(call, block);
+        break;
+    case MOE_CONCLUDE_DISPATCH:
+        moe_conclude(call, block, MOE_DISPATCH);
+        break;
+    case MOE_CONCLUDE_COMBINE:
+        moe_conclude_combine(call, block);
+        break;
+    case MOE_FIND_PEERS:
         moe_find_peers(call, block);
-    else if (step == MOE_MASK_RANK)
+        break;
+    case MOE_MASK_RANK:
         moe_mask_by_choice(call, block);
-    else if (step == MOE_END_EPOCH)
+        break;
+    case MOE_END_EPOCH:
         moe_end_epoch(call, block);
-    else
+        break;
+    default:
         moe_begin_epoch(call, block);
+    }
+}
+
+size_t moe_scratch_bytes(moe_step step, uint32_t nranks, uint32_t experts)
+{
+    return step == MOE_MOVE_TOKENS || step == MOE_SUM_ROWS
+               ? MOE_THREADS / 32 * sizeof(moe_desk)
+               : sizeof(moe_scratch) + nranks * sizeof(uint64_t) + experts * sizeof(uint32_t);
 }
 
 #ifdef __CUDACC__
@@ -37,24 +78,16 @@ static __global__ void __launch_bounds__(MOE_THREADS, 1)
     run_step(step, &call, {blockIdx.x, gridDim.x, threadIdx.x, (moe_scratch *)scratch, any_queued});
 }
 
-template <moe_step step> static const void *kernel_for(bool any_queued)
+/* The kernels that time matters in come in a form without queues too. */
+template <int step = 0> static const void *kernel_for(const moe_launcher *launcher, int wanted)
 {
-    return any_queued ? (const void *)moe_kernel<step, true>
-                      : (const void *)moe_kernel<step, false>;
-}
-
-static const void *kernel_for(const moe_launcher *launcher, int step)
-{
-    const bool queued = launcher->any_queued;
-    const void *const kernels[MOE_STEPS] = {kernel_for<MOE_DISPATCH_SEND>(queued),
-                                            kernel_for<MOE_DISPATCH_RECEIVE>(queued),
-                                            kernel_for<MOE_COMBINE_SEND>(queued),
-                                            kernel_for<MOE_COMBINE_RECEIVE>(queued),
-                                            (const void *)moe_kernel<MOE_FIND_PEERS, true>,
-                                            (const void *)moe_kernel<MOE_MASK_RANK, true>,
-                                            (const void *)moe_kernel<MOE_END_EPOCH, true>,
-                                            (const void *)moe_kernel<MOE_BEGIN_EPOCH, true>};
-    return kernels[step];
+    if constexpr (step + 1 < MOE_STEPS)
+        if (wanted != step)
+            return kernel_for<step + 1>(launcher, wanted);
+    if constexpr (step < MOE_CONCLUDE_DISPATCH)
+        if (!launcher->any_queued)
+            return (const void *)moe_kernel<(moe_step)step, false>;
+    return (const void *)moe_kernel<(moe_step)step, true>;
 }
 
 /* Runs `work` on `device`, and leaves the caller's current device as it was. */
@@ -78,7 +111,7 @@ wb_status moe_launcher_open(moe_launcher *launcher, size_t report_bytes)
 {
     launcher->sms = 1;
     if (launcher->device == WB_DEVICE_CPU) {
-        launcher->cpu_scratch = (moe_scratch *)malloc(launcher->scratch_bytes);
+        launcher->cpu_scratch = (moe_scratch *)malloc(launcher->most_scratch_bytes);
         launcher->report = (moe_report *)calloc(1, report_bytes);
         return launcher->cpu_scratch && launcher->report
                    ? WB_OK
@@ -98,10 +131,11 @@ wb_status moe_launcher_open(moe_launcher *launcher, size_t report_bytes)
         for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
             error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, step));
         for (int step = 0;
-             step < MOE_STEPS && error == cudaSuccess && launcher->scratch_bytes > 48 << 10; step++)
+             step < MOE_STEPS && error == cudaSuccess && launcher->most_scratch_bytes > 48 << 10;
+             step++)
             error = cudaFuncSetAttribute(kernel_for(launcher, step),
                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         (int)launcher->scratch_bytes);
+                                         (int)launcher->most_scratch_bytes);
         return error;
     });
 #else
@@ -129,7 +163,8 @@ wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call
     if (launcher->device != WB_DEVICE_CPU)
         return on_device(launcher->device, "launch a MoE kernel", [&] {
             return cudaLaunchKernel(kernel_for(launcher, step), blocks, MOE_THREADS, parameters,
-                                    launcher->scratch_bytes, (cudaStream_t)stream);
+                                    moe_scratch_bytes(step, call->plan.nranks, call->shape.experts),
+                                    (cudaStream_t)stream);
         });
 #endif
     (void)stream;
@@ -156,6 +191,17 @@ wb_status moe_copy(const moe_launcher *launcher, void *to, const void *from, siz
         memcpy(to, from, bytes);
     else
         memset(to, 0, bytes);
+    return WB_OK;
+}
+
+wb_status moe_wait_for(const moe_launcher *launcher, void *stream)
+{
+#ifdef __CUDACC__
+    if (launcher->device != WB_DEVICE_CPU)
+        return on_device(launcher->device, "wait for a MoE kernel",
+                         [&] { return cudaStreamSynchronize((cudaStream_t)stream); });
+#endif
+    (void)launcher, (void)stream;
     return WB_OK;
 }
 

@@ -2,7 +2,7 @@
 #ifndef WB_MOE_LAUNCH_H
 #define WB_MOE_LAUNCH_H
 
-#include "plan.h"
+#include "call.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -16,10 +16,13 @@ typedef struct moe_launcher {
     bool any_queued;
     unsigned sms;
     char gpu_uuid[16];
-    size_t scratch_bytes;
+    size_t most_scratch_bytes;
     moe_scratch *cpu_scratch;
     moe_report *report; /* zeroed host memory that kernels can write */
 } moe_launcher;
+
+/* A block's shared memory. */
+size_t moe_scratch_bytes(moe_step step, uint32_t nranks, uint32_t experts);
 
 /* Loads the kernels, which must not wait until a peer's are running, and counts the SMs.
  * Close it whatever the outcome. */
@@ -32,6 +35,8 @@ wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call
 /* Copies, or zeroes if `from` is NULL, in stream order, and waits. */
 wb_status moe_copy(const moe_launcher *launcher, void *to, const void *from, size_t bytes,
                    void *stream);
+
+wb_status moe_wait_for(const moe_launcher *launcher, void *stream);
 
 bool moe_is_capturing(const moe_launcher *launcher, void *stream);
 

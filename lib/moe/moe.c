@@ -1,6 +1,7 @@
 /* Creating and destroying a wb_moe. */
 #include "moe.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -32,37 +33,48 @@ wb_status moe_agree(wb_comm *comm, const char *what, wb_status status)
 
 wb_status moe_run_to_end(const wb_moe *moe, moe_step step, const moe_call *call, void *stream)
 {
-    uint64_t word;
     MOE_TRY(moe_launch(&moe->launcher, step, call, 1, stream));
-    return moe_copy(&moe->launcher, &word, call->base, sizeof word, stream);
+    return moe_wait_for(&moe->launcher, stream);
 }
 
-static wb_status prepare(wb_moe *moe, const wb_moe_config *given, wb_moe_config *config)
+static wb_status prepare(wb_moe *moe, const wb_moe_config *given)
 {
+    wb_moe_config *config = &moe->config;
     moe_plan *plan = &moe->call.plan;
     MOE_TRY(moe_adopt("wb_moe_config", given, config, sizeof *config));
     MOE_TRY(moe_make_plan(config, wb_comm_nranks(moe->comm), plan));
     moe->call.shrinks = config->shrink;
-    moe->traps_in_graphs = config->trap_in_graphs;
+    const wb_moe_dispatch_args plain = {.size = sizeof plain};
+    moe->handle_bytes = wb_moe_handle_bytes_for(moe, &plain);
     moe_launcher *launcher = &moe->launcher;
     launcher->device = wb_comm_device(moe->comm);
     for (int peer = 0; peer < wb_comm_nranks(moe->comm); peer++)
         launcher->any_queued |= wb_comm_route(moe->comm, peer) == WB_ROUTE_QUEUED;
-    launcher->scratch_bytes =
-        sizeof(moe_scratch) + plan->nranks * sizeof(uint64_t) + plan->experts * sizeof(uint32_t);
-    return moe_launcher_open(launcher, sizeof(moe_report) + plan->nranks * sizeof(uint32_t));
+    launcher->most_scratch_bytes =
+        moe_larger(moe_scratch_bytes(MOE_ANNOUNCE, plan->nranks, WB_MOE_MAX_EXPERTS),
+                   moe_scratch_bytes(MOE_MOVE_TOKENS, plan->nranks, WB_MOE_MAX_EXPERTS));
+    const size_t words = plan->nranks + WB_MOE_MAX_EXPERTS / plan->nranks;
+    return moe_launcher_open(launcher, sizeof(moe_report) + words * sizeof(uint32_t));
 }
 
 static wb_status compare_shapes(const moe_vote *all, int nranks)
 {
     for (const moe_vote *other = all + 1; other < all + nranks; other++)
-        if (memcmp(other, all, offsetof(moe_vote, gpu_uuid)) != 0)
+        if (memcmp(other, all, offsetof(moe_vote, small_tokens)) != 0)
             return wb_error(
                 WB_ERR_MISMATCH,
                 "wb_moe_create: rank 0 has %d experts, top_k %d, hidden %d and max_tokens "
                 "%d, but rank %td has %d, %d, %d and %d",
                 all->experts, all->top_k, all->hidden, all->max_tokens, other - all, other->experts,
                 other->top_k, other->hidden, other->max_tokens);
+    for (const moe_vote *other = all + 1; other < all + nranks; other++)
+        if (other->small_tokens != all->small_tokens || other->ring_bytes != all->ring_bytes)
+            return wb_error(WB_ERR_MISMATCH,
+                            "wb_moe_create: rank 0 has small_tokens %" PRId64
+                            " and ring_bytes %" PRIu64 ", but rank %td has %" PRId64
+                            " and %" PRIu64,
+                            all->small_tokens, all->ring_bytes, other - all, other->small_tokens,
+                            other->ring_bytes);
     return WB_OK;
 }
 
@@ -80,12 +92,14 @@ static void limit_sms(moe_launcher *launcher, int max_sms, const moe_vote *all, 
 static wb_status agree_on_config(wb_moe *moe, const wb_moe_config *given)
 {
     const int nranks = wb_comm_nranks(moe->comm);
-    wb_moe_config config = {0};
-    wb_status status = prepare(moe, given, &config);
+    wb_status status = prepare(moe, given);
+    const wb_moe_config config = moe->config;
     moe_vote *all, mine = {.experts = config.experts,
                            .top_k = config.top_k,
                            .hidden = config.hidden,
-                           .max_tokens = config.max_tokens};
+                           .max_tokens = config.max_tokens,
+                           .small_tokens = config.small_tokens,
+                           .ring_bytes = config.ring_bytes};
     memcpy(mine.gpu_uuid, moe->launcher.gpu_uuid, sizeof mine.gpu_uuid);
     status = moe_gather_votes(moe->comm, "wb_moe_create", status, mine, &all);
     if (status == WB_OK && all && (status = compare_shapes(all, nranks)) == WB_OK)
@@ -106,9 +120,10 @@ static wb_status start(wb_moe *moe, const wb_moe_config *config)
     call->owner = (uint64_t)call->buffer ^ wb_clock_ns(); /* a later buffer may get this handle */
     call->report = moe->launcher.report;
     call->by_ranks = moe_divisor_for(call->plan.nranks);
-    call->by_local_experts = moe_divisor_for(call->plan.local_experts);
-    const wb_status status =
-        moe_agree(comm, "wb_moe_create", moe_run_to_end(moe, MOE_FIND_PEERS, call, MOE_OWN_STREAM));
+    wb_status status = moe_seat_ranks(moe);
+    if (status == WB_OK)
+        status = moe_run_to_end(moe, MOE_FIND_PEERS, call, MOE_OWN_STREAM);
+    status = moe_agree(comm, "wb_moe_create", status);
     if (status != WB_OK)
         wb_free(comm, call->buffer);
     return status;
@@ -160,5 +175,10 @@ void wb_moe_abandon(wb_moe *moe)
 
 size_t wb_moe_handle_bytes(const wb_moe *moe)
 {
-    return moe ? moe->call.plan.handle_bytes : 0;
+    return moe ? moe->handle_bytes : 0;
+}
+
+int wb_moe_small_tokens(const wb_moe *moe)
+{
+    return moe ? (int)moe->call.plan.small_tokens : 0;
 }

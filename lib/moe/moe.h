@@ -9,9 +9,10 @@
 struct wb_moe {
     wb_comm *comm;
     pid_t process; /* that made it */
-    moe_call call; /* all but a call's own arguments */
+    wb_moe_config config;
+    moe_call call; /* all that does not depend on a call's own arguments */
     moe_launcher launcher;
-    bool traps_in_graphs;
+    size_t handle_bytes; /* for the config's shape */
     /* Of each kind, as far as the host has seen them: the handles of the last two sends, the older
      * first, or NULL once received. */
     const void *unreceived[2][2];
@@ -36,11 +37,66 @@ static inline wb_status moe_require(const wb_moe *moe, const char *call)
 /* Copies a struct that begins with its size, and may come from an older or newer header. */
 wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size);
 
+wb_status moe_check_experts(int experts, int nranks);
 wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan);
+
+/* `top_k` is the call's. */
+moe_handle_plan moe_plan_handle(const moe_plan *plan, const moe_outline *shape, uint32_t top_k);
+
+/* Collective. Finds the nodes, writes the seats into the buffer and decides on relays. */
+wb_status moe_seat_ranks(wb_moe *moe);
+
+/* These check a call's arguments, and make them into `call`. */
+wb_status moe_prepare_dispatch(const wb_moe *moe, const wb_moe_dispatch_args *args,
+                               wb_moe_phases phases, moe_call *call);
+wb_status moe_prepare_count(const wb_moe *moe, const wb_moe_dispatch_args *args, moe_call *call);
+wb_status moe_prepare_combine(const wb_moe *moe, const wb_moe_combine_args *args,
+                              wb_moe_phases phases, moe_call *call);
+
+/* These fill in the fields of a call that rings/ needs. */
+void moe_cut_into_segments(moe_call *call);
+void moe_cut_into_chunks(moe_call *call);
+void moe_cut_into_cells(moe_call *call);
+
+/* Whether a combine goes through the inboxes, and so has halves. */
+static inline bool moe_combines_in_inboxes(const moe_call *call)
+{
+    return moe_is_small(call) && !(call->combine.flags & WB_MOE_CARRY_WEIGHTS) &&
+           !(call->relays && call->combine.sum == WB_MOE_EARLY);
+}
+
+static inline uint64_t moe_smaller(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t moe_larger(uint64_t a, uint64_t b)
+{
+    return a < b ? b : a;
+}
+
+static inline uint64_t moe_pieces(uint64_t total, uint64_t piece)
+{
+    return (total + piece - 1) / piece;
+}
+
+/* Messages, cells and the tokens in them start on a cache line. */
+static inline uint64_t moe_whole_lines(uint64_t bytes)
+{
+    return moe_pieces(bytes, 128) * 128;
+}
+
+/* Of a row with its tail, in a combine's ring. */
+static inline uint64_t moe_cell_bytes(uint64_t hidden, uint64_t top_k)
+{
+    return moe_whole_lines(2 * hidden + sizeof(moe_tail) + top_k * sizeof(float));
+}
 
 /* What ranks tell each other in a collective call, so that a failure reaches them all. */
 typedef struct moe_vote {
-    int32_t status, experts, top_k, hidden, max_tokens;
+    int32_t status, experts, top_k, hidden, max_tokens, unused;
+    int64_t small_tokens;
+    uint64_t ring_bytes;
     char gpu_uuid[16];
     char error[212];
     uint64_t next_exchange;
@@ -54,7 +110,7 @@ wb_status moe_gather_votes(wb_comm *comm, const char *what, wb_status status, mo
 /* The same, for a status alone. */
 wb_status moe_agree(wb_comm *comm, const char *what, wb_status status);
 
-/* Runs a kernel of upkeep.h, and waits for it. */
+/* Runs a kernel of common/upkeep.h, and waits for it. */
 wb_status moe_run_to_end(const wb_moe *moe, moe_step step, const moe_call *call, void *stream);
 
 static inline moe_divisor moe_divisor_for(uint32_t value)

@@ -1,25 +1,44 @@
+/* A config's limits, and the sizes of the registered buffer and of a handle. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "moe.h"
 
-/* Senders' messages start on a cache line, and so do the tokens in them. */
-enum { LINE = 128, LARGEST_HIDDEN = 1 << 20, PREFETCH_SLACK = 4096 };
+enum { LARGEST_HIDDEN = 1 << 20, PREFETCH_SLACK = 4096 };
 
 /* Small shapes get this many spare rows, which is enough to lose all peers under any routing. */
 enum { FEWEST_SPARE_ROWS = 1024 };
 
-/* Slack and spare rows grow with top_k only this far. Callers set more mostly as a bound. */
-enum { USUAL_TOP_K = 8 };
+/* Spare rows grow with top_k only this far, and pools a little further. Callers set more mostly as
+ * a bound. */
+enum { USUAL_TOP_K = 8, POOL_TOP_K = 11 };
 
-_Static_assert(WB_MOE_MAX_TOKENS *WB_MOE_MAX_TOP_K <= 1 << MOE_POSITION_BITS &&
-                   WB_MOE_MAX_EXPERTS <= 1 << (32 - MOE_POSITION_BITS),
+/* The defaults of small_tokens and ring_bytes. Together they keep a buffer within 256 MiB wherever
+ * the inboxes that were asked for leave room. */
+enum { USUAL_SMALL_TOKENS = 256 };
+#define INBOX_BUDGET ((uint64_t)128 << 20)
+#define INBOX_AND_RING_BUDGET ((uint64_t)232 << 20)
+#define FEWEST_RING_BYTES ((uint64_t)16 << 20)
+#define USUAL_RING_BYTES ((uint64_t)96 << 20)
+#define MOST_RING_BYTES ((uint64_t)1 << 36)
+
+#define MOST_CELLS 512          /* of a ring */
+#define MOST_TALLY_WORDS 131072 /* beyond those of one segment and the totals */
+
+_Static_assert(WB_MOE_MAX_SMALL_TOKENS *WB_MOE_MAX_TOP_K < 1 << MOE_POSITION_BITS &&
+                   WB_MOE_MAX_EXPERTS < 1 << (32 - MOE_POSITION_BITS),
                "a choice does not fit its word");
+_Static_assert(WB_MOE_MAX_TOKENS *WB_MOE_MAX_TOP_K < 1 << 24, "a position does not fit a serial");
+_Static_assert(WB_MOE_MAX_EXPERTS <= MOE_UNKNOWN_EXPERT, "an expert does not fit a handle");
+_Static_assert(sizeof(moe_peer) % WB_SIGNAL_BYTES == 0 && sizeof(moe_mark) % WB_SIGNAL_BYTES == 0 &&
+                   offsetof(moe_peer, signals) % WB_SIGNAL_BYTES == 0,
+               "a signal is not aligned");
 
 /* A field added in padding at the end would not change `size`. */
 #define ENDS_WITH(type, field) (sizeof(type) == offsetof(type, field) + sizeof(((type *)0)->field))
-_Static_assert(ENDS_WITH(wb_moe_config, trap_in_graphs), "wb_moe_config ends in padding");
-_Static_assert(ENDS_WITH(wb_moe_dispatch_args, wait_ns), "wb_moe_dispatch_args ends in padding");
-_Static_assert(ENDS_WITH(wb_moe_combine_args, topk_idx), "wb_moe_combine_args ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_config, ring_bytes), "wb_moe_config ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_dispatch_args, rank_end), "wb_moe_dispatch_args ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_combine_args, out_weights), "wb_moe_combine_args ends in padding");
 
 wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size)
 {
@@ -37,13 +56,18 @@ wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size
     return WB_OK;
 }
 
-static wb_status check_config(const wb_moe_config *config, int nranks)
+wb_status moe_check_experts(int experts, int nranks)
 {
-    if (nranks < 1 || config->experts < 1 || config->experts > WB_MOE_MAX_EXPERTS ||
-        config->experts % nranks)
+    if (nranks < 1 || experts < 1 || experts > WB_MOE_MAX_EXPERTS || experts % nranks)
         return wb_error(WB_ERR_ARG,
                         "%d experts: they must be a multiple of the %d ranks, and at most %d",
-                        config->experts, nranks, WB_MOE_MAX_EXPERTS);
+                        experts, nranks, WB_MOE_MAX_EXPERTS);
+    return WB_OK;
+}
+
+static wb_status check_config(const wb_moe_config *config, int nranks)
+{
+    MOE_TRY(moe_check_experts(config->experts, nranks));
     if (config->top_k < 1 || config->top_k > WB_MOE_MAX_TOP_K)
         return wb_error(WB_ERR_ARG, "top_k is %d; it must be 1 to %d", config->top_k,
                         WB_MOE_MAX_TOP_K);
@@ -61,6 +85,12 @@ static wb_status check_config(const wb_moe_config *config, int nranks)
     if ((config->shrink | config->trap_in_graphs) & ~1)
         return wb_error(WB_ERR_ARG, "shrink is %d and trap_in_graphs %d; each must be 0 or 1",
                         config->shrink, config->trap_in_graphs);
+    if (config->small_tokens < 0 || config->small_tokens > WB_MOE_MAX_SMALL_TOKENS)
+        return wb_error(WB_ERR_ARG, "small_tokens is %" PRId64 "; it must be 0 to %d",
+                        config->small_tokens, WB_MOE_MAX_SMALL_TOKENS);
+    if (config->ring_bytes > MOST_RING_BYTES)
+        return wb_error(WB_ERR_ARG, "ring_bytes is %zu; it must be at most %" PRIu64,
+                        config->ring_bytes, MOST_RING_BYTES);
     return WB_OK;
 }
 
@@ -68,58 +98,120 @@ static wb_status check_config(const wb_moe_config *config, int nranks)
 static uint64_t append(uint64_t *end, uint64_t bytes)
 {
     const uint64_t at = *end;
-    *end += (bytes + LINE - 1) / LINE * LINE;
+    *end += moe_whole_lines(bytes);
     return at;
 }
 
-static uint64_t smaller(uint64_t a, uint64_t b)
+/* A plan for whole inboxes of `small_tokens`. `ring_bytes` may be 0, for the shortest rings. */
+static moe_plan lay_out(const wb_moe_config *config, uint64_t ranks, uint64_t small_tokens,
+                        uint64_t ring_bytes)
 {
-    return a < b ? a : b;
+    const uint64_t top_k = (uint64_t)config->top_k, row_bytes = 2 * (uint64_t)config->hidden,
+                   all_tokens = (uint64_t)config->max_tokens, places = small_tokens * top_k,
+                   usual_places = small_tokens * moe_smaller(top_k, USUAL_TOP_K);
+    /* What half of the ranks owe of two full combines, and a margin for uneven routing. */
+    const uint64_t spares = moe_larger(usual_places + usual_places / 8, FEWEST_SPARE_ROWS);
+    const uint64_t columns = WB_MOE_MAX_EXPERTS + (MOE_ORDERS - 1) * ranks;
+    moe_plan plan = {
+        .nranks = (uint32_t)ranks,
+        .top_k = (uint32_t)top_k,
+        .small_tokens = (uint32_t)small_tokens,
+        /* Even routing never waits for the pool. */
+        .pool_rows = (uint32_t)moe_smaller(places + usual_places / 4, small_tokens * POOL_TOP_K),
+        .places = (uint32_t)places,
+        .spare_rows = (uint32_t)moe_smaller(2 * (ranks - 1) * places, spares),
+        .place_bytes = (uint32_t)row_bytes,
+        /* Enough for one token's rows, and for the chunks of a small batch. */
+        .most_cells = (uint32_t)moe_larger(
+            moe_larger(moe_smaller(MOST_CELLS, 8 * MOST_CELLS / ranks), WB_MOE_MAX_TOP_K),
+            moe_pieces(small_tokens, MOE_CHUNK_CHOICES / top_k)),
+        .tally_words = (uint32_t)(2 * columns + moe_smaller(MOST_TALLY_WORDS, 64 * all_tokens)),
+        .token_bytes = moe_whole_lines(row_bytes), /* FP8 and its scales take less */
+    };
+
+    /* A large dispatch's rings: a third as much as the combine's for each side's inboxes, and a
+     * twelfth for the stage. Each holds a token at least, and no more than a batch. */
+    const uint64_t slot_bytes = plan.token_bytes + top_k * sizeof(moe_choice),
+                   large_bytes = all_tokens > small_tokens ? all_tokens * slot_bytes : 0;
+    const uint64_t tokens_bytes =
+        moe_larger(small_tokens * slot_bytes, moe_smaller(ring_bytes / 3 / ranks, large_bytes));
+    plan.stage_bytes = moe_smaller(moe_larger(ring_bytes / 12, slot_bytes), large_bytes);
+    const uint64_t cell_bytes = moe_cell_bytes((uint64_t)config->hidden, top_k),
+                   cells = moe_smaller(ring_bytes / 2 / ranks / cell_bytes, all_tokens);
+    plan.ring_bytes = moe_larger(moe_smaller(cells, plan.most_cells), top_k) * cell_bytes;
+
+    append(&plan.message_bytes, sizeof(moe_header) + places * sizeof(uint32_t));
+    plan.counts_at = append(&plan.message_bytes,
+                            sizeof(moe_letter) + WB_MOE_MAX_EXPERTS / ranks * sizeof(uint32_t));
+    plan.tokens_at = plan.outbox_bytes = plan.message_bytes;
+    append(&plan.message_bytes, tokens_bytes);
+    append(&plan.outbox_bytes, small_tokens * slot_bytes);
+    plan.all_counts_at = append(&plan.outbox_bytes,
+                                ranks * sizeof(moe_letter) + WB_MOE_MAX_EXPERTS * sizeof(uint32_t));
+
+    uint64_t *end = &plan.bytes;
+    append(end, sizeof(moe_state));
+    plan.mask_at = append(end, 2 * ranks * sizeof(int32_t));
+    plan.peers_at = append(end, ranks * sizeof(moe_peer));
+    plan.dispatch_inbox_at = append(end, 2 * ranks * plan.message_bytes);
+    plan.dispatch_outbox_at = append(end, 3 * plan.outbox_bytes);
+    plan.moves_at = append(end, 2 * ranks * places * sizeof(uint32_t));
+    plan.combine_inbox_at = append(end, (2 * places + plan.spare_rows) * row_bytes);
+    plan.combine_outbox_at = append(end, 2 * plan.pool_rows * row_bytes + PREFETCH_SLACK);
+    plan.seats_at = append(end, ranks * sizeof(moe_seat));
+    plan.flows_at = append(end, ranks * sizeof(moe_flow));
+    plan.marks_at = append(end, MOE_MARK_SETS * ranks * plan.most_cells * sizeof(moe_mark));
+    plan.tallies_at = append(end, plan.tally_words * sizeof(uint32_t));
+    plan.count_handle_at = append(end, sizeof(moe_handle));
+    plan.stage_at = append(end, plan.stage_bytes);
+    plan.rings_out_at = append(end, ranks * plan.ring_bytes);
+    plan.rings_in_at = append(end, ranks * plan.ring_bytes);
+    return plan;
+}
+
+/* The size of the buffer without the combine's rings and the stage. */
+static uint64_t inbox_bytes(const wb_moe_config *config, uint64_t ranks, uint64_t small_tokens)
+{
+    return lay_out(config, ranks, small_tokens,
+                   config->ring_bytes ? config->ring_bytes : USUAL_RING_BYTES)
+        .stage_at;
 }
 
 wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan)
 {
     MOE_TRY(check_config(config, nranks));
     const uint64_t ranks = (uint64_t)nranks, tokens = (uint64_t)config->max_tokens;
-    const uint64_t places = tokens * (uint64_t)config->top_k,
-                   row_bytes = 2 * (uint64_t)config->hidden;
-    const uint64_t local_experts = (uint64_t)(config->experts / nranks),
-                   usual_places = smaller(places, tokens * USUAL_TOP_K);
-    /* What half of the ranks owe of two full combines, and a margin for uneven routing. */
-    const uint64_t spares = usual_places + usual_places / 8;
-    *plan = (moe_plan){
-        .nranks = (uint32_t)nranks,
-        .experts = (uint32_t)config->experts,
-        .local_experts = (uint32_t)local_experts,
-        .top_k = (uint32_t)config->top_k,
-        .hidden = (uint32_t)config->hidden,
-        .max_tokens = (uint32_t)tokens,
-        .groups = ((uint32_t)config->hidden + MOE_SCALE_GROUP - 1) / MOE_SCALE_GROUP,
-        .pool_rows = (uint32_t)(places + usual_places / 4), /* even routing never waits for it */
-        .places = (uint32_t)places,
-        .spare_rows = (uint32_t)smaller(2 * (ranks - 1) * places,
-                                        spares < FEWEST_SPARE_ROWS ? FEWEST_SPARE_ROWS : spares),
-        .most_returns =
-            (uint32_t)(ranks * tokens * smaller(local_experts, (uint64_t)config->top_k)),
-    };
-    append(&plan->token_bytes, row_bytes); /* FP8 and its scales take less */
-    append(&plan->message_bytes, sizeof(moe_header) + places * sizeof(uint32_t));
-    plan->counts_at = append(&plan->message_bytes, WB_MOE_MAX_EXPERTS * sizeof(uint32_t));
-    plan->tokens_at = append(&plan->message_bytes, tokens * plan->token_bytes);
-
-    append(&plan->bytes, sizeof(moe_state));
-    plan->mask_at = append(&plan->bytes, 2 * ranks * sizeof(int32_t));
-    plan->peers_at = append(&plan->bytes, ranks * sizeof(moe_peer));
-    plan->moves_at = append(&plan->bytes, 2 * ranks * places * sizeof(uint32_t));
-    plan->dispatch_inbox_at = append(&plan->bytes, 2 * ranks * plan->message_bytes);
-    plan->dispatch_outbox_at = append(&plan->bytes, 3 * plan->message_bytes);
-    plan->combine_inbox_at = append(&plan->bytes, (2 * places + plan->spare_rows) * row_bytes);
-    plan->combine_outbox_at =
-        append(&plan->bytes, 2 * plan->pool_rows * row_bytes + PREFETCH_SLACK);
-
-    append(&plan->handle_bytes, sizeof(moe_handle) + places * sizeof(uint16_t));
-    plan->returns_at = append(&plan->handle_bytes, plan->most_returns * sizeof(moe_return));
+    uint64_t small_tokens = moe_smaller(
+        config->small_tokens ? (uint64_t)config->small_tokens : USUAL_SMALL_TOKENS, tokens);
+    if (!config->small_tokens && tokens > USUAL_SMALL_TOKENS)
+        while (small_tokens > 1 && inbox_bytes(config, ranks, small_tokens) > INBOX_BUDGET)
+            small_tokens /= 2;
+    const uint64_t left =
+                       INBOX_AND_RING_BUDGET -
+                       moe_smaller(inbox_bytes(config, ranks, small_tokens), INBOX_AND_RING_BUDGET),
+                   fewest = tokens > small_tokens ? USUAL_RING_BYTES : FEWEST_RING_BYTES;
+    *plan = lay_out(config, ranks, small_tokens,
+                    config->ring_bytes ? config->ring_bytes
+                                       : moe_larger(moe_smaller(left, USUAL_RING_BYTES), fewest));
     return WB_OK;
+}
+
+moe_handle_plan moe_plan_handle(const moe_plan *plan, const moe_outline *shape, uint32_t top_k)
+{
+    const uint64_t tokens = shape->max_tokens, all_tokens = plan->nranks * tokens;
+    moe_handle_plan in = {
+        .most_returns =
+            (uint32_t)(shape->layout == WB_MOE_PADDED
+                           ? all_tokens * moe_smaller(shape->experts / plan->nranks, plan->top_k)
+                           : moe_larger(shape->capacity, 1))};
+    append(&in.bytes, sizeof(moe_handle) + tokens * plan->top_k * sizeof(uint16_t));
+    in.ranges_at = append(&in.bytes, shape->experts * sizeof(moe_range));
+    in.returns_at = append(&in.bytes, in.most_returns * sizeof(moe_return));
+    in.accounts_at = append(&in.bytes, plan->nranks * sizeof(moe_account));
+    in.entries_at = append(&in.bytes, all_tokens * sizeof(moe_entry));
+    in.digests_at = append(&in.bytes, tokens * sizeof(uint64_t));
+    in.choices_at = append(&in.bytes, tokens * top_k * sizeof(moe_choice));
+    return in;
 }
 
 size_t wb_moe_registered_bytes(const wb_moe_config *config, int nranks)

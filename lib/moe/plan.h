@@ -1,17 +1,28 @@
-/* Where everything lies in the registered buffer and in a handle, and what kernels are given.
- * exchange.h explains the terms. With R ranks, the buffer holds:
+/* Where everything lies in the registered buffer. common/exchange.h explains the terms. With R
+ * ranks, the buffer holds:
  *
  *     moe_state           this rank's counters
  *     mask                2 R words
  *     moe_peer            R of them: credits, arrivals and signals
- *     moves               R x 2 sides x a word for each place; see places.h
  *     dispatch inbox      2 sides x R senders x one message
  *     dispatch outbox     a message for each side, and one for cautious sends
+ *
+ *   for inbox/:
+ *     moves               R x 2 sides x a word for each place; see places.h
  *     combine inbox       2 sides x a row for each place, and then the spare rows
  *     combine outbox      2 sides x a pool of rows
  *
- * A message is: moe_header | a choice for each token and k | a count for each expert | the tokens.
- */
+ *   for rings/:
+ *     seats               which ranks make up each node
+ *     flows               what the running kernel does with each rank
+ *     marks               3 sets x R x a moe_mark for each cell of a ring
+ *     tallies             the counts from which a dispatch works out its positions
+ *     stage               the ring in which a large dispatch's tokens wait
+ *     combine rings       R on the way out, and R on the way in from queued ranks
+ *
+ * A message is: moe_header | a choice for each token and k | the receiver's counts | the tokens.
+ * An outbox has the counts of all receivers behind that. A large dispatch uses the tokens' part of
+ * a message as a ring. */
 #ifndef WB_MOE_PLAN_H
 #define WB_MOE_PLAN_H
 
@@ -21,7 +32,11 @@
 #define MOE_THREADS 512
 #define MOE_SCALE_GROUP 128
 #define MOE_PART_BYTES 4096u /* the most that a warp copies at once */
-#define MOE_SLICE_BYTES 512u /* of a row, that a warp sums at once */
+#define MOE_SLICE_BYTES 512u /* of a row, that a warp of an inbox sums at once */
+#define MOE_PADDING_WARPS 8  /* that share the marking of an expert's unused rows */
+
+#define MOE_NOBODY 0xffffffffu  /* in place of a rank */
+#define MOE_NOWHERE 0xffffffffu /* in place of a row */
 
 /* What one kernel adds to a counter, however many blocks it has. */
 #define MOE_WHOLE ((uint64_t)1 << 16)
@@ -30,39 +45,76 @@
 enum { MOE_DISPATCH, MOE_COMBINE };
 #define MOE_SLOTS 4
 
-typedef enum moe_error {
-    MOE_NO_ERROR,
-    MOE_BAD_EXPERT,
-    MOE_NOT_DISPATCHED,
-    MOE_EXPERT_OVERFLOW,
-    MOE_PEER_OVERFLOW,
-    MOE_OTHER_FORMAT,
-    MOE_OTHER_DISPATCH,
-    MOE_BAD_HANDLE,
-    MOE_NO_SPARE_ROW,
-    MOE_RANK_MISSING
-} moe_error;
+/* What all ranks must agree on in a dispatch. */
+enum {
+    MOE_TERM_FORMAT,
+    MOE_TERM_FLAGS,
+    MOE_TERM_LAYOUT,
+    MOE_TERM_MAX_TOKENS,
+    MOE_TERM_HIDDEN,
+    MOE_TERM_EXPERTS,
+    MOE_TERM_TOP_K, /* 0 where ranks may differ */
+    MOE_TERM_ROW_BYTES,
+    MOE_TERM_SCALE_WORDS,
+    MOE_TERM_BUFFER,
+    MOE_TERM_HANDLE, /* the low bits of the replayed dispatch's number + 1 */
+    MOE_TERMS
+};
 
-/* What kernels tell the host. It lies in host memory, so that reading it takes no CUDA call, and
- * exchanges write to it only when they fail. A uint32_t for each rank follows: 1 once a result has
- * lacked that rank, though the caller did not choose to go on without it. */
-typedef struct moe_report {
-    uint64_t error, where, value;    /* of the first bad input; `error` is written last */
-    uint64_t flushed, next_exchange; /* for a reset: a wb_status, and the first unused number */
-} moe_report;
+/* Beside the wb_moe_flags, for wb_moe_count. */
+#define MOE_ONLY_COUNTS 0x100u
 
-/* At the start of the buffer; only this rank touches it. */
+typedef struct __attribute__((aligned(16))) moe_terms {
+    uint32_t values[MOE_TERMS];
+    uint32_t tokens; /* the sender's own */
+} moe_terms;
+
+/* How a sender cuts its tokens into the cells of a ring. See rings/dispatch.h. */
+typedef struct moe_chunking {
+    uint32_t top_k, token_bytes, chunk_tokens, chunks;
+    uint32_t stage_depth, inbox_depth; /* cells */
+    uint64_t x_at;                     /* in the caller's buffer, if it is read in place */
+} moe_chunking;
+
+/* A dispatch's message begins with this. One through the inboxes has only the terms. */
+typedef struct moe_header {
+    moe_terms terms;
+    moe_chunking chunking;
+    uint64_t exchange, stage_at;
+} moe_header;
+
+/* In a dispatch through the rings, this comes before the receiver's counts. */
+typedef struct moe_letter {
+    uint32_t holder;          /* the rank in whose memory the receiver finds the tokens */
+    uint32_t tokens, choices; /* for the receiver */
+    uint32_t readers[2];      /* a bit for each position on its node that has the same holder */
+} moe_letter;
+
+/* The work of the running kernel of rings/. The kernel before it sets this up. */
+typedef struct moe_pass {
+    uint64_t next_task, finished_blocks, last_beat;
+    uint64_t exchange; /* its number + 1, or 0 if it was refused */
+    uint32_t steps;
+    uint32_t relayed; /* the senders whose relay this rank is */
+    uint32_t spoilt;  /* 1 if all of a combine's tokens are NaN */
+} moe_pass;
+
+/* At the start of the buffer. Only this rank writes it. */
 typedef struct moe_state {
     uint64_t tickets[2];          /* MOE_WHOLE for each send of a kind */
     uint64_t epoch;               /* the number of the first exchange since the last reset */
-    uint64_t spares_used;         /* see places.h */
+    uint64_t spares_used;         /* see inbox/places.h */
     uint64_t received[MOE_SLOTS]; /* MOE_WHOLE for each round taken out of a slot */
     uint64_t credited[MOE_SLOTS]; /* the rounds for which we have sent credits */
     uint64_t finished_blocks; /* the running send's shares, and above bit 32 its cautious blocks */
     uint64_t failures, traps; /* counts, which pick the one thread that reports or traps */
+    uint64_t done[MOE_SLOTS]; /* the exchange + 1 in which we last finished reading peers' memory */
+    moe_header sending;       /* our last dispatch through the rings */
+    moe_pass pass;
 } moe_state;
 
-/* What we know of one rank. It writes masked_us, heartbeat and credit, and announces its rows. */
+/* What we know of one rank. It writes masked_us, heartbeat, credit and refusals, and announces its
+ * rows. */
 typedef struct moe_peer {
     char *mapped;       /* its buffer, or NULL if it is queued */
     uint64_t masked_us; /* its epoch + 1, once it has masked us */
@@ -77,117 +129,107 @@ typedef struct moe_peer {
     uint64_t stamps[2];     /* of its last combine on each side */
     uint64_t fenced_off[2]; /* 1 once the places that it may write on that side are out of use */
     char signals[MOE_SLOTS][WB_SIGNAL_BYTES]; /* a queued rank sets them to its stamps */
+    uint64_t left[MOE_SLOTS]; /* whether we have dropped its tokens; see rings/cells.h */
+    uint64_t refusals;        /* a bit for each position on its node that it has masked */
+    uint64_t holder;          /* the rank that gets our running dispatch's tokens for it */
+    uint64_t unused[2];
 } moe_peer;
 
 #define MOE_HAS_MOVED_PLACES 1u
 #define MOE_GIVEN_UP ((uint64_t)1 << 63)
 
 /* A send's stamp is (round + 1) << MOE_STAMP_ROUND_SHIFT. A combine's also has the low bits of the
- * number of the dispatch that it answers, and says whether that dispatch had to drop rows. */
+ * number of the dispatch that it answers, and these. */
 #define MOE_STAMP_ROUND_SHIFT 24
-#define MOE_STAMP_OVERFLOWED ((uint64_t)1 << 23)
+enum {
+    MOE_STAMP_DISPATCH = (1 << 18) - 1,
+    /* How the sender combines, on which all must agree. */
+    MOE_STAMP_RINGS = 1 << 18,
+    MOE_STAMP_EARLY = 1 << 19,
+    MOE_STAMP_WEIGHTS = 1 << 20,
+    MOE_STAMP_MODE = MOE_STAMP_RINGS | MOE_STAMP_EARLY | MOE_STAMP_WEIGHTS,
+    /* What the sender has to tell. */
+    MOE_STAMP_OVERFLOWED = 1 << 21, /* its dispatch had to drop rows */
+    MOE_STAMP_INCOMPLETE = 1 << 22, /* its dispatch did not get all of the receiver's tokens */
+    MOE_STAMP_RELAYED = 1 << 23,    /* its tokens' rows are to be summed on their relay */
+    MOE_STAMP_NEWS = MOE_STAMP_OVERFLOWED | MOE_STAMP_INCOMPLETE | MOE_STAMP_RELAYED
+};
 
-/* Division is slow on a GPU, so each divisor comes with its reciprocal. */
-typedef struct moe_divisor {
-    uint64_t reciprocal; /* 2^63 / value + 1 */
-    uint32_t value;
-} moe_divisor;
-
-/* A dispatch begins with this, and a choice for each token and k. */
-typedef struct moe_header {
-    uint32_t tokens, format;
-    uint32_t unused[2];
-} moe_header;
-
-/* A choice is expert << MOE_POSITION_BITS | position. The position is the row's number among those
- * that this sender has for that expert. */
-#define MOE_POSITION_BITS 19
+/* In an inbox, a choice is expert << MOE_POSITION_BITS | position. The position is the row's number
+ * among those that this sender has for that expert. */
+#define MOE_POSITION_BITS 16
 #define MOE_NO_CHOICE 0xffffffffu
 
-/* A handle is this, then a uint16_t expert for each of our tokens and k, then a moe_return for each
- * row that we received. */
-typedef struct moe_handle {
-    uint64_t owner;       /* as in moe_call */
-    uint64_t exchange[2]; /* the dispatch's and the combine's number + 1, or 0 until sent */
-    uint64_t returns;     /* how many follow */
-    uint32_t tokens, top_k;
-    uint64_t received;   /* 1 once the dispatch has been received */
-    uint64_t overflowed; /* 1 if it had more rows for an expert than recv_x has room for */
-    uint64_t unused;
-} moe_handle;
+/* A rank's place on its node. A node's ranks lie together in the list of ranks by node, and the
+ * index of its first names the node. */
+#define MOE_LARGEST_NODE 64
+typedef struct moe_seat {
+    uint32_t node, size, position;
+    uint32_t listed; /* the entry of that list with this seat's index */
+} moe_seat;
 
-#define MOE_NO_EXPERT 0x7fffu      /* the id was -1 */
-#define MOE_UNKNOWN_EXPERT 0x7ffeu /* the id was out of range */
-#define MOE_UNSENT 0x8000u         /* beside an expert whose rank was masked at the time */
+/* The state of one cell of a ring. See rings/cells.h. */
+typedef struct moe_mark {
+    char signal[WB_SIGNAL_BYTES]; /* a queued rank has filled our cell */
+    uint64_t filled;              /* we have filled our cell, for mapped ranks to read */
+    uint64_t taken;               /* we have read a mapped rank's cell */
+    uint64_t credit;              /* a queued rank has read its cell */
+    uint64_t sent;                /* our puts have left our cell */
+} moe_mark;
 
-/* A received row, and where the combine sends it. */
-typedef struct __attribute__((aligned(16))) moe_return {
-    uint32_t row, rank, place, unused;
-} moe_return;
+#define MOE_MARK_SETS 3 /* one for each side of the dispatch; combines run one at a time */
+
+/* Where a dispatch finds one sender's tokens. */
+typedef struct moe_source {
+    char *rows, *choices; /* the two arrays of its ring */
+    const char *x;        /* its values, if they are read in place */
+    uint64_t readers;     /* if we are its relay, a bit for each position that reads here */
+    uint32_t holder, tokens, top_k, token_bytes, chunk_tokens, chunks, depth, local_experts;
+} moe_source;
+
+/* What a combine does with one rank. */
+typedef struct moe_duty {
+    /* For its tokens. */
+    uint32_t role, tokens, top_k, lag;
+    uint32_t reader; /* the rank that takes our rows */
+    /* For our tokens. */
+    uint32_t supplier; /* the rank from whose ring its rows come, or MOE_NOBODY */
+    uint32_t relayed;  /* 1 if they come in a sum for its whole node */
+    uint32_t spoilt;   /* 1 if it has told us that they will not come */
+} moe_duty;
+
+typedef struct moe_flow {
+    union {
+        moe_source source;
+        moe_duty duty;
+    };
+    uint32_t relayed; /* the entry with this flow's index, in the list of senders that we relay */
+} moe_flow;
+
+/* Follows a row in a combine's ring. The token's weights follow it. */
+typedef struct moe_tail {
+    uint64_t lacking, late; /* in a relay's sum: the positions left out, and those of them late */
+    uint64_t x_at;          /* where the row is instead, if `buffer` is not 0 */
+    uint32_t buffer, unused;
+} moe_tail;
 
 typedef struct moe_plan {
-    uint32_t nranks, experts, local_experts, top_k, hidden, max_tokens;
-    uint32_t groups;    /* of scales in a token */
+    uint32_t nranks, top_k, small_tokens;
     uint32_t pool_rows; /* in each of the combine's two outboxes */
     uint32_t places;    /* in each of the combine's two inboxes: one for each token and k */
-    uint32_t spare_rows, most_returns;
+    uint32_t spare_rows, place_bytes;
+    uint32_t most_cells, tally_words;
 
-    /* Offsets in a message, and sizes. */
-    uint64_t counts_at, tokens_at, token_bytes, message_bytes;
+    /* Offsets in a message or an outbox, and sizes. */
+    uint64_t counts_at, tokens_at, token_bytes, message_bytes, all_counts_at, outbox_bytes;
 
     /* Offsets in the buffer. After the mask's R words come R more: 1 if we gave up on that rank,
      * and 0 if the caller masked it. */
-    uint64_t mask_at, peers_at, moves_at;
-    uint64_t dispatch_inbox_at, dispatch_outbox_at, combine_inbox_at, combine_outbox_at, bytes;
-
-    uint64_t returns_at, handle_bytes; /* in a handle */
+    uint64_t mask_at, peers_at, dispatch_inbox_at, dispatch_outbox_at;
+    uint64_t moves_at, combine_inbox_at, combine_outbox_at;
+    uint64_t seats_at, flows_at, marks_at, tallies_at, count_handle_at;
+    uint64_t stage_at, stage_bytes, rings_out_at, rings_in_at, ring_bytes;
+    uint64_t bytes;
 } moe_plan;
-
-typedef enum moe_step {
-    MOE_DISPATCH_SEND,
-    MOE_DISPATCH_RECEIVE,
-    MOE_COMBINE_SEND,
-    MOE_COMBINE_RECEIVE,
-    MOE_FIND_PEERS,
-    MOE_MASK_RANK,
-    MOE_END_EPOCH,
-    MOE_BEGIN_EPOCH,
-    MOE_STEPS
-} moe_step;
-
-/* A kernel's one argument. */
-typedef struct moe_call {
-    wb_ctx ctx;
-    wb_buffer buffer;
-    char *base;
-    uint32_t rank;
-    bool shrinks, traps;
-    uint64_t owner; /* tells this wb_moe's handles from those of any other */
-    moe_report *report;
-    uint64_t timeout_ns;
-    int64_t *wait_ns;
-    moe_handle *handle;
-    moe_divisor by_ranks, by_local_experts;
-    moe_divisor by_top_k, by_parts, by_slices; /* of this call */
-    moe_plan plan;
-    union {
-        wb_moe_dispatch_args dispatch;
-        wb_moe_combine_args combine;
-        uint32_t masked_rank; /* MOE_MASK_RANK */
-        uint64_t new_epoch;   /* MOE_BEGIN_EPOCH */
-    };
-} moe_call;
-
-/* A block's shared memory: this, then moe_rank_words(), then moe_counters(). */
-typedef struct moe_scratch {
-    /* A dispatch's send, for each k of the token in hand. */
-    char *targets[WB_MOE_MAX_TOP_K + 1];
-    uint32_t experts[WB_MOE_MAX_TOP_K], ranks[WB_MOE_MAX_TOP_K], positions[WB_MOE_MAX_TOP_K];
-    uint32_t rows[MOE_THREADS / 32]
-                 [WB_MOE_MAX_TOP_K]; /* the inbox rows that each warp is summing */
-    uint64_t exchange;
-    uint32_t is_last_block;
-    uint32_t cautious; /* whether this block is; after moe_end_block, how many blocks were */
-} moe_scratch;
 
 #endif

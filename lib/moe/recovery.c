@@ -4,16 +4,13 @@
 
 #include <warpbell/trace.h>
 
-#include "failures.h"
+#include "common/failures.h"
 #include "moe.h"
 
 static wb_status describe_bad_input(const wb_moe *moe)
 {
-    const moe_report *report = moe->call.report;
-    const moe_error error = (moe_error)wb_load64(&report->error);
-    return error ? moe_describe(&moe->call, error, (long long)wb_load64(&report->where),
-                                (long long)wb_load64(&report->value))
-                 : WB_OK;
+    const moe_failure *failure = &moe->call.report->failure;
+    return wb_load64(&failure->error) ? moe_describe(&moe->call, *failure) : WB_OK;
 }
 
 /* `listed` has a word for each rank. */
@@ -46,12 +43,12 @@ wb_status wb_moe_poll(const wb_moe *moe)
 /* So that the next bad input is kept. */
 static wb_status take_bad_input(wb_moe *moe, void *stream)
 {
-    if (!wb_load64(&moe->call.report->error))
+    if (!wb_load64(&moe->call.report->failure.error))
         return WB_OK;
     uint64_t *failures = &moe_state_of(&moe->call)->failures;
     MOE_TRY(moe_copy(&moe->launcher, failures, NULL, sizeof *failures, stream));
     const wb_status status = describe_bad_input(moe);
-    wb_store64(&moe->call.report->error, MOE_NO_ERROR);
+    wb_store64(&moe->call.report->failure.error, MOE_NO_ERROR);
     return status;
 }
 

@@ -41,6 +41,21 @@ inline void copy_now(void *to, const void *from, size_t bytes)
     finish_stream();
 }
 
+/* Zeroed, and never freed. */
+template <class T> T *device_array(size_t count)
+{
+    T *array;
+    expect_cuda(cudaMalloc(&array, count * sizeof(T)));
+    expect_cuda(cudaMemsetAsync(array, 0, count * sizeof(T), cudaStreamPerThread));
+    finish_stream();
+    return array;
+}
+
+template <class T> void upload(T *to, const std::vector<T> &from)
+{
+    copy_now(to, from.data(), from.size() * sizeof(T));
+}
+
 inline void print_title(const char *title)
 {
     cudaDeviceProp gpu;

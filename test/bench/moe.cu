@@ -23,20 +23,6 @@ struct results {
 
 static results shared;
 
-template <class T> static T *device_array(size_t count)
-{
-    T *array;
-    expect_cuda(cudaMalloc(&array, count * sizeof(T)));
-    return array;
-}
-
-template <class T> static void upload(T *to, const std::vector<T> &from)
-{
-    expect_cuda(cudaMemcpyAsync(to, from.data(), from.size() * sizeof(T), cudaMemcpyDefault,
-                                cudaStreamPerThread));
-    finish_stream();
-}
-
 /* Every expert passes its tokens through, undoing the quantisation. */
 static __global__ void run_experts(wb_moe_dispatch_args d, __nv_bfloat16 *out)
 {

@@ -34,7 +34,7 @@ mapped() {
 }
 
 {
-    for name in posting ringing mapped moe proxy fabric; do
+    for name in posting ringing mapped moe moe_together proxy fabric; do
         if [ $name = mapped ]; then mapped; else "$build/test/bench_$name"; fi
     done
     footprint

@@ -32,32 +32,54 @@ wb_moe_config moe_config_of(int experts, int top_k, int hidden, int max_tokens)
     return config;
 }
 
-void moe_open(moe_rank *self, world_rank *rank, wb_moe_config config, int exchanges)
+static size_t largest_handle(const moe_rank *self)
+{
+    if (!self->shape.rows)
+        return wb_moe_handle_bytes(self->moe);
+    wb_moe_dispatch_args args = WB_MOE_INIT(wb_moe_dispatch_args);
+    args.shape.layout = WB_MOE_BY_EXPERT;
+    args.shape.experts = 2 * self->shape.config.experts;
+    args.shape.capacity = (int)self->shape.rows;
+    return wb_moe_handle_bytes_for(self->moe, &args);
+}
+
+void moe_open_for_rows(moe_rank *self, world_rank *rank, wb_moe_config config, int exchanges,
+                       size_t rows)
 {
     memset(self, 0, sizeof *self);
-    const moe_shape shape = {config, rank->rank, rank->nranks};
+    const moe_shape shape = {config, rank->rank, rank->nranks, rows};
     self->rank = rank;
     self->shape = shape;
     self->stream = kernels_stream(rank);
     expect(exchanges <= MOE_MAX_EXCHANGES);
     expect_ok(wb_moe_create(rank->comm, &config, &self->moe));
+    self->handle_bytes = largest_handle(self);
     const size_t bytes = reference_arrays(&shape, NULL).bytes;
     for (moe_exchange *one = self->exchanges; one < self->exchanges + exchanges; one++) {
+        if (rows)
+            expect_ok(wb_alloc(rank->comm, bytes, &one->buffer));
         one->owner = self;
-        one->own = reference_arrays(&shape, allocate(rank, bytes));
+        one->own = reference_arrays(&shape, rows ? wb_buffer_ptr(rank->comm, one->buffer)
+                                                 : allocate(rank, bytes));
         one->seen = reference_arrays(&shape, malloc(bytes));
         one->wanted = reference_arrays(&shape, malloc(bytes));
-        one->dispatch.handle = allocate(rank, wb_moe_handle_bytes(self->moe));
-        expect(one->own.base && one->seen.base && one->wanted.base && one->dispatch.handle);
+        one->dispatch.handle = one->handles = (char *)allocate(rank, self->handle_bytes);
+        expect(one->own.base && one->seen.base && one->wanted.base && one->handles);
     }
     world_meet(rank);
+}
+
+void moe_open(moe_rank *self, world_rank *rank, wb_moe_config config, int exchanges)
+{
+    moe_open_for_rows(self, rank, config, exchanges, 0);
 }
 
 void moe_release_arrays(moe_rank *self)
 {
     for (moe_exchange *one = self->exchanges; one < self->exchanges + MOE_MAX_EXCHANGES; one++) {
-        release(self->rank, one->own.base);
-        release(self->rank, one->dispatch.handle);
+        if (!one->buffer)
+            release(self->rank, one->own.base);
+        release(self->rank, one->handles);
         free(one->seen.base);
         free(one->wanted.base);
     }
@@ -68,45 +90,99 @@ void moe_close(moe_rank *self)
     kernels_finish(self->rank);
     world_meet(self->rank);
     moe_release_arrays(self);
+    for (moe_exchange *one = self->exchanges; one < self->exchanges + MOE_MAX_EXCHANGES; one++)
+        if (one->buffer)
+            expect_ok(wb_free(self->rank->comm, one->buffer));
     expect_ok(wb_moe_destroy(self->moe));
     world_meet(self->rank);
+}
+
+static void set_dispatch(moe_exchange *exchange)
+{
+    const moe_rank *self = exchange->owner;
+    const moe_arrays *own = &exchange->own;
+    const moe_batch *batch = &exchange->batch;
+    const int tokens = reference_tokens(batch, self->shape.rank);
+    const bool optional = !batch->no_optional_outputs,
+               packed = batch->shape.layout != WB_MOE_PADDED,
+               by_rank = batch->shape.layout == WB_MOE_BY_RANK,
+               carries = batch->flags & WB_MOE_CARRY_WEIGHTS;
+    const wb_moe_dispatch_args dispatch = {
+        .size = sizeof dispatch,
+        .tokens = tokens,
+        .top_k = batch->top_k,
+        .x = tokens ? own->x : NULL,
+        .topk_idx = tokens && !batch->replay ? own->topk_idx : NULL,
+        .handle = exchange->handles,
+        .recv_x = own->recv_x,
+        .recv_scales = batch->format == WB_MOE_BF16 ? NULL : own->recv_scales,
+        .recv_count = own->recv_count,
+        .src_info = optional ? own->src_info : NULL,
+        .layout_range = optional && !by_rank ? own->layout_range : NULL,
+        .cumulative_count = optional ? own->cumulative_count : NULL,
+        .timeout_us = batch->timeout_us ? batch->timeout_us : 10000000,
+        .format = batch->format,
+        .shape = batch->shape,
+        .x_buffer = batch->in_place ? exchange->buffer : NULL,
+        .flags = batch->flags | (batch->replay ? WB_MOE_REPLAY : 0),
+        .topk_weights = carries && tokens ? own->topk_weights : NULL,
+        .recv_weights = carries ? own->recv_weights : NULL,
+        .recv_topk_idx = optional && by_rank ? own->recv_topk_idx : NULL,
+        .src_choice = optional && packed && !by_rank ? own->src_choice : NULL,
+        .expert_end = optional && packed ? own->expert_end : NULL,
+        .rank_end = optional && packed ? own->rank_end : NULL};
+    wb_moe_dispatch_args *args = &exchange->dispatch;
+    *args = dispatch;
+    if (batch->format == WB_MOE_OPAQUE) {
+        args->row_bytes = reference_row_bytes(&self->shape, batch);
+        args->scale_words = batch->scale_words;
+        args->scales = own->scales;
+        args->scale_strides[0] = batch->column_major;
+        args->scale_strides[1] = batch->column_major ? tokens : 0;
+    }
+    if (!self->shape.rows)
+        return;
+    args->shape.capacity += packed ? reference_count(&self->shape, batch, NULL).rows : 0;
+    if (packed && batch->column_major)
+        args->recv_scales_stride = args->shape.capacity + REFERENCE_SCALES_SLACK;
+    args->handle_bytes = wb_moe_handle_bytes_for(self->moe, args);
+    expect(args->handle_bytes && args->handle_bytes <= self->handle_bytes);
+    args->handle = exchange->handles + self->handle_bytes - args->handle_bytes;
+}
+
+static void set_combine(moe_exchange *exchange)
+{
+    const moe_arrays *own = &exchange->own;
+    const moe_batch *batch = &exchange->batch;
+    const wb_moe_dispatch_args *dispatch = &exchange->dispatch;
+    const bool any = dispatch->tokens, carries = batch->flags & WB_MOE_CARRY_WEIGHTS;
+    const wb_moe_combine_args combine = {
+        .size = sizeof combine,
+        .tokens = dispatch->tokens,
+        .top_k = batch->top_k,
+        .x = own->expert_x,
+        .topk_weights = any && batch->sum == WB_MOE_WEIGHTED ? own->topk_weights : NULL,
+        .handle = dispatch->handle,
+        .out = any ? own->out : NULL,
+        .timeout_us = dispatch->timeout_us,
+        .shape = dispatch->shape,
+        .x_buffer = dispatch->x_buffer,
+        .flags = batch->flags & (WB_MOE_CARRY_WEIGHTS | WB_MOE_ALL_WEIGHTS),
+        .sum = batch->sum,
+        .bias = {batch->biases > 0 ? own->bias[0] : NULL, batch->biases > 1 ? own->bias[1] : NULL},
+        .row_weights = carries ? own->row_weights : NULL,
+        .out_weights = carries && any ? own->out_weights : NULL};
+    exchange->combine = combine;
 }
 
 void moe_load(moe_exchange *exchange, moe_batch batch)
 {
     const moe_rank *self = exchange->owner;
-    const moe_arrays *own = &exchange->own;
-    const int tokens = reference_tokens(&batch, self->shape.rank);
-    const bool optional = !batch.no_optional_outputs;
-    const uint64_t timeout_us = batch.timeout_us ? batch.timeout_us : 10000000;
-    const wb_moe_dispatch_args dispatch = {
-        .size = sizeof dispatch,
-        .tokens = tokens,
-        .top_k = batch.top_k,
-        .x = tokens ? own->x : NULL,
-        .topk_idx = tokens ? own->topk_idx : NULL,
-        .handle = exchange->dispatch.handle,
-        .recv_x = own->recv_x,
-        .recv_scales = batch.format == WB_MOE_BF16 ? NULL : own->recv_scales,
-        .recv_count = own->recv_count,
-        .src_info = optional ? own->src_info : NULL,
-        .layout_range = optional ? own->layout_range : NULL,
-        .cumulative_count = optional ? own->cumulative_count : NULL,
-        .timeout_us = timeout_us,
-        .format = batch.format};
-    const wb_moe_combine_args combine = {.size = sizeof combine,
-                                         .tokens = tokens,
-                                         .top_k = batch.top_k,
-                                         .x = own->expert_x,
-                                         .topk_weights = tokens ? own->topk_weights : NULL,
-                                         .handle = dispatch.handle,
-                                         .out = tokens ? own->out : NULL,
-                                         .timeout_us = timeout_us};
     exchange->batch = batch;
-    exchange->dispatch = dispatch;
-    exchange->combine = combine;
+    set_dispatch(exchange);
+    set_combine(exchange);
     reference_prepare(&self->shape, &batch, &exchange->seen, &exchange->wanted);
-    world_copy(self->rank, own->base, exchange->seen.base, own->bytes);
+    world_copy(self->rank, exchange->own.base, exchange->seen.base, exchange->own.bytes);
 }
 
 wb_status moe_dispatch(moe_exchange *exchange, wb_moe_phases phases)

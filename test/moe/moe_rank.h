@@ -19,6 +19,8 @@ typedef struct moe_exchange {
     moe_batch batch;
     moe_arrays own;          /* in the rank's memory */
     moe_arrays seen, wanted; /* on the host */
+    wb_buffer buffer;        /* that holds `own`, or NULL */
+    char *handles;           /* with room for rows, the handle lies at the end: overruns show */
     wb_moe_dispatch_args dispatch;
     wb_moe_combine_args combine;
 } moe_exchange;
@@ -28,6 +30,7 @@ struct moe_rank {
     moe_shape shape;
     wb_moe *moe;
     void *stream;
+    size_t handle_bytes;
     moe_exchange exchanges[MOE_MAX_EXCHANGES];
 };
 
@@ -35,6 +38,9 @@ wb_moe_config moe_config_of(int experts, int top_k, int hidden, int max_tokens);
 
 /* Collective. They do all the allocating and freeing, which may wait for other ranks' kernels. */
 void moe_open(moe_rank *self, world_rank *rank, wb_moe_config config, int exchanges);
+/* With room for `rows` rows in any layout, and with the arrays in symmetric buffers. */
+void moe_open_for_rows(moe_rank *self, world_rank *rank, wb_moe_config config, int exchanges,
+                       size_t rows);
 void moe_close(moe_rank *self);
 void moe_release_arrays(moe_rank *self); /* the local part of moe_close */
 

@@ -1,3 +1,4 @@
+/* The arrays, and what a dispatch must leave in them. moe_sums.c checks the combine. */
 #include "moe/moe_reference.h"
 
 #include <inttypes.h>
@@ -6,12 +7,13 @@
 
 #include "support/world.h"
 
-enum { GROUP = 128, GAP = 16 };
+enum { GAP = 16 };
 enum { POISON = 0xff /* a NaN in BF16, E4M3 and FP32 */, SUM_POISON = 0x7f /* huge, and no NaN */ };
+enum { ROW_POISON = 0x5a /* unlike a blanked row, and an id of -1 */ };
 
 static size_t count_of_groups(const moe_shape *shape)
 {
-    return ((size_t)shape->config.hidden + GROUP - 1) / GROUP;
+    return ((size_t)shape->config.hidden + REFERENCE_GROUP - 1) / REFERENCE_GROUP;
 }
 
 static size_t rows_of_an_expert(const moe_shape *shape)
@@ -19,9 +21,10 @@ static size_t rows_of_an_expert(const moe_shape *shape)
     return (size_t)shape->nranks * (size_t)shape->config.max_tokens;
 }
 
-static int count_of_local_experts(const moe_shape *shape)
+static size_t room_for_rows(const moe_shape *shape)
 {
-    return shape->config.experts / shape->nranks;
+    return shape->rows ? shape->rows
+                       : (size_t)reference_local_experts(shape) * rows_of_an_expert(shape);
 }
 
 /* Aligned no better than the calls demand. */
@@ -35,259 +38,385 @@ static void *take(moe_arrays *arrays, size_t bytes)
 moe_arrays reference_arrays(const moe_shape *shape, void *base)
 {
     const size_t tokens = (size_t)shape->config.max_tokens, hidden = (size_t)shape->config.hidden;
-    const size_t choices = tokens * (size_t)shape->config.top_k;
-    const size_t experts = (size_t)count_of_local_experts(shape);
-    const size_t rows = experts * rows_of_an_expert(shape);
+    const size_t top_k = (size_t)shape->config.top_k, choices = tokens * top_k;
+    /* A batch may have up to twice the config's experts. */
+    const size_t experts = 2 * (size_t)reference_local_experts(shape), rows = room_for_rows(shape);
+    const size_t scales = count_of_groups(shape) + REFERENCE_MOST_SCALE_WORDS;
     moe_arrays arrays = {.base = base, .bytes = GAP};
     arrays.x = take(&arrays, tokens * hidden * 2);
+    arrays.scales = take(&arrays, tokens * REFERENCE_MOST_SCALE_WORDS * 4);
     arrays.topk_idx = take(&arrays, choices * 8);
     arrays.topk_weights = take(&arrays, choices * 4);
+    arrays.bias[0] = take(&arrays, tokens * hidden * 2);
+    arrays.bias[1] = take(&arrays, tokens * hidden * 2);
     arrays.expert_x = take(&arrays, rows * hidden * 2);
+    arrays.row_weights = take(&arrays, rows * top_k * 4);
     arrays.recv_x = take(&arrays, rows * hidden * 2);
-    arrays.recv_scales = take(&arrays, rows * count_of_groups(shape) * 4);
+    arrays.recv_scales = take(&arrays, (rows + REFERENCE_SCALES_SLACK) * scales * 4);
+    arrays.recv_weights = take(&arrays, rows * top_k * 4);
+    arrays.recv_topk_idx = take(&arrays, rows * top_k * 8);
     arrays.recv_count = take(&arrays, experts * 4);
     arrays.src_info = take(&arrays, rows * 4);
+    arrays.src_choice = take(&arrays, rows * 4);
     arrays.layout_range = take(&arrays, experts * (size_t)shape->nranks * 8);
     arrays.cumulative_count = take(&arrays, experts * 4);
+    arrays.expert_end = take(&arrays, experts * 4);
+    arrays.rank_end = take(&arrays, (size_t)shape->nranks * 4);
     arrays.out = take(&arrays, tokens * hidden * 2);
+    arrays.out_weights = take(&arrays, choices * 4);
     return arrays;
 }
 
-static uint64_t mix(uint64_t state, uint64_t more)
+int reference_row_bytes(const moe_shape *shape, const moe_batch *batch)
 {
-    uint64_t z = state + (more + 1) * 0x9e3779b97f4a7c15u;
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
-    z = (z ^ z >> 27) * 0x94d049bb133111ebu;
-    return z ^ z >> 31;
+    const int hidden = reference_view(shape, batch).config.hidden;
+    return batch->format == WB_MOE_BF16     ? 2 * hidden
+           : batch->format == WB_MOE_OPAQUE ? (hidden + 15) / 16 * 16
+                                            : hidden;
 }
 
-enum purpose { FOR_VALUES, FOR_ROUTES, FOR_WEIGHTS, FOR_COUNTS };
-
-static uint64_t key_of(const moe_batch *batch, enum purpose purpose, int rank, int token)
+static size_t aligned(const moe_batch *batch, size_t rows)
 {
-    return mix(mix(mix(batch->seed, purpose), (uint64_t)rank), (uint64_t)token);
+    const size_t alignment = batch->shape.alignment ? (size_t)batch->shape.alignment : 1;
+    return (rows + alignment - 1) / alignment * alignment;
 }
 
-typedef union float_bits {
-    float real;
-    uint32_t bits;
-} float_bits;
-
-static float widen(uint16_t bf16)
+/* The local expert of a choice, or -1. */
+static int local_expert(const moe_shape *view, int64_t id)
 {
-    return (float_bits){.bits = (uint32_t)bf16 << 16}.real;
+    const int experts = reference_local_experts(view);
+    return id >= 0 && id / experts == view->rank ? (int)(id % experts) : -1;
 }
 
-int reference_tokens(const moe_batch *batch, int rank)
+/* Adds to `counts`, and returns the tokens that come here. */
+static size_t count_choices(const moe_shape *view, const moe_batch *batch, unsigned masked,
+                            int32_t *counts)
 {
-    if (batch->idle >> rank & 1)
-        return 0;
-    return batch->ragged ? (int)(key_of(batch, FOR_COUNTS, rank, 0) % (uint64_t)(batch->tokens + 1))
-                         : batch->tokens;
+    size_t tokens = 0;
+    for (int sender = 0; sender < view->nranks; sender++)
+        for (int token = 0; !(masked >> sender & 1) && token < reference_tokens(batch, sender);
+             token++) {
+            int64_t ids[WB_MOE_MAX_TOP_K];
+            bool comes = false;
+            reference_route(view, batch, sender, token, ids);
+            for (int k = 0; k < reference_top_k(view, batch); k++)
+                if (local_expert(view, ids[k]) >= 0) {
+                    counts[local_expert(view, ids[k])]++;
+                    comes = true;
+                }
+            tokens += comes;
+        }
+    return tokens;
 }
 
-int reference_top_k(const moe_shape *shape, const moe_batch *batch)
+moe_totals reference_count(const moe_shape *shape, const moe_batch *batch, int32_t *expert_counts)
 {
-    return batch->top_k ? batch->top_k : shape->config.top_k;
+    const moe_shape view = reference_view(shape, batch);
+    const size_t experts = (size_t)reference_local_experts(&view);
+    int32_t counts[WB_MOE_MAX_EXPERTS] = {0};
+    const size_t tokens = count_choices(&view, batch, 0, counts);
+    size_t rows = 0;
+    for (size_t expert = 0; expert < experts; expert++)
+        rows += aligned(batch, (size_t)counts[expert]);
+    if (expert_counts)
+        memcpy(expert_counts, counts, experts * sizeof *counts);
+    moe_totals totals = {(int)(batch->shape.layout == WB_MOE_BY_RANK ? tokens : rows), 0};
+    for (int rank = 0; rank < view.nranks; rank++)
+        if (reference_tokens(batch, rank) > totals.most_tokens)
+            totals.most_tokens = reference_tokens(batch, rank);
+    return totals;
 }
 
-void reference_route(const moe_shape *shape, const moe_batch *batch, int rank, int token,
-                     int64_t ids[WB_MOE_MAX_TOP_K])
+/* A dispatch as it is being worked out. */
+typedef struct delivery {
+    moe_shape view;
+    const moe_batch *batch;
+    const moe_arrays *before, *after;
+    bool padded, by_rank, optional;
+    size_t capacity, row_bytes, scale_words, top_k;
+    size_t *starts, *next; /* each expert's first row, and its next */
+    size_t next_by_rank;
+
+    /* The token in hand. */
+    int sender, token;
+    int64_t ids[WB_MOE_MAX_TOP_K];
+    uint16_t *x;
+    uint8_t *values;
+    uint32_t *scales;
+} delivery;
+
+static void encode_token(delivery *d)
 {
-    const int experts = shape->config.experts, top_k = reference_top_k(shape, batch);
-    const int range =
-        batch->routing == ROUTE_TO_LAST_RANK ? count_of_local_experts(shape) : experts;
-    uint64_t random = key_of(batch, FOR_ROUTES, rank, token);
-    for (int k = 0; k < WB_MOE_MAX_TOP_K; k++)
-        ids[k] = -1;
-    if (batch->routing == ROUTE_TO_ONE_EXPERT) {
-        ids[random % (uint64_t)top_k] = (int64_t)(batch->seed % (uint64_t)experts);
+    const moe_batch *batch = d->batch;
+    reference_token(&d->view, batch, d->sender, d->token, d->x);
+    if (batch->format == WB_MOE_BF16 || batch->format == WB_MOE_OPAQUE) {
+        memcpy(d->values, d->x, d->row_bytes);
+        for (size_t word = 0; word < d->scale_words; word++)
+            d->scales[word] = reference_word(batch, d->sender, d->token, (int)word);
         return;
     }
-    for (int k = 0; k < top_k && k < range; k++) {
-        for (bool taken = true; taken;) {
-            random = mix(random, 0);
-            ids[k] = experts - 1 - (int64_t)(random % (uint64_t)range);
-            taken = false;
-            for (int earlier = 0; earlier < k; earlier++)
-                taken |= ids[earlier] == ids[k];
-        }
-        if (batch->routing == ROUTE_WITH_HOLES && (token % 4 == 3 || mix(random, 1) % 3 == 0))
-            ids[k] = -1;
-    }
-    for (int k = 0; batch->routing == ROUTE_WITH_REPEATS && k < top_k / 2; k++)
-        if (mix(random, (uint64_t)k) % 2)
-            ids[top_k - 1 - k] = ids[k];
-}
-
-/* Groups differ in size by up to 2^31, from well below the smallest scale, and some are all zero.
- * Within one, values span 2^20, which reaches E4M3's subnormals and beyond. */
-static void make_token(const moe_shape *shape, const moe_batch *batch, int rank, int token,
-                       uint16_t *x)
-{
-    const uint64_t key = key_of(batch, FOR_VALUES, rank, token);
-    uint64_t group = 0;
-    for (int i = 0; i < shape->config.hidden; i++) {
-        if (i % GROUP == 0)
-            group = mix(~key, (uint64_t)i);
-        const uint64_t random = mix(key, (uint64_t)i);
-        const uint64_t exponent = 127 + 12 - group % 32 - (random >> 16) % (random >> 63 ? 20 : 4);
-        x[i] = (group >> 8) % 16 ? (uint16_t)((random & 0x807f) | exponent << 7) : 0;
+    float *scales = (float *)d->scales;
+    reference_quantise(d->x, (size_t)d->view.config.hidden, batch->format, d->values, scales);
+    for (size_t group = 0; batch->format == WB_MOE_FP8_UE8M0 && group < count_of_groups(&d->view);
+         group++) {
+        const uint32_t exponent = (uint32_t)(ilogbf(scales[group]) + 127);
+        d->scales[group / 4] = (group % 4 ? d->scales[group / 4] : 0) | exponent << group % 4 * 8;
     }
 }
 
-static float weight_of(const moe_batch *batch, int rank, int token, int k)
+static uint32_t *scale_of(const delivery *d, size_t row, size_t word)
 {
-    return (float)(mix(key_of(batch, FOR_WEIGHTS, rank, token), (uint64_t)k) % 1000) / 800 - 0.25f;
+    const size_t rows = rows_of_an_expert(&d->view);
+    return d->after->recv_scales +
+           (d->padded                ? (row / rows * d->scale_words + word) * rows + row % rows
+            : d->batch->column_major ? word * (d->capacity + REFERENCE_SCALES_SLACK) + row
+                                     : row * d->scale_words + word);
 }
 
-/* Each expert flips its own set of mantissa and sign bits, which differs along the row. */
-static uint16_t expert_result(int64_t expert, uint16_t x, size_t channel)
+static void mark_unused(const delivery *d, size_t row)
 {
-    return x ? (uint16_t)(x ^ ((((uint32_t)expert + 1) * 0x9e3779b1u >> channel % 16) & 0x807f))
-             : (uint16_t)(0x3f80 + expert % 128);
+    if (d->optional)
+        d->after->src_info[row] = -1;
+    if (d->optional && d->batch->shape.layout == WB_MOE_BY_EXPERT)
+        d->after->src_choice[row] = -1;
 }
 
-static float e4m3_value(int code)
+static void clear_ids(const delivery *d, size_t row)
 {
-    return code < 8 ? (float)code / 512 : (float)((8 + code % 8) << code / 8) / 1024;
+    if (d->optional && d->by_rank)
+        memset(d->after->recv_topk_idx + row * d->top_k, 0xff, d->top_k * 8);
 }
 
-/* The nearest of the 127 magnitudes; of two, the even code. */
-static uint8_t nearest_e4m3(float value)
+static void blank_row(const delivery *d, size_t row, int byte)
 {
-    const double magnitude = fabsf(value);
-    int below = 0;
-    for (int step = 64; step; step /= 2)
-        if (below + step <= 125 && e4m3_value(below + step) <= magnitude)
-            below += step;
-    const double down = magnitude - e4m3_value(below), up = e4m3_value(below + 1) - magnitude;
-    return (uint8_t)((signbit(value) ? 0x80 : 0) |
-                     (below + (up < down || (up == down && below % 2))));
+    const size_t columns = d->by_rank ? d->top_k : 1;
+    memset(d->after->recv_x + row * d->row_bytes, byte, d->row_bytes);
+    for (size_t word = 0; word < d->scale_words; word++)
+        memset(scale_of(d, row, word), byte, 4);
+    if (d->batch->flags & WB_MOE_CARRY_WEIGHTS)
+        memset(d->after->recv_weights + row * columns, byte, columns * 4);
+    clear_ids(d, row);
+    mark_unused(d, row);
 }
 
-static void quantise(const uint16_t *x, size_t hidden, wb_moe_format format, uint8_t *values,
-                     float *scales)
+/* The combine's inputs for a row. */
+static void run_expert(const delivery *d, size_t row, int k)
 {
-    for (size_t first = 0; first < hidden; first += GROUP) {
-        const size_t end = first + GROUP < hidden ? first + GROUP : hidden;
-        float largest = 1e-4f;
-        for (size_t i = first; i < end; i++)
-            largest = fmaxf(largest, fabsf(widen(x[i])));
-        float stored = largest * (1.0f / 448), encode = 448 / largest;
-        if (format != WB_MOE_FP8) {
-            float power = 0x1p-40f;
-            while (power < stored)
-                power *= 2;
-            stored = power;
-            encode = 1 / power;
-        }
-        scales[first / GROUP] = stored;
-        for (size_t i = first; i < end; i++)
-            values[i] = nearest_e4m3(widen(x[i]) * encode);
+    const size_t hidden = (size_t)d->view.config.hidden, columns = d->by_rank ? d->top_k : 1;
+    const int64_t expert = d->by_rank ? reference_expert_of_rank(d->view.rank) : d->ids[k];
+    uint16_t *result = d->before->expert_x + row * hidden;
+    for (size_t i = 0; i < hidden; i++)
+        result[i] = reference_result(expert, d->x[i], i);
+    memcpy(d->after->expert_x + row * hidden, result, hidden * 2);
+    for (size_t column = 0, at = row * columns; column < columns; column++, at++)
+        d->before->row_weights[at] = d->after->row_weights[at] = reference_row_weight(
+            d->batch, d->sender, d->token, d->by_rank ? (int)column : k, d->view.rank);
+}
+
+static void note_columns(const delivery *d, size_t row)
+{
+    for (size_t k = 0, at = row * d->top_k; k < d->top_k; k++, at++) {
+        const int expert = local_expert(&d->view, d->ids[k]);
+        if (d->optional)
+            d->after->recv_topk_idx[at] = expert;
+        if (d->batch->flags & WB_MOE_CARRY_WEIGHTS)
+            d->after->recv_weights[at] =
+                expert >= 0 || d->batch->flags & WB_MOE_ALL_WEIGHTS
+                    ? reference_weight(d->batch, d->sender, d->token, (int)k)
+                    : 0;
     }
 }
 
-static void place_scales(const moe_shape *shape, wb_moe_format format, const float *scales,
-                         size_t local, size_t row, uint32_t *all)
+static void fill_row(const delivery *d, size_t row, int k)
 {
-    const size_t groups = count_of_groups(shape), rows = rows_of_an_expert(shape);
-    for (size_t group = 0; group < groups; group++) {
-        if (format != WB_MOE_FP8_UE8M0) {
-            all[(local * groups + group) * rows + row] = (float_bits){scales[group]}.bits;
+    if (row >= d->capacity)
+        return;
+    run_expert(d, row, k);
+    if ((d->batch->blanked | d->batch->zeroed) >> d->sender & 1) {
+        blank_row(d, row, d->batch->zeroed >> d->sender & 1 ? 0 : 0xff);
+        return;
+    }
+    memcpy(d->after->recv_x + row * d->row_bytes, d->values, d->row_bytes);
+    for (size_t word = 0; word < d->scale_words; word++)
+        *scale_of(d, row, word) = d->scales[word];
+    if (d->optional)
+        d->after->src_info[row] = d->token;
+    if (d->by_rank) {
+        note_columns(d, row);
+        return;
+    }
+    if (d->optional && !d->padded)
+        d->after->src_choice[row] = k;
+    if (d->batch->flags & WB_MOE_CARRY_WEIGHTS)
+        d->after->recv_weights[row] = reference_weight(d->batch, d->sender, d->token, k);
+}
+
+static void deliver_token(delivery *d)
+{
+    bool first = true;
+    reference_route(&d->view, d->batch, d->sender, d->token, d->ids);
+    for (int k = 0; k < (int)d->top_k; k++) {
+        const int expert = local_expert(&d->view, d->ids[k]);
+        if (expert < 0)
             continue;
-        }
-        uint32_t *word = &all[(local * ((groups + 3) / 4) + group / 4) * rows + row];
-        *word = (group % 4 ? *word : 0) | (uint32_t)(ilogbf(scales[group]) + 127) << group % 4 * 8;
+        const size_t row = d->next[expert]++;
+        if (first)
+            encode_token(d);
+        if (first || !d->by_rank)
+            fill_row(d, d->by_rank ? d->next_by_rank++ : row, k);
+        first = false;
     }
 }
 
-/* Appends a token to each of our experts that it names. */
-static void deliver(const moe_shape *shape, const moe_batch *batch, int sender, int token,
-                    const moe_arrays *before, const moe_arrays *after)
+/* Rows past the capacity are dropped, and no count or offset names them. */
+static size_t kept(const delivery *d, size_t row)
 {
-    const size_t hidden = (size_t)shape->config.hidden, groups = count_of_groups(shape);
-    const int experts = count_of_local_experts(shape);
+    return d->by_rank || row < d->capacity ? row : d->capacity;
+}
+
+static void deliver_sender(delivery *d)
+{
+    const size_t experts = (size_t)reference_local_experts(&d->view),
+                 nranks = (size_t)d->view.nranks;
+    const bool has_ranges = d->optional && !d->by_rank;
+    int64_t *ranges = d->after->layout_range + d->sender;
+    for (size_t expert = 0; has_ranges && expert < experts; expert++)
+        ranges[expert * nranks] = (int64_t)kept(d, d->next[expert]);
+    const int tokens =
+        d->batch->masked >> d->sender & 1 ? 0 : reference_tokens(d->batch, d->sender);
+    for (d->token = 0; d->token < tokens; d->token++)
+        deliver_token(d);
+    for (size_t expert = 0; has_ranges && expert < experts; expert++) {
+        const int64_t first = ranges[expert * nranks],
+                      origin = d->padded ? (int64_t)d->starts[expert] : 0;
+        ranges[expert * nranks] =
+            (first - origin) << 32 | ((int64_t)kept(d, d->next[expert]) - first);
+    }
+}
+
+/* The tokens that come here from the ranks up to each. */
+static void note_rank_ends(const delivery *d)
+{
+    int32_t unused[WB_MOE_MAX_EXPERTS] = {0};
+    size_t tokens = 0;
+    for (int sender = 0; sender < d->view.nranks; sender++) {
+        tokens += count_choices(&d->view, d->batch, d->batch->masked | ~(1u << sender), unused);
+        d->after->rank_end[sender] =
+            (int32_t)(d->by_rank && tokens > d->capacity ? d->capacity : tokens);
+    }
+}
+
+static void finish_outputs(const delivery *d)
+{
+    const bool zeroes = d->batch->flags & WB_MOE_ZERO_PADDING;
+    for (size_t expert = 0; expert < (size_t)reference_local_experts(&d->view); expert++) {
+        const size_t end = kept(d, d->next[expert]);
+        d->after->recv_count[expert] = (int32_t)(end - kept(d, d->starts[expert]));
+        if (d->optional)
+            d->after->cumulative_count[expert] += d->after->recv_count[expert];
+        if (d->optional && !d->padded)
+            d->after->expert_end[expert] = (int32_t)end;
+        for (size_t row = end; zeroes && !d->by_rank && row < kept(d, aligned(d->batch, end));
+             row++)
+            blank_row(d, row, 0);
+    }
+    for (size_t row = d->next_by_rank; zeroes && row < d->capacity; row++)
+        clear_ids(d, row);
+    if (d->optional && !d->padded)
+        note_rank_ends(d);
+}
+
+static void fill_token(const moe_shape *view, const moe_batch *batch, const moe_arrays *arrays,
+                       int token)
+{
+    const int top_k = reference_top_k(view, batch), tokens = reference_tokens(batch, view->rank);
+    const size_t hidden = (size_t)view->config.hidden,
+                 stride = batch->format == WB_MOE_OPAQUE ? (size_t)reference_row_bytes(view, batch)
+                                                         : 2 * hidden;
     int64_t ids[WB_MOE_MAX_TOP_K];
-    reference_route(shape, batch, sender, token, ids);
-    float *scales = calloc(1, groups * 4 + hidden * 3);
-    expect(scales);
-    uint16_t *x = (uint16_t *)(scales + groups);
-    uint8_t *values = (uint8_t *)(x + hidden);
-    bool made = false;
-    for (int k = 0; k < WB_MOE_MAX_TOP_K; k++) {
-        if (ids[k] < 0 || ids[k] / experts != shape->rank)
-            continue;
-        if (!made)
-            make_token(shape, batch, sender, token, x);
-        if (!made && batch->format != WB_MOE_BF16)
-            quantise(x, hidden, batch->format, values, scales);
-        made = true;
-        const size_t local = (size_t)(ids[k] % experts), nth = (size_t)after->recv_count[local]++;
-        const size_t row = local * rows_of_an_expert(shape) + nth;
-        if (batch->format == WB_MOE_BF16) {
-            memcpy(after->recv_x + row * hidden * 2, x, hidden * 2);
-        } else {
-            memcpy(after->recv_x + row * hidden, values, hidden);
-            place_scales(shape, batch->format, scales, local, nth, after->recv_scales);
-        }
-        if (!batch->no_optional_outputs)
-            after->src_info[row] = token;
-        uint16_t *result = before->expert_x + row * hidden;
-        for (size_t i = 0; i < hidden; i++)
-            result[i] = expert_result(ids[k], x[i], i);
-        memcpy(after->expert_x + row * hidden, result, hidden * 2);
+    reference_route(view, batch, view->rank, token, ids);
+    reference_token(view, batch, view->rank, token,
+                    (uint16_t *)((char *)arrays->x + (size_t)token * stride));
+    for (int k = 0; k < top_k; k++) {
+        arrays->topk_idx[token * top_k + k] = ids[k];
+        arrays->topk_weights[token * top_k + k] = reference_weight(batch, view->rank, token, k);
     }
-    free(scales);
+    for (int word = 0; word < batch->scale_words; word++)
+        arrays->scales[batch->column_major ? word * tokens + token
+                                           : token * batch->scale_words + word] =
+            reference_word(batch, view->rank, token, word);
+    for (int bias = 0; bias < batch->biases; bias++)
+        reference_token(view, batch, WORLD_MAX_RANKS + bias, token,
+                        arrays->bias[bias] + (size_t)token * hidden);
 }
 
 static void fill_inputs(const moe_shape *shape, const moe_batch *batch, const moe_arrays *arrays)
 {
-    const int top_k = reference_top_k(shape, batch);
+    const moe_shape view = reference_view(shape, batch);
     memset(arrays->base, POISON, arrays->bytes);
-    memset(arrays->out, SUM_POISON,
-           (size_t)shape->config.max_tokens * (size_t)shape->config.hidden * 2);
-    for (int token = 0; token < reference_tokens(batch, shape->rank); token++) {
-        int64_t ids[WB_MOE_MAX_TOP_K];
-        reference_route(shape, batch, shape->rank, token, ids);
-        make_token(shape, batch, shape->rank, token, arrays->x + token * shape->config.hidden);
-        for (int k = 0; k < top_k; k++) {
-            arrays->topk_idx[token * top_k + k] = ids[k];
-            arrays->topk_weights[token * top_k + k] = weight_of(batch, shape->rank, token, k);
-        }
-    }
+    memset(arrays->recv_x, ROW_POISON, (size_t)((uint8_t *)arrays->recv_count - arrays->recv_x));
+    memset(arrays->out, SUM_POISON, (size_t)(arrays->base + arrays->bytes - (char *)arrays->out));
+    for (int token = 0; token < reference_tokens(batch, shape->rank); token++)
+        fill_token(&view, batch, arrays, token);
     /* Valid ids, as an earlier and fuller batch would leave. */
-    const int experts = count_of_local_experts(shape);
-    for (size_t row = 0; row < (size_t)experts * rows_of_an_expert(shape); row++)
+    for (size_t row = 0; row < room_for_rows(shape); row++) {
         arrays->src_info[row] = (int32_t)(row % (size_t)shape->config.max_tokens);
-    for (int local = 0; local < experts; local++)
+        arrays->src_choice[row] = 0;
+    }
+    for (int local = 0; local < reference_local_experts(&view); local++)
         arrays->cumulative_count[local] = 1000 + local;
+}
+
+static size_t count_of_scales(const moe_shape *view, const moe_batch *batch)
+{
+    return batch->format == WB_MOE_OPAQUE      ? (size_t)batch->scale_words
+           : batch->format == WB_MOE_FP8_UE8M0 ? (count_of_groups(view) + 3) / 4
+           : batch->format == WB_MOE_BF16      ? 0
+                                               : count_of_groups(view);
 }
 
 void reference_prepare(const moe_shape *shape, const moe_batch *batch, const moe_arrays *before,
                        const moe_arrays *after)
 {
-    const size_t experts = (size_t)count_of_local_experts(shape);
-    const bool optional = !batch->no_optional_outputs;
+    const moe_shape view = reference_view(shape, batch);
+    const size_t experts = (size_t)reference_local_experts(&view),
+                 hidden = (size_t)view.config.hidden;
+    delivery d = {.view = view,
+                  .batch = batch,
+                  .before = before,
+                  .after = after,
+                  .padded = batch->shape.layout == WB_MOE_PADDED,
+                  .by_rank = batch->shape.layout == WB_MOE_BY_RANK,
+                  .optional = !batch->no_optional_outputs,
+                  .row_bytes = (size_t)reference_row_bytes(shape, batch),
+                  .scale_words = count_of_scales(&view, batch),
+                  .top_k = (size_t)reference_top_k(shape, batch)};
+    d.capacity = d.padded
+                     ? experts * rows_of_an_expert(&view)
+                     : (size_t)(reference_count(shape, batch, NULL).rows + batch->shape.capacity);
+    expect(d.capacity <= room_for_rows(shape));
     fill_inputs(shape, batch, before);
     memcpy(after->base, before->base, before->bytes);
-    memset(after->recv_count, 0, experts * 4);
-    for (size_t row = 0; optional && row < experts * rows_of_an_expert(shape); row++)
-        after->src_info[row] = -1;
-    for (int sender = 0; sender < shape->nranks; sender++) {
-        int64_t *ranges = after->layout_range + sender;
-        for (size_t local = 0; optional && local < experts; local++)
-            ranges[local * (size_t)shape->nranks] = after->recv_count[local];
-        const int tokens = batch->masked >> sender & 1 ? 0 : reference_tokens(batch, sender);
-        for (int token = 0; token < tokens; token++)
-            deliver(shape, batch, sender, token, before, after);
-        for (size_t local = 0; optional && local < experts; local++) {
-            int64_t *range = &ranges[local * (size_t)shape->nranks];
-            *range = *range << 32 | (after->recv_count[local] - *range);
-        }
+
+    d.starts =
+        calloc(1, 2 * experts * sizeof(size_t) + 8 * hidden + 4 * REFERENCE_MOST_SCALE_WORDS);
+    expect(d.starts);
+    d.next = d.starts + experts;
+    d.x = (uint16_t *)(d.next + experts);
+    d.values = (uint8_t *)(d.x + hidden);
+    d.scales = (uint32_t *)(d.values + 2 * hidden);
+    int32_t counts[WB_MOE_MAX_EXPERTS] = {0};
+    count_choices(&view, batch, batch->masked, counts);
+    for (size_t expert = 0, row = 0; expert < experts; expert++) {
+        d.starts[expert] = d.next[expert] = row;
+        row += d.padded ? rows_of_an_expert(&view) : aligned(batch, (size_t)counts[expert]);
     }
-    for (size_t local = 0; optional && local < experts; local++)
-        after->cumulative_count[local] += after->recv_count[local];
+    for (size_t row = 0; row < d.capacity; row++)
+        mark_unused(&d, row);
+    for (d.sender = 0; d.sender < view.nranks; d.sender++)
+        deliver_sender(&d);
+    finish_outputs(&d);
+    free(d.starts);
 }
 
 void reference_compare(const moe_shape *shape, const moe_batch *batch, const moe_arrays *got,
@@ -295,25 +424,28 @@ void reference_compare(const moe_shape *shape, const moe_batch *batch, const moe
 {
     if (memcmp(got->base, wanted->base, got->bytes) == 0)
         return;
-    const size_t row_bytes = 2 * (size_t)shape->config.hidden, rows = rows_of_an_expert(shape);
+    const size_t row_bytes = 2 * (size_t)reference_view(shape, batch).config.hidden;
     const size_t top_k = (size_t)reference_top_k(shape, batch);
     const struct {
         const char *name;
         const void *start;
         size_t row_bytes;
     } parts[] = {
-        {"the first gap", got->base, GAP},
-        {"x", got->x, row_bytes},
-        {"topk_idx", got->topk_idx, top_k * 8},
-        {"topk_weights", got->topk_weights, top_k * 4},
-        {"the combine's x", got->expert_x, row_bytes},
-        {"recv_x", got->recv_x, batch->format == WB_MOE_BF16 ? row_bytes : row_bytes / 2},
-        {"recv_scales", got->recv_scales, rows * 4},
+        {"the dispatch's inputs", got->base, row_bytes},
+        {"the combine's inputs", got->bias[0], row_bytes},
+        {"recv_x", got->recv_x, (size_t)reference_row_bytes(shape, batch)},
+        {"recv_scales", got->recv_scales, 4},
+        {"recv_weights", got->recv_weights, 4},
+        {"recv_topk_idx", got->recv_topk_idx, top_k * 8},
         {"recv_count", got->recv_count, 4},
-        {"src_info", got->src_info, rows * 4},
+        {"src_info", got->src_info, 4},
+        {"src_choice", got->src_choice, 4},
         {"layout_range", got->layout_range, (size_t)shape->nranks * 8},
         {"cumulative_count", got->cumulative_count, 4},
+        {"expert_end", got->expert_end, 4},
+        {"rank_end", got->rank_end, 4},
         {"out", got->out, row_bytes},
+        {"out_weights", got->out_weights, top_k * 4},
     };
     size_t at = 0, part = sizeof parts / sizeof *parts - 1;
     while (got->base[at] == wanted->base[at])
@@ -322,47 +454,9 @@ void reference_compare(const moe_shape *shape, const moe_batch *batch, const moe
         part--;
     const size_t offset = (size_t)(got->base + at - (const char *)parts[part].start);
     world_fail(__FILE__, __LINE__,
-               "seed %" PRIu64 ", format %d, routing %d: %s, row %zu, byte %zu is %02x, not %02x",
-               batch->seed, batch->format, batch->routing, parts[part].name,
+               "seed %" PRIu64 ", layout %d, format %d, routing %d: %s, row %zu, byte %zu is %02x, "
+               "not %02x",
+               batch->seed, batch->shape.layout, batch->format, batch->routing, parts[part].name,
                offset / parts[part].row_bytes, offset % parts[part].row_bytes,
                (uint8_t)got->base[at], (uint8_t)wanted->base[at]);
-}
-
-void reference_accept_sums(const moe_shape *shape, const moe_batch *batch, const moe_arrays *got,
-                           const moe_arrays *wanted)
-{
-    const size_t hidden = (size_t)shape->config.hidden;
-    const unsigned masked = batch->masked | batch->masked_late;
-    for (int token = 0; token < reference_tokens(batch, shape->rank); token++) {
-        int64_t ids[WB_MOE_MAX_TOP_K], experts[WB_MOE_MAX_TOP_K];
-        double weights[WB_MOE_MAX_TOP_K];
-        int terms = 0;
-        bool lacking = token < 64 && batch->nan_tokens >> token & 1;
-        reference_route(shape, batch, shape->rank, token, ids);
-        for (int k = 0; k < WB_MOE_MAX_TOP_K; k++) {
-            const unsigned rank = ids[k] < 0 ? 0 : 1u << ids[k] / count_of_local_experts(shape);
-            lacking |= (rank & batch->missing) != 0;
-            if (rank & ~masked) {
-                experts[terms] = ids[k];
-                weights[terms++] = weight_of(batch, shape->rank, token, k);
-            }
-        }
-        for (size_t i = 0, at = (size_t)token * hidden; i < hidden; i++, at++) {
-            double sum = lacking ? NAN : 0, size = 0;
-            for (int k = 0; k < terms; k++) {
-                const double term = weights[k] * widen(expert_result(experts[k], wanted->x[at], i));
-                sum += term;
-                size += fabs(term);
-            }
-            /* Half a BF16 step, and what summing in FP32 may lose. */
-            const double allowed =
-                (isnormal(sum) ? ldexp(1, ilogb(sum) - 8) : 0) + size * terms * 0x1p-23;
-            if (lacking ? !isnan(widen(got->out[at]))
-                        : !(fabs(widen(got->out[at]) - sum) <= allowed))
-                world_fail(__FILE__, __LINE__,
-                           "seed %" PRIu64 ", routing %d: token %d, channel %zu sums to %g, not %g",
-                           batch->seed, batch->routing, token, i, widen(got->out[at]), sum);
-            wanted->out[at] = got->out[at];
-        }
-    }
 }

@@ -1,7 +1,7 @@
 /* The blocks of a GPU's send each look at the mask at a time of their own. Here a CPU rank runs
  * them in turn, and a rank is masked between any two. The other ranks' rows must all be right. */
-#include "../../lib/moe/combine_send.h"
-#include "../../lib/moe/dispatch_send.h"
+#include "../../lib/moe/inbox/combine_send.h"
+#include "../../lib/moe/inbox/dispatch_send.h"
 #include "../../lib/moe/moe.h"
 #include "moe/moe_rank.h"
 #include "support/worlds.h"
@@ -11,14 +11,10 @@ enum { RANKS = 3, EXPERTS = 12, TOP_K = 4, HIDDEN = 16384, TOKENS = 4, BLOCKS = 
 static void send_in_blocks(moe_exchange *one, int kind, uint32_t masking_block)
 {
     moe_rank *self = one->owner;
-    moe_call call = self->moe->call;
-    if (kind == MOE_DISPATCH)
-        call.dispatch = one->dispatch;
-    else
-        call.combine = one->combine;
-    call.handle = one->dispatch.handle;
-    call.timeout_ns = 1000 * one->dispatch.timeout_us;
-    call.by_top_k = moe_divisor_for(TOP_K);
+    moe_call call;
+    expect_ok(kind == MOE_DISPATCH
+                  ? moe_prepare_dispatch(self->moe, &one->dispatch, WB_MOE_SEND, &call)
+                  : moe_prepare_combine(self->moe, &one->combine, WB_MOE_SEND, &call));
     call.by_parts = moe_divisor_for(2 * HIDDEN / MOE_PART_BYTES);
     expect(kind == MOE_DISPATCH || call.handle->returns >= BLOCKS); /* or fewer blocks would run */
     moe_block block = {0, BLOCKS, 0, self->moe->launcher.cpu_scratch, true};

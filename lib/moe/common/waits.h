@@ -79,12 +79,13 @@ MOE_RARE_FN bool moe_await_credit(const moe_call *call, uint32_t rank, uint32_t 
 
 /* Waits until our puts to a queued rank have landed, or masks it. It flushes for half a deadline at
  * a time, so that heartbeats go out in between. */
-MOE_RARE_FN bool moe_await_flush(const moe_call *call, uint32_t rank, bool beats)
+MOE_RARE_FN bool moe_await_flush(const moe_call *call, uint32_t rank, uint32_t channel)
 {
-    moe_wait wait = moe_begin_wait(call, rank, beats);
+    const wb_link link = wb_link_to(call->ctx, (int)rank, (int)channel);
+    moe_wait wait = moe_begin_wait(call, rank, true);
     wb_status status;
     do
-        status = wb_flush_within(moe_link(call, rank), call->timeout_ns / 2, WB_THREAD);
+        status = wb_flush_within(link, call->timeout_ns / 2, WB_THREAD);
     while (status == WB_ERR_TIMEOUT && moe_time_waited(call, rank, &wait) <= call->timeout_ns &&
            !wb_load32(moe_mask_of(call, rank)));
     if (status != WB_OK)

@@ -8,16 +8,14 @@
 #ifndef WB_MOE_PLACES_H
 #define WB_MOE_PLACES_H
 
-#include "exchange.h"
-
-/* A move is 0 for none, the row of the inbox, or this once the spare rows have run out. */
-#define MOE_NOWHERE 0xffffffffu
+#include "../common/exchange.h"
 
 WB_DEVICE_FN uint64_t moe_inbox_row_at(const moe_plan *plan, uint32_t row)
 {
-    return plan->combine_inbox_at + (uint64_t)row * 2 * plan->hidden;
+    return plan->combine_inbox_at + (uint64_t)row * plan->place_bytes;
 }
 
+/* A move is 0 for none, the row of the inbox, or MOE_NOWHERE once the spare rows have run out. */
 WB_DEVICE_FN uint64_t moe_move_at(const moe_plan *plan, uint32_t rank, moe_turn turn,
                                   uint32_t place)
 {
@@ -68,8 +66,7 @@ MOE_RARE_FN void moe_fence_off(const moe_call *call, moe_block block, moe_turn t
     if (absent == call->rank || moe_block_any(*done != 0))
         return;
     FOR_THREADS (place, call->handle->tokens * plan->top_k, block)
-        if (((const uint16_t *)(call->handle + 1))[place] - absent * plan->local_experts <
-            plan->local_experts)
+        if (moe_experts_of(call)[place] - absent * call->local_experts < call->local_experts)
             moe_move_place(call, turn, place);
     if (block.thread == 0)
         *done = 1;

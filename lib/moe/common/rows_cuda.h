@@ -38,14 +38,16 @@ WB_DEVICE_FN float moe_magnitude(uint4 values, float so_far)
 }
 
 /* A thread takes 16 channels, so 8 threads share a scale. */
-WB_DEVICE_FN void moe_encode_token(moe_block block, char *const *targets, uint32_t count,
-                                   const uint16_t *token, uint32_t hidden, wb_moe_format format)
+WB_DEVICE_FN void moe_encode_token(moe_block block, wb_scope scope, char *const *targets,
+                                   uint32_t count, const uint16_t *token, uint32_t hidden,
+                                   wb_moe_format format)
 {
+    const uint32_t threads = scope == WB_WARP ? 32 : MOE_THREADS;
     const bool plain = format == WB_MOE_BF16;
     const uint32_t step = plain ? 8 : 16, lane_channel = block.thread % 32 * step;
 #pragma unroll 1
-    for (uint32_t first = block.thread * step; first - lane_channel < hidden;
-         first += MOE_THREADS * step) {
+    for (uint32_t first = block.thread % threads * step; first - lane_channel < hidden;
+         first += threads * step) {
         const uint4 zero = {0, 0, 0, 0};
         uint4 out = first < hidden ? moe_load(token + first) : zero;
         moe_scale scale = {0, 0};
@@ -107,11 +109,37 @@ WB_DEVICE_FN void moe_fill_with_nan(uint16_t *out)
     *(uint4 *)out = make_uint4(~0u, ~0u, ~0u, ~0u);
 }
 
-WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, const uint32_t *rows,
-                                   uint32_t hidden, const float *weights, uint32_t top_k,
-                                   uint32_t present)
+/* The FP32 sums of 8 channels. */
+typedef struct moe_sums {
+    float2 pairs[4];
+} moe_sums;
+
+WB_DEVICE_FN void moe_add(moe_sums *sums, float factor, uint4 values)
 {
-    float2 sums[4] = {};
+    const uint32_t pairs[] = {values.x, values.y, values.z, values.w};
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+        sums->pairs[j].x += factor * moe_widen(pairs[j]).x;
+        sums->pairs[j].y += factor * moe_widen(pairs[j]).y;
+    }
+}
+
+WB_DEVICE_FN uint4 moe_round(const moe_sums *sums)
+{
+    uint32_t packed[4];
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+        const __nv_bfloat162_raw pair = __float22bfloat162_rn(sums->pairs[j]);
+        packed[j] = pair.x | (uint32_t)pair.y << 16;
+    }
+    return make_uint4(packed[0], packed[1], packed[2], packed[3]);
+}
+
+WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, const uint32_t *rows,
+                                   uint32_t stride, const float *weights, uint32_t top_k,
+                                   uint32_t present, const uint16_t *const biases[2])
+{
+    moe_sums sums = {};
 #pragma unroll 1
     for (uint32_t first = 0; first < top_k; first += 8) {
         uint4 values[8];
@@ -119,27 +147,69 @@ WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, con
 #pragma unroll
         for (uint32_t i = 0; i < 8; i++) {
             const bool in = present >> (first + i) & 1;
-            values[i] = in ? moe_load(first_row + (size_t)rows[first + i] * hidden)
+            values[i] = in ? moe_load(first_row + (size_t)rows[first + i] * stride)
                            : make_uint4(0, 0, 0, 0);
-            factors[i] = in ? __ldg(weights + first + i) : 0;
+            factors[i] = in && weights ? __ldg(weights + first + i) : 1;
         }
 #pragma unroll
-        for (uint32_t i = 0; i < 8; i++) {
-            const uint32_t pairs[] = {values[i].x, values[i].y, values[i].z, values[i].w};
+        for (uint32_t i = 0; i < 8; i++)
+            moe_add(&sums, factors[i], values[i]);
+    }
 #pragma unroll
-            for (int j = 0; j < 4; j++) {
-                sums[j].x += factors[i] * moe_widen(pairs[j]).x;
-                sums[j].y += factors[i] * moe_widen(pairs[j]).y;
-            }
+    for (int bias = 0; bias < 2; bias++)
+        if (MOE_SELDOM(biases[bias]))
+            moe_add(&sums, 1, moe_load(biases[bias]));
+    *(uint4 *)out = moe_round(&sums);
+}
+
+/* A lane has this many vectors of this many rows in flight. */
+#define MOE_VECTORS_AT_ONCE 4
+#define MOE_ROWS_AT_ONCE 3
+
+WB_DEVICE_FN void moe_sum_terms(moe_block block, char *out, const char *const *terms,
+                                const float *factors, uint32_t count, uint32_t hidden)
+{
+#pragma unroll 1
+    for (uint32_t at = moe_lane(block) * 16; at < 2 * hidden; at += MOE_VECTORS_AT_ONCE * 512) {
+        moe_sums sums[MOE_VECTORS_AT_ONCE] = {};
+#pragma unroll 1
+        for (uint32_t first = 0; first < count; first += MOE_ROWS_AT_ONCE) {
+            uint4 values[MOE_ROWS_AT_ONCE][MOE_VECTORS_AT_ONCE];
+#pragma unroll
+            for (uint32_t row = 0; row < MOE_ROWS_AT_ONCE; row++)
+#pragma unroll
+                for (uint32_t i = 0; i < MOE_VECTORS_AT_ONCE; i++)
+                    if (first + row < count && at + i * 512 < 2 * hidden)
+                        values[row][i] = moe_load(terms[first + row] + at + i * 512);
+#pragma unroll
+            for (uint32_t row = 0; row < MOE_ROWS_AT_ONCE; row++)
+#pragma unroll
+                for (uint32_t i = 0; i < MOE_VECTORS_AT_ONCE; i++)
+                    if (first + row < count)
+                        moe_add(&sums[i], factors[first + row], values[row][i]);
         }
-    }
-    uint32_t packed[4];
 #pragma unroll
-    for (int j = 0; j < 4; j++) {
-        const __nv_bfloat162_raw pair = __float22bfloat162_rn(sums[j]);
-        packed[j] = pair.x | (uint32_t)pair.y << 16;
+        for (uint32_t i = 0; i < MOE_VECTORS_AT_ONCE; i++)
+            if (at + i * 512 < 2 * hidden)
+                __stcg((uint4 *)(out + at + i * 512), moe_round(&sums[i]));
     }
-    *(uint4 *)out = make_uint4(packed[0], packed[1], packed[2], packed[3]);
+}
+
+/* A GPU may order an adapter's writes only for its own SMs. So each byte is stored once more. */
+WB_DEVICE_FN void moe_adopt_bytes(moe_block block, char *at, uint32_t bytes)
+{
+#pragma unroll 1
+    for (uint32_t first = 0; first < bytes; first += 8 * 256) {
+        uint64_t words[8];
+#pragma unroll
+        for (uint32_t i = 0, offset = first + moe_lane(block) * 8; i < 8; i++, offset += 256)
+            if (offset < bytes)
+                words[i] = wb_load64(at + offset);
+#pragma unroll
+        for (uint32_t i = 0, offset = first + moe_lane(block) * 8; i < 8; i++, offset += 256)
+            if (offset < bytes)
+                wb_store64(at + offset, words[i]);
+    }
 }
 
 #endif

@@ -32,8 +32,8 @@ WB_DEVICE_FN void moe_end_epoch(const moe_call *call, moe_block block)
 }
 
 /* Raises every count to the new epoch, as if all exchanges before it had ended well. Signals,
- * stamps and words of masking from before are below it, and stay. It leaves every rank given up:
- * the host unmasks them once all have come this far. */
+ * stamps, marks and words of masking from before are below it, and stay. It leaves every rank given
+ * up: the host unmasks them once all have come this far. */
 WB_DEVICE_FN void moe_begin_epoch(const moe_call *call, moe_block block)
 {
     const moe_plan *plan = &call->plan;
@@ -55,6 +55,7 @@ WB_DEVICE_FN void moe_begin_epoch(const moe_call *call, moe_block block)
             wb_store64(&peer->arrivals[slot], round * MOE_WHOLE);
         }
         peer->told = peer->fenced_off[0] = peer->fenced_off[1] = 0;
+        wb_store64(&peer->refusals, 0);
         *moe_mask_of(call, rank) = *moe_given_up_of(call, rank) = 1;
     }
     for (uint64_t move = block.thread; move < (uint64_t)2 * plan->nranks * plan->places;

@@ -3,42 +3,11 @@
 #ifndef WB_MOE_COMBINE_RECEIVE_H
 #define WB_MOE_COMBINE_RECEIVE_H
 
+#include "../common/answers.h"
+#include "../common/rows.h"
 #include "places.h"
-#include "rows.h"
 
 #define MOE_AHEAD 2 /* slices that a warp prefetches */
-
-/* What a rank has sent us; moe_rank_words() holds one for each. Also what becomes of a choice. */
-typedef enum moe_answer {
-    MOE_LEFT_OUT, /* masked by the caller's choice, or no expert: adds nothing */
-    MOE_MISSING,  /* masked against the caller's will: NaN */
-    MOE_WHOLE_ROWS,
-    MOE_BAD_ROWS,  /* some did not fit its recv_x, or the choice is bad: NaN */
-    MOE_STRAY_ROWS /* of another dispatch, so they may lie over anyone's */
-} moe_answer;
-
-MOE_RARE_FN moe_answer moe_judge_answer(const moe_call *call, moe_block block, uint32_t sender,
-                                        bool arrived, const uint64_t *word, uint64_t expected)
-{
-    if (!arrived)
-        return moe_may_leave_out(call, block, sender) ? MOE_LEFT_OUT : MOE_MISSING;
-    const bool overflowed = wb_load64(word) == (expected | MOE_STAMP_OVERFLOWED);
-    if (block.index == 0)
-        moe_fail(call, overflowed ? MOE_PEER_OVERFLOW : MOE_OTHER_DISPATCH, sender, 0);
-    return overflowed ? MOE_BAD_ROWS : MOE_STRAY_ROWS;
-}
-
-WB_DEVICE_FN moe_answer moe_await_answer(const moe_call *call, moe_block block, moe_turn turn,
-                                         uint32_t sender)
-{
-    const uint64_t *word = &moe_peer_of(call, sender)->stamps[turn.side];
-    const uint64_t expected = moe_stamp(turn, call->handle->exchange[MOE_DISPATCH]);
-    const uint64_t early = wb_load64(word); /* safe before the arrival, since it names its round */
-    const bool arrived = moe_has_arrived(call, block, sender, turn);
-    if (MOE_SELDOM(!arrived || (early != expected && wb_load64(word) != expected)))
-        return moe_judge_answer(call, block, sender, arrived, word, expected);
-    return MOE_WHOLE_ROWS;
-}
 
 /* For a round in which some answer is not whole: moves the places of masked ranks. Returns false if
  * no row can be trusted. */
@@ -54,12 +23,13 @@ MOE_RARE_FN bool moe_contain_damage(const moe_call *call, moe_block block, moe_t
     return trusted;
 }
 
-/* Fills the ranks' words. False if no row can be trusted. Synchronises the block. */
+/* Fills moe_rank_words() with each rank's moe_answer. False if no row can be trusted. Synchronises
+ * the block. */
 WB_DEVICE_FN bool moe_await_answers(const moe_call *call, moe_block block, moe_turn turn)
 {
     bool damaged = false;
     FOR_THREADS (sender, call->plan.nranks, block) {
-        const moe_answer answer = moe_await_answer(call, block, turn, sender);
+        const moe_answer answer = moe_await_answer(call, block, turn, sender, 0);
         moe_rank_words(block)[sender] = answer;
         damaged |= answer != MOE_WHOLE_ROWS;
     }
@@ -68,41 +38,15 @@ WB_DEVICE_FN bool moe_await_answers(const moe_call *call, moe_block block, moe_t
     return !MOE_SELDOM(damaged) || moe_contain_damage(call, block, turn);
 }
 
-WB_DEVICE_FN uint32_t moe_dispatched_expert(const moe_call *call, uint32_t token, uint32_t k)
-{
-    return ((const uint16_t *)(call->handle + 1))[token * call->plan.top_k + k] & ~MOE_UNSENT;
-}
-
-/* The k with which the dispatch sent the token to expert `id`. If none did, that is an error in
- * the combine's choice `k`, and it returns top_k. */
-MOE_RARE_FN uint32_t moe_find_choice(const moe_call *call, uint32_t token, uint32_t k, int64_t id)
-{
-    const uint32_t top_k = (uint32_t)call->combine.top_k;
-    MOE_ROLLED
-    for (uint32_t other = 0; other < top_k && (uint64_t)id < call->plan.experts; other++)
-        if (moe_dispatched_expert(call, token, other) == id)
-            return other;
-    moe_fail(call, MOE_NOT_DISPATCHED, token, k);
-    return top_k;
-}
-
 /* What to do for the combine's choice k of a token, and if it is to be summed, its row. */
 WB_DEVICE_FN moe_answer moe_find_row(const moe_call *call, moe_block block, moe_turn turn,
                                      uint32_t token, uint32_t k, bool has_moves, uint32_t *row)
 {
     const moe_plan *plan = &call->plan;
-    const uint32_t top_k = (uint32_t)call->combine.top_k,
-                   dispatched = moe_dispatched_expert(call, token, k);
-    const int64_t id = call->combine.topk_idx        ? call->combine.topk_idx[token * top_k + k]
-                       : dispatched == MOE_NO_EXPERT ? -1
-                                                     : (int64_t)dispatched;
-    if (id == -1)
-        return MOE_LEFT_OUT;
-    if (MOE_SELDOM(id != dispatched || dispatched >= plan->experts) &&
-        (k = moe_find_choice(call, token, k, id)) == top_k)
-        return MOE_BAD_ROWS;
-    const moe_answer answer =
-        (moe_answer)moe_rank_words(block)[moe_divide((uint32_t)id, call->by_local_experts)];
+    uint32_t expert;
+    moe_answer answer = moe_match_choice(call, token, &k, &expert);
+    if (answer == MOE_WHOLE_ROWS)
+        answer = (moe_answer)moe_rank_words(block)[moe_rank_of(call, expert)];
     if (answer != MOE_WHOLE_ROWS)
         return answer;
     *row = moe_inbox_row(call, call->rank, turn, token * plan->top_k + k, has_moves);
@@ -159,12 +103,13 @@ WB_DEVICE_FN void moe_combine_receive(const moe_call *call, moe_block block)
                    top_k = (uint32_t)args->top_k;
     const uint32_t first_token = moe_divide(moe_warp(block), call->by_slices);
     const bool fits_handle =
-        (call->handle->tokens == (uint32_t)args->tokens) & (call->handle->top_k == top_k);
+        moe_handle_has_batch(call, args->tokens, args->top_k) & moe_handle_has_shape(call);
     const bool has_moves =
         moe_state_of(call)->spares_used != 0; /* block 0 may move unread places meanwhile */
     if (moe_warp(block) < items) {
-        moe_prefetch((const uint16_t *)(call->handle + 1) + first_token * plan->top_k);
-        moe_prefetch(args->topk_weights + first_token * top_k);
+        moe_prefetch(moe_experts_of(call) + first_token * plan->top_k);
+        if (args->topk_weights)
+            moe_prefetch(args->topk_weights + first_token * top_k);
         if (args->topk_idx)
             moe_prefetch(args->topk_idx + first_token * top_k);
     }
@@ -184,13 +129,19 @@ WB_DEVICE_FN void moe_combine_receive(const moe_call *call, moe_block block)
         uint32_t present = 0;
         const bool whole =
             trusted && moe_find_rows(call, block, turn, token, has_moves, rows, &present);
-        FOR_LANES (vector, moe_min(MOE_SLICE_BYTES / 2, plan->hidden - first) / 8, block) {
+        FOR_LANES (vector, moe_min(MOE_SLICE_BYTES / 2, call->shape.hidden - first) / 8, block) {
             const uint32_t channel = first + vector * 8;
-            uint16_t *out = (uint16_t *)args->out + (size_t)token * plan->hidden + channel;
+            const size_t at = (size_t)token * call->shape.hidden + channel;
+            uint16_t *out = (uint16_t *)args->out + at;
+            const uint16_t *const biases[2] = {
+                args->bias[0] ? (const uint16_t *)args->bias[0] + at : NULL,
+                args->bias[1] ? (const uint16_t *)args->bias[1] + at : NULL};
             if (whole)
                 moe_weighted_sum(
                     out, (const uint16_t *)(call->base + plan->combine_inbox_at) + channel, rows,
-                    plan->hidden, args->topk_weights + (size_t)token * top_k, top_k, present);
+                    plan->place_bytes / 2,
+                    args->topk_weights ? args->topk_weights + (size_t)token * top_k : NULL, top_k,
+                    present, biases);
             else
                 moe_fill_with_nan(out);
         }

@@ -28,11 +28,12 @@ WB_DEVICE_FN uint8_t moe_to_e4m3(float real)
     return (uint8_t)(sign | (((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)));
 }
 
-/* The block writes one token to each of `count` targets, some of which may be NULL. */
-WB_DEVICE_FN void moe_encode_token(moe_block block, char *const *targets, uint32_t count,
-                                   const uint16_t *token, uint32_t hidden, wb_moe_format format)
+/* A warp or a block writes one token to each of `count` targets, some of which may be NULL. */
+WB_DEVICE_FN void moe_encode_token(moe_block block, wb_scope scope, char *const *targets,
+                                   uint32_t count, const uint16_t *token, uint32_t hidden,
+                                   wb_moe_format format)
 {
-    (void)block;
+    (void)block, (void)scope;
     const char *encoded = format == WB_MOE_BF16 ? (const char *)token : NULL;
     const uint32_t groups = (hidden + MOE_SCALE_GROUP - 1) / MOE_SCALE_GROUP;
     for (uint32_t target = 0; target < count; target++) {
@@ -81,17 +82,44 @@ WB_DEVICE_FN void moe_fill_with_nan(uint16_t *out)
     memset(out, 0xff, 8 * sizeof *out);
 }
 
-/* One thread sums 8 channels of the `rows` whose bits are set in `present`, in FP32, in order. */
+/* One thread sums 8 channels in FP32, in order: of the `rows` whose bits are set in `present`, by
+ * their weights unless those are NULL, and then of the biases that are not NULL. */
 WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, const uint32_t *rows,
-                                   uint32_t hidden, const float *weights, uint32_t top_k,
-                                   uint32_t present)
+                                   uint32_t stride, const float *weights, uint32_t top_k,
+                                   uint32_t present, const uint16_t *const biases[2])
 {
     float sums[8] = {0};
     for (uint32_t k = 0; k < top_k; k++)
         for (int i = 0; i < 8 && present >> k & 1; i++)
-            sums[i] += weights[k] * moe_widen(first_row[(size_t)rows[k] * hidden + (size_t)i]);
+            sums[i] += (weights ? weights[k] : 1) *
+                       moe_widen(first_row[(size_t)rows[k] * stride + (size_t)i]);
+    for (int bias = 0; bias < 2; bias++)
+        for (int i = 0; i < 8 && biases[bias]; i++)
+            sums[i] += moe_widen(biases[bias][i]);
     for (int i = 0; i < 8; i++)
         out[i] = moe_to_bf16(sums[i]);
+}
+
+/* A warp sums whole rows by their factors, with the arithmetic of moe_weighted_sum. */
+WB_DEVICE_FN void moe_sum_terms(moe_block block, char *out, const char *const *terms,
+                                const float *factors, uint32_t count, uint32_t hidden)
+{
+    (void)block;
+    for (uint32_t first = 0; first < hidden; first += 8) {
+        float sums[8] = {0};
+        for (uint32_t term = 0; term < count; term++)
+            for (uint32_t i = 0; i < 8; i++)
+                sums[i] += factors[term] * moe_widen(((const uint16_t *)terms[term])[first + i]);
+        for (uint32_t i = 0; i < 8; i++)
+            ((uint16_t *)out)[first + i] = moe_to_bf16(sums[i]);
+    }
+}
+
+/* A warp makes bytes that an adapter wrote its own, so that its next release covers them. A CPU's
+ * memory is coherent for all, so there is nothing to do. */
+WB_DEVICE_FN void moe_adopt_bytes(moe_block block, char *at, uint32_t bytes)
+{
+    (void)block, (void)at, (void)bytes;
 }
 
 #endif

@@ -3,37 +3,28 @@
 #ifndef WB_MOE_COMBINE_SEND_H
 #define WB_MOE_COMBINE_SEND_H
 
+#include "../common/rows.h"
 #include "places.h"
-#include "rows.h"
 
 #define MOE_PARTS_PER_BLOCK 8 /* with fewer, a block is not worth its ticket and fence */
-
-WB_DEVICE_FN moe_return moe_return_at(const moe_call *call, uint32_t nth)
-{
-    return ((const moe_return *)((const char *)call->handle + call->plan.returns_at))[nth];
-}
 
 #define MOE_RETURNS_PER_LINE (64 / (uint32_t)sizeof(moe_return))
 #define MOE_NO_RETURNS (~0u)
 
-WB_DEVICE_FN uint32_t moe_returns_of(const moe_call *call)
+WB_DEVICE_FN uint32_t moe_count_returns(const moe_call *call)
 {
-    const uint64_t returns = call->handle->returns, received = call->handle->received;
+    const uint64_t returns = call->handle->returns;
     /* & and not &&, so that the loads overlap. */
-    const bool usable = moe_is_current(call, moe_origin_of(call)) & (received == 1) &
-                        (returns <= call->plan.most_returns);
+    const bool usable = moe_handle_is_filled(call) & (returns <= call->in_handle.most_returns);
     return usable ? (uint32_t)returns : MOE_NO_RETURNS;
-}
-
-WB_DEVICE_FN const char *moe_row_of(const moe_call *call, moe_return way_back)
-{
-    return (const char *)call->combine.x + (size_t)way_back.row * 2 * call->plan.hidden;
 }
 
 /* The row of the target's inbox for a return. Valid only after moe_begin_send. */
 WB_DEVICE_FN uint32_t moe_target_of(const moe_call *call, moe_block block, moe_turn turn,
                                     moe_return way_back)
 {
+    if (MOE_SELDOM(way_back.place == MOE_NOWHERE))
+        return MOE_NOWHERE;
     return moe_inbox_row(call, way_back.rank, turn, way_back.place,
                          moe_counters(&call->plan, block)[way_back.rank]);
 }
@@ -58,11 +49,13 @@ WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_b
     for (uint32_t item = moe_warp(block), first = item;; item += moe_warps(block)) {
         const uint32_t nth = moe_divide(item, call->by_parts),
                        offset = (item - nth * call->by_parts.value) * MOE_PART_BYTES;
-        const uint32_t bytes = moe_min(MOE_PART_BYTES, 2 * plan->hidden - offset);
+        const uint32_t bytes = moe_min(MOE_PART_BYTES, 2 * call->shape.hidden - offset);
         const uint32_t next_item = item + moe_warps(block),
                        next = moe_divide(next_item, call->by_parts);
-        const moe_return way_back = moe_return_at(call, moe_min(nth, plan->most_returns - 1));
-        const moe_return next_back = moe_return_at(call, moe_min(next, plan->most_returns - 1));
+        const moe_return way_back =
+            moe_returns_of(call)[moe_min(nth, call->in_handle.most_returns - 1)];
+        const moe_return next_back =
+            moe_returns_of(call)[moe_min(next, call->in_handle.most_returns - 1)];
         const bool exists = returns != MOE_NO_RETURNS && nth < returns;
         moe_part part;
         moe_load_part(block, &part, exists ? moe_row_of(call, way_back) + offset : NULL,
@@ -70,7 +63,7 @@ WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_b
         if (exists && next < returns) {
             const uint32_t next_offset = (next_item - next * call->by_parts.value) * MOE_PART_BYTES;
             moe_prefetch_range(block, moe_row_of(call, next_back) + next_offset,
-                               moe_min(MOE_PART_BYTES, 2 * plan->hidden - next_offset));
+                               moe_min(MOE_PART_BYTES, 2 * call->shape.hidden - next_offset));
         }
         if (item == first)
             turn = moe_begin_send(call, block, MOE_COMBINE);
@@ -98,11 +91,11 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
 {
     const moe_plan *plan = &call->plan;
     const bool cautious = block.scratch->cautious, leads = block.thread % MOE_WARP == 0;
-    const uint32_t row_bytes = 2 * plan->hidden,
-                   room = cautious ? plan->max_tokens : plan->pool_rows;
-    const uint64_t pool_at = cautious
-                                 ? moe_outbox_at(plan, turn, true) + plan->tokens_at
-                                 : plan->combine_outbox_at + (uint64_t)turn.side * room * row_bytes;
+    const uint32_t row_bytes = 2 * call->shape.hidden,
+                   room = cautious ? plan->small_tokens : plan->pool_rows;
+    const uint64_t pool_at =
+        cautious ? moe_outbox_at(plan, turn, true) + plan->tokens_at
+                 : plan->combine_outbox_at + (uint64_t)turn.side * room * plan->place_bytes;
     const uint32_t warps = moe_min(moe_warps(block), room);
     if (moe_warp(block) >= warps)
         return;
@@ -110,11 +103,11 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
     const uint32_t pool_rows = returns > room ? room / warps * warps : room;
     for (uint32_t nth = moe_warp(block); nth < returns; nth += warps) {
         const uint32_t last_user =
-            nth >= pool_rows ? moe_return_at(call, nth - pool_rows).rank : plan->nranks;
+            nth >= pool_rows ? moe_returns_of(call)[nth - pool_rows].rank : plan->nranks;
         if (leads && last_user < plan->nranks && moe_awaits_signal(call, block, last_user))
-            moe_await_flush(call, last_user, true);
+            moe_await_flush(call, last_user, 0);
         wb_scope_sync(WB_WARP);
-        const moe_return way_back = moe_return_at(call, nth);
+        const moe_return way_back = moe_returns_of(call)[nth];
         if (moe_rank_words(block)[way_back.rank] != MOE_QUEUED)
             continue;
         const uint64_t staged = pool_at + (uint64_t)(nth % pool_rows) * row_bytes;
@@ -139,7 +132,7 @@ MOE_RARE_FN void moe_return_to_queued_alone(const moe_call *call, moe_block bloc
 {
     FOR_THREADS (rank, call->plan.nranks, block)
         if (moe_awaits_signal(call, block, rank))
-            moe_await_flush(call, rank, true);
+            moe_await_flush(call, rank, 0);
     wb_scope_sync(WB_BLOCK);
     block.index = 0;
     block.count = 1;
@@ -152,11 +145,11 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
     const moe_plan *plan = &call->plan;
     if (block.thread < MOE_WARP) {
         moe_prefetch(&moe_peer_of(call, moe_min(block.thread, plan->nranks - 1))->credit);
-        moe_prefetch((const moe_return *)((const char *)call->handle + plan->returns_at) +
-                     moe_min(block.thread * MOE_RETURNS_PER_LINE, plan->most_returns - 1));
+        moe_prefetch(moe_returns_of(call) + moe_min(block.thread * MOE_RETURNS_PER_LINE,
+                                                    call->in_handle.most_returns - 1));
     }
     /* Only the handle knows how many rows there are, so blocks that are not needed leave here. */
-    const uint32_t returns = moe_returns_of(call);
+    const uint32_t returns = moe_count_returns(call);
     block.count =
         returns == MOE_NO_RETURNS
             ? 1
@@ -166,18 +159,14 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
     const moe_turn turn = moe_begin_and_return_to_mapped(call, block, returns);
     /* This round will never be whole, so the ranks are out of step with us until a reset. */
     if (MOE_SELDOM(returns == MOE_NO_RETURNS)) {
-        if (block.thread == 0)
-            moe_fail(call, MOE_BAD_HANDLE, 0, 0);
-        FOR_THREADS (rank, plan->nranks, block)
-            moe_give_up(call, rank);
+        moe_refuse_handle(call, block);
         return;
     }
     if (block.index == 0 && block.thread == 0)
         call->handle->exchange[MOE_COMBINE] = block.scratch->exchange + 1;
     if (block.any_queued)
         moe_return_to_queued(call, block, turn, returns);
-    const uint64_t stamp = moe_stamp(turn, call->handle->exchange[MOE_DISPATCH]) |
-                           (call->handle->overflowed ? MOE_STAMP_OVERFLOWED : 0);
+    const uint64_t stamp = moe_stamp(turn, call->handle->origin) | call->handle->flaws;
     if (!moe_end_block(call, block, turn, stamp))
         return;
     const uint32_t cautious = block.scratch->cautious;

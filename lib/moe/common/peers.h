@@ -27,6 +27,26 @@ WB_DEVICE_FN bool moe_has_masked_us(const moe_call *call, uint32_t rank)
     return wb_load64(&moe_peer_of(call, rank)->masked_us) > moe_state_of(call)->epoch;
 }
 
+WB_DEVICE_FN bool moe_is_masked(const moe_call *call, uint32_t rank)
+{
+    return wb_load32(moe_mask_of(call, rank));
+}
+
+WB_DEVICE_FN const moe_seat *moe_seat_of(const moe_call *call, uint32_t rank)
+{
+    return (const moe_seat *)(call->base + call->plan.seats_at) + rank;
+}
+
+WB_DEVICE_FN uint32_t moe_rank_at(const moe_call *call, uint32_t node, uint32_t position)
+{
+    return moe_seat_of(call, node + position)->listed;
+}
+
+WB_DEVICE_FN uint32_t moe_rank_of(const moe_call *call, uint32_t expert)
+{
+    return moe_divide(expert, call->by_local_experts);
+}
+
 WB_DEVICE_FN wb_link moe_link(const moe_call *call, uint32_t rank)
 {
     return wb_link_to(call->ctx, (int)rank, 0);
@@ -46,15 +66,25 @@ MOE_RARE_FN void moe_put_word(const moe_call *call, uint32_t rank, uint64_t offs
         wb_put64(moe_link(call, rank), wb_at(call->buffer, offset), value);
 }
 
-/* So that a masked rank that lives does not wait out its deadline for us. Nothing relies on its
- * hearing this in time, and telling it twice is harmless. */
+/* So that a masked rank that lives does not wait out its deadline for us. If it is of our node, the
+ * other nodes hear too, so that they make neither of us the other's relay. Nothing relies on anyone
+ * hearing this in time. */
 MOE_RARE_FN void moe_tell(const moe_call *call, uint32_t rank)
 {
-    if (wb_load64(&moe_peer_of(call, rank)->told))
+    uint64_t *told = &moe_peer_of(call, rank)->told;
+    if (wb_load64(told) || !wb_compare_swap64(told, 0, 1))
         return;
-    wb_store64(&moe_peer_of(call, rank)->told, 1);
     moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, masked_us),
                  moe_state_of(call)->epoch + 1);
+    const moe_seat *seat = moe_seat_of(call, rank);
+    if (!call->relays || seat->node != moe_seat_of(call, call->rank)->node)
+        return;
+    const wb_ref refusals = wb_at(call->buffer, MOE_PEER_FIELD(call->plan, call->rank, refusals));
+    MOE_ROLLED
+    for (uint32_t far = 0; far < call->plan.nranks; far++)
+        if (!moe_peer_of(call, far)->mapped && !moe_is_masked(call, far) &&
+            wb_alive(call->ctx, (int)far))
+            wb_add64(moe_link(call, far), refusals, (uint64_t)1 << seat->position);
 }
 
 /* Masks a rank that the caller has not masked. */
@@ -69,11 +99,26 @@ MOE_RARE_FN void moe_give_up(const moe_call *call, uint32_t rank)
     moe_tell(call, rank);
 }
 
-/* Whether a receive may go on without a masked rank. If the caller did not choose that, it reports
- * the error. */
+/* For a rank that is out of step with all others until a reset. A block calls it. */
+MOE_RARE_FN void moe_refuse_handle(const moe_call *call, moe_block block)
+{
+    if (block.thread == 0)
+        moe_fail(call, MOE_BAD_HANDLE, 0, 0);
+    FOR_THREADS (rank, call->plan.nranks, block)
+        moe_give_up(call, rank);
+}
+
+/* Whether the caller chose to go on without a masked rank. */
+WB_DEVICE_FN bool moe_is_excused(const moe_call *call, uint32_t rank)
+{
+    wb_acquire_rank(); /* orders the mask before given-up, as moe_give_up wrote them */
+    return call->shrinks || !wb_load32(moe_given_up_of(call, rank));
+}
+
+/* The same, but block 0 reports the error if not. */
 MOE_RARE_FN bool moe_may_leave_out(const moe_call *call, moe_block block, uint32_t rank)
 {
-    const bool chosen = call->shrinks || !wb_load32(moe_given_up_of(call, rank));
+    const bool chosen = moe_is_excused(call, rank);
     if (!chosen && block.index == 0)
         moe_fail(call, MOE_RANK_MISSING, rank, wb_alive(call->ctx, (int)rank));
     return chosen;

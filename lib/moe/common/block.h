@@ -3,7 +3,7 @@
 #ifndef WB_MOE_BLOCK_H
 #define WB_MOE_BLOCK_H
 
-#include "plan.h"
+#include "../call.h"
 
 #ifdef __CUDA_ARCH__
 #define MOE_ROLLED _Pragma("unroll 1")
@@ -40,6 +40,16 @@ typedef struct moe_block {
     MOE_ROLLED                     \
     for (uint32_t i = (block).thread % MOE_WARP; (i) < (count); (i) += MOE_WARP)
 
+WB_DEVICE_FN uint32_t moe_lane(moe_block block)
+{
+    return block.thread % MOE_WARP;
+}
+
+/* A loop shared out among a block's warps. */
+#define FOR_WARPS(i, count, block) \
+    MOE_ROLLED                     \
+    for (uint32_t i = (block).thread / MOE_WARP; (i) < (count); (i) += MOE_BLOCK_WARPS)
+
 /* This warp's number in the kernel. Consecutive numbers lie in different blocks, so that a little
  * work spreads over many SMs. Each block's first warp does the waiting, so it is numbered last. */
 WB_DEVICE_FN uint32_t moe_warp(moe_block block)
@@ -59,11 +69,16 @@ WB_DEVICE_FN uint64_t *moe_rank_words(moe_block block)
     return (uint64_t *)(block.scratch + 1);
 }
 
-/* Counters in shared memory. A dispatch's send counts each expert's rows in them. A combine's send
- * notes for each rank whether it has moved places. */
+/* A word for each expert in shared memory, and so at least one for each rank. Each kernel says what
+ * it keeps there. */
 WB_DEVICE_FN uint32_t *moe_counters(const moe_plan *plan, moe_block block)
 {
     return (uint32_t *)(moe_rank_words(block) + plan->nranks);
+}
+
+WB_DEVICE_FN moe_desk *moe_desk_of(moe_block block)
+{
+    return (moe_desk *)block.scratch + block.thread / MOE_WARP;
 }
 
 /* Synchronises the block. */
@@ -129,6 +144,51 @@ WB_DEVICE_FN uint32_t moe_warp_take(uint32_t value, uint32_t lane)
 #endif
 }
 
+WB_DEVICE_FN uint64_t moe_warp_take64(uint64_t value, uint32_t lane)
+{
+    return (uint64_t)moe_warp_take((uint32_t)(value >> 32), lane) << 32 |
+           moe_warp_take((uint32_t)value, lane);
+}
+
+WB_DEVICE_FN uint32_t moe_warp_max(uint32_t value)
+{
+#ifdef __CUDA_ARCH__
+    return __reduce_max_sync(~0u, value);
+#else
+    return value;
+#endif
+}
+
+WB_DEVICE_FN uint64_t moe_warp_or(uint64_t bits)
+{
+#ifdef __CUDA_ARCH__
+    return (uint64_t)__reduce_or_sync(~0u, (uint32_t)(bits >> 32)) << 32 |
+           __reduce_or_sync(~0u, (uint32_t)bits);
+#else
+    return bits;
+#endif
+}
+
+/* A bit for each lane whose value is the caller's. */
+WB_DEVICE_FN uint32_t moe_warp_match(uint32_t value)
+{
+#ifdef __CUDA_ARCH__
+    return __match_any_sync(~0u, value);
+#else
+    (void)value;
+    return 1;
+#endif
+}
+
+WB_DEVICE_FN uint32_t moe_count_bits(uint64_t bits)
+{
+#ifdef __CUDA_ARCH__
+    return (uint32_t)__popcll(bits);
+#else
+    return (uint32_t)__builtin_popcountll(bits);
+#endif
+}
+
 WB_DEVICE_FN uint32_t moe_lowest_bit(uint32_t bits)
 {
 #ifdef __CUDA_ARCH__
@@ -180,6 +240,16 @@ WB_DEVICE_FN uint32_t moe_divide(uint32_t value, moe_divisor by)
 WB_DEVICE_FN uint32_t moe_min(uint32_t a, uint32_t b)
 {
     return a < b ? a : b;
+}
+
+WB_DEVICE_FN uint32_t moe_max(uint32_t a, uint32_t b)
+{
+    return a < b ? b : a;
+}
+
+WB_DEVICE_FN uint32_t moe_round_up(uint32_t value, uint32_t multiple)
+{
+    return (value + multiple - 1) / multiple * multiple;
 }
 
 #endif

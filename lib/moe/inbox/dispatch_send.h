@@ -4,14 +4,8 @@
 #ifndef WB_MOE_DISPATCH_SEND_H
 #define WB_MOE_DISPATCH_SEND_H
 
-#include "exchange.h"
-#include "rows.h"
-
-/* Where `sender`'s message lies in any rank's buffer. */
-WB_DEVICE_FN uint64_t moe_message_at(const moe_plan *plan, moe_turn turn, uint32_t sender)
-{
-    return plan->dispatch_inbox_at + (turn.side * plan->nranks + sender) * plan->message_bytes;
-}
+#include "../common/exchange.h"
+#include "../common/rows.h"
 
 /* A message is written to each mapped rank, and for the queued ranks to the block's outbox. All but
  * its tokens also goes to the cautious outbox: the last block puts that part, and may be cautious
@@ -32,13 +26,6 @@ WB_DEVICE_FN char *moe_message_for(const moe_call *call, moe_block block, moe_tu
     return word > MOE_QUEUED ? (char *)word + moe_message_at(plan, turn, call->rank) : NULL;
 }
 
-WB_DEVICE_FN uint32_t moe_expert_of(const moe_call *call, int64_t id)
-{
-    return (uint64_t)id < call->plan.experts ? (uint32_t)id
-           : id == -1                        ? MOE_NO_EXPERT
-                                             : MOE_UNKNOWN_EXPERT;
-}
-
 /* Sends the header and each expert's row count, and begins the handle. The block has zeroed its
  * counters. */
 WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_turn turn)
@@ -48,42 +35,40 @@ WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_tur
     uint32_t *counts = moe_counters(plan, block);
     FOR_THREADS (entry, tokens * top_k, block) {
         const int64_t id = call->dispatch.topk_idx[entry];
-        if ((uint64_t)id < plan->experts)
+        if ((uint64_t)id < call->shape.experts)
             moe_count_in_block(&counts[id]);
         else if (id != -1)
             moe_fail(call, MOE_BAD_EXPERT, moe_divide(entry, call->by_top_k), (uint64_t)id);
     }
     wb_scope_sync(WB_BLOCK);
-    FOR_THREADS (expert, plan->experts, block) {
-        const uint32_t rank = moe_divide(expert, call->by_local_experts);
+    FOR_THREADS (expert, call->shape.experts, block) {
+        const uint32_t rank = moe_rank_of(call, expert);
         const bool queued = block.any_queued && moe_rank_words(block)[rank] == MOE_QUEUED;
         for (uint32_t copy = 0; copy < (queued ? MOE_OUTBOXES : 1); copy++) {
             char *message = moe_message_for(call, block, turn, queued ? plan->nranks + copy : rank);
-            if (message)
-                ((uint32_t *)(message + plan->counts_at))[expert] = counts[expert];
+            if (message && queued)
+                ((uint32_t *)(message + plan->all_counts_at))[expert] = counts[expert];
+            else if (message)
+                ((uint32_t *)(message + plan->counts_at))[expert - rank * call->local_experts] =
+                    counts[expert];
         }
     }
     FOR_THREADS (rank, plan->nranks + MOE_OUTBOXES, block) {
         moe_header *header = (moe_header *)moe_message_for(call, block, turn, rank);
-        if (header) {
-            header->tokens = tokens;
-            header->format = call->dispatch.format;
-        }
+        if (header)
+            header->terms = call->terms;
     }
-    if (block.thread == 0) {
-        const moe_handle handle = {
-            call->owner, {block.scratch->exchange + 1, 0}, 0, tokens, top_k, 0, 0, 0};
-        *call->handle = handle;
-    }
+    if (block.thread == 0)
+        moe_begin_handle(call, block.scratch->exchange, false);
 }
 
 /* The rank of the token's k-th expert. It is nranks if an earlier k names that rank too, since a
  * token goes to a rank only once. */
 WB_DEVICE_FN uint32_t moe_first_rank(const moe_call *call, const uint32_t *experts, uint32_t k)
 {
-    const uint32_t local_experts = call->plan.local_experts,
+    const uint32_t local_experts = call->local_experts,
                    rank = moe_divide(experts[k], call->by_local_experts);
-    bool first = experts[k] < call->plan.experts;
+    bool first = experts[k] < call->shape.experts;
     MOE_ROLLED
     for (uint32_t earlier = 0; earlier < k; earlier++)
         first &= experts[earlier] - rank * local_experts >= local_experts;
@@ -143,34 +128,33 @@ WB_DEVICE_FN void moe_send_token(const moe_call *call, moe_block block, moe_turn
         scratch->targets[k] = message ? message + token_at : NULL;
     }
     wb_scope_sync(WB_BLOCK);
-    moe_encode_token(block, scratch->targets, plan->top_k + 1,
-                     (const uint16_t *)args->x + (size_t)token * plan->hidden, plan->hidden,
-                     args->format);
+    moe_encode_token(block, WB_BLOCK, scratch->targets, plan->top_k + 1,
+                     (const uint16_t *)args->x + (size_t)token * call->shape.hidden,
+                     call->shape.hidden, args->format);
     moe_find_positions(call, block, token);
     wb_scope_sync(WB_BLOCK);
 
-    FOR_THREADS (i, (plan->nranks + MOE_OUTBOXES) * WB_MOE_MAX_TOP_K, block) {
-        const uint32_t k = i % WB_MOE_MAX_TOP_K;
-        char *message = moe_message_for(call, block, turn, i / WB_MOE_MAX_TOP_K);
+    const uint32_t k_bits = plan->top_k <= 8 ? 3 : 5; /* so that no division is needed */
+    FOR_THREADS (i, (plan->nranks + MOE_OUTBOXES) << k_bits, block) {
+        const uint32_t k = i & ((1u << k_bits) - 1);
+        char *message = moe_message_for(call, block, turn, i >> k_bits);
         if (k < plan->top_k && message)
             ((uint32_t *)(message + sizeof(moe_header)))[token * plan->top_k + k] =
-                scratch->experts[k] < plan->experts
+                scratch->experts[k] < call->shape.experts
                     ? scratch->experts[k] << MOE_POSITION_BITS | scratch->positions[k]
                     : MOE_NO_CHOICE;
     }
     FOR_THREADS (k, plan->top_k, block) {
         const uint32_t expert = scratch->experts[k];
         const bool unsent =
-            expert < plan->experts &&
+            expert < call->shape.experts &&
             moe_rank_words(block)[moe_divide(expert, call->by_local_experts)] == MOE_SKIPPED;
-        ((uint16_t *)(call->handle + 1))[token * plan->top_k + k] =
+        moe_experts_of(call)[token * plan->top_k + k] =
             (uint16_t)(expert | (unsent ? MOE_UNSENT : 0));
         const uint32_t rank = block.any_queued ? scratch->ranks[k] : plan->nranks;
         if (rank < plan->nranks && moe_rank_words(block)[rank] == MOE_QUEUED)
             moe_put(call, rank, moe_message_at(plan, turn, call->rank) + token_at,
-                    moe_outbox_at(plan, turn, scratch->cautious) + token_at,
-                    args->format == WB_MOE_BF16 ? 2 * plan->hidden
-                                                : moe_scales_at(plan->hidden) + 4 * plan->groups);
+                    moe_outbox_at(plan, turn, scratch->cautious) + token_at, moe_sent_bytes(call));
     }
 }
 
@@ -183,12 +167,12 @@ WB_DEVICE_FN void moe_close_queued_messages(const moe_call *call, moe_block bloc
     FOR_THREADS (rank, plan->nranks, block) {
         if (!moe_awaits_signal(call, block, rank))
             continue;
-        const uint64_t counts_at = plan->counts_at + rank * plan->local_experts * sizeof(uint32_t);
+        const uint64_t counts_bytes = call->local_experts * sizeof(uint32_t);
         moe_put(call, rank, to, from,
                 sizeof(moe_header) +
                     (uint32_t)call->dispatch.tokens * plan->top_k * sizeof(uint32_t));
-        moe_put(call, rank, to + counts_at, from + counts_at,
-                plan->local_experts * sizeof(uint32_t));
+        moe_put(call, rank, to + plan->counts_at, from + plan->all_counts_at + rank * counts_bytes,
+                counts_bytes);
         moe_signal_queued(call, rank, turn.slot, moe_stamp(turn, 0), cautious);
     }
 }
@@ -196,7 +180,7 @@ WB_DEVICE_FN void moe_close_queued_messages(const moe_call *call, moe_block bloc
 /* Blocks take items in turn. Item 0 is the counts, and item t + 1 is token t. */
 WB_DEVICE_FN void moe_dispatch_send(const moe_call *call, moe_block block)
 {
-    const uint32_t tokens = (uint32_t)call->dispatch.tokens, row_bytes = 2 * call->plan.hidden;
+    const uint32_t tokens = (uint32_t)call->dispatch.tokens, row_bytes = 2 * call->shape.hidden;
     if (block.thread / MOE_WARP == 2) {
         moe_prefetch(call->handle);
         if (block.index != 0)
@@ -210,7 +194,7 @@ WB_DEVICE_FN void moe_dispatch_send(const moe_call *call, moe_block block)
     MOE_ROLLED
     for (uint32_t item = block.index; item <= tokens; item += block.count) {
         if (item == 0)
-            FOR_THREADS (expert, call->plan.experts, block)
+            FOR_THREADS (expert, call->shape.experts, block)
                 moe_counters(&call->plan, block)[expert] = 0;
         else
             moe_prepare_token(call, block, item - 1);

@@ -4,9 +4,8 @@
 #ifndef WB_MOE_DISPATCH_RECEIVE_H
 #define WB_MOE_DISPATCH_RECEIVE_H
 
-#include "dispatch_send.h"
-
-#define MOE_PADDING_WARPS 8 /* that share the marking of an expert's unused rows */
+#include "../common/exchange.h"
+#include "../common/rows.h"
 
 /* How many of `sender`'s rows go to one of our experts. */
 WB_DEVICE_FN uint32_t moe_count_from(const moe_call *call, moe_block block, moe_turn turn,
@@ -15,8 +14,7 @@ WB_DEVICE_FN uint32_t moe_count_from(const moe_call *call, moe_block block, moe_
     const moe_plan *plan = &call->plan;
     const uint32_t *counts =
         (const uint32_t *)(call->base + moe_message_at(plan, turn, sender) + plan->counts_at);
-    return moe_rank_words(block)[sender] ? counts[call->rank * plan->local_experts + local_expert]
-                                         : 0;
+    return moe_rank_words(block)[sender] ? counts[local_expert] : 0;
 }
 
 /* An expert's rows from the ranks below `sender`, summed by a warp. */
@@ -30,11 +28,11 @@ WB_DEVICE_FN uint32_t moe_rows_before(const moe_call *call, moe_block block, moe
 }
 
 WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe_turn turn,
-                                      uint32_t expert, uint32_t share)
+                                      uint32_t expert, uint32_t share, bool awaited)
 {
     const moe_plan *plan = &call->plan;
     const wb_moe_dispatch_args *args = &call->dispatch;
-    const uint32_t capacity = plan->nranks * plan->max_tokens;
+    const uint32_t capacity = plan->nranks * call->shape.max_tokens;
     const uint32_t sent = moe_rows_before(call, block, turn, plan->nranks, expert),
                    rows = moe_min(sent, capacity);
     MOE_ROLLED
@@ -48,38 +46,23 @@ WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe
         if (args->cumulative_count)
             args->cumulative_count[expert] += (int32_t)rows;
         if (MOE_SELDOM(sent > capacity)) { /* only repeated choices can do that */
-            call->handle->overflowed = 1;
-            moe_fail(call, MOE_EXPERT_OVERFLOW, call->rank * plan->local_experts + expert, sent);
+            call->handle->flaws = MOE_STAMP_OVERFLOWED;
+            moe_fail(call, MOE_EXPERT_OVERFLOW, call->rank * call->local_experts + expert, sent);
         }
     }
     uint32_t first_row = 0;
     MOE_ROLLED
-    for (uint32_t first = 0; args->layout_range && first < plan->nranks; first += MOE_WARP) {
+    for (uint32_t first = 0; first < plan->nranks; first += MOE_WARP) {
         const uint32_t sender = first + block.thread % MOE_WARP;
         const uint32_t count =
             sender < plan->nranks ? moe_count_from(call, block, turn, sender, expert) : 0;
         const uint32_t begin = moe_min(first_row + moe_warp_sum_before(count, block), rows);
-        if (sender < plan->nranks)
-            args->layout_range[expert * plan->nranks + sender] =
-                (int64_t)begin << 32 | moe_min(count, rows - begin);
+        const moe_range range = {expert * capacity + begin, moe_min(count, rows - begin)};
+        if (sender < plan->nranks && awaited)
+            *moe_range_of(call, expert, sender) = range;
+        if (sender < plan->nranks && args->layout_range)
+            args->layout_range[expert * plan->nranks + sender] = (int64_t)begin << 32 | range.count;
         first_row += moe_warp_sum(count);
-    }
-}
-
-WB_DEVICE_FN void moe_store_scales(const moe_call *call, moe_block block, const float *scales,
-                                   uint32_t expert, uint32_t row)
-{
-    const moe_plan *plan = &call->plan;
-    const bool packed = call->dispatch.format == WB_MOE_FP8_UE8M0;
-    const uint32_t words = packed ? (plan->groups + 3) / 4 : plan->groups,
-                   capacity = plan->nranks * plan->max_tokens;
-    FOR_LANES (word, words, block) {
-        uint32_t bits = packed ? 0 : moe_bits_of(scales[word]);
-        MOE_ROLLED
-        for (uint32_t byte = 0; packed && byte < moe_min(4, plan->groups - 4 * word); byte++)
-            bits |= moe_bits_of(scales[4 * word + byte]) >> 23 << 8 * byte;
-        ((uint32_t *)call->dispatch.recv_scales)[((size_t)expert * words + word) * capacity + row] =
-            bits;
     }
 }
 
@@ -95,7 +78,7 @@ WB_DEVICE_FN moe_item moe_item_at(const moe_call *call, moe_turn turn, uint32_t 
 {
     const moe_plan *plan = &call->plan;
     moe_item item;
-    item.row_bytes = plan->hidden * (call->dispatch.format == WB_MOE_BF16 ? 2 : 1);
+    item.row_bytes = call->row_bytes;
     item.parts = call->by_parts.value;
     const uint32_t row = moe_divide(index, call->by_parts);
     item.part = index - row * item.parts;
@@ -115,21 +98,24 @@ WB_DEVICE_FN void moe_deliver(const moe_call *call, moe_block block, moe_turn tu
     const moe_plan *plan = &call->plan;
     const wb_moe_dispatch_args *args = &call->dispatch;
     const uint32_t in_expert = moe_rows_before(call, block, turn, item.sender, expert) + position;
-    if (in_expert >= plan->nranks * plan->max_tokens)
+    const uint32_t capacity = plan->nranks * call->shape.max_tokens,
+                   row = expert * capacity + in_expert;
+    if (in_expert >= capacity)
         return;
-    const uint32_t row = expert * plan->nranks * plan->max_tokens + in_expert;
     const bool keeps_books = item.part == 0 && block.thread % MOE_WARP == 0;
     const uint64_t nth_return = keeps_books ? wb_rank_fetch_add(&call->handle->returns, 1) : 0;
     moe_store_part(block, part, (char *)args->recv_x + (size_t)row * item.row_bytes + item.offset,
                    item.bytes);
-    if (item.part == item.parts - 1 && args->format != WB_MOE_BF16)
-        moe_store_scales(call, block, (const float *)(item.values + moe_scales_at(plan->hidden)),
-                         expert, in_expert);
+    if (item.part == item.parts - 1 && call->scales)
+        moe_store_scales(call, block, item.values,
+                         (uint32_t *)args->recv_scales + (size_t)expert * call->scales * capacity +
+                             in_expert,
+                         capacity);
     if (keeps_books && args->src_info)
         args->src_info[row] = (int32_t)item.token;
-    if (keeps_books && nth_return < plan->most_returns) {
-        const moe_return way_back = {row, item.sender, item.token * plan->top_k + k, 0};
-        ((moe_return *)((char *)call->handle + plan->returns_at))[nth_return] = way_back;
+    if (keeps_books && nth_return < call->in_handle.most_returns) {
+        const moe_return way_back = {row, item.sender, item.token * plan->top_k + k, {0}};
+        moe_returns_of(call)[nth_return] = way_back;
     }
 }
 
@@ -140,14 +126,9 @@ WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn tur
     for (uint32_t first = 0; first < plan->top_k; first += MOE_WARP) {
         const uint32_t k = first + block.thread % MOE_WARP;
         const uint32_t choice = k < plan->top_k ? item.choices[k] : MOE_NO_CHOICE;
-        const uint32_t expert = (choice >> MOE_POSITION_BITS) - call->rank * plan->local_experts,
+        const uint32_t expert = (choice >> MOE_POSITION_BITS) - call->rank * call->local_experts,
                        position = choice % (1u << MOE_POSITION_BITS);
-        /* At the largest shape, MOE_NO_CHOICE has the bits of the last expert's last row. It is
-         * that row only if the sender has so many. */
-        uint32_t ours =
-            moe_warp_ballot(k < plan->top_k && expert < plan->local_experts &&
-                            (choice != MOE_NO_CHOICE ||
-                             position < moe_count_from(call, block, turn, item.sender, expert)));
+        uint32_t ours = moe_warp_ballot(expert < call->local_experts);
         if (!ours)
             continue;
         moe_part part;
@@ -161,26 +142,6 @@ WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn tur
     }
 }
 
-WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, moe_turn turn,
-                                         uint32_t sender)
-{
-    const moe_header *header =
-        (const moe_header *)(call->base + moe_message_at(&call->plan, turn, sender));
-    moe_prefetch(header);
-    if (MOE_SELDOM(!moe_has_arrived(call, block, sender, turn))) {
-        moe_may_leave_out(call, block, sender);
-        return 0;
-    }
-    const moe_header arrived = *header;
-    if (arrived.format == (uint32_t)call->dispatch.format)
-        return arrived.tokens + 1;
-    if (block.index == 0) {
-        moe_fail(call, MOE_OTHER_FORMAT, sender, arrived.format);
-        moe_give_up(call, sender);
-    }
-    return 0;
-}
-
 /* The other warps do this while the first waits for arrivals. If the message is in already, as when
  * the halves are launched apart, it is then in the L2 cache in time. What is read here is only a
  * hint, since it may be half written. */
@@ -189,17 +150,17 @@ WB_DEVICE_FN void moe_prefetch_item(const moe_call *call, moe_block block, moe_t
 {
 #ifdef __CUDA_ARCH__
     const moe_plan *plan = &call->plan;
-    if (item.token >= plan->max_tokens)
+    if (item.token >= call->shape.max_tokens)
         return;
     const char *message = call->base + moe_message_at(plan, turn, item.sender);
-    const uint32_t lane = block.thread % MOE_WARP, first_expert = call->rank * plan->local_experts;
+    const uint32_t lane = block.thread % MOE_WARP, first_expert = call->rank * call->local_experts;
     moe_prefetch(message + plan->counts_at +
-                 sizeof(uint32_t) * (first_expert + moe_min(lane, plan->local_experts - 1)));
-    const uint32_t tokens = wb_load32(message),
+                 sizeof(uint32_t) * moe_min(lane, call->local_experts - 1));
+    const uint32_t tokens = wb_load32(&((const moe_terms *)message)->tokens),
                    choice = wb_load32(item.choices + moe_min(lane, plan->top_k - 1));
     const uint32_t expert = (choice >> MOE_POSITION_BITS) - first_expert,
-                   scale_bytes = call->dispatch.format == WB_MOE_BF16 ? 0 : 4 * plan->groups;
-    if (moe_warp_ballot(item.token < tokens && expert < plan->local_experts))
+                   scale_bytes = 4 * call->sent_scales;
+    if (moe_warp_ballot(item.token < tokens && expert < call->local_experts))
         moe_prefetch_range(block, item.values + item.offset,
                            item.bytes + (item.part == item.parts - 1 ? scale_bytes : 0));
 #else
@@ -218,7 +179,8 @@ WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
     if (block.thread >= MOE_WARP)
         moe_prefetch_item(call, block, turn, moe_item_at(call, turn, moe_warp(block)));
     FOR_THREADS (sender, plan->nranks, block)
-        moe_rank_words(block)[sender] = awaited ? moe_examine_sender(call, block, turn, sender) : 0;
+        moe_rank_words(block)[sender] =
+            awaited ? moe_examine_sender(call, block, turn, sender, &call->terms) : 0;
     wb_scope_sync(WB_BLOCK);
     if (awaited)
         moe_take_round(call, block, turn);
@@ -228,12 +190,17 @@ WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
     /* The last warps have the least else to do. */
     MOE_ROLLED
     for (uint32_t i = moe_warps(block) - 1 - moe_warp(block);
-         i < plan->local_experts * MOE_PADDING_WARPS; i += moe_warps(block))
-        moe_describe_expert(call, block, turn, i / MOE_PADDING_WARPS, i % MOE_PADDING_WARPS);
+         i < call->local_experts * MOE_PADDING_WARPS; i += moe_warps(block))
+        moe_describe_expert(call, block, turn, i / MOE_PADDING_WARPS, i % MOE_PADDING_WARPS,
+                            awaited);
+    uint32_t most_tokens = 0; /* + 1, so that the time does not grow with the bound */
+    FOR_LANES (sender, plan->nranks, block)
+        most_tokens = moe_max(most_tokens, (uint32_t)moe_rank_words(block)[sender]);
+    most_tokens = moe_warp_max(most_tokens);
     MOE_ROLLED
     for (uint32_t index = moe_warp(block);; index += moe_warps(block)) {
         const moe_item item = moe_item_at(call, turn, index);
-        if (item.token >= plan->max_tokens)
+        if (item.token + 1 >= most_tokens)
             return;
         if (item.token + 1 < moe_rank_words(block)[item.sender])
             moe_unpack(call, block, turn, item);

@@ -1,9 +1,15 @@
-/* The protocol that dispatch and combine share. Start here; plan.h draws the memory.
+/* The protocol that all exchanges share. Start here; plan.h draws the memory.
  *
- * An *exchange* is one dispatch or one combine, on all ranks. Each rank runs two kernels for it: a
- * *send*, which writes rows into every rank's inbox, and a *receive*, which reads its own inbox.
- * Each kind has two inboxes, its *sides*, so that two exchanges can be in flight. A kind and a side
- * make a *slot*. Exchange n uses side n % 2, and is that slot's *round* n / 2.
+ * An *exchange* is one dispatch or one combine, on all ranks. Its rows go one of two ways:
+ *
+ * - inbox/ pushes them into the receivers' memory, which holds a small batch whole.
+ * - rings/ streams them through bounded memory, from which mapped ranks pull. Only this way has
+ *   relays and all layouts. rings/cells.h explains it.
+ *
+ * Either way each rank *sends* to every rank, and *receives* from every rank: through the inboxes
+ * the rows themselves, and before rows stream, a message that says what will come. Each kind has
+ * two inboxes, its *sides*, so that two exchanges can be in flight. A kind and a side make a
+ * *slot*. Exchange n uses side n % 2, and is that slot's *round* n / 2.
  *
  *     sender                                          receiver
  *     send, round r
@@ -24,7 +30,7 @@
  * rank harmless, wherever it has stopped:
  *
  * 1. Rows that it may still write are not used again. In a dispatch each sender has its own part of
- *    the inbox. In a combine senders share it; see places.h.
+ *    the inbox. In a combine senders share it; see inbox/places.h.
  * 2. An outbox that a signal still vouches for is not overwritten. A credit shows that our puts
  * have left the outbox, but a masked rank gives none. So a send that leaves out a queued rank is
  *    *cautious*: it uses a third outbox, and signals a rank only once the puts have landed. No
@@ -32,6 +38,7 @@
 #ifndef WB_MOE_EXCHANGE_H
 #define WB_MOE_EXCHANGE_H
 
+#include "handles.h"
 #include "waits.h"
 
 /* In a send, moe_rank_words() holds for each rank one of these, or else the address of that rank's
@@ -51,35 +58,34 @@ WB_DEVICE_FN moe_turn moe_turn_of(uint32_t kind, uint64_t exchange)
     return turn;
 }
 
-/* `dispatch` is a handle's exchange[MOE_DISPATCH] for a combine, and 0 for a dispatch. */
-WB_DEVICE_FN uint64_t moe_stamp(moe_turn turn, uint64_t dispatch)
+WB_DEVICE_FN uint64_t moe_exchange_of(moe_turn turn)
 {
-    return (turn.round + 1) << MOE_STAMP_ROUND_SHIFT | (dispatch & (MOE_STAMP_OVERFLOWED - 1));
+    return 2 * turn.round + turn.side;
+}
+
+/* `origin` is the handle's for a combine, and 0 for a dispatch. */
+WB_DEVICE_FN uint64_t moe_stamp(moe_turn turn, uint64_t origin)
+{
+    return (turn.round + 1) << MOE_STAMP_ROUND_SHIFT | (origin & MOE_STAMP_DISPATCH);
+}
+
+/* Leaves in a stamp only the news that concerns `rank`. */
+WB_DEVICE_FN uint64_t moe_stamp_for(const moe_call *call, uint32_t rank, uint64_t stamp)
+{
+    const uint64_t personal = stamp & (MOE_STAMP_INCOMPLETE | MOE_STAMP_RELAYED);
+    return MOE_SELDOM(personal) ? stamp ^ (personal & ~moe_account_of(call, rank)->news) : stamp;
+}
+
+/* Where `sender`'s message lies in any rank's buffer. */
+WB_DEVICE_FN uint64_t moe_message_at(const moe_plan *plan, moe_turn turn, uint32_t sender)
+{
+    return plan->dispatch_inbox_at + (turn.side * plan->nranks + sender) * plan->message_bytes;
 }
 
 /* One copy of a dispatch's message serves every queued rank. */
 WB_DEVICE_FN uint64_t moe_outbox_at(const moe_plan *plan, moe_turn turn, bool cautious)
 {
-    return plan->dispatch_outbox_at + (cautious ? 2 : turn.side) * plan->message_bytes;
-}
-
-/* Where a handle comes from. Loading and checking are separate calls, so that a kernel can start
- * other loads in between. */
-typedef struct moe_origin {
-    uint64_t owner, dispatch, epoch;
-} moe_origin;
-
-WB_DEVICE_FN moe_origin moe_origin_of(const moe_call *call)
-{
-    const moe_origin origin = {call->handle->owner, call->handle->exchange[MOE_DISPATCH],
-                               moe_state_of(call)->epoch};
-    return origin;
-}
-
-/* Whether the handle is from a dispatch of this wb_moe since its last reset. */
-WB_DEVICE_FN bool moe_is_current(const moe_call *call, moe_origin origin)
-{
-    return (origin.owner == call->owner) & (origin.dispatch > origin.epoch);
+    return plan->dispatch_outbox_at + (cautious ? 2 : turn.side) * plan->outbox_bytes;
 }
 
 /* Tells the peers which slots this rank has finished reading. A slot is free only when all blocks
@@ -146,8 +152,7 @@ WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t 
         const uint32_t masked = wb_load32(moe_mask_of(call, rank));
         const bool has_masked_us = moe_has_masked_us(call, rank);
         const char *mapped = peer->mapped;
-        ticket = (uint64_t)moe_warp_take((uint32_t)(ticket >> 32), 0) << 32 |
-                 moe_warp_take((uint32_t)ticket, 0);
+        ticket = moe_warp_take64(ticket, 0);
         const moe_turn turn = moe_turn_of(kind, ticket / MOE_WHOLE);
         if (rank != first + block.thread)
             continue;
@@ -157,7 +162,7 @@ WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t 
             has_room = moe_await_credit(call, rank, turn.slot, turn.round, block.index == 0);
             credit = wb_load64(&peer->credit[turn.slot]);
         }
-        if (kind == MOE_COMBINE)
+        if (kind == MOE_COMBINE) /* for inbox/places.h */
             moe_counters(&call->plan, block)[rank] = credit & MOE_HAS_MOVED_PLACES;
         cautious |= !has_room && !mapped;
         moe_rank_words(block)[rank] = !has_room ? (uint64_t)MOE_SKIPPED
@@ -197,7 +202,7 @@ WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn 
             continue;
         moe_peer *ours = (moe_peer *)((char *)mapped + call->plan.peers_at) + call->rank;
         if (turn.slot / 2 == MOE_COMBINE && block.index == 0)
-            wb_store64(&ours->stamps[turn.side], stamp);
+            wb_store64(&ours->stamps[turn.side], moe_stamp_for(call, rank, stamp));
         wb_release_system(); /* orders this block's rows before its arrival */
         wb_atomic_add64(&ours->arrivals[turn.slot], moe_share_of(block));
     }
@@ -229,10 +234,10 @@ WB_DEVICE_FN bool moe_awaits_signal(const moe_call *call, moe_block block, uint3
 MOE_RARE_FN void moe_signal_queued(const moe_call *call, uint32_t rank, uint32_t slot,
                                    uint64_t stamp, bool cautious)
 {
-    if (cautious && !moe_await_flush(call, rank, true))
+    if (cautious && !moe_await_flush(call, rank, 0))
         return;
     if (wb_signal(moe_link(call, rank), moe_arrival_signal(call, call->rank, slot), WB_SET,
-                  stamp) != WB_OK)
+                  moe_stamp_for(call, rank, stamp)) != WB_OK)
         moe_give_up(call, rank);
 }
 
@@ -244,15 +249,15 @@ WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint3
      * meanwhile, but the sum cannot reach the next round without this block's. */
     const uint64_t *received = &moe_state_of(call)->received[2 * kind];
     const uint64_t exchange = call->handle->exchange[kind], even = received[0], odd = received[1];
-    const moe_origin origin = moe_origin_of(call);
+    const bool current = moe_handle_is_current(call);
     if (block.thread < call->plan.nranks) { /* fetches what the wait will read */
         moe_prefetch(moe_peer_of(call, block.thread)->arrivals);
         moe_prefetch(moe_mask_of(call, block.thread));
     }
     moe_return_credits(call, block);
     *turn = moe_turn_of(kind, exchange - 1);
-    const bool awaited = moe_is_current(call, origin) & (exchange != 0) &
-                         ((turn->side ? odd : even) / MOE_WHOLE == turn->round);
+    const bool awaited =
+        current & (exchange != 0) & ((turn->side ? odd : even) / MOE_WHOLE == turn->round);
     if (MOE_SELDOM(!awaited) && block.index == 0 && block.thread == 0)
         moe_fail(call, MOE_BAD_HANDLE, 0, 0);
     return awaited;
@@ -270,6 +275,38 @@ WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, moe_block block, uint32_
                     moe_await_arrival(call, rank, turn.slot, wanted, block.index == 0));
     wb_acquire_system(); /* orders the arrival before our reads of the rows */
     return arrived;
+}
+
+MOE_RARE_FN void moe_reject_terms(const moe_call *call, uint32_t sender, const moe_terms *theirs,
+                                  const moe_terms *ours)
+{
+    uint32_t term = 0;
+    while (term < MOE_TERMS - 1 && theirs->values[term] == ours->values[term])
+        term++;
+    moe_fail(call, MOE_OTHER_TERM, (uint64_t)term << 32 | sender,
+             (uint64_t)ours->values[term] << 32 | theirs->values[term]);
+    moe_give_up(call, sender);
+}
+
+/* Waits for a sender's dispatch, and gives its tokens + 1. Gives 0 if it is masked, which block 0
+ * sees to if it disagrees with us. */
+WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, moe_turn turn,
+                                         uint32_t sender, const moe_terms *ours)
+{
+    const moe_terms *theirs =
+        (const moe_terms *)(call->base + moe_message_at(&call->plan, turn, sender));
+    moe_prefetch(theirs);
+    if (MOE_SELDOM(!moe_has_arrived(call, block, sender, turn))) {
+        moe_may_leave_out(call, block, sender);
+        return 0;
+    }
+    const moe_terms arrived = *theirs;
+    uint32_t differences = 0;
+    for (uint32_t term = 0; term < MOE_TERMS; term++)
+        differences |= arrived.values[term] ^ ours->values[term];
+    if (MOE_SELDOM(differences) && block.index == 0)
+        moe_reject_terms(call, sender, theirs, ours);
+    return differences ? 0 : arrived.tokens + 1;
 }
 
 /* Adds this block's share to the received rounds. The block must have synchronised since

@@ -1,0 +1,247 @@
+/* A dispatch's second kernel, of one block. It reads every sender's counts, and gives each its rows
+ * of recv_x. moe_rank_words() holds each sender's tokens + 1, or 0 if the sender is masked. */
+#ifndef WB_MOE_ARRANGE_H
+#define WB_MOE_ARRANGE_H
+
+#include "sources.h"
+
+/* If the caller receives two dispatches out of order, ranks of our node that keep the order need us
+ * as the earlier one's relay first. */
+MOE_RARE_FN void moe_relay_earlier_dispatch(const moe_call *call, moe_block block, moe_turn turn)
+{
+    MOE_ROLLED
+    for (uint32_t sender = 0; sender < call->plan.nranks; sender++) {
+        if (moe_peer_of(call, sender)->mapped)
+            continue;
+        const bool arrived =
+            moe_block_any(block.thread == 0 && moe_has_arrived(call, block, sender, turn));
+        if (!arrived) {
+            moe_leave(call, turn, sender);
+            continue;
+        }
+        const moe_source source = moe_source_of(call, turn, sender);
+        FOR_WARPS (nth, source.readers ? source.chunks : 0, block)
+            moe_pass_chunk_on(call, block, turn, sender, &source, nth);
+    }
+}
+
+WB_DEVICE_FN void moe_meet_sender(const moe_call *call, moe_block block, moe_turn turn,
+                                  uint32_t sender, const moe_terms *ours)
+{
+    const uint32_t tokens = moe_examine_sender(call, block, turn, sender, ours);
+    moe_source *source = &moe_flow_of(call, sender)->source;
+    moe_rank_words(block)[sender] = tokens;
+    if (MOE_SELDOM(!tokens)) {
+        const moe_source none = {NULL, NULL, NULL, 0, MOE_NOBODY, 0, 0, 0, 0, 0, 0, 0};
+        *source = none;
+        moe_leave(call, turn, sender);
+        return;
+    }
+    *source = moe_source_of(call, turn, sender);
+    if (call->x_buffer && source->holder == sender)
+        source->x = (const char *)wb_peer_ptr(
+            moe_link(call, sender),
+            wb_at(call->x_buffer, moe_header_from(call, turn, sender)->chunking.x_at));
+    if (MOE_SELDOM(call->x_buffer && source->holder == sender && !source->x)) {
+        moe_give_up(call, sender); /* its link has just failed */
+        moe_leave(call, turn, sender);
+    }
+}
+
+WB_DEVICE_FN uint32_t moe_announced(const moe_call *call, moe_block block, moe_turn turn,
+                                    uint32_t sender, uint32_t expert)
+{
+    return sender < call->plan.nranks && moe_rank_words(block)[sender]
+               ? ((const uint32_t *)(moe_letter_from(call, turn, sender) + 1))[expert]
+               : 0;
+}
+
+/* The part of a range that lies below `limit`. */
+WB_DEVICE_FN moe_range moe_clip(uint32_t first, uint32_t count, uint32_t limit)
+{
+    const moe_range range = {moe_min(first, limit), moe_min(count, limit - moe_min(first, limit))};
+    return range;
+}
+
+/* A warp replaces each expert's count in moe_counters() by its first row, and returns the rows
+ * that all need. */
+WB_DEVICE_FN uint32_t moe_place_experts(const moe_call *call, moe_block block)
+{
+    uint32_t *counters = moe_counters(&call->plan, block), rows = 0;
+    MOE_ROLLED
+    for (uint32_t first = 0; first < call->local_experts; first += MOE_WARP) {
+        const uint32_t expert = first + moe_lane(block);
+        const bool exists = expert < call->local_experts;
+        const uint32_t room = !exists ? 0
+                              : call->shape.layout == WB_MOE_PADDED
+                                  ? moe_padded_rows(call)
+                                  : moe_round_up(counters[expert], call->shape.alignment);
+        const uint32_t start = rows + moe_warp_sum_before(room, block);
+        if (exists)
+            counters[expert] = start;
+        rows += moe_warp_sum(room);
+    }
+    return rows;
+}
+
+/* A warp gives each sender its rows by rank and its returns, and returns the tokens of all. */
+WB_DEVICE_FN uint32_t moe_open_accounts(const moe_call *call, moe_block block, moe_turn turn)
+{
+    uint32_t all_tokens = 0, all_returns = 0;
+    MOE_ROLLED
+    for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
+        const uint32_t sender = first + moe_lane(block);
+        const bool present = sender < call->plan.nranks && moe_rank_words(block)[sender];
+        const uint32_t tokens = present ? moe_letter_from(call, turn, sender)->tokens : 0,
+                       returns = !present || moe_is_by_rank(call)
+                                     ? tokens
+                                     : moe_letter_from(call, turn, sender)->choices;
+        const uint32_t first_row = all_tokens + moe_warp_sum_before(tokens, block),
+                       first_return = all_returns + moe_warp_sum_before(returns, block);
+        all_tokens += moe_warp_sum(tokens);
+        all_returns += moe_warp_sum(returns);
+        if (sender >= call->plan.nranks || !moe_fills_handle(call))
+            continue;
+        const moe_source *source = &moe_flow_of(call, sender)->source;
+        moe_account *account = moe_account_of(call, sender);
+        account->readers = source->readers;
+        account->tokens = source->tokens;
+        account->top_k = source->top_k;
+        account->holder = source->holder;
+        account->rows =
+            moe_clip(first_row, tokens, moe_is_by_rank(call) ? call->shape.capacity : MOE_NOWHERE);
+        account->returns = moe_clip(first_return, returns, call->in_handle.most_returns);
+        account->news = 0;
+    }
+    if (moe_lane(block) == 0)
+        call->handle->returns = all_returns;
+    return all_tokens;
+}
+
+MOE_RARE_FN void moe_overflow(const moe_call *call, moe_error error, uint32_t expert, uint32_t rows)
+{
+    wb_store32(&call->handle->flaws, MOE_STAMP_OVERFLOWED);
+    wb_store64(&call->handle->returns, 0); /* the tokens' ranks will use none */
+    moe_fail(call, error, expert, rows);
+}
+
+/* A warp shares an expert's rows out among the senders. */
+WB_DEVICE_FN void moe_place_senders(const moe_call *call, moe_block block, moe_turn turn,
+                                    uint32_t expert)
+{
+    const bool padded = call->shape.layout == WB_MOE_PADDED;
+    const uint32_t start = moe_counters(&call->plan, block)[expert],
+                   limit = padded                 ? start + moe_padded_rows(call)
+                           : moe_is_by_rank(call) ? MOE_NOWHERE
+                                                  : call->shape.capacity;
+    uint32_t row = start;
+    MOE_ROLLED
+    for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
+        const uint32_t sender = first + moe_lane(block),
+                       count = moe_announced(call, block, turn, sender, expert);
+        const moe_range range = moe_clip(row + moe_warp_sum_before(count, block), count, limit);
+        if (sender < call->plan.nranks)
+            *moe_range_of(call, expert, sender) = range;
+        row += moe_warp_sum(count);
+    }
+    if (MOE_SELDOM(padded && row > limit) && moe_lane(block) == 0)
+        moe_overflow(call, MOE_EXPERT_OVERFLOW, call->rank * call->local_experts + expert,
+                     row - start);
+}
+
+/* Fills the handle's ranges and accounts, or for wb_moe_count the report. */
+WB_DEVICE_FN void moe_place_rows(const moe_call *call, moe_block block, moe_turn turn)
+{
+    FOR_WARPS (expert, call->local_experts, block) {
+        uint32_t count = 0;
+        FOR_LANES (sender, call->plan.nranks, block)
+            count += moe_announced(call, block, turn, sender, expert);
+        count = moe_warp_sum(count);
+        if (moe_lane(block) == 0)
+            moe_counters(&call->plan, block)[expert] = count;
+        if (moe_lane(block) == 0 && !moe_fills_handle(call))
+            moe_reported_counts(call)[expert] = count;
+    }
+    wb_scope_sync(WB_BLOCK);
+    if (block.thread < MOE_WARP) {
+        const uint32_t by_expert = moe_place_experts(call, block),
+                       by_rank = moe_open_accounts(call, block, turn),
+                       rows = moe_is_by_rank(call) ? by_rank : by_expert;
+        if (block.thread == 0 && !moe_fills_handle(call))
+            call->report->rows = rows;
+        else if (block.thread == 0 && rows > call->shape.capacity)
+            moe_overflow(call, MOE_OVERFLOW, 0, rows);
+    }
+    wb_scope_sync(WB_BLOCK);
+    FOR_WARPS (expert, moe_fills_handle(call) ? call->local_experts : 0, block)
+        moe_place_senders(call, block, turn, expert);
+    wb_scope_sync(WB_BLOCK);
+}
+
+/* A warp lists the senders that we relay, and sets up the kernel that moves the tokens. */
+WB_DEVICE_FN void moe_plan_moves(const moe_call *call, moe_block block, moe_turn turn)
+{
+    uint32_t steps = call->halves & WB_MOE_SEND ? call->chunking.chunks : 0, relayed = 0,
+             most_tokens = 0;
+    MOE_ROLLED
+    for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
+        const uint32_t sender = moe_min(first + moe_lane(block), call->plan.nranks - 1);
+        const moe_source *source = &moe_flow_of(call, sender)->source;
+        const bool relays = source->readers && sender == first + moe_lane(block);
+        const uint32_t nth = relayed + moe_warp_sum_before(relays, block);
+        if (relays)
+            moe_flow_of(call, nth)->relayed = sender;
+        relayed += moe_warp_sum(relays);
+        steps = moe_max(steps, source->chunks + (moe_is_small(call) ? 1 : source->depth));
+        most_tokens = moe_max(most_tokens, source->tokens);
+    }
+    steps = moe_warp_max(steps);
+    most_tokens = moe_warp_max(most_tokens);
+    if (moe_lane(block) == 0)
+        moe_plan_pass(call, turn, steps, relayed, false);
+    if (moe_lane(block) == 0 && call->dispatch.flags & MOE_ONLY_COUNTS)
+        call->report->most_tokens = most_tokens;
+}
+
+WB_DEVICE_FN void moe_arrange(const moe_call *call, moe_block block)
+{
+    const moe_state *state = moe_state_of(call);
+    const bool replays = call->dispatch.flags & WB_MOE_REPLAY;
+    moe_turn turn;
+    const bool was_received = call->handle->owner == call->owner && call->handle->received;
+    bool awaited = moe_begin_receive(call, block, MOE_DISPATCH, &turn);
+    if (MOE_SELDOM(awaited && !moe_handle_has_shape(call))) {
+        moe_refuse_handle(call, block);
+        awaited = false;
+    }
+    if (MOE_SELDOM(!awaited)) {
+        /* A second receive leaves the first one's rows alone. Any other gives none. */
+        if (!was_received && !(call->dispatch.flags & MOE_ONLY_COUNTS))
+            moe_publish_counts(call, block, false);
+        moe_pass_of(call)->exchange = 0;
+        return;
+    }
+    const moe_turn earlier = moe_turn_of(MOE_DISPATCH, moe_exchange_of(turn) - 1);
+    if (block.any_queued && call->relays && moe_exchange_of(turn) > state->epoch &&
+        MOE_SELDOM(state->received[earlier.slot] / MOE_WHOLE == earlier.round))
+        moe_relay_earlier_dispatch(call, block, earlier);
+
+    moe_terms ours = call->terms;
+    ours.values[MOE_TERM_HANDLE] = replays ? (uint32_t)call->handle->origin : 0;
+    FOR_THREADS (sender, call->plan.nranks, block)
+        moe_meet_sender(call, block, turn, sender, &ours);
+    wb_scope_sync(WB_BLOCK);
+    /* The next call's first kernel returns the credit, and by then the tokens have moved. */
+    moe_take_round(call, block, turn);
+    if (block.thread / MOE_WARP == MOE_BLOCK_WARPS - 1)
+        moe_plan_moves(call, block, turn);
+    if (!replays)
+        moe_place_rows(call, block, turn);
+    if (call->dispatch.flags & MOE_ONLY_COUNTS)
+        return;
+    moe_publish_counts(call, block, true);
+    if (block.thread == 0)
+        call->handle->received = 1;
+}
+
+#endif

@@ -1,0 +1,70 @@
+/* The start and the end of a kernel that runs tasks. cells.h explains them. */
+#ifndef WB_MOE_TASKS_H
+#define WB_MOE_TASKS_H
+
+#include "cells.h"
+
+/* One thread of the kernel before calls it. */
+WB_DEVICE_FN void moe_plan_pass(const moe_call *call, moe_turn turn, uint32_t steps,
+                                uint32_t relayed, bool spoilt)
+{
+    const moe_pass pass = {0, 0, wb_clock_ns(), moe_exchange_of(turn) + 1, steps, relayed, spoilt};
+    *moe_pass_of(call) = pass;
+}
+
+/* The first of `count` tasks that are now the calling warp's, to be run in order. */
+WB_DEVICE_FN uint64_t moe_draw_tasks(const moe_call *call, moe_block block, uint32_t count)
+{
+    wb_scope_sync(WB_WARP); /* the last task is done with the warp's desk */
+    const uint64_t first =
+        moe_lane(block) == 0 ? wb_rank_fetch_add(&moe_pass_of(call)->next_task, count) : 0;
+    return moe_warp_take64(first, 0);
+}
+
+/* True in the block that gets here last, which then sees all that the others did. */
+WB_DEVICE_FN bool moe_is_last_block(const moe_call *call, moe_block block)
+{
+    bool is_last = false;
+    wb_scope_sync(WB_BLOCK);
+    if (block.thread == 0) {
+        uint64_t *finished = &moe_pass_of(call)->finished_blocks;
+        wb_release_rank(); /* this block's work comes before its count... */
+        is_last = wb_rank_fetch_add(finished, 1) == block.count - 1;
+        wb_acquire_system(); /* ...and every block's loads before the last one's checks */
+        if (is_last)
+            wb_store64(finished, 0);
+    }
+    return moe_block_any(is_last);
+}
+
+/* A kernel's last block carries on as if it were the only one. */
+WB_DEVICE_FN moe_block moe_alone(moe_block block)
+{
+    block.index = 0;
+    block.count = 1;
+    return block;
+}
+
+/* Ends an exchange. If mapped ranks read our x in place, it waits for them, since the caller may
+ * overwrite x next. */
+WB_DEVICE_FN void moe_end_pass(const moe_call *call, moe_block block, moe_turn turn)
+{
+    const uint64_t done = moe_exchange_of(turn) + 1;
+    wb_scope_sync(WB_BLOCK);
+    if (block.thread == 0) {
+        wb_release_system(); /* orders our loads from peers before the word that frees them */
+        wb_store64(&moe_state_of(call)->done[turn.slot], done);
+    }
+    FOR_THREADS (rank, call->plan.nranks, block) {
+        const moe_state *its = (const moe_state *)moe_peer_of(call, rank)->mapped;
+        if (call->x_buffer && its && rank != call->rank) {
+            const moe_need need = {&its->done[turn.slot], done, rank, 0, MOE_NOBODY};
+            moe_await(call, turn, need);
+            wb_acquire_system(); /* orders the reader's loads before the caller's stores to x */
+        }
+        if (MOE_SELDOM(moe_is_masked(call, rank)))
+            moe_may_leave_out(call, block, rank);
+    }
+}
+
+#endif
