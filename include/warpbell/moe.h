@@ -43,7 +43,7 @@ typedef struct wb_moe_config {
     int trap_in_graphs;
 
     /* The largest bound of a small batch, which the memory holds whole. 0: max_tokens if that is at
-     * most 256, and otherwise as many up to 256 as fit 128 MiB. */
+     * most 256, and otherwise as many up to 256 as keep the memory within 256 MiB. */
     int64_t small_tokens;
     size_t ring_bytes; /* of the rings through which combines stream; 0: up to 96 MiB */
 } wb_moe_config;

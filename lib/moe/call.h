@@ -52,9 +52,8 @@ typedef enum moe_step {
     MOE_COMBINE_RECEIVE,
     /* rings/ */
     MOE_ANNOUNCE,
-    MOE_ARRANGE,
+    MOE_STAGE_TOKENS,
     MOE_MOVE_TOKENS,
-    MOE_OPEN_COMBINE,
     MOE_SUM_ROWS,
     MOE_CONCLUDE_DISPATCH,
     MOE_CONCLUDE_COMBINE,
@@ -99,7 +98,7 @@ typedef struct moe_call {
     };
 
     /* For rings/. */
-    wb_moe_phases halves; /* that MOE_MOVE_TOKENS does */
+    uint32_t bulk_bytes;  /* of each warp's buffer for bulk copies, or 0 for none */
     bool concludes_later; /* a receive will follow, with no rows left to move */
     wb_buffer x_buffer;   /* NULL unless x is read in place */
     uint32_t x_number;
@@ -151,7 +150,7 @@ typedef struct moe_input {
 
 #define MOE_MOST_TERMS (WB_MOE_MAX_TOP_K + 2) /* a token's rows and its biases */
 
-/* In the kernels that run tasks, shared memory is one of these for each warp instead. */
+/* While a kernel runs tasks, its shared memory is one of these for each warp instead. */
 typedef union moe_desk {
     uint32_t words[MOE_CHUNK_CHOICES]; /* a dispatch's, for each choice of a chunk */
     struct {
@@ -160,5 +159,11 @@ typedef union moe_desk {
         float factors[MOE_MOST_TERMS];
     } sum;
 } moe_desk;
+
+#define MOE_DESKS_BYTES ((MOE_THREADS / 32 * sizeof(moe_desk) + 127) / 128 * 128)
+
+/* Behind the desks, each warp may have this and then a buffer; see rings/bulk.h. */
+#define MOE_BULK_HEADER_BYTES 128u
+#define MOE_MOST_BULK_BYTES 8192u
 
 #endif

@@ -49,22 +49,22 @@ static wb_status announce(const wb_moe *moe, moe_call *call, void *stream)
                   moe_larger(moe_pieces(call->segments, MOE_THREADS / 32), 1), stream);
 }
 
-static wb_status receive_tokens(const wb_moe *moe, const moe_call *call, void *stream)
+static wb_status move_tokens(const wb_moe *moe, moe_call *call, void *stream)
 {
-    MOE_TRY(launch(moe, MOE_ARRANGE, call, 1, stream));
+    if (call->row_bytes % 16 == 0)
+        call->bulk_bytes =
+            (uint32_t)moe_smaller(moe->launcher.bulk_bytes, moe_whole_lines(call->row_bytes));
     return launch(moe, MOE_MOVE_TOKENS, call, ALL_SMS, stream);
 }
 
 static wb_status dispatch_small_batch(const wb_moe *moe, moe_call *call, wb_moe_phases half,
                                       void *stream)
 {
-    call->halves = half;
     if (half == WB_MOE_RECEIVE)
-        return receive_tokens(moe, call, stream);
+        return move_tokens(moe, call, stream);
+    moe_cut_into_segments(call);
     moe_cut_into_chunks(call);
-    MOE_TRY(announce(moe, call, stream));
-    return call->chunking.chunks ? launch(moe, MOE_MOVE_TOKENS, call, call->chunking.chunks, stream)
-                                 : WB_OK;
+    return launch(moe, MOE_STAGE_TOKENS, call, moe_larger(call->chunking.chunks, 1), stream);
 }
 
 static wb_status dispatch_large_batch(const wb_moe *moe, moe_call *call, wb_moe_phases half,
@@ -72,10 +72,9 @@ static wb_status dispatch_large_batch(const wb_moe *moe, moe_call *call, wb_moe_
 {
     if (half == WB_MOE_RECEIVE)
         return launch(moe, MOE_CONCLUDE_DISPATCH, call, 1, stream);
-    call->halves = WB_MOE_BOTH;
     moe_cut_into_chunks(call);
     MOE_TRY(announce(moe, call, stream));
-    return receive_tokens(moe, call, stream);
+    return move_tokens(moe, call, stream);
 }
 
 static wb_status combine_in_rings(const wb_moe *moe, moe_call *call, wb_moe_phases half,
@@ -84,14 +83,13 @@ static wb_status combine_in_rings(const wb_moe *moe, moe_call *call, wb_moe_phas
     if (half == WB_MOE_RECEIVE)
         return launch(moe, MOE_CONCLUDE_COMBINE, call, 1, stream);
     moe_cut_into_cells(call);
-    MOE_TRY(launch(moe, MOE_OPEN_COMBINE, call, 1, stream));
     return launch(moe, MOE_SUM_ROWS, call, ALL_SMS, stream);
 }
 
 static wb_status count_rows(const wb_moe *moe, moe_call *call, wb_moe_phases half, void *stream)
 {
     return half == WB_MOE_SEND ? announce(moe, call, stream)
-                               : launch(moe, MOE_ARRANGE, call, 1, stream);
+                               : launch(moe, MOE_MOVE_TOKENS, call, 1, stream);
 }
 
 static bool is_in_flight(const wb_moe *moe, const void *handle)

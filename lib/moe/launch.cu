@@ -8,7 +8,6 @@
 #include "inbox/combine_send.h"
 #include "inbox/dispatch_receive.h"
 #include "inbox/dispatch_send.h"
-#include "rings/arrange.h"
 #include "rings/combine.h"
 #include "rings/dispatch.h"
 
@@ -30,14 +29,11 @@ WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
     case MOE_ANNOUNCE:
         moe_announce(call, block);
         break;
-    case MOE_ARRANGE:
-        moe_arrange(call, block);
+    case MOE_STAGE_TOKENS:
+        moe_stage_tokens(call, block);
         break;
     case MOE_MOVE_TOKENS:
         moe_move_tokens(call, block);
-        break;
-    case MOE_OPEN_COMBINE:
-        moe_open_combine(call, block);
         break;
     case MOE_SUM_ROWS:
         moe_sum_rows(call, block);
@@ -62,11 +58,16 @@ WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
     }
 }
 
-size_t moe_scratch_bytes(moe_step step, uint32_t nranks, uint32_t experts)
+/* A block's shared memory. */
+static size_t scratch_bytes(moe_step step, uint32_t nranks, uint32_t experts, uint32_t bulk_bytes)
 {
-    return step == MOE_MOVE_TOKENS || step == MOE_SUM_ROWS
-               ? MOE_THREADS / 32 * sizeof(moe_desk)
-               : sizeof(moe_scratch) + nranks * sizeof(uint64_t) + experts * sizeof(uint32_t);
+    const size_t plain =
+                     sizeof(moe_scratch) + nranks * sizeof(uint64_t) + experts * sizeof(uint32_t),
+                 for_tasks =
+                     MOE_DESKS_BYTES +
+                     (bulk_bytes ? MOE_THREADS / 32 * (MOE_BULK_HEADER_BYTES + bulk_bytes) : 0);
+    return step >= MOE_STAGE_TOKENS && step <= MOE_SUM_ROWS && for_tasks > plain ? for_tasks
+                                                                                 : plain;
 }
 
 #ifdef __CUDACC__
@@ -74,7 +75,7 @@ template <moe_step step, bool any_queued>
 static __global__ void __launch_bounds__(MOE_THREADS, 1)
     moe_kernel(const __grid_constant__ moe_call call)
 {
-    extern __shared__ uint64_t scratch[];
+    extern __shared__ __align__(128) uint64_t scratch[];
     run_step(step, &call, {blockIdx.x, gridDim.x, threadIdx.x, (moe_scratch *)scratch, any_queued});
 }
 
@@ -107,11 +108,34 @@ template <class Work> static wb_status on_device(int device, const char *what, W
 }
 #endif
 
-wb_status moe_launcher_open(moe_launcher *launcher, size_t report_bytes)
+#ifdef __CUDACC__
+/* Loads the kernels, and lets them have all the shared memory that a block can. */
+static cudaError_t load_kernels(moe_launcher *launcher, size_t shared_bytes)
 {
+    cudaFuncAttributes attributes = {};
+    cudaError_t error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, MOE_MOVE_TOKENS));
+    const size_t each =
+        (shared_bytes - MOE_DESKS_BYTES) / (MOE_THREADS / 32) - MOE_BULK_HEADER_BYTES;
+    launcher->bulk_bytes =
+        attributes.ptxVersion < 90 ? 0 : moe_min((uint32_t)each / 128 * 128, MOE_MOST_BULK_BYTES);
+    for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
+        error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, step));
+    for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
+        error =
+            cudaFuncSetAttribute(kernel_for(launcher, step),
+                                 cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
+    return error;
+}
+#endif
+
+wb_status moe_launcher_open(moe_launcher *launcher, uint32_t nranks)
+{
+    const size_t report_bytes =
+        sizeof(moe_report) + (nranks + WB_MOE_MAX_EXPERTS / nranks) * sizeof(uint32_t);
     launcher->sms = 1;
     if (launcher->device == WB_DEVICE_CPU) {
-        launcher->cpu_scratch = (moe_scratch *)malloc(launcher->most_scratch_bytes);
+        launcher->cpu_scratch =
+            (moe_scratch *)malloc(scratch_bytes(MOE_SUM_ROWS, nranks, WB_MOE_MAX_EXPERTS, 0));
         launcher->report = (moe_report *)calloc(1, report_bytes);
         return launcher->cpu_scratch && launcher->report
                    ? WB_OK
@@ -125,18 +149,10 @@ wb_status moe_launcher_open(moe_launcher *launcher, size_t report_bytes)
         memcpy(launcher->gpu_uuid, &gpu.uuid, sizeof launcher->gpu_uuid);
         if (error == cudaSuccess)
             error = cudaHostAlloc((void **)&launcher->report, report_bytes, cudaHostAllocMapped);
-        if (error == cudaSuccess)
-            memset(launcher->report, 0, report_bytes);
-        cudaFuncAttributes attributes;
-        for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
-            error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, step));
-        for (int step = 0;
-             step < MOE_STEPS && error == cudaSuccess && launcher->most_scratch_bytes > 48 << 10;
-             step++)
-            error = cudaFuncSetAttribute(kernel_for(launcher, step),
-                                         cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         (int)launcher->most_scratch_bytes);
-        return error;
+        if (error != cudaSuccess)
+            return error;
+        memset(launcher->report, 0, report_bytes);
+        return load_kernels(launcher, gpu.sharedMemPerBlockOptin);
     });
 #else
     return wb_error(WB_ERR_UNSUPPORTED, "this libwarpbell_moe was built without a CUDA toolkit");
@@ -162,9 +178,10 @@ wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call
     void *parameters[] = {(void *)call};
     if (launcher->device != WB_DEVICE_CPU)
         return on_device(launcher->device, "launch a MoE kernel", [&] {
-            return cudaLaunchKernel(kernel_for(launcher, step), blocks, MOE_THREADS, parameters,
-                                    moe_scratch_bytes(step, call->plan.nranks, call->shape.experts),
-                                    (cudaStream_t)stream);
+            return cudaLaunchKernel(
+                kernel_for(launcher, step), blocks, MOE_THREADS, parameters,
+                scratch_bytes(step, call->plan.nranks, call->shape.experts, call->bulk_bytes),
+                (cudaStream_t)stream);
         });
 #endif
     (void)stream;

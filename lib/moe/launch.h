@@ -16,17 +16,14 @@ typedef struct moe_launcher {
     bool any_queued;
     unsigned sms;
     char gpu_uuid[16];
-    size_t most_scratch_bytes;
+    uint32_t bulk_bytes; /* the most that a call can have */
     moe_scratch *cpu_scratch;
     moe_report *report; /* zeroed host memory that kernels can write */
 } moe_launcher;
 
-/* A block's shared memory. */
-size_t moe_scratch_bytes(moe_step step, uint32_t nranks, uint32_t experts);
-
 /* Loads the kernels, which must not wait until a peer's are running, and counts the SMs.
  * Close it whatever the outcome. */
-wb_status moe_launcher_open(moe_launcher *launcher, size_t report_bytes);
+wb_status moe_launcher_open(moe_launcher *launcher, uint32_t nranks);
 void moe_launcher_close(moe_launcher *launcher);
 
 wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call *call,

@@ -50,11 +50,7 @@ static wb_status prepare(wb_moe *moe, const wb_moe_config *given)
     launcher->device = wb_comm_device(moe->comm);
     for (int peer = 0; peer < wb_comm_nranks(moe->comm); peer++)
         launcher->any_queued |= wb_comm_route(moe->comm, peer) == WB_ROUTE_QUEUED;
-    launcher->most_scratch_bytes =
-        moe_larger(moe_scratch_bytes(MOE_ANNOUNCE, plan->nranks, WB_MOE_MAX_EXPERTS),
-                   moe_scratch_bytes(MOE_MOVE_TOKENS, plan->nranks, WB_MOE_MAX_EXPERTS));
-    const size_t words = plan->nranks + WB_MOE_MAX_EXPERTS / plan->nranks;
-    return moe_launcher_open(launcher, sizeof(moe_report) + words * sizeof(uint32_t));
+    return moe_launcher_open(launcher, plan->nranks);
 }
 
 static wb_status compare_shapes(const moe_vote *all, int nranks)

@@ -19,6 +19,9 @@ struct wb_moe {
     bool received_unseen[2]; /* a lone receive of that kind has been captured */
 };
 
+/* Up to this bound a relay's extra hop costs more than the copies that it saves. */
+enum { MOE_MOST_TOKENS_WITHOUT_RELAYS = 16 };
+
 #define MOE_TRY(call)                    \
     do {                                 \
         const wb_status tried_ = (call); \
@@ -61,8 +64,9 @@ void moe_cut_into_cells(moe_call *call);
 /* Whether a combine goes through the inboxes, and so has halves. */
 static inline bool moe_combines_in_inboxes(const moe_call *call)
 {
-    return moe_is_small(call) && !(call->combine.flags & WB_MOE_CARRY_WEIGHTS) &&
-           !(call->relays && call->combine.sum == WB_MOE_EARLY);
+    const bool sums_on_relays = call->relays && call->combine.sum == WB_MOE_EARLY &&
+                                call->shape.max_tokens > MOE_MOST_TOKENS_WITHOUT_RELAYS;
+    return moe_is_small(call) && !(call->combine.flags & WB_MOE_CARRY_WEIGHTS) && !sums_on_relays;
 }
 
 static inline uint64_t moe_smaller(uint64_t a, uint64_t b)

@@ -4,9 +4,6 @@
 
 #include "moe.h"
 
-/* Up to this bound a relay's extra hop costs more than the copies that it saves. */
-enum { MOST_TOKENS_WITHOUT_RELAYS = 16 };
-
 /* The lowest rank that this one maps. */
 static int32_t find_leader(const wb_comm *comm)
 {
@@ -59,7 +56,8 @@ wb_status moe_seat_ranks(wb_moe *moe)
         any_shared |= seats[rank].size > 1;
         any_apart |= leaders[rank] != leaders[0];
     }
-    call->relays = any_shared && any_apart && moe->config.max_tokens > MOST_TOKENS_WITHOUT_RELAYS;
+    call->relays =
+        any_shared && any_apart && moe->config.max_tokens > MOE_MOST_TOKENS_WITHOUT_RELAYS;
     if (status == WB_OK)
         status = moe_copy(&moe->launcher, call->base + call->plan.seats_at, seats,
                           nranks * sizeof *seats, MOE_OWN_STREAM);

@@ -13,12 +13,10 @@ enum { FEWEST_SPARE_ROWS = 1024 };
  * a bound. */
 enum { USUAL_TOP_K = 8, POOL_TOP_K = 11 };
 
-/* The defaults of small_tokens and ring_bytes. Together they keep a buffer within 256 MiB wherever
- * the inboxes that were asked for leave room. */
+/* The defaults of small_tokens and ring_bytes keep a buffer within this, where they can. */
+#define BUDGET ((uint64_t)256 << 20)
 enum { USUAL_SMALL_TOKENS = 256 };
-#define INBOX_BUDGET ((uint64_t)128 << 20)
-#define INBOX_AND_RING_BUDGET ((uint64_t)232 << 20)
-#define FEWEST_RING_BYTES ((uint64_t)16 << 20)
+#define FEWEST_RING_BYTES ((uint64_t)12 << 20)
 #define USUAL_RING_BYTES ((uint64_t)96 << 20)
 #define MOST_RING_BYTES ((uint64_t)1 << 36)
 
@@ -102,7 +100,14 @@ static uint64_t append(uint64_t *end, uint64_t bytes)
     return at;
 }
 
-/* A plan for whole inboxes of `small_tokens`. `ring_bytes` may be 0, for the shortest rings. */
+/* For rows, which then span no more of the memory's pages and banks than they must. */
+static uint64_t append_rows(uint64_t *end, uint64_t bytes)
+{
+    *end = moe_pieces(*end, 2048) * 2048;
+    return append(end, bytes);
+}
+
+/* A plan for whole inboxes of `small_tokens`. */
 static moe_plan lay_out(const wb_moe_config *config, uint64_t ranks, uint64_t small_tokens,
                         uint64_t ring_bytes)
 {
@@ -156,43 +161,36 @@ static moe_plan lay_out(const wb_moe_config *config, uint64_t ranks, uint64_t sm
     plan.dispatch_inbox_at = append(end, 2 * ranks * plan.message_bytes);
     plan.dispatch_outbox_at = append(end, 3 * plan.outbox_bytes);
     plan.moves_at = append(end, 2 * ranks * places * sizeof(uint32_t));
-    plan.combine_inbox_at = append(end, (2 * places + plan.spare_rows) * row_bytes);
+    plan.combine_inbox_at = append_rows(end, (2 * places + plan.spare_rows) * row_bytes);
     plan.combine_outbox_at = append(end, 2 * plan.pool_rows * row_bytes + PREFETCH_SLACK);
     plan.seats_at = append(end, ranks * sizeof(moe_seat));
     plan.flows_at = append(end, ranks * sizeof(moe_flow));
     plan.marks_at = append(end, MOE_MARK_SETS * ranks * plan.most_cells * sizeof(moe_mark));
     plan.tallies_at = append(end, plan.tally_words * sizeof(uint32_t));
     plan.count_handle_at = append(end, sizeof(moe_handle));
-    plan.stage_at = append(end, plan.stage_bytes);
-    plan.rings_out_at = append(end, ranks * plan.ring_bytes);
+    plan.stage_at = append_rows(end, plan.stage_bytes);
+    plan.rings_out_at = append_rows(end, ranks * plan.ring_bytes);
     plan.rings_in_at = append(end, ranks * plan.ring_bytes);
     return plan;
-}
-
-/* The size of the buffer without the combine's rings and the stage. */
-static uint64_t inbox_bytes(const wb_moe_config *config, uint64_t ranks, uint64_t small_tokens)
-{
-    return lay_out(config, ranks, small_tokens,
-                   config->ring_bytes ? config->ring_bytes : USUAL_RING_BYTES)
-        .stage_at;
 }
 
 wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan)
 {
     MOE_TRY(check_config(config, nranks));
     const uint64_t ranks = (uint64_t)nranks, tokens = (uint64_t)config->max_tokens;
-    uint64_t small_tokens = moe_smaller(
-        config->small_tokens ? (uint64_t)config->small_tokens : USUAL_SMALL_TOKENS, tokens);
-    if (!config->small_tokens && tokens > USUAL_SMALL_TOKENS)
-        while (small_tokens > 1 && inbox_bytes(config, ranks, small_tokens) > INBOX_BUDGET)
+    uint64_t ring_bytes = config->ring_bytes ? config->ring_bytes : USUAL_RING_BYTES,
+             small_tokens = moe_smaller(config->small_tokens ? (uint64_t)config->small_tokens
+                                                             : USUAL_SMALL_TOKENS,
+                                        tokens);
+    /* A config for decode gives up rings for room, and one for large batches gives up inboxes. */
+    while ((*plan = lay_out(config, ranks, small_tokens, ring_bytes)).bytes > BUDGET) {
+        if (small_tokens == tokens && !config->ring_bytes && ring_bytes > FEWEST_RING_BYTES)
+            ring_bytes /= 2;
+        else if (tokens > USUAL_SMALL_TOKENS && !config->small_tokens && small_tokens > 1)
             small_tokens /= 2;
-    const uint64_t left =
-                       INBOX_AND_RING_BUDGET -
-                       moe_smaller(inbox_bytes(config, ranks, small_tokens), INBOX_AND_RING_BUDGET),
-                   fewest = tokens > small_tokens ? USUAL_RING_BYTES : FEWEST_RING_BYTES;
-    *plan = lay_out(config, ranks, small_tokens,
-                    config->ring_bytes ? config->ring_bytes
-                                       : moe_larger(moe_smaller(left, USUAL_RING_BYTES), fewest));
+        else
+            break;
+    }
     return WB_OK;
 }
 

@@ -90,7 +90,7 @@ typedef struct moe_letter {
     uint32_t readers[2];      /* a bit for each position on its node that has the same holder */
 } moe_letter;
 
-/* The work of the running kernel of rings/. The kernel before it sets this up. */
+/* The work of the running kernel of rings/. Its first block sets this up. */
 typedef struct moe_pass {
     uint64_t next_task, finished_blocks, last_beat;
     uint64_t exchange; /* its number + 1, or 0 if it was refused */
@@ -109,6 +109,7 @@ typedef struct moe_state {
     uint64_t finished_blocks; /* the running send's shares, and above bit 32 its cautious blocks */
     uint64_t failures, traps; /* counts, which pick the one thread that reports or traps */
     uint64_t done[MOE_SLOTS]; /* the exchange + 1 in which we last finished reading peers' memory */
+    uint64_t started, set_up; /* MOE_WHOLE and 1 for each kernel of rings/ that has tasks */
     moe_header sending;       /* our last dispatch through the rings */
     moe_pass pass;
 } moe_state;

@@ -29,6 +29,9 @@ typedef struct moe_block {
 #define MOE_RARE_FN static __attribute__((unused))
 #endif
 
+/* Out of line, so that its loop has the registers to itself and its callers share the code. */
+#define MOE_SHARED_FN MOE_RARE_FN
+
 #define MOE_SELDOM(condition) __builtin_expect(!!(condition), 0)
 
 /* Loops shared out among a block's threads or a warp's lanes. They are not unrolled, since these

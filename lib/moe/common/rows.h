@@ -62,31 +62,10 @@ WB_DEVICE_FN void moe_store_scales(const moe_call *call, moe_block block, const 
 #include "rows_cpu.h"
 #endif
 
-/* A warp copies a row of `bytes` to each of the `rows` whose bit is set in `wanted`. It keeps two
- * parts in flight. */
-WB_DEVICE_FN void moe_copy_to_rows(moe_block block, char *first_row, const uint32_t *rows,
-                                   uint32_t wanted, const char *from, uint32_t bytes)
-{
-    MOE_ROLLED
-    for (uint32_t at = 0; at < bytes; at += 2 * MOE_PART_BYTES) {
-        const uint32_t early = moe_min(MOE_PART_BYTES, bytes - at),
-                       late = moe_min(MOE_PART_BYTES, bytes - at - early);
-        moe_part parts[2];
-        moe_load_part(block, &parts[0], from + at, early);
-        moe_load_part(block, &parts[1], from + at + early, late);
-        MOE_ROLLED
-        for (uint32_t rest = wanted; rest; rest &= rest - 1) {
-            char *to = first_row + (size_t)rows[moe_lowest_bit(rest)] * bytes + at;
-            moe_store_part(block, &parts[0], to, early);
-            moe_store_part(block, &parts[1], to + early, late);
-        }
-    }
-}
-
-WB_DEVICE_FN void moe_copy_row(moe_block block, char *to, const char *from, uint32_t bytes)
+MOE_SHARED_FN void moe_copy_into_ring(moe_block block, char *to, const char *from, uint32_t bytes)
 {
     const uint32_t only = 0;
-    moe_copy_to_rows(block, to, &only, 1, from, bytes);
+    moe_copy_to_rows(block, to, &only, 1, from, bytes, false);
 }
 
 /* A warp sets all bytes of a row to those of `pattern`. Its size and address are multiples of 8. */

@@ -76,6 +76,17 @@ WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to
     memcpy(to, part->from, bytes);
 }
 
+/* A warp copies a row of `bytes`, a multiple of 8, to each of the `rows` whose bit is set in
+ * `wanted`. `from_ring` says which end is worth a place in the cache; the other is the caller's. */
+WB_DEVICE_FN void moe_copy_to_rows(moe_block block, char *first_row, const uint32_t *rows,
+                                   uint32_t wanted, const char *from, uint32_t bytes,
+                                   bool from_ring)
+{
+    (void)block, (void)from_ring;
+    for (; wanted; wanted &= wanted - 1)
+        memcpy(first_row + (size_t)rows[moe_lowest_bit(wanted)] * bytes, from, bytes);
+}
+
 /* One thread, 8 channels. */
 WB_DEVICE_FN void moe_fill_with_nan(uint16_t *out)
 {

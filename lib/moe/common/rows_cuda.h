@@ -104,6 +104,44 @@ WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to
     }
 }
 
+#define MOE_COPIED_AT_ONCE 14 /* vectors of a lane: 7 KiB a warp */
+
+WB_DEVICE_FN void moe_copy_to_rows(moe_block block, char *first_row, const uint32_t *rows,
+                                   uint32_t wanted, const char *from, uint32_t bytes,
+                                   bool from_ring)
+{
+    /* Only rows that were quantised here can be no multiple of 16 bytes. */
+    const bool odd = from_ring && bytes % 16;
+    const uint32_t count = odd ? 0 : bytes / 16;
+#pragma unroll 1
+    for (uint32_t first = moe_lane(block); first < count; first += 32 * MOE_COPIED_AT_ONCE) {
+        const uint4 *source = (const uint4 *)from + first;
+        uint4 values[MOE_COPIED_AT_ONCE] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < MOE_COPIED_AT_ONCE; i++)
+            if (first + 32 * i < count)
+                values[i] = from_ring ? __ldcg(source + 32 * i) : __ldcs(source + 32 * i);
+#pragma unroll 1
+        for (uint32_t rest = wanted; rest; rest &= rest - 1) {
+            uint4 *to = (uint4 *)(first_row + (size_t)rows[moe_lowest_bit(rest)] * bytes) + first;
+#pragma unroll
+            for (uint32_t i = 0; i < MOE_COPIED_AT_ONCE; i++)
+                if (first + 32 * i < count)
+                    from_ring ? __stcs(to + 32 * i, values[i]) : __stcg(to + 32 * i, values[i]);
+        }
+    }
+#pragma unroll 1
+    for (uint32_t at = 0; odd && at < bytes; at += MOE_PART_BYTES) {
+        moe_part part;
+        moe_load_part(block, &part, from + at, moe_min(MOE_PART_BYTES, bytes - at));
+#pragma unroll 1
+        for (uint32_t rest = wanted; rest; rest &= rest - 1)
+            moe_store_part(block, &part,
+                           first_row + (size_t)rows[moe_lowest_bit(rest)] * bytes + at,
+                           moe_min(MOE_PART_BYTES, bytes - at));
+    }
+}
+
 WB_DEVICE_FN void moe_fill_with_nan(uint16_t *out)
 {
     *(uint4 *)out = make_uint4(~0u, ~0u, ~0u, ~0u);
@@ -166,15 +204,15 @@ WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, con
 #define MOE_VECTORS_AT_ONCE 4
 #define MOE_ROWS_AT_ONCE 3
 
-WB_DEVICE_FN void moe_sum_terms(moe_block block, char *out, const char *const *terms,
-                                const float *factors, uint32_t count, uint32_t hidden)
+MOE_SHARED_FN void moe_sum_terms(moe_block block, char *out, const char *const *terms,
+                                 const float *factors, uint32_t count, uint32_t hidden)
 {
 #pragma unroll 1
     for (uint32_t at = moe_lane(block) * 16; at < 2 * hidden; at += MOE_VECTORS_AT_ONCE * 512) {
         moe_sums sums[MOE_VECTORS_AT_ONCE] = {};
 #pragma unroll 1
         for (uint32_t first = 0; first < count; first += MOE_ROWS_AT_ONCE) {
-            uint4 values[MOE_ROWS_AT_ONCE][MOE_VECTORS_AT_ONCE];
+            uint4 values[MOE_ROWS_AT_ONCE][MOE_VECTORS_AT_ONCE] = {};
 #pragma unroll
             for (uint32_t row = 0; row < MOE_ROWS_AT_ONCE; row++)
 #pragma unroll

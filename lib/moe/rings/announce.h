@@ -1,5 +1,5 @@
-/* A dispatch's first kernel. It numbers the choices, and tells each rank how many rows it will get
- * and where to find them. */
+/* The start of a dispatch's send. It numbers the choices, and tells each rank how many rows it will
+ * get and where to find them. */
 #ifndef WB_MOE_ANNOUNCE_H
 #define WB_MOE_ANNOUNCE_H
 

@@ -1,5 +1,6 @@
-/* A dispatch's second kernel, of one block. It reads every sender's counts, and gives each its rows
- * of recv_x. moe_rank_words() holds each sender's tokens + 1, or 0 if the sender is masked. */
+/* The start of a dispatch's receive, in one block. It reads every sender's counts, and gives each
+ * its rows of recv_x. moe_rank_words() holds each sender's tokens + 1, or 0 if the sender is
+ * masked. */
 #ifndef WB_MOE_ARRANGE_H
 #define WB_MOE_ARRANGE_H
 
@@ -178,11 +179,10 @@ WB_DEVICE_FN void moe_place_rows(const moe_call *call, moe_block block, moe_turn
     wb_scope_sync(WB_BLOCK);
 }
 
-/* A warp lists the senders that we relay, and sets up the kernel that moves the tokens. */
+/* A warp lists the senders that we relay, and sets up the pass. */
 WB_DEVICE_FN void moe_plan_moves(const moe_call *call, moe_block block, moe_turn turn)
 {
-    uint32_t steps = call->halves & WB_MOE_SEND ? call->chunking.chunks : 0, relayed = 0,
-             most_tokens = 0;
+    uint32_t steps = moe_is_small(call) ? 0 : call->chunking.chunks, relayed = 0, most_tokens = 0;
     MOE_ROLLED
     for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
         const uint32_t sender = moe_min(first + moe_lane(block), call->plan.nranks - 1);
@@ -210,7 +210,8 @@ WB_DEVICE_FN void moe_arrange(const moe_call *call, moe_block block)
     moe_turn turn;
     const bool was_received = call->handle->owner == call->owner && call->handle->received;
     bool awaited = moe_begin_receive(call, block, MOE_DISPATCH, &turn);
-    if (MOE_SELDOM(awaited && !moe_handle_has_shape(call))) {
+    /* A replay trusts the handle's ranges, so a dispatch must have filled them. */
+    if (MOE_SELDOM(awaited && (!moe_handle_has_shape(call) || replays != was_received))) {
         moe_refuse_handle(call, block);
         awaited = false;
     }

@@ -1,4 +1,4 @@
-/* A combine through the rings. It is two kernels: open.h, and this one. Each rank has a ring for
+/* A combine through the rings. It is one kernel, which starts with open.h. Each rank has a ring for
  * each rank whose tokens it holds rows of, with a row in each cell. Both ends know each row's
  * position from the dispatch, so no counts are exchanged. For each token:
  *
@@ -47,6 +47,10 @@ WB_DEVICE_FN void moe_run_task(const moe_call *call, moe_block block, moe_turn t
  */
 WB_DEVICE_FN void moe_sum_rows(const moe_call *call, moe_block block)
 {
+    if (moe_is_first_block(call, block)) {
+        moe_open_combine(call, moe_alone(block));
+        moe_let_others_start(call, block);
+    }
     const moe_pass *pass = moe_pass_of(call);
     if (MOE_SELDOM(!pass->exchange)) {
         moe_spoil_all_tokens(call, block);

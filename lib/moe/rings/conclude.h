@@ -55,6 +55,9 @@ WB_DEVICE_FN bool moe_conclude(const moe_call *call, moe_block block, uint32_t k
         call->handle->unconcluded = 0;
     else if (block.thread == 0)
         moe_fail(call, MOE_BAD_HANDLE, 0, 0);
+    FOR_THREADS (rank, call->plan.nranks, block) /* as after any receive */
+        if (MOE_SELDOM(moe_is_masked(call, rank)))
+            moe_may_leave_out(call, block, rank);
     return awaited;
 }
 

@@ -6,6 +6,7 @@
 #ifndef WB_MOE_DELIVER_H
 #define WB_MOE_DELIVER_H
 
+#include "bulk.h"
 #include "sources.h"
 
 /* One thread waits for a chunk, or leaves the sender's tokens. */
@@ -155,10 +156,9 @@ WB_DEVICE_FN void moe_deliver_token(const moe_call *call, moe_block block, const
     if (!wanted)
         return;
     const char *token = moe_token_in(source, chunk, nth);
-    moe_copy_to_rows(block, (char *)call->dispatch.recv_x, rows, wanted,
-                     source->x ? source->x + (size_t)(chunk.first_token + nth) * call->row_bytes
-                               : token,
-                     call->row_bytes);
+    moe_copy_token(call, block, rows, wanted,
+                   source->x ? source->x + (size_t)(chunk.first_token + nth) * call->row_bytes
+                             : token);
     MOE_ROLLED
     for (; wanted && call->scales; wanted &= wanted - 1) {
         size_t stride;

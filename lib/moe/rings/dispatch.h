@@ -1,5 +1,5 @@
-/* A dispatch through the rings. It is three kernels: announce.h, arrange.h and this one, which
- * moves the tokens in *chunks* of a few, one to a cell. For each chunk:
+/* A dispatch through the rings. The ranks exchange counts (announce.h and arrange.h), and then
+ * the tokens move in *chunks* of a few, one to a cell. For each chunk:
  *
  *     the sender   stages it, and puts it to each queued holder           stage.h
  *     a relay      lets its node read it                                  sources.h
@@ -8,11 +8,12 @@
  *
  * A step has those tasks in that order, each kind a quarter of the ring's depth behind the last.
  *
- * A small batch fits its rings whole, so staging never waits. Its send half runs this kernel with
- * the senders' tasks alone, and its receive half with the others. */
+ * A small batch fits its rings whole, so staging never waits. So its send half can run the
+ * sender's tasks, and leave the others to its receive half. */
 #ifndef WB_MOE_DISPATCH_H
 #define WB_MOE_DISPATCH_H
 
+#include "arrange.h"
 #include "deliver.h"
 #include "stage.h"
 
@@ -108,17 +109,35 @@ WB_DEVICE_FN void moe_end_dispatch(const moe_call *call, moe_block block, moe_tu
     moe_end_pass(call, block, turn);
 }
 
+/* A small batch's send. */
+WB_DEVICE_FN void moe_stage_tokens(const moe_call *call, moe_block block)
+{
+    if (moe_is_first_block(call, block)) {
+        moe_announce(call, moe_alone(block));
+        moe_let_others_start(call, block);
+    }
+    const uint64_t exchange = moe_pass_of(call)->exchange;
+    MOE_ROLLED
+    for (uint64_t task;
+         exchange && (task = moe_draw_tasks(call, block, 1)) < call->chunking.chunks;)
+        moe_stage_chunk(call, block, moe_turn_of(MOE_DISPATCH, exchange - 1), (uint32_t)task);
+}
+
+/* A small batch's receive, or all that follows a large batch's moe_announce. */
 WB_DEVICE_FN void moe_move_tokens(const moe_call *call, moe_block block)
 {
+    if (moe_is_first_block(call, block)) {
+        moe_arrange(call, moe_alone(block));
+        moe_let_others_start(call, block);
+    }
     const moe_pass *pass = moe_pass_of(call);
-    if (MOE_SELDOM(!pass->exchange))
+    if (MOE_SELDOM(!pass->exchange) || call->dispatch.flags & MOE_ONLY_COUNTS)
         return;
     const moe_turn turn = moe_turn_of(MOE_DISPATCH, pass->exchange - 1);
-    const bool receives = call->halves & WB_MOE_RECEIVE;
-    const uint32_t steps = pass->steps, relayed = pass->relayed, sends = call->halves & WB_MOE_SEND,
-                   tasks = sends + (receives ? call->plan.nranks + 2 * relayed : 0);
-    if (receives)
-        moe_pad(call, block);
+    const uint32_t steps = pass->steps, relayed = pass->relayed, sends = !moe_is_small(call),
+                   tasks = sends + call->plan.nranks + 2 * relayed;
+    moe_begin_bulk(call, block);
+    moe_pad(call, block);
     MOE_ROLLED
     for (uint64_t task; (task = moe_draw_tasks(call, block, 1)) < (uint64_t)steps * tasks;) {
         const uint32_t step = (uint32_t)(task / tasks),
@@ -128,7 +147,8 @@ WB_DEVICE_FN void moe_move_tokens(const moe_call *call, moe_block block)
         else if (step < call->chunking.chunks)
             moe_stage_chunk(call, block, turn, step);
     }
-    if (receives && moe_is_last_block(call, block))
+    moe_end_bulk();
+    if (moe_is_last_block(call, block))
         moe_end_dispatch(call, moe_alone(block), turn);
 }
 

@@ -1,4 +1,4 @@
-/* A combine's first kernel, of one block. The ranks exchange stamps, which shows that they answer
+/* The start of a combine, in one block. The ranks exchange stamps, which shows that they answer
  * the same dispatch and that the rings are free. Then it settles this rank's moe_duty to each. */
 #ifndef WB_MOE_OPEN_H
 #define WB_MOE_OPEN_H

@@ -70,8 +70,8 @@ WB_DEVICE_FN void moe_stage_token(const moe_call *call, moe_block block, uint32_
             ((const uint32_t *)
                  args->scales)[token * args->scale_strides[0] + word * args->scale_strides[1]];
     if (!call->x_buffer)
-        moe_copy_row(block, to, (const char *)args->x + (size_t)token * call->row_bytes,
-                     call->row_bytes);
+        moe_copy_into_ring(block, to, (const char *)args->x + (size_t)token * call->row_bytes,
+                           call->row_bytes);
 }
 
 /* Whether choice `i` of the chunk is its token's first with that queued holder. */

@@ -40,7 +40,7 @@ WB_DEVICE_FN void moe_fill_cell(const moe_call *call, moe_block block, char *cel
     }
     wb_scope_sync(WB_WARP);
     if (terms == 1)
-        moe_copy_row(block, cell, desk->sum.terms[0], call->row_bytes);
+        moe_copy_into_ring(block, cell, desk->sum.terms[0], call->row_bytes);
     else if (!tail.buffer)
         moe_sum_desk(call, block, cell, terms);
     moe_tail *behind = (moe_tail *)(cell + call->row_bytes);

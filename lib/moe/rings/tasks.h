@@ -4,7 +4,33 @@
 
 #include "cells.h"
 
-/* One thread of the kernel before calls it. */
+/* The block that starts first sets up the pass, while the others wait. So no block waits for one
+ * that has yet to start, and a kernel needs no more than one SM. */
+WB_DEVICE_FN bool moe_is_first_block(const moe_call *call, moe_block block)
+{
+    bool is_first = false;
+    if (block.thread == 0) {
+        moe_state *state = moe_state_of(call);
+        const uint64_t ticket = wb_rank_fetch_add(&state->started, moe_share_of(block));
+        is_first = ticket % MOE_WHOLE == 0;
+        /* This needs no deadline, since the first block's waits have theirs. */
+        while (!is_first && wb_rank_load(&state->set_up) <= ticket / MOE_WHOLE)
+            wb_pause(1, false);
+        wb_acquire_rank(); /* orders the set-up before this block's use of it */
+    }
+    return moe_block_any(is_first);
+}
+
+WB_DEVICE_FN void moe_let_others_start(const moe_call *call, moe_block block)
+{
+    wb_scope_sync(WB_BLOCK);
+    if (block.thread == 0) {
+        wb_release_rank(); /* orders the set-up before the word that the other blocks wait for */
+        wb_rank_fetch_add(&moe_state_of(call)->set_up, 1);
+    }
+}
+
+/* One thread of the first block calls it. */
 WB_DEVICE_FN void moe_plan_pass(const moe_call *call, moe_turn turn, uint32_t steps,
                                 uint32_t relayed, bool spoilt)
 {
@@ -37,7 +63,7 @@ WB_DEVICE_FN bool moe_is_last_block(const moe_call *call, moe_block block)
     return moe_block_any(is_last);
 }
 
-/* A kernel's last block carries on as if it were the only one. */
+/* A kernel's first or last block acts as if it were the only one. */
 WB_DEVICE_FN moe_block moe_alone(moe_block block)
 {
     block.index = 0;
