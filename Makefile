@@ -14,7 +14,7 @@
 # make test-python  the Python tests and the MoE layer, under torchrun
 # make check-wheel  two ranks from a wheel and from `pip install git+file://`
 # make check-memcheck  the GPU tests and examples under compute-sanitizer
-# make check-model  the Spin model of the queue
+# make check-model  the Spin models of the queue and of the MoE rings
 # make fuzz       the libFuzzer targets, FUZZ_SECONDS each
 # make lint       the direction of includes, clang-format and clang-tidy
 # make lint-python  ruff and mypy

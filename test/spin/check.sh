@@ -1,5 +1,5 @@
 #!/bin/sh
-# Searches every state of queue.pml, then requires Spin to find each planted fault.
+# Searches every state of queue.pml and rings.pml, then requires Spin to find each planted fault.
 # Usage: check.sh BUILD_DIRECTORY
 set -eu
 
@@ -11,7 +11,7 @@ if ! command -v spin >/dev/null; then
     echo "There is no spin. Install it with: sh .ci/install-packages spin" >&2
     exit 1
 fi
-model=$(cd "$(dirname "$0")" && pwd)/queue.pml
+here=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "$1"
 build=$(cd "$1" && pwd)
 
@@ -23,9 +23,9 @@ search() {
     switches=$*
     mkdir -p "$build/$name"
     cd "$build/$name"
-    rm -f pan pan.* queue.pml.trail log
-    cp -f "$model" queue.pml
-    spin "$@" -a queue.pml
+    rm -f pan pan.* "$model.trail" log
+    cp -f "$here/$model" .
+    spin "$@" -a "$model"
     # Nearly every step touches shared state, so partial order reduction would gain nothing.
     ${CC:-cc} "$optimisation" -w -DSAFETY -DNOREDUCE -DMEMLIM=1200 pan.c -o pan
     ./pan -n -w23 >log 2>&1 || fail "the verifier did not run to its end"
@@ -34,7 +34,7 @@ search() {
 fail() {
     cat log >&2
     echo "FAILED: $name: $1" >&2
-    [ ! -f queue.pml.trail ] || echo "Replay: cd $PWD && spin $switches -t -p -g -l queue.pml" >&2
+    [ ! -f "$model.trail" ] || echo "Replay: cd $PWD && spin $switches -t -p -g -l $model" >&2
     exit 1
 }
 
@@ -50,15 +50,17 @@ holds() {
     echo "ok   $name: $(awk '/states, stored/ { print $1 }' log) states"
 }
 
-# breaks FAULT PROPERTY SWITCH...
+# breaks FAULT PROPERTY SWITCH...: the property `progress` is the absence of deadlock.
 breaks() {
     fault=$1 property=$2
     shift 2
-    search "$fault" -O0 "-DFAULT_$fault" "$@"
-    grep -q "assertion violated $property " log || fail "Spin did not report $property"
+    search "$model.$fault" -O0 "-DFAULT_$fault" "$@"
+    [ "$property" = progress ] && report='invalid end state (at' || report="assertion violated $property "
+    grep -q "$report" log || fail "Spin did not report $property"
     echo "ok   $fault breaks $property"
 }
 
+model=queue.pml
 holds posts
 holds flushes -DFLUSHES -DSLOTS=7
 holds one_segment -DSEGMENT=4 -DSLOTS=9
@@ -72,3 +74,18 @@ breaks SKIPS_WAIT_FOR_ROOM only_completed_slots_are_reused
 breaks READS_CQE_FROM_AFAR known_is_complete
 breaks CROSSES_ON_ONE_SEGMENT only_written_slots_are_rung -DSEGMENT=4
 breaks SCANS_FROM_AFAR only_written_slots_are_rung
+
+model=rings.pml
+holds dispatch_with_one_cell -DDEPTH=1 -DITEMS=3
+holds dispatch -DDEPTH=4 -DITEMS=9
+holds dispatch_with_more_warps -DTWINS=1 -DITEMS=3
+holds combine_with_one_cell -DCOMBINE -DDEPTH=1 -DITEMS=3
+holds combine -DCOMBINE -DDEPTH=4 -DITEMS=9
+holds combine_with_more_warps -DCOMBINE -DTWINS=2 -DITEMS=3
+
+breaks LAGS_A_WHOLE_RING progress
+breaks LAGS_A_WHOLE_RING progress -DCOMBINE
+breaks DELIVERS_BEFORE_STAGING progress -DDEPTH=1
+breaks PUTS_WITHOUT_CREDIT cells_hold_what_was_marked -DTWINS=2
+breaks PUTS_WITHOUT_CREDIT cells_hold_what_was_marked -DCOMBINE -DTWINS=2
+breaks RELAY_CREDITS_ALONE cells_hold_what_was_marked -DTWINS=2
