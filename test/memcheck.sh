@@ -17,7 +17,7 @@ WB_DEVICE=0 WB_P2P=0 WB_ENGINE=copy WB_CHAOS=1 $two_ranks "$build/bin/moe"
 
 $memcheck "$build/test/conformance" 'gpu/*/processes'
 for name in barrier_failures buffers chaos deadlines full_gpu graphs loss random register \
-    stream_failures moe moe_choices moe_graphs moe_misuse moe_sequences; do
+    stream_failures moe moe_choices moe_graphs moe_misuse moe_sequences moe_layouts moe_rings; do
     TEST_GPU_PROCESSES=1 $memcheck "$build/test/test_$name"
 done
 

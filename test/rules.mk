@@ -40,7 +40,8 @@ test: tests
 
 # What waits out timeouts or starts many ranks is left to `make test`.
 SLOW_TESTS := $(call program_of,$(wildcard test/system/test_*.c*)) \
-    $(addprefix $(BUILD)/test/test_,startup loss check bootstrap_stop moe_sequences)
+    $(addprefix $(BUILD)/test/test_,startup loss check bootstrap_stop) \
+    $(addprefix $(BUILD)/test/test_moe_,sequences layouts rings sizes)
 
 test-quick: tests
 	@VARIANTS='cpu/@(mapped/threads|copy/threads|mlx5/infiniband/*|verbs/infiniband|fabric/threads)' \

@@ -49,7 +49,7 @@ struct arrays {
     unsigned *errors;
 };
 
-static arrays all[RANKS];
+static arrays every_rank[RANKS];
 static together timer;
 static int sms = 16;
 static std::vector<int> batches = {1, 16, 128, 1024, 4096, 16384};
@@ -109,7 +109,7 @@ struct layer {
     size_t handle_bytes;
 
     explicit layer(world_rank *given)
-        : rank(given), own(all[given->rank]),
+        : rank(given), own(every_rank[given->rank]),
           most_tokens(*std::max_element(batches.begin(), batches.end())),
           most_rows(std::max<size_t>(most_tokens * TOP_K * 5 / 4,
                                      EXPERTS * std::min(most_tokens, MOST_PADDED)))
@@ -181,13 +181,13 @@ struct layer {
     void list_floor_entries(int tokens, std::vector<floor_entry> lists[4])
     {
         std::vector<size_t> next(LOCAL + 1);
-        for (const arrays &sender : all)
+        for (const arrays &sender : every_rank)
             for (int i = 0; i < tokens * TOP_K; i++)
                 if (sender.ids[i] / LOCAL == rank->rank)
                     next[sender.ids[i] % LOCAL + 1]++;
         std::partial_sum(next.begin(), next.end(), next.begin());
         for (size_t token = 0; token < (size_t)tokens; token++)
-            for (const arrays &sender : all) {
+            for (const arrays &sender : every_rank) {
                 const int64_t *ids = &sender.ids[token * TOP_K];
                 uint4 *from = (uint4 *)sender.x + token * BF16_VECTORS;
                 floor_entry fp8 = {from}, bf16 = {from},

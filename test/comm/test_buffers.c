@@ -21,8 +21,13 @@ static void expect_usable(world_rank *rank)
     expect(word == 0);
     word = ~word;
     world_copy(rank, memory + 4088, &word, sizeof word);
+    int numbers[WORLD_MAX_RANKS];
+    const int number = wb_buffer_number(rank->comm, buffer);
+    expect_ok(wb_comm_allgather(rank->comm, &number, numbers, sizeof number));
+    expect(number && number == numbers[0] && wb_buffer_bytes(rank->comm, buffer) == 4099);
     expect_ok(wb_free(rank->comm, buffer));
     expect(!wb_buffer_ptr(rank->comm, buffer));
+    expect(!wb_buffer_number(rank->comm, buffer) && !wb_buffer_bytes(rank->comm, buffer));
 }
 
 static void allocate_badly(world_rank *rank)
@@ -42,6 +47,7 @@ static void allocate_badly(world_rank *rank)
 
     expect_ok(wb_alloc(rank->comm, 64, &buffer));
     expect_ok(wb_alloc(rank->comm, 64, &other));
+    expect(wb_buffer_number(rank->comm, other) != wb_buffer_number(rank->comm, buffer));
     expect_error(wb_free(rank->comm, odd_one ? other : buffer), WB_ERR_MISMATCH,
                  "different handles");
     expect_ok(wb_free(rank->comm, buffer));

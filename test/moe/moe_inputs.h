@@ -48,7 +48,7 @@ typedef struct moe_batch {
     /* For exchanges that a failure met halfway. */
     unsigned blanked, zeroed; /* senders whose rows here are NaN, or zero */
     unsigned maybe_out;       /* ranks that each token's sum may have or lack */
-    bool maybe_nan;           /* any token may be NaN */
+    unsigned maybe_nan;       /* ranks whose tokens may be NaN */
 } moe_batch;
 
 typedef struct moe_shape {

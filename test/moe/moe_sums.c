@@ -111,7 +111,7 @@ static bool is_right(token_check *check)
     if (check->ranks & batch->missing ||
         (check->token < 64 && batch->nan_tokens >> check->token & 1))
         return is_all_nan(check);
-    if (batch->maybe_nan && is_all_nan(check))
+    if (batch->maybe_nan & check->ranks && is_all_nan(check))
         return true;
     const unsigned doubtful = batch->maybe_out & check->ranks;
     for (unsigned some = doubtful;; some = (some - 1) & doubtful) {

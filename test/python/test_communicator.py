@@ -298,6 +298,7 @@ STRUCTS = {
     "wb_options": _native.Options,
     "wb_location": _native.Location,
     "wb_moe_config": _native.MoeConfig,
+    "wb_moe_shape": _native.MoeShape,
     "wb_moe_dispatch_args": _native.DispatchArgs,
     "wb_moe_combine_args": _native.CombineArgs,
 }

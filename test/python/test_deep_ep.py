@@ -446,6 +446,20 @@ def test_a_buffer_gives_each_wb_moe_back(group, device, finish, monkeypatch, des
     assert len(set(freed)) == len(freed) == 2
 
 
+@with_buffer({}, {"allow_nvlink_for_low_latency_mode": False})
+def test_hooks_serve_a_bound_too_large_for_whole_inboxes(buffer, device):
+    batch = Batch(buffer, device, seed=1)
+    rows, count, handle, _, hook = buffer.low_latency_dispatch(
+        batch.x, batch.choices, 2048, batch.experts, use_fp8=False, return_recv_hook=True
+    )
+    hook()
+    assert count.tolist() == batch.dispatch()[1].tolist()
+    out, _, hook = batch.combine(rows, handle, return_recv_hook=True)
+    hook()
+    batch.check_sums(out)
+    buffer.check()
+
+
 def test_ranks_may_differ_in_top_k(buffer, device):
     for top_k in (1 + buffer.rank % 2, 2 + 3 * (buffer.rank % 2)):
         batch = Batch(buffer, device, top_k=top_k)

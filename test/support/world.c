@@ -169,13 +169,23 @@ void world_drain(world_rank *rank)
     expect_ok(status);
 }
 
-uint32_t world_pending_slots(world_rank *rank, int peer, int channel)
+static uint64_t read_cursor(world_rank *rank, int peer, int channel)
 {
     const wb_context *context = &rank->comm->context;
     const wbi_route_entry *route = &context->routes[wb_context_route(context, peer, channel)];
     uint64_t cursor = 0;
     world_copy(rank, &cursor, &route->cursor, sizeof cursor);
-    return (uint32_t)cursor;
+    return cursor;
+}
+
+uint32_t world_pending_slots(world_rank *rank, int peer, int channel)
+{
+    return (uint32_t)read_cursor(rank, peer, channel);
+}
+
+uint32_t world_posted_slots(world_rank *rank, int peer, int channel)
+{
+    return (uint32_t)(read_cursor(rank, peer, channel) >> 32) - WBI_FIRST_INDEX;
 }
 
 static void prepare_options(rank_state *state)

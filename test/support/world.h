@@ -90,6 +90,9 @@ void world_drain(world_rank *rank);
 /* Slots of one queue that are reserved and not yet rung. */
 uint32_t world_pending_slots(world_rank *rank, int peer, int channel);
 
+/* All slots of one queue that have ever been reserved. */
+uint32_t world_posted_slots(world_rank *rank, int peer, int channel);
+
 /* Polls `condition` for up to 20 s. */
 bool world_keep_waiting(int64_t *started_ms);
 #define expect_eventually(condition)          \

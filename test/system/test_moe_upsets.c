@@ -1,6 +1,6 @@
 /* Ranks are stopped, woken, killed, stalled and masked at random instants, through MoE layers,
  * resets and barriers. After every receive, a rank's arrays must be right by the ranks that its
- * mask names.
+ * mask names. Half of the runs have large batches, all layouts, and relays where hosts allow.
  *
  * test_moe_upsets [RUNS [SEED]]. Run n uses SEED + n, so `test_moe_upsets 1 N` repeats the plan of
  * seed N. */
@@ -17,11 +17,13 @@
 
 #include "../../lib/moe/moe.h"
 #include "base/os.h"
+#include "moe/moe_mixes.h"
 #include "moe/moe_rank.h"
 #include "support/seeded_runs.h"
 #include "support/worlds.h"
 
 enum { MAX_RANKS = 5, STEPS = 40, TOP_K = 4, HIDDEN = 1024, TOKENS = 12 };
+enum { RING_HIDDEN = 256, SMALL_TOKENS = 20, LARGE_TOKENS = 60, RING_BYTES = 60000 };
 
 /* Stops last up to a few MoE deadlines, and now and then longer than the communicator's. */
 enum { MOE_DEADLINE_US = 20000, COMM_DEADLINE_MS = 400, LONGEST_AIM_NS = 300000 };
@@ -44,6 +46,7 @@ typedef struct job {
     _Atomic uint64_t barriers_entered[MAX_RANKS];
     _Atomic uint64_t stops, stalls, kills, masks, resets, failed_resets, barriers, failed_barriers;
     _Atomic uint64_t whole_sums, shrunk_sums, failed_sums;
+    _Atomic uint64_t large_batches, blanked_senders, failed_relays;
 } job;
 
 typedef struct member {
@@ -55,10 +58,11 @@ typedef struct member {
     timer_t stop, wake, death;
     int64_t last_ns[CALLS];
     uint64_t barriers;
+    bool relay_failed;  /* in this layer */
     int stalled_layers; /* for which this rank's engine stays paused */
 } member;
 
-static seeded_runs runs = {.count = 12, .first_seed = 1};
+static seeded_runs runs = {.count = 16, .first_seed = 1};
 static member *dying;
 
 static void die(int signal_number)
@@ -97,7 +101,8 @@ static void maybe_upset(member *m, call next)
         moe_mask(&m->self, peer);
         m->chosen |= 1u << peer;
         m->job->masks++;
-    } else if (dice < (next == COMBINE_SEND ? 120 : 40)) {
+    } else if (dice <
+               (next == COMBINE_SEND || (next == DISPATCH_SEND && m->self.shape.rows) ? 120 : 40)) {
         arm(m->wake, aim_ns + 1000 * stop_us);
         arm(m->stop, aim_ns);
         m->job->stops++;
@@ -132,16 +137,21 @@ static unsigned read_mask(member *m, unsigned *missing)
 }
 
 /* The experts' results are worked out anew for the rows that must have come. */
-static void receive_rows(member *m, moe_exchange *one)
+static void check_rows(member *m, moe_exchange *one)
 {
-    expect_ok(make_call(m, DISPATCH_RECEIVE, one));
-    one->batch.masked = read_mask(m, &one->batch.missing);
-    if (one->batch.masked) {
+    if (one->batch.masked | one->batch.blanked | one->batch.zeroed) {
         reference_prepare(&m->self.shape, &one->batch, &one->seen, &one->wanted);
         memcpy(one->own.expert_x, one->seen.expert_x,
                (size_t)((char *)one->own.recv_x - (char *)one->own.expert_x));
     }
     moe_check_dispatched(one);
+}
+
+static void receive_rows(member *m, moe_exchange *one)
+{
+    expect_ok(make_call(m, DISPATCH_RECEIVE, one));
+    one->batch.masked = read_mask(m, &one->batch.missing);
+    check_rows(m, one);
 }
 
 static void receive_sums(member *m, moe_exchange *one)
@@ -178,6 +188,109 @@ static void run_layer(member *m)
         receive_sums(m, one);
 }
 
+/* As read_mask, but a relay may have failed too. */
+static unsigned read_failures(member *m, unsigned *missing)
+{
+    if (wb_moe_poll(m->self.moe) == WB_ERR_PEER && strstr(wb_last_error(), "a relay failed")) {
+        expect(m->self.rank->setup->hosts);
+        expect_error(moe_status(&m->self), WB_ERR_PEER, "a relay failed");
+        m->relay_failed = true;
+        m->job->failed_relays++;
+    }
+    return read_mask(m, missing);
+}
+
+/* A row that the dispatch gave to `sender`, or -1. */
+static int64_t some_row_of(const moe_exchange *one, int sender)
+{
+    const moe_shape view = reference_view(&one->owner->shape, &one->batch);
+    const int32_t *ends = one->own.rank_end;
+    if (one->batch.shape.layout == WB_MOE_BY_RANK)
+        return ends[sender] > (sender ? ends[sender - 1] : 0) ? ends[sender] - 1 : -1;
+    const int64_t padded =
+        one->batch.shape.layout == WB_MOE_PADDED ? view.nranks * view.config.max_tokens : 0;
+    for (int expert = 0; expert < reference_local_experts(&view); expert++) {
+        const int64_t range = one->own.layout_range[expert * view.nranks + sender];
+        if ((int32_t)range)
+            return expert * padded + (range >> 32);
+    }
+    return -1;
+}
+
+/* A failure may meet a streamed dispatch halfway. So a masked sender's rows are absent, whole or
+ * blank, and those behind a failed relay may be blank. They are zero only by the caller's choice.
+ */
+static void receive_streamed_rows(member *m, moe_exchange *one)
+{
+    moe_batch *batch = &one->batch;
+    unsigned missing;
+    expect_ok(make_call(m, DISPATCH_RECEIVE, one));
+    const unsigned mask = read_failures(m, &missing);
+    for (int sender = 0; sender < m->self.shape.nranks; sender++) {
+        const int64_t row = some_row_of(one, sender);
+        if (row < 0)
+            batch->masked |= mask & 1u << sender;
+        else if (one->own.src_info[row] < 0)
+            *(one->own.recv_x[row * reference_row_bytes(&m->self.shape, batch)] ? &batch->blanked
+                                                                                : &batch->zeroed) |=
+                1u << sender;
+    }
+    expect(!(batch->zeroed & ~(mask & ~missing)));
+    expect(m->relay_failed || !(batch->blanked & ~(m->self.shape.config.shrink ? 0 : mask)));
+    m->job->blanked_senders += (uint64_t)__builtin_popcount(batch->blanked | batch->zeroed);
+    check_rows(m, one);
+}
+
+/* A rank that was masked beforehand is in no sum. One that is masked meanwhile may be in some. */
+static void combine_streamed_rows(member *m, moe_exchange *one)
+{
+    moe_batch *batch = &one->batch;
+    unsigned missing;
+    const unsigned before = read_failures(m, &missing), chosen_before = m->chosen;
+    expect_ok(make_call(m, COMBINE_SEND, one));
+    wb_sleep_us((long)draw(&m->own, 2000));
+    expect_ok(make_call(m, COMBINE_RECEIVE, one));
+    const unsigned mask = read_failures(m, &missing);
+    batch->masked_late = before;
+    batch->missing = before & missing;
+    batch->maybe_out = mask & ~missing;
+    batch->maybe_nan = m->relay_failed               ? ~0u
+                       : m->self.shape.config.shrink ? 0
+                                                     : mask & ~chosen_before;
+    moe_check_combined(one);
+    ++*(missing || m->relay_failed ? &m->job->failed_sums
+        : mask                     ? &m->job->shrunk_sums
+                                   : &m->job->whole_sums);
+}
+
+/* One or two batches of any kind, and then perhaps the first one's replay. */
+static void run_streamed_layer(member *m)
+{
+    moe_exchange *all = m->self.exchanges, *end = all + 1 + draw(&m->common, 2);
+    m->relay_failed = false;
+    for (moe_exchange *one = all; one < end; one++) {
+        const int bound = draw(&m->common, 3) ? LARGE_TOKENS : SMALL_TOKENS;
+        moe_batch batch = moe_mixed_batch(&m->self.shape, draw(&m->common, UINT32_MAX), bound);
+        batch.no_optional_outputs = false;
+        batch.timeout_us = draw(&m->own, 3) ? MOE_DEADLINE_US : 8 * MOE_DEADLINE_US;
+        m->job->large_batches += bound == LARGE_TOKENS;
+        moe_load(one, batch);
+        expect_ok(make_call(m, DISPATCH_SEND, one));
+    }
+    for (moe_exchange *one = all; one < end; one++)
+        receive_streamed_rows(m, one);
+    const moe_batch first = all->batch;
+    for (moe_exchange *one = all; one < end; one++)
+        combine_streamed_rows(m, one);
+    if (draw(&m->common, 3))
+        return;
+    moe_batch replay = moe_replay_of(first);
+    replay.blanked = replay.zeroed = 0;
+    moe_load(all, replay);
+    expect_ok(make_call(m, DISPATCH_SEND, all));
+    receive_streamed_rows(m, all);
+}
+
 /* The rank runs on while its puts stay in their queues. */
 static void maybe_stall(member *m, bool in_layer)
 {
@@ -205,9 +318,11 @@ static void reset(member *m)
     ++*(status ? &m->job->failed_resets : &m->job->resets);
     if (status != WB_OK)
         expect_excuse(m, status);
-    /* One that fails after its first step leaves every rank given up, this one too. */
-    if (status == WB_OK || wb_moe_mask(m->self.moe)[m->self.shape.rank])
-        m->chosen = 0;
+    /* One that fails after its first step leaves every rank given up. */
+    const int32_t *given_up = wb_moe_mask(m->self.moe) + m->self.shape.nranks;
+    for (int rank = 0; rank < m->self.shape.nranks; rank++)
+        if (status == WB_OK || given_up[rank])
+            m->chosen &= ~(1u << rank);
 }
 
 static void meet(member *m)
@@ -234,9 +349,14 @@ static void live(world_rank *rank)
     member m = {.job = rank->setup->arg};
     m.common = m.job->seed << 8;
     m.own = m.common + 1 + (uint64_t)rank->rank;
-    wb_moe_config config = moe_config_of(2 * rank->nranks, TOP_K, HIDDEN, TOKENS);
+    const bool streams = m.job->seed / 4 % 2;
+    wb_moe_config config = moe_config_of(2 * rank->nranks, TOP_K, streams ? RING_HIDDEN : HIDDEN,
+                                         streams ? LARGE_TOKENS : TOKENS);
     config.shrink = (int)draw(&m.own, 2);
-    moe_open(&m.self, rank, config, 2);
+    config.small_tokens = SMALL_TOKENS;
+    config.ring_bytes = RING_BYTES;
+    moe_open_for_rows(&m.self, rank, config, 2,
+                      streams ? moe_rows_for_mixes(&config, rank->nranks, LARGE_TOKENS) : 0);
     expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &m.team));
     expect_ok(wb_comm_set_timeouts(rank->comm, COMM_DEADLINE_MS, 0));
     m.self.moe->launcher.sms = 1 + (unsigned)draw(&m.own, 4); /* blocks, which may disagree */
@@ -248,7 +368,7 @@ static void live(world_rank *rank)
     for (int step = 0; step < STEPS; step++) {
         const uint64_t dice = draw(&m.common, 16);
         maybe_stall(&m, dice < 12);
-        (dice < 12 ? run_layer : dice < 15 ? reset : meet)(&m);
+        (dice >= 15 ? meet : dice >= 12 ? reset : streams ? run_streamed_layer : run_layer)(&m);
     }
     maybe_stall(&m, false);
     signal(SIGUSR1, SIG_IGN);
@@ -319,8 +439,12 @@ static void what_a_rank_gets_is_right_by_its_mask(void **state)
     print_message("Resets: %" PRIu64 " passed, %" PRIu64 " failed. Barriers: %" PRIu64
                   " passed, %" PRIu64 " failed\n",
                   all->resets, all->failed_resets, all->barriers, all->failed_barriers);
+    print_message("Rings: %" PRIu64 " large batches, %" PRIu64 " senders' rows blanked, %" PRIu64
+                  " reports of a failed relay\n",
+                  all->large_batches, all->blanked_senders, all->failed_relays);
     /* Masking everyone at once would be right by the mask too. */
     assert_true(runs.count < 4 || (all->whole_sums && all->shrunk_sums && all->failed_sums));
+    assert_true(runs.count < 8 || all->large_batches);
     munmap(all, sizeof *all);
 }
 

@@ -46,7 +46,13 @@ class MoeConfig(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
         *_fields(c_int, "experts top_k hidden max_tokens max_sms reserved shrink trap_in_graphs"),
+        ("small_tokens", ctypes.c_int64),
+        ("ring_bytes", c_size_t),
     )
+
+
+class MoeShape(ctypes.Structure):
+    _fields_ = (*_fields(c_int, "max_tokens hidden experts layout alignment capacity"),)
 
 
 class DispatchArgs(ctypes.Structure):
@@ -58,6 +64,14 @@ class DispatchArgs(ctypes.Structure):
         ("timeout_us", c_uint64),
         *_fields(c_int, "format reserved"),
         ("wait_ns", c_void_p),
+        ("shape", MoeShape),
+        ("handle_bytes", c_size_t),
+        ("x_buffer", c_void_p),
+        *_fields(c_int, "flags recv_scales_stride row_bytes scale_words"),
+        ("scales", c_void_p),
+        ("scale_strides", ctypes.c_int64 * 2),
+        *_fields(c_void_p, "topk_weights recv_weights recv_topk_idx src_choice"),
+        *_fields(c_void_p, "expert_end rank_end"),
     )
 
 
@@ -68,6 +82,11 @@ class CombineArgs(ctypes.Structure):
         *_fields(c_void_p, "x topk_weights handle out"),
         ("timeout_us", c_uint64),
         *_fields(c_void_p, "wait_ns topk_idx"),
+        ("shape", MoeShape),
+        ("x_buffer", c_void_p),
+        *_fields(c_int, "flags sum"),
+        ("bias", c_void_p * 2),
+        *_fields(c_void_p, "row_weights out_weights"),
     )
 
 

@@ -13,7 +13,8 @@ from .._native import as_int, moe_lib
 from ..communicator import Communicator
 from ..errors import ArgumentError
 
-MAX_TOP_K = _native.constant("moe.h", "WB_MOE_MAX_TOP_K")
+MAX_TOP_K = 16  # DeepEP's limit is 11, and the memory grows with it
+MAX_SMALL_TOKENS = _native.constant("moe.h", "WB_MOE_MAX_SMALL_TOKENS")
 
 
 class Shape(NamedTuple):
@@ -25,6 +26,8 @@ class Shape(NamedTuple):
         """With the largest top-k: a rank cannot know which the others use, now or later."""
         numbers = {name: as_int(value, name) for name, value in self._asdict().items()}
         numbers["top_k"] = min(self.experts, MAX_TOP_K)
+        if 0 < numbers["max_tokens"] <= MAX_SMALL_TOKENS:
+            numbers["small_tokens"] = numbers["max_tokens"]  # or a hook would overlap nothing
         return _native.MoeConfig(
             size=ctypes.sizeof(_native.MoeConfig),
             shrink=shrink,
