@@ -78,12 +78,12 @@ typedef struct moe_part {
     uint4 vectors[MOE_PART_VECTORS];
 } moe_part;
 
+/* Unused vectors are zeroed. Left undefined, they would hold their registers all kernel long. */
 WB_DEVICE_FN void moe_load_part(moe_block block, moe_part *part, const char *from, uint32_t bytes)
 {
 #pragma unroll
     for (uint32_t i = 0, at = block.thread % 32 * 16; i < MOE_PART_VECTORS; i++, at += 512)
-        if (at < bytes)
-            part->vectors[i] = moe_load(from + at);
+        part->vectors[i] = at < bytes ? moe_load(from + at) : make_uint4(0, 0, 0, 0);
 }
 
 WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to, uint32_t bytes)

@@ -110,6 +110,9 @@ WB_DEVICE_FN void moe_combine_receive(const moe_call *call, moe_block block)
         moe_prefetch(moe_experts_of(call) + first_token * plan->top_k);
         if (args->topk_weights)
             moe_prefetch(args->topk_weights + first_token * top_k);
+        for (int i = 0; i < 2; i++)
+            if (args->bias[i])
+                moe_prefetch((const char *)args->bias[i] + (size_t)first_token * call->row_bytes);
         if (args->topk_idx)
             moe_prefetch(args->topk_idx + first_token * top_k);
     }

@@ -41,6 +41,24 @@ WB_DEVICE_FN moe_input moe_input_for(const moe_call *call, moe_block block, moe_
     return moe_take_input(call, block, turn, duty->supplier, call->rank, nth);
 }
 
+/* A rank that fails between two rows of a token must not count with one of them. */
+WB_DEVICE_FN void moe_drop_partial_ranks(const moe_call *call, moe_block block,
+                                         const moe_choice *choices)
+{
+    moe_input *inputs = moe_desk_of(block)->sum.inputs;
+    const uint32_t top_k = (uint32_t)call->combine.top_k;
+    uint64_t lacking = 0;
+    FOR_LANES (k, moe_gives_one_row(call) ? 0 : top_k, block)
+        lacking |= (uint64_t)(choices[k].expert < call->shape.experts && !inputs[k].row) << k;
+    MOE_ROLLED
+    for (uint32_t rest = (uint32_t)moe_warp_or(lacking); rest; rest &= rest - 1)
+        FOR_LANES (k, top_k, block)
+            if (moe_rank_of(call, choices[k].expert) ==
+                moe_rank_of(call, choices[moe_lowest_bit(rest)].expert))
+                inputs[k] = moe_no_input();
+    wb_scope_sync(WB_WARP);
+}
+
 /* What becomes of a choice whose rank gave no row. `late` if its relay found that rank late. */
 MOE_RARE_FN moe_answer moe_judge_lack(const moe_call *call, uint32_t rank, bool late)
 {
@@ -128,6 +146,7 @@ WB_DEVICE_FN void moe_sum_token(const moe_call *call, moe_block block, moe_turn 
         inputs[k] = moe_input_for(call, block, turn, moe_choices_of(call) + token * top_k + k);
     moe_acquire_cells();
     do {
+        moe_drop_partial_ranks(call, block, moe_choices_of(call) + token * top_k);
         const uint32_t terms = moe_list_terms(call, block, token);
         if (MOE_SELDOM(terms == MOE_NOWHERE)) {
             moe_spoil_token(call, block, token);

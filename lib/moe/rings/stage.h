@@ -74,15 +74,31 @@ WB_DEVICE_FN void moe_stage_token(const moe_call *call, moe_block block, uint32_
                            call->row_bytes);
 }
 
-/* Whether choice `i` of the chunk is its token's first with that queued holder. */
-WB_DEVICE_FN bool moe_crosses_first(const moe_call *call, const uint32_t *holders, uint32_t i,
-                                    uint32_t k)
+WB_DEVICE_FN bool moe_lists(const uint32_t *holders, uint32_t count, uint32_t holder)
 {
-    bool first = holders[i] != MOE_NOBODY && holders[i] != call->rank;
+    bool listed = false;
     MOE_ROLLED
-    for (uint32_t earlier = i - k; earlier < i; earlier++)
-        first &= holders[earlier] != holders[i];
-    return first;
+    for (uint32_t i = 0; i < count; i++)
+        listed |= holders[i] == holder;
+    return listed;
+}
+
+/* How many tokens to put for choice k of the chunk's nth. A token crosses once to each holder, and
+ * neighbours in the stage go in one put. `holders` has one for each choice of the chunk. */
+WB_DEVICE_FN uint32_t moe_run_from(const moe_call *call, const uint32_t *holders, moe_chunk chunk,
+                                   uint32_t nth, uint32_t k)
+{
+    const uint32_t top_k = call->chunking.top_k, *own = holders + nth * top_k, holder = own[k];
+    if (holder == MOE_NOBODY || holder == call->rank || moe_lists(own, k, holder))
+        return 0;
+    if (call->x_buffer) /* its values and its scales lie apart */
+        return 1;
+    if (nth > 0 && moe_lists(own - top_k, top_k, holder))
+        return 0;
+    uint32_t run = 1;
+    while (nth + run < chunk.tokens && moe_lists(own + run * top_k, top_k, holder))
+        run++;
+    return run;
 }
 
 WB_DEVICE_FN void moe_put_chunk(const moe_call *call, moe_block block, moe_turn turn,
@@ -100,8 +116,9 @@ WB_DEVICE_FN void moe_put_chunk(const moe_call *call, moe_block block, moe_turn 
     const uint32_t *holders = moe_desk_of(block)->words,
                    in_place = call->x_buffer ? call->row_bytes : 0;
     FOR_LANES (i, sent.tokens * chunking->top_k, block) {
-        const uint32_t nth = moe_divide(i, call->by_top_k);
-        if (!moe_crosses_first(call, holders, i, i - nth * chunking->top_k))
+        const uint32_t nth = moe_divide(i, call->by_top_k),
+                       run = moe_run_from(call, holders, sent, nth, i - nth * chunking->top_k);
+        if (!run)
             continue;
         const uint64_t to = ring_at + (uint64_t)(sent.first_slot + nth) * chunking->token_bytes,
                        from = header->stage_at +
@@ -111,7 +128,8 @@ WB_DEVICE_FN void moe_put_chunk(const moe_call *call, moe_block block, moe_turn 
                               call->x_at + (uint64_t)(sent.first_token + nth) * in_place, in_place);
         if (moe_sent_bytes(call) > in_place)
             moe_put_into_cell(call, holders[i], sent.cell, to + in_place, call->buffer,
-                              from + in_place, moe_sent_bytes(call) - in_place);
+                              from + in_place,
+                              (run - 1) * chunking->token_bytes + moe_sent_bytes(call) - in_place);
     }
     wb_scope_sync(WB_WARP);
 
