@@ -63,7 +63,8 @@ typedef enum wb_moe_layout {
     WB_MOE_BY_RANK = 2    /* one for each token that chose any expert here */
 } wb_moe_layout;
 
-/* A dispatch, its replays and its combines all name one shape. Zeros give the config's, padded. */
+/* A dispatch, its replays and its combines all name one shape, but for `hidden`. Zeros give the
+ * config's, padded. */
 typedef struct wb_moe_shape {
     /* The same on every rank. */
     int max_tokens; /* up to the config's */
@@ -84,7 +85,8 @@ typedef enum wb_moe_flag {
     WB_MOE_REPLAY = 2,
     /* A dispatch zeroes the rows that align each expert, or by rank sets unused rows' ids to -1. */
     WB_MOE_ZERO_PADDING = 4,
-    /* By rank, a row's weights for other ranks' experts are not taken as 0. */
+    /* By rank, a row's weights for other ranks' experts are not taken as 0. In a combine, on all
+     * ranks or none. */
     WB_MOE_ALL_WEIGHTS = 8
 } wb_moe_flag;
 
@@ -142,6 +144,8 @@ typedef struct wb_moe_dispatch_args {
     int32_t *src_choice;    /* by expert [M]: each row's k */
     int32_t *expert_end;    /* [L]: each expert's aligned start plus its count */
     int32_t *rank_end;      /* [R]: the tokens that came from the ranks up to each */
+
+    int64_t max_sms; /* fewer than the config's for this call, or 0 */
 } wb_moe_dispatch_args;
 
 typedef struct wb_moe_combine_args {
@@ -166,6 +170,8 @@ typedef struct wb_moe_combine_args {
     /* For WB_MOE_CARRY_WEIGHTS. */
     const float *row_weights; /* [M], or by rank [M, K] */
     float *out_weights;       /* [tokens, K] */
+
+    int64_t max_sms; /* fewer than the config's for this call, or 0 */
 } wb_moe_combine_args;
 
 /* What wb_moe_create will allocate on each rank; 0 for a bad config. */
@@ -194,8 +200,9 @@ WB_EXPORT size_t wb_moe_most_rows(const wb_moe *moe, const wb_moe_dispatch_args 
 
 /* For outputs of exact size. All ranks call it, in order with their dispatches, and it waits for
  * `stream`. Of `args` it reads the shape, tokens, top_k, topk_idx and timeout_us. `exact` gets that
- * shape with the capacity that a dispatch needs, and in place of a max_tokens of 0, the most that
- * any rank has. `expert_counts`, on the host, gets what recv_count will be, or is NULL. */
+ * shape with the capacity that a dispatch needs, and in place of a max_tokens of 0, a bound
+ * that every rank's batch fits. `expert_counts`, on the host, gets what recv_count will be, or is
+ * NULL. */
 WB_EXPORT wb_status wb_moe_count(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_shape *exact,
                                  int32_t *expert_counts, void *stream);
 

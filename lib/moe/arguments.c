@@ -98,6 +98,15 @@ static wb_status take_batch(int tokens, int top_k, uint64_t timeout_us, moe_call
     return WB_OK;
 }
 
+static wb_status take_sms(const wb_moe *moe, int64_t max_sms, moe_call *call)
+{
+    if (max_sms < 0)
+        return wb_error(WB_ERR_ARG,
+                        "max_sms is %" PRId64 "; it must be 0 for the config's, or more", max_sms);
+    call->sms = (uint32_t)moe_smaller(max_sms ? (uint64_t)max_sms : UINT32_MAX, moe->launcher.sms);
+    return WB_OK;
+}
+
 static wb_status take_handle(void *handle, wb_moe_phases phases, int64_t *wait_ns, moe_call *call)
 {
     if (phases < WB_MOE_SEND || phases > WB_MOE_BOTH)
@@ -158,7 +167,10 @@ static wb_status take_format(moe_call *call)
     if (args->format == WB_MOE_OPAQUE)
         return take_opaque_rows(call);
     MOE_TRY(check_use("row_bytes", args->row_bytes, false, "WB_MOE_OPAQUE"));
-    MOE_TRY(check_use("scales", args->scales || args->scale_words, false, "WB_MOE_OPAQUE"));
+    MOE_TRY(check_use("scales",
+                      args->scales || args->scale_words || args->scale_strides[0] ||
+                          args->scale_strides[1],
+                      false, "WB_MOE_OPAQUE"));
     if (args->format == WB_MOE_BF16)
         return WB_OK;
     call->row_bytes = call->shape.hidden;
@@ -248,6 +260,7 @@ static wb_status take_dispatch_shape(const wb_moe *moe, const wb_moe_dispatch_ar
 {
     *call = moe->call;
     MOE_TRY(moe_adopt("wb_moe_dispatch_args", args, &call->dispatch, sizeof call->dispatch));
+    MOE_TRY(take_sms(moe, call->dispatch.max_sms, call));
     return take_shape(moe, call->dispatch.shape, &call->dispatch.top_k, call);
 }
 
@@ -332,6 +345,7 @@ wb_status moe_prepare_combine(const wb_moe *moe, const wb_moe_combine_args *args
     wb_moe_combine_args *own = &call->combine;
     *call = moe->call;
     MOE_TRY(moe_adopt("wb_moe_combine_args", args, own, sizeof *own));
+    MOE_TRY(take_sms(moe, own->max_sms, call));
     MOE_TRY(take_shape(moe, own->shape, &own->top_k, call));
     MOE_TRY(take_batch(own->tokens, own->top_k, own->timeout_us, call));
     MOE_TRY(take_handle(own->handle, phases, own->wait_ns, call));

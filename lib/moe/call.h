@@ -8,7 +8,6 @@ typedef enum moe_error {
     MOE_NO_ERROR,
     MOE_BAD_EXPERT,
     MOE_NOT_DISPATCHED,
-    MOE_EXPERT_OVERFLOW,
     MOE_OVERFLOW,
     MOE_PEER_OVERFLOW,
     MOE_OTHER_TERM,
@@ -108,6 +107,8 @@ typedef struct moe_call {
     uint32_t segments;
     uint32_t cell_bytes, depth; /* of a combine's rings */
     uint32_t tasks_per_draw;
+
+    uint32_t sms; /* the most blocks of a kernel */
 } moe_call;
 
 WB_DEVICE_FN bool moe_is_small(const moe_call *call)

@@ -14,8 +14,7 @@ typedef wb_status launch_half(const wb_moe *moe, moe_call *call, wb_moe_phases h
 static wb_status launch(const wb_moe *moe, moe_step step, const moe_call *call, uint64_t blocks,
                         void *stream)
 {
-    return moe_launch(&moe->launcher, step, call, (unsigned)moe_smaller(blocks, moe->launcher.sms),
-                      stream);
+    return moe_launch(&moe->launcher, step, call, (unsigned)moe_smaller(blocks, call->sms), stream);
 }
 
 static moe_divisor pieces_of(uint32_t bytes, uint32_t piece)
@@ -184,8 +183,11 @@ wb_status wb_moe_count(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_sha
     MOE_TRY(run(moe, MOE_DISPATCH, WB_MOE_BOTH, &call, count_rows, stream));
     MOE_TRY(moe_wait_for(&moe->launcher, stream));
     *exact = call.dispatch.shape;
+    /* Ranks whose masks differ see different batches, and only large bounds may differ. */
     if (!exact->max_tokens)
-        exact->max_tokens = (int)moe_larger(call.report->most_tokens, 1);
+        exact->max_tokens =
+            (int)moe_smaller(moe_larger(call.report->most_tokens, call.plan.small_tokens + 1),
+                             call.shape.max_tokens);
     if (exact->layout != WB_MOE_PADDED)
         exact->capacity = (int)call.report->rows;
     if (expert_counts)

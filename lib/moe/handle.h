@@ -30,6 +30,7 @@ typedef struct moe_handle {
     uint32_t received; /* 1 once the first dispatch has been received */
     uint32_t flaws;    /* MOE_STAMP_OVERFLOWED, and MOE_STAMP_INCOMPLETE if any account has it */
     moe_outline shape;
+    uint64_t overflow; /* with MOE_STAMP_OVERFLOWED: an expert << 32 | the rows needed */
     uint32_t has_accounts;
     uint32_t unconcluded; /* the kind + 1 of a send that did all the work, until its receive */
 } moe_handle;
@@ -64,7 +65,11 @@ typedef struct moe_account {
     moe_range rows;         /* its rows, by rank */
     moe_range returns;
     uint32_t relay; /* that passed our tokens to it and to all its node, or MOE_NOBODY */
-    uint32_t news;  /* MOE_STAMP_INCOMPLETE, and in a combine MOE_STAMP_RELAYED, for its stamps */
+    uint32_t
+        unfilled; /* 1 if its tokens did not all come, so that its entries are not to be used */
+    /* For its stamps: MOE_STAMP_INCOMPLETE if that goes for the dispatch or its last replay, and in
+     * a combine MOE_STAMP_RELAYED. */
+    uint32_t news;
 } moe_account;
 
 /* What we hold of one token of one rank. */

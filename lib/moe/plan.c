@@ -35,8 +35,8 @@ _Static_assert(sizeof(moe_peer) % WB_SIGNAL_BYTES == 0 && sizeof(moe_mark) % WB_
 /* A field added in padding at the end would not change `size`. */
 #define ENDS_WITH(type, field) (sizeof(type) == offsetof(type, field) + sizeof(((type *)0)->field))
 _Static_assert(ENDS_WITH(wb_moe_config, ring_bytes), "wb_moe_config ends in padding");
-_Static_assert(ENDS_WITH(wb_moe_dispatch_args, rank_end), "wb_moe_dispatch_args ends in padding");
-_Static_assert(ENDS_WITH(wb_moe_combine_args, out_weights), "wb_moe_combine_args ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_dispatch_args, max_sms), "wb_moe_dispatch_args ends in padding");
+_Static_assert(ENDS_WITH(wb_moe_combine_args, max_sms), "wb_moe_combine_args ends in padding");
 
 wb_status moe_adopt(const char *name, const void *given, void *ours, size_t size)
 {

@@ -133,22 +133,23 @@ typedef struct moe_peer {
     uint64_t left[MOE_SLOTS]; /* whether we have dropped its tokens; see rings/cells.h */
     uint64_t refusals;        /* a bit for each position on its node that it has masked */
     uint64_t holder;          /* the rank that gets our running dispatch's tokens for it */
-    uint64_t unused[2];
+    uint64_t heard, heard_at; /* in a pass: its heartbeat, and by our clock when that was new */
 } moe_peer;
 
 #define MOE_HAS_MOVED_PLACES 1u
 #define MOE_GIVEN_UP ((uint64_t)1 << 63)
 
-/* A send's stamp is (round + 1) << MOE_STAMP_ROUND_SHIFT. A combine's also has the low bits of the
- * number of the dispatch that it answers, and these. */
+/* A send's stamp is (round + 1) << MOE_STAMP_ROUND_SHIFT. A combine's also names the dispatch
+ * that it answers, and has these. */
 #define MOE_STAMP_ROUND_SHIFT 24
 enum {
-    MOE_STAMP_DISPATCH = (1 << 18) - 1,
+    MOE_STAMP_DISPATCH = (1 << 17) - 1,
     /* How the sender combines, on which all must agree. */
+    MOE_STAMP_ALL_WEIGHTS = 1 << 17,
     MOE_STAMP_RINGS = 1 << 18,
     MOE_STAMP_EARLY = 1 << 19,
     MOE_STAMP_WEIGHTS = 1 << 20,
-    MOE_STAMP_MODE = MOE_STAMP_RINGS | MOE_STAMP_EARLY | MOE_STAMP_WEIGHTS,
+    MOE_STAMP_MODE = MOE_STAMP_ALL_WEIGHTS | MOE_STAMP_RINGS | MOE_STAMP_EARLY | MOE_STAMP_WEIGHTS,
     /* What the sender has to tell. */
     MOE_STAMP_OVERFLOWED = 1 << 21, /* its dispatch had to drop rows */
     MOE_STAMP_INCOMPLETE = 1 << 22, /* its dispatch did not get all of the receiver's tokens */

@@ -44,7 +44,8 @@ int reference_top_k(const moe_shape *shape, const moe_batch *batch)
 void reference_route(const moe_shape *shape, const moe_batch *batch, int rank, int token,
                      int64_t ids[WB_MOE_MAX_TOP_K])
 {
-    const int experts = shape->config.experts, top_k = reference_top_k(shape, batch);
+    const int experts = shape->config.experts,
+              top_k = reference_top_k(shape, batch) >> (batch->narrow >> rank & 1);
     const int range =
         batch->routing == ROUTE_TO_LAST_RANK ? reference_local_experts(shape) : experts;
     uint64_t random = key_of(batch, FOR_ROUTES, rank, token);

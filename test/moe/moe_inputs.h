@@ -40,6 +40,7 @@ typedef struct moe_batch {
     unsigned flags;     /* of both calls, as far as each takes them */
     wb_moe_sum sum;
     int biases;
+    unsigned narrow;   /* ranks whose tokens choose only in the first half of their columns */
     int scale_words;   /* for WB_MOE_OPAQUE */
     bool column_major; /* opaque scales are given so, and packed layouts get any scales so */
     bool in_place;     /* both calls name the buffer that x is in */

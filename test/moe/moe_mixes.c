@@ -66,5 +66,6 @@ moe_batch moe_replay_of(moe_batch batch)
 {
     uint64_t random = batch.seed + ++batch.replay;
     set_format(&batch, (wb_moe_format)draw(&random, MOE_FORMATS), &random);
+    batch.shape.hidden = draw(&random, 3) ? batch.shape.hidden : 16;
     return batch;
 }

@@ -18,7 +18,7 @@ size_t moe_rows_for_mixes(const wb_moe_config *config, int nranks, int tokens);
  * is `max_tokens`. */
 moe_batch moe_mixed_batch(const moe_shape *shape, uint64_t seed, int max_tokens);
 
-/* The same routes with other values, and often in another format. */
+/* The same routes with other values, and often in another format or width. */
 moe_batch moe_replay_of(moe_batch batch);
 
 #ifdef __cplusplus

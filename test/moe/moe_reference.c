@@ -231,11 +231,14 @@ static void fill_row(const delivery *d, size_t row, int k)
 {
     if (row >= d->capacity)
         return;
-    run_expert(d, row, k);
     if ((d->batch->blanked | d->batch->zeroed) >> d->sender & 1) {
+        const size_t hidden = (size_t)d->view.config.hidden; /* an expert skips a blank row */
+        memset(d->before->expert_x + row * hidden, 0, 2 * hidden);
+        memset(d->after->expert_x + row * hidden, 0, 2 * hidden);
         blank_row(d, row, d->batch->zeroed >> d->sender & 1 ? 0 : 0xff);
         return;
     }
+    run_expert(d, row, k);
     memcpy(d->after->recv_x + row * d->row_bytes, d->values, d->row_bytes);
     for (size_t word = 0; word < d->scale_words; word++)
         *scale_of(d, row, word) = d->scales[word];

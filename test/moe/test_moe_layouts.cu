@@ -23,7 +23,7 @@ static const model_config two_adapters = {.adapters = 2, .seed = 7},
                           four_adapters = {.adapters = 4, .seed = 11};
 
 static const row rows[] = {
-    {"one rank", {.nranks = 1}, 6, 4, 4360, RINGS},
+    {"one rank", {.nranks = 1}, 3, 4, 4360, RINGS},
     {"two ranks, mapped", {.nranks = 2}, 16, 32, 136, RINGS, 4},
     {"two ranks, mapped, the shortest rings", {.nranks = 2}, 2, 3, 2056, SHORT_RINGS, 1},
     {"three processes, mapped", {.nranks = 3, .processes = true}, 2, 4, 264, RINGS},
@@ -110,7 +110,7 @@ static void count_first(moe_exchange *one)
     wb_moe_shape exact;
     args.shape.max_tokens = args.shape.capacity = 0;
     expect_ok(wb_moe_count(self->moe, &args, &exact, counts, self->stream));
-    expect(exact.max_tokens == (wanted.most_tokens ? wanted.most_tokens : 1));
+    expect(exact.max_tokens == (wanted.most_tokens > SMALL ? wanted.most_tokens : SMALL + 1));
     expect(exact.capacity == (exact.layout == WB_MOE_PADDED ? 0 : wanted.rows));
     expect(memcmp(counts, wanted_counts, (size_t)reference_local_experts(&view) * 4) == 0);
     if (one->batch.routing != ROUTE_WITH_REPEATS)
@@ -156,7 +156,7 @@ static void run_again(moe_exchange *one)
     enqueue(one, false);
 }
 
-/* The second run must repeat every byte of the first, sums too. */
+/* The second run must repeat every byte of the first, sums too, on any number of SMs. */
 static void run_twice(moe_exchange *one, moe_batch batch)
 {
     const moe_rank *self = one->owner;
@@ -174,6 +174,7 @@ static void run_twice(moe_exchange *one, moe_batch batch)
     moe_load(one, batch);
     memcpy(one->wanted.out, first_sums, sums_bytes);
     free(first_sums);
+    one->dispatch.max_sms = one->combine.max_sms = (int64_t)(batch.seed % 3);
     run_again(one);
     moe_check_dispatched(one);
 }

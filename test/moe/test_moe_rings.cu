@@ -58,6 +58,9 @@ static void overflow_rank_2(world_rank *rank)
         expect_ok(moe_combine(one, WB_MOE_BOTH));
         moe_check_combined(one);
         expect_error(moe_status(&self), WB_ERR_ARG, "rank 2 got more rows than its capacity");
+        moe_round_trip(one, moe_replay_of(batch));
+        expect_error(moe_status(&self), WB_ERR_ARG,
+                     rank->rank == 2 ? words : "rank 2 got more rows");
         moe_round_trip(one, batch_of(10 + i, batch.shape.layout, batch.tokens));
         expect_ok(moe_status(&self));
     }
@@ -219,16 +222,28 @@ static void disagree_later(world_rank *rank)
     one->combine.sum = rank->rank == 2 ? WB_MOE_PLAIN : WB_MOE_EARLY;
     expect_ok(moe_combine(one, WB_MOE_BOTH));
     expect_only_nan(one, WB_ERR_MISMATCH, "another `sum`");
-    moe_round_trip(one, moe_replay_of(one->batch)); /* neither has masked anyone */
+    one->combine.sum = WB_MOE_EARLY;
+    one->combine.shape.hidden = rank->rank == 2 ? HIDDEN - 8 : 0; /* `out` is all NaN by now */
+    expect_ok(moe_combine(one, WB_MOE_BOTH));
+    expect_only_nan(one, WB_ERR_ARG, "another hidden than its");
+    moe_round_trip(one, moe_replay_of(one->batch)); /* none of these has masked anyone */
     expect_ok(moe_status(&self));
 
     moe_batch replay = own_choice->batch;
-    replay.replay = 5, replay.format = WB_MOE_BF16, replay.scale_words = 0;
+    replay.replay = 5, replay.format = WB_MOE_BF16, replay.scale_words = replay.shape.hidden = 0;
     replay.blanked = rank->rank == 2 ? 3 : 1 << 2;
     moe_load(own_choice, replay);
     expect_ok(moe_dispatch(own_choice, WB_MOE_BOTH));
     moe_check_dispatched(own_choice);
     expect_error(moe_status(&self), WB_ERR_MISMATCH, "its `handle` is");
+
+    expect_ok(wb_moe_reset(self.moe, self.stream));
+    moe_batch weighted = batch_of(2, WB_MOE_BY_RANK, SMALL);
+    weighted.flags = WB_MOE_CARRY_WEIGHTS;
+    moe_round_trip(one, weighted);
+    one->combine.flags |= rank->rank == 2 ? WB_MOE_ALL_WEIGHTS : 0;
+    expect_ok(moe_combine(one, WB_MOE_BOTH));
+    expect_only_nan(one, WB_ERR_MISMATCH, "other `flags`");
 
     recover(&self, 3);
     world_meet(rank);
@@ -250,6 +265,96 @@ static void ranks_that_disagree_give_the_numbers_and_corrupt_nothing(void **stat
     assert_world_everywhere(setups[0], disagree_in_dispatches);
     const world queued = {.nranks = 3, .engine = "copy"};
     assert_world_everywhere(queued, disagree_in_dispatches);
+}
+
+/* Rank 1 passes half as many columns. Weights come back though none went out. */
+static void differ_in_top_k(world_rank *rank)
+{
+    moe_rank self;
+    open_with(&self, rank, false);
+    for (int sum = WB_MOE_WEIGHTED; sum <= WB_MOE_EARLY; sum++) {
+        moe_exchange *one = self.exchanges;
+        moe_batch batch = batch_of((uint64_t)sum, WB_MOE_BY_EXPERT, LARGE);
+        batch.sum = (wb_moe_sum)sum;
+        batch.narrow = 1 << 1;
+        moe_load(one, batch);
+        const size_t columns = rank->rank == 1 ? TOP_K / 2 : TOP_K;
+        int64_t ids[LARGE * TOP_K];
+        for (size_t i = 0; i < LARGE * columns; i++)
+            ids[i] = one->wanted.topk_idx[i / columns * TOP_K + i % columns];
+        world_copy(rank, one[1].own.topk_idx, ids, LARGE * columns * sizeof *ids);
+        one->dispatch.topk_idx = one[1].own.topk_idx;
+        one->dispatch.top_k = one->combine.top_k = (int)columns;
+        expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+        moe_check_dispatched(one);
+        one->combine.flags = one->batch.flags = WB_MOE_CARRY_WEIGHTS;
+        one->combine.row_weights = one->own.row_weights;
+        one->combine.out_weights = one->own.out_weights;
+        expect_ok(moe_combine(one, WB_MOE_BOTH));
+        if (rank->rank != 1) /* the reference has all the columns */
+            moe_check_combined(one);
+        expect_ok(moe_status(&self));
+    }
+    moe_close(&self);
+}
+
+static void weights_come_back_whole_from_a_rank_with_a_smaller_top_k(void **state)
+{
+    (void)state;
+    assert_with_and_without_relays(differ_in_top_k);
+}
+
+/* Only rank 0 has masked rank 2, which has the only large batch. */
+static void count_with_unequal_masks(world_rank *rank)
+{
+    moe_rank self;
+    open_with(&self, rank, true);
+    moe_exchange *one = self.exchanges;
+    moe_batch batch = batch_of(1, WB_MOE_BY_EXPERT, LARGE);
+    batch.idle = 3;
+    batch.masked = rank->rank == 0 ? 1 << 2 : rank->rank == 2 ? 1 << 0 : 0;
+    moe_load(one, batch);
+    if (batch.masked)
+        moe_mask(&self, 2 - rank->rank);
+    wb_moe_shape exact;
+    one->dispatch.shape.max_tokens = 0;
+    expect_ok(wb_moe_count(self.moe, &one->dispatch, &exact, NULL, self.stream));
+    expect(exact.max_tokens == (rank->rank == 0 ? SMALL + 1 : LARGE));
+    one->dispatch.shape.max_tokens = one->combine.shape.max_tokens = exact.max_tokens;
+    expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+    expect_ok(moe_combine(one, WB_MOE_BOTH));
+    moe_check_combined(one);
+    expect_ok(wb_moe_poll(self.moe));
+    moe_close(&self);
+}
+
+static void counted_bounds_serve_ranks_whose_masks_differ(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = 3};
+    assert_world_everywhere(setup, count_with_unequal_masks);
+}
+
+/* The config's shape has its returns far past the end of this handle, where the sanitizers see. */
+static void forget_the_combines_shape(world_rank *rank)
+{
+    moe_rank self;
+    const wb_moe_config config = moe_config_of(LOCAL_EXPERTS, TOP_K, HIDDEN, 256);
+    const wb_moe_shape none = {0};
+    moe_open_for_rows(&self, rank, config, 1, moe_rows_for_mixes(&config, 1, 256));
+    moe_exchange *one = self.exchanges;
+    moe_round_trip(one, batch_of(1, WB_MOE_BY_EXPERT, 1));
+    one->combine.shape = none;
+    expect_ok(moe_combine(one, WB_MOE_BOTH));
+    expect_only_nan(one, WB_ERR_ARG, "with the same shape");
+    moe_close(&self);
+}
+
+static void a_combine_in_another_shape_stays_within_its_handle(void **state)
+{
+    (void)state;
+    const world setup = {.nranks = 1};
+    assert_world_everywhere(setup, forget_the_combines_shape);
 }
 
 static void misuse_the_halves(world_rank *rank)
@@ -318,7 +423,8 @@ static void small_dispatches_have_halves_in_every_layout(void **state)
     assert_with_and_without_relays(launch_the_halves_apart);
 }
 
-/* Hosts "aaabbb": rank 3 is rank 0's relay. It falls silent, before a dispatch or its combine. */
+/* Hosts "aaabbb": rank 3 is rank 0's relay. It falls silent, before a dispatch, its combine
+ * or its replay. */
 enum { SILENT = 3, SILENT_BIT = 1 << SILENT, ITS_NODE = 3 << 4 };
 
 static void lose_the_relay_of_a_dispatch(moe_rank *self, moe_batch batch)
@@ -363,6 +469,33 @@ static void lose_the_relay_of_a_combine(moe_rank *self, moe_batch batch)
     moe_check_combined(one);
 }
 
+/* Rows that a replay lacks must not come back as results, though the handle itself is whole. */
+static void lose_the_relay_of_a_replay(moe_rank *self, moe_batch batch)
+{
+    moe_exchange *one = self->exchanges;
+    const int rank = self->shape.rank;
+    const unsigned missing = batch.missing;
+    moe_batch replay = moe_replay_of(batch);
+    batch.timeout_us = batch.missing = 0;
+    moe_round_trip(one, batch);
+    world_meet(self->rank);
+    if (rank == SILENT)
+        return;
+    replay.masked_late = SILENT_BIT;
+    replay.zeroed = SILENT_BIT & ~missing;
+    for (int attempt = 0; attempt < 2; attempt++) {
+        replay.blanked = missing | (rank > SILENT && attempt == 0 ? 1 << 0 : 0);
+        replay.missing = missing | (rank == 0 && attempt == 0 ? ITS_NODE : 0);
+        moe_load(one, replay);
+        one->combine.timeout_us = replay.timeout_us = 0;
+        expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+        expect_ok(moe_combine(one, WB_MOE_BOTH));
+        moe_check_combined(one);
+    }
+    if (rank > SILENT)
+        expect_error(moe_status(self), WB_ERR_PEER, "a relay failed between this rank and rank 0");
+}
+
 static void go_round_the_relay(moe_rank *self, moe_batch batch)
 {
     if (self->shape.rank == 0)
@@ -380,13 +513,15 @@ static void outlive_a_relay(world_rank *rank)
 {
     moe_rank self;
     open_with(&self, rank, rank->rank % 2 == 0);
-    for (uint64_t i = 0; i < 4; i++) {
+    for (uint64_t i = 0; i < 5; i++) {
         moe_batch batch =
             batch_of(10 * i, i % 2 ? WB_MOE_BY_RANK : WB_MOE_BY_EXPERT, i / 2 ? LARGE : SMALL);
         batch.timeout_us = DEADLINE_US;
         batch.missing = self.shape.config.shrink ? 0 : SILENT_BIT;
         if (i == 1 || i == 2)
             lose_the_relay_of_a_combine(&self, batch);
+        else if (i == 4)
+            lose_the_relay_of_a_replay(&self, batch);
         else if (rank->rank != SILENT)
             lose_the_relay_of_a_dispatch(&self, batch);
         if (rank->rank != SILENT)
@@ -493,6 +628,9 @@ int main(int argc, char **argv)
         cmocka_unit_test(overflow_gives_the_size_needed_and_spoils_only_that_ranks_tokens),
         cmocka_unit_test(bad_input_gives_the_numbers_and_corrupts_nothing),
         cmocka_unit_test(ranks_that_disagree_give_the_numbers_and_corrupt_nothing),
+        cmocka_unit_test(weights_come_back_whole_from_a_rank_with_a_smaller_top_k),
+        cmocka_unit_test(counted_bounds_serve_ranks_whose_masks_differ),
+        cmocka_unit_test(a_combine_in_another_shape_stays_within_its_handle),
         cmocka_unit_test(the_receive_of_a_large_batch_checks_what_its_send_did),
         cmocka_unit_test(small_dispatches_have_halves_in_every_layout),
         cmocka_unit_test(a_lost_relay_fails_one_exchange_and_the_next_goes_round_it),

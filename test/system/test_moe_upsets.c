@@ -263,7 +263,7 @@ static void combine_streamed_rows(member *m, moe_exchange *one)
                                    : &m->job->whole_sums);
 }
 
-/* One or two batches of any kind, and then perhaps the first one's replay. */
+/* One or two batches of any kind, and then perhaps the first one's backward pass. */
 static void run_streamed_layer(member *m)
 {
     moe_exchange *all = m->self.exchanges, *end = all + 1 + draw(&m->common, 2);
@@ -289,6 +289,7 @@ static void run_streamed_layer(member *m)
     moe_load(all, replay);
     expect_ok(make_call(m, DISPATCH_SEND, all));
     receive_streamed_rows(m, all);
+    combine_streamed_rows(m, all);
 }
 
 /* The rank runs on while its puts stay in their queues. */

@@ -34,7 +34,7 @@ WB_DEVICE_FN moe_answer moe_await_answer(const moe_call *call, moe_block block, 
                                          uint32_t sender, uint32_t mode)
 {
     const uint64_t *word = &moe_peer_of(call, sender)->stamps[turn.side];
-    const uint64_t expected = moe_stamp(turn, call->handle->origin) | mode;
+    const uint64_t expected = moe_combine_stamp(call, turn) | mode;
     const uint64_t early = wb_load64(word); /* safe before the arrival, since it names its round */
     const bool arrived = moe_has_arrived(call, block, sender, turn);
     if (MOE_SELDOM(!arrived || (early != expected && wb_load64(word) != expected)))

@@ -63,10 +63,17 @@ WB_DEVICE_FN uint64_t moe_exchange_of(moe_turn turn)
     return 2 * turn.round + turn.side;
 }
 
-/* `origin` is the handle's for a combine, and 0 for a dispatch. */
-WB_DEVICE_FN uint64_t moe_stamp(moe_turn turn, uint64_t origin)
+WB_DEVICE_FN uint64_t moe_stamp(moe_turn turn)
 {
-    return (turn.round + 1) << MOE_STAMP_ROUND_SHIFT | (origin & MOE_STAMP_DISPATCH);
+    return (turn.round + 1) << MOE_STAMP_ROUND_SHIFT;
+}
+
+/* The dispatch's number and the rows' width share their bits. The factor is odd, so any other width
+ * gives other bits, and large, so that a near number does not make up for that. */
+WB_DEVICE_FN uint64_t moe_combine_stamp(const moe_call *call, moe_turn turn)
+{
+    return moe_stamp(turn) |
+           ((call->handle->origin + call->shape.hidden / 8 * 81007u) & MOE_STAMP_DISPATCH);
 }
 
 /* Leaves in a stamp only the news that concerns `rank`. */
@@ -277,15 +284,23 @@ WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, moe_block block, uint32_
     return arrived;
 }
 
-MOE_RARE_FN void moe_reject_terms(const moe_call *call, uint32_t sender, const moe_terms *theirs,
-                                  const moe_terms *ours)
+/* True if the terms differ only in a large bound that the sender's tokens fit, as those from
+ * wb_moe_count may when masks differ. Otherwise block 0 reports the first difference. */
+MOE_RARE_FN bool moe_reconcile_terms(const moe_call *call, moe_block block, uint32_t sender,
+                                     const moe_terms *theirs, const moe_terms *ours)
 {
+    const bool fits = !moe_is_small(call) && theirs->tokens <= call->shape.max_tokens &&
+                      theirs->values[MOE_TERM_MAX_TOKENS] > call->plan.small_tokens;
     uint32_t term = 0;
-    while (term < MOE_TERMS - 1 && theirs->values[term] == ours->values[term])
+    while (term < MOE_TERMS &&
+           (theirs->values[term] == ours->values[term] || (term == MOE_TERM_MAX_TOKENS && fits)))
         term++;
-    moe_fail(call, MOE_OTHER_TERM, (uint64_t)term << 32 | sender,
-             (uint64_t)ours->values[term] << 32 | theirs->values[term]);
-    moe_give_up(call, sender);
+    if (term < MOE_TERMS && block.index == 0) {
+        moe_fail(call, MOE_OTHER_TERM, (uint64_t)term << 32 | sender,
+                 (uint64_t)ours->values[term] << 32 | theirs->values[term]);
+        moe_give_up(call, sender);
+    }
+    return term == MOE_TERMS;
 }
 
 /* Waits for a sender's dispatch, and gives its tokens + 1. Gives 0 if it is masked, which block 0
@@ -304,9 +319,9 @@ WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, 
     uint32_t differences = 0;
     for (uint32_t term = 0; term < MOE_TERMS; term++)
         differences |= arrived.values[term] ^ ours->values[term];
-    if (MOE_SELDOM(differences) && block.index == 0)
-        moe_reject_terms(call, sender, theirs, ours);
-    return differences ? 0 : arrived.tokens + 1;
+    if (MOE_SELDOM(differences) && !moe_reconcile_terms(call, block, sender, theirs, ours))
+        return 0;
+    return arrived.tokens + 1;
 }
 
 /* Adds this block's share to the received rounds. The block must have synchronised since

@@ -40,12 +40,13 @@ WB_DEVICE_FN wb_status moe_describe(const moe_call *call, moe_failure failure)
                        "choice %lld of token %lld in the combine is no expert that the token was "
                        "dispatched to; that token is NaN",
                        value, where);
-    case MOE_EXPERT_OVERFLOW:
-        return MOE_SAY(WB_ERR_ARG,
-                       "repeated choices gave expert %lld %lld rows, but ranks times max_tokens is "
-                       "%u; tokens that chose this rank are NaN",
-                       where, value, padded_rows);
     case MOE_OVERFLOW:
+        if (failure.shape.layout == WB_MOE_PADDED)
+            return MOE_SAY(
+                WB_ERR_ARG,
+                "repeated choices gave expert %lld %lld rows, but ranks times max_tokens is "
+                "%u; tokens that chose this rank are NaN",
+                where, value, padded_rows);
         return MOE_SAY(WB_ERR_ARG,
                        "the dispatch needs a capacity of %lld rows, but has %u; tokens that chose "
                        "this rank are NaN",
@@ -70,11 +71,12 @@ WB_DEVICE_FN wb_status moe_describe(const moe_call *call, moe_failure failure)
     case MOE_OTHER_DISPATCH:
         return MOE_SAY(WB_ERR_ARG,
                        "rank %lld combined with the handle of another dispatch than this rank did, "
-                       "so all tokens are NaN: every rank must combine in the same order",
-                       where);
+                       "or with another hidden than its %u, so all tokens are NaN: every rank must "
+                       "combine in the same order",
+                       where, failure.shape.hidden);
     case MOE_OTHER_SUM:
         return MOE_SAY(WB_ERR_MISMATCH,
-                       "rank %lld combined with another `sum` or WB_MOE_CARRY_WEIGHTS than this "
+                       "rank %lld combined with another `sum` or other `flags` than this "
                        "rank did, so all tokens are NaN",
                        where);
     case MOE_OTHER_BUFFER:
@@ -95,7 +97,7 @@ WB_DEVICE_FN wb_status moe_describe(const moe_call *call, moe_failure failure)
     case MOE_RELAY_LOST:
         return MOE_SAY(WB_ERR_PEER,
                        "a relay failed between this rank and rank %lld, so rows from there, or the "
-                       "tokens that needed them, are NaN; the next exchange goes round it",
+                       "tokens that needed them, are NaN; a new dispatch goes round it",
                        where);
     case MOE_RANK_MISSING:
         return MOE_SAY(WB_ERR_PEER, MOE_MASKED_RANKS "rank %lld (%s)" MOE_LACKING_TOKENS, where,

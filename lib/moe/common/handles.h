@@ -41,10 +41,10 @@ WB_DEVICE_FN moe_choice *moe_choices_of(const moe_call *call)
     return (moe_choice *)moe_in_handle(call, call->in_handle.choices_at);
 }
 
-/* A return's row in a combine's x. */
-WB_DEVICE_FN const char *moe_row_of(const moe_call *call, moe_return way_back)
+/* A row of a combine's x. */
+WB_DEVICE_FN const char *moe_row_of(const moe_call *call, uint32_t row)
 {
-    return (const char *)call->combine.x + (size_t)way_back.row * call->row_bytes;
+    return (const char *)call->combine.x + (size_t)row * call->row_bytes;
 }
 
 /* An id as a handle keeps it. */
@@ -66,9 +66,19 @@ WB_DEVICE_FN void moe_begin_handle(const moe_call *call, uint64_t exchange, bool
                                0,
                                0,
                                call->shape,
+                               0,
                                has_accounts,
                                0};
     *call->handle = handle;
+}
+
+/* `rows` would be needed: in all, or if padded for that expert. Of several experts the handle keeps
+ * one. */
+MOE_RARE_FN void moe_overflow(const moe_call *call, uint32_t expert, uint32_t rows)
+{
+    wb_store32(&call->handle->flaws, MOE_STAMP_OVERFLOWED);
+    wb_store64(&call->handle->overflow, (uint64_t)expert << 32 | rows);
+    moe_fail(call, MOE_OVERFLOW, expert, rows);
 }
 
 /* The checks below use & and not &&, so that their loads overlap. */
@@ -80,13 +90,13 @@ WB_DEVICE_FN bool moe_handle_is_current(const moe_call *call)
            (call->handle->origin > moe_state_of(call)->epoch);
 }
 
-/* Without this, the call's offsets into the handle would be wrong. */
+/* Without this, the call's offsets into the handle would be wrong. Rows may have any width. */
 WB_DEVICE_FN bool moe_handle_has_shape(const moe_call *call)
 {
     const moe_outline its = call->handle->shape, ours = call->shape;
-    return (its.max_tokens == ours.max_tokens) & (its.hidden == ours.hidden) &
-           (its.experts == ours.experts) & (its.layout == ours.layout) &
-           (its.alignment == ours.alignment) & (its.capacity == ours.capacity);
+    return (its.max_tokens == ours.max_tokens) & (its.experts == ours.experts) &
+           (its.layout == ours.layout) & (its.alignment == ours.alignment) &
+           (its.capacity == ours.capacity);
 }
 
 WB_DEVICE_FN bool moe_handle_has_batch(const moe_call *call, int tokens, int top_k)

@@ -52,17 +52,16 @@ WB_DEVICE_FN moe_turn moe_begin_and_return_to_mapped(const moe_call *call, moe_b
         const uint32_t bytes = moe_min(MOE_PART_BYTES, 2 * call->shape.hidden - offset);
         const uint32_t next_item = item + moe_warps(block),
                        next = moe_divide(next_item, call->by_parts);
-        const moe_return way_back =
-            moe_returns_of(call)[moe_min(nth, call->in_handle.most_returns - 1)];
-        const moe_return next_back =
-            moe_returns_of(call)[moe_min(next, call->in_handle.most_returns - 1)];
         const bool exists = returns != MOE_NO_RETURNS && nth < returns;
+        const moe_return none = {0, 0, 0, {0}},
+                         way_back = exists ? moe_returns_of(call)[nth] : none;
+        const uint32_t next_row = exists && next < returns ? moe_returns_of(call)[next].row : 0;
         moe_part part;
-        moe_load_part(block, &part, exists ? moe_row_of(call, way_back) + offset : NULL,
+        moe_load_part(block, &part, exists ? moe_row_of(call, way_back.row) + offset : NULL,
                       exists ? bytes : 0);
         if (exists && next < returns) {
             const uint32_t next_offset = (next_item - next * call->by_parts.value) * MOE_PART_BYTES;
-            moe_prefetch_range(block, moe_row_of(call, next_back) + next_offset,
+            moe_prefetch_range(block, moe_row_of(call, next_row) + next_offset,
                                moe_min(MOE_PART_BYTES, 2 * call->shape.hidden - next_offset));
         }
         if (item == first)
@@ -112,7 +111,7 @@ MOE_RARE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe
             continue;
         const uint64_t staged = pool_at + (uint64_t)(nth % pool_rows) * row_bytes;
         for (uint32_t offset = 0; offset < row_bytes; offset += MOE_PART_BYTES)
-            moe_copy_part(block, call->base + staged, moe_row_of(call, way_back), offset,
+            moe_copy_part(block, call->base + staged, moe_row_of(call, way_back.row), offset,
                           row_bytes);
         wb_scope_sync(WB_WARP);
         if (!leads || !moe_awaits_signal(call, block, way_back.rank))
@@ -166,7 +165,7 @@ WB_DEVICE_FN void moe_combine_send(const moe_call *call, moe_block block)
         call->handle->exchange[MOE_COMBINE] = block.scratch->exchange + 1;
     if (block.any_queued)
         moe_return_to_queued(call, block, turn, returns);
-    const uint64_t stamp = moe_stamp(turn, call->handle->origin) | call->handle->flaws;
+    const uint64_t stamp = moe_combine_stamp(call, turn) | call->handle->flaws;
     if (!moe_end_block(call, block, turn, stamp))
         return;
     const uint32_t cautious = block.scratch->cautious;

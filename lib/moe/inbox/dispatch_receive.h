@@ -45,10 +45,8 @@ WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe
         args->recv_count[expert] = (int32_t)rows;
         if (args->cumulative_count)
             args->cumulative_count[expert] += (int32_t)rows;
-        if (MOE_SELDOM(sent > capacity)) { /* only repeated choices can do that */
-            call->handle->flaws = MOE_STAMP_OVERFLOWED;
-            moe_fail(call, MOE_EXPERT_OVERFLOW, call->rank * call->local_experts + expert, sent);
-        }
+        if (MOE_SELDOM(sent > capacity)) /* only repeated choices can do that */
+            moe_overflow(call, call->rank * call->local_experts + expert, sent);
     }
     uint32_t first_row = 0;
     MOE_ROLLED

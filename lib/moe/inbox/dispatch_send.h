@@ -173,7 +173,7 @@ WB_DEVICE_FN void moe_close_queued_messages(const moe_call *call, moe_block bloc
                     (uint32_t)call->dispatch.tokens * plan->top_k * sizeof(uint32_t));
         moe_put(call, rank, to + plan->counts_at, from + plan->all_counts_at + rank * counts_bytes,
                 counts_bytes);
-        moe_signal_queued(call, rank, turn.slot, moe_stamp(turn, 0), cautious);
+        moe_signal_queued(call, rank, turn.slot, moe_stamp(turn), cautious);
     }
 }
 

@@ -86,7 +86,7 @@ WB_DEVICE_FN void moe_put_letters(const moe_call *call, moe_block block, moe_tur
             continue;
         moe_put(call, rank, to, from, sizeof(moe_header));
         moe_put(call, rank, to + plan->counts_at, from + plan->all_counts_at + rank * bytes, bytes);
-        moe_signal_queued(call, rank, turn.slot, moe_stamp(turn, 0), cautious);
+        moe_signal_queued(call, rank, turn.slot, moe_stamp(turn), cautious);
     }
 }
 

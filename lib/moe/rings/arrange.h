@@ -21,6 +21,8 @@ MOE_RARE_FN void moe_relay_earlier_dispatch(const moe_call *call, moe_block bloc
             continue;
         }
         const moe_source source = moe_source_of(call, turn, sender);
+        if (source.readers)
+            moe_listen_anew(call, block);
         FOR_WARPS (nth, source.readers ? source.chunks : 0, block)
             moe_pass_chunk_on(call, block, turn, sender, &source, nth);
     }
@@ -112,18 +114,17 @@ WB_DEVICE_FN uint32_t moe_open_accounts(const moe_call *call, moe_block block, m
         account->rows =
             moe_clip(first_row, tokens, moe_is_by_rank(call) ? call->shape.capacity : MOE_NOWHERE);
         account->returns = moe_clip(first_return, returns, call->in_handle.most_returns);
-        account->news = 0;
+        account->unfilled = account->news = 0;
     }
     if (moe_lane(block) == 0)
         call->handle->returns = all_returns;
     return all_tokens;
 }
 
-MOE_RARE_FN void moe_overflow(const moe_call *call, moe_error error, uint32_t expert, uint32_t rows)
+WB_DEVICE_FN void moe_drop_rows(const moe_call *call, uint32_t expert, uint32_t rows)
 {
-    wb_store32(&call->handle->flaws, MOE_STAMP_OVERFLOWED);
     wb_store64(&call->handle->returns, 0); /* the tokens' ranks will use none */
-    moe_fail(call, error, expert, rows);
+    moe_overflow(call, expert, rows);
 }
 
 /* A warp shares an expert's rows out among the senders. */
@@ -146,8 +147,7 @@ WB_DEVICE_FN void moe_place_senders(const moe_call *call, moe_block block, moe_t
         row += moe_warp_sum(count);
     }
     if (MOE_SELDOM(padded && row > limit) && moe_lane(block) == 0)
-        moe_overflow(call, MOE_EXPERT_OVERFLOW, call->rank * call->local_experts + expert,
-                     row - start);
+        moe_drop_rows(call, call->rank * call->local_experts + expert, row - start);
 }
 
 /* Fills the handle's ranges and accounts, or for wb_moe_count the report. */
@@ -171,12 +171,24 @@ WB_DEVICE_FN void moe_place_rows(const moe_call *call, moe_block block, moe_turn
         if (block.thread == 0 && !moe_fills_handle(call))
             call->report->rows = rows;
         else if (block.thread == 0 && rows > call->shape.capacity)
-            moe_overflow(call, MOE_OVERFLOW, 0, rows);
+            moe_drop_rows(call, 0, rows);
     }
     wb_scope_sync(WB_BLOCK);
     FOR_WARPS (expert, moe_fills_handle(call) ? call->local_experts : 0, block)
         moe_place_senders(call, block, turn, expert);
     wb_scope_sync(WB_BLOCK);
+}
+
+/* A replay has its rows' places from the handle, and with them that dispatch's flaws. */
+WB_DEVICE_FN void moe_reopen_accounts(const moe_call *call, moe_block block)
+{
+    const moe_handle *handle = call->handle;
+    if (MOE_SELDOM(handle->flaws & MOE_STAMP_OVERFLOWED) && block.thread == 0)
+        moe_fail(call, MOE_OVERFLOW, handle->overflow >> 32, (uint32_t)handle->overflow);
+    FOR_THREADS (sender, handle->has_accounts ? call->plan.nranks : 0, block) {
+        moe_account *account = moe_account_of(call, sender);
+        account->news = account->unfilled ? MOE_STAMP_INCOMPLETE : 0;
+    }
 }
 
 /* A warp lists the senders that we relay, and sets up the pass. */
@@ -236,7 +248,9 @@ WB_DEVICE_FN void moe_arrange(const moe_call *call, moe_block block)
     moe_take_round(call, block, turn);
     if (block.thread / MOE_WARP == MOE_BLOCK_WARPS - 1)
         moe_plan_moves(call, block, turn);
-    if (!replays)
+    if (replays)
+        moe_reopen_accounts(call, block);
+    else
         moe_place_rows(call, block, turn);
     if (call->dispatch.flags & MOE_ONLY_COUNTS)
         return;

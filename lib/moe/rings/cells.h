@@ -120,14 +120,51 @@ typedef struct moe_need {
     uint32_t sender; /* the wait ends if `rank` leaves this one's tokens; or MOE_NOBODY */
 } moe_need;
 
-/* A late rank holds up everyone's rings, so ranks come to wait for each other. Each therefore tells
- * all that it lives, including the one that it waits for. */
+WB_DEVICE_FN void moe_note_heartbeat(const moe_call *call, uint32_t rank, uint64_t now)
+{
+    moe_peer *peer = moe_peer_of(call, rank);
+    wb_store64(&peer->heard_at, now);
+    wb_release_rank(); /* a waiter that sees this heartbeat must not see an older time */
+    wb_store64(&peer->heard, wb_load64(&peer->heartbeat));
+}
+
+MOE_RARE_FN void moe_exchange_heartbeats(const moe_call *call, uint64_t now)
+{
+    moe_send_heartbeat(call, MOE_NOBODY, now);
+    MOE_ROLLED
+    for (uint32_t rank = 0; rank < call->plan.nranks; rank++)
+        if (wb_load64(&moe_peer_of(call, rank)->heartbeat) !=
+            wb_load64(&moe_peer_of(call, rank)->heard))
+            moe_note_heartbeat(call, rank, now);
+}
+
+/* A late rank holds up everyone's rings, so ranks come to wait for each other. All through a pass,
+ * each therefore tells all that it lives, twice in a deadline. */
 WB_DEVICE_FN void moe_beat(const moe_call *call)
 {
     uint64_t *last_beat = &moe_pass_of(call)->last_beat;
     const uint64_t last = wb_load64(last_beat), now = wb_clock_ns();
-    if (now > last && now - last > call->timeout_ns / 2 && wb_compare_swap64(last_beat, last, now))
-        moe_send_heartbeat(call, MOE_NOBODY, now);
+    if (MOE_SELDOM(now > last && now - last > call->timeout_ns / 2) &&
+        wb_compare_swap64(last_beat, last, now))
+        moe_exchange_heartbeats(call, now);
+}
+
+/* A rank's deadline runs from when it fell silent. If it ran from when we first need that rank,
+ * ranks that hold each other up would wait out their deadlines one after another. Each wait still
+ * gets a grace, short enough that those of all ranks add up to half a deadline. */
+WB_DEVICE_FN moe_wait moe_begin_wait_in_pass(const moe_call *call, uint32_t rank)
+{
+    const moe_peer *peer = moe_peer_of(call, rank);
+    moe_wait wait = moe_begin_wait(call, rank, false);
+    if (wait.heartbeat != wb_load64(&peer->heard))
+        return wait;
+    wb_acquire_rank(); /* orders that heartbeat before its time */
+    const uint64_t heard_at = wb_load64(&peer->heard_at), silence = wait.started - heard_at;
+    if (MOE_SELDOM(wait.started > heard_at && silence > call->timeout_ns / 2)) {
+        const uint64_t most = call->timeout_ns - call->timeout_ns / 2 / call->plan.nranks;
+        wait.started -= silence < most ? silence : most;
+    }
+    return wait;
 }
 
 WB_DEVICE_FN bool moe_is_met(const moe_call *call, moe_turn turn, moe_need need)
@@ -155,7 +192,7 @@ WB_DEVICE_FN bool moe_keep_waiting_for(const moe_call *call, moe_turn turn, uint
 
 MOE_RARE_FN bool moe_await_slowly(const moe_call *call, moe_turn turn, moe_need need)
 {
-    moe_wait wait = moe_begin_wait(call, need.rank, false);
+    moe_wait wait = moe_begin_wait_in_pass(call, need.rank);
     bool patient = need.rank == call->rank || !moe_is_masked(call, need.rank);
     for (uint32_t polls = 1; patient; polls++) {
         bool left = false;

@@ -154,7 +154,7 @@ WB_DEVICE_FN void moe_sum_token(const moe_call *call, moe_block block, moe_turn 
         }
         moe_sum_desk(call, block, (char *)args->out + (size_t)token * call->row_bytes, terms);
         if (moe_carries_weights(call))
-            moe_sum_weights(call, block, args->out_weights + token * top_k, top_k);
+            moe_sum_weights(call, block, args->out_weights + token * top_k, top_k, top_k);
     } while (MOE_SELDOM(moe_drop_stale_inputs(call, block, top_k)));
     FOR_LANES (k, top_k, block) {
         const uint32_t supplier = inputs[k].supplier, nth = inputs[k].position;

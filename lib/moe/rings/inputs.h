@@ -28,7 +28,7 @@ WB_DEVICE_FN moe_input moe_no_input(void)
 WB_DEVICE_FN moe_input moe_own_input(const moe_call *call, moe_return way_back)
 {
     moe_input input = moe_no_input();
-    input.row = moe_row_of(call, way_back);
+    input.row = moe_row_of(call, way_back.row);
     if (!moe_carries_weights(call))
         return input;
     if (call->shape.layout == WB_MOE_BY_RANK) {
@@ -129,11 +129,12 @@ WB_DEVICE_FN void moe_sum_desk(const moe_call *call, moe_block block, char *to, 
     moe_sum_terms(block, to, desk->sum.terms, desk->sum.factors, terms, call->shape.hidden);
 }
 
-/* The weights that come with the inputs, column by column. */
-WB_DEVICE_FN void moe_sum_weights(const moe_call *call, moe_block block, float *to, uint32_t count)
+/* The weights that come with the inputs, column by column. `top_k` is the token's rank's. */
+WB_DEVICE_FN void moe_sum_weights(const moe_call *call, moe_block block, float *to, uint32_t count,
+                                  uint32_t top_k)
 {
     const moe_input *inputs = moe_desk_of(block)->sum.inputs;
-    FOR_LANES (k, moe_carries_weights(call) ? (uint32_t)call->combine.top_k : 0, block) {
+    FOR_LANES (k, moe_carries_weights(call) ? top_k : 0, block) {
         float sum = 0;
         MOE_ROLLED
         for (const moe_input *input = inputs; input < inputs + count; input++) {

@@ -63,8 +63,9 @@ WB_DEVICE_FN void moe_settle_role(const moe_call *call, moe_turn turn, uint32_t 
     moe_duty *duty = &moe_flow_of(call, rank)->duty;
     const bool agrees = answer == MOE_WHOLE_ROWS || answer == MOE_BAD_ROWS,
                relayed = wb_load64(&moe_peer_of(call, rank)->stamps[turn.side]) & MOE_STAMP_RELAYED,
-               has_entries = agrees && !(account->news & MOE_STAMP_INCOMPLETE),
-               has_rows = has_entries && !(call->handle->flaws & MOE_STAMP_OVERFLOWED);
+               has_entries = agrees && !account->unfilled,
+               has_rows = has_entries && !(account->news & MOE_STAMP_INCOMPLETE) &&
+                          !(call->handle->flaws & MOE_STAMP_OVERFLOWED);
     duty->role = rank == call->rank                                        ? MOE_HOME
                  : has_entries && relayed && account->holder == call->rank ? MOE_RELAY
                  : has_rows                                                ? MOE_SUPPLIER
@@ -85,9 +86,10 @@ WB_DEVICE_FN void moe_exchange_stamps(const moe_call *call, moe_block block, moe
 {
     const uint32_t mode = MOE_STAMP_RINGS |
                           (call->combine.sum == WB_MOE_EARLY ? MOE_STAMP_EARLY : 0) |
-                          (moe_carries_weights(call) ? MOE_STAMP_WEIGHTS : 0);
+                          (moe_carries_weights(call) ? MOE_STAMP_WEIGHTS : 0) |
+                          (call->combine.flags & WB_MOE_ALL_WEIGHTS ? MOE_STAMP_ALL_WEIGHTS : 0);
     const uint64_t stamp =
-        moe_stamp(turn, call->handle->origin) | mode | call->handle->flaws | MOE_STAMP_RELAYED;
+        moe_combine_stamp(call, turn) | mode | call->handle->flaws | MOE_STAMP_RELAYED;
     if (moe_end_block(call, block, turn, stamp))
         FOR_THREADS (rank, call->plan.nranks, block)
             if (moe_awaits_signal(call, block, rank))

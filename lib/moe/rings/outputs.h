@@ -160,13 +160,14 @@ MOE_RARE_FN void moe_blank_sender(const moe_call *call, moe_block block, uint32_
         FOR_WARPS (nth, range.count, block)
             moe_blank_row(call, block, range.first + nth, pattern);
     }
-    if (!moe_fills_handle(call))
+    if (!call->handle->has_accounts) /* it has no relays, so the sender is masked */
         return;
     moe_account *account = moe_account_of(call, sender);
     const moe_return none = {0, sender, MOE_NOWHERE, {0}};
-    FOR_THREADS (nth, account->returns.count, block)
+    FOR_THREADS (nth, moe_fills_handle(call) ? account->returns.count : 0, block)
         moe_returns_of(call)[account->returns.first + nth] = none;
-    if (block.thread == 0) {
+    if (block.thread == 0) { /* what the experts make of blank rows must not pass for results */
+        account->unfilled |= moe_fills_handle(call);
         account->news = MOE_STAMP_INCOMPLETE;
         call->handle->flaws |= MOE_STAMP_INCOMPLETE;
     }

@@ -27,10 +27,11 @@ WB_DEVICE_FN bool moe_await_room(const moe_call *call, moe_block block, moe_turn
     return moe_warp_ballot(has_room);
 }
 
-/* Fills a cell from the first `count` inputs on the desk. */
-WB_DEVICE_FN void moe_fill_cell(const moe_call *call, moe_block block, char *cell, uint32_t count,
-                                moe_tail tail)
+/* Fills the nth cell of `home`'s ring from the first `count` inputs on the desk. */
+WB_DEVICE_FN void moe_fill_cell(const moe_call *call, moe_block block, uint32_t home, uint32_t nth,
+                                uint32_t count, moe_tail tail)
 {
+    char *cell = call->base + moe_cell_out_at(call, home, nth);
     const moe_desk *desk = moe_desk_of(block);
     uint32_t terms = 0;
     MOE_ROLLED
@@ -46,14 +47,14 @@ WB_DEVICE_FN void moe_fill_cell(const moe_call *call, moe_block block, char *cel
     moe_tail *behind = (moe_tail *)(cell + call->row_bytes);
     if (moe_lane(block) == 0)
         *behind = tail;
-    moe_sum_weights(call, block, (float *)(behind + 1), count);
+    moe_sum_weights(call, block, (float *)(behind + 1), count, moe_flow_of(call, home)->duty.top_k);
 }
 
 /* One thread calls it, after moe_release_cells. A masked rank's ring is not filled again, so a
  * signal may wait behind its put. */
 WB_DEVICE_FN void moe_put_cell(const moe_call *call, moe_turn turn, uint32_t home, uint32_t nth)
 {
-    const uint32_t weights = moe_carries_weights(call) ? (uint32_t)call->combine.top_k : 0;
+    const uint32_t weights = moe_carries_weights(call) ? moe_flow_of(call, home)->duty.top_k : 0;
     moe_put_into_cell(call, home, nth % call->depth, moe_cell_in_at(call, call->rank, nth),
                       call->buffer, moe_cell_out_at(call, home, nth),
                       call->row_bytes + (uint32_t)sizeof(moe_tail) + 4 * weights);
@@ -83,7 +84,7 @@ WB_DEVICE_FN void moe_give_row(const moe_call *call, moe_block block, moe_turn t
         tail.x_at = call->x_at + (uint64_t)(moe_desk_of(block)->sum.inputs[0].row -
                                             (const char *)call->combine.x);
     }
-    moe_fill_cell(call, block, call->base + moe_cell_out_at(call, home, nth), count, tail);
+    moe_fill_cell(call, block, home, nth, count, tail);
     moe_release_cells();
     if (moe_lane(block) == 0 && mapped)
         wb_store64(&moe_mark_of(call, turn, call->rank, home, nth % call->depth)->filled,
@@ -153,8 +154,7 @@ WB_DEVICE_FN void moe_relay_token(const moe_call *call, moe_block block, moe_tur
                            moe_rank_at(call, seat.node, moe_nth_position(suppliers, i)), home, nth);
     moe_acquire_cells();
     do
-        moe_fill_cell(call, block, call->base + moe_cell_out_at(call, home, nth), count,
-                      moe_tail_for(call, block, suppliers, own));
+        moe_fill_cell(call, block, home, nth, count, moe_tail_for(call, block, suppliers, own));
     while (MOE_SELDOM(moe_drop_stale_inputs(call, block, count)));
     if (moe_lane(block) != 0)
         return;

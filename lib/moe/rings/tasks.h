@@ -21,9 +21,20 @@ WB_DEVICE_FN bool moe_is_first_block(const moe_call *call, moe_block block)
     return moe_block_any(is_first);
 }
 
+/* Ranks are silent between passes, which must not count against them. Synchronises the block. */
+WB_DEVICE_FN void moe_listen_anew(const moe_call *call, moe_block block)
+{
+    FOR_THREADS (rank, call->plan.nranks, block) {
+        moe_peer *peer = moe_peer_of(call, rank);
+        peer->heard = wb_load64(&peer->heartbeat);
+        peer->heard_at = wb_clock_ns();
+    }
+    wb_scope_sync(WB_BLOCK);
+}
+
 WB_DEVICE_FN void moe_let_others_start(const moe_call *call, moe_block block)
 {
-    wb_scope_sync(WB_BLOCK);
+    moe_listen_anew(call, block);
     if (block.thread == 0) {
         wb_release_rank(); /* orders the set-up before the word that the other blocks wait for */
         wb_rank_fetch_add(&moe_state_of(call)->set_up, 1);
@@ -44,6 +55,8 @@ WB_DEVICE_FN uint64_t moe_draw_tasks(const moe_call *call, moe_block block, uint
     wb_scope_sync(WB_WARP); /* the last task is done with the warp's desk */
     const uint64_t first =
         moe_lane(block) == 0 ? wb_rank_fetch_add(&moe_pass_of(call)->next_task, count) : 0;
+    if (moe_lane(block) == 0)
+        moe_beat(call);
     return moe_warp_take64(first, 0);
 }
 

@@ -72,6 +72,7 @@ class DispatchArgs(ctypes.Structure):
         ("scale_strides", ctypes.c_int64 * 2),
         *_fields(c_void_p, "topk_weights recv_weights recv_topk_idx src_choice"),
         *_fields(c_void_p, "expert_end rank_end"),
+        ("max_sms", ctypes.c_int64),
     )
 
 
@@ -87,6 +88,7 @@ class CombineArgs(ctypes.Structure):
         *_fields(c_int, "flags sum"),
         ("bias", c_void_p * 2),
         *_fields(c_void_p, "row_weights out_weights"),
+        ("max_sms", ctypes.c_int64),
     )
 
 
