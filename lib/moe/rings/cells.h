@@ -32,6 +32,9 @@
 #define MOE_POLLS_PER_CHECK 1
 #endif
 
+/* Polls slow down to this many naps, since those of all warps share the links with the rows. */
+#define MOE_LONGEST_PAUSE 32u
+
 WB_DEVICE_FN moe_flow *moe_flow_of(const moe_call *call, uint32_t rank)
 {
     return (moe_flow *)(call->base + call->plan.flows_at) + rank;
@@ -200,7 +203,7 @@ MOE_RARE_FN bool moe_await_slowly(const moe_call *call, moe_turn turn, moe_need 
             patient = moe_keep_waiting_for(call, turn, need.rank, &wait);
             left = need.sender != MOE_NOBODY && moe_has_left(call, turn, need.rank, need.sender);
         } else {
-            wb_pause(1, false);
+            wb_pause(moe_min(1 + polls / 8, MOE_LONGEST_PAUSE), false);
         }
         if (moe_is_met(call, turn, need))
             return true;
