@@ -7,6 +7,9 @@ enum { CHUNK_BYTES = 16384 };
 /* A receiver has about this many tasks before chunks grow beyond one token. */
 enum { FEWEST_TASKS = 1024 };
 
+/* To one queued holder. More would only wait for room in its send queues. */
+enum { MOST_TOKENS_UNDER_WAY = 1024 };
+
 /* A segment is a warp's work; with fewer tokens, summing the segments would cost more. */
 enum { FEWEST_SEGMENT_TOKENS = 8, MOST_SEGMENTS = 128 };
 
@@ -31,7 +34,8 @@ void moe_cut_into_chunks(moe_call *call)
     const uint64_t tokens = (uint64_t)call->dispatch.tokens, top_k = (uint64_t)call->dispatch.top_k,
                    token_bytes = moe_whole_lines(moe_sent_bytes(call)),
                    slot_bytes = token_bytes + top_k * sizeof(moe_choice),
-                   inbox_slots = (plan->message_bytes - plan->tokens_at) / slot_bytes,
+                   inbox_slots = moe_smaller((plan->message_bytes - plan->tokens_at) / slot_bytes,
+                                             MOST_TOKENS_UNDER_WAY),
                    stage_slots = plan->stage_bytes / slot_bytes;
     /* Among many ranks a receiver wants few of a chunk's tokens, so chunks are longer. */
     const uint64_t worthwhile =

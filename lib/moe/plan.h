@@ -176,7 +176,7 @@ typedef struct moe_mark {
     uint64_t filled;              /* we have filled our cell, for mapped ranks to read */
     uint64_t taken;               /* we have read a mapped rank's cell */
     uint64_t credit;              /* a queued rank has read its cell */
-    uint64_t sent;                /* our puts have left our cell */
+    uint64_t sent;                /* our puts have left our cell; see moe_await_landing too */
 } moe_mark;
 
 #define MOE_MARK_SETS 3 /* one for each side of the dispatch; combines run one at a time */

@@ -25,12 +25,13 @@
 
 #include "../common/exchange.h"
 
-/* A check of the deadline takes a GPU as long as several polls. */
-#ifdef __CUDA_ARCH__
-#define MOE_POLLS_PER_CHECK 32
-#else
-#define MOE_POLLS_PER_CHECK 1
-#endif
+/* Whether a wait checks its link and its deadline after this many polls. On a GPU that reads the
+ * link's CQE, which a proxy keeps in host memory; from every poll of every warp, those reads would
+ * crowd out the proxy's own copies. */
+WB_DEVICE_FN bool moe_checks_after(uint32_t polls)
+{
+    return MOE_WARP == 1 || polls == 32 || polls % 1024 == 0;
+}
 
 /* Polls slow down to this many naps, since those of all warps share the links with the rows. */
 #define MOE_LONGEST_PAUSE 32u
@@ -175,8 +176,8 @@ WB_DEVICE_FN bool moe_is_met(const moe_call *call, moe_turn turn, moe_need need)
     uint64_t seen = 0;
     if (need.word)
         seen = wb_load64(need.word);
-    else
-        wb_test(moe_cell_link(call, need.rank, need.cell),
+    else /* a link to no peer in particular has no CQE to read */
+        wb_test(wb_link_to(call->ctx, WB_ANY_PEER, 0),
                 wb_at(call->buffer, moe_mark_at(call, turn, need.rank, need.cell)), &seen);
     return seen >= need.serial;
 }
@@ -199,7 +200,7 @@ MOE_RARE_FN bool moe_await_slowly(const moe_call *call, moe_turn turn, moe_need 
     bool patient = need.rank == call->rank || !moe_is_masked(call, need.rank);
     for (uint32_t polls = 1; patient; polls++) {
         bool left = false;
-        if (polls % MOE_POLLS_PER_CHECK == 0) {
+        if (moe_checks_after(polls)) {
             patient = moe_keep_waiting_for(call, turn, need.rank, &wait);
             left = need.sender != MOE_NOBODY && moe_has_left(call, turn, need.rank, need.sender);
         } else {
@@ -253,6 +254,32 @@ WB_DEVICE_FN bool moe_await_cell_credit(const moe_call *call, moe_turn turn, uin
     const moe_need need = {&moe_mark_of(call, turn, call->rank, reader, nth % depth)->credit,
                            moe_serial(turn, nth - depth), reader, 0, MOE_NOBODY};
     return moe_await(call, turn, need);
+}
+
+/* Waits until the caller's puts to a queued reader's cell have landed; false if it is masked. Warps
+ * share their flushes, so that a link has one poller of its CQE. A word counts the link's flushes
+ * twice: as each begins, and as it ends. */
+MOE_RARE_FN bool moe_await_landing(const moe_call *call, moe_turn turn, uint32_t reader,
+                                   uint32_t cell)
+{
+    uint64_t *flushes =
+        &moe_mark_of(call, turn, call->rank, reader, cell % (uint32_t)wb_channels(call->ctx))->sent;
+    wb_release_rank(); /* orders our puts before any flush that begins after this reading */
+    const uint64_t wanted = (wb_rank_fetch_add(flushes, 0) + 1) / 2 * 2 + 2;
+    /* This needs no deadline, since the flush has one. */
+    for (uint64_t count; (count = wb_load64(flushes)) < wanted;) {
+        if (count % 2 || !wb_compare_swap64(flushes, count, count + 1)) {
+            wb_pause(2, false);
+            continue;
+        }
+        wb_acquire_rank(); /* orders the other warps' puts before our flush */
+        if (!moe_is_masked(call, reader))
+            moe_await_flush(call, reader, moe_channel_of(call, reader, cell));
+        wb_release_rank(); /* orders the flush, or its mask, before the count */
+        wb_rank_fetch_add(flushes, 1);
+    }
+    wb_acquire_rank(); /* orders that count before the mask, and before the signal that follows */
+    return !moe_is_masked(call, reader);
 }
 
 /* These three are for queued ranks, and mask the rank if its link fails. */

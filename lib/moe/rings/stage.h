@@ -146,7 +146,7 @@ WB_DEVICE_FN void moe_put_chunk(const moe_call *call, moe_block block, moe_turn 
                           header->stage_at + moe_choices_in_ring(header, chunking->stage_depth) +
                               staged.first_slot * slot_bytes,
                           sent.tokens * slot_bytes);
-        if (from_outbox || moe_await_flush(call, rank, moe_channel_of(call, rank, sent.cell)))
+        if (from_outbox || moe_await_landing(call, turn, rank, sent.cell))
             moe_signal_cell(call, turn, rank, sent.nth, sent.cell);
     }
     moe_release_cells();
