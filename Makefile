@@ -43,7 +43,7 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory
 WARNINGS := -Wall -Wextra -Wshadow -Wformat-security -Wno-format-truncation $(if $(WERROR),-Werror)
 SANITIZER := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 PUBLIC := -I$(BUILD)/include
-PRIVATE := -D_GNU_SOURCE -iquote host -iquote test
+PRIVATE := -D_GNU_SOURCE -iquote host -iquote test -iquote lib/moe
 WITH_LIBFABRIC := $(if $(filter 1,$(LIBFABRIC)),-DWB_LIBFABRIC)
 PRIVATE += $(WITH_LIBFABRIC)
 C_FLAGS = -std=c11 -pthread -fPIC -fvisibility=hidden $(WARNINGS) $(SANITIZER) $(CPPFLAGS) $(CFLAGS)
@@ -136,8 +136,9 @@ $(call objects,$(filter %.cu,$(LIB_SOURCES) $(CLI_SOURCES))): $(BUILD)/obj/host/
 	@$(CC) -x c $(C_FLAGS) $(PUBLIC) $(PRIVATE) $(foreach image,$(filter %.fatbin,$^),-DWB_IMAGE_FILE='"$(image)"') \
 	    -MMD -MP -c $< -o $@
 
-# Libraries in lib/ see the public headers alone.
-$(BUILD)/obj/lib/%.c.o: private PRIVATE =
+# Libraries in lib/ see the public headers and their own alone.
+$(BUILD)/obj/lib/moe/%.c.o: private PRIVATE = -iquote lib/moe
+$(BUILD)/obj/lib/moe/%.cu.o: private CU_EXTRA = -Ilib/moe
 
 $(STATIC) $(SHARED): $(call objects,$(LIB_SOURCES))
 $(MOE_STATIC) $(MOE_SHARED): $(MOE_OBJECTS)

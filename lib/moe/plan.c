@@ -129,7 +129,7 @@ static moe_plan lay_out(const wb_moe_config *config, uint64_t ranks, uint64_t sm
         /* Enough for one token's rows, and for the chunks of a small batch. */
         .most_cells = (uint32_t)moe_larger(
             moe_larger(moe_smaller(MOST_CELLS, 8 * MOST_CELLS / ranks), WB_MOE_MAX_TOP_K),
-            moe_pieces(small_tokens, MOE_CHUNK_CHOICES / top_k)),
+            moe_pieces(small_tokens, MOE_CHUNK_CHOICES / WB_MOE_MAX_TOP_K)),
         .tally_words = (uint32_t)(2 * columns + moe_smaller(MOST_TALLY_WORDS, 64 * all_tokens)),
         .token_bytes = moe_whole_lines(row_bytes), /* FP8 and its scales take less */
     };

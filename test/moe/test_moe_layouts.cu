@@ -14,9 +14,7 @@ enum { SMALL = 20, LARGE = 150, SHORT_RINGS = 1, RINGS = 400000 };
 typedef struct row {
     const char *name;
     world setup;
-    int local_experts, top_k, hidden;
-    size_t ring_bytes;
-    int max_sms;
+    int local_experts, top_k, hidden, ring_bytes, max_sms;
 } row;
 
 static const model_config two_adapters = {.adapters = 2, .seed = 7},
@@ -186,7 +184,7 @@ static void try_row(world_rank *rank)
     wb_moe_config config =
         moe_config_of(given->local_experts * rank->nranks, given->top_k, given->hidden, LARGE);
     config.small_tokens = SMALL;
-    config.ring_bytes = given->ring_bytes;
+    config.ring_bytes = (size_t)given->ring_bytes;
     config.max_sms = given->max_sms;
     moe_rank self;
     moe_open_for_rows(&self, rank, config, 2, moe_rows_for_mixes(&config, rank->nranks, LARGE));

@@ -99,6 +99,7 @@ static void count_what_crosses(world_rank *rank)
                              rank->nranks};
     const moe_batch batch = {.seed = 1, .tokens = counted->tokens};
     wb_moe *moe;
+    expect(tokens);
     expect_ok(wb_moe_create(rank->comm, &shape.config, &moe));
     int64_t *ids = (int64_t *)malloc((tokens * TOP_K + WB_MOE_MAX_TOP_K) * sizeof *ids);
     expect(ids);

@@ -3,7 +3,7 @@
 #ifndef WB_MOE_BLOCK_H
 #define WB_MOE_BLOCK_H
 
-#include "../call.h"
+#include "call.h"
 
 #ifdef __CUDA_ARCH__
 #define MOE_ROLLED _Pragma("unroll 1")

@@ -38,8 +38,8 @@
 #ifndef WB_MOE_EXCHANGE_H
 #define WB_MOE_EXCHANGE_H
 
-#include "handles.h"
-#include "waits.h"
+#include "common/handles.h"
+#include "common/waits.h"
 
 /* In a send, moe_rank_words() holds for each rank one of these, or else the address of that rank's
  * mapped buffer. */

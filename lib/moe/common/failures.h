@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "block.h"
+#include "common/block.h"
 
 /* The host sets wb_last_error(). A GPU says a sentence only when it is about to trap. */
 #ifdef __CUDA_ARCH__

@@ -2,7 +2,7 @@
 #ifndef WB_MOE_HANDLES_H
 #define WB_MOE_HANDLES_H
 
-#include "peers.h"
+#include "common/peers.h"
 
 WB_DEVICE_FN char *moe_in_handle(const moe_call *call, uint64_t offset)
 {

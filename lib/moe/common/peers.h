@@ -2,7 +2,7 @@
 #ifndef WB_MOE_PEERS_H
 #define WB_MOE_PEERS_H
 
-#include "failures.h"
+#include "common/failures.h"
 
 #define MOE_PEER_FIELD(plan, rank, field) \
     ((plan).peers_at + (rank) * sizeof(moe_peer) + offsetof(moe_peer, field))

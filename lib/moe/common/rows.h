@@ -2,7 +2,7 @@
 #ifndef WB_MOE_ROWS_H
 #define WB_MOE_ROWS_H
 
-#include "block.h"
+#include "common/block.h"
 
 #define MOE_FP8_MAX 448.0f
 #define MOE_SMALLEST_MAGNITUDE 1e-4f
@@ -57,9 +57,9 @@ WB_DEVICE_FN void moe_store_scales(const moe_call *call, moe_block block, const 
 }
 
 #ifdef __CUDA_ARCH__
-#include "rows_cuda.h"
+#include "common/rows_cuda.h"
 #else
-#include "rows_cpu.h"
+#include "common/rows_cpu.h"
 #endif
 
 MOE_SHARED_FN void moe_copy_into_ring(moe_block block, char *to, const char *from, uint32_t bytes)

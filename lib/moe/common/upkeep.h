@@ -2,7 +2,7 @@
 #ifndef WB_MOE_UPKEEP_H
 #define WB_MOE_UPKEEP_H
 
-#include "peers.h"
+#include "common/peers.h"
 
 WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
 {

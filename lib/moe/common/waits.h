@@ -3,7 +3,7 @@
 #ifndef WB_MOE_WAITS_H
 #define WB_MOE_WAITS_H
 
-#include "peers.h"
+#include "common/peers.h"
 
 #define MOE_RESTARTS 2 /* how often a deadline may start anew for a rank that is itself waiting */
 

@@ -3,9 +3,9 @@
 #ifndef WB_MOE_COMBINE_RECEIVE_H
 #define WB_MOE_COMBINE_RECEIVE_H
 
-#include "../common/answers.h"
-#include "../common/rows.h"
-#include "places.h"
+#include "common/answers.h"
+#include "common/rows.h"
+#include "inbox/places.h"
 
 #define MOE_AHEAD 2 /* slices that a warp prefetches */
 

@@ -3,8 +3,8 @@
 #ifndef WB_MOE_COMBINE_SEND_H
 #define WB_MOE_COMBINE_SEND_H
 
-#include "../common/rows.h"
-#include "places.h"
+#include "common/rows.h"
+#include "inbox/places.h"
 
 #define MOE_PARTS_PER_BLOCK 8 /* with fewer, a block is not worth its ticket and fence */
 

@@ -4,8 +4,8 @@
 #ifndef WB_MOE_DISPATCH_RECEIVE_H
 #define WB_MOE_DISPATCH_RECEIVE_H
 
-#include "../common/exchange.h"
-#include "../common/rows.h"
+#include "common/exchange.h"
+#include "common/rows.h"
 
 /* How many of `sender`'s rows go to one of our experts. */
 WB_DEVICE_FN uint32_t moe_count_from(const moe_call *call, moe_block block, moe_turn turn,

@@ -4,8 +4,8 @@
 #ifndef WB_MOE_DISPATCH_SEND_H
 #define WB_MOE_DISPATCH_SEND_H
 
-#include "../common/exchange.h"
-#include "../common/rows.h"
+#include "common/exchange.h"
+#include "common/rows.h"
 
 /* A message is written to each mapped rank, and for the queued ranks to the block's outbox. All but
  * its tokens also goes to the cautious outbox: the last block puts that part, and may be cautious

@@ -8,7 +8,7 @@
 #ifndef WB_MOE_PLACES_H
 #define WB_MOE_PLACES_H
 
-#include "../common/exchange.h"
+#include "common/exchange.h"
 
 WB_DEVICE_FN uint64_t moe_inbox_row_at(const moe_plan *plan, uint32_t row)
 {

@@ -3,9 +3,9 @@
 #ifndef WB_MOE_ANNOUNCE_H
 #define WB_MOE_ANNOUNCE_H
 
-#include "positions.h"
-#include "relays.h"
-#include "tasks.h"
+#include "rings/positions.h"
+#include "rings/relays.h"
+#include "rings/tasks.h"
 
 /* Whether the dispatch writes the routing into its handle. */
 WB_DEVICE_FN bool moe_fills_handle(const moe_call *call)

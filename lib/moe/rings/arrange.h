@@ -4,7 +4,7 @@
 #ifndef WB_MOE_ARRANGE_H
 #define WB_MOE_ARRANGE_H
 
-#include "sources.h"
+#include "rings/sources.h"
 
 /* If the caller receives two dispatches out of order, ranks of our node that keep the order need us
  * as the earlier one's relay first. */

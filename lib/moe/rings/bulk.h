@@ -4,7 +4,7 @@
 #ifndef WB_MOE_BULK_H
 #define WB_MOE_BULK_H
 
-#include "../common/rows.h"
+#include "common/rows.h"
 
 MOE_SHARED_FN void moe_copy_token_plainly(const moe_call *call, moe_block block,
                                           const uint32_t *rows, uint32_t wanted, const char *from)

@@ -10,8 +10,8 @@
 #ifndef WB_MOE_COMBINE_H
 #define WB_MOE_COMBINE_H
 
-#include "home.h"
-#include "supply.h"
+#include "rings/home.h"
+#include "rings/supply.h"
 
 typedef struct moe_task {
     uint32_t role, home, token;

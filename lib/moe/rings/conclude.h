@@ -5,8 +5,8 @@
 #ifndef WB_MOE_CONCLUDE_H
 #define WB_MOE_CONCLUDE_H
 
-#include "../common/rows.h"
-#include "cells.h"
+#include "common/rows.h"
+#include "rings/cells.h"
 
 WB_DEVICE_FN uint64_t *moe_digest_of(const moe_call *call, uint32_t token)
 {

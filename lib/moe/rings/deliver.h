@@ -6,8 +6,8 @@
 #ifndef WB_MOE_DELIVER_H
 #define WB_MOE_DELIVER_H
 
-#include "bulk.h"
-#include "sources.h"
+#include "rings/bulk.h"
+#include "rings/sources.h"
 
 /* One thread waits for a chunk, or leaves the sender's tokens. */
 WB_DEVICE_FN bool moe_await_chunk(const moe_call *call, moe_block block, moe_turn turn,

@@ -13,9 +13,9 @@
 #ifndef WB_MOE_DISPATCH_H
 #define WB_MOE_DISPATCH_H
 
-#include "arrange.h"
-#include "deliver.h"
-#include "stage.h"
+#include "rings/arrange.h"
+#include "rings/deliver.h"
+#include "rings/stage.h"
 
 /* A relay's task. */
 WB_DEVICE_FN void moe_free_chunk(const moe_call *call, moe_block block, moe_turn turn,

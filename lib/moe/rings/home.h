@@ -4,8 +4,8 @@
 #ifndef WB_MOE_HOME_H
 #define WB_MOE_HOME_H
 
-#include "conclude.h"
-#include "inputs.h"
+#include "rings/conclude.h"
+#include "rings/inputs.h"
 
 /* The position of a choice's row in its supplier's ring, or MOE_NOWHERE if an earlier choice's row
  * stands for it too. */

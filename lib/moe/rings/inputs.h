@@ -3,8 +3,8 @@
 #ifndef WB_MOE_INPUTS_H
 #define WB_MOE_INPUTS_H
 
-#include "../common/rows.h"
-#include "open.h"
+#include "common/rows.h"
+#include "rings/open.h"
 
 /* Where the nth row for `home` lies in a supplier's buffer. */
 WB_DEVICE_FN uint64_t moe_cell_out_at(const moe_call *call, uint32_t home, uint32_t nth)

@@ -3,9 +3,9 @@
 #ifndef WB_MOE_OPEN_H
 #define WB_MOE_OPEN_H
 
-#include "../common/answers.h"
-#include "relays.h"
-#include "tasks.h"
+#include "common/answers.h"
+#include "rings/relays.h"
+#include "rings/tasks.h"
 
 /* Our part in the combine of one rank's tokens. */
 typedef enum moe_role {

@@ -2,8 +2,8 @@
 #ifndef WB_MOE_OUTPUTS_H
 #define WB_MOE_OUTPUTS_H
 
-#include "../common/rows.h"
-#include "announce.h"
+#include "common/rows.h"
+#include "rings/announce.h"
 
 WB_DEVICE_FN bool moe_is_by_rank(const moe_call *call)
 {

@@ -7,7 +7,7 @@
 #ifndef WB_MOE_POSITIONS_H
 #define WB_MOE_POSITIONS_H
 
-#include "cells.h"
+#include "rings/cells.h"
 
 WB_DEVICE_FN uint32_t moe_columns(const moe_call *call)
 {

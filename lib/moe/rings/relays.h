@@ -6,7 +6,7 @@
 #ifndef WB_MOE_RELAYS_H
 #define WB_MOE_RELAYS_H
 
-#include "cells.h"
+#include "rings/cells.h"
 
 /* Whether either of two ranks of one node has told us that it masked the other. */
 WB_DEVICE_FN bool moe_are_estranged(const moe_call *call, uint32_t a, uint32_t b)

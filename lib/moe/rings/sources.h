@@ -2,7 +2,7 @@
 #ifndef WB_MOE_SOURCES_H
 #define WB_MOE_SOURCES_H
 
-#include "outputs.h"
+#include "rings/outputs.h"
 
 WB_DEVICE_FN const moe_header *moe_header_from(const moe_call *call, moe_turn turn, uint32_t sender)
 {

@@ -3,7 +3,7 @@
 #ifndef WB_MOE_STAGE_H
 #define WB_MOE_STAGE_H
 
-#include "sources.h"
+#include "rings/sources.h"
 
 WB_DEVICE_FN uint32_t moe_holder_for(const moe_call *call, uint32_t rank)
 {

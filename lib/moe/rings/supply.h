@@ -2,7 +2,7 @@
 #ifndef WB_MOE_SUPPLY_H
 #define WB_MOE_SUPPLY_H
 
-#include "inputs.h"
+#include "rings/inputs.h"
 
 /* Waits for room for the nth row of `home`'s ring, or leaves its tokens. */
 WB_DEVICE_FN bool moe_await_room(const moe_call *call, moe_block block, moe_turn turn,

@@ -2,7 +2,7 @@
 #ifndef WB_MOE_TASKS_H
 #define WB_MOE_TASKS_H
 
-#include "cells.h"
+#include "rings/cells.h"
 
 /* The block that starts first sets up the pass, while the others wait. So no block waits for one
  * that has yet to start, and a kernel needs no more than one SM. */
