@@ -453,7 +453,7 @@ def test_hooks_serve_a_bound_too_large_for_whole_inboxes(buffer, device):
         batch.x, batch.choices, 2048, batch.experts, use_fp8=False, return_recv_hook=True
     )
     hook()
-    assert count.tolist() == batch.dispatch()[1].tolist()
+    assert torch.equal(count, batch.dispatch()[1])
     out, _, hook = batch.combine(rows, handle, return_recv_hook=True)
     hook()
     batch.check_sums(out)
