@@ -28,8 +28,6 @@ typedef struct moe_batch {
     int top_k; /* 0: the config's */
     wb_moe_format format;
     moe_routing routing;
-    bool ragged;                  /* ranks have 0 to `tokens` tokens */
-    bool no_optional_outputs;     /* they are NULL */
     unsigned idle;                /* ranks with no tokens */
     unsigned masked, masked_late; /* left out of both calls, and of the combine alone */
     unsigned missing;    /* masked against the caller's will, so that their tokens are NaN */
@@ -44,7 +42,9 @@ typedef struct moe_batch {
     int scale_words;   /* for WB_MOE_OPAQUE */
     bool column_major; /* opaque scales are given so, and packed layouts get any scales so */
     bool in_place;     /* both calls name the buffer that x is in */
-    uint64_t replay;   /* unless 0, the number of a replay: other values on the same routes */
+    bool ragged;       /* ranks have 0 to `tokens` tokens */
+    bool no_optional_outputs; /* they are NULL */
+    uint64_t replay; /* unless 0, the number of a replay: other values on the same routes */
 
     /* For exchanges that a failure met halfway. */
     unsigned blanked, zeroed; /* senders whose rows here are NaN, or zero */
