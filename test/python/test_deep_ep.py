@@ -11,6 +11,7 @@ import torch.distributed as dist
 import warpbell
 from warpbell import deep_ep
 from warpbell._native import moe_lib
+from warpbell.moe import member
 
 TOKENS, HIDDEN, TOP_K, LOCAL_EXPERTS = 12, 1024, 3, 3
 
@@ -113,16 +114,19 @@ def test_the_signatures_are_deep_eps():
     assert arguments(deep_ep.Buffer) == (
         "group num_nvl_bytes=0 num_rdma_bytes=0 low_latency_mode=False num_qps_per_rank=24 "
         "allow_nvlink_for_low_latency_mode=True allow_mnnvl=False explicitly_destroy=False "
-        "enable_shrink=False comm=None"
+        "enable_shrink=False comm=None use_fabric=None"
     )
     assert arguments(deep_ep.Buffer.low_latency_dispatch) == (
         "self x topk_idx num_max_dispatch_tokens_per_rank num_experts "
         "cumulative_local_expert_recv_stats=None dispatch_wait_recv_cost_stats=None use_fp8=True "
-        "round_scale=False use_ue8m0=False async_finish=False return_recv_hook=False"
+        "round_scale=False use_ue8m0=False async_finish=False return_recv_hook=False "
+        "use_nvfp4=False x_global_scale=None"
     )
     assert arguments(deep_ep.Buffer.low_latency_combine) == (
         "self x topk_idx topk_weights handle use_logfmt=False zero_copy=False async_finish=False "
-        "return_recv_hook=False out=None combine_wait_recv_cost_stats=None"
+        "return_recv_hook=False out=None combine_wait_recv_cost_stats=None overlap=False "
+        "packed_recv_count=None comp_signal=None block_m=0 threshold=0 num_sms=0 src_signals=None "
+        "src_signal_expect_value=0"
     )
 
 
@@ -469,13 +473,13 @@ def test_ranks_may_differ_in_top_k(buffer, device):
 
 
 def test_a_dropped_buffer_waits_for_its_kernels_before_its_memory_goes(group, device, monkeypatch):
-    wait, memory_was_there = deep_ep.buffer._wait_for_kernels, []
+    wait, memory_was_there = member._wait_for_kernels, []
 
     def watched_wait(*arguments):
         wait(*arguments)
         memory_was_there.append(resources() is not None)
 
-    monkeypatch.setattr(deep_ep.buffer, "_wait_for_kernels", watched_wait)
+    monkeypatch.setattr(member, "_wait_for_kernels", watched_wait)
     buffer = make_buffer(group)
     resources = weakref.ref(buffer.communicator._resources)
     Batch(buffer, device).dispatch()
@@ -532,22 +536,17 @@ def test_bad_input_is_named(buffer, device):
         buffer.check()
 
 
-def test_what_is_missing_says_so(buffer, group, device):
+def test_what_is_missing_says_so(buffer, device):
     batch = Batch(buffer, device)
     rows, _, handle, _, _ = batch.dispatch()
     with pytest.raises(NotImplementedError, match="LogFMT"):
         batch.combine(rows, handle, use_logfmt=True)
-    for call in (
-        buffer.dispatch,
-        buffer.combine,
-        buffer.get_dispatch_layout,
-        deep_ep.Buffer.get_dispatch_config,
-        deep_ep.Buffer.get_combine_config,
-        deep_ep.Config,
-        deep_ep.Buffer,
-    ):
-        with pytest.raises(NotImplementedError, match="high-throughput"):
-            call(group)
+    with pytest.raises(NotImplementedError, match="use_nvfp4"):
+        batch.dispatch(use_nvfp4=True)
+    with pytest.raises(NotImplementedError, match="overlap"):
+        batch.combine(rows, handle, overlap=True)
+    off = {"overlap": False, "src_signals": None, "src_signal_expect_value": 0}
+    batch.check_sums(batch.combine(rows, handle, **off)[0])
 
 
 def test_a_hook_that_outlives_its_buffer_is_refused(group, device):

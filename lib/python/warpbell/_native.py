@@ -16,7 +16,10 @@ HOME = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.paren
 
 RANK_AUTO, DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU, ALL_RANKS = -1, -1, -2, -3, -1
 MOE_SEND, MOE_RECEIVE, MOE_BOTH = 1, 2, 3
-MOE_BF16, MOE_FP8, MOE_FP8_POW2, MOE_FP8_UE8M0 = range(4)
+MOE_BF16, MOE_FP8, MOE_FP8_POW2, MOE_FP8_UE8M0, MOE_OPAQUE = range(5)
+MOE_PADDED, MOE_BY_EXPERT, MOE_BY_RANK = range(3)
+MOE_CARRY_WEIGHTS, MOE_REPLAY, MOE_ZERO_PADDING, MOE_ALL_WEIGHTS = 1, 2, 4, 8
+MOE_WEIGHTED, MOE_PLAIN, MOE_EARLY = range(3)
 
 AllgatherFunction = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
 
@@ -200,6 +203,7 @@ _declare(
         "wb_moe_create": [_ANY, POINTER(MoeConfig), _OUT],
         "wb_moe_dispatch": [_ANY, POINTER(DispatchArgs), c_int, _ANY],
         "wb_moe_combine": [_ANY, POINTER(CombineArgs), c_int, _ANY],
+        "wb_moe_count": [_ANY, POINTER(DispatchArgs), POINTER(MoeShape), _INTS, _ANY],
         "wb_moe_status": [_ANY, _ANY],
         "wb_moe_poll": [_ANY],
         "wb_moe_mask_rank": [_ANY, c_int, _ANY],
@@ -209,7 +213,12 @@ _declare(
 _declare(
     moe_lib,
     c_size_t,
-    {"wb_moe_registered_bytes": [POINTER(MoeConfig), c_int], "wb_moe_handle_bytes": [_ANY]},
+    {
+        "wb_moe_registered_bytes": [POINTER(MoeConfig), c_int],
+        "wb_moe_handle_bytes": [_ANY],
+        "wb_moe_handle_bytes_for": [_ANY, POINTER(DispatchArgs)],
+        "wb_moe_most_rows": [_ANY, POINTER(DispatchArgs)],
+    },
 )
 _declare(moe_lib, c_void_p, {"wb_moe_mask": [_ANY]})
 _declare(moe_lib, None, {"wb_moe_abandon": [_ANY]})

@@ -1,13 +1,24 @@
-"""DeepEP's low-latency interface on Warpbell: `from warpbell import deep_ep`.
+"""DeepEP's interfaces on Warpbell: `from warpbell import deep_ep`.
 
 docs/python.md lists what differs.
 """
 
 import torch
 
-from .buffer import Buffer, Config
-from .events import EventHandle, EventOverlap
+from ..moe.streams import EventHandle
+from .buffer import Buffer
+from .elastic import ElasticBuffer, EPHandle
+from .events import EventOverlap
+from .normal import Config
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "topk_idx_t",
+]
 
 topk_idx_t = torch.int64

@@ -4,41 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
-import os
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from .. import _native
 from .._native import as_int, moe_lib
-from ..communicator import Communicator
-from ..errors import ArgumentError, Error, PeerError
-from .events import EventHandle, EventOverlap, Streams
-from .exchange import Exchange, Shape, address_of, require
+from ..errors import ArgumentError
+from ..moe.member import Member
+from ..moe.native import make_config, registered_bytes
+from ..moe.streams import EventHandle
+from ..moe.tensors import address_of, require
+from .events import EventOverlap
+from .exchange import Exchange, Shape
+from .normal import NormalMode
 
 Hook = Callable[[], None]
-
-_DEFAULT_LINK_TIMEOUT_MS = 120_000
-
-
-def _lacks_high_throughput(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError(
-        "Warpbell has DeepEP's low-latency mode only, not its high-throughput mode"
-    )
-
-
-def _wait_for_kernels(device: torch.device, process: int, _kept_alive: Communicator) -> None:
-    if device.type == "cuda" and os.getpid() == process:  # not in a forked data loader
-        torch.cuda.synchronize(device)
-
-
-class Config:
-    """Tunes the high-throughput mode, so it can be imported but not made."""
-
-    __init__ = _lacks_high_throughput
 
 
 class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
@@ -49,13 +31,9 @@ class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
     choices: torch.Size
 
 
-class Buffer:
-    """Collective. Memory is allocated by the first dispatch of each shape, so the sizes given
-    here only size get_local_buffer_tensor."""
-
-    num_sms: int = 20
-    timeout_seconds: float = 100.0
-    """After which a silent rank is masked. Set it on the class or on a buffer."""
+class Buffer(NormalMode):
+    """Collective. The normal mode's memory is allocated here. The low-latency mode's is allocated
+    by the first dispatch of each shape."""
 
     def __init__(
         self,
@@ -69,44 +47,36 @@ class Buffer:
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
         comm: Any = None,
+        *,
+        use_fabric: bool | None = None,
     ) -> None:
-        if not low_latency_mode:
-            _lacks_high_throughput()
         self.group = comm if group is None else group
         if self.group is None:
             raise ArgumentError("a Buffer needs a `group` or a `comm`")
-        on_gpu = torch.cuda.is_available() and not os.environ.get("WB_DEVICE", "").strip()
-        self.communicator = Communicator(
+        has_normal_mode = not low_latency_mode or num_nvl_bytes > 0
+        maps = allow_nvlink_for_low_latency_mode or not low_latency_mode
+        self._member = Member(
             self.group,
-            device=torch.cuda.current_device() if on_gpu else None,
-            channels=1,
-            settings={} if allow_nvlink_for_low_latency_mode else {"WB_P2P": 0},
+            channels=0 if has_normal_mode else 1,
+            settings={} if maps else {"WB_P2P": 0},
         )
+        self.communicator = self._member.communicator
         self.rank, self.group_size = self.communicator.rank, self.communicator.nranks
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
-        ordinal = self.communicator.device
-        self._device = torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
-        self._streams = Streams(self._device)
+        self._device, self._streams = self._member.device, self._member.streams
         self._exchanges: list[Exchange] = []
         self._masked_by_caller: set[int] = set()
-        self._refused_call: tuple[type[Error], str] | None = None
-        self._link_timeout_ms = _DEFAULT_LINK_TIMEOUT_MS
         self._scratch: dict[bool, torch.Tensor] = {}
-        # A buffer that is just dropped must not lose its memory under running kernels either.
-        self._finish = weakref.finalize(
-            self, _wait_for_kernels, self._device, os.getpid(), self.communicator
-        )
+        if has_normal_mode:
+            self._open_normal_mode(bool(enable_shrink))
 
     def destroy(self) -> None:
         """Local. Waits for this GPU's work."""
-        self._finish()
-        for exchange in self._exchanges:
-            exchange.close()
         self._exchanges.clear()
+        self._member.close()
         self._scratch.clear()
-        self.communicator.close()
 
     def _open_exchanges(self) -> list[Exchange]:
         """Raises once the communicator is closed, as it is at exit: their masks go with it."""
@@ -115,26 +85,12 @@ class Buffer:
 
     def check(self) -> None:
         """Waits for the current stream, and raises for bad input and masked ranks."""
-        errors = []
-        for exchange in self._open_exchanges():
-            try:
-                self._streams.run(exchange.check)
-            except Error as error:
-                errors.append((type(error), str(error)))
-        # Bad input is told only once, so it goes before a masked rank.
-        for kind, sentence in sorted(errors, key=lambda error: error[0] is PeerError):
-            raise kind(sentence)
-        self._raise_if_out_of_step()
+        self._member.check()
 
     @staticmethod
     def is_sm90_compiled() -> bool:
         """Callers ask to learn whether FP8 is served, which it is on every device."""
         return True
-
-    @staticmethod
-    def set_num_sms(new_num_sms: int) -> None:
-        """As in DeepEP, it does not bear on the low-latency kernels."""
-        Buffer.num_sms = new_num_sms
 
     @staticmethod
     def capture() -> EventOverlap:
@@ -146,12 +102,7 @@ class Buffer:
     ) -> int:
         """The bytes that a rank will register."""
         shape = Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts)
-        nbytes: int = moe_lib.wb_moe_registered_bytes(
-            shape.config(), as_int(num_ranks, "num_ranks")
-        )
-        if not nbytes:
-            raise ArgumentError(_native.last_error())
-        return nbytes
+        return registered_bytes(make_config(**shape.numbers()), num_ranks)
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """Where calls with async_finish run; None on a CPU rank."""
@@ -175,10 +126,6 @@ class Buffer:
         items = memory[: len(memory) // dtype.itemsize * dtype.itemsize].view(dtype)[offset:]
         return items if size is None else items[: size.numel()].view(size)
 
-    get_dispatch_config = get_combine_config = staticmethod(_lacks_high_throughput)
-    get_dispatch_layout = dispatch = combine = _lacks_high_throughput
-    internode_dispatch = internode_combine = _lacks_high_throughput
-
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
@@ -196,24 +143,8 @@ class Buffer:
         for rank in self._masked_by_caller:
             self._streams.run(functools.partial(exchange.mask_rank, rank))
         self._exchanges.append(exchange)
+        self._member.moes.append(exchange)
         return exchange
-
-    def _raise_earlier_errors(self) -> None:
-        """Once a kernel of any shape has met an error. Copies nothing."""
-        exchanges = self._open_exchanges()
-        self._raise_if_out_of_step()
-        try:
-            for exchange in exchanges:
-                exchange.poll()
-        except Error as error:
-            self._refused_call = type(error), str(error)
-            raise
-
-    def _raise_if_out_of_step(self) -> None:
-        """Ranks raise at different calls, so their next ones would pair different layers."""
-        if self._refused_call:
-            kind, sentence = self._refused_call
-            raise kind(f"{sentence}; to go on, call low_latency_clean_mask_buffer on all ranks")
 
     def _launch(
         self,
@@ -231,7 +162,7 @@ class Buffer:
         self._streams.run(lambda stream: call(_native.MOE_SEND, stream))
 
         def hook(_kept_alive: object = tensors) -> None:
-            self._raise_earlier_errors()
+            self._member.raise_earlier_errors()
             self._streams.run(lambda stream: call(_native.MOE_RECEIVE, stream))
 
         return EventOverlap(), hook
@@ -249,8 +180,13 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: torch.Tensor | None = None,
     ) -> tuple[Any, torch.Tensor, Handle, EventOverlap, Hook | None]:
         """Returns the rows (with scales, for FP8), their counts, a handle, an event and a hook."""
+        if use_nvfp4:
+            raise NotImplementedError("Warpbell does not quantise to NVFP4: pass use_nvfp4=False")
         counts, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         require("x", x, self._device, torch.bfloat16, None, None)
         require("topk_idx", topk_idx, self._device, torch.int64, len(x), None)
@@ -267,7 +203,7 @@ class Buffer:
         if not topk_idx.size(1):
             raise ArgumentError("`topk_idx` has no columns")
         hidden = x.size(1)
-        self._raise_earlier_errors()
+        self._member.raise_earlier_errors()
         exchange = self._exchange_for(Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts))
         row_format = (
             _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _native.MOE_BF16
@@ -326,8 +262,20 @@ class Buffer:
         return_recv_hook: bool = False,
         out: torch.Tensor | None = None,
         combine_wait_recv_cost_stats: torch.Tensor | None = None,
+        *,
+        overlap: bool = False,
+        packed_recv_count: torch.Tensor | None = None,
+        comp_signal: torch.Tensor | None = None,
+        block_m: int = 0,
+        threshold: int = 0,
+        num_sms: int = 0,
+        src_signals: torch.Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
-        """Returns each token's weighted sum, an event and a hook."""
+        """Returns each token's weighted sum, an event and a hook. The arguments after `overlap`
+        are its settings in DeepEP's forks."""
+        if overlap:
+            raise NotImplementedError("a combine cannot overlap its GEMM: pass overlap=False")
         if use_logfmt:
             raise NotImplementedError("Warpbell has no LogFMT: pass use_logfmt=False")
         handle = self._own(handle)
@@ -338,7 +286,7 @@ class Buffer:
         require("topk_weights", topk_weights, self._device, torch.float32, *topk_idx.shape)
         require("out", out, self._device, torch.bfloat16, tokens, hidden)
         require("combine_wait_recv_cost_stats", waits, self._device, torch.int64, self.group_size)
-        self._raise_earlier_errors()
+        self._member.raise_earlier_errors()
         out = exchange.empty(torch.bfloat16, tokens, hidden) if out is None else out
         tensors = {
             "x": exchange.filled_outbox() if zero_copy else x,
@@ -368,22 +316,9 @@ class Buffer:
             size=ctypes.sizeof(kind),
             tokens=as_int(len(topk_idx), "the number of tokens"),
             top_k=topk_idx.size(1),
-            timeout_us=self._timeout_us(),
+            timeout_us=self._member.timeout_us(self.timeout_seconds),
             **{name: address_of(tensor) for name, tensor in tensors.items()},
         )
-
-    def _timeout_us(self) -> int:
-        """Also keeps a full queue to a stopped rank from failing its link any sooner."""
-        if not self.timeout_seconds > 0:
-            raise ArgumentError(
-                f"timeout_seconds is {self.timeout_seconds}; it must be more than 0"
-            )
-        microseconds = math.ceil(min(self.timeout_seconds * 1e6, 2**63))
-        milliseconds = min(microseconds // 1000, 2**31 - 1)
-        if milliseconds > self._link_timeout_ms:
-            self.communicator.set_timeouts(link_timeout_ms=milliseconds)
-            self._link_timeout_ms = milliseconds
-        return microseconds
 
     def _own(self, handle: object) -> Handle:
         if not isinstance(handle, Handle) or handle.exchange not in self._open_exchanges():
@@ -402,8 +337,8 @@ class Buffer:
         exchanges = self._open_exchanges()
         if mask:
             self._masked_by_caller.add(rank_to_mask)
-            for exchange in exchanges:
-                self._streams.run(functools.partial(exchange.mask_rank, rank_to_mask))
+            for moe in self._member.moes:
+                self._streams.run(functools.partial(moe.mask_rank, rank_to_mask))
         elif any(exchange.mask[rank_to_mask].item() for exchange in exchanges):
             raise NotImplementedError(
                 "one rank cannot unmask another by itself: "
@@ -428,7 +363,5 @@ class Buffer:
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Collective, so every rank must live. Drops the exchanges in flight, and their errors."""
-        for exchange in self._open_exchanges():
-            self._streams.run(exchange.reset)
+        self._member.reset()
         self._masked_by_caller.clear()
-        self._refused_call = None

@@ -1,0 +1,5 @@
+"""Where Megatron looks for the events first."""
+
+from warpbell.deep_ep import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]

@@ -1,0 +1,146 @@
+"""Warpbell's own interface to dispatch and combine."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from .. import _native
+from ..errors import ArgumentError
+from . import operators
+from .calls import Calls, Shape
+from .member import Member
+from .tensors import round_up
+
+Layout = Literal["expert", "rank", "padded"]
+
+_LAYOUTS = {
+    "expert": _native.MOE_BY_EXPERT,
+    "rank": _native.MOE_BY_RANK,
+    "padded": _native.MOE_PADDED,
+}
+_numbers = itertools.count()
+
+
+class Routes(NamedTuple):
+    """The way back for a dispatch's rows."""
+
+    handle: torch.Tensor
+    tokens: int
+    top_k: int
+    shape: Shape
+    exact: bool
+
+
+class Dispatched(NamedTuple):
+    rows: torch.Tensor
+    """BF16 [M, hidden]. Rows that no token goes to are zero."""
+    weights: torch.Tensor
+    """FP32 [M], or by rank [M, top_k] with 0 for other ranks' experts."""
+    ids: torch.Tensor | None
+    """By rank, int64 [M, top_k]: the local expert, or -1."""
+    counts: torch.Tensor
+    """int32, for each local expert."""
+    routes: Routes
+
+
+class Exchange:
+    """Dispatch and combine among a group, with autograd. Making one is collective, and allocates
+    all of its memory. `hidden`, `top_k` and `max_tokens` are the most that a call will use."""
+
+    def __init__(
+        self,
+        group: Any,
+        *,
+        experts: int,
+        top_k: int,
+        hidden: int,
+        max_tokens: int,
+        max_sms: int = 0,
+        shrink: bool = False,
+        timeout_seconds: float = 100.0,
+    ) -> None:
+        self._member = Member(group)
+        self._calls = Calls(
+            self._member,
+            experts=experts,
+            top_k=top_k,
+            hidden=hidden,
+            max_tokens=max_tokens,
+            max_sms=max_sms,
+            shrink=shrink,
+        )
+        self.communicator, self.device = self._member.communicator, self._member.device
+        self.experts, self.max_tokens = experts, max_tokens
+        self.timeout_seconds = timeout_seconds
+        self._ranks = self.communicator.nranks
+        self._number = next(_numbers)
+        operators.OWNERS[self._number] = self
+
+    def most_rows(
+        self,
+        top_k: int,
+        layout: Layout = "expert",
+        alignment: int = 1,
+        max_tokens: int | None = None,
+    ) -> int:
+        """A capacity that is enough, unless a token names an expert twice."""
+        tokens, experts = self._ranks * (max_tokens or self.max_tokens), self.experts // self._ranks
+        if layout != "expert":
+            return tokens if layout == "rank" else tokens * experts
+        return round_up(tokens * min(top_k, experts) + (alignment - 1) * experts, alignment)
+
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        layout: Layout = "expert",
+        alignment: int = 1,
+        capacity: int | None = None,
+        max_tokens: int | None = None,
+    ) -> Dispatched:
+        """Sends each token, and its weights, to the experts that it chose. Unless the layout is
+        padded or has a `capacity`, the host waits for the counts and the rows are exactly as many.
+        `max_tokens` is a bound for this call, the same on every rank."""
+        if layout not in _LAYOUTS:
+            raise ArgumentError(f'`layout` is {layout!r}; it must be "expert", "rank" or "padded"')
+        if capacity is not None and capacity < 0:
+            raise ArgumentError(f"`capacity` is {capacity}; it must be None, 0 or more")
+        exact = capacity is None and layout != "padded"
+        shape = Shape(
+            _LAYOUTS[layout],
+            self.experts,
+            self.max_tokens if max_tokens is None else max_tokens,
+            alignment,
+            operators.EXACT if exact else capacity or 0,
+        )
+        rows, weights, ids, counts, handle = operators.dispatch(
+            self._number, x, topk_idx, topk_weights, list(shape)
+        )
+        shape = shape._replace(capacity=rows.size(0)) if exact else shape
+        routes = Routes(handle, x.size(0), topk_idx.size(1), shape, exact)
+        return Dispatched(rows, weights, ids if layout == "rank" else None, counts, routes)
+
+    def combine(self, rows: torch.Tensor, routes: Routes) -> torch.Tensor:
+        """Sums each token's rows. The experts apply the weights beforehand."""
+        handle, tokens, top_k, shape, exact = routes
+        out: torch.Tensor = operators.combine(
+            self._number, rows, None, handle, tokens, top_k, list(shape), exact
+        )[0]
+        return out
+
+    def check(self) -> None:
+        """Waits for the current stream, and raises for bad input and masked ranks."""
+        self._member.check()
+
+    def reset(self) -> None:
+        """Collective. Forgets errors and unmasks all ranks. Earlier routes are then refused."""
+        self._member.reset()
+
+    def close(self) -> None:
+        """Local. Waits for this GPU's work."""
+        self._member.close()

@@ -1,0 +1,103 @@
+"""A rank's part in a group's exchanges: its communicator, its streams and its errors."""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from typing import Any
+
+import torch
+
+from ..communicator import Communicator
+from ..errors import ArgumentError, Error, PeerError
+from .native import NativeMoe
+from .streams import Streams
+
+_DEFAULT_LINK_TIMEOUT_MS = 120_000
+
+
+def _wait_for_kernels(device: torch.device, process: int, _kept_alive: Communicator) -> None:
+    if device.type == "cuda" and os.getpid() == process:  # not in a forked data loader
+        torch.cuda.synchronize(device)
+
+
+class Member:
+    """Making one is collective. `options` are a Communicator's."""
+
+    def __init__(self, group: Any, **options: Any) -> None:
+        on_gpu = torch.cuda.is_available() and not os.environ.get("WB_DEVICE", "").strip()
+        self.communicator = Communicator(
+            group, device=torch.cuda.current_device() if on_gpu else None, **options
+        )
+        ordinal = self.communicator.device
+        self.device = torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
+        self.streams = Streams(self.device)
+        self.moes: list[NativeMoe] = []
+        self._refused_call: tuple[type[Error], str] | None = None
+        self._link_timeout_ms = _DEFAULT_LINK_TIMEOUT_MS
+        # One that is just dropped must not lose its memory under running kernels either.
+        self._finish = weakref.finalize(
+            self, _wait_for_kernels, self.device, os.getpid(), self.communicator
+        )
+
+    def close(self) -> None:
+        """Local. Waits for this GPU's work."""
+        self._finish()
+        while self.moes:
+            self.moes.pop().close()
+        self.communicator.close()
+
+    def _open_moes(self) -> list[NativeMoe]:
+        self.communicator._open()
+        return self.moes
+
+    def check(self) -> None:
+        """Waits for the current stream, and raises for bad input and masked ranks."""
+        errors = []
+        for moe in self._open_moes():
+            try:
+                self.streams.run(moe.check)
+            except Error as error:
+                errors.append((type(error), str(error)))
+        # Bad input is told only once, so it goes before a masked rank.
+        for kind, sentence in sorted(errors, key=lambda error: error[0] is PeerError):
+            raise kind(sentence)
+        self._raise_if_out_of_step()
+
+    def raise_earlier_errors(self) -> None:
+        """Once any kernel has met an error. Copies nothing."""
+        moes = self._open_moes()
+        self._raise_if_out_of_step()
+        try:
+            for moe in moes:
+                moe.poll()
+        except Error as error:
+            self._refused_call = type(error), str(error)
+            raise
+
+    def _raise_if_out_of_step(self) -> None:
+        """Ranks raise at different calls, so their next ones would pair different layers."""
+        if self._refused_call:
+            kind, sentence = self._refused_call
+            raise kind(
+                f"{sentence}; to go on, call low_latency_clean_mask_buffer on all ranks of a "
+                "Buffer, and otherwise reset"
+            )
+
+    def reset(self) -> None:
+        """Collective, so every rank must live. Drops the exchanges in flight, and their errors."""
+        for moe in self._open_moes():
+            self.streams.run(moe.reset)
+        self._refused_call = None
+
+    def timeout_us(self, seconds: float) -> int:
+        """Also keeps a full queue to a stopped rank from failing its link any sooner."""
+        if not seconds > 0:
+            raise ArgumentError(f"timeout_seconds is {seconds}; it must be more than 0")
+        microseconds = math.ceil(min(seconds * 1e6, 2**63))
+        milliseconds = min(microseconds // 1000, 2**31 - 1)
+        if milliseconds > self._link_timeout_ms:
+            self.communicator.set_timeouts(link_timeout_ms=milliseconds)
+            self._link_timeout_ms = milliseconds
+        return microseconds

@@ -1,0 +1,87 @@
+"""One wb_moe, and its calls that take no tensor."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+
+import torch
+
+from .. import _native
+from .._native import as_int, moe_lib
+from ..communicator import Communicator
+from ..errors import ArgumentError
+
+MAX_TOKENS = _native.constant("moe.h", "WB_MOE_MAX_TOKENS")
+MAX_SMALL_TOKENS = _native.constant("moe.h", "WB_MOE_MAX_SMALL_TOKENS")
+MAX_TOP_K = _native.constant("moe.h", "WB_MOE_MAX_TOP_K")
+
+
+def make_config(**numbers: int) -> _native.MoeConfig:
+    return _native.MoeConfig(
+        size=ctypes.sizeof(_native.MoeConfig),
+        trap_in_graphs=True,  # frameworks check nothing after a replay
+        **{name: as_int(value, name) for name, value in numbers.items()},
+    )
+
+
+def registered_bytes(config: _native.MoeConfig, ranks: int) -> int:
+    nbytes: int = moe_lib.wb_moe_registered_bytes(config, as_int(ranks, "the number of ranks"))
+    if not nbytes:
+        raise ArgumentError(_native.last_error())
+    return nbytes
+
+
+class _Moe:
+    """Owns the wb_moe. It is abandoned, since wb_moe_destroy would wait for the other ranks."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        # At exit this would come before the buffer has waited for its kernels.
+        weakref.finalize(self, moe_lib.wb_moe_abandon, address).atexit = False
+
+
+class _Held:
+    """The wb_moe * as an argument. It keeps it from other threads until the call ends."""
+
+    def __init__(self, moe: _Moe, comm: Communicator) -> None:
+        self._moe = moe
+        self._as_parameter_ = comm._held(moe.address)
+
+
+class NativeMoe:
+    """Making one is collective. `numbers` are fields of a wb_moe_config."""
+
+    def __init__(self, comm: Communicator, device: torch.device, **numbers: int) -> None:
+        made = ctypes.c_void_p()
+        with comm._refusing():
+            config = make_config(**numbers)
+        moe_lib.wb_moe_create(comm._held(), config, made)
+        self._comm = comm
+        self._moe: _Moe | None = _Moe(made.value or 0)
+        self.device = device
+
+    def close(self) -> None:
+        """Once its kernels have ended. The registered memory goes with the communicator."""
+        self._moe = None
+
+    def held(self) -> _Held:
+        """Raises once the communicator is closed."""
+        if self._moe is None:
+            raise ArgumentError("the communicator is closed")
+        return _Held(self._moe, self._comm)
+
+    def poll(self) -> None:
+        moe_lib.wb_moe_poll(self.held())
+
+    def check(self, stream: int) -> None:
+        moe_lib.wb_moe_status(self.held(), stream)
+
+    def mask_rank(self, rank: int, stream: int) -> None:
+        moe_lib.wb_moe_mask_rank(self.held(), rank, stream)
+
+    def reset(self, stream: int) -> None:
+        moe_lib.wb_moe_reset(self.held(), stream)
+
+    def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)

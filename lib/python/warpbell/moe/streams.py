@@ -1,0 +1,100 @@
+"""Events, and the order of calls among streams. A CPU rank has neither: its calls run at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result", bound=Iterable[object])
+
+
+class EventHandle:
+    """Marks the work so far on a stream, by default the current one."""
+
+    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
+        if stream is None and torch.cuda.is_available():
+            stream = torch.cuda.current_stream()
+        self._event = None if stream is None else stream.record_event()
+
+    def current_stream_wait(self) -> None:
+        if self._event is not None:
+            torch.cuda.current_stream().wait_event(self._event)
+
+
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _record_use(values: Iterable[object], stream: torch.cuda.Stream) -> None:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            value.record_stream(stream)
+        elif isinstance(value, tuple):
+            _record_use(value, stream)
+
+
+class Streams:
+    """Launches a buffer's kernels one after another, whichever streams they are called on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._last: torch.cuda.Stream | None = None
+
+    def _follow_last(self, stream: torch.cuda.Stream) -> None:
+        last, self._last = self._last, stream
+        # A graph cannot wait for work outside it.
+        if last is not None and last != stream and _is_capturing(last) == _is_capturing(stream):
+            stream.wait_stream(last)
+
+    def run(self, launch: Callable[[int], object], aside: bool = False) -> EventHandle | None:
+        """`launch` gets the stream's address. Only a launch `aside` has an event."""
+        if self.side is None:
+            launch(0)
+            return EventHandle() if aside else None
+        stream = torch.cuda.current_stream(self._device)
+        if aside:
+            self.side.wait_stream(stream)
+            stream = self.side
+        self._follow_last(stream)
+        if not aside:
+            launch(stream.cuda_stream)
+            return None
+        with torch.cuda.stream(stream):
+            launch(stream.cuda_stream)
+        return EventHandle(stream)
+
+    def make(
+        self,
+        launch: Callable[[int], Result],
+        inputs: Iterable[object] = (),
+        after: EventHandle | None = None,
+        asynchronous: bool = False,
+    ) -> tuple[Result, EventHandle | None]:
+        """Like `run`, for a launch that allocates what it returns. It starts `after` that event,
+        or else after the current stream, which waits for it unless it is `asynchronous`."""
+        if self.side is None:
+            return launch(0), EventHandle() if asynchronous else None
+        current = torch.cuda.current_stream(self._device)
+        if after is None and not asynchronous:
+            self._follow_last(current)
+            return launch(current.cuda_stream), None
+        before = after or EventHandle(current)
+        # Memory from the current stream's pool could still be in use by work behind `after`.
+        with torch.cuda.stream(self.side):
+            before.current_stream_wait()
+            self._follow_last(self.side)
+            result = launch(self.side.cuda_stream)
+        _record_use(inputs, self.side)
+        _record_use(result, current)
+        done = EventHandle(self.side)
+        if not asynchronous:
+            done.current_stream_wait()
+            self._last = current  # so that a graph being captured has no loose end
+        return result, done if asynchronous else None
+
+    def is_capturing(self) -> bool:
+        return self.side is not None and torch.cuda.is_current_stream_capturing()

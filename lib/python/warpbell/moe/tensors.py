@@ -1,0 +1,54 @@
+"""Checking tensors before their addresses go to the library."""
+
+from __future__ import annotations
+
+import torch
+
+from ..errors import ArgumentError
+
+
+def address_of(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def require(
+    name: str,
+    tensor: torch.Tensor | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    *shape: int | None,
+) -> None:
+    """None in `shape` is any length. A missing tensor passes."""
+    if tensor is None:
+        return
+    if not isinstance(tensor, torch.Tensor):
+        raise ArgumentError(f"`{name}` must be a tensor, and is {type(tensor).__name__}")
+    fits = tensor.dim() == len(shape) and all(
+        wanted in (None, got) for wanted, got in zip(shape, tensor.shape, strict=True)
+    )
+    if fits and tensor.dtype == dtype and tensor.device == device and tensor.is_contiguous():
+        return
+    lengths = ", ".join("any" if length is None else str(length) for length in shape)
+    raise ArgumentError(
+        f"`{name}` must be contiguous {dtype} [{lengths}] on {device}, and is "
+        f"{'' if tensor.is_contiguous() else 'strided '}{tensor.dtype} {list(tensor.shape)} "
+        f"on {tensor.device}"
+    )
+
+
+def require_scales(scales: torch.Tensor, device: torch.device, tokens: int) -> None:
+    """They may have any strides, and any type of four bytes."""
+    if (
+        scales.dim() != 2
+        or len(scales) != tokens
+        or scales.itemsize != 4
+        or scales.device != device
+    ):
+        raise ArgumentError(
+            f"the scales of `x` must be [{tokens}, any] of 4 bytes each on {device}, and are "
+            f"{scales.dtype} {list(scales.shape)} on {scales.device}"
+        )
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
