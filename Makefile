@@ -171,6 +171,7 @@ run: all
 include host/package/rules.mk
 include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk test/package/rules.mk test/compilers/rules.mk
 include test/python/rules.mk
+include test/frameworks/rules.mk
 
 FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)
 # clang-tidy reads the .cu files as C, which leaves out those that are CUDA alone.
