@@ -12,8 +12,9 @@ $(BUILD)/frameworks/requirements.txt: test/frameworks/requirements.txt
 	    --only-binary :all: --ignore-requires-python --target $(@D) -r $<
 	@cp $< $@
 
+# It stops at the first failure, which leaves the ranks out of step.
 check-frameworks: all $(filter $(BUILD)/frameworks/%,$(FRAMEWORKS_DIR)/requirements.txt)
 	@FRAMEWORKS_DIR=$(FRAMEWORKS_DIR) OMP_NUM_THREADS=1 \
 	    PYTHONPATH=$$(PYTHONPATH=lib/python python -m warpbell.deep_ep):lib/python \
 	    timeout 300 torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(PYTHON_RANKS) \
-	    -m pytest -q test/frameworks
+	    -m pytest -q -x test/frameworks
