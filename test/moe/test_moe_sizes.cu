@@ -112,6 +112,7 @@ static void count_what_crosses(world_rank *rank)
     d.shape.layout = counted->padded ? WB_MOE_PADDED : WB_MOE_BY_RANK;
     expect_ok(wb_moe_count(moe, &d, &d.shape, NULL, NULL));
     const size_t rows = counted->padded ? 256 * tokens : (size_t)d.shape.capacity;
+    expect(rows);
     void *zeros = calloc(rows + tokens, 2 * WIDE), *out = malloc(tokens * 2 * WIDE);
     d.x = zeros, d.recv_x = malloc(rows * WIDE), d.recv_scales = malloc(rows * WIDE_SCALES * 4);
     d.handle = malloc(d.handle_bytes = wb_moe_handle_bytes_for(moe, &d));

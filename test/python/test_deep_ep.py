@@ -450,6 +450,70 @@ def test_a_buffer_gives_each_wb_moe_back(group, device, finish, monkeypatch, des
     assert len(set(freed)) == len(freed) == 2
 
 
+def count_calls(monkeypatch, name):
+    call, calls = getattr(moe_lib, name), []
+    monkeypatch.setattr(moe_lib, name, lambda *given: (calls.append(name), call(*given))[1])
+    return calls
+
+
+def check_shape(buffer, batch, max_tokens, hidden, experts):
+    x, weights = batch.x[:max_tokens, :hidden].contiguous(), batch.weights[:max_tokens] * 0 + 1
+    choices = batch.choices[:max_tokens].clamp(max=experts - 1)[:, :1].contiguous()
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(
+        x, choices, max_tokens, experts, use_fp8=False
+    )
+    out, _, _ = buffer.low_latency_combine(rows, choices, weights[:, :1].contiguous(), handle)
+    assert torch.equal(out, x * (choices >= 0))
+
+
+def test_shapes_that_fit_the_size_hint_allocate_nothing(buffer, device, monkeypatch):
+    batch, created = Batch(buffer, device), count_calls(monkeypatch, "wb_moe_create")
+    for shape in [(TOKENS, HIDDEN, batch.experts), (5, 128, buffer.group_size), (1, 8, 64)]:
+        check_shape(buffer, batch, *shape)
+    assert not created
+
+
+@pytest.mark.parametrize("tokens", [1, 100, 128, 200, 1024, 1025])
+@pytest.mark.parametrize("ranks", [2, 8, 64])
+def test_a_size_hint_covers_its_shape(tokens, ranks):
+    hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(tokens, 7168, ranks, 256)
+    assert deep_ep.exchange.limits_within(hint, ranks).cover(tokens, 7168)
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_small_buffer_grows_and_frees_what_no_shape_used(buffer, device, monkeypatch, used):
+    batch, destroyed = Batch(buffer, device), count_calls(monkeypatch, "wb_moe_destroy")
+    for max_tokens in [TOKENS] * used + [4 * TOKENS, TOKENS]:
+        check_shape(buffer, batch, max_tokens, HIDDEN, batch.experts)
+    assert len(destroyed) == (0 if used else 1)
+
+
+def test_survivors_recover_as_vllm_does(group):
+    if group.rank() == 0:
+        script = Path(__file__).with_name("lost_rank.py")
+        subprocess.run([sys.executable, script], check=True, timeout=120)
+    dist.barrier()
+
+
+def test_no_call_waits_for_other_work_on_the_last_calls_stream(buffer, device):
+    if device.type != "cuda":
+        pytest.skip("this needs a GPU")
+    batch, busy = Batch(buffer, device), torch.cuda.Stream()
+    status = torch.zeros(buffer.group_size, dtype=torch.int32, device=device)
+    for cycles in (1, 2_000_000_000):  # a kernel's first launch may wait for the whole GPU
+        torch.cuda.synchronize()
+        with torch.cuda.stream(busy):
+            rows, _, handle, _, _ = batch.dispatch()
+            dispatched = deep_ep.EventHandle()
+            torch.cuda._sleep(cycles)
+        buffer.low_latency_query_mask_buffer(status)
+        dispatched.current_stream_wait()
+        out, _, _ = batch.combine(rows, handle)
+        torch.cuda.current_stream().synchronize()
+    assert not busy.query()
+    batch.check_sums(out)
+
+
 @with_buffer({}, {"allow_nvlink_for_low_latency_mode": False})
 def test_hooks_serve_a_bound_too_large_for_whole_inboxes(buffer, device):
     batch = Batch(buffer, device, seed=1)
@@ -495,8 +559,7 @@ def test_graphs_replay_hooks_and_events(buffer, device):
     batch = Batch(buffer, device)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph), pytest.raises(warpbell.ArgumentError, match="before capturing"):
-        batch.x.add_(0), batch.dispatch()
-    batch.dispatch(async_finish=True)[3].current_stream_wait()
+        buffer.low_latency_dispatch(batch.x + 0, batch.choices, 4 * TOKENS, batch.experts)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         rows, _, handle, _, hook = batch.dispatch(return_recv_hook=True)

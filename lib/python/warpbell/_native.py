@@ -206,6 +206,7 @@ _declare(
         "wb_moe_count": [_ANY, POINTER(DispatchArgs), POINTER(MoeShape), _INTS, _ANY],
         "wb_moe_status": [_ANY, _ANY],
         "wb_moe_poll": [_ANY],
+        "wb_moe_destroy": [_ANY],
         "wb_moe_mask_rank": [_ANY, c_int, _ANY],
         "wb_moe_reset": [_ANY, _ANY],
     },
@@ -215,7 +216,6 @@ _declare(
     c_size_t,
     {
         "wb_moe_registered_bytes": [POINTER(MoeConfig), c_int],
-        "wb_moe_handle_bytes": [_ANY],
         "wb_moe_handle_bytes_for": [_ANY, POINTER(DispatchArgs)],
         "wb_moe_most_rows": [_ANY, POINTER(DispatchArgs)],
     },

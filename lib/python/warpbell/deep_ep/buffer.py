@@ -11,13 +11,13 @@ import torch
 
 from .. import _native
 from .._native import as_int, moe_lib
-from ..errors import ArgumentError
+from ..errors import ArgumentError, PeerError
+from ..moe.calls import Shape
 from ..moe.member import Member
-from ..moe.native import make_config, registered_bytes
 from ..moe.streams import EventHandle
 from ..moe.tensors import address_of, require
 from .events import EventOverlap
-from .exchange import Exchange, Shape
+from .exchange import Exchange, Limits, Padded, limits_within, size_hint
 from .normal import NormalMode
 
 Hook = Callable[[], None]
@@ -26,14 +26,14 @@ Hook = Callable[[], None]
 class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
     """(src_info, layout_range, max tokens, hidden, experts), and what the combine needs beside."""
 
-    exchange: Exchange
+    padded: Padded
     memory: torch.Tensor
     choices: torch.Size
 
 
 class Buffer(NormalMode):
-    """Collective. The normal mode's memory is allocated here. The low-latency mode's is allocated
-    by the first dispatch of each shape."""
+    """Collective. It allocates the normal mode's memory, and up to `num_rdma_bytes` for the
+    low-latency mode. A shape that does not fit those makes it grow."""
 
     def __init__(
         self,
@@ -67,21 +67,22 @@ class Buffer(NormalMode):
         self.enable_shrink = enable_shrink
         self._device, self._streams = self._member.device, self._member.streams
         self._exchanges: list[Exchange] = []
+        self._shapes: dict[tuple[int, int, int], Padded] = {}
         self._masked_by_caller: set[int] = set()
         self._scratch: dict[bool, torch.Tensor] = {}
         if has_normal_mode:
             self._open_normal_mode(bool(enable_shrink))
+        if low_latency_mode:
+            given = self.communicator.allgather(max(int(num_rdma_bytes), 0).to_bytes(16, "big"))
+            if limits := limits_within(int.from_bytes(max(given), "big"), self.group_size):
+                self._add_exchange(limits)
 
     def destroy(self) -> None:
         """Local. Waits for this GPU's work."""
-        self._exchanges.clear()
         self._member.close()
+        for padded in self._shapes.values():
+            padded.drop_outboxes()
         self._scratch.clear()
-
-    def _open_exchanges(self) -> list[Exchange]:
-        """Raises once the communicator is closed, as it is at exit: their masks go with it."""
-        self.communicator._open()
-        return self._exchanges
 
     def check(self) -> None:
         """Waits for the current stream, and raises for bad input and masked ranks."""
@@ -100,9 +101,8 @@ class Buffer(NormalMode):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """The bytes that a rank will register."""
-        shape = Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts)
-        return registered_bytes(make_config(**shape.numbers()), num_ranks)
+        """The `num_rdma_bytes` that serve this shape, and every smaller one."""
+        return size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """Where calls with async_finish run; None on a CPU rank."""
@@ -131,20 +131,37 @@ class Buffer(NormalMode):
     ) -> None:
         """There is never anything to clean."""
 
-    def _exchange_for(self, shape: Shape) -> Exchange:
-        for exchange in self._open_exchanges():
-            if exchange.shape == shape:
-                return exchange
-        if self._streams.is_capturing():
-            raise ArgumentError(
-                f"the first dispatch of {shape} allocates memory: run one before capturing a graph"
-            )
-        exchange = Exchange(self.communicator, self._device, shape, bool(self.enable_shrink))
+    def _add_exchange(self, limits: Limits) -> Exchange:
+        exchange = Exchange(self._member, limits, bool(self.enable_shrink))
         for rank in self._masked_by_caller:
             self._streams.run(functools.partial(exchange.mask_rank, rank))
         self._exchanges.append(exchange)
-        self._member.moes.append(exchange)
         return exchange
+
+    def _grow(self, limits: Limits) -> Exchange:
+        """Collective. Memory that a shape has used stays, since a graph may hold its address."""
+        if self._streams.is_capturing():
+            raise ArgumentError(
+                f"{limits.max_tokens} tokens of {limits.hidden} channels do not fit "
+                "num_rdma_bytes: give the size hint, or dispatch once before capturing a graph"
+            )
+        if self._exchanges and not self._shapes:
+            unused = self._exchanges[0]
+            self._member.wait()
+            unused.destroy()
+            self._exchanges.remove(unused)
+            self._member.moes.remove(unused)
+        return self._add_exchange(limits)
+
+    def _padded_for(self, max_tokens: int, hidden: int, experts: int) -> Padded:
+        key = max_tokens, hidden, experts
+        if key not in self._shapes:
+            size_hint(max_tokens, hidden, self.group_size, experts)  # refuses a bad shape
+            fitting = (one for one in self._exchanges if one.limits.cover(max_tokens, hidden))
+            exchange = next(fitting, None) or self._grow(Limits(max_tokens, hidden))
+            shape = Shape(_native.MOE_PADDED, experts, max_tokens, alignment=0)
+            self._shapes[key] = Padded(exchange, self.group_size, shape, hidden)
+        return self._shapes[key]
 
     def _launch(
         self,
@@ -204,22 +221,23 @@ class Buffer(NormalMode):
             raise ArgumentError("`topk_idx` has no columns")
         hidden = x.size(1)
         self._member.raise_earlier_errors()
-        exchange = self._exchange_for(Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts))
+        padded = self._padded_for(num_max_dispatch_tokens_per_rank, hidden, num_experts)
+        exchange = padded.exchange
         row_format = (
             _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _native.MOE_BF16
         )
         rows = exchange.empty(
-            torch.float8_e4m3fn if use_fp8 else torch.bfloat16, *exchange.rows, hidden
+            torch.float8_e4m3fn if use_fp8 else torch.bfloat16, *padded.rows, hidden
         )
-        scales = exchange.scales_for(row_format)
-        count = exchange.empty(torch.int32, exchange.rows[0])
-        src_info = exchange.empty(torch.int32, *exchange.rows)
-        layout_range = exchange.empty(torch.int64, exchange.rows[0], self.group_size)
+        scales = padded.scales_for(row_format)
+        count = exchange.empty(torch.int32, padded.rows[0])
+        src_info = exchange.empty(torch.int32, *padded.rows)
+        layout_range = exchange.empty(torch.int64, padded.rows[0], self.group_size)
         handle = Handle(
             (src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts)
         )
-        handle.exchange, handle.choices = exchange, topk_idx.shape
-        handle.memory = exchange.empty(torch.uint8, exchange.handle_bytes)
+        handle.padded, handle.choices = padded, topk_idx.shape
+        handle.memory = exchange.empty(torch.uint8, padded.handle_bytes)
         tensors = {
             "x": x,
             "topk_idx": topk_idx,
@@ -232,8 +250,8 @@ class Buffer(NormalMode):
             "cumulative_count": counts,
             "wait_ns": waits,
         }
-        arguments = self._arguments(_native.DispatchArgs, topk_idx, tensors)
-        arguments.format = row_format
+        arguments = self._arguments(_native.DispatchArgs, padded, topk_idx, tensors)
+        arguments.format, arguments.handle_bytes = row_format, padded.handle_bytes
         event, hook = self._launch(
             lambda phases, stream: moe_lib.wb_moe_dispatch(
                 exchange.held(), arguments, phases, stream
@@ -279,9 +297,9 @@ class Buffer(NormalMode):
         if use_logfmt:
             raise NotImplementedError("Warpbell has no LogFMT: pass use_logfmt=False")
         handle = self._own(handle)
-        exchange, waits = handle.exchange, combine_wait_recv_cost_stats
-        tokens, hidden = handle.choices[0], exchange.shape.hidden
-        require("x", x, self._device, torch.bfloat16, *exchange.rows, hidden)
+        padded, waits = handle.padded, combine_wait_recv_cost_stats
+        exchange, tokens, hidden = padded.exchange, handle.choices[0], padded.hidden
+        require("x", x, self._device, torch.bfloat16, *padded.rows, hidden)
         require("topk_idx", topk_idx, self._device, torch.int64, *handle.choices)
         require("topk_weights", topk_weights, self._device, torch.float32, *topk_idx.shape)
         require("out", out, self._device, torch.bfloat16, tokens, hidden)
@@ -289,14 +307,14 @@ class Buffer(NormalMode):
         self._member.raise_earlier_errors()
         out = exchange.empty(torch.bfloat16, tokens, hidden) if out is None else out
         tensors = {
-            "x": exchange.filled_outbox() if zero_copy else x,
+            "x": padded.filled_outbox() if zero_copy else x,
             "topk_idx": topk_idx,
             "topk_weights": topk_weights,
             "handle": handle.memory,
             "out": out,
             "wait_ns": waits,
         }
-        arguments = self._arguments(_native.CombineArgs, topk_idx, tensors)
+        arguments = self._arguments(_native.CombineArgs, padded, topk_idx, tensors)
         event, hook = self._launch(
             lambda phases, stream: moe_lib.wb_moe_combine(
                 exchange.held(), arguments, phases, stream
@@ -306,40 +324,46 @@ class Buffer(NormalMode):
             return_recv_hook,
         )
         if zero_copy:
-            exchange.turn_outboxes()
+            padded.turn_outboxes()
         return out, event, hook
 
     def _arguments(
-        self, kind: Any, topk_idx: torch.Tensor, tensors: dict[str, torch.Tensor | None]
+        self,
+        kind: Any,
+        padded: Padded,
+        topk_idx: torch.Tensor,
+        tensors: dict[str, torch.Tensor | None],
     ) -> Any:
         return kind(
             size=ctypes.sizeof(kind),
             tokens=as_int(len(topk_idx), "the number of tokens"),
             top_k=topk_idx.size(1),
+            shape=padded.shape,
             timeout_us=self._member.timeout_us(self.timeout_seconds),
             **{name: address_of(tensor) for name, tensor in tensors.items()},
         )
 
     def _own(self, handle: object) -> Handle:
-        if not isinstance(handle, Handle) or handle.exchange not in self._open_exchanges():
+        moes = self._member.open_moes()
+        if not isinstance(handle, Handle) or handle.padded.exchange not in moes:
             raise ArgumentError("the handle is not one that this buffer's dispatch returned")
         return handle
 
     def get_next_low_latency_combine_buffer(self, handle: object) -> torch.Tensor:
         """What the next combine with zero_copy=True sends in place of its `x`."""
-        return self._own(handle).exchange.outbox()
+        return self._own(handle).padded.outbox()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         if not 0 <= rank_to_mask < self.group_size:
             raise ArgumentError(
                 f"rank_to_mask is {rank_to_mask}; it must be from 0 to {self.group_size - 1}"
             )
-        exchanges = self._open_exchanges()
+        moes = self._member.open_moes()
         if mask:
             self._masked_by_caller.add(rank_to_mask)
-            for moe in self._member.moes:
+            for moe in moes:
                 self._streams.run(functools.partial(moe.mask_rank, rank_to_mask))
-        elif any(exchange.mask[rank_to_mask].item() for exchange in exchanges):
+        elif any(moe.mask[rank_to_mask].item() for moe in moes):
             raise NotImplementedError(
                 "one rank cannot unmask another by itself: "
                 "call low_latency_clean_mask_buffer on all ranks"
@@ -348,20 +372,24 @@ class Buffer(NormalMode):
             self._masked_by_caller.discard(rank_to_mask)
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
-        """Sets 1 for each masked rank, in stream order."""
+        """Sets 1 for each masked rank. It runs on the current stream, and waits for no other."""
         require("mask_status", mask_status, self._device, torch.int32, self.group_size)
-        exchanges = self._open_exchanges()
-
-        def gather(_: int) -> None:
-            mask_status.zero_()
-            for rank in self._masked_by_caller:
-                mask_status[rank].fill_(1)
-            for exchange in exchanges:
-                mask_status.bitwise_or_(exchange.mask)
-
-        self._streams.run(gather)
+        moes = self._member.open_moes()
+        mask_status.zero_()
+        for rank in self._masked_by_caller:
+            mask_status[rank].fill_(1)
+        for moe in moes:
+            mask_status.bitwise_or_(moe.mask)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Collective, so every rank must live. Drops the exchanges in flight, and their errors."""
-        self._member.reset()
-        self._masked_by_caller.clear()
+        """Collective while all ranks live: it drops the exchanges in flight, their errors and all
+        masks. Once a rank is lost it is local, and that rank stays masked."""
+        if not self._member.lost_ranks():
+            try:
+                self._member.reset()
+                self._masked_by_caller.clear()
+                return
+            except PeerError:
+                if not self._member.lost_ranks():
+                    raise
+        self._member.go_on_without(self._member.lost_ranks())

@@ -1,4 +1,4 @@
-"""The wb_moe of one low-latency shape, with the tensors that its calls take and give."""
+"""A wb_moe of the low-latency mode: how large it is made, and the tensors of its calls."""
 
 from __future__ import annotations
 
@@ -7,64 +7,76 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
-from .._native import moe_lib
-from ..communicator import Communicator
 from ..errors import ArgumentError
-from ..moe.native import MAX_SMALL_TOKENS, NativeMoe
+from ..moe.calls import Calls, Shape
+from ..moe.member import Member
+from ..moe.native import MAX_SMALL_TOKENS, MAX_TOKENS, make_config, registered_bytes
 
 TOP_K = 16  # DeepEP's limit is 11, and the memory grows with it
+HIDDEN = 8192  # DeepEP's limit: a Buffer is told only a number of bytes
 
 
-class Shape(NamedTuple):
+class Limits(NamedTuple):
     max_tokens: int
     hidden: int
-    experts: int
 
-    def numbers(self) -> dict[str, int]:
-        """With the largest top-k: a rank cannot know which the others use, now or later."""
-        small = 0 < self.max_tokens <= MAX_SMALL_TOKENS  # or a hook would overlap nothing
-        return {
-            **self._asdict(),
-            "top_k": min(self.experts, TOP_K),
-            "small_tokens": self.max_tokens if small else 0,
-        }
+    def numbers(self, ranks: int) -> dict[str, int]:
+        """Batches are small wherever they can be, or a hook would overlap nothing."""
+        small = min(self.max_tokens, MAX_SMALL_TOKENS)
+        return {**self._asdict(), "experts": ranks, "top_k": TOP_K, "small_tokens": small}
+
+    def nbytes(self, ranks: int) -> int:
+        return registered_bytes(make_config(**self.numbers(ranks)), ranks)
+
+    def cover(self, max_tokens: int, hidden: int) -> bool:
+        return max_tokens <= self.max_tokens and hidden <= self.hidden
 
 
-class Exchange(NativeMoe):
-    @torch.inference_mode(False)  # or its tensors could be written in that mode only
-    def __init__(
-        self, comm: Communicator, device: torch.device, shape: Shape, shrink: bool
-    ) -> None:
-        super().__init__(comm, device, shrink=shrink, **shape.numbers())
-        self.shape = shape
-        self.handle_bytes: int = moe_lib.wb_moe_handle_bytes(self.held())
-        self.rows = (shape.experts // comm.nranks, comm.nranks * shape.max_tokens)
-        mask = comm._export(moe_lib.wb_moe_mask(self.held()), 4 * comm.nranks)
-        self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
+def size_hint(max_tokens: int, hidden: int, ranks: int, experts: int) -> int:
+    """Enough for `limits_within` to cover that shape."""
+    shape = make_config(experts=experts, top_k=1, hidden=hidden, max_tokens=max_tokens)
+    registered_bytes(shape, ranks)  # refuses a bad one
+    tokens = max_tokens if max_tokens <= MAX_SMALL_TOKENS else MAX_TOKENS
+    return Limits(tokens, max(hidden, HIDDEN)).nbytes(ranks)
+
+
+def limits_within(nbytes: int, ranks: int) -> Limits | None:
+    """No bisection: more tokens can take fewer bytes, where the rings give way."""
+    candidates = (Limits(n, HIDDEN) for n in (MAX_TOKENS, *range(MAX_SMALL_TOKENS, 0, -1)))
+    return next((limits for limits in candidates if limits.nbytes(ranks) <= nbytes), None)
+
+
+class Exchange(Calls):
+    def __init__(self, member: Member, limits: Limits, shrink: bool) -> None:
+        super().__init__(member, shrink=shrink, **limits.numbers(member.communicator.nranks))
+        self.limits = limits
+
+
+class Padded:
+    """One shape of an Exchange."""
+
+    def __init__(self, exchange: Exchange, ranks: int, shape: Shape, hidden: int) -> None:
+        self.exchange, self.hidden, self.shape = exchange, hidden, shape.native(hidden)
+        self.handle_bytes = exchange.handle_bytes(shape, TOP_K)
+        self.rows = (shape.experts // ranks, ranks * shape.max_tokens)
         self._outboxes: list[torch.Tensor | None] = [None, None]
-
-    def close(self) -> None:
-        super().close()
-        self._outboxes = [None, None]
-        del self.mask
 
     def scales_for(self, row_format: int) -> torch.Tensor | None:
         """[experts, groups, rows], as the library writes them."""
         if row_format == _native.MOE_BF16:
             return None
         packed = row_format == _native.MOE_FP8_UE8M0
-        groups = -(-self.shape.hidden // (512 if packed else 128))
-        return self.empty(
+        groups = -(-self.hidden // (512 if packed else 128))
+        return self.exchange.empty(
             torch.int32 if packed else torch.float32, self.rows[0], groups, self.rows[1]
         )
 
     @torch.inference_mode(False)
     def outbox(self) -> torch.Tensor:
         """For the next zero-copy combine. Two take turns, since two combines may be in flight."""
-        outbox = self._outboxes[0]
-        if outbox is None:
-            outbox = self._outboxes[0] = self.empty(torch.bfloat16, *self.rows, self.shape.hidden)
-        return outbox
+        if self._outboxes[0] is None:
+            self._outboxes[0] = self.exchange.empty(torch.bfloat16, *self.rows, self.hidden)
+        return self.filled_outbox()
 
     def filled_outbox(self) -> torch.Tensor:
         outbox = self._outboxes[0]
@@ -75,3 +87,6 @@ class Exchange(NativeMoe):
     def turn_outboxes(self) -> None:
         """Only once a combine is launched: one that was refused may be tried again."""
         self._outboxes.reverse()
+
+    def drop_outboxes(self) -> None:
+        self._outboxes = [None, None]

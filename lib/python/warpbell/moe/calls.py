@@ -5,6 +5,7 @@ current one, and know nothing of autograd."""
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -65,7 +66,7 @@ class Options(NamedTuple):
 class Calls(NativeMoe):
     def __init__(self, member: Member, **numbers: int) -> None:
         super().__init__(member.communicator, member.device, **numbers)
-        self._member = member
+        self._member: Member = weakref.proxy(member)  # a cycle would delay freeing the memory
         self._ranks = member.communicator.nranks
         member.moes.append(self)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import weakref
@@ -48,14 +49,19 @@ class Member:
             self.moes.pop().close()
         self.communicator.close()
 
-    def _open_moes(self) -> list[NativeMoe]:
+    def wait(self) -> None:
+        """For this GPU's work."""
+        _wait_for_kernels(self.device, os.getpid(), self.communicator)
+
+    def open_moes(self) -> list[NativeMoe]:
+        """Raises once the communicator is closed, as it is at exit: their masks go with it."""
         self.communicator._open()
         return self.moes
 
     def check(self) -> None:
         """Waits for the current stream, and raises for bad input and masked ranks."""
         errors = []
-        for moe in self._open_moes():
+        for moe in self.open_moes():
             try:
                 self.streams.run(moe.check)
             except Error as error:
@@ -67,7 +73,7 @@ class Member:
 
     def raise_earlier_errors(self) -> None:
         """Once any kernel has met an error. Copies nothing."""
-        moes = self._open_moes()
+        moes = self.open_moes()
         self._raise_if_out_of_step()
         try:
             for moe in moes:
@@ -87,9 +93,25 @@ class Member:
 
     def reset(self) -> None:
         """Collective, so every rank must live. Drops the exchanges in flight, and their errors."""
-        for moe in self._open_moes():
+        for moe in self.open_moes():
             self.streams.run(moe.reset)
         self._refused_call = None
+
+    def lost_ranks(self) -> list[int]:
+        comm = self.communicator
+        return [rank for rank in range(comm.nranks) if not comm.alive(rank)]
+
+    def go_on_without(self, lost: list[int]) -> None:
+        """Local, in place of the reset that `lost` ranks rule out. It cannot bring survivors that
+        have given each other up back in step."""
+        advice = "and no reset can mend that once a rank is lost: make a new Buffer"
+        if self._refused_call:
+            raise PeerError(f"a call was left out for an error, {advice}")
+        for moe in self.open_moes():
+            for rank in lost:
+                self.streams.run(functools.partial(moe.mask_rank, rank))
+            if living := set(moe.mask.nonzero().flatten().tolist()) - set(lost):
+                raise PeerError(f"rank {min(living)} is alive but masked, {advice}")
 
     def timeout_us(self, seconds: float) -> int:
         """Also keeps a full queue to a stopped rank from failing its link any sooner."""

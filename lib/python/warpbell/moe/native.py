@@ -38,7 +38,8 @@ class _Moe:
     def __init__(self, address: int) -> None:
         self.address = address
         # At exit this would come before the buffer has waited for its kernels.
-        weakref.finalize(self, moe_lib.wb_moe_abandon, address).atexit = False
+        self.abandon = weakref.finalize(self, moe_lib.wb_moe_abandon, address)
+        self.abandon.atexit = False
 
 
 class _Held:
@@ -52,6 +53,7 @@ class _Held:
 class NativeMoe:
     """Making one is collective. `numbers` are fields of a wb_moe_config."""
 
+    @torch.inference_mode(False)  # or its mask could be used in that mode only
     def __init__(self, comm: Communicator, device: torch.device, **numbers: int) -> None:
         made = ctypes.c_void_p()
         with comm._refusing():
@@ -60,10 +62,20 @@ class NativeMoe:
         self._comm = comm
         self._moe: _Moe | None = _Moe(made.value or 0)
         self.device = device
+        mask = comm._export(moe_lib.wb_moe_mask(self.held()), 4 * comm.nranks)
+        self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
 
     def close(self) -> None:
         """Once its kernels have ended. The registered memory goes with the communicator."""
         self._moe = None
+        del self.mask
+
+    def destroy(self) -> None:
+        """Collective. Frees the registered memory too."""
+        moe_lib.wb_moe_destroy(self.held())
+        assert self._moe is not None
+        self._moe.abandon.detach()
+        self.close()
 
     def held(self) -> _Held:
         """Raises once the communicator is closed."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+Made = TypeVar("Made")
 Result = TypeVar("Result", bound=Iterable[object])
 
 
@@ -43,12 +44,29 @@ class Streams:
         self._device = device
         self.side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._last: torch.cuda.Stream | None = None
+        self._last_ended: torch.cuda.Event | None = None
+        self._last_captured = False
 
     def _follow_last(self, stream: torch.cuda.Stream) -> None:
-        last, self._last = self._last, stream
-        # A graph cannot wait for work outside it.
-        if last is not None and last != stream and _is_capturing(last) == _is_capturing(stream):
+        last = self._last
+        if last is None or last == stream:
+            return
+        if not _is_capturing(stream):
+            # An event, since `last` may have other work by now.
+            if self._last_ended is not None and not self._last_captured:
+                stream.wait_event(self._last_ended)
+        elif _is_capturing(last):  # a graph cannot wait for work outside it
             stream.wait_stream(last)
+
+    def _in_turn(self, launch: Callable[[int], Made], stream: torch.cuda.Stream) -> Made:
+        """`stream` is the current one."""
+        self._follow_last(stream)
+        try:
+            return launch(stream.cuda_stream)
+        finally:
+            self._last, self._last_captured = stream, torch.cuda.is_current_stream_capturing()
+            if not self._last_captured:
+                self._last_ended = stream.record_event(self._last_ended)
 
     def run(self, launch: Callable[[int], object], aside: bool = False) -> EventHandle | None:
         """`launch` gets the stream's address. Only a launch `aside` has an event."""
@@ -56,16 +74,13 @@ class Streams:
             launch(0)
             return EventHandle() if aside else None
         stream = torch.cuda.current_stream(self._device)
-        if aside:
-            self.side.wait_stream(stream)
-            stream = self.side
-        self._follow_last(stream)
         if not aside:
-            launch(stream.cuda_stream)
+            self._in_turn(launch, stream)
             return None
-        with torch.cuda.stream(stream):
-            launch(stream.cuda_stream)
-        return EventHandle(stream)
+        self.side.wait_stream(stream)
+        with torch.cuda.stream(self.side):
+            self._in_turn(launch, self.side)
+        return EventHandle(self.side)
 
     def make(
         self,
@@ -80,14 +95,12 @@ class Streams:
             return launch(0), EventHandle() if asynchronous else None
         current = torch.cuda.current_stream(self._device)
         if after is None and not asynchronous:
-            self._follow_last(current)
-            return launch(current.cuda_stream), None
+            return self._in_turn(launch, current), None
         before = after or EventHandle(current)
         # Memory from the current stream's pool could still be in use by work behind `after`.
         with torch.cuda.stream(self.side):
             before.current_stream_wait()
-            self._follow_last(self.side)
-            result = launch(self.side.cuda_stream)
+            result = self._in_turn(launch, self.side)
         _record_use(inputs, self.side)
         _record_use(result, current)
         done = EventHandle(self.side)
