@@ -11,7 +11,8 @@
 # make check-footprint  the registers and stack of a put with signal
 # make check-compilers  the device layer under NVRTC, and for sm_100
 # make check-install  ping-pong against an install from the archive; CHECK_INSTALL_CUDA=1 uses nvcc
-# make test-python  the Python tests and the MoE layer, under torchrun
+# make test-python  the Python tests and MoE examples, under torchrun
+# make check-frameworks  the DeepEP adapters of vLLM, SGLang, Megatron-Core and torchtitan
 # make check-wheel  two ranks from a wheel and from `pip install git+file://`
 # make check-memcheck  the GPU tests and examples under compute-sanitizer
 # make check-model  the Spin models of the queue and of the MoE rings

@@ -6,6 +6,9 @@ root=$(realpath "$(dirname "$0")/../..")
 unset MAKEFLAGS MAKELEVEL MFLAGS BUILD SANITIZE LD_LIBRARY_PATH PYTHONPATH
 export CUDA=${CUDA:-0} CFLAGS=-O0 PIP_DISABLE_PIP_VERSION_CHECK=1
 
+# Where this Python has PyTorch, which is too large to install twice more.
+with_torch=$(python3 -c 'import torch; print(torch.__path__[0] + "/..")')
+
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -19,7 +22,10 @@ exchange_after_installing() {
         echo "FAILED: from the $1, the ranks printed: $(cat "$1.log")" >&2
         exit 1
     fi
-    echo "From the $1: two ranks exchanged data."
+    local folder
+    folder=$(PYTHONPATH=$with_torch "$1/bin/python" -m warpbell.deep_ep)
+    PYTHONPATH=$folder:$with_torch "$1/bin/python" -c 'from deep_ep.utils import EventHandle'
+    echo "From the $1: two ranks exchanged data, and deep_ep is ours."
 }
 
 exchange_after_installing repository "git+file://$root" &

@@ -9,6 +9,7 @@ TORCHRUN = PYTHONPATH=lib/python OMP_NUM_THREADS=1 \
 test-python: all
 	@$(TORCHRUN) -m pytest -q -rs
 	@$(TORCHRUN) examples/moe_layer.py
+	@$(TORCHRUN) examples/moe_train.py
 
 lint-python:
 	@ruff check
