@@ -1,6 +1,6 @@
 """DeepEP's interfaces on Warpbell: `from warpbell import deep_ep`.
 
-docs/python.md lists what differs.
+docs/deep-ep.md lists what differs.
 """
 
 import torch
