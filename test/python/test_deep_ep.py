@@ -488,11 +488,26 @@ def test_a_small_buffer_grows_and_frees_what_no_shape_used(buffer, device, monke
     assert len(destroyed) == (0 if used else 1)
 
 
-def test_survivors_recover_as_vllm_does(group):
+@pytest.mark.parametrize("fate", ["dies", "hangs"])
+def test_survivors_recover_as_vllm_does(group, fate):
     if group.rank() == 0:
         script = Path(__file__).with_name("lost_rank.py")
-        subprocess.run([sys.executable, script], check=True, timeout=120)
+        subprocess.run([sys.executable, script, fate], check=True, timeout=120)
     dist.barrier()
+
+
+def test_a_calls_stream_waits_for_a_hook_on_another_stream(buffer, device):
+    if device.type != "cuda":
+        pytest.skip("this needs a GPU")
+    batch, other = Batch(buffer, device), torch.cuda.Stream()
+    for cycles in (1, 200_000_000):  # a kernel's first launch may wait for the whole GPU
+        batch.x.add_(1)
+        rows, _, handle, _, _ = batch.dispatch()
+        out, _, hook = batch.combine(rows, handle, return_recv_hook=True)
+        with torch.cuda.stream(other):
+            torch.cuda._sleep(cycles)
+            hook()
+        batch.check_sums(out.clone())
 
 
 def test_no_call_waits_for_other_work_on_the_last_calls_stream(buffer, device):

@@ -144,6 +144,13 @@ def test_wrong_calls_are_named_and_leave_the_buffer_usable(buffer, group, device
         buffer.dispatch(batch.x, batch.ids)
     with pytest.raises(warpbell.ArgumentError, match="`x`"):
         dispatch(buffer, batch, batch.x.float())
+    if batch.rank == 0:  # the others must not notice
+        with pytest.raises(warpbell.ArgumentError, match="`cumulative_local_expert_recv_stats`"):
+            dispatch(buffer, batch, cumulative_local_expert_recv_stats=batch.weights)
+        with pytest.raises(warpbell.ArgumentError, match="`x` with its scales"):
+            dispatch(buffer, batch, (batch.x.to(torch.float8_e4m3fn), batch.x.float()))
+        with pytest.raises(warpbell.ArgumentError, match="`x` must be a tensor"):
+            dispatch(buffer, batch, (batch.x, None))
     with pytest.raises(NotImplementedError, match="engram_fetch"):
         buffer.engram_fetch()
     assert not hasattr(buffer, "anything_else")

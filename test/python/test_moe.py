@@ -80,6 +80,38 @@ def test_a_whole_layer_compiles(exchange, group, device, way):
         check_layer(compiled, exchange, group, device, tokens, way)
 
 
+def with_an_idle_rank(exchange, x, ids, weights):
+    """As in a loop that skips experts without rows."""
+    got = exchange.dispatch(x, ids, weights)
+    return exchange.combine(got.rows * 5 if len(got.rows) else got.rows.detach(), got.routes)
+
+
+def test_a_rank_without_rows_takes_part_in_the_backward_pass(exchange, group, device):
+    x = torch.ones(3, 8, dtype=torch.bfloat16, device=device, requires_grad=True)
+    ids, weights = torch.zeros(3, 1, dtype=torch.int64, device=device), torch.ones(3, 1).to(device)
+    with_an_idle_rank(exchange, x, ids, weights).sum().backward()
+    same(x.grad, torch.full_like(x, 5))
+
+
+def test_the_compiler_keeps_calls_whose_result_a_rank_does_not_use(exchange, group, device):
+    def there_and_back(x, ids, weights):
+        got = exchange.dispatch(x, ids, weights, capacity=100)
+        out = exchange.combine(got.rows, got.routes)
+        return out if len(x) else x.clone()
+
+    batch = Routed(group, device, 5)
+    with torch.no_grad():
+        compiled = torch.compile(there_and_back, fullgraph=True, backend="aot_eager")
+        same(compiled(batch.x, batch.ids, batch.weights), batch.x * batch.choices())
+
+
+def test_a_bound_of_no_tokens_serves_when_all_ranks_are_idle(exchange, group, device):
+    batch = Routed(group, device, 0)
+    got = exchange.dispatch(batch.x, batch.ids, batch.weights, max_tokens=0)
+    same(exchange.combine(got.rows, got.routes), batch.x)
+    exchange.check()
+
+
 def test_rows_lie_by_expert_then_by_source(exchange, group, device):
     batch = Routed(group, device)
     got = exchange.dispatch(batch.x, batch.ids, batch.weights, alignment=8)

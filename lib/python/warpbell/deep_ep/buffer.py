@@ -11,7 +11,7 @@ import torch
 
 from .. import _native
 from .._native import as_int, moe_lib
-from ..errors import ArgumentError, PeerError
+from ..errors import ArgumentError, PeerError, TimedOutError
 from ..moe.calls import Shape
 from ..moe.member import Member
 from ..moe.streams import EventHandle
@@ -68,6 +68,7 @@ class Buffer(NormalMode):
         self._device, self._streams = self._member.device, self._member.streams
         self._exchanges: list[Exchange] = []
         self._shapes: dict[tuple[int, int, int], Padded] = {}
+        self._unreceived: dict[Callable[[int, int], object], object] = {}  # with their tensors
         self._masked_by_caller: set[int] = set()
         self._scratch: dict[bool, torch.Tensor] = {}
         if has_normal_mode:
@@ -83,6 +84,7 @@ class Buffer(NormalMode):
         for padded in self._shapes.values():
             padded.drop_outboxes()
         self._scratch.clear()
+        self._unreceived.clear()
 
     def check(self) -> None:
         """Waits for the current stream, and raises for bad input and masked ranks."""
@@ -178,11 +180,19 @@ class Buffer(NormalMode):
             return EventOverlap(event, tensors if async_finish else None), None
         self._streams.run(lambda stream: call(_native.MOE_SEND, stream))
 
+        sent_on = self._streams.last
+        self._unreceived[call] = tensors
+
         def hook(_kept_alive: object = tensors) -> None:
             self._member.raise_earlier_errors()
-            self._streams.run(lambda stream: call(_native.MOE_RECEIVE, stream))
+            self._receive(call)
+            self._streams.hold_back(sent_on)  # the outputs are that stream's, to read and to reuse
 
         return EventOverlap(), hook
+
+    def _receive(self, call: Callable[[int, int], object]) -> None:
+        self._streams.run(lambda stream: call(_native.MOE_RECEIVE, stream))
+        self._unreceived.pop(call, None)
 
     def low_latency_dispatch(
         self,
@@ -381,15 +391,28 @@ class Buffer(NormalMode):
         for moe in moes:
             mask_status.bitwise_or_(moe.mask)
 
+    def _reset_or_find_absent(self) -> set[int]:
+        if lost := self._member.lost_ranks():
+            return lost
+        try:
+            self._member.reset()
+        except (PeerError, TimedOutError):
+            if absent := self._member.lost_ranks() or self._member.masked_ranks():
+                return absent
+            raise
+        self._masked_by_caller.clear()
+        self._unreceived.clear()
+        return set()
+
     def low_latency_clean_mask_buffer(self) -> None:
-        """Collective while all ranks live: it drops the exchanges in flight, their errors and all
-        masks. Once a rank is lost it is local, and that rank stays masked."""
-        if not self._member.lost_ranks():
-            try:
-                self._member.reset()
-                self._masked_by_caller.clear()
-                return
-            except PeerError:
-                if not self._member.lost_ranks():
-                    raise
-        self._member.go_on_without(self._member.lost_ranks())
+        """Collective while all ranks take part: it drops the exchanges in flight, their errors and
+        all masks. Without some rank it is local, and that rank stays masked."""
+        if not (absent := self._reset_or_find_absent()):
+            return
+        if not self.enable_shrink and (unwanted := absent - self._masked_by_caller):
+            raise PeerError(
+                f"rank {min(unwanted)} is lost or absent; to go on without its experts, mask it"
+            )
+        for call in list(self._unreceived):  # or they would stay in flight for good
+            self._receive(call)
+        self._member.go_on_without(absent)

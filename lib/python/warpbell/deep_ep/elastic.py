@@ -12,12 +12,18 @@ from ..moe.calls import Calls, Options, Received, Rows, Shape
 from ..moe.member import Member
 from ..moe.native import MAX_TOKENS, MAX_TOP_K, make_config, registered_bytes
 from ..moe.streams import EventHandle
-from ..moe.tensors import round_up
+from ..moe.tensors import require, round_up
 from .events import EventOverlap
 from .normal import MAX_HIDDEN, Bias, list_biases
 
 _PAGE_BYTES = 2 << 20
 _OVERLAPPING_SMS = 16
+_MISSING_FROM_HANDLES = (
+    "num_recv_tokens",
+    "num_expanded_tokens",
+    "recv_src_metadata",
+    "dst_buffer_slot_idx",
+)
 
 
 def _numbers(ranks: int, max_tokens: int, hidden: int, top_k: int) -> dict[str, int]:
@@ -54,6 +60,11 @@ class EPHandle:
         self._used_rows = (
             sum(self.num_recv_tokens_per_expert_list[: used[-1]]) + counts[used[-1]] if used else 0
         )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in _MISSING_FROM_HANDLES:
+            raise NotImplementedError(f"Warpbell's EPHandle has no {name}")
+        raise AttributeError(f"'EPHandle' object has no attribute {name!r}")
 
     def _tensors(self) -> tuple[object, ...]:
         return tuple(vars(self).values())
@@ -138,7 +149,9 @@ class ElasticBuffer:
     get_physical_domain_size = get_logical_domain_size
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith(("engram_", "pp_", "agrs_", "all_gather", "barrier")):
+        if name.startswith(
+            ("engram_", "pp_", "agrs_", "all_gather", "barrier", "get_theoretical_num_qps")
+        ):
             raise NotImplementedError(f"Warpbell's ElasticBuffer has no {name}")
         raise AttributeError(f"'ElasticBuffer' object has no attribute {name!r}")
 
@@ -198,6 +211,9 @@ class ElasticBuffer:
                 expert_alignment=expert_alignment,
                 do_expand=bool(do_expand),
             )
+        experts = (num_experts or 0 if handle is None else handle.num_experts) // self.num_ranks
+        statistics, device = cumulative_local_expert_recv_stats, self._member.device
+        require("cumulative_local_expert_recv_stats", statistics, device, torch.int32, experts)
         num_sms = num_sms or self.get_theoretical_num_sms(0, 0)
         flags = _native.MOE_ZERO_PADDING if do_zero_padding or not do_expand else 0
         if topk_weights is not None and not do_expand:
@@ -227,7 +243,7 @@ class ElasticBuffer:
                 routing,
                 options,
                 scales_by_column=use_tma_aligned_col_major_sf,
-                statistics=cumulative_local_expert_recv_stats,
+                statistics=statistics,
             )
             made = handle
             if made is None:
@@ -236,7 +252,7 @@ class ElasticBuffer:
                 made = EPHandle(got, kept, counts, bound, num_sms)
             return got.rows, got.ids, got.weights, made, made._tensors()
 
-        inputs = (x, topk_idx, topk_weights, cumulative_local_expert_recv_stats)
+        inputs = (x, topk_idx, topk_weights, statistics)
         (rows, ids, weights, made, _), event = self._member.streams.make(
             send, (*inputs, handle and handle._routing), previous_event, async_with_compute_stream
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -74,6 +74,13 @@ class NormalMode:
         return Config(cls.num_sms)
 
     get_combine_config = get_dispatch_config
+
+    def internode_dispatch(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(
+            "Warpbell has no internode_dispatch or internode_combine: call dispatch and combine"
+        )
+
+    internode_combine = internode_dispatch
 
     def _calls(self) -> Calls:
         if self._normal is None:

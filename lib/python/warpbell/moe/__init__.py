@@ -9,7 +9,7 @@ __all__ = ["Dispatched", "Exchange", "Routes"]
 
 
 def __getattr__(name: str) -> Any:
-    """The operators load on first use: they need PyTorch 2.4, and warpbell.deep_ep does not."""
+    """The operators load on first use: they need PyTorch 2.11, and warpbell.deep_ep does not."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from . import exchange

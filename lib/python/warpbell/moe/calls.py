@@ -67,7 +67,7 @@ class Calls(NativeMoe):
     def __init__(self, member: Member, **numbers: int) -> None:
         super().__init__(member.communicator, member.device, **numbers)
         self._member: Member = weakref.proxy(member)  # a cycle would delay freeing the memory
-        self._ranks = member.communicator.nranks
+        self._ranks, self._hidden = member.communicator.nranks, numbers["hidden"]
         member.moes.append(self)
 
     def _arguments(self, options: Options) -> dict[str, int]:
@@ -127,11 +127,18 @@ class Calls(NativeMoe):
         self, x: Rows, tokens: int | None, weights: torch.Tensor | None, top_k: int
     ) -> torch.Tensor:
         """Checks the rows and their weights."""
+        parts = x if isinstance(x, tuple) and len(x) == 2 else (x,)
+        if not all(isinstance(part, torch.Tensor) for part in parts):
+            raise ArgumentError("`x` must be a tensor, or a tuple of two: rows and scales")
         if isinstance(x, tuple):
             values = x[0]
             dtype = values.dtype if values.itemsize == 1 else torch.float8_e4m3fn
             require("x", values, self.device, dtype, tokens, None)
             require_scales(x[1], self.device, len(values))
+            if values.size(1) + 4 * x[1].size(1) > 2 * self._hidden:
+                raise ArgumentError(
+                    f"a row of `x` with its scales is over {2 * self._hidden} bytes"
+                )
         else:
             require("x", values := x, self.device, torch.bfloat16, tokens, None)
         if not values.size(1) or values.size(1) * values.itemsize % 16:
@@ -139,14 +146,10 @@ class Calls(NativeMoe):
                 f"a row of `x` has {values.size(1) * values.itemsize} bytes; it must be a "
                 "positive multiple of 16"
             )
-        self._check_width(values.size(1))
+        if values.size(1) > self._hidden:
+            raise ArgumentError(f"`x` has {values.size(1)} channels; the most is {self._hidden}")
         require("topk_weights", weights, self.device, torch.float32, len(values), top_k)
         return values
-
-    def _check_width(self, hidden: int) -> None:
-        outline = self._outline(Shape(_native.MOE_BY_RANK, 0, 0), 0, hidden)
-        if not moe_lib.wb_moe_handle_bytes_for(self.held(), outline):
-            raise ArgumentError(f"`x` is too wide: {_native.last_error()}")
 
     def new_routing(self, topk_idx: torch.Tensor, shape: Shape) -> Routing:
         top_k = self._columns(topk_idx)
@@ -191,7 +194,7 @@ class Calls(NativeMoe):
         values = self._values_of(x, routing.tokens, topk_weights, top_k)
         experts, rows = shape.experts // self._ranks, self._rows_of(shape)
         by_rank, packed = shape.layout == _native.MOE_BY_RANK, shape.layout != _native.MOE_PADDED
-        require("the statistics", statistics, self.device, torch.int32, experts)
+        require("statistics", statistics, self.device, torch.int32, experts)
         require("the handle", routing.handle, self.device, torch.uint8, None)
         arguments = self._outline(shape, top_k, values.size(1))
         for name, value in self._arguments(options).items():

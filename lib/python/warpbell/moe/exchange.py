@@ -27,6 +27,7 @@ _numbers = itertools.count()
 class Routes(NamedTuple):
     """The way back for a dispatch's rows."""
 
+    anchor: torch.Tensor
     handle: torch.Tensor
     tokens: int
     top_k: int
@@ -76,8 +77,14 @@ class Exchange:
         self.experts, self.max_tokens = experts, max_tokens
         self.timeout_seconds = timeout_seconds
         self._ranks = self.communicator.nranks
+        with torch.inference_mode(False):
+            self._anchor = torch.empty(0, device=self.device, requires_grad=True)
         self._number = next(_numbers)
         operators.OWNERS[self._number] = self
+
+    def _bound(self, max_tokens: int | None) -> int:
+        """Never 0, which the library takes for the default."""
+        return self.max_tokens if max_tokens is None else max_tokens or 1
 
     def most_rows(
         self,
@@ -87,7 +94,7 @@ class Exchange:
         max_tokens: int | None = None,
     ) -> int:
         """A capacity that is enough, unless a token names an expert twice."""
-        tokens, experts = self._ranks * (max_tokens or self.max_tokens), self.experts // self._ranks
+        tokens, experts = self._ranks * self._bound(max_tokens), self.experts // self._ranks
         if layout != "expert":
             return tokens if layout == "rank" else tokens * experts
         return round_up(tokens * min(top_k, experts) + (alignment - 1) * experts, alignment)
@@ -114,22 +121,22 @@ class Exchange:
         shape = Shape(
             _LAYOUTS[layout],
             self.experts,
-            self.max_tokens if max_tokens is None else max_tokens,
+            self._bound(max_tokens),
             alignment,
             operators.EXACT if exact else capacity or 0,
         )
         rows, weights, ids, counts, handle = operators.dispatch(
-            self._number, x, topk_idx, topk_weights, list(shape)
+            self._number, x, topk_idx, topk_weights, self._anchor, list(shape)
         )
         shape = shape._replace(capacity=rows.size(0)) if exact else shape
-        routes = Routes(handle, x.size(0), topk_idx.size(1), shape, exact)
+        routes = Routes(weights, handle, x.size(0), topk_idx.size(1), shape, exact)
         return Dispatched(rows, weights, ids if layout == "rank" else None, counts, routes)
 
     def combine(self, rows: torch.Tensor, routes: Routes) -> torch.Tensor:
         """Sums each token's rows. The experts apply the weights beforehand."""
-        handle, tokens, top_k, shape, exact = routes
+        anchor, handle, tokens, top_k, shape, exact = routes
         out: torch.Tensor = operators.combine(
-            self._number, rows, None, handle, tokens, top_k, list(shape), exact
+            self._number, rows, None, anchor, handle, tokens, top_k, list(shape), exact
         )[0]
         return out
 

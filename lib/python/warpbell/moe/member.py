@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
@@ -97,21 +98,27 @@ class Member:
             self.streams.run(moe.reset)
         self._refused_call = None
 
-    def lost_ranks(self) -> list[int]:
+    def lost_ranks(self) -> set[int]:
         comm = self.communicator
-        return [rank for rank in range(comm.nranks) if not comm.alive(rank)]
+        return {rank for rank in range(comm.nranks) if not comm.alive(rank)}
 
-    def go_on_without(self, lost: list[int]) -> None:
-        """Local, in place of the reset that `lost` ranks rule out. It cannot bring survivors that
+    def go_on_without(self, absent: set[int]) -> None:
+        """Local, in place of the reset that `absent` ranks rule out. It cannot bring survivors that
         have given each other up back in step."""
-        advice = "and no reset can mend that once a rank is lost: make a new Buffer"
+        advice = "and no reset can mend that without all ranks: make a new Buffer"
         if self._refused_call:
             raise PeerError(f"a call was left out for an error, {advice}")
         for moe in self.open_moes():
-            for rank in lost:
+            for rank in absent:
                 self.streams.run(functools.partial(moe.mask_rank, rank))
-            if living := set(moe.mask.nonzero().flatten().tolist()) - set(lost):
-                raise PeerError(f"rank {min(living)} is alive but masked, {advice}")
+            with contextlib.suppress(PeerError):  # forgets a failed relay
+                self.streams.run(moe.check)
+        if living := self.masked_ranks() - absent:
+            raise PeerError(f"rank {min(living)} is alive but masked, {advice}")
+
+    def masked_ranks(self) -> set[int]:
+        """Waits for the current stream."""
+        return {rank for moe in self.open_moes() for rank in moe.mask.nonzero()[:, 0].tolist()}
 
     def timeout_us(self, seconds: float) -> int:
         """Also keeps a full queue to a stopped rank from failing its link any sooner."""

@@ -1,7 +1,11 @@
 """Dispatch and combine as PyTorch operators, each the other's backward pass.
 
 An operator takes only tensors and numbers, so it names its Exchange by a number. `shape` is the
-fields of a calls.Shape. In a dispatch a capacity of EXACT has the rows counted first."""
+fields of a calls.Shape. In a dispatch a capacity of EXACT has the rows counted first.
+
+Every rank must make every call, whatever its own results depend on. So the operators have ordered
+effects, which the compiler may not drop, and take an `anchor`, which is never read: it only ties
+the call into autograd's graph, also on a rank whose experts got no rows."""
 
 from __future__ import annotations
 
@@ -60,6 +64,7 @@ def dispatch(
     x: torch.Tensor,
     topk_idx: torch.Tensor,
     topk_weights: torch.Tensor,
+    anchor: torch.Tensor,
     shape: Sequence[int],
 ) -> Tensors:
     """Gives the rows, their weights, their ids by rank, the experts' counts and the handle."""
@@ -99,6 +104,7 @@ def combine(
     number: int,
     x: torch.Tensor,
     row_weights: torch.Tensor | None,
+    anchor: torch.Tensor | None,
     handle: torch.Tensor,
     tokens: int,
     top_k: int,
@@ -126,6 +132,7 @@ def _(
     x: torch.Tensor,
     topk_idx: torch.Tensor,
     topk_weights: torch.Tensor,
+    anchor: torch.Tensor,
     shape: Sequence[int],
 ) -> Tensors:
     given, unknown = Shape(*shape), torch.library.get_ctx().new_dynamic_size
@@ -158,13 +165,13 @@ def _(
 
 @combine.register_fake
 def _(number: int, x: torch.Tensor, row_weights: torch.Tensor | None, *others: Any) -> Any:
-    _, tokens, top_k, *_ = others
+    _, _, tokens, top_k, *_ = others
     weights = (0,) if row_weights is None else (tokens, top_k)
     return x.new_empty(tokens, x.size(1)), x.new_empty(weights, dtype=torch.float32)
 
 
 def _keep_dispatch(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-    ctx.number, _, topk_idx, _, shape = inputs
+    ctx.number, _, topk_idx, _, _, shape = inputs
     given = Shape(*shape)
     ctx.exact = given.capacity == EXACT
     ctx.shape = given._replace(capacity=output[0].size(0)) if ctx.exact else given
@@ -174,20 +181,22 @@ def _keep_dispatch(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
 
 def _undo_dispatch(ctx: Any, rows: torch.Tensor, weights: torch.Tensor, *_: Any) -> Any:
     routing = (*ctx.saved_tensors, ctx.tokens, ctx.top_k, list(ctx.shape), ctx.exact)
-    x, topk_weights = combine(ctx.number, rows.contiguous(), weights.contiguous(), *routing)
-    return None, x, None, topk_weights, None
+    x, topk_weights = combine(ctx.number, rows.contiguous(), weights.contiguous(), None, *routing)
+    return None, x, None, topk_weights, None, None
 
 
 def _keep_combine(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.number, _, _, handle, _, *ctx.routing = inputs
+    ctx.number, _, _, _, handle, _, *ctx.routing = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(handle)
 
 
 def _undo_combine(ctx: Any, out: torch.Tensor, _: Any) -> Any:
     rows = replay(ctx.number, out.contiguous(), *ctx.saved_tensors, *ctx.routing)
-    return None, rows, None, None, None, None, None, None
+    return None, rows, *[None] * 7
 
 
 dispatch.register_autograd(_undo_dispatch, setup_context=_keep_dispatch)
 combine.register_autograd(_undo_combine, setup_context=_keep_combine)
+for operator in (dispatch, replay, combine):
+    operator.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]

@@ -82,6 +82,15 @@ class Streams:
             self._in_turn(launch, self.side)
         return EventHandle(self.side)
 
+    def hold_back(self, stream: torch.cuda.Stream | None) -> None:
+        """Makes `stream` wait for the last launch."""
+        if stream is not None:
+            self._follow_last(stream)
+
+    @property
+    def last(self) -> torch.cuda.Stream | None:
+        return self._last
+
     def make(
         self,
         launch: Callable[[int], Result],
