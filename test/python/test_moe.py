@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 import warpbell
 from routed import HIDDEN, LOCAL_EXPERTS, MOST_TOKENS, TOP_K, Routed, same
+from torch.utils.checkpoint import checkpoint
 from warpbell.moe import Exchange
 
 WAYS = [
@@ -78,6 +79,16 @@ def test_a_whole_layer_compiles(exchange, group, device, way):
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for tokens in (40, 64, 5):
         check_layer(compiled, exchange, group, device, tokens, way)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_may_be_recomputed_in_the_backward_pass(exchange, group, device, compiled):
+    def recomputed(*inputs, **way):
+        return checkpoint(layer, *inputs, use_reentrant=False, **way)
+
+    if compiled:
+        recomputed = torch.compile(recomputed, fullgraph=True, backend="aot_eager")
+    check_layer(recomputed, exchange, group, device, 5, WAYS[2])
 
 
 def with_an_idle_rank(exchange, x, ids, weights):
