@@ -481,11 +481,32 @@ def test_a_size_hint_covers_its_shape(tokens, ranks):
 
 
 @pytest.mark.parametrize("used", [False, True])
-def test_a_small_buffer_grows_and_frees_what_no_shape_used(buffer, device, monkeypatch, used):
+def test_a_small_buffer_grows_and_frees_what_it_outgrows(buffer, device, monkeypatch, used):
     batch, destroyed = Batch(buffer, device), count_calls(monkeypatch, "wb_moe_destroy")
-    for max_tokens in [TOKENS] * used + [4 * TOKENS, TOKENS]:
+    for max_tokens in [TOKENS] * used + [2 * TOKENS, 4 * TOKENS, TOKENS]:
         check_shape(buffer, batch, max_tokens, HIDDEN, batch.experts)
-    assert len(destroyed) == (0 if used else 1)
+    assert len(destroyed) == 2
+
+
+def test_handles_and_graphs_outlast_a_buffers_growth(buffer, device):
+    batch = Batch(buffer, device)
+    rows, _, handle, _, _ = batch.dispatch()
+    check_shape(buffer, batch, 2 * TOKENS, HIDDEN, batch.experts)
+    out, _, hook = batch.combine(rows, handle, return_recv_hook=True)
+    del handle
+    check_shape(buffer, batch, 3 * TOKENS, HIDDEN, batch.experts)
+    hook()
+    batch.check_sums(out)
+    del hook
+    if device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            rows, _, handle, _, _ = batch.dispatch()
+            out, _, _ = batch.combine(rows, handle)
+        del handle
+        check_shape(buffer, batch, 4 * TOKENS, HIDDEN, batch.experts)
+        graph.replay()
+        batch.check_sums(out)
 
 
 @pytest.mark.parametrize("fate", ["dies", "hangs"])

@@ -12,13 +12,13 @@ import torch
 from .. import _native
 from .._native import as_int, moe_lib
 from ..errors import ArgumentError, PeerError, TimedOutError
-from ..moe.calls import Shape
 from ..moe.member import Member
 from ..moe.streams import EventHandle
 from ..moe.tensors import address_of, require
 from .events import EventOverlap
-from .exchange import Exchange, Limits, Padded, limits_within, size_hint
+from .exchange import Padded, size_hint
 from .normal import NormalMode
+from .pool import Pool
 
 Hook = Callable[[], None]
 
@@ -66,23 +66,18 @@ class Buffer(NormalMode):
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
         self._device, self._streams = self._member.device, self._member.streams
-        self._exchanges: list[Exchange] = []
-        self._shapes: dict[tuple[int, int, int], Padded] = {}
+        self._pool = Pool(self._member, bool(enable_shrink))
         self._unreceived: dict[Callable[[int, int], object], object] = {}  # with their tensors
-        self._masked_by_caller: set[int] = set()
         self._scratch: dict[bool, torch.Tensor] = {}
         if has_normal_mode:
             self._open_normal_mode(bool(enable_shrink))
         if low_latency_mode:
-            given = self.communicator.allgather(max(int(num_rdma_bytes), 0).to_bytes(16, "big"))
-            if limits := limits_within(int.from_bytes(max(given), "big"), self.group_size):
-                self._add_exchange(limits)
+            self._pool.allocate(num_rdma_bytes)
 
     def destroy(self) -> None:
         """Local. Waits for this GPU's work."""
         self._member.close()
-        for padded in self._shapes.values():
-            padded.drop_outboxes()
+        self._pool.drop_outboxes()
         self._scratch.clear()
         self._unreceived.clear()
 
@@ -132,38 +127,6 @@ class Buffer(NormalMode):
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """There is never anything to clean."""
-
-    def _add_exchange(self, limits: Limits) -> Exchange:
-        exchange = Exchange(self._member, limits, bool(self.enable_shrink))
-        for rank in self._masked_by_caller:
-            self._streams.run(functools.partial(exchange.mask_rank, rank))
-        self._exchanges.append(exchange)
-        return exchange
-
-    def _grow(self, limits: Limits) -> Exchange:
-        """Collective. Memory that a shape has used stays, since a graph may hold its address."""
-        if self._streams.is_capturing():
-            raise ArgumentError(
-                f"{limits.max_tokens} tokens of {limits.hidden} channels do not fit "
-                "num_rdma_bytes: give the size hint, or dispatch once before capturing a graph"
-            )
-        if self._exchanges and not self._shapes:
-            unused = self._exchanges[0]
-            self._member.wait()
-            unused.destroy()
-            self._exchanges.remove(unused)
-            self._member.moes.remove(unused)
-        return self._add_exchange(limits)
-
-    def _padded_for(self, max_tokens: int, hidden: int, experts: int) -> Padded:
-        key = max_tokens, hidden, experts
-        if key not in self._shapes:
-            size_hint(max_tokens, hidden, self.group_size, experts)  # refuses a bad shape
-            fitting = (one for one in self._exchanges if one.limits.cover(max_tokens, hidden))
-            exchange = next(fitting, None) or self._grow(Limits(max_tokens, hidden))
-            shape = Shape(_native.MOE_PADDED, experts, max_tokens, alignment=0)
-            self._shapes[key] = Padded(exchange, self.group_size, shape, hidden)
-        return self._shapes[key]
 
     def _launch(
         self,
@@ -231,7 +194,7 @@ class Buffer(NormalMode):
             raise ArgumentError("`topk_idx` has no columns")
         hidden = x.size(1)
         self._member.raise_earlier_errors()
-        padded = self._padded_for(num_max_dispatch_tokens_per_rank, hidden, num_experts)
+        padded = self._pool.padded_for(num_max_dispatch_tokens_per_rank, hidden, num_experts)
         exchange = padded.exchange
         row_format = (
             _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _native.MOE_BF16
@@ -264,7 +227,7 @@ class Buffer(NormalMode):
         arguments.format, arguments.handle_bytes = row_format, padded.handle_bytes
         event, hook = self._launch(
             lambda phases, stream: moe_lib.wb_moe_dispatch(
-                exchange.held(), arguments, phases, stream
+                padded.exchange.held(), arguments, phases, stream
             ),
             tuple(tensors.values()),
             async_finish,
@@ -327,7 +290,7 @@ class Buffer(NormalMode):
         arguments = self._arguments(_native.CombineArgs, padded, topk_idx, tensors)
         event, hook = self._launch(
             lambda phases, stream: moe_lib.wb_moe_combine(
-                exchange.held(), arguments, phases, stream
+                padded.exchange.held(), arguments, phases, stream
             ),
             tuple(tensors.values()),
             async_finish,
@@ -344,6 +307,7 @@ class Buffer(NormalMode):
         topk_idx: torch.Tensor,
         tensors: dict[str, torch.Tensor | None],
     ) -> Any:
+        padded.exchange.captured |= self._streams.is_capturing()
         return kind(
             size=ctypes.sizeof(kind),
             tokens=as_int(len(topk_idx), "the number of tokens"),
@@ -370,7 +334,7 @@ class Buffer(NormalMode):
             )
         moes = self._member.open_moes()
         if mask:
-            self._masked_by_caller.add(rank_to_mask)
+            self._pool.masked_by_caller.add(rank_to_mask)
             for moe in moes:
                 self._streams.run(functools.partial(moe.mask_rank, rank_to_mask))
         elif any(moe.mask[rank_to_mask].item() for moe in moes):
@@ -379,14 +343,14 @@ class Buffer(NormalMode):
                 "call low_latency_clean_mask_buffer on all ranks"
             )
         else:
-            self._masked_by_caller.discard(rank_to_mask)
+            self._pool.masked_by_caller.discard(rank_to_mask)
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         """Sets 1 for each masked rank. It runs on the current stream, and waits for no other."""
         require("mask_status", mask_status, self._device, torch.int32, self.group_size)
         moes = self._member.open_moes()
         mask_status.zero_()
-        for rank in self._masked_by_caller:
+        for rank in self._pool.masked_by_caller:
             mask_status[rank].fill_(1)
         for moe in moes:
             mask_status.bitwise_or_(moe.mask)
@@ -400,7 +364,7 @@ class Buffer(NormalMode):
             if absent := self._member.lost_ranks() or self._member.masked_ranks():
                 return absent
             raise
-        self._masked_by_caller.clear()
+        self._pool.masked_by_caller.clear()
         self._unreceived.clear()
         return set()
 
@@ -409,7 +373,7 @@ class Buffer(NormalMode):
         all masks. Without some rank it is local, and that rank stays masked."""
         if not (absent := self._reset_or_find_absent()):
             return
-        if not self.enable_shrink and (unwanted := absent - self._masked_by_caller):
+        if not self.enable_shrink and (unwanted := absent - self._pool.masked_by_caller):
             raise PeerError(
                 f"rank {min(unwanted)} is lost or absent; to go on without its experts, mask it"
             )

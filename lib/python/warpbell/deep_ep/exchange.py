@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _native
-from ..errors import ArgumentError
+from ..errors import ArgumentError, Error
 from ..moe.calls import Calls, Shape
 from ..moe.member import Member
 from ..moe.native import MAX_SMALL_TOKENS, MAX_TOKENS, make_config, registered_bytes
@@ -50,6 +50,16 @@ class Exchange(Calls):
     def __init__(self, member: Member, limits: Limits, shrink: bool) -> None:
         super().__init__(member, shrink=shrink, **limits.numbers(member.communicator.nranks))
         self.limits = limits
+        self.used = Limits(0, 0)
+        self.captured = False
+
+    def has_failed(self) -> bool:
+        """Waits for the current stream. A masked rank counts."""
+        try:
+            self.poll()
+        except Error:
+            return True
+        return bool(self.mask.any())
 
 
 class Padded:
