@@ -87,6 +87,8 @@ def test_a_layer_may_be_recomputed_in_the_backward_pass(exchange, group, device,
         return checkpoint(layer, *inputs, use_reentrant=False, **way)
 
     if compiled:
+        if torch.__version__ < "2.16":
+            pytest.skip("PyTorch 2.11 cannot compile a checkpoint of any operator with effects")
         recomputed = torch.compile(recomputed, fullgraph=True, backend="aot_eager")
     check_layer(recomputed, exchange, group, device, 5, WAYS[2])
 
