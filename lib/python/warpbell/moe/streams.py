@@ -45,17 +45,16 @@ class Streams:
         self.side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._last: torch.cuda.Stream | None = None
         self._last_ended: torch.cuda.Event | None = None
-        self._last_captured = False
+        self._ever_captured = False
 
     def _follow_last(self, stream: torch.cuda.Stream) -> None:
         last = self._last
         if last is None or last == stream:
             return
-        if not _is_capturing(stream):
-            # An event, since `last` may have other work by now.
-            if self._last_ended is not None and not self._last_captured:
-                stream.wait_event(self._last_ended)
-        elif _is_capturing(last):  # a graph cannot wait for work outside it
+        # `last` may have other work by now. Once there are graphs, that may be a replay of ours.
+        if not self._ever_captured and not _is_capturing(stream) and self._last_ended is not None:
+            stream.wait_event(self._last_ended)
+        elif _is_capturing(last) == _is_capturing(stream):  # no wait may cross a graph's edge
             stream.wait_stream(last)
 
     def _in_turn(self, launch: Callable[[int], Made], stream: torch.cuda.Stream) -> Made:
@@ -64,8 +63,9 @@ class Streams:
         try:
             return launch(stream.cuda_stream)
         finally:
-            self._last, self._last_captured = stream, torch.cuda.is_current_stream_capturing()
-            if not self._last_captured:
+            self._last = stream
+            self._ever_captured |= torch.cuda.is_current_stream_capturing()
+            if not self._ever_captured:
                 self._last_ended = stream.record_event(self._last_ended)
 
     def run(self, launch: Callable[[int], object], aside: bool = False) -> EventHandle | None:
