@@ -135,7 +135,7 @@ class Buffer(NormalMode):
         async_finish: bool,
         return_recv_hook: bool,
     ) -> tuple[EventOverlap, Hook | None]:
-        """`call` takes the phases and a stream."""
+        """`call` takes the phases and a stream. It holds its Padded, so the Pool keeps that."""
         if async_finish and return_recv_hook:
             raise ArgumentError("async_finish and return_recv_hook exclude each other")
         if not return_recv_hook:

@@ -31,6 +31,10 @@ class Shape(NamedTuple):
     alignment: int = 1
     capacity: int = 0
 
+    def rows(self) -> int:
+        padded = self.layout == _native.MOE_PADDED
+        return self.experts * self.max_tokens if padded else self.capacity
+
     def native(self, hidden: int) -> _native.MoeShape:
         numbers = {**self._asdict(), "hidden": hidden}
         return _native.MoeShape(**{name: as_int(value, name) for name, value in numbers.items()})
@@ -156,10 +160,6 @@ class Calls(NativeMoe):
         handle = self.empty(torch.uint8, self.handle_bytes(shape, top_k))
         return Routing(handle, len(topk_idx), top_k, shape)
 
-    def _rows_of(self, shape: Shape) -> int:
-        padded = shape.layout == _native.MOE_PADDED
-        return shape.experts * shape.max_tokens if padded else shape.capacity
-
     def _take_scales(
         self, arguments: _native.DispatchArgs, scales: torch.Tensor, rows: int, by_column: bool
     ) -> torch.Tensor:
@@ -192,7 +192,7 @@ class Calls(NativeMoe):
         """Without `topk_idx` it is a replay. With `zeroed`, all unused rows are zero."""
         shape, top_k = routing.shape, routing.top_k
         values = self._values_of(x, routing.tokens, topk_weights, top_k)
-        experts, rows = shape.experts // self._ranks, self._rows_of(shape)
+        experts, rows = shape.experts // self._ranks, shape.rows()
         by_rank, packed = shape.layout == _native.MOE_BY_RANK, shape.layout != _native.MOE_PADDED
         require("statistics", statistics, self.device, torch.int32, experts)
         require("the handle", routing.handle, self.device, torch.uint8, None)
@@ -249,7 +249,7 @@ class Calls(NativeMoe):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """A plain sum. `rows` is the length of `x`, if it need only reach the last used row."""
         tokens, top_k = routing.tokens, routing.top_k
-        rows = self._rows_of(routing.shape) if rows is None else rows
+        rows = routing.shape.rows() if rows is None else rows
         columns = (top_k,) if routing.shape.layout == _native.MOE_BY_RANK else ()
         require("x", x, self.device, torch.bfloat16, rows, None)
         hidden = self._values_of(x, rows, None, top_k).size(1)

@@ -71,8 +71,8 @@ def dispatch(
 
     def call(calls: Calls, stream: int, options: Options) -> Tensors:
         given = Shape(*shape)
-        calls.check_tokens(x, topk_idx, topk_weights)
         if exact := given.capacity == EXACT:
+            calls.check_tokens(x, topk_idx, topk_weights)
             given, _ = calls.count(stream, topk_idx, given._replace(capacity=0), options)
         routing = calls.new_routing(topk_idx, given)
         got = _send(calls, stream, options, (x, topk_idx, topk_weights), routing, exact)
@@ -120,12 +120,6 @@ def combine(
     return out, x.new_empty(0, dtype=torch.float32) if weights is None else weights
 
 
-def _rows_of(shape: Shape) -> int:
-    return (
-        shape.experts * shape.max_tokens if shape.layout == _native.MOE_PADDED else shape.capacity
-    )
-
-
 @dispatch.register_fake
 def _(
     number: int,
@@ -138,7 +132,7 @@ def _(
     given, unknown = Shape(*shape), torch.library.get_ctx().new_dynamic_size
     calls, top_k = OWNERS[number]._calls, topk_idx.size(1)
     exact, by_rank = given.capacity == EXACT, given.layout == _native.MOE_BY_RANK
-    rows: Any = unknown() if exact else _rows_of(given)
+    rows: Any = unknown() if exact else given.rows()
     handle_bytes: Any = (
         unknown() if exact else calls.handle_bytes(Shape(*map(int, shape)), int(top_k))
     )
@@ -160,7 +154,7 @@ def _(
     shape: Sequence[int],
     exact: bool,
 ) -> torch.Tensor:
-    return x.new_empty(_rows_of(Shape(*shape)), x.size(1))
+    return x.new_empty(Shape(*shape).rows(), x.size(1))
 
 
 @combine.register_fake
