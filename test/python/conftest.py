@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from low_latency import make_buffer
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +30,14 @@ def group(device):
 def finish(device):
     """Waits for this rank's kernels."""
     return lambda: torch.cuda.synchronize() if device.type == "cuda" else None
+
+
+@pytest.fixture
+def buffer(request, group, finish):
+    """Low-latency. The other interfaces' tests have their own."""
+    made = make_buffer(group, **getattr(request, "param", {}))
+    made.timeout_seconds = 20
+    yield made
+    finish()
+    dist.barrier()
+    made.destroy()
