@@ -1,22 +1,20 @@
 /* MoE among 8 mapped ranks that run at once on one GPU, beside the floors: FP8 out, BF16 back.
  * A *pair* is a dispatch and a combine, eight times back to back on a warm cache. Larger batches
- * time each call alone on a cold one. Results are checked.
- *
- * bench_moe_together [SMS [TOKENS...]] gives each rank that many SMs, by default 16. */
-#include <cuda_fp8.h>
+ * time each call alone on a cold one. Results are checked. moe_chart.awk reads the output. */
+#include <getopt.h>
 
-#include <numeric>
-#include <random>
-
-#include <warpbell/moe.h>
-
-#include "bench/moe_floors.h"
+#include "bench/moe_floor_ranks.h"
 #include "bench/together.h"
 
-constexpr int RANKS = 8, EXPERTS = 256, TOP_K = FLOOR_TOP_K, HIDDEN = 7168, SCALES = HIDDEN / 128,
-              LOCAL = EXPERTS / RANKS, MOST_FOR_PAIRS = 128, MOST_PADDED = 128, PAIRS = 8,
-              LARGEST_BOUND = 32768;
-constexpr int BF16_VECTORS = HIDDEN / 8, FP8_VECTORS = (HIDDEN + 4 * SCALES) / 16;
+constexpr int MOST_FOR_PAIRS = 128, MOST_PADDED = 128, PAIRS = 8, LARGEST_BOUND = 32768;
+
+static const char USAGE[] =
+    "Usage: bench_moe_together [--skew] [--only NAME]... [SMS [TOKENS...]]\n"
+    "  --skew       rank 0's experts get twice the mean rank's choices\n"
+    "  --only NAME  the floors and the row of this name, such as 'by rank, in place'\n"
+    "  SMS          of each rank, by default 16\n"
+    "  TOKENS       of each rank, from 1 to 32768; by default 1 16 128 1024 4096\n"
+    "With no arguments it prints the tables of `make bench`.\n";
 
 struct variant {
     const char *name;
@@ -32,138 +30,86 @@ constexpr variant VARIANTS[] = {
     {"by expert, under a bound of 32768", WB_MOE_BY_EXPERT, WB_MOE_OPAQUE, WB_MOE_EARLY, false,
      LARGEST_BOUND},
     {"by expert, in place", WB_MOE_BY_EXPERT, WB_MOE_OPAQUE, WB_MOE_EARLY, true},
-    {"by rank", WB_MOE_BY_RANK, WB_MOE_OPAQUE, WB_MOE_EARLY},
-    {"by rank, in place", WB_MOE_BY_RANK, WB_MOE_OPAQUE, WB_MOE_EARLY, true},
     {"by expert, quantised and weighted", WB_MOE_BY_EXPERT, WB_MOE_FP8, WB_MOE_WEIGHTED},
     {"padded, quantised and weighted", WB_MOE_PADDED, WB_MOE_FP8, WB_MOE_WEIGHTED},
+    {"by rank", WB_MOE_BY_RANK, WB_MOE_OPAQUE, WB_MOE_EARLY},
+    {"by rank, in place", WB_MOE_BY_RANK, WB_MOE_OPAQUE, WB_MOE_EARLY, true},
 };
 
-/* A rank's arrays. The combine's rows are the tokens themselves, from a BF16 dispatch. */
-struct arrays {
-    std::vector<int64_t> ids;
-    int64_t *topk_idx;
-    __nv_bfloat16 *x, *rows, *out, *partial_sums;
-    __nv_fp8_e4m3 *x8, *recv_x;
-    float *scales, *recv_scales, *weights;
-    int32_t *counts, *src_info;
-    unsigned *errors;
+struct table {
+    int sms, skew;
+    std::vector<int> batches;
+
+    int most_tokens() const
+    {
+        return *std::max_element(batches.begin(), batches.end());
+    }
+
+    /* A large batch strays little from the mean, and a small one fits the padded rows. */
+    int most_rows() const
+    {
+        return std::max(most_tokens() * TOP_K * skew * 17 / 16,
+                        EXPERTS * std::min(most_tokens(), MOST_PADDED));
+    }
 };
 
-static arrays every_rank[RANKS];
+static std::vector<table> tables = {
+    {16, 1, {1, 16, 128, 1024, 4096, 16384}}, {8, 1, {4096}}, {4, 1, {4096}}, {16, 2, {4096}}};
+static std::vector<const variant *> named;
 static together timer;
-static int sms = 16;
-static std::vector<int> batches = {1, 16, 128, 1024, 4096, 16384};
 
-/* Small whole numbers, so that FP8 holds them and every sum is exact. */
-static __global__ void make_tokens(__nv_bfloat16 *x, __nv_fp8_e4m3 *x8, float *scales,
-                                   float *weights, unsigned rank)
+/* Unless they are named, variants run only where they tell something new. */
+static bool is_wanted(const variant &how, int tokens)
 {
-    const size_t token = blockIdx.x;
-    for (unsigned i = threadIdx.x; i < HIDDEN; i += blockDim.x) {
-        const unsigned mixed = ((rank << 20) + blockIdx.x) * 2654435761u + i * 2246822519u;
-        const float value = float(1 + ((mixed ^ mixed >> 15) * 2654435761u >> 20) % 15);
-        x[token * HIDDEN + i] = value;
-        x8[token * HIDDEN + i] = __nv_fp8_e4m3(value / 2);
-        scales[token * SCALES + i / 128] = 2;
-        weights[token * TOP_K + i % TOP_K] = 1;
-    }
+    if (how.layout == WB_MOE_PADDED && tokens > MOST_PADDED)
+        return false;
+    if (!named.empty())
+        return std::count(named.begin(), named.end(), &how);
+    if (how.bound)
+        return tokens == 128 || tokens == 4096;
+    return tokens < 16384 || &how == VARIANTS;
 }
 
-static __global__ void check_rows(wb_moe_dispatch_args d, const __nv_bfloat16 *rows,
-                                  unsigned *errors)
-{
-    const size_t row = blockIdx.x, padded = RANKS * (size_t)d.shape.max_tokens;
-    for (size_t i = threadIdx.x; i < HIDDEN && d.src_info[row] >= 0; i += blockDim.x) {
-        const float wanted = rows[row * HIDDEN + i],
-                    scale =
-                        ((float *)d.recv_scales)[d.shape.layout == WB_MOE_PADDED
-                                                     ? (row / padded * SCALES + i / 128) * padded +
-                                                           row % padded
-                                                     : row * SCALES + i / 128];
-        if (!(fabsf(float(((__nv_fp8_e4m3 *)d.recv_x)[row * HIDDEN + i]) * scale - wanted) <=
-              wanted / 15))
-            *errors = 1;
-    }
-}
-
-static __global__ void check_sums(const __nv_bfloat16 *out, const __nv_bfloat16 *x,
-                                  const int64_t *ids, bool by_rank, unsigned *errors)
-{
-    unsigned ranks = 0;
-    for (int k = 0; k < TOP_K; k++)
-        ranks |= 1u << ids[blockIdx.x * TOP_K + k] / LOCAL;
-    for (size_t i = blockIdx.x * (size_t)HIDDEN + threadIdx.x;
-         i < (blockIdx.x + 1) * (size_t)HIDDEN; i += blockDim.x)
-        if (float(out[i]) != float(x[i]) * (by_rank ? __popc(ranks) : TOP_K))
-            *errors = 1;
-}
-
+/* One rank's part in one table. */
 struct layer {
     world_rank *rank;
     arrays &own;
-    const int most_tokens;
-    const size_t most_rows;
+    const int sms;
+    const moe_routing routing;
     wb_moe *moe;
-    wb_buffer x_buffer, rows_buffer;
     void *handle;
     size_t handle_bytes;
 
-    explicit layer(world_rank *given)
+    layer(world_rank *given, const table &plan)
         : rank(given), own(every_rank[given->rank]),
-          most_tokens(*std::max_element(batches.begin(), batches.end())),
-          most_rows(std::max<size_t>(most_tokens * TOP_K * 5 / 4,
-                                     EXPERTS * std::min(most_tokens, MOST_PADDED)))
+          sms(plan.sms), routing{RANKS, EXPERTS, TOP_K, double(plan.skew)}
     {
         const wb_moe_config config = {sizeof config, EXPERTS, TOP_K, HIDDEN, LARGEST_BOUND, sms};
         expect_ok(wb_moe_create(rank->comm, &config, &moe));
-        expect_ok(wb_alloc(rank->comm, (size_t)most_tokens * HIDDEN, &x_buffer));
-        expect_ok(wb_alloc(rank->comm, most_rows * HIDDEN * 2, &rows_buffer));
-        own.x8 = (__nv_fp8_e4m3 *)wb_buffer_ptr(rank->comm, x_buffer);
-        own.rows = (__nv_bfloat16 *)wb_buffer_ptr(rank->comm, rows_buffer);
-        own.x = device_array<__nv_bfloat16>((size_t)most_tokens * HIDDEN);
-        own.out = device_array<__nv_bfloat16>((size_t)most_tokens * HIDDEN);
-        own.partial_sums = device_array<__nv_bfloat16>((size_t)most_tokens * TOP_K * HIDDEN);
-        own.recv_x = device_array<__nv_fp8_e4m3>(most_rows * FP8_VECTORS * 16);
-        own.scales = device_array<float>(most_tokens * SCALES);
-        own.recv_scales = device_array<float>(most_rows * SCALES);
-        own.weights = device_array<float>(most_tokens * TOP_K);
-        own.topk_idx = device_array<int64_t>(most_tokens * TOP_K);
-        own.counts = device_array<int32_t>(LOCAL);
-        own.src_info = device_array<int32_t>(most_rows);
-        own.errors = device_array<unsigned>(1);
         handle = device_array<char>(handle_bytes = wb_moe_handle_bytes(moe));
-        make_tokens<<<most_tokens, 256, 0, cudaStreamPerThread>>>(own.x, own.x8, own.scales,
-                                                                  own.weights, rank->rank);
-        std::mt19937 random(rank->rank);
-        std::vector<int64_t> experts(EXPERTS);
-        std::iota(experts.begin(), experts.end(), 0);
-        for (int token = 0; token < most_tokens; token++) {
-            std::shuffle(experts.begin(), experts.end(), random);
-            own.ids.insert(own.ids.end(), experts.begin(), experts.begin() + TOP_K);
-        }
-        upload(own.topk_idx, own.ids);
-        timer.open(rank);
-    }
-
-    void clear_sums(int tokens)
-    {
-        expect_cuda(cudaMemsetAsync(own.out, 0, (size_t)tokens * HIDDEN * 2, cudaStreamPerThread));
+        own.route(routing, rank->rank, plan.most_tokens());
+        world_meet(rank);
     }
 
     void expect_right_sums(int tokens, bool by_rank)
     {
-        unsigned errors;
-        check_sums<<<tokens, 256, 0, cudaStreamPerThread>>>(own.out, own.x, own.topk_idx, by_rank,
-                                                            own.errors);
-        copy_now(&errors, own.errors, sizeof errors);
-        expect(!errors);
         expect_ok(wb_moe_status(moe, cudaStreamPerThread));
+        own.expect_right_sums(tokens, by_rank);
         world_meet(rank);
+    }
+
+    double crossing_rows_a_token(int tokens, bool each_choice) const
+    {
+        size_t rows = 0;
+        for (int from = 0; from < RANKS; from++)
+            rows += crossing_rows(&routing, from, every_rank[from].ids.data(), tokens, each_choice);
+        return double(rows) / RANKS / tokens;
     }
 
     /* Returns the time of both, and prints it beside the floor's. */
     template <class Dispatch, class Combine>
-    double report(const char *name, int tokens, double floor, Dispatch dispatch, Combine combine)
+    double report(const char *name, int tokens, wb_moe_sum sum, double floor, Dispatch dispatch,
+                  Combine combine)
     {
         const bool pairs = tokens <= MOST_FOR_PAIRS;
         const double out = timer.time(rank, true, dispatch), back = timer.time(rank, true, combine);
@@ -172,69 +118,22 @@ struct layer {
                 dispatch(), combine();
         }) / PAIRS;
         if (rank->rank == 0)
-            printf("%6d %-36s %9.1f %9.1f %9.1f %7.2f\n", tokens, name, out, back, both,
-                   both / (floor ? floor : both));
+            printf("%6d %-36s %9.1f %9.1f %9.1f %7.2f %6.2f + %.2f\n", tokens, name, out, back,
+                   both, both / (floor ? floor : both), crossing_rows_a_token(tokens, false),
+                   crossing_rows_a_token(tokens, sum != WB_MOE_EARLY));
         return both;
     }
 
-    /* For each token that this rank wants, and for each of its own. */
-    void list_floor_entries(int tokens, std::vector<floor_entry> lists[4])
+    template <class Floor> double time_floor(int tokens)
     {
-        std::vector<size_t> next(LOCAL + 1);
-        for (const arrays &sender : every_rank)
-            for (int i = 0; i < tokens * TOP_K; i++)
-                if (sender.ids[i] / LOCAL == rank->rank)
-                    next[sender.ids[i] % LOCAL + 1]++;
-        std::partial_sum(next.begin(), next.end(), next.begin());
-        for (size_t token = 0; token < (size_t)tokens; token++)
-            for (const arrays &sender : every_rank) {
-                const int64_t *ids = &sender.ids[token * TOP_K];
-                uint4 *from = (uint4 *)sender.x + token * BF16_VECTORS;
-                floor_entry fp8 = {from}, bf16 = {from},
-                            home = {(uint4 *)own.out + token * BF16_VECTORS};
-                uint4 *partial_sum = nullptr;
-                for (int k = 0, seen = 0; k < TOP_K; seen |= 1 << ids[k++] / LOCAL) {
-                    if (!(seen >> ids[k] / LOCAL & 1)) {
-                        uint4 *place =
-                            (uint4 *)sender.partial_sums + (token * TOP_K + k) * BF16_VECTORS;
-                        home.many[home.count++] = place;
-                        partial_sum = ids[k] / LOCAL == rank->rank ? place : partial_sum;
-                    }
-                    if (ids[k] / LOCAL != rank->rank)
-                        continue;
-                    const size_t row = next[ids[k] % LOCAL]++;
-                    fp8.many[fp8.count++] = (uint4 *)own.recv_x + row * FP8_VECTORS;
-                    bf16.many[bf16.count++] = (uint4 *)own.rows + row * BF16_VECTORS;
-                }
-                if (&sender == &own)
-                    lists[3].push_back(home);
-                if (!partial_sum)
-                    continue;
-                lists[0].push_back(fp8), lists[1].push_back(bf16);
-                bf16.one = partial_sum;
-                lists[2].push_back(bf16);
-            }
-    }
-
-    double time_floor(int tokens)
-    {
-        std::vector<floor_entry> lists[4];
-        floor_entry *entries[4];
-        list_floor_entries(tokens, lists);
-        for (int i = 0; i < 4; i++)
-            upload(entries[i] = device_array<floor_entry>(lists[i].size() + 1), lists[i]);
-        const auto run = [&](auto kernel, int list) {
-            kernel<<<sms, FLOOR_THREADS, 0, cudaStreamPerThread>>>(entries[list],
-                                                                   (unsigned)lists[list].size());
-        };
-        run(floor_copy<BF16_VECTORS>, 1);
-        run(floor_sum<BF16_VECTORS>, 2);
-        clear_sums(tokens);
-        const double floor = report(
-            "floor: pull, and push the sums", tokens, 0, [&] { run(floor_copy<FP8_VECTORS>, 0); },
-            [&] { run(floor_sum<BF16_VECTORS>, 2), run(floor_sum<BF16_VECTORS>, 3); });
-        expect_right_sums(tokens, false);
-        return floor;
+        const Floor floor(rank->rank, tokens, sms);
+        floor.fill_rows();
+        own.clear_sums(tokens);
+        const double both = report(
+            Floor::NAME, tokens, WB_MOE_EARLY, 0, [&] { floor.dispatch(); },
+            [&] { floor.combine(); });
+        expect_right_sums(tokens, Floor::BY_RANK);
+        return both;
     }
 
     void time_variant(const variant &how, int tokens, double floor)
@@ -247,11 +146,11 @@ struct layer {
         expect_ok(wb_moe_count(moe, &d, &d.shape, nullptr, stream));
         const size_t rows =
             how.layout == WB_MOE_PADDED ? (size_t)EXPERTS * tokens : d.shape.capacity;
-        expect(rows <= most_rows);
+        expect(rows <= own.most_rows);
         d.x = own.x, d.recv_x = own.rows, d.src_info = own.src_info;
         expect_ok(wb_moe_dispatch(moe, &d, WB_MOE_BOTH, stream));
         expect_cuda(cudaMemsetAsync(own.recv_x, 0, rows * HIDDEN, stream));
-        clear_sums(tokens);
+        own.clear_sums(tokens);
 
         d.format = how.format, d.recv_x = own.recv_x, d.recv_scales = own.recv_scales,
         d.src_info = nullptr;
@@ -262,9 +161,9 @@ struct layer {
         c.sum = how.sum, c.topk_weights = how.sum == WB_MOE_WEIGHTED ? own.weights : nullptr;
         c.timeout_us = d.timeout_us;
         if (how.in_place)
-            d.x_buffer = x_buffer, c.x_buffer = rows_buffer;
+            d.x_buffer = own.x8_buffer, c.x_buffer = own.rows_buffer;
         report(
-            how.name, tokens, floor,
+            how.name, tokens, how.sum, floor,
             [&] { expect_ok(wb_moe_dispatch(moe, &d, WB_MOE_BOTH, stream)); },
             [&] { expect_ok(wb_moe_combine(moe, &c, WB_MOE_BOTH, stream)); });
         d.src_info = own.src_info;
@@ -272,41 +171,86 @@ struct layer {
             check_rows<<<rows, 256, 0, stream>>>(d, own.rows, own.errors);
         expect_right_sums(tokens, how.layout == WB_MOE_BY_RANK);
     }
+
+    /* The floor, and the variants that it is the floor of. */
+    template <class Floor> void time_beside(int tokens)
+    {
+        double floor = 0;
+        for (const variant &how : VARIANTS)
+            if ((how.layout == WB_MOE_BY_RANK) == Floor::BY_RANK && is_wanted(how, tokens)) {
+                floor = floor ? floor : time_floor<Floor>(tokens);
+                time_variant(how, tokens, floor);
+            }
+    }
 };
+
+static void print_head(const table &plan)
+{
+    char title[128];
+    snprintf(title, sizeof title, "MoE, 8 mapped ranks at once on %d SMs each, %smicroseconds",
+             plan.sms, plan.skew > 1 ? "rank 0 twice as busy as the mean, " : "");
+    print_title(title);
+    printf(
+        "NVLink rows are arithmetic, not measured: the fewest a token, of %d B out + %d B back.\n",
+        16 * FP8_VECTORS, 16 * BF16_VECTORS);
+    printf("%6s %-36s %9s %9s %9s %7s %13s\n", "tokens", "", "dispatch", "combine", "pair/sum",
+           "/ floor", "NVLink rows");
+}
 
 static void measure(world_rank *rank)
 {
-    layer moe(rank);
-    if (rank->rank == 0) {
-        char title[80];
-        snprintf(title, sizeof title, "MoE, 8 mapped ranks at once on %d SMs each, microseconds",
-                 sms);
-        print_title(title);
-        printf("%6s %-36s %9s %9s %9s %7s\n", "tokens", "", "dispatch", "combine", "pair/sum",
-               "/ floor");
+    int tokens = 0, rows = 0;
+    for (const table &plan : tables)
+        tokens = std::max(tokens, plan.most_tokens()), rows = std::max(rows, plan.most_rows());
+    every_rank[rank->rank].allocate(rank, tokens, rows);
+    timer.open(rank);
+    for (const table &plan : tables) {
+        layer moe(rank, plan);
+        if (rank->rank == 0)
+            print_head(plan);
+        for (const int batch : plan.batches) {
+            moe.time_beside<floor_by_expert>(batch);
+            moe.time_beside<floor_by_rank>(batch);
+        }
+        expect_ok(wb_moe_destroy(moe.moe));
     }
-    for (const int tokens : batches) {
-        const double floor = moe.time_floor(tokens);
-        for (const variant &how : VARIANTS)
-            if ((how.layout != WB_MOE_PADDED || tokens <= MOST_PADDED) &&
-                (!how.in_place || tokens > MOST_FOR_PAIRS))
-                moe.time_variant(how, tokens, floor);
-    }
-    expect_ok(wb_moe_destroy(moe.moe));
+}
+
+static bool name_variant(const char *name)
+{
+    for (const variant &how : VARIANTS)
+        if (!strcmp(how.name, name)) {
+            named.push_back(&how);
+            return true;
+        }
+    fprintf(stderr, "No row is called '%s'.\n", name);
+    return false;
+}
+
+static bool read_arguments(int argc, char **argv)
+{
+    static const option OPTIONS[] = {{"skew", 0, nullptr, 's'}, {"only", 1, nullptr, 'o'}, {}};
+    table plan = {16, 1, {1, 16, 128, 1024, 4096}};
+    for (int letter; (letter = getopt_long(argc, argv, "", OPTIONS, nullptr)) != -1;)
+        if (letter == 's')
+            plan.skew = 2;
+        else if (letter != 'o' || !name_variant(optarg))
+            return false;
+    if (optind < argc)
+        plan.sms = atoi(argv[optind++]);
+    if (optind < argc)
+        plan.batches.clear();
+    while (optind < argc)
+        plan.batches.push_back(atoi(argv[optind++]));
+    tables = {plan};
+    return plan.sms >= 1 && *std::min_element(plan.batches.begin(), plan.batches.end()) >= 1 &&
+           plan.most_tokens() <= LARGEST_BOUND;
 }
 
 int main(int argc, char **argv)
 {
-    if (argc > 1)
-        sms = atoi(argv[1]);
-    if (argc > 2)
-        batches.clear();
-    for (int i = 2; i < argc; i++)
-        batches.push_back(atoi(argv[i]));
-    const auto [fewest, most] = std::minmax_element(batches.begin(), batches.end());
-    if (sms < 1 || *fewest < 1 || *most > LARGEST_BOUND) {
-        fprintf(stderr, "Usage: %s [SMS [TOKENS...]], with 1 to %d tokens\n", argv[0],
-                LARGEST_BOUND);
+    if (argc > 1 && !read_arguments(argc, argv)) {
+        fputs(USAGE, stderr);
         return 2;
     }
     return run_benchmark({.nranks = RANKS, .gpu = true}, measure);
