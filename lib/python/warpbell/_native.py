@@ -128,9 +128,10 @@ def _raise_on_failure(status: Any, *call: Any) -> Any:
 
 def _in_range(value: int, low: int, high: int, what: str) -> int:
     """ctypes would cut the number off without a word."""
-    if not low <= operator.index(value) <= high:
+    number = operator.index(value)
+    if not low <= number <= high:
         raise ArgumentError(f"{what} is {value}; it must be from {low} to {high}")
-    return operator.index(value)
+    return number
 
 
 def as_int(value: int, what: str) -> int:

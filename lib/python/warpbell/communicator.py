@@ -28,6 +28,7 @@ class _State:
         self.address = address
         self.loans: dict[int, Loan] = {}
         self.calls: weakref.WeakSet[_Call] = weakref.WeakSet()
+        self.quick_calls: list[None] = []  # an item for each call under way that has no _Call
         self.putting_gpu: int | None = None  # its streams may still hold a put
         self.flushed = False
 
@@ -56,7 +57,8 @@ class _State:
         except Error as error:
             _warn_of_puts(error)
         finally:
-            if not self.calls:  # else Python is exiting, and a daemon thread is in the library
+            # With a call under way, Python is exiting and a daemon thread is in the library.
+            if not self.calls and not self.quick_calls:
                 lib.wb_comm_destroy(self.address)  # the flush and the loans tell what it would
                 while self.loans:
                     self.loans.popitem()[1].end_when_unreachable()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from .normal import NormalMode
 from .pool import Pool
 
 Hook = Callable[[], None]
+Launch = Callable[[int], object]
 
 
 class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
@@ -67,7 +67,7 @@ class Buffer(NormalMode):
         self.enable_shrink = enable_shrink
         self._device, self._streams = self._member.device, self._member.streams
         self._pool = Pool(self._member, bool(enable_shrink))
-        self._unreceived: dict[Callable[[int, int], object], object] = {}  # with their tensors
+        self._unreceived: dict[Launch, object] = {}  # with what they need kept
         self._scratch: dict[bool, torch.Tensor] = {}
         if has_normal_mode:
             self._open_normal_mode(bool(enable_shrink))
@@ -130,32 +130,40 @@ class Buffer(NormalMode):
 
     def _launch(
         self,
-        call: Callable[[int, int], object],
+        function: Callable[..., object],
+        padded: Padded,
+        arguments: _native.DispatchArgs | _native.CombineArgs,
         tensors: Sequence[torch.Tensor | None],
         async_finish: bool,
         return_recv_hook: bool,
     ) -> tuple[EventOverlap, Hook | None]:
-        """`call` takes the phases and a stream. It holds its Padded, so the Pool keeps that."""
+        arguments.timeout_us = self._member.timeout_us(self.timeout_seconds)
         if async_finish and return_recv_hook:
             raise ArgumentError("async_finish and return_recv_hook exclude each other")
+        streams, exchange = self._streams, padded.exchange
+        phases = _native.MOE_SEND if return_recv_hook else _native.MOE_BOTH
+        launch = functools.partial(exchange.call, function, arguments, phases)
+        if async_finish:
+            event = EventOverlap(streams.run_aside(launch), tensors)
+        else:
+            streams.run(launch)
+            event = EventOverlap()
+        exchange.captured |= streams.capture is not None
         if not return_recv_hook:
-            event = self._streams.run(lambda stream: call(_native.MOE_BOTH, stream), async_finish)
-            return EventOverlap(event, tensors if async_finish else None), None
-        self._streams.run(lambda stream: call(_native.MOE_SEND, stream))
+            return event, None
 
-        sent_on = self._streams.last
-        self._unreceived[call] = tensors
+        receive = functools.partial(exchange.call, function, arguments, _native.MOE_RECEIVE)
+        sent_on = streams.last
+        self._unreceived[receive] = needed = tensors, padded  # the Pool keeps a Padded that is held
 
-        def hook(_kept_alive: object = tensors) -> None:
+        def hook(_kept_alive: object = needed) -> None:
             self._member.raise_earlier_errors()
-            self._receive(call)
-            self._streams.hold_back(sent_on)  # the outputs are that stream's, to read and to reuse
+            streams.run(receive)
+            exchange.captured |= streams.capture is not None
+            self._unreceived.pop(receive, None)
+            streams.hold_back(sent_on)  # the outputs are that stream's, to read and to reuse
 
-        return EventOverlap(), hook
-
-    def _receive(self, call: Callable[[int, int], object]) -> None:
-        self._streams.run(lambda stream: call(_native.MOE_RECEIVE, stream))
-        self._unreceived.pop(call, None)
+        return event, hook
 
     def low_latency_dispatch(
         self,
@@ -178,68 +186,51 @@ class Buffer(NormalMode):
         if use_nvfp4:
             raise NotImplementedError("Warpbell does not quantise to NVFP4: pass use_nvfp4=False")
         counts, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-        require("x", x, self._device, torch.bfloat16, None, None)
-        require("topk_idx", topk_idx, self._device, torch.int64, len(x), None)
-        require("dispatch_wait_recv_cost_stats", waits, self._device, torch.int64, self.group_size)
-        require(
-            "cumulative_local_expert_recv_stats",
-            counts,
-            self._device,
-            torch.int32,
-            num_experts // self.group_size,
-        )
+        device, ranks = self._device, self.group_size
+        require("x", x, device, torch.bfloat16, None, None)
+        tokens, hidden = x.shape
+        require("topk_idx", topk_idx, device, torch.int64, tokens, None)
+        choices = topk_idx.shape
+        if waits is not None:
+            require("dispatch_wait_recv_cost_stats", waits, device, torch.int64, ranks)
+        if counts is not None:
+            experts = num_experts // ranks
+            require("cumulative_local_expert_recv_stats", counts, device, torch.int32, experts)
         if use_ue8m0 and not round_scale:
             raise ArgumentError("use_ue8m0 needs round_scale")
-        if not topk_idx.size(1):
+        if not choices[1]:
             raise ArgumentError("`topk_idx` has no columns")
-        hidden = x.size(1)
         self._member.raise_earlier_errors()
         padded = self._pool.padded_for(num_max_dispatch_tokens_per_rank, hidden, num_experts)
-        exchange = padded.exchange
-        row_format = (
-            _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _native.MOE_BF16
+
+        arguments = _native.DispatchArgs.from_buffer_copy(padded.dispatch_arguments)
+        if use_fp8:
+            rows = padded.new_fp8_rows()
+            scales = padded.new_ue8m0_scales() if use_ue8m0 else padded.new_scales()
+            arguments.format = _native.MOE_FP8 + bool(round_scale) + bool(use_ue8m0)
+            arguments.recv_scales = scales.data_ptr()
+        else:
+            rows, scales = padded.new_bf16_rows(), None
+        count, memory = padded.new_count(), padded.new_handle()
+        src_info, layout_range = padded.new_src_info(), padded.new_layout_range()
+        arguments.tokens, arguments.top_k = as_int(tokens, "the number of tokens"), choices[1]
+        arguments.x, arguments.topk_idx = x.data_ptr(), topk_idx.data_ptr()
+        arguments.recv_x, arguments.recv_count = rows.data_ptr(), count.data_ptr()
+        arguments.src_info, arguments.layout_range = src_info.data_ptr(), layout_range.data_ptr()
+        arguments.handle = memory.data_ptr()
+        if counts is not None:
+            arguments.cumulative_count = counts.data_ptr()
+        if waits is not None:
+            arguments.wait_ns = waits.data_ptr()
+        tensors = x, topk_idx, memory, rows, scales, count, src_info, layout_range, counts, waits
+        event, hook = self._launch(
+            moe_lib.wb_moe_dispatch, padded, arguments, tensors, async_finish, return_recv_hook
         )
-        rows = exchange.empty(
-            torch.float8_e4m3fn if use_fp8 else torch.bfloat16, *padded.rows, hidden
-        )
-        scales = padded.scales_for(row_format)
-        count = exchange.empty(torch.int32, padded.rows[0])
-        src_info = exchange.empty(torch.int32, *padded.rows)
-        layout_range = exchange.empty(torch.int64, padded.rows[0], self.group_size)
         handle = Handle(
             (src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts)
         )
-        handle.padded, handle.choices = padded, topk_idx.shape
-        handle.memory = exchange.empty(torch.uint8, padded.handle_bytes)
-        tensors = {
-            "x": x,
-            "topk_idx": topk_idx,
-            "handle": handle.memory,
-            "recv_x": rows,
-            "recv_scales": scales,
-            "recv_count": count,
-            "src_info": src_info,
-            "layout_range": layout_range,
-            "cumulative_count": counts,
-            "wait_ns": waits,
-        }
-        arguments = self._arguments(_native.DispatchArgs, padded, topk_idx, tensors)
-        arguments.format, arguments.handle_bytes = row_format, padded.handle_bytes
-        event, hook = self._launch(
-            lambda phases, stream: moe_lib.wb_moe_dispatch(
-                padded.exchange.held(), arguments, phases, stream
-            ),
-            tuple(tensors.values()),
-            async_finish,
-            return_recv_hook,
-        )
-        return (
-            rows if scales is None else (rows, scales.transpose(1, 2)),
-            count,
-            handle,
-            event,
-            hook,
-        )
+        handle.padded, handle.choices, handle.memory = padded, choices, memory
+        return rows if scales is None else (rows, scales), count, handle, event, hook
 
     def low_latency_combine(
         self,
@@ -270,61 +261,43 @@ class Buffer(NormalMode):
         if use_logfmt:
             raise NotImplementedError("Warpbell has no LogFMT: pass use_logfmt=False")
         handle = self._own(handle)
-        padded, waits = handle.padded, combine_wait_recv_cost_stats
-        exchange, tokens, hidden = padded.exchange, handle.choices[0], padded.hidden
-        require("x", x, self._device, torch.bfloat16, *padded.rows, hidden)
-        require("topk_idx", topk_idx, self._device, torch.int64, *handle.choices)
-        require("topk_weights", topk_weights, self._device, torch.float32, *topk_idx.shape)
-        require("out", out, self._device, torch.bfloat16, tokens, hidden)
-        require("combine_wait_recv_cost_stats", waits, self._device, torch.int64, self.group_size)
+        padded, waits, device = handle.padded, combine_wait_recv_cost_stats, self._device
+        (experts, rows), (tokens, top_k), hidden = padded.rows, handle.choices, padded.hidden
+        require("x", x, device, torch.bfloat16, experts, rows, hidden)
+        require("topk_idx", topk_idx, device, torch.int64, tokens, top_k)
+        require("topk_weights", topk_weights, device, torch.float32, tokens, top_k)
+        if out is not None:
+            require("out", out, device, torch.bfloat16, tokens, hidden)
+        if waits is not None:
+            require("combine_wait_recv_cost_stats", waits, device, torch.int64, self.group_size)
         self._member.raise_earlier_errors()
-        out = exchange.empty(torch.bfloat16, tokens, hidden) if out is None else out
-        tensors = {
-            "x": padded.filled_outbox() if zero_copy else x,
-            "topk_idx": topk_idx,
-            "topk_weights": topk_weights,
-            "handle": handle.memory,
-            "out": out,
-            "wait_ns": waits,
-        }
-        arguments = self._arguments(_native.CombineArgs, padded, topk_idx, tensors)
+
+        out = padded.new_sums(tokens, hidden) if out is None else out
+        x = padded.filled_outbox() if zero_copy else x
+        arguments = _native.CombineArgs.from_buffer_copy(padded.combine_arguments)
+        arguments.tokens, arguments.top_k = tokens, top_k
+        arguments.x, arguments.topk_weights = address_of(x), address_of(topk_weights)
+        arguments.topk_idx, arguments.handle = topk_idx.data_ptr(), handle.memory.data_ptr()
+        arguments.out = out.data_ptr()
+        if waits is not None:
+            arguments.wait_ns = waits.data_ptr()
+        tensors = x, topk_idx, topk_weights, handle.memory, out, waits
         event, hook = self._launch(
-            lambda phases, stream: moe_lib.wb_moe_combine(
-                padded.exchange.held(), arguments, phases, stream
-            ),
-            tuple(tensors.values()),
-            async_finish,
-            return_recv_hook,
+            moe_lib.wb_moe_combine, padded, arguments, tensors, async_finish, return_recv_hook
         )
         if zero_copy:
             padded.turn_outboxes()
         return out, event, hook
 
-    def _arguments(
-        self,
-        kind: Any,
-        padded: Padded,
-        topk_idx: torch.Tensor,
-        tensors: dict[str, torch.Tensor | None],
-    ) -> Any:
-        padded.exchange.captured |= self._streams.is_capturing()
-        return kind(
-            size=ctypes.sizeof(kind),
-            tokens=as_int(len(topk_idx), "the number of tokens"),
-            top_k=topk_idx.size(1),
-            shape=padded.shape,
-            timeout_us=self._member.timeout_us(self.timeout_seconds),
-            **{name: address_of(tensor) for name, tensor in tensors.items()},
-        )
-
     def _own(self, handle: object) -> Handle:
-        moes = self._member.open_moes()
-        if not isinstance(handle, Handle) or handle.padded.exchange not in moes:
+        if not isinstance(handle, Handle) or handle.padded.exchange not in self._member.moes:
+            self._member.open_moes()
             raise ArgumentError("the handle is not one that this buffer's dispatch returned")
         return handle
 
     def get_next_low_latency_combine_buffer(self, handle: object) -> torch.Tensor:
         """What the next combine with zero_copy=True sends in place of its `x`."""
+        self._member.open_moes()
         return self._own(handle).padded.outbox()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
@@ -377,6 +350,7 @@ class Buffer(NormalMode):
             raise PeerError(
                 f"rank {min(unwanted)} is lost or absent; to go on without its experts, mask it"
             )
-        for call in list(self._unreceived):  # or they would stay in flight for good
-            self._receive(call)
+        for receive in list(self._unreceived):  # or they would stay in flight for good
+            self._streams.run(receive)
+            del self._unreceived[receive]
         self._member.go_on_without(absent)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from typing import NamedTuple
 
 import torch
 
 from .. import _native
+from .._native import moe_lib
 from ..errors import ArgumentError, Error
 from ..moe.calls import Calls, Shape
 from ..moe.member import Member
 from ..moe.native import MAX_SMALL_TOKENS, MAX_TOKENS, make_config, registered_bytes
+from ..moe.tensors import allocator
 
 TOP_K = 16  # DeepEP's limit is 11, and the memory grows with it
 HIDDEN = 8192  # DeepEP's limit: a Buffer is told only a number of bytes
@@ -56,36 +60,44 @@ class Exchange(Calls):
     def has_failed(self) -> bool:
         """Waits for the current stream. A masked rank counts."""
         try:
-            self.poll()
+            self.call(moe_lib.wb_moe_poll)
         except Error:
             return True
         return bool(self.mask.any())
 
 
 class Padded:
-    """One shape of an Exchange."""
+    """One shape of an Exchange, with all that its calls have in common made ready."""
 
     def __init__(self, exchange: Exchange, ranks: int, shape: Shape, hidden: int) -> None:
-        self.exchange, self.hidden, self.shape = exchange, hidden, shape.native(hidden)
-        self.handle_bytes = exchange.handle_bytes(shape, TOP_K)
-        self.rows = (shape.experts // ranks, ranks * shape.max_tokens)
-        self._outboxes: list[torch.Tensor | None] = [None, None]
-
-    def scales_for(self, row_format: int) -> torch.Tensor | None:
-        """[experts, groups, rows], as the library writes them."""
-        if row_format == _native.MOE_BF16:
-            return None
-        packed = row_format == _native.MOE_FP8_UE8M0
-        groups = -(-self.hidden // (512 if packed else 128))
-        return self.exchange.empty(
-            torch.int32 if packed else torch.float32, self.rows[0], groups, self.rows[1]
+        self.exchange, self.hidden = exchange, hidden
+        self.rows = experts, rows = shape.experts // ranks, ranks * shape.max_tokens
+        handle_bytes = exchange.handle_bytes(shape, TOP_K)
+        self.dispatch_arguments = _native.DispatchArgs(
+            size=ctypes.sizeof(_native.DispatchArgs),
+            shape=shape.native(hidden),
+            handle_bytes=handle_bytes,
         )
+        self.combine_arguments = _native.CombineArgs(
+            size=ctypes.sizeof(_native.CombineArgs), shape=shape.native(hidden)
+        )
+        new = functools.partial(allocator, exchange.device)
+        self.new_bf16_rows = new(torch.bfloat16, experts, rows, hidden)
+        self.new_fp8_rows = new(torch.float8_e4m3fn, experts, rows, hidden)
+        self.new_scales = new(torch.float32, experts, rows, -(-hidden // 128), by_column=True)
+        self.new_ue8m0_scales = new(torch.int32, experts, rows, -(-hidden // 512), by_column=True)
+        self.new_count = new(torch.int32, experts)
+        self.new_src_info = new(torch.int32, experts, rows)
+        self.new_layout_range = new(torch.int64, experts, ranks)
+        self.new_handle = new(torch.uint8, handle_bytes)
+        self.new_sums = exchange.empty(torch.bfloat16, 0).new_empty
+        self._outboxes: list[torch.Tensor | None] = [None, None]
 
     @torch.inference_mode(False)
     def outbox(self) -> torch.Tensor:
         """For the next zero-copy combine. Two take turns, since two combines may be in flight."""
         if self._outboxes[0] is None:
-            self._outboxes[0] = self.exchange.empty(torch.bfloat16, *self.rows, self.hidden)
+            self._outboxes[0] = self.new_bf16_rows()
         return self.filled_outbox()
 
     def filled_outbox(self) -> torch.Tensor:

@@ -95,7 +95,7 @@ class Calls(NativeMoe):
         )
 
     def _size(self, query: str, shape: Shape, top_k: int) -> int:
-        size: int = getattr(moe_lib, query)(self.held(), self._outline(shape, top_k))
+        size: int = self.call(getattr(moe_lib, query), self._outline(shape, top_k))
         if not size:
             raise ArgumentError(_native.last_error())
         return size
@@ -118,7 +118,7 @@ class Calls(NativeMoe):
         arguments.tokens = as_int(len(topk_idx), "the number of tokens")
         arguments.topk_idx = address_of(topk_idx)
         exact, counts = _native.MoeShape(), (ctypes.c_int * (shape.experts // self._ranks))()
-        moe_lib.wb_moe_count(self.held(), arguments, exact, counts, stream)
+        self.call(moe_lib.wb_moe_count, arguments, exact, counts, stream)
         self._member.raise_earlier_errors()
         return shape._replace(max_tokens=exact.max_tokens, capacity=exact.capacity), list(counts)
 
@@ -231,7 +231,7 @@ class Calls(NativeMoe):
             scales = x[1] if any(x[1].stride()) else x[1].contiguous()  # 0, 0 means contiguous
             arguments.row_bytes = values.size(1)
             result = received, self._take_scales(arguments, scales, rows, scales_by_column)
-        moe_lib.wb_moe_dispatch(self.held(), arguments, _native.MOE_BOTH, stream)
+        self.call(moe_lib.wb_moe_dispatch, arguments, _native.MOE_BOTH, stream)
         ids, ends = tensors["recv_topk_idx"], (tensors["expert_end"], tensors["rank_end"])
         return Received(result, weights, ids, counts, *ends, routing)
 
@@ -278,5 +278,5 @@ class Calls(NativeMoe):
         )
         if row_weights is not None:
             arguments.row_weights = address_of(row_weights) or arguments.handle
-        moe_lib.wb_moe_combine(self.held(), arguments, _native.MOE_BOTH, stream)
+        self.call(moe_lib.wb_moe_combine, arguments, _native.MOE_BOTH, stream)
         return out, weights

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._native import moe_lib
 from ..communicator import Communicator
 from ..errors import ArgumentError, Error, PeerError
 from .native import NativeMoe
@@ -38,6 +39,7 @@ class Member:
         self.moes: list[NativeMoe] = []
         self._refused_call: tuple[type[Error], str] | None = None
         self._link_timeout_ms = _DEFAULT_LINK_TIMEOUT_MS
+        self._last_timeout = (1.0, 1_000_000)  # in seconds and in microseconds
         # One that is just dropped must not lose its memory under running kernels either.
         self._finish = weakref.finalize(
             self, _wait_for_kernels, self.device, os.getpid(), self.communicator
@@ -74,11 +76,12 @@ class Member:
 
     def raise_earlier_errors(self) -> None:
         """Once any kernel has met an error. Copies nothing."""
-        moes = self.open_moes()
-        self._raise_if_out_of_step()
+        if self._refused_call or not self.moes:
+            self.open_moes()
+            self._raise_if_out_of_step()
         try:
-            for moe in moes:
-                moe.poll()
+            for moe in self.moes:
+                moe.call(moe_lib.wb_moe_poll)
         except Error as error:
             self._refused_call = type(error), str(error)
             raise
@@ -122,6 +125,8 @@ class Member:
 
     def timeout_us(self, seconds: float) -> int:
         """Also keeps a full queue to a stopped rank from failing its link any sooner."""
+        if seconds == self._last_timeout[0]:
+            return self._last_timeout[1]
         if not seconds > 0:
             raise ArgumentError(f"timeout_seconds is {seconds}; it must be more than 0")
         microseconds = math.ceil(min(seconds * 1e6, 2**63))
@@ -129,4 +134,5 @@ class Member:
         if milliseconds > self._link_timeout_ms:
             self.communicator.set_timeouts(link_timeout_ms=milliseconds)
             self._link_timeout_ms = milliseconds
+        self._last_timeout = seconds, microseconds
         return microseconds

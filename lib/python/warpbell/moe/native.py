@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from .. import _native
 from .._native import as_int, moe_lib
 from ..communicator import Communicator
-from ..errors import ArgumentError
+from ..errors import ArgumentError, Error
 
 MAX_TOKENS = _native.constant("moe.h", "WB_MOE_MAX_TOKENS")
 MAX_SMALL_TOKENS = _native.constant("moe.h", "WB_MOE_MAX_SMALL_TOKENS")
@@ -35,19 +37,12 @@ def registered_bytes(config: _native.MoeConfig, ranks: int) -> int:
 class _Moe:
     """Owns the wb_moe. It is abandoned, since wb_moe_destroy would wait for the other ranks."""
 
-    def __init__(self, address: int) -> None:
+    def __init__(self, address: int, comm: Communicator) -> None:
         self.address = address
+        self.resources = comm._open()
         # At exit this would come before the buffer has waited for its kernels.
         self.abandon = weakref.finalize(self, moe_lib.wb_moe_abandon, address)
         self.abandon.atexit = False
-
-
-class _Held:
-    """The wb_moe * as an argument. It keeps it from other threads until the call ends."""
-
-    def __init__(self, moe: _Moe, comm: Communicator) -> None:
-        self._moe = moe
-        self._as_parameter_ = comm._held(moe.address)
 
 
 class NativeMoe:
@@ -60,9 +55,10 @@ class NativeMoe:
             config = make_config(**numbers)
         moe_lib.wb_moe_create(comm._held(), config, made)
         self._comm = comm
-        self._moe: _Moe | None = _Moe(made.value or 0)
+        self._moe: _Moe | None = _Moe(made.value or 0, comm)
+        self._state = self._moe.resources.state
         self.device = device
-        mask = comm._export(moe_lib.wb_moe_mask(self.held()), 4 * comm.nranks)
+        mask = comm._export(self.call(moe_lib.wb_moe_mask), 4 * comm.nranks)
         self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
 
     def close(self) -> None:
@@ -72,28 +68,35 @@ class NativeMoe:
 
     def destroy(self) -> None:
         """Collective. Frees the registered memory too."""
-        moe_lib.wb_moe_destroy(self.held())
+        self.call(moe_lib.wb_moe_destroy)
         assert self._moe is not None
         self._moe.abandon.detach()
         self.close()
 
-    def held(self) -> _Held:
-        """Raises once the communicator is closed."""
-        if self._moe is None:
-            raise ArgumentError("the communicator is closed")
-        return _Held(self._moe, self._comm)
-
-    def poll(self) -> None:
-        moe_lib.wb_moe_poll(self.held())
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Calls the library with the wb_moe *, which no other thread can free meanwhile. Raises
+        once the communicator is closed."""
+        moe, state = self._moe, self._state
+        state.quick_calls.append(None)
+        try:
+            if moe is None or state.flushed:
+                raise ArgumentError("the communicator is closed")
+            return function(moe.address, *arguments)
+        except Error:
+            self._comm._open()  # says better why, if it is closed or this is a forked child
+            raise
+        finally:
+            state.quick_calls.pop()
+            del moe  # or a traceback would keep the communicator
 
     def check(self, stream: int) -> None:
-        moe_lib.wb_moe_status(self.held(), stream)
+        self.call(moe_lib.wb_moe_status, stream)
 
     def mask_rank(self, rank: int, stream: int) -> None:
-        moe_lib.wb_moe_mask_rank(self.held(), rank, stream)
+        self.call(moe_lib.wb_moe_mask_rank, rank, stream)
 
     def reset(self, stream: int) -> None:
-        moe_lib.wb_moe_reset(self.held(), stream)
+        self.call(moe_lib.wb_moe_reset, stream)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(*shape, dtype=dtype, device=self.device)

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from .graphs import Capture, Progress
+
 Made = TypeVar("Made")
 Result = TypeVar("Result", bound=Iterable[object])
 
@@ -24,11 +26,6 @@ class EventHandle:
             torch.cuda.current_stream().wait_event(self._event)
 
 
-def _is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def _record_use(values: Iterable[object], stream: torch.cuda.Stream) -> None:
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -38,58 +35,78 @@ def _record_use(values: Iterable[object], stream: torch.cuda.Stream) -> None:
 
 
 class Streams:
-    """Launches a buffer's kernels one after another, whichever streams they are called on."""
+    """Launches a buffer's kernels one after another, whichever streams and graphs they are in. One
+    event follows each launch, and the next one waits for that and for nothing else."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._ordinal = device, device.index
         self.side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._last: torch.cuda.Stream | None = None
-        self._last_ended: torch.cuda.Event | None = None
-        self._ever_captured = False
+        self.last = self.side
+        """The stream of the last launch."""
+        self.capture: Capture | None = None
+        """The graph of the last launch, if it was captured."""
+        self._captures: dict[int, Capture] = {}
+        if self.side is not None:
+            self._ended = self.side.record_event()
+            self._last_address = self.side.cuda_stream
 
-    def _follow_last(self, stream: torch.cuda.Stream) -> None:
-        last = self._last
-        if last is None or last == stream:
-            return
-        # `last` may have other work by now. Once there are graphs, that may be a replay of ours.
-        if not self._ever_captured and not _is_capturing(stream) and self._last_ended is not None:
-            stream.wait_event(self._last_ended)
-        elif _is_capturing(last) == _is_capturing(stream):  # no wait may cross a graph's edge
-            stream.wait_stream(last)
+    def _capture_on(self, stream: torch.cuda.Stream) -> Capture | None:
+        """`stream` is current on its device. PyTorch answers sooner, but for the current device."""
+        on_device = torch._C._cuda_getDevice() == self._ordinal
+        if on_device and not torch.cuda.is_current_stream_capturing():
+            return None
+        progress = Progress(stream)
+        if progress.active and progress.number not in self._captures:
+            self._captures[progress.number] = Capture(self._ended)
+        return self._captures[progress.number] if progress.active else None
 
-    def _in_turn(self, launch: Callable[[int], Made], stream: torch.cuda.Stream) -> Made:
-        """`stream` is the current one."""
-        self._follow_last(stream)
+    def _in_turn(self, launch: Callable[[int], Made]) -> Made:
+        """On the current stream. PyTorch takes longer to make a Stream than to give its address."""
+        address = torch._C._cuda_getCurrentRawStream(self._ordinal)
+        if moved := address != self._last_address:
+            self.last, self._last_address = torch.cuda.current_stream(self._device), address
+        stream = self.last
+        assert stream is not None
+        capture = self.capture = self._capture_on(stream) if address else None
+        if capture is not None:
+            capture.follow(stream)
+        elif moved or self._captures:  # a replay may have come between
+            self._ended.wait(stream)
         try:
-            return launch(stream.cuda_stream)
+            return launch(address)
         finally:
-            self._last = stream
-            self._ever_captured |= torch.cuda.is_current_stream_capturing()
-            if not self._ever_captured:
-                self._last_ended = stream.record_event(self._last_ended)
+            if capture is None:
+                self._ended.record(stream)
+            else:
+                capture.mark(stream)
 
-    def run(self, launch: Callable[[int], object], aside: bool = False) -> EventHandle | None:
-        """`launch` gets the stream's address. Only a launch `aside` has an event."""
+    def run(self, launch: Callable[[int], object]) -> None:
+        """`launch` gets the current stream's address."""
         if self.side is None:
             launch(0)
-            return EventHandle() if aside else None
-        stream = torch.cuda.current_stream(self._device)
-        if not aside:
-            self._in_turn(launch, stream)
-            return None
-        self.side.wait_stream(stream)
+        else:
+            self._in_turn(launch)
+
+    def run_aside(self, launch: Callable[[int], object]) -> EventHandle:
+        """On the side stream, after the current one's work."""
+        if self.side is not None:
+            self.side.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self.side):
-            self._in_turn(launch, self.side)
+            self.run(launch)
         return EventHandle(self.side)
 
     def hold_back(self, stream: torch.cuda.Stream | None) -> None:
         """Makes `stream` wait for the last launch."""
-        if stream is not None:
-            self._follow_last(stream)
-
-    @property
-    def last(self) -> torch.cuda.Stream | None:
-        return self._last
+        if stream is self.last or stream is None:
+            return
+        with torch.cuda.stream(stream):
+            capture = self._capture_on(stream)
+        if capture is not self.capture:  # no wait may cross a graph's edge
+            return
+        if capture is None:
+            self._ended.wait(stream)
+        else:
+            capture.follow(stream)
 
     def make(
         self,
@@ -102,20 +119,19 @@ class Streams:
         or else after the current stream, which waits for it unless it is `asynchronous`."""
         if self.side is None:
             return launch(0), EventHandle() if asynchronous else None
-        current = torch.cuda.current_stream(self._device)
         if after is None and not asynchronous:
-            return self._in_turn(launch, current), None
+            return self._in_turn(launch), None
+        current = torch.cuda.current_stream(self._device)
         before = after or EventHandle(current)
         # Memory from the current stream's pool could still be in use by work behind `after`.
         with torch.cuda.stream(self.side):
             before.current_stream_wait()
-            result = self._in_turn(launch, self.side)
+            result = self._in_turn(launch)
         _record_use(inputs, self.side)
         _record_use(result, current)
         done = EventHandle(self.side)
         if not asynchronous:
             done.current_stream_wait()
-            self._last = current  # so that a graph being captured has no loose end
         return result, done if asynchronous else None
 
     def is_capturing(self) -> bool:

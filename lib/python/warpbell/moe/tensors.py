@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from ..errors import ArgumentError
@@ -9,6 +12,15 @@ from ..errors import ArgumentError
 
 def address_of(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def _fits(got: torch.Size, shape: tuple[int | None, ...]) -> bool:
+    if len(got) != len(shape):
+        return False
+    for axis, wanted in enumerate(shape):
+        if wanted is not None and wanted != got[axis]:
+            return False
+    return True
 
 
 def require(
@@ -23,10 +35,9 @@ def require(
         return
     if not isinstance(tensor, torch.Tensor):
         raise ArgumentError(f"`{name}` must be a tensor, and is {type(tensor).__name__}")
-    fits = tensor.dim() == len(shape) and all(
-        wanted in (None, got) for wanted, got in zip(shape, tensor.shape, strict=True)
-    )
-    if fits and tensor.dtype == dtype and tensor.device == device and tensor.is_contiguous():
+    got = tensor.shape
+    fits = got == shape or _fits(got, shape)
+    if fits and tensor.dtype is dtype and tensor.device == device and tensor.is_contiguous():
         return
     lengths = ", ".join("any" if length is None else str(length) for length in shape)
     raise ArgumentError(
@@ -48,6 +59,18 @@ def require_scales(scales: torch.Tensor, device: torch.device, tokens: int) -> N
             f"the scales of `x` must be [{tokens}, any] of 4 bytes each on {device}, and are "
             f"{scales.dtype} {list(scales.shape)} on {scales.device}"
         )
+
+
+def allocator(
+    device: torch.device, dtype: torch.dtype, *shape: int, by_column: bool = False
+) -> Callable[[], torch.Tensor]:
+    """The quickest way to many empty tensors of one shape."""
+    if by_column:
+        shape = (*shape[:-2], shape[-1], shape[-2])
+    model = torch.empty(shape, device="meta")
+    model = model.mT if by_column else model
+    make = torch.empty(0, dtype=dtype, device=device).new_empty_strided
+    return functools.partial(make, tuple(model.shape), model.stride())
 
 
 def round_up(value: int, multiple: int) -> int:
