@@ -1,4 +1,4 @@
-# make            the library, the warpbell command and the examples, in $(BUILD)
+# make            the library, the warpbell command, warpbell-moe-bench and the examples, in $(BUILD)
 # make setup      installs missing distribution packages (Debian, Ubuntu)
 # make run        ping-pong over both routes
 # make install    into PREFIX (/usr/local), below DESTDIR; also BINDIR, LIBDIR and INCLUDEDIR
@@ -91,10 +91,11 @@ STATIC := $(BUILD)/lib/libwarpbell.a
 MOE_OBJECTS := $(call objects,$(wildcard lib/moe/*.c lib/moe/*.cu))
 MOE_SHARED := $(BUILD)/lib/libwarpbell_moe.so
 MOE_STATIC := $(BUILD)/lib/libwarpbell_moe.a
+COMMANDS := $(BUILD)/bin/warpbell $(BUILD)/bin/warpbell-moe-bench
 
 .PHONY: all setup run check-layers lint format clean FORCE
 
-all: $(HEADERS) $(SHARED) $(STATIC) $(MOE_SHARED) $(MOE_STATIC) $(BUILD)/bin/warpbell $(EXAMPLES)
+all: $(HEADERS) $(SHARED) $(STATIC) $(MOE_SHARED) $(MOE_STATIC) $(COMMANDS) $(EXAMPLES)
 ifneq ($(CUDA),1)
 	@echo "Built without a CUDA toolkit: CPU ranks only."
 endif
@@ -160,6 +161,13 @@ $(SHARED) $(MOE_SHARED): $(BUILD)/lib/%.so: host/package/%.map
 $(BUILD)/bin/warpbell: $(call objects,$(CLI_SOURCES)) $(STATIC)
 	@mkdir -p $(@D); echo "LINK $@"
 	@$(LINK) $^ $(SYSTEM_LIBS) -o $@
+
+# It sees the public headers alone, and is linked statically, so that one file serves every host.
+$(BUILD)/obj/test/bench/cluster/%.c.o: private PRIVATE := $(filter -D% -isystem %/include,$(PRIVATE)) -iquote test
+
+$(BUILD)/bin/warpbell-moe-bench: $(call objects,$(wildcard test/bench/cluster/*.c)) $(MOE_STATIC) $(STATIC)
+	@mkdir -p $(@D); echo "LINK $@"
+	@$(LINK) $^ $(CUDART) $(SYSTEM_LIBS) -lm -o $@
 
 $(EXAMPLES): $(BUILD)/bin/%: $(BUILD)/obj/examples/%.cu.o $(SHARED)
 	@mkdir -p $(@D); echo "LINK $@"

@@ -41,7 +41,7 @@ test: tests
 # What waits out timeouts or starts many ranks is left to `make test`.
 SLOW_TESTS := $(call program_of,$(wildcard test/system/test_*.c*)) \
     $(addprefix $(BUILD)/test/test_,startup loss check bootstrap_stop) \
-    $(addprefix $(BUILD)/test/test_moe_,sequences layouts rings relays sizes stalls)
+    $(addprefix $(BUILD)/test/test_moe_,bench sequences layouts rings relays sizes stalls)
 
 test-quick: tests
 	@VARIANTS='cpu/@(mapped/threads|copy/threads|mlx5/infiniband/*|verbs/infiniband|fabric/threads)' \
@@ -80,6 +80,7 @@ benchmarks bench check-footprint check-memcheck:
 endif
 
 $(BUILD)/test/test_startup: | $(BUILD)/test/conformance
+$(BUILD)/test/test_moe_bench: | $(COMMANDS)
 $(BUILD)/test/test_info: $(call objects,$(wildcard host/cli/info*.c))
 $(BUILD)/test/test_check: $(call objects,$(wildcard host/cli/check*.c host/cli/check*.cu))
 $(BUILD)/test/test_info $(BUILD)/test/test_check: $(call objects,host/cli/json.c host/cli/options.c)

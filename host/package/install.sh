@@ -56,7 +56,9 @@ check_directory BINDIR "$BINDIR"
 check_directory LIBDIR "$LIBDIR"
 check_directory INCLUDEDIR "$INCLUDEDIR"
 
-place program "$BUILD/bin/warpbell" "$BINDIR/warpbell"
+for command in warpbell warpbell-moe-bench; do
+    place program "$BUILD/bin/$command" "$BINDIR/$command"
+done
 for header in "$@"; do
     place data "$BUILD/include/$header" "$INCLUDEDIR/$header"
 done

@@ -15,7 +15,7 @@ INCLUDEDIR ?= $(or $(includedir),$(PREFIX)/include)
 quoted = '$(subst ','\'',$(1))'
 INSTALL_SETTINGS := BUILD DESTDIR PREFIX BINDIR LIBDIR INCLUDEDIR VERSION SOVERSION CUDA CUDART
 
-install: $(HEADERS) $(SHARED) $(STATIC) $(MOE_SHARED) $(MOE_STATIC) $(BUILD)/bin/warpbell
+install: $(HEADERS) $(SHARED) $(STATIC) $(MOE_SHARED) $(MOE_STATIC) $(COMMANDS)
 
 install uninstall:
 	@$(foreach name,$(INSTALL_SETTINGS),$(name)=$(call quoted,$($(name)))) \

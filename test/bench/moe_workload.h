@@ -27,7 +27,7 @@ WB_DEVICE_FN float token_value(int rank, size_t token, size_t channel)
 
 static inline int rank_of_expert(const moe_routing *routing, int64_t expert)
 {
-    return (int)(expert / (routing->experts / routing->ranks));
+    return (int)(expert * routing->ranks / routing->experts);
 }
 
 /* Fills `ids` with the token's top_k experts, all different. */
