@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs every benchmark, and leaves the output in BUILD/bench.txt and its chart in BUILD/bench.svg.
+# Runs every benchmark, and leaves the output in BUILD/bench.txt. Its charts are BUILD/bench.svg and
+# BUILD/bench-moe.svg.
 # Usage: run.sh BUILD
 set -euo pipefail
 build=$1 here=$(dirname "$0")
@@ -33,15 +34,32 @@ mapped() {
     fi
 }
 
+# The package takes its libraries from its own native/ folder, or else from build/. So a copy runs.
+python_host() {
+    echo
+    if ! python3 -c 'import torch' 2>/dev/null; then
+        echo "Skipped: Python's time on the host needs PyTorch."
+        return
+    fi
+    local package=$build/python/warpbell
+    rm -rf "$package"
+    mkdir -p "$package/native"
+    cp -r "$here/../../lib/python/warpbell/." "$package"
+    ln -sr "$build/lib" "$build/include" "$package/native"
+    PYTHONPATH=$build/python python3 "$here/python_host.py"
+}
+
 {
     for name in posting ringing mapped moe moe_together proxy fabric; do
         if [ $name = mapped ]; then mapped; else "$build/test/bench_$name"; fi
     done
+    python_host
     footprint
 } | tee "$build/bench.txt"
 if grep -q '^Skipped: this benchmark needs a GPU' "$build/bench.txt"; then
-    rm -f "$build/bench.svg"
-    printf '\nNo chart: its benchmarks need a GPU.\n'
+    rm -f "$build/bench.svg" "$build/bench-moe.svg"
+    printf '\nNo charts: their benchmarks need a GPU.\n'
 else
     awk -f "$here/chart.awk" "$build/bench.txt" >"$build/bench.svg"
+    awk -f "$here/moe_chart.awk" "$build/bench.txt" >"$build/bench-moe.svg"
 fi
