@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 import warpbell
 from routed import HIDDEN, LOCAL_EXPERTS, MOST_TOKENS, TOP_K, Routed, same
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from warpbell.moe import Exchange
 
@@ -131,6 +132,39 @@ def test_rows_lie_by_expert_then_by_source(exchange, group, device):
     same(got.rows, batch.by_expert(batch.all_x, 8))
     same(got.weights, batch.by_expert(None, 8))
     assert got.counts.tolist() == batch.counts
+
+
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_a_layer_without_gradients_gives_the_same(exchange, group, device, way):
+    batch = Routed(group, device, 20)
+    gains = torch.ones(batch.experts, device=device)
+    inputs = (exchange, batch.rank, batch.x.requires_grad_(), batch.ids, batch.weights, gains)
+    wanted = layer(*inputs, **way).detach()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            out = layer(*inputs, **way)
+        assert not out.requires_grad
+        same(out, wanted)
+
+
+def test_modes_and_the_compiler_see_calls_without_gradients(exchange, group, device):
+    batch, seen = Routed(group, device, 20), []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            seen.append(operator.name())
+            return operator(*arguments, **(options or {}))
+
+    def there_and_back(x):
+        got = exchange.dispatch(x, batch.ids, batch.weights, capacity=700)
+        return exchange.combine(got.rows, got.routes)
+
+    with torch.no_grad():
+        with Watching():
+            there_and_back(batch.x)
+        out = torch.compile(there_and_back, fullgraph=True, backend="aot_eager")(batch.x)
+    assert seen == ["warpbell::dispatch", "warpbell::combine"]
+    same(out, batch.x * batch.choices())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -15,20 +15,12 @@ from ..moe.member import Member
 from ..moe.streams import EventHandle
 from ..moe.tensors import address_of, require
 from .events import EventOverlap
-from .exchange import Padded, size_hint
+from .exchange import Handle, Padded, size_hint
 from .normal import NormalMode
 from .pool import Pool
 
 Hook = Callable[[], None]
 Launch = Callable[[int], object]
-
-
-class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
-    """(src_info, layout_range, max tokens, hidden, experts), and what the combine needs beside."""
-
-    padded: Padded
-    memory: torch.Tensor
-    choices: torch.Size
 
 
 class Buffer(NormalMode):
@@ -212,24 +204,21 @@ class Buffer(NormalMode):
         else:
             rows, scales = padded.new_bf16_rows(), None
         count, memory = padded.new_count(), padded.new_handle()
-        src_info, layout_range = padded.new_src_info(), padded.new_layout_range()
         arguments.tokens, arguments.top_k = as_int(tokens, "the number of tokens"), choices[1]
         arguments.x, arguments.topk_idx = x.data_ptr(), topk_idx.data_ptr()
         arguments.recv_x, arguments.recv_count = rows.data_ptr(), count.data_ptr()
-        arguments.src_info, arguments.layout_range = src_info.data_ptr(), layout_range.data_ptr()
-        arguments.handle = memory.data_ptr()
+        arguments.handle = start = memory.data_ptr()
+        arguments.layout_range = start + padded.layout_range_at
+        arguments.src_info = start + padded.src_info_at
         if counts is not None:
             arguments.cumulative_count = counts.data_ptr()
         if waits is not None:
             arguments.wait_ns = waits.data_ptr()
-        tensors = x, topk_idx, memory, rows, scales, count, src_info, layout_range, counts, waits
+        tensors = x, topk_idx, memory, rows, scales, count, counts, waits
         event, hook = self._launch(
             moe_lib.wb_moe_dispatch, padded, arguments, tensors, async_finish, return_recv_hook
         )
-        handle = Handle(
-            (src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts)
-        )
-        handle.padded, handle.choices, handle.memory = padded, choices, memory
+        handle = Handle(padded, memory, choices)
         return rows if scales is None else (rows, scales), count, handle, event, hook
 
     def low_latency_combine(
@@ -237,7 +226,7 @@ class Buffer(NormalMode):
         x: torch.Tensor,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
-        handle: tuple[Any, ...],
+        handle: Sequence[Any],
         use_logfmt: bool = False,
         zero_copy: bool = False,
         async_finish: bool = False,
@@ -290,7 +279,7 @@ class Buffer(NormalMode):
         return out, event, hook
 
     def _own(self, handle: object) -> Handle:
-        if not isinstance(handle, Handle) or handle.padded.exchange not in self._member.moes:
+        if type(handle) is not Handle or handle.padded.exchange not in self._member.moes:
             self._member.open_moes()
             raise ArgumentError("the handle is not one that this buffer's dispatch returned")
         return handle

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,10 +15,11 @@ from ..errors import ArgumentError, Error
 from ..moe.calls import Calls, Shape
 from ..moe.member import Member
 from ..moe.native import MAX_SMALL_TOKENS, MAX_TOKENS, make_config, registered_bytes
-from ..moe.tensors import allocator
+from ..moe.tensors import allocator, round_up
 
 TOP_K = 16  # DeepEP's limit is 11, and the memory grows with it
 HIDDEN = 8192  # DeepEP's limit: a Buffer is told only a number of bytes
+_TENSOR_ALIGNMENT = 256
 
 
 class Limits(NamedTuple):
@@ -70,7 +72,7 @@ class Padded:
     """One shape of an Exchange, with all that its calls have in common made ready."""
 
     def __init__(self, exchange: Exchange, ranks: int, shape: Shape, hidden: int) -> None:
-        self.exchange, self.hidden = exchange, hidden
+        self.exchange, self.ranks, self.shape, self.hidden = exchange, ranks, shape, hidden
         self.rows = experts, rows = shape.experts // ranks, ranks * shape.max_tokens
         handle_bytes = exchange.handle_bytes(shape, TOP_K)
         self.dispatch_arguments = _native.DispatchArgs(
@@ -87,9 +89,10 @@ class Padded:
         self.new_scales = new(torch.float32, experts, rows, -(-hidden // 128), by_column=True)
         self.new_ue8m0_scales = new(torch.int32, experts, rows, -(-hidden // 512), by_column=True)
         self.new_count = new(torch.int32, experts)
-        self.new_src_info = new(torch.int32, experts, rows)
-        self.new_layout_range = new(torch.int64, experts, ranks)
-        self.new_handle = new(torch.uint8, handle_bytes)
+        # One allocation holds the library's handle and the two tensors of DeepEP's.
+        self.layout_range_at = round_up(handle_bytes, _TENSOR_ALIGNMENT)
+        self.src_info_at = self.layout_range_at + round_up(8 * experts * ranks, _TENSOR_ALIGNMENT)
+        self.new_handle = new(torch.uint8, self.src_info_at + 4 * experts * rows)
         self.new_sums = exchange.empty(torch.bfloat16, 0).new_empty
         self._outboxes: list[torch.Tensor | None] = [None, None]
 
@@ -112,3 +115,25 @@ class Padded:
 
     def drop_outboxes(self) -> None:
         self._outboxes = [None, None]
+
+
+class Handle(Sequence[Any]):
+    """Reads as DeepEP's (src_info, layout_range, max tokens, hidden, experts). Few callers do read
+    it, so the two tensors are made only then."""
+
+    def __init__(self, padded: Padded, memory: torch.Tensor, choices: torch.Size) -> None:
+        self.padded, self.memory, self.choices = padded, memory, choices
+
+    def __iter__(self) -> Iterator[Any]:
+        padded, (experts, rows) = self.padded, self.padded.rows
+        src_info = self.memory[padded.src_info_at :].view(torch.int32).view(experts, rows)
+        ranges = self.memory[padded.layout_range_at :][: 8 * experts * padded.ranks]
+        layout_range = ranges.view(torch.int64).view(experts, padded.ranks)
+        shape = padded.shape
+        return iter((src_info, layout_range, shape.max_tokens, padded.hidden, shape.experts))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __len__(self) -> int:
+        return 5

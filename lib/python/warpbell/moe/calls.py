@@ -36,8 +36,14 @@ class Shape(NamedTuple):
         return self.experts * self.max_tokens if padded else self.capacity
 
     def native(self, hidden: int) -> _native.MoeShape:
-        numbers = {**self._asdict(), "hidden": hidden}
-        return _native.MoeShape(**{name: as_int(value, name) for name, value in numbers.items()})
+        return _native.MoeShape(
+            layout=as_int(self.layout, "layout"),
+            experts=as_int(self.experts, "experts"),
+            max_tokens=as_int(self.max_tokens, "max_tokens"),
+            alignment=as_int(self.alignment, "alignment"),
+            capacity=as_int(self.capacity, "capacity"),
+            hidden=as_int(hidden, "hidden"),
+        )
 
 
 class Routing(NamedTuple):

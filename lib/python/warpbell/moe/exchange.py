@@ -125,7 +125,9 @@ class Exchange:
             alignment,
             operators.EXACT if exact else capacity or 0,
         )
-        rows, weights, ids, counts, handle = operators.dispatch(
+        seen = operators.are_needed(x, topk_idx, topk_weights)
+        dispatch = operators.dispatch if seen else operators.dispatch_directly
+        rows, weights, ids, counts, handle = dispatch(
             self._number, x, topk_idx, topk_weights, self._anchor, list(shape)
         )
         shape = shape._replace(capacity=rows.size(0)) if exact else shape
@@ -135,7 +137,9 @@ class Exchange:
     def combine(self, rows: torch.Tensor, routes: Routes) -> torch.Tensor:
         """Sums each token's rows. The experts apply the weights beforehand."""
         anchor, handle, tokens, top_k, shape, exact = routes
-        out: torch.Tensor = operators.combine(
+        seen = operators.are_needed(rows, handle)
+        combine = operators.combine if seen else operators.combine_directly
+        out: torch.Tensor = combine(
             self._number, rows, None, anchor, handle, tokens, top_k, list(shape), exact
         )[0]
         return out

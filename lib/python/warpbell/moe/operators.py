@@ -58,8 +58,7 @@ def _send(
     return calls.dispatch(stream, *inputs, routing, options, zeroed=not exact)
 
 
-@torch.library.custom_op("warpbell::dispatch", mutates_args=())
-def dispatch(
+def dispatch_directly(
     number: int,
     x: torch.Tensor,
     topk_idx: torch.Tensor,
@@ -99,8 +98,7 @@ def replay(
     return rows
 
 
-@torch.library.custom_op("warpbell::combine", mutates_args=())
-def combine(
+def combine_directly(
     number: int,
     x: torch.Tensor,
     row_weights: torch.Tensor | None,
@@ -118,6 +116,22 @@ def combine(
         lambda calls, stream, options: calls.combine(stream, x, row_weights, routing, options),
     )
     return out, x.new_empty(0, dtype=torch.float32) if weights is None else weights
+
+
+dispatch = torch.library.custom_op("warpbell::dispatch", dispatch_directly, mutates_args=())
+combine = torch.library.custom_op("warpbell::combine", combine_directly, mutates_args=())
+
+
+def are_needed(*tensors: object) -> bool:
+    """Whether autograd, the compiler, a mode or a subclass must see the call. The way through
+    PyTorch's dispatcher takes as long as the call itself."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or any(type(tensor) is not torch.Tensor for tensor in tensors)
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
 
 
 @dispatch.register_fake

@@ -60,13 +60,16 @@ class Streams:
             self._captures[progress.number] = Capture(self._ended)
         return self._captures[progress.number] if progress.active else None
 
-    def _in_turn(self, launch: Callable[[int], Made]) -> Made:
-        """On the current stream. PyTorch takes longer to make a Stream than to give its address."""
+    def run(self, launch: Callable[[int], Made]) -> Made:
+        """`launch` gets the current stream's address."""
+        stream = self.last
+        if stream is None:
+            return launch(0)
+        # PyTorch takes far longer to make a Stream than to give its address.
         address = torch._C._cuda_getCurrentRawStream(self._ordinal)
         if moved := address != self._last_address:
-            self.last, self._last_address = torch.cuda.current_stream(self._device), address
-        stream = self.last
-        assert stream is not None
+            stream = torch.cuda.current_stream(self._device)
+            self.last, self._last_address = stream, address
         capture = self.capture = self._capture_on(stream) if address else None
         if capture is not None:
             capture.follow(stream)
@@ -80,17 +83,12 @@ class Streams:
             else:
                 capture.mark(stream)
 
-    def run(self, launch: Callable[[int], object]) -> None:
-        """`launch` gets the current stream's address."""
-        if self.side is None:
-            launch(0)
-        else:
-            self._in_turn(launch)
-
     def run_aside(self, launch: Callable[[int], object]) -> EventHandle:
         """On the side stream, after the current one's work."""
-        if self.side is not None:
-            self.side.wait_stream(torch.cuda.current_stream(self._device))
+        if self.side is None:
+            launch(0)
+            return EventHandle()
+        self.side.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self.side):
             self.run(launch)
         return EventHandle(self.side)
@@ -120,13 +118,13 @@ class Streams:
         if self.side is None:
             return launch(0), EventHandle() if asynchronous else None
         if after is None and not asynchronous:
-            return self._in_turn(launch), None
+            return self.run(launch), None
         current = torch.cuda.current_stream(self._device)
         before = after or EventHandle(current)
         # Memory from the current stream's pool could still be in use by work behind `after`.
         with torch.cuda.stream(self.side):
             before.current_stream_wait()
-            result = self._in_turn(launch)
+            result = self.run(launch)
         _record_use(inputs, self.side)
         _record_use(result, current)
         done = EventHandle(self.side)
