@@ -69,6 +69,20 @@ def test_fp8_scales_are_column_major(buffer, device, round_scale, use_ue8m0):
     batch.check_rows(values.float() * scales.repeat_interleave(128, dim=-1), count, handle, 1 / 16)
 
 
+def test_a_handle_reads_as_deep_eps_tuple(buffer, device):
+    batch = Batch(buffer, device)
+    rows, count, handle, _, _ = batch.dispatch()
+    assert (len(handle), handle[2:], handle[-1]) == (5, (TOKENS, HIDDEN, batch.experts), handle[4])
+    assert [(part.dtype, part.shape) for part in (count, handle[0], handle[1])] == [
+        (torch.int32, (LOCAL_EXPERTS,)),
+        (torch.int32, rows.shape[:2]),
+        (torch.int64, (LOCAL_EXPERTS, buffer.group_size)),
+    ]
+    for part in (count, handle[0], handle[1]):  # the combine needs none of them
+        part.fill_(-1)
+    batch.check_sums(batch.combine(rows, handle)[0])
+
+
 def test_hooks_keep_two_batches_in_flight(buffer, device):
     batches = [Batch(buffer, device, seed) for seed in (0, 1)]
     dispatched = [batch.dispatch(return_recv_hook=True) for batch in batches]

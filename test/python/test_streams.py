@@ -1,5 +1,7 @@
 """A buffer's kernels run one after another among streams and graphs, and wait for nothing else."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import warpbell
@@ -123,3 +125,18 @@ def test_a_refused_call_leaves_a_capture_usable(buffer, device):
     replay = prepare("replay", refused_first)
     batch.x.add_(1)
     batch.check_sums(replay())
+
+
+def test_a_new_threads_first_call_follows_a_replay(buffer, device):
+    batch, other = Batch(buffer, device), torch.cuda.Stream()
+    replay = prepare("replay", lambda: torch.cuda._sleep(SHORT) or layer(batch))
+    for _ in range(2):
+        batch.x.add_(1)
+        hook = batch.dispatch(return_recv_hook=True)[4]
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(hook).result()
+        with torch.cuda.stream(other):
+            out = replay()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(batch.dispatch).result()
+        batch.check_sums(out.clone())

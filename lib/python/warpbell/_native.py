@@ -120,10 +120,15 @@ def last_error() -> str:
     return sentence.decode(errors="replace")
 
 
+def error_for(status: int) -> Error:
+    """Of this thread's last call."""
+    return BY_STATUS.get(status, Error)(last_error())
+
+
 def _raise_on_failure(status: Any, *call: Any) -> Any:
     del call  # or the traceback would keep the communicator
     if status:
-        raise BY_STATUS.get(status, Error)(last_error())
+        raise error_for(status)
 
 
 def _in_range(value: int, low: int, high: int, what: str) -> int:
@@ -197,11 +202,11 @@ _declare(lib, c_void_p, {"wb_comm_ctx": [_ANY], "wb_buffer_ptr": [_ANY, _ANY]})
 _declare(lib, c_char_p, {"wb_comm_engine": [_ANY], "wb_last_error": [], "wb_version": []})
 _declare(lib, None, {"wb_comm_destroy": [_ANY]})
 
+_declare(moe_lib, Error, {"wb_moe_create": [_ANY, POINTER(MoeConfig), _OUT]})
 _declare(
     moe_lib,
-    Error,
+    c_int,  # a wb_status, which NativeMoe.call reads
     {
-        "wb_moe_create": [_ANY, POINTER(MoeConfig), _OUT],
         "wb_moe_dispatch": [_ANY, POINTER(DispatchArgs), c_int, _ANY],
         "wb_moe_combine": [_ANY, POINTER(CombineArgs), c_int, _ANY],
         "wb_moe_count": [_ANY, POINTER(DispatchArgs), POINTER(MoeShape), _INTS, _ANY],
@@ -221,6 +226,8 @@ _declare(
         "wb_moe_most_rows": [_ANY, POINTER(DispatchArgs)],
     },
 )
+# It never blocks, so it keeps the GIL: no other thread can free the wb_moe meanwhile.
+quick_poll = ctypes.PYFUNCTYPE(c_int, _ANY)(("wb_moe_poll", moe_lib))
 _declare(moe_lib, c_void_p, {"wb_moe_mask": [_ANY]})
 _declare(moe_lib, None, {"wb_moe_abandon": [_ANY]})
 

@@ -13,7 +13,7 @@ from .._native import as_int, moe_lib
 from ..errors import ArgumentError, PeerError, TimedOutError
 from ..moe.member import Member
 from ..moe.streams import EventHandle
-from ..moe.tensors import address_of, require
+from ..moe.tensors import address_of, matrix_shape, require
 from .events import EventOverlap
 from .exchange import Handle, Padded, size_hint
 from .normal import NormalMode
@@ -122,7 +122,7 @@ class Buffer(NormalMode):
 
     def _launch(
         self,
-        function: Callable[..., object],
+        function: Callable[..., int],
         padded: Padded,
         arguments: _native.DispatchArgs | _native.CombineArgs,
         tensors: Sequence[torch.Tensor | None],
@@ -140,7 +140,8 @@ class Buffer(NormalMode):
         else:
             streams.run(launch)
             event = EventOverlap()
-        exchange.captured |= streams.capture is not None
+        if streams.capture:
+            exchange.captured = True
         if not return_recv_hook:
             return event, None
 
@@ -151,7 +152,8 @@ class Buffer(NormalMode):
         def hook(_kept_alive: object = needed) -> None:
             self._member.raise_earlier_errors()
             streams.run(receive)
-            exchange.captured |= streams.capture is not None
+            if streams.capture:
+                exchange.captured = True
             self._unreceived.pop(receive, None)
             streams.hold_back(sent_on)  # the outputs are that stream's, to read and to reuse
 
@@ -179,10 +181,8 @@ class Buffer(NormalMode):
             raise NotImplementedError("Warpbell does not quantise to NVFP4: pass use_nvfp4=False")
         counts, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         device, ranks = self._device, self.group_size
-        require("x", x, device, torch.bfloat16, None, None)
-        tokens, hidden = x.shape
-        require("topk_idx", topk_idx, device, torch.int64, tokens, None)
-        choices = topk_idx.shape
+        tokens, hidden = matrix_shape("x", x, device, torch.bfloat16, None)
+        choices = matrix_shape("topk_idx", topk_idx, device, torch.int64, tokens)
         if waits is not None:
             require("dispatch_wait_recv_cost_stats", waits, device, torch.int64, ranks)
         if counts is not None:
@@ -203,18 +203,19 @@ class Buffer(NormalMode):
             arguments.recv_scales = scales.data_ptr()
         else:
             rows, scales = padded.new_bf16_rows(), None
-        count, memory = padded.new_count(), padded.new_handle()
+        memory = padded.new_routing()
+        count, start = memory.as_strided(padded.rows[:1], (1,)), memory.data_ptr()
         arguments.tokens, arguments.top_k = as_int(tokens, "the number of tokens"), choices[1]
         arguments.x, arguments.topk_idx = x.data_ptr(), topk_idx.data_ptr()
-        arguments.recv_x, arguments.recv_count = rows.data_ptr(), count.data_ptr()
-        arguments.handle = start = memory.data_ptr()
+        arguments.recv_x, arguments.recv_count = rows.data_ptr(), start
+        arguments.handle = start + padded.handle_at
         arguments.layout_range = start + padded.layout_range_at
         arguments.src_info = start + padded.src_info_at
         if counts is not None:
             arguments.cumulative_count = counts.data_ptr()
         if waits is not None:
             arguments.wait_ns = waits.data_ptr()
-        tensors = x, topk_idx, memory, rows, scales, count, counts, waits
+        tensors = x, topk_idx, memory, rows, scales, counts, waits
         event, hook = self._launch(
             moe_lib.wb_moe_dispatch, padded, arguments, tensors, async_finish, return_recv_hook
         )
@@ -266,8 +267,8 @@ class Buffer(NormalMode):
         arguments = _native.CombineArgs.from_buffer_copy(padded.combine_arguments)
         arguments.tokens, arguments.top_k = tokens, top_k
         arguments.x, arguments.topk_weights = address_of(x), address_of(topk_weights)
-        arguments.topk_idx, arguments.handle = topk_idx.data_ptr(), handle.memory.data_ptr()
-        arguments.out = out.data_ptr()
+        arguments.topk_idx, arguments.out = topk_idx.data_ptr(), out.data_ptr()
+        arguments.handle = handle.memory.data_ptr() + padded.handle_at
         if waits is not None:
             arguments.wait_ns = waits.data_ptr()
         tensors = x, topk_idx, topk_weights, handle.memory, out, waits

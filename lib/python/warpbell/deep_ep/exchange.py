@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _native
-from .._native import moe_lib
-from ..errors import ArgumentError, Error
+from ..errors import ArgumentError
 from ..moe.calls import Calls, Shape
 from ..moe.member import Member
 from ..moe.native import MAX_SMALL_TOKENS, MAX_TOKENS, make_config, registered_bytes
@@ -61,11 +60,7 @@ class Exchange(Calls):
 
     def has_failed(self) -> bool:
         """Waits for the current stream. A masked rank counts."""
-        try:
-            self.call(moe_lib.wb_moe_poll)
-        except Error:
-            return True
-        return bool(self.mask.any())
+        return not self.is_well() or bool(self.mask.any())
 
 
 class Padded:
@@ -88,11 +83,11 @@ class Padded:
         self.new_fp8_rows = new(torch.float8_e4m3fn, experts, rows, hidden)
         self.new_scales = new(torch.float32, experts, rows, -(-hidden // 128), by_column=True)
         self.new_ue8m0_scales = new(torch.int32, experts, rows, -(-hidden // 512), by_column=True)
-        self.new_count = new(torch.int32, experts)
-        # One allocation holds the library's handle and the two tensors of DeepEP's.
-        self.layout_range_at = round_up(handle_bytes, _TENSOR_ALIGNMENT)
+        # One allocation holds the counts, the library's handle and the two tensors of DeepEP's.
+        self.handle_at = round_up(4 * experts, _TENSOR_ALIGNMENT)
+        self.layout_range_at = self.handle_at + round_up(handle_bytes, _TENSOR_ALIGNMENT)
         self.src_info_at = self.layout_range_at + round_up(8 * experts * ranks, _TENSOR_ALIGNMENT)
-        self.new_handle = new(torch.uint8, self.src_info_at + 4 * experts * rows)
+        self.new_routing = new(torch.int32, self.src_info_at // 4 + experts * rows)
         self.new_sums = exchange.empty(torch.bfloat16, 0).new_empty
         self._outboxes: list[torch.Tensor | None] = [None, None]
 
@@ -126,8 +121,8 @@ class Handle(Sequence[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         padded, (experts, rows) = self.padded, self.padded.rows
-        src_info = self.memory[padded.src_info_at :].view(torch.int32).view(experts, rows)
-        ranges = self.memory[padded.layout_range_at :][: 8 * experts * padded.ranks]
+        src_info = self.memory[padded.src_info_at // 4 :].view(experts, rows)
+        ranges = self.memory[padded.layout_range_at // 4 :][: 2 * experts * padded.ranks]
         layout_range = ranges.view(torch.int64).view(experts, padded.ranks)
         shape = padded.shape
         return iter((src_info, layout_range, shape.max_tokens, padded.hidden, shape.experts))

@@ -16,7 +16,7 @@ from .._native import as_int, moe_lib
 from ..errors import ArgumentError
 from .member import Member
 from .native import NativeMoe
-from .tensors import address_of, require, require_scales, round_up
+from .tensors import address_of, matrix_shape, require, require_scales, round_up
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 """BF16 rows, or rows of one-byte values with their scales."""
@@ -88,10 +88,10 @@ class Calls(NativeMoe):
         }
 
     def _columns(self, topk_idx: torch.Tensor) -> int:
-        require("topk_idx", topk_idx, self.device, torch.int64, None, None)
-        if not topk_idx.size(1):
+        columns = matrix_shape("topk_idx", topk_idx, self.device, torch.int64, None)[1]
+        if not columns:
             raise ArgumentError("`topk_idx` has no columns")
-        return topk_idx.size(1)
+        return columns
 
     def _outline(self, shape: Shape, top_k: int, hidden: int = 0) -> _native.DispatchArgs:
         return _native.DispatchArgs(
@@ -101,7 +101,7 @@ class Calls(NativeMoe):
         )
 
     def _size(self, query: str, shape: Shape, top_k: int) -> int:
-        size: int = self.call(getattr(moe_lib, query), self._outline(shape, top_k))
+        size = self.query(getattr(moe_lib, query), self._outline(shape, top_k))
         if not size:
             raise ArgumentError(_native.last_error())
         return size
@@ -143,14 +143,14 @@ class Calls(NativeMoe):
         if isinstance(x, tuple):
             values = x[0]
             dtype = values.dtype if values.itemsize == 1 else torch.float8_e4m3fn
-            require("x", values, self.device, dtype, tokens, None)
+            matrix_shape("x", values, self.device, dtype, tokens)
             require_scales(x[1], self.device, len(values))
             if values.size(1) + 4 * x[1].size(1) > 2 * self._hidden:
                 raise ArgumentError(
                     f"a row of `x` with its scales is over {2 * self._hidden} bytes"
                 )
         else:
-            require("x", values := x, self.device, torch.bfloat16, tokens, None)
+            matrix_shape("x", values := x, self.device, torch.bfloat16, tokens)
         if not values.size(1) or values.size(1) * values.itemsize % 16:
             raise ArgumentError(
                 f"a row of `x` has {values.size(1) * values.itemsize} bytes; it must be a "
@@ -257,7 +257,7 @@ class Calls(NativeMoe):
         tokens, top_k = routing.tokens, routing.top_k
         rows = routing.shape.rows() if rows is None else rows
         columns = (top_k,) if routing.shape.layout == _native.MOE_BY_RANK else ()
-        require("x", x, self.device, torch.bfloat16, rows, None)
+        matrix_shape("x", x, self.device, torch.bfloat16, rows)
         hidden = self._values_of(x, rows, None, top_k).size(1)
         require("topk_weights", row_weights, self.device, torch.float32, rows, *columns)
         require("the handle", routing.handle, self.device, torch.uint8, None)

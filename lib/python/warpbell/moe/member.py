@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from .._native import moe_lib
 from ..communicator import Communicator
 from ..errors import ArgumentError, Error, PeerError
 from .native import NativeMoe
@@ -81,7 +80,8 @@ class Member:
             self._raise_if_out_of_step()
         try:
             for moe in self.moes:
-                moe.call(moe_lib.wb_moe_poll)
+                if not moe.is_well():
+                    moe.poll()
         except Error as error:
             self._refused_call = type(error), str(error)
             raise

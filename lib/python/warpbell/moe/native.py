@@ -5,18 +5,18 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from .. import _native
-from .._native import as_int, moe_lib
+from .._native import as_int, moe_lib, quick_poll
 from ..communicator import Communicator
-from ..errors import ArgumentError, Error
+from ..errors import ArgumentError
 
 MAX_TOKENS = _native.constant("moe.h", "WB_MOE_MAX_TOKENS")
 MAX_SMALL_TOKENS = _native.constant("moe.h", "WB_MOE_MAX_SMALL_TOKENS")
 MAX_TOP_K = _native.constant("moe.h", "WB_MOE_MAX_TOP_K")
+_CLOSED = "the communicator is closed"
 
 
 def make_config(**numbers: int) -> _native.MoeConfig:
@@ -58,7 +58,7 @@ class NativeMoe:
         self._moe: _Moe | None = _Moe(made.value or 0, comm)
         self._state = self._moe.resources.state
         self.device = device
-        mask = comm._export(self.call(moe_lib.wb_moe_mask), 4 * comm.nranks)
+        mask = comm._export(self.query(moe_lib.wb_moe_mask), 4 * comm.nranks)
         self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
 
     def close(self) -> None:
@@ -73,21 +73,33 @@ class NativeMoe:
         self._moe.abandon.detach()
         self.close()
 
-    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """Calls the library with the wb_moe *, which no other thread can free meanwhile. Raises
-        once the communicator is closed."""
+    def call(self, function: Callable[..., int], *arguments: object) -> None:
+        """Calls the library with the wb_moe *, which no other thread can free meanwhile. Raises for
+        the status, and once the communicator is closed."""
         moe, state = self._moe, self._state
         state.quick_calls.append(None)
         try:
-            if moe is None or state.flushed:
-                raise ArgumentError("the communicator is closed")
-            return function(moe.address, *arguments)
-        except Error:
-            self._comm._open()  # says better why, if it is closed or this is a forked child
-            raise
+            status = None if moe is None or state.flushed else function(moe.address, *arguments)
         finally:
             state.quick_calls.pop()
             del moe  # or a traceback would keep the communicator
+        if status != 0:
+            self._comm._open()  # says why, if it is closed or this is a forked child
+            raise _native.error_for(status) if status else ArgumentError(_CLOSED)
+
+    def query(self, function: Callable[..., int], *arguments: object) -> int:
+        """Like `call`, for a function that gives no status."""
+        if (moe := self._moe) is None:
+            raise ArgumentError(_CLOSED)
+        return function(self._comm._held(moe.address), *arguments)
+
+    def is_well(self) -> bool:
+        """Whether `poll` would pass."""
+        moe = self._moe
+        return not (moe is None or self._state.flushed or quick_poll(moe.address))
+
+    def poll(self) -> None:
+        self.call(moe_lib.wb_moe_poll)
 
     def check(self, stream: int) -> None:
         self.call(moe_lib.wb_moe_status, stream)

@@ -123,8 +123,8 @@ combine = torch.library.custom_op("warpbell::combine", combine_directly, mutates
 
 
 def are_needed(*tensors: object) -> bool:
-    """Whether autograd, the compiler, a mode or a subclass must see the call. The way through
-    PyTorch's dispatcher takes as long as the call itself."""
+    """Whether autograd, the compiler, a mode or a subclass must see the call. Otherwise it can
+    save the time of PyTorch's dispatcher."""
     return (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from .graphs import Capture, Progress
+from ..errors import SystemFailure
+from .turns import Capture, Progress, Turn
 
 Made = TypeVar("Made")
 Result = TypeVar("Result", bound=Iterable[object])
@@ -47,41 +48,50 @@ class Streams:
         """The graph of the last launch, if it was captured."""
         self._captures: dict[int, Capture] = {}
         if self.side is not None:
-            self._ended = self.side.record_event()
+            self._turn = Turn(self.side)
             self._last_address = self.side.cuda_stream
 
     def _capture_on(self, stream: torch.cuda.Stream) -> Capture | None:
-        """`stream` is current on its device. PyTorch answers sooner, but for the current device."""
-        on_device = torch._C._cuda_getDevice() == self._ordinal
-        if on_device and not torch.cuda.is_current_stream_capturing():
-            return None
         progress = Progress(stream)
         if progress.active and progress.number not in self._captures:
-            self._captures[progress.number] = Capture(self._ended)
+            self._captures[progress.number] = Capture(self._turn)
         return self._captures[progress.number] if progress.active else None
 
     def run(self, launch: Callable[[int], Made]) -> Made:
-        """`launch` gets the current stream's address."""
+        """`launch` gets the current stream's address. PyTorch's public queries are slow for this."""
         stream = self.last
         if stream is None:
             return launch(0)
-        # PyTorch takes far longer to make a Stream than to give its address.
         address = torch._C._cuda_getCurrentRawStream(self._ordinal)
-        if moved := address != self._last_address:
-            stream = torch.cuda.current_stream(self._device)
-            self.last, self._last_address = stream, address
-        capture = self.capture = self._capture_on(stream) if address else None
-        if capture is not None:
-            capture.follow(stream)
-        elif moved or self._captures:  # a replay may have come between
-            self._ended.wait(stream)
+        moved = address != self._last_address
+        follows = moved or self._captures  # with graphs, a replay may have come between
+        if follows or address:  # no graph can capture the default stream
+            if torch._C._cuda_getDevice() != self._ordinal:
+                with torch.cuda.device(self._device):
+                    return self.run(launch)
+            if moved:
+                stream = torch.cuda.current_stream()
+                self.last, self._last_address = stream, address
+                self._turn.move_to(stream)
+            if address and torch._C._cuda_isCurrentStreamCapturing():
+                return self._run_captured(launch, stream)
+            if follows:
+                self._turn.follow()
+        self.capture = None
         try:
             return launch(address)
         finally:
-            if capture is None:
-                self._ended.record(stream)
-            else:
-                capture.mark(stream)
+            self._turn.mark()
+
+    def _run_captured(self, launch: Callable[[int], Made], stream: torch.cuda.Stream) -> Made:
+        capture = self.capture = self._capture_on(stream)
+        if capture is None:
+            raise SystemFailure("the graph's capture has failed before this call")
+        capture.follow(stream)
+        try:
+            return launch(stream.cuda_stream)
+        finally:
+            capture.mark(stream)
 
     def run_aside(self, launch: Callable[[int], object]) -> EventHandle:
         """On the side stream, after the current one's work."""
@@ -98,11 +108,11 @@ class Streams:
         if stream is self.last or stream is None:
             return
         with torch.cuda.stream(stream):
-            capture = self._capture_on(stream)
+            capture = self._capture_on(stream) if self.is_capturing() else None
         if capture is not self.capture:  # no wait may cross a graph's edge
             return
         if capture is None:
-            self._ended.wait(stream)
+            self._turn.hold_back(stream)
         else:
             capture.follow(stream)
 

@@ -14,15 +14,6 @@ def address_of(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _fits(got: torch.Size, shape: tuple[int | None, ...]) -> bool:
-    if len(got) != len(shape):
-        return False
-    for axis, wanted in enumerate(shape):
-        if wanted is not None and wanted != got[axis]:
-            return False
-    return True
-
-
 def require(
     name: str,
     tensor: torch.Tensor | None,
@@ -36,7 +27,10 @@ def require(
     if not isinstance(tensor, torch.Tensor):
         raise ArgumentError(f"`{name}` must be a tensor, and is {type(tensor).__name__}")
     got = tensor.shape
-    fits = got == shape or _fits(got, shape)
+    fits = got == shape or (
+        len(got) == len(shape)
+        and all(wanted in (None, length) for wanted, length in zip(shape, got, strict=True))
+    )
     if fits and tensor.dtype is dtype and tensor.device == device and tensor.is_contiguous():
         return
     lengths = ", ".join("any" if length is None else str(length) for length in shape)
@@ -45,6 +39,23 @@ def require(
         f"{'' if tensor.is_contiguous() else 'strided '}{tensor.dtype} {list(tensor.shape)} "
         f"on {tensor.device}"
     )
+
+
+def matrix_shape(
+    name: str, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, rows: int | None
+) -> torch.Size:
+    """A quicker `require`, for any number of columns."""
+    if not (
+        isinstance(tensor, torch.Tensor)
+        and len(shape := tensor.shape) == 2
+        and rows in (None, shape[0])
+        and tensor.dtype is dtype
+        and tensor.device == device
+        and tensor.is_contiguous()
+    ):
+        require(name, tensor, device, dtype, rows, None)
+        raise ArgumentError(f"`{name}` must be a tensor, and is None")
+    return shape
 
 
 def require_scales(scales: torch.Tensor, device: torch.device, tokens: int) -> None:

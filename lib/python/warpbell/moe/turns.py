@@ -1,8 +1,8 @@
-"""Gives a CUDA graph's replays their turn among a buffer's calls.
+"""The event by which a buffer's calls take turns, eagerly and in CUDA graphs.
 
-A replay runs no Python, so the graph itself waits for the buffer's event before its first call, and
-records it after its last. That is two nodes, however many layers it has. PyTorch cannot move a
-node, so this calls the driver."""
+A replay runs no Python, so the graph itself waits for the event before its first call, and records
+it after its last. That is two nodes, however many layers it has. This calls the driver, because
+PyTorch cannot move a node, and takes longer for an event."""
 
 from __future__ import annotations
 
@@ -34,6 +34,33 @@ def _array(nodes: Sequence[int]) -> ctypes.Array[c_void_p]:
     return (c_void_p * len(nodes))(*nodes)
 
 
+class Turn:
+    """Marks the end of the last call."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._event = stream.record_event()
+        self.handle = c_void_p(self._event.cuda_event)
+        self._wait, self._record = _driver().cuStreamWaitEvent, _driver().cuEventRecord
+        self.move_to(stream)
+
+    def move_to(self, stream: torch.cuda.Stream) -> None:
+        self._stream, self._stream_handle = stream, c_void_p(stream.cuda_stream)
+
+    # The driver refuses a thread that lacks the device's context. PyTorch then sets it, or raises.
+
+    def follow(self) -> None:
+        """The stream's device must be the current one."""
+        if self._wait(self._stream_handle, self.handle, 0):
+            self._event.wait(self._stream)
+
+    def mark(self) -> None:
+        if self._record(self.handle, self._stream_handle):
+            self._event.record(self._stream)
+
+    def hold_back(self, stream: torch.cuda.Stream) -> None:
+        self._event.wait(stream)
+
+
 class Progress:
     """How far a stream's capture is. `tips` are the nodes that its next one will follow."""
 
@@ -47,13 +74,13 @@ class Progress:
 
 
 class Capture:
-    """A buffer's calls in one graph. `ended` is the event that all of its calls share."""
+    """A buffer's calls in one graph."""
 
-    def __init__(self, ended: torch.cuda.Event) -> None:
-        self._ended = c_void_p(ended.cuda_event)
+    def __init__(self, turn: Turn) -> None:
+        self._ended = turn.handle
         self._last_ended = torch.cuda.Event()  # within the graph, so it makes only edges
         self._last_stream: int | None = None
-        self._recorder = c_void_p()  # the node that records `ended`
+        self._recorder = c_void_p()  # the node that records the turn's event
         self._last_nodes: list[int] = []
 
     def follow(self, stream: torch.cuda.Stream) -> None:
