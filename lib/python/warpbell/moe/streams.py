@@ -58,7 +58,7 @@ class Streams:
         return self._captures[progress.number] if progress.active else None
 
     def run(self, launch: Callable[[int], Made]) -> Made:
-        """`launch` gets the current stream's address. PyTorch's public queries are slow for this."""
+        """`launch` gets the current stream's address. PyTorch's public queries are slower."""
         stream = self.last
         if stream is None:
             return launch(0)
