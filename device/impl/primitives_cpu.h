@@ -101,7 +101,10 @@ WB_DEVICE_FN void wbi_store_doorbell(uint64_t *doorbell, uint64_t value)
 
 WB_DEVICE_FN uint64_t wb_rank_fetch_add(uint64_t *word, uint64_t value)
 {
-    return __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL);
+    uint64_t old = __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL);
+    /* Without this, GCC 12 can compile a caller's `old + value` as `old + old`. */
+    __asm__("" : "+r"(old));
+    return old;
 }
 
 WB_DEVICE_FN void wbi_rank_xor(uint64_t *word, uint64_t bits)
