@@ -77,6 +77,7 @@ static wb_status take_shape(const wb_moe *moe, wb_moe_shape shape, int *top_k, m
     call->by_top_k = moe_divisor_for((uint32_t)*top_k);
     call->local_experts = call->shape.experts / plan->nranks;
     call->by_local_experts = moe_divisor_for(call->local_experts);
+    call->by_padded_rows = moe_divisor_for(plan->nranks * call->shape.max_tokens);
     call->row_bytes = 2 * call->shape.hidden;
     call->in_handle = moe_plan_handle(plan, &call->shape, (uint32_t)*top_k);
     return WB_OK;
@@ -112,13 +113,14 @@ static wb_status take_handle(void *handle, wb_moe_phases phases, int64_t *wait_n
     if (phases < WB_MOE_SEND || phases > WB_MOE_BOTH)
         return wb_error(WB_ERR_ARG,
                         "the phases must be WB_MOE_SEND, WB_MOE_RECEIVE or WB_MOE_BOTH");
+    call->phases = (uint8_t)phases;
     MOE_TRY(check_array("wait_ns", call->wait_ns = wait_ns, false, 8));
     return check_array("handle", call->handle = handle, true, 16);
 }
 
-/* A small batch is copied all the same, so that its send need not wait for its readers. */
+/* Without `in_place` the buffer is only checked. */
 static wb_status take_buffer(const wb_moe *moe, wb_buffer buffer, const void *x, uint64_t bytes,
-                             moe_call *call)
+                             bool in_place, moe_call *call)
 {
     if (!buffer)
         return WB_OK;
@@ -131,7 +133,7 @@ static wb_status take_buffer(const wb_moe *moe, wb_buffer buffer, const void *x,
                         "the %" PRIu64
                         " bytes of `x` do not lie within `x_buffer`, which has %" PRIu64,
                         bytes, size);
-    if (moe_is_small(call))
+    if (!in_place)
         return WB_OK;
     call->x_buffer = buffer;
     call->x_number = (uint32_t)wb_buffer_number(moe->comm, buffer);
@@ -281,10 +283,11 @@ wb_status moe_prepare_dispatch(const wb_moe *moe, const wb_moe_dispatch_args *ar
                         " bytes, but `handle_bytes` is %zu: "
                         "ask wb_moe_handle_bytes_for",
                         call->in_handle.bytes, handle_bytes);
-    /* Tokens that are quantised here must be staged in any case. */
-    const bool as_it_is = own->format == WB_MOE_BF16 || own->format == WB_MOE_OPAQUE;
-    MOE_TRY(take_buffer(moe, as_it_is && phases & WB_MOE_SEND ? own->x_buffer : NULL, own->x,
-                        (uint64_t)own->tokens * call->row_bytes, call));
+    /* Tokens that are quantised here must be staged in any case. A small batch is too, so that its
+     * send need not wait for its readers. */
+    MOE_TRY(take_buffer(moe, !moe_quantises(call) && phases & WB_MOE_SEND ? own->x_buffer : NULL,
+                        own->x, (uint64_t)own->tokens * call->row_bytes, !moe_is_small(call),
+                        call));
     state_terms(call);
     return WB_OK;
 }
@@ -300,6 +303,7 @@ wb_status moe_prepare_count(const wb_moe *moe, const wb_moe_dispatch_args *args,
                                   .topk_idx = own->topk_idx,
                                   .shape = own->shape,
                                   .flags = MOE_ONLY_COUNTS};
+    call->phases = WB_MOE_BOTH;
     call->handle = (moe_handle *)(call->base + call->plan.count_handle_at);
     state_terms(call);
     return WB_OK;
@@ -335,6 +339,10 @@ static wb_status check_combine_arrays(const moe_call *call, wb_moe_phases phases
     MOE_TRY(check_array("topk_idx", args->topk_idx, false, 8));
     MOE_TRY(check_array("bias[0]", args->bias[0], false, 16));
     MOE_TRY(check_array("bias[1]", args->bias[1], false, 16));
+    if (args->tokens && args->out && (args->out == args->bias[0] || args->out == args->bias[1]))
+        return wb_error(
+            WB_ERR_ARG,
+            "`out` is also a bias, but a token is summed anew if a rank fails meanwhile");
     MOE_TRY(check_array("out_weights", args->out_weights, sums && carries, 4));
     return check_array("out", args->out, sums, 16);
 }
@@ -352,7 +360,8 @@ wb_status moe_prepare_combine(const wb_moe *moe, const wb_moe_combine_args *args
     MOE_TRY(check_combine_uses(call));
     MOE_TRY(check_combine_arrays(call, phases));
     return take_buffer(moe, phases & WB_MOE_SEND ? own->x_buffer : NULL, own->x,
-                       (uint64_t)call->shape.capacity * call->row_bytes, call);
+                       (uint64_t)call->shape.capacity * call->row_bytes,
+                       !moe_is_small(call) || moe_combines_in_place(call), call);
 }
 
 size_t wb_moe_handle_bytes_for(const wb_moe *moe, const wb_moe_dispatch_args *args)

@@ -44,7 +44,7 @@ typedef struct moe_divisor {
 
 /* The kernels. */
 typedef enum moe_step {
-    /* inbox/ */
+    /* inbox/. A send goes on to its receive, if the call has both phases. */
     MOE_DISPATCH_SEND,
     MOE_DISPATCH_RECEIVE,
     MOE_COMBINE_SEND,
@@ -54,6 +54,9 @@ typedef enum moe_step {
     MOE_STAGE_TOKENS,
     MOE_MOVE_TOKENS,
     MOE_SUM_ROWS,
+    /* in_place.h */
+    MOE_COMBINE_IN_PLACE,
+    /* common/conclude.h */
     MOE_CONCLUDE_DISPATCH,
     MOE_CONCLUDE_COMBINE,
     /* common/upkeep.h */
@@ -74,8 +77,9 @@ typedef struct moe_call {
     char *base;
     uint32_t rank;
     bool shrinks, traps;
-    bool relays;    /* the same on every rank, and in every call */
-    uint64_t owner; /* tells this wb_moe's handles from those of any other */
+    bool relays, one_node; /* the same on every rank, and in every call */
+    uint8_t phases;        /* of wb_moe_phases */
+    uint64_t owner;        /* tells this wb_moe's handles from those of any other */
     moe_report *report;
     uint64_t timeout_ns;
     int64_t *wait_ns;
@@ -85,7 +89,13 @@ typedef struct moe_call {
     uint32_t row_bytes;           /* of a row's values */
     uint32_t sent_scales, scales; /* a row's words on the way, and in recv_scales */
     moe_divisor by_ranks, by_local_experts, by_top_k;
-    moe_divisor by_parts, by_slices; /* of a row, in an inbox */
+    moe_divisor by_padded_rows;      /* of an expert */
+    moe_divisor by_slices, by_terms; /* of a combine's row, and of its sums: choices and biases */
+    uint32_t slice_bytes;            /* see common/strips.h */
+    moe_divisor
+        by_pieces; /* of a token that goes into an inbox, with its label and opaque scales */
+    uint32_t parts, part_tokens; /* of an inbox's send; a combine may need fewer parts */
+    uint32_t tokens_at_once;     /* of a part: as many as have MOE_PART_CHOICES */
     moe_plan plan;
     moe_handle_plan in_handle;
     moe_terms terms;
@@ -96,7 +106,7 @@ typedef struct moe_call {
         uint64_t new_epoch;   /* MOE_BEGIN_EPOCH */
     };
 
-    /* For rings/. */
+    /* For rings/ and in_place.h. */
     uint32_t bulk_bytes;  /* of each warp's buffer for bulk copies, or 0 for none */
     bool concludes_later; /* a receive will follow, with no rows left to move */
     wb_buffer x_buffer;   /* NULL unless x is read in place */
@@ -116,6 +126,11 @@ WB_DEVICE_FN bool moe_is_small(const moe_call *call)
     return call->shape.max_tokens <= call->plan.small_tokens;
 }
 
+WB_DEVICE_FN bool moe_quantises(const moe_call *call)
+{
+    return call->dispatch.format != WB_MOE_BF16 && call->dispatch.format != WB_MOE_OPAQUE;
+}
+
 /* On the way, a token's scales follow its values here. */
 WB_DEVICE_FN uint32_t moe_scales_at(uint32_t row_bytes)
 {
@@ -127,16 +142,67 @@ WB_DEVICE_FN uint32_t moe_sent_bytes(const moe_call *call)
     return moe_scales_at(call->row_bytes) + 4 * call->sent_scales;
 }
 
-/* A block's shared memory: this, then moe_rank_words(), then moe_counters(). */
-typedef struct moe_scratch {
-    /* A dispatch's send into the inboxes, for each k of the token in hand. */
-    char *targets[WB_MOE_MAX_TOP_K + 1];
-    uint32_t experts[WB_MOE_MAX_TOP_K], ranks[WB_MOE_MAX_TOP_K], positions[WB_MOE_MAX_TOP_K];
-    uint32_t rows[MOE_THREADS / 32][WB_MOE_MAX_TOP_K]; /* the inbox rows that each warp sums */
+WB_DEVICE_FN bool moe_is_by_rank(const moe_call *call)
+{
+    return call->shape.layout == WB_MOE_BY_RANK;
+}
+
+/* Whether each rank gives one row for a token in a combine, rather than one for each choice. */
+WB_DEVICE_FN bool moe_gives_one_row(const moe_call *call)
+{
+    return call->combine.sum == WB_MOE_EARLY || moe_is_by_rank(call);
+}
+
+WB_DEVICE_FN bool moe_carries_weights(const moe_call *call)
+{
+    return call->combine.flags & WB_MOE_CARRY_WEIGHTS;
+}
+
+/* A put from our buffer into a queued rank's. */
+typedef struct moe_transfer {
+    uint32_t rank, bytes; /* no bytes: there is none */
+    uint64_t to, from;
+} moe_transfer;
+
+/* A count of rounds for each side of a kind. */
+typedef struct moe_rounds {
+    uint32_t even, odd;
+} moe_rounds;
+
+/* A block's shared memory: this, then moe_rank_words(), then moe_workspace(). */
+typedef struct __attribute__((aligned(16))) moe_scratch {
+    uint32_t rows[MOE_THREADS / 32][WB_MOE_MAX_TOP_K]; /* of the token that each warp delivers */
+    moe_transfer puts[MOE_THREADS / 32];               /* of the row that each warp has staged */
     uint64_t exchange;
-    uint32_t is_last_block;
-    uint32_t cautious; /* whether this block is; after moe_end_block, how many blocks were */
+    uint64_t claim; /* these three are for inbox/parts.h */
+    moe_rounds received;
+    uint32_t adopted;
+    uint64_t stamp;                 /* of a combine, without its round */
+    uint32_t must_wait;             /* for some rank's credit */
+    uint32_t cautious;              /* whether this block is */
+    uint32_t is_last, any_cautious; /* from moe_end_block */
+    /* From moe_lay_out_rows. If padded, the rows are those of the fullest expert. */
+    uint32_t returns, rows_needed, fullest_expert;
 } moe_scratch;
+
+#define MOE_PART_CHOICES 128u /* that a block of an inbox's dispatch numbers at once */
+
+/* The workspace of a dispatch's send into the inboxes. Two sets of tallies follow it. */
+typedef struct moe_batch_part {
+    moe_choice choices[MOE_PART_CHOICES];
+    char *slots[MOE_THREADS / 32][WB_MOE_MAX_TOP_K + 1]; /* of the token that each warp stores */
+} moe_batch_part;
+
+#define MOE_LIST_TERMS 64u
+#define MOE_TERMS_AT_ONCE 8 /* of a list, whose loads a warp has in flight */
+
+/* The rows that a warp sums next. Neighbours with the same `to` make one sum. */
+typedef struct moe_list {
+    const char *from[MOE_LIST_TERMS]; /* NULL for a row of zeros */
+    char *to[MOE_LIST_TERMS];
+    float factors[MOE_LIST_TERMS];
+    uint32_t givers[MOE_LIST_TERMS]; /* in a receive, the rank that gives the row, or MOE_NOBODY */
+} moe_list;
 
 /* A row to be summed. */
 typedef struct moe_input {

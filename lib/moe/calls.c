@@ -8,8 +8,8 @@
 
 #define ALL_SMS UINT32_MAX
 
-/* Launches one half of a call. */
-typedef wb_status launch_half(const wb_moe *moe, moe_call *call, wb_moe_phases half, void *stream);
+/* Launches the call's phases. */
+typedef wb_status launch_call(const wb_moe *moe, moe_call *call, void *stream);
 
 static wb_status launch(const wb_moe *moe, moe_step step, const moe_call *call, uint64_t blocks,
                         void *stream)
@@ -17,28 +17,52 @@ static wb_status launch(const wb_moe *moe, moe_step step, const moe_call *call, 
     return moe_launch(&moe->launcher, step, call, (unsigned)moe_smaller(blocks, call->sms), stream);
 }
 
-static moe_divisor pieces_of(uint32_t bytes, uint32_t piece)
+/* With queued ranks, one block is kept free to return credits. */
+static uint32_t most_parts(const wb_moe *moe, const moe_call *call)
 {
-    return moe_divisor_for((uint32_t)moe_pieces(bytes, piece));
+    return moe_min(call->sms - (moe->launcher.any_queued && call->sms > 1), MOE_MOST_PARTS);
 }
 
-static wb_status dispatch_in_inboxes(const wb_moe *moe, moe_call *call, wb_moe_phases half,
-                                     void *stream)
+static wb_status dispatch_in_inboxes(const wb_moe *moe, moe_call *call, void *stream)
 {
-    call->by_parts = pieces_of(call->row_bytes, MOE_PART_BYTES);
-    return half == WB_MOE_SEND
-               ? launch(moe, MOE_DISPATCH_SEND, call, (uint64_t)call->dispatch.tokens + 1, stream)
-               : launch(moe, MOE_DISPATCH_RECEIVE, call, ALL_SMS, stream);
+    moe_cut_into_parts(call, most_parts(moe, call));
+    return launch(moe, call->phases & WB_MOE_SEND ? MOE_DISPATCH_SEND : MOE_DISPATCH_RECEIVE, call,
+                  call->phases == WB_MOE_SEND ? call->parts + 1 : ALL_SMS, stream);
 }
 
-static wb_status combine_in_inboxes(const wb_moe *moe, moe_call *call, wb_moe_phases half,
-                                    void *stream)
+/* Enough for a few warps of each block to have a slice of a token. */
+static uint64_t summing_blocks(const moe_call *call)
 {
-    call->by_parts = pieces_of(call->row_bytes, MOE_PART_BYTES);
-    call->by_slices = pieces_of(call->row_bytes, MOE_SLICE_BYTES);
-    const uint64_t summing_blocks = (uint64_t)call->combine.tokens * call->by_slices.value / 4 + 1;
-    return half == WB_MOE_SEND ? launch(moe, MOE_COMBINE_SEND, call, ALL_SMS, stream)
-                               : launch(moe, MOE_COMBINE_RECEIVE, call, summing_blocks, stream);
+    return (uint64_t)call->combine.tokens * call->by_slices.value / 4 + 1;
+}
+
+static wb_status combine_in_inboxes(const wb_moe *moe, moe_call *call, void *stream)
+{
+    moe_cut_into_slices(call);
+    call->parts = most_parts(moe, call);
+    return call->phases & WB_MOE_SEND
+               ? launch(moe, MOE_COMBINE_SEND, call, ALL_SMS, stream)
+               : launch(moe, MOE_COMBINE_RECEIVE, call, summing_blocks(call), stream);
+}
+
+/* For a call whose send does all the work, so that it is both halves to its kernels. Its own
+ * receive then only concludes. */
+static bool only_concludes(moe_call *call)
+{
+    if (call->phases == WB_MOE_RECEIVE)
+        return true;
+    call->concludes_later = call->phases == WB_MOE_SEND;
+    call->phases = WB_MOE_BOTH;
+    return false;
+}
+
+static wb_status combine_in_place(const wb_moe *moe, moe_call *call, void *stream)
+{
+    if (only_concludes(call))
+        return launch(moe, MOE_CONCLUDE_COMBINE, call, 1, stream);
+    moe_cut_into_slices(call);
+    call->parts = 1;
+    return launch(moe, MOE_COMBINE_IN_PLACE, call, summing_blocks(call), stream);
 }
 
 static wb_status announce(const wb_moe *moe, moe_call *call, void *stream)
@@ -56,39 +80,37 @@ static wb_status move_tokens(const wb_moe *moe, moe_call *call, void *stream)
     return launch(moe, MOE_MOVE_TOKENS, call, ALL_SMS, stream);
 }
 
-static wb_status dispatch_small_batch(const wb_moe *moe, moe_call *call, wb_moe_phases half,
-                                      void *stream)
+static wb_status dispatch_small_batch(const wb_moe *moe, moe_call *call, void *stream)
 {
-    if (half == WB_MOE_RECEIVE)
-        return move_tokens(moe, call, stream);
-    moe_cut_into_segments(call);
-    moe_cut_into_chunks(call);
-    return launch(moe, MOE_STAGE_TOKENS, call, moe_larger(call->chunking.chunks, 1), stream);
+    if (call->phases & WB_MOE_SEND) {
+        moe_cut_into_segments(call);
+        moe_cut_into_chunks(call);
+        MOE_TRY(launch(moe, MOE_STAGE_TOKENS, call, moe_larger(call->chunking.chunks, 1), stream));
+    }
+    return call->phases & WB_MOE_RECEIVE ? move_tokens(moe, call, stream) : WB_OK;
 }
 
-static wb_status dispatch_large_batch(const wb_moe *moe, moe_call *call, wb_moe_phases half,
-                                      void *stream)
+static wb_status dispatch_large_batch(const wb_moe *moe, moe_call *call, void *stream)
 {
-    if (half == WB_MOE_RECEIVE)
+    if (only_concludes(call))
         return launch(moe, MOE_CONCLUDE_DISPATCH, call, 1, stream);
     moe_cut_into_chunks(call);
     MOE_TRY(announce(moe, call, stream));
     return move_tokens(moe, call, stream);
 }
 
-static wb_status combine_in_rings(const wb_moe *moe, moe_call *call, wb_moe_phases half,
-                                  void *stream)
+static wb_status combine_in_rings(const wb_moe *moe, moe_call *call, void *stream)
 {
-    if (half == WB_MOE_RECEIVE)
+    if (only_concludes(call))
         return launch(moe, MOE_CONCLUDE_COMBINE, call, 1, stream);
     moe_cut_into_cells(call);
     return launch(moe, MOE_SUM_ROWS, call, ALL_SMS, stream);
 }
 
-static wb_status count_rows(const wb_moe *moe, moe_call *call, wb_moe_phases half, void *stream)
+static wb_status count_rows(const wb_moe *moe, moe_call *call, void *stream)
 {
-    return half == WB_MOE_SEND ? announce(moe, call, stream)
-                               : launch(moe, MOE_MOVE_TOKENS, call, 1, stream);
+    MOE_TRY(announce(moe, call, stream));
+    return launch(moe, MOE_MOVE_TOKENS, call, 1, stream);
 }
 
 static bool is_in_flight(const wb_moe *moe, const void *handle)
@@ -100,7 +122,7 @@ static bool is_in_flight(const wb_moe *moe, const void *handle)
 }
 
 /* Launches the phases of a call, unless that would put too many exchanges in flight. */
-static wb_status run(wb_moe *moe, int kind, wb_moe_phases phases, moe_call *call, launch_half *way,
+static wb_status run(wb_moe *moe, int kind, wb_moe_phases phases, moe_call *call, launch_call *way,
                      void *stream)
 {
     /* Graphs are replayed unseen, so only eager calls can be counted. */
@@ -122,12 +144,7 @@ static wb_status run(wb_moe *moe, int kind, wb_moe_phases phases, moe_call *call
     if (eager && phases & WB_MOE_SEND && in_flight)
         return wb_error(WB_ERR_ARG, "this handle's last send is still in flight: receive it first");
 
-    const bool sends_all = way == dispatch_large_batch || way == combine_in_rings;
-    call->concludes_later = sends_all && phases == WB_MOE_SEND;
-    if (phases & WB_MOE_SEND)
-        MOE_TRY(way(moe, call, WB_MOE_SEND, stream));
-    if (sends_all ? phases == WB_MOE_RECEIVE : phases & WB_MOE_RECEIVE)
-        MOE_TRY(way(moe, call, WB_MOE_RECEIVE, stream));
+    MOE_TRY(way(moe, call, stream));
 
     if (eager && phases & WB_MOE_SEND && !moe->received_unseen[kind]) {
         unreceived[0] = unreceived[1];
@@ -147,8 +164,7 @@ wb_status wb_moe_dispatch(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_
     moe_call call;
     MOE_TRY(moe_prepare_dispatch(moe, args, phases, &call));
     /* With relays the inboxes are never used: a reader at a relay relies on the rings' headers. */
-    const bool inboxes_serve = call.shape.layout == WB_MOE_PADDED && !call.dispatch.flags &&
-                               call.dispatch.format != WB_MOE_OPAQUE && !call.relays;
+    const bool inboxes_serve = !(call.dispatch.flags & WB_MOE_REPLAY) && !call.relays;
     return run(moe, MOE_DISPATCH, phases, &call,
                !moe_is_small(&call) ? dispatch_large_batch
                : inboxes_serve      ? dispatch_in_inboxes
@@ -164,7 +180,10 @@ wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_ph
     moe_call call;
     MOE_TRY(moe_prepare_combine(moe, args, phases, &call));
     return run(moe, MOE_COMBINE, phases, &call,
-               moe_combines_in_inboxes(&call) ? combine_in_inboxes : combine_in_rings, stream);
+               moe_combines_in_place(&call)     ? combine_in_place
+               : moe_combines_in_inboxes(&call) ? combine_in_inboxes
+                                                : combine_in_rings,
+               stream);
 }
 
 wb_status wb_moe_count(wb_moe *moe, const wb_moe_dispatch_args *args, wb_moe_shape *exact,

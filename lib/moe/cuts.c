@@ -1,11 +1,11 @@
-/* How a call through the rings cuts up its work. */
+/* How a call cuts up its work. */
 #include "moe.h"
 
 /* A task's fixed cost is worth about this many bytes of rows. */
 enum { CHUNK_BYTES = 16384 };
 
 /* A receiver has about this many tasks before chunks grow beyond one token. */
-enum { FEWEST_TASKS = 1024 };
+enum { FEWEST_TASKS = 2048 };
 
 /* To one queued holder. More would only wait for room in its send queues. */
 enum { MOST_TOKENS_UNDER_WAY = 1024 };
@@ -16,6 +16,34 @@ enum { FEWEST_SEGMENT_TOKENS = 8, MOST_SEGMENTS = 128 };
 static uint64_t clamp(uint64_t value, uint64_t least, uint64_t most)
 {
     return moe_larger(moe_smaller(value, most), least);
+}
+
+static moe_divisor pieces_of(uint32_t total, uint32_t piece, uint32_t more)
+{
+    return moe_divisor_for((uint32_t)moe_pieces(total, piece) + more);
+}
+
+void moe_cut_into_parts(moe_call *call, uint32_t blocks)
+{
+    const uint64_t tokens = (uint64_t)call->dispatch.tokens, top_k = (uint64_t)call->dispatch.top_k;
+    call->part_tokens = (uint32_t)moe_larger(moe_pieces(tokens, blocks), 1);
+    call->tokens_at_once = (uint32_t)(MOE_PART_CHOICES / top_k);
+    call->chunking = (moe_chunking){.top_k = (uint32_t)top_k, .chunk_tokens = call->part_tokens};
+    call->parts = (uint32_t)moe_larger(moe_pieces(tokens, call->part_tokens), 1);
+    call->by_pieces = moe_quantises(call) ? pieces_of(call->shape.hidden, MOE_PIECE_CHANNELS, 1)
+                                          : pieces_of(call->row_bytes, MOE_PIECE_BYTES,
+                                                      1 + (call->sent_scales != 0));
+}
+
+void moe_cut_into_slices(moe_call *call)
+{
+    const wb_moe_combine_args *args = &call->combine;
+    /* A few tokens are summed sooner in half slices, while each warp has a scheduler to itself. */
+    const bool few = (uint64_t)args->tokens * moe_pieces(call->row_bytes, MOE_SLICE_BYTES / 2) <=
+                     (uint64_t)call->sms * MOE_THREADS / 32 / 4;
+    call->slice_bytes = few && call->phases != WB_MOE_SEND ? MOE_SLICE_BYTES / 2 : MOE_SLICE_BYTES;
+    call->by_slices = pieces_of(call->row_bytes, call->slice_bytes, 0);
+    call->by_terms = moe_divisor_for((uint32_t)args->top_k + !!args->bias[0] + !!args->bias[1]);
 }
 
 void moe_cut_into_segments(moe_call *call)
@@ -39,7 +67,7 @@ void moe_cut_into_chunks(moe_call *call)
                    stage_slots = plan->stage_bytes / slot_bytes;
     /* Among many ranks a receiver wants few of a chunk's tokens, so chunks are longer. */
     const uint64_t worthwhile =
-        moe_larger(moe_larger(4, plan->nranks / 4), CHUNK_BYTES / token_bytes);
+        moe_larger(moe_larger(8, plan->nranks / 4), CHUNK_BYTES / token_bytes);
     uint64_t length = clamp(tokens * plan->nranks / FEWEST_TASKS, 1,
                             moe_smaller(worthwhile, MOE_CHUNK_CHOICES / top_k));
     if (moe_is_small(call))

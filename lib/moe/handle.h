@@ -3,14 +3,14 @@
  *
  *     moe_handle
  *     experts     a uint16_t for each of our tokens and each k of the config's top_k
- *     ranges      a moe_range for each local expert and sender
+ *     table       for each sender, a moe_range for each local expert and two more
  *     returns     a moe_return for each row that we received
+ *     choices     a moe_choice for each of our tokens and each k of the call's top_k
  *
  *   and from a dispatch through the rings:
  *     accounts    a moe_account for each rank
  *     entries     a moe_entry for each token of each rank
- *     digests     a word for each of our tokens; see rings/conclude.h
- *     choices     a moe_choice for each of our tokens and each k of the call's top_k */
+ *     digests     a word for each of our tokens; see common/conclude.h */
 #ifndef WB_MOE_HANDLE_H
 #define WB_MOE_HANDLE_H
 
@@ -38,7 +38,7 @@ typedef struct moe_handle {
 #define MOE_NO_EXPERT 0x3fffu      /* the id was -1 */
 #define MOE_UNKNOWN_EXPERT 0x3ffeu /* the id was out of range */
 #define MOE_EXPERT_BITS 0x3fffu
-#define MOE_MERGED 0x4000u /* beside an expert whose row, by rank, is that of an earlier k */
+#define MOE_MERGED 0x4000u /* beside an expert whose rank an earlier k names too */
 #define MOE_UNSENT 0x8000u /* beside an expert whose rank was masked at the time */
 
 /* Rows of recv_x. */
@@ -46,11 +46,24 @@ typedef struct moe_range {
     uint32_t first, count;
 } moe_range;
 
-/* A received row, and where a combine sends it. From a dispatch through the rings they go by
- * sender, token and k. */
+/* A sender's ranges in the table, behind those of the local experts. */
+enum {
+    MOE_ITS_TOKENS, /* numbered over all senders; by rank these are its rows */
+    MOE_ITS_RETURNS,
+    MOE_FURTHER_RANGES
+};
+
+WB_DEVICE_FN size_t moe_table_bytes(uint32_t nranks, uint32_t experts)
+{
+    return (experts + MOE_FURTHER_RANGES * (size_t)nranks) * sizeof(moe_range);
+}
+
+/* A received row, and where a combine sends it. They go by sender, token and k. */
 typedef struct __attribute__((aligned(16))) moe_return {
-    uint32_t row, rank;
-    uint32_t place; /* token * the config's top_k + k, or MOE_NOWHERE if the row never came */
+    uint32_t row;
+    uint16_t rank;
+    uint8_t nth, behind; /* among the token's rows here, and how many places after the first */
+    uint32_t place;      /* token * the config's top_k + k, or MOE_NOWHERE if the row never came */
     union {
         uint32_t position; /* the token's, among those that its rank sent us */
         uint32_t columns;  /* by rank: a bit for each k that names an expert of ours */
@@ -62,9 +75,7 @@ typedef struct moe_account {
     uint64_t readers;       /* as in moe_source */
     uint32_t tokens, top_k; /* of its batch */
     uint32_t holder;        /* where we found its tokens */
-    moe_range rows;         /* its rows, by rank */
-    moe_range returns;
-    uint32_t relay; /* that passed our tokens to it and to all its node, or MOE_NOBODY */
+    uint32_t relay;         /* that passed our tokens to it and to all its node, or MOE_NOBODY */
     uint32_t
         unfilled; /* 1 if its tokens did not all come, so that its entries are not to be used */
     /* For its stamps: MOE_STAMP_INCOMPLETE if that goes for the dispatch or its last replay, and in
@@ -92,14 +103,30 @@ enum {
 /* One choice of one token. In the rings it travels beside the token. */
 typedef struct __attribute__((aligned(8))) moe_choice {
     uint16_t expert;
-    uint8_t first_on_rank, first_on_node; /* whether no earlier k names the same */
+    uint16_t first_on_rank : 1, first_on_node : 1; /* whether no earlier k names the same */
+    uint16_t nth : 5, behind : 5;                  /* as in moe_return */
     float weight;
     uint32_t positions[MOE_ORDERS];
 } moe_choice;
 
+/* In an inbox this follows a token's scales. Then comes a moe_brief_choice for each k, and then any
+ * weights. */
+typedef struct __attribute__((aligned(8))) moe_label {
+    uint32_t token;
+    uint32_t pushed; /* 0 if its values and scales wait in the sender's outbox */
+} moe_label;
+
+typedef union moe_brief_choice {
+    struct {
+        uint16_t expert, positions[MOE_RANK_CHOICES + 1];
+        uint8_t nth, behind;
+    };
+    uint64_t word;
+} moe_brief_choice;
+
 /* Offsets in a handle. */
 typedef struct moe_handle_plan {
-    uint64_t ranges_at, returns_at, accounts_at, entries_at, digests_at, choices_at, bytes;
+    uint64_t table_at, returns_at, accounts_at, entries_at, digests_at, choices_at, bytes;
     uint32_t most_returns;
 } moe_handle_plan;
 

@@ -4,10 +4,9 @@
 #include <string.h>
 
 #include "common/upkeep.h"
+#include "in_place.h"
 #include "inbox/combine_receive.h"
-#include "inbox/combine_send.h"
 #include "inbox/dispatch_receive.h"
-#include "inbox/dispatch_send.h"
 #include "rings/combine.h"
 #include "rings/dispatch.h"
 
@@ -15,13 +14,11 @@ WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
 {
     switch (step) {
     case MOE_DISPATCH_SEND:
-        moe_dispatch_send(call, block);
-        break;
     case MOE_DISPATCH_RECEIVE:
-        moe_dispatch_receive(call, block);
+        moe_inbox_dispatch(call, block, step == MOE_DISPATCH_SEND);
         break;
     case MOE_COMBINE_SEND:
-        moe_combine_send(call, block);
+        moe_combine(call, block);
         break;
     case MOE_COMBINE_RECEIVE:
         moe_combine_receive(call, block);
@@ -37,6 +34,9 @@ WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
         break;
     case MOE_SUM_ROWS:
         moe_sum_rows(call, block);
+        break;
+    case MOE_COMBINE_IN_PLACE:
+        moe_combine_in_place(call, block);
         break;
     case MOE_CONCLUDE_DISPATCH:
         moe_conclude(call, block, MOE_DISPATCH);
@@ -58,16 +58,43 @@ WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
     }
 }
 
+static size_t workspace_bytes(moe_step step, uint32_t nranks, uint32_t experts)
+{
+    const size_t for_sending = sizeof(moe_batch_part) +
+                               2 * (experts + (MOE_ORDERS - 1) * (size_t)nranks) * sizeof(uint32_t);
+    switch (step) {
+    case MOE_DISPATCH_SEND:
+        return moe_larger(for_sending, moe_table_bytes(nranks, experts));
+    case MOE_DISPATCH_RECEIVE:
+    case MOE_MOVE_TOKENS:
+        return moe_table_bytes(nranks, experts);
+    case MOE_COMBINE_SEND:
+    case MOE_COMBINE_RECEIVE:
+        return MOE_THREADS / 32 * sizeof(moe_list);
+    case MOE_COMBINE_IN_PLACE:
+        return MOE_THREADS / 32 * sizeof(moe_list) + 2 * sizeof(uint64_t) * nranks;
+    default:
+        return 0;
+    }
+}
+
 /* A block's shared memory. */
 static size_t scratch_bytes(moe_step step, uint32_t nranks, uint32_t experts, uint32_t bulk_bytes)
 {
-    const size_t plain =
-                     sizeof(moe_scratch) + nranks * sizeof(uint64_t) + experts * sizeof(uint32_t),
+    const size_t plain = sizeof(moe_scratch) + 2 * sizeof(uint64_t) * nranks +
+                         workspace_bytes(step, nranks, experts),
                  for_tasks =
                      MOE_DESKS_BYTES +
                      (bulk_bytes ? MOE_THREADS / 32 * (MOE_BULK_HEADER_BYTES + bulk_bytes) : 0);
-    return step >= MOE_STAGE_TOKENS && step <= MOE_SUM_ROWS && for_tasks > plain ? for_tasks
-                                                                                 : plain;
+    return step >= MOE_STAGE_TOKENS && step <= MOE_SUM_ROWS ? moe_larger(for_tasks, plain) : plain;
+}
+
+static size_t most_scratch_bytes(uint32_t nranks)
+{
+    size_t most = 0;
+    for (int step = 0; step < MOE_STEPS; step++)
+        most = moe_larger(most, scratch_bytes((moe_step)step, nranks, WB_MOE_MAX_EXPERTS, 0));
+    return most;
 }
 
 #ifdef __CUDACC__
@@ -76,6 +103,10 @@ static __global__ void __launch_bounds__(MOE_THREADS, 1)
     moe_kernel(const __grid_constant__ moe_call call)
 {
     extern __shared__ __align__(128) uint64_t scratch[];
+    if (any_queued &&
+        threadIdx.x < 2) /* every put, and every look at a signal, begins with these */
+        moe_prefetch(threadIdx.x ? (const void *)call.ctx : (const void *)call.buffer);
+    moe_await_last_kernel();
     run_step(step, &call, {blockIdx.x, gridDim.x, threadIdx.x, (moe_scratch *)scratch, any_queued});
 }
 
@@ -88,7 +119,7 @@ template <int step = 0> static const void *kernel_for(const moe_launcher *launch
     if constexpr (step < MOE_CONCLUDE_DISPATCH)
         if (!launcher->any_queued)
             return (const void *)moe_kernel<(moe_step)step, false>;
-    return (const void *)moe_kernel<(moe_step)step, true>;
+    return (const void *)moe_kernel<(moe_step)step, step != MOE_COMBINE_IN_PLACE>;
 }
 
 /* Runs `work` on `device`, and leaves the caller's current device as it was. */
@@ -116,6 +147,7 @@ static cudaError_t load_kernels(moe_launcher *launcher, size_t shared_bytes)
     cudaError_t error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, MOE_MOVE_TOKENS));
     const size_t each =
         (shared_bytes - MOE_DESKS_BYTES) / (MOE_THREADS / 32) - MOE_BULK_HEADER_BYTES;
+    launcher->launches_early = attributes.ptxVersion >= 90;
     launcher->bulk_bytes =
         attributes.ptxVersion < 90 ? 0 : moe_min((uint32_t)each / 128 * 128, MOE_MOST_BULK_BYTES);
     for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
@@ -134,8 +166,7 @@ wb_status moe_launcher_open(moe_launcher *launcher, uint32_t nranks)
         sizeof(moe_report) + (nranks + WB_MOE_MAX_EXPERTS / nranks) * sizeof(uint32_t);
     launcher->sms = 1;
     if (launcher->device == WB_DEVICE_CPU) {
-        launcher->cpu_scratch =
-            (moe_scratch *)malloc(scratch_bytes(MOE_SUM_ROWS, nranks, WB_MOE_MAX_EXPERTS, 0));
+        launcher->cpu_scratch = (moe_scratch *)malloc(most_scratch_bytes(nranks));
         launcher->report = (moe_report *)calloc(1, report_bytes);
         return launcher->cpu_scratch && launcher->report
                    ? WB_OK
@@ -178,10 +209,17 @@ wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call
     void *parameters[] = {(void *)call};
     if (launcher->device != WB_DEVICE_CPU)
         return on_device(launcher->device, "launch a MoE kernel", [&] {
-            return cudaLaunchKernel(
-                kernel_for(launcher, step), blocks, MOE_THREADS, parameters,
+            cudaLaunchAttribute early = {};
+            early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+            early.val.programmaticStreamSerializationAllowed = 1;
+            const cudaLaunchConfig_t config = {
+                blocks,
+                MOE_THREADS,
                 scratch_bytes(step, call->plan.nranks, call->shape.experts, call->bulk_bytes),
-                (cudaStream_t)stream);
+                (cudaStream_t)stream,
+                &early,
+                launcher->launches_early};
+            return cudaLaunchKernelExC(&config, kernel_for(launcher, step), parameters);
         });
 #endif
     (void)stream;

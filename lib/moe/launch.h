@@ -14,12 +14,23 @@ extern "C" {
 typedef struct moe_launcher {
     int device;
     bool any_queued;
+    bool launches_early; /* its kernels wait for the one before; see moe_await_last_kernel */
     unsigned sms;
     char gpu_uuid[16];
     uint32_t bulk_bytes; /* the most that a call can have */
     moe_scratch *cpu_scratch;
     moe_report *report; /* zeroed host memory that kernels can write */
 } moe_launcher;
+
+static inline uint64_t moe_smaller(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t moe_larger(uint64_t a, uint64_t b)
+{
+    return a < b ? b : a;
+}
 
 /* Loads the kernels, which must not wait until a peer's are running, and counts the SMs.
  * Close it whatever the outcome. */

@@ -56,27 +56,28 @@ wb_status moe_prepare_count(const wb_moe *moe, const wb_moe_dispatch_args *args,
 wb_status moe_prepare_combine(const wb_moe *moe, const wb_moe_combine_args *args,
                               wb_moe_phases phases, moe_call *call);
 
-/* These fill in the fields of a call that rings/ needs. */
+/* These fill in the fields of a call that inbox/ and in_place.h need. */
+void moe_cut_into_parts(moe_call *call, uint32_t blocks);
+void moe_cut_into_slices(moe_call *call);
+
+/* And these those that rings/ needs. */
 void moe_cut_into_segments(moe_call *call);
 void moe_cut_into_chunks(moe_call *call);
 void moe_cut_into_cells(moe_call *call);
+
+/* Whether a combine is the one of in_place.h. */
+static inline bool moe_combines_in_place(const moe_call *call)
+{
+    return call->combine.x_buffer && call->one_node && moe_is_by_rank(call) &&
+           !moe_carries_weights(call);
+}
 
 /* Whether a combine goes through the inboxes, and so has halves. */
 static inline bool moe_combines_in_inboxes(const moe_call *call)
 {
     const bool sums_on_relays = call->relays && call->combine.sum == WB_MOE_EARLY &&
                                 call->shape.max_tokens > MOE_MOST_TOKENS_WITHOUT_RELAYS;
-    return moe_is_small(call) && !(call->combine.flags & WB_MOE_CARRY_WEIGHTS) && !sums_on_relays;
-}
-
-static inline uint64_t moe_smaller(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
-static inline uint64_t moe_larger(uint64_t a, uint64_t b)
-{
-    return a < b ? b : a;
+    return moe_is_small(call) && !sums_on_relays && !moe_combines_in_place(call);
 }
 
 static inline uint64_t moe_pieces(uint64_t total, uint64_t piece)

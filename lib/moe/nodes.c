@@ -56,6 +56,7 @@ wb_status moe_seat_ranks(wb_moe *moe)
         any_shared |= seats[rank].size > 1;
         any_apart |= leaders[rank] != leaders[0];
     }
+    call->one_node = !any_apart && leaders && leaders[0] >= 0;
     call->relays =
         any_shared && any_apart && moe->config.max_tokens > MOE_MOST_TOKENS_WITHOUT_RELAYS;
     if (status == WB_OK)

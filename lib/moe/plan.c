@@ -4,7 +4,7 @@
 
 #include "moe.h"
 
-enum { LARGEST_HIDDEN = 1 << 20, PREFETCH_SLACK = 4096 };
+enum { LARGEST_HIDDEN = 1 << 20 };
 
 /* Small shapes get this many spare rows, which is enough to lose all peers under any routing. */
 enum { FEWEST_SPARE_ROWS = 1024 };
@@ -23,9 +23,8 @@ enum { USUAL_SMALL_TOKENS = 256 };
 #define MOST_CELLS 512          /* of a ring */
 #define MOST_TALLY_WORDS 131072 /* beyond those of one segment and the totals */
 
-_Static_assert(WB_MOE_MAX_SMALL_TOKENS *WB_MOE_MAX_TOP_K < 1 << MOE_POSITION_BITS &&
-                   WB_MOE_MAX_EXPERTS < 1 << (32 - MOE_POSITION_BITS),
-               "a choice does not fit its word");
+_Static_assert(WB_MOE_MAX_SMALL_TOKENS *WB_MOE_MAX_TOP_K <= UINT16_MAX,
+               "a position does not fit a brief choice");
 _Static_assert(WB_MOE_MAX_TOKENS *WB_MOE_MAX_TOP_K < 1 << 24, "a position does not fit a serial");
 _Static_assert(WB_MOE_MAX_EXPERTS <= MOE_UNKNOWN_EXPERT, "an expert does not fit a handle");
 _Static_assert(sizeof(moe_peer) % WB_SIGNAL_BYTES == 0 && sizeof(moe_mark) % WB_SIGNAL_BYTES == 0 &&
@@ -125,34 +124,35 @@ static moe_plan lay_out(const wb_moe_config *config, uint64_t ranks, uint64_t sm
         .pool_rows = (uint32_t)moe_smaller(places + usual_places / 4, small_tokens * POOL_TOP_K),
         .places = (uint32_t)places,
         .spare_rows = (uint32_t)moe_smaller(2 * (ranks - 1) * places, spares),
-        .place_bytes = (uint32_t)row_bytes,
+        .place_bytes = (uint32_t)moe_whole_lines(row_bytes + top_k * sizeof(float)),
         /* Enough for one token's rows, and for the chunks of a small batch. */
         .most_cells = (uint32_t)moe_larger(
             moe_larger(moe_smaller(MOST_CELLS, 8 * MOST_CELLS / ranks), WB_MOE_MAX_TOP_K),
             moe_pieces(small_tokens, MOE_CHUNK_CHOICES / WB_MOE_MAX_TOP_K)),
         .tally_words = (uint32_t)(2 * columns + moe_smaller(MOST_TALLY_WORDS, 64 * all_tokens)),
         .token_bytes = moe_whole_lines(row_bytes), /* FP8 and its scales take less */
+        .slot_bytes =
+            moe_whole_lines(row_bytes) +
+            moe_whole_lines(sizeof(moe_label) + top_k * (sizeof(moe_brief_choice) + sizeof(float))),
     };
 
     /* A large dispatch's rings: a third as much as the combine's for each side's inboxes, and a
      * twelfth for the stage. Each holds a token at least, and no more than a batch. */
     const uint64_t slot_bytes = plan.token_bytes + top_k * sizeof(moe_choice),
-                   large_bytes = all_tokens > small_tokens ? all_tokens * slot_bytes : 0;
+                   large_bytes = all_tokens > small_tokens ? all_tokens * slot_bytes : 0,
+                   small_bytes = small_tokens * moe_larger(slot_bytes, plan.slot_bytes);
     const uint64_t tokens_bytes =
-        moe_larger(small_tokens * slot_bytes, moe_smaller(ring_bytes / 3 / ranks, large_bytes));
+        moe_larger(small_bytes, moe_smaller(ring_bytes / 3 / ranks, large_bytes));
     plan.stage_bytes = moe_smaller(moe_larger(ring_bytes / 12, slot_bytes), large_bytes);
     const uint64_t cell_bytes = moe_cell_bytes((uint64_t)config->hidden, top_k),
                    cells = moe_smaller(ring_bytes / 2 / ranks / cell_bytes, all_tokens);
     plan.ring_bytes = moe_larger(moe_smaller(cells, plan.most_cells), top_k) * cell_bytes;
 
-    append(&plan.message_bytes, sizeof(moe_header) + places * sizeof(uint32_t));
-    plan.counts_at = append(&plan.message_bytes,
-                            sizeof(moe_letter) + WB_MOE_MAX_EXPERTS / ranks * sizeof(uint32_t));
-    plan.tokens_at = plan.outbox_bytes = plan.message_bytes;
-    append(&plan.message_bytes, tokens_bytes);
-    append(&plan.outbox_bytes, small_tokens * slot_bytes);
-    plan.all_counts_at = append(&plan.outbox_bytes,
-                                ranks * sizeof(moe_letter) + WB_MOE_MAX_EXPERTS * sizeof(uint32_t));
+    append(&plan.message_bytes, moe_letter_bytes(WB_MOE_MAX_EXPERTS / plan.nranks));
+    plan.tokens_at = append(&plan.message_bytes, tokens_bytes);
+    append(&plan.outbox_bytes, small_bytes);
+    plan.letters_at =
+        append(&plan.outbox_bytes, ranks * moe_letter_bytes(WB_MOE_MAX_EXPERTS / plan.nranks));
 
     uint64_t *end = &plan.bytes;
     append(end, sizeof(moe_state));
@@ -161,8 +161,8 @@ static moe_plan lay_out(const wb_moe_config *config, uint64_t ranks, uint64_t sm
     plan.dispatch_inbox_at = append(end, 2 * ranks * plan.message_bytes);
     plan.dispatch_outbox_at = append(end, 3 * plan.outbox_bytes);
     plan.moves_at = append(end, 2 * ranks * places * sizeof(uint32_t));
-    plan.combine_inbox_at = append_rows(end, (2 * places + plan.spare_rows) * row_bytes);
-    plan.combine_outbox_at = append(end, 2 * plan.pool_rows * row_bytes + PREFETCH_SLACK);
+    plan.combine_inbox_at = append_rows(end, (2 * places + plan.spare_rows) * plan.place_bytes);
+    plan.combine_outbox_at = append(end, (uint64_t)2 * plan.pool_rows * plan.place_bytes);
     plan.seats_at = append(end, ranks * sizeof(moe_seat));
     plan.flows_at = append(end, ranks * sizeof(moe_flow));
     plan.marks_at = append(end, MOE_MARK_SETS * ranks * plan.most_cells * sizeof(moe_mark));
@@ -203,7 +203,7 @@ moe_handle_plan moe_plan_handle(const moe_plan *plan, const moe_outline *shape, 
                            ? all_tokens * moe_smaller(shape->experts / plan->nranks, plan->top_k)
                            : moe_larger(shape->capacity, 1))};
     append(&in.bytes, sizeof(moe_handle) + tokens * plan->top_k * sizeof(uint16_t));
-    in.ranges_at = append(&in.bytes, shape->experts * sizeof(moe_range));
+    in.table_at = append(&in.bytes, moe_table_bytes(plan->nranks, shape->experts));
     in.returns_at = append(&in.bytes, in.most_returns * sizeof(moe_return));
     in.accounts_at = append(&in.bytes, plan->nranks * sizeof(moe_account));
     in.entries_at = append(&in.bytes, all_tokens * sizeof(moe_entry));

@@ -20,9 +20,9 @@
  *     stage               the ring in which a large dispatch's tokens wait
  *     combine rings       R on the way out, and R on the way in from queued ranks
  *
- * A message is: moe_header | a choice for each token and k | the receiver's counts | the tokens.
- * An outbox has the counts of all receivers behind that. A large dispatch uses the tokens' part of
- * a message as a ring. */
+ * A message is a moe_letter, the receiver's counts, and the tokens. An outbox has the tokens, and
+ * then the letters and counts for all receivers. A large dispatch uses a message's tokens as a
+ * ring. */
 #ifndef WB_MOE_PLAN_H
 #define WB_MOE_PLAN_H
 
@@ -31,9 +31,12 @@
 
 #define MOE_THREADS 512
 #define MOE_SCALE_GROUP 128
-#define MOE_PART_BYTES 4096u /* the most that a warp copies at once */
-#define MOE_SLICE_BYTES 512u /* of a row, that a warp of an inbox sums at once */
-#define MOE_PADDING_WARPS 8  /* that share the marking of an expert's unused rows */
+#define MOE_PIECE_BYTES 7168u    /* of a token, that a warp copies at once */
+#define MOE_PIECE_CHANNELS 1024u /* of a token, that a warp quantises at once */
+#define MOE_SLICE_BYTES 1024u    /* the most of each row in a list that a warp sums */
+#define MOE_PADDING_WARPS 8      /* that share the marking of an expert's unused rows */
+
+#define MOE_MOST_PARTS 256u
 
 #define MOE_NOBODY 0xffffffffu  /* in place of a rank */
 #define MOE_NOWHERE 0xffffffffu /* in place of a row */
@@ -76,19 +79,27 @@ typedef struct moe_chunking {
     uint64_t x_at;                     /* in the caller's buffer, if it is read in place */
 } moe_chunking;
 
-/* A dispatch's message begins with this. One through the inboxes has only the terms. */
+/* What a sender tells all receivers alike. The inboxes use only the terms, top_k and chunk_tokens,
+ * which is a part's. */
 typedef struct moe_header {
     moe_terms terms;
     moe_chunking chunking;
     uint64_t exchange, stage_at;
 } moe_header;
 
-/* In a dispatch through the rings, this comes before the receiver's counts. */
+/* A dispatch's message begins with this. A count for each of the receiver's experts follows. */
 typedef struct moe_letter {
-    uint32_t holder;          /* the rank in whose memory the receiver finds the tokens */
+    moe_header header;
     uint32_t tokens, choices; /* for the receiver */
-    uint32_t readers[2];      /* a bit for each position on its node that has the same holder */
+    /* For rings/. */
+    uint32_t holder;     /* the rank in whose memory the receiver finds the tokens */
+    uint32_t readers[2]; /* a bit for each position on its node that has the same holder */
 } moe_letter;
+
+WB_DEVICE_FN uint32_t moe_letter_bytes(uint32_t local_experts)
+{
+    return (uint32_t)sizeof(moe_letter) + (local_experts + 3) / 4 * 16;
+}
 
 /* The work of the running kernel of rings/. Its first block sets this up. */
 typedef struct moe_pass {
@@ -112,11 +123,17 @@ typedef struct moe_state {
     uint64_t started, set_up; /* MOE_WHOLE and 1 for each kernel of rings/ that has tasks */
     moe_header sending;       /* our last dispatch through the rings */
     moe_pass pass;
+    uint64_t claims[2][MOE_MOST_PARTS]; /* for each kind; see inbox/parts.h */
 } moe_state;
 
-/* What we know of one rank. It writes masked_us, heartbeat, credit and refusals, and announces its
- * rows. */
-typedef struct moe_peer {
+/* Where a rank's rows for us lie, if we read them in place. */
+typedef struct moe_offer {
+    uint64_t buffer, at;
+} moe_offer;
+
+/* What we know of one rank. It writes masked_us, heartbeat, credit, refusals, offers and has_read,
+ * and announces its rows. */
+typedef struct __attribute__((aligned(WB_SIGNAL_BYTES))) moe_peer {
     char *mapped;       /* its buffer, or NULL if it is queued */
     uint64_t masked_us; /* its epoch + 1, once it has masked us */
     uint64_t told;      /* 1 once we have told it that we masked it */
@@ -134,6 +151,8 @@ typedef struct moe_peer {
     uint64_t refusals;        /* a bit for each position on its node that it has masked */
     uint64_t holder;          /* the rank that gets our running dispatch's tokens for it */
     uint64_t heard, heard_at; /* in a pass: its heartbeat, and by our clock when that was new */
+    moe_offer offers[2];      /* of its last combine in place on each side */
+    uint64_t has_read[2];     /* the round + 1 in which it last finished reading our offer */
 } moe_peer;
 
 #define MOE_HAS_MOVED_PLACES 1u
@@ -141,7 +160,7 @@ typedef struct moe_peer {
 
 /* A send's stamp is (round + 1) << MOE_STAMP_ROUND_SHIFT. A combine's also names the dispatch
  * that it answers, and has these. */
-#define MOE_STAMP_ROUND_SHIFT 24
+#define MOE_STAMP_ROUND_SHIFT 25
 enum {
     MOE_STAMP_DISPATCH = (1 << 17) - 1,
     /* How the sender combines, on which all must agree. */
@@ -149,18 +168,15 @@ enum {
     MOE_STAMP_RINGS = 1 << 18,
     MOE_STAMP_EARLY = 1 << 19,
     MOE_STAMP_WEIGHTS = 1 << 20,
-    MOE_STAMP_MODE = MOE_STAMP_ALL_WEIGHTS | MOE_STAMP_RINGS | MOE_STAMP_EARLY | MOE_STAMP_WEIGHTS,
+    MOE_STAMP_IN_PLACE = 1 << 21,
+    MOE_STAMP_MODE = MOE_STAMP_ALL_WEIGHTS | MOE_STAMP_RINGS | MOE_STAMP_EARLY | MOE_STAMP_WEIGHTS |
+                     MOE_STAMP_IN_PLACE,
     /* What the sender has to tell. */
-    MOE_STAMP_OVERFLOWED = 1 << 21, /* its dispatch had to drop rows */
-    MOE_STAMP_INCOMPLETE = 1 << 22, /* its dispatch did not get all of the receiver's tokens */
-    MOE_STAMP_RELAYED = 1 << 23,    /* its tokens' rows are to be summed on their relay */
+    MOE_STAMP_OVERFLOWED = 1 << 22, /* its dispatch had to drop rows */
+    MOE_STAMP_INCOMPLETE = 1 << 23, /* its dispatch did not get all of the receiver's tokens */
+    MOE_STAMP_RELAYED = 1 << 24,    /* its tokens' rows are to be summed on their relay */
     MOE_STAMP_NEWS = MOE_STAMP_OVERFLOWED | MOE_STAMP_INCOMPLETE | MOE_STAMP_RELAYED
 };
-
-/* In an inbox, a choice is expert << MOE_POSITION_BITS | position. The position is the row's number
- * among those that this sender has for that expert. */
-#define MOE_POSITION_BITS 16
-#define MOE_NO_CHOICE 0xffffffffu
 
 /* A rank's place on its node. A node's ranks lie together in the list of ranks by node, and the
  * index of its first names the node. */
@@ -219,11 +235,13 @@ typedef struct moe_plan {
     uint32_t nranks, top_k, small_tokens;
     uint32_t pool_rows; /* in each of the combine's two outboxes */
     uint32_t places;    /* in each of the combine's two inboxes: one for each token and k */
-    uint32_t spare_rows, place_bytes;
+    uint32_t spare_rows;
+    uint32_t place_bytes; /* of a row with its weights */
     uint32_t most_cells, tally_words;
 
     /* Offsets in a message or an outbox, and sizes. */
-    uint64_t counts_at, tokens_at, token_bytes, message_bytes, all_counts_at, outbox_bytes;
+    uint64_t tokens_at, token_bytes, message_bytes, letters_at, outbox_bytes;
+    uint64_t slot_bytes; /* of a token with its choices, in an inbox */
 
     /* Offsets in the buffer. After the mask's R words come R more: 1 if we gave up on that rank,
      * and 0 if the caller masked it. */

@@ -1,5 +1,6 @@
 /* The blocks of a GPU's send each look at the mask at a time of their own. Here a CPU rank runs
- * them in turn, and a rank is masked between any two. The other ranks' rows must all be right. */
+ * them in turn, and a rank is masked between any two. The other ranks' rows
+ * must all be right. */
 #include "../../lib/moe/inbox/combine_send.h"
 #include "../../lib/moe/inbox/dispatch_send.h"
 #include "../../lib/moe/moe.h"
@@ -15,13 +16,20 @@ static void send_in_blocks(moe_exchange *one, int kind, uint32_t masking_block)
     expect_ok(kind == MOE_DISPATCH
                   ? moe_prepare_dispatch(self->moe, &one->dispatch, WB_MOE_SEND, &call)
                   : moe_prepare_combine(self->moe, &one->combine, WB_MOE_SEND, &call));
-    call.by_parts = moe_divisor_for(2 * HIDDEN / MOE_PART_BYTES);
-    expect(kind == MOE_DISPATCH || call.handle->returns >= BLOCKS); /* or fewer blocks would run */
+    if (kind == MOE_DISPATCH)
+        moe_cut_into_parts(&call, BLOCKS);
+    else
+        moe_cut_into_slices(&call);
+    call.parts = kind == MOE_DISPATCH ? call.parts : BLOCKS;
+    expect(kind == MOE_DISPATCH || call.handle->returns >= BLOCKS); /* or some would have no part */
     moe_block block = {0, BLOCKS, 0, self->moe->launcher.cpu_scratch, true};
     for (; block.index < BLOCKS; block.index++) {
         if (block.index == masking_block)
             moe_mask(self, MASKED);
-        (kind == MOE_DISPATCH ? moe_dispatch_send : moe_combine_send)(&call, block);
+        if (kind == MOE_DISPATCH)
+            moe_dispatch_send(&call, block);
+        else
+            moe_return_rows(&call, moe_begin_combine(&call, block));
     }
 }
 

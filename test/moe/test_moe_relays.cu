@@ -149,8 +149,9 @@ static void going_on_without_a_rank_by_choice_fails_nothing(void **state)
     assert_with_and_without_relays(mask_a_relay_by_choice);
 }
 
-/* Rank 2 sends, and receives only when the others have masked it and used both sides again. */
-static void receive_overwritten_tokens(world_rank *rank)
+/* Rank 2 sends, and receives only when the others have masked it and used both sides again. The
+ * inboxes keep its tokens. The rings, which serve relays and replays, overwrite them. */
+static void receive_when_masked(world_rank *rank, bool replays)
 {
     moe_rank self;
     open_with(&self, rank, true);
@@ -158,7 +159,11 @@ static void receive_overwritten_tokens(world_rank *rank)
     moe_batch batch = batch_of(1, WB_MOE_BY_EXPERT, SMALL);
     const bool has_relay = rank->setup->engine != NULL;
     /* With hosts "abbb", only rank 0 masks it at first, and rank 1 is the relay between them. */
-    batch.zeroed = rank->rank != 2 ? 0 : has_relay ? 1 : 0xb;
+    if (replays) {
+        moe_round_trip(one, batch);
+        batch = moe_replay_of(batch);
+    }
+    batch.zeroed = rank->rank != 2 ? 0 : has_relay ? 1 : replays ? 0xb : 0;
     moe_load(one, batch);
     expect_ok(moe_dispatch(one, WB_MOE_SEND));
     if (rank->rank != 2) {
@@ -188,10 +193,18 @@ static void receive_overwritten_tokens(world_rank *rank)
     if (rank->rank == 2) {
         expect_ok(moe_dispatch(one, WB_MOE_RECEIVE));
         moe_check_dispatched(one);
-        expect_error(moe_status(&self), WB_ERR_PEER, "rank 0 (late)");
+        if (batch.zeroed)
+            expect_error(moe_status(&self), WB_ERR_PEER, "rank 0 (late)");
     }
     recover(&self, 9);
     moe_close(&self);
+}
+
+static void receive_overwritten_tokens(world_rank *rank)
+{
+    receive_when_masked(rank, false);
+    if (!rank->setup->engine)
+        receive_when_masked(rank, true);
 }
 
 static void a_masked_reader_does_not_take_later_tokens_for_its_own(void **state)

@@ -414,6 +414,7 @@ static void count_what_crosses(world_rank *rank)
     for (uint64_t format = WB_MOE_BF16; format <= WB_MOE_FP8; format++) {
         moe_batch batch = full_batch(format);
         batch.routing = ROUTE_TO_LAST_RANK;
+        batch.sum = WB_MOE_EARLY;
         moe_load(self.exchanges, batch);
         const model_counters before = model_read_counters(-1);
         world_meet(rank);
@@ -426,11 +427,17 @@ static void count_what_crosses(world_rank *rank)
         expect(bytes >= payload && bytes <= payload + OVERHEAD);
         expect(after.writes - before.writes <= TOKENS + 4);
         world_meet(rank);
+        expect_ok(moe_combine(self.exchanges, WB_MOE_BOTH));
+        moe_check_combined(self.exchanges);
+        world_meet(rank);
+        const uint64_t back = model_read_counters(-1).bytes_written - after.bytes_written;
+        expect(back >= TOKENS * 2 * WIDE && back <= TOKENS * 2 * WIDE + OVERHEAD);
+        world_meet(rank);
     }
     moe_close(&self);
 }
 
-static void a_token_crosses_to_a_rank_once(void **state)
+static void a_token_crosses_to_a_rank_and_back_once(void **state)
 {
     (void)state;
     static const model_config model = {.adapters = 2};
@@ -455,7 +462,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(bad_input_gives_the_numbers_and_corrupts_nothing),
         cmocka_unit_test(a_bad_or_unequal_config_fails_on_every_rank),
         cmocka_unit_test(a_late_rank_is_masked_until_a_reset),
-        cmocka_unit_test(a_token_crosses_to_a_rank_once),
+        cmocka_unit_test(a_token_crosses_to_a_rank_and_back_once),
         cmocka_unit_test(registered_memory_is_small_and_the_same_for_any_number_of_experts),
         cmocka_unit_test(a_killed_rank_is_masked_and_the_rest_carry_on),
     };

@@ -2,8 +2,7 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "../../lib/moe/moe.h"
-#include "moe/moe_rank.h"
+#include "moe/moe_stragglers.h"
 #include "support/kernels.h"
 #include "support/stopping.h"
 #include "support/worlds.h"
@@ -36,16 +35,6 @@ static void combine_two(moe_rank *self, wb_moe_phases phases)
             moe_check_combined(&self->exchanges[i]);
     }
     kernels_finish(self->rank);
-}
-
-/* As if the rank had stopped just after it had looked for word of its masking. */
-static void forget_being_masked(moe_rank *self)
-{
-    const moe_call *call = &self->moe->call;
-    moe_peer *peers = (moe_peer *)(call->base + call->plan.peers_at);
-    const uint64_t never = 0;
-    for (int rank = 0; rank < self->shape.nranks; rank++)
-        world_copy(self->rank, &peers[rank].masked_us, &never, sizeof never);
 }
 
 /* Ranks 3 and then 2 stall with a combine for each side unsent, or in their queues. Their rows land

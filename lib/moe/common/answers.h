@@ -29,12 +29,20 @@ MOE_RARE_FN moe_answer moe_judge_answer(const moe_call *call, moe_block block, u
     return differences ? MOE_STRAY_ROWS : error ? MOE_BAD_ROWS : MOE_WHOLE_ROWS;
 }
 
+/* How this rank combines, as its stamps say. */
+WB_DEVICE_FN uint32_t moe_combine_mode(const moe_call *call)
+{
+    return (call->combine.sum == WB_MOE_EARLY ? MOE_STAMP_EARLY : 0) |
+           (moe_carries_weights(call) ? MOE_STAMP_WEIGHTS : 0) |
+           (call->combine.flags & WB_MOE_ALL_WEIGHTS ? MOE_STAMP_ALL_WEIGHTS : 0);
+}
+
 /* `mode` has the bits of MOE_STAMP_MODE that our own stamps have. */
 WB_DEVICE_FN moe_answer moe_await_answer(const moe_call *call, moe_block block, moe_turn turn,
                                          uint32_t sender, uint32_t mode)
 {
     const uint64_t *word = &moe_peer_of(call, sender)->stamps[turn.side];
-    const uint64_t expected = moe_combine_stamp(call, turn) | mode;
+    const uint64_t expected = moe_stamp(turn) | moe_combine_stamp_of(call) | mode;
     const uint64_t early = wb_load64(word); /* safe before the arrival, since it names its round */
     const bool arrived = moe_has_arrived(call, block, sender, turn);
     if (MOE_SELDOM(!arrived || (early != expected && wb_load64(word) != expected)))
@@ -42,6 +50,7 @@ WB_DEVICE_FN moe_answer moe_await_answer(const moe_call *call, moe_block block, 
     return MOE_WHOLE_ROWS;
 }
 
+/* The expert, and MOE_MERGED. */
 WB_DEVICE_FN uint32_t moe_dispatched_as(const moe_call *call, uint32_t token, uint32_t k)
 {
     return moe_experts_of(call)[token * call->plan.top_k + k] & ~MOE_UNSENT;
@@ -54,19 +63,21 @@ MOE_RARE_FN uint32_t moe_find_choice(const moe_call *call, uint32_t token, uint3
     const uint32_t top_k = (uint32_t)call->combine.top_k;
     MOE_ROLLED
     for (uint32_t other = 0; other < top_k && (uint64_t)id < call->shape.experts; other++)
-        if (moe_dispatched_as(call, token, other) == id)
+        if ((moe_dispatched_as(call, token, other) & MOE_EXPERT_BITS) == id)
             return other;
     moe_fail(call, MOE_NOT_DISPATCHED, token, k);
     return top_k;
 }
 
 /* Turns the combine's choice `*k` of a token into the dispatch's, and gives its expert.
- * MOE_WHOLE_ROWS means that the choice has a row of its own, if that expert's rank sends it. */
-WB_DEVICE_FN moe_answer moe_match_choice(const moe_call *call, uint32_t token, uint32_t *k,
-                                         uint32_t *expert)
+ * MOE_WHOLE_ROWS means that the choice has a row of its own, if that expert's rank sends it. With
+ * `merges`, only the token's first choice on each rank has. */
+WB_DEVICE_FN moe_answer moe_match_choice(const moe_call *call, uint32_t token, bool merges,
+                                         uint32_t *k, uint32_t *expert)
 {
     const uint32_t top_k = (uint32_t)call->combine.top_k,
-                   dispatched = moe_dispatched_as(call, token, *k);
+                   dispatched =
+                       moe_dispatched_as(call, token, *k) & (merges ? ~0u : MOE_EXPERT_BITS);
     const bool has_no_row = dispatched == MOE_NO_EXPERT || dispatched & MOE_MERGED;
     const int64_t id = call->combine.topk_idx ? call->combine.topk_idx[token * top_k + *k]
                        : has_no_row           ? -1

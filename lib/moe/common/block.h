@@ -7,10 +7,12 @@
 
 #ifdef __CUDA_ARCH__
 #define MOE_ROLLED _Pragma("unroll 1")
+#define MOE_BY_FOURS _Pragma("unroll 4") /* so that loads overlap */
 #define MOE_WARP 32u
 #define MOE_BLOCK_THREADS ((uint32_t)MOE_THREADS)
 #else
 #define MOE_ROLLED
+#define MOE_BY_FOURS
 #define MOE_WARP 1u
 #define MOE_BLOCK_THREADS 1u
 #endif
@@ -72,16 +74,64 @@ WB_DEVICE_FN uint64_t *moe_rank_words(moe_block block)
     return (uint64_t *)(block.scratch + 1);
 }
 
-/* A word for each expert in shared memory, and so at least one for each rank. Each kernel says what
- * it keeps there. */
+/* Another word for each rank. Each kernel says what it keeps there. */
 WB_DEVICE_FN uint32_t *moe_counters(const moe_plan *plan, moe_block block)
 {
     return (uint32_t *)(moe_rank_words(block) + plan->nranks);
 }
 
+/* The rest of the shared memory, which launch.cu sizes for each kernel. */
+WB_DEVICE_FN void *moe_workspace(const moe_plan *plan, moe_block block)
+{
+    return moe_rank_words(block) + 2 * plan->nranks;
+}
+
+WB_DEVICE_FN moe_list *moe_list_of(const moe_plan *plan, moe_block block)
+{
+    return (moe_list *)moe_workspace(plan, block) + block.thread / MOE_WARP;
+}
+
 WB_DEVICE_FN moe_desk *moe_desk_of(moe_block block)
 {
     return (moe_desk *)block.scratch + block.thread / MOE_WARP;
+}
+
+/* A kernel's first or last block acts as if it were the only one. */
+WB_DEVICE_FN moe_block moe_alone(moe_block block)
+{
+    block.index = 0;
+    block.count = 1;
+    return block;
+}
+
+/* With its threads numbered backwards, for work that should spare the first warps. */
+WB_DEVICE_FN moe_block moe_from_the_end(moe_block block)
+{
+    block.thread = MOE_BLOCK_THREADS - 1 - block.thread;
+    return block;
+}
+
+/* The first lane of the block's nth warp, or a CPU rank's only thread. */
+WB_DEVICE_FN bool moe_leads_warp(moe_block block, uint32_t nth)
+{
+    return block.thread == nth * MOE_WARP % MOE_BLOCK_THREADS;
+}
+
+/* Every kernel is launched while the one before it may still run, and begins with this. */
+WB_DEVICE_FN void moe_await_last_kernel(void)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* Lets the stream's next kernel take its SMs and wait there. A block may call it only if it will
+ * wait for no block that has yet to start: on a shared GPU, that one might need those SMs. */
+WB_DEVICE_FN void moe_admit_next_kernel(void)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 /* Synchronises the block. */
@@ -190,6 +240,12 @@ WB_DEVICE_FN uint32_t moe_count_bits(uint64_t bits)
 #else
     return (uint32_t)__builtin_popcountll(bits);
 #endif
+}
+
+/* How many of `lanes`, which has a bit for each, lie below the caller's. */
+WB_DEVICE_FN uint32_t moe_lanes_before(uint32_t lanes, moe_block block)
+{
+    return moe_count_bits(lanes & ((1u << moe_lane(block)) - 1));
 }
 
 WB_DEVICE_FN uint32_t moe_lowest_bit(uint32_t bits)

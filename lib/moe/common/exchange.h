@@ -1,12 +1,13 @@
 /* The protocol that all exchanges share. Start here; plan.h draws the memory.
  *
- * An *exchange* is one dispatch or one combine, on all ranks. Its rows go one of two ways:
+ * An *exchange* is one dispatch or one combine, on all ranks. Its rows go one of three ways:
  *
- * - inbox/ pushes them into the receivers' memory, which holds a small batch whole.
+ * - inbox/ holds a small batch whole, in the receivers' memory or the sender's.
  * - rings/ streams them through bounded memory, from which mapped ranks pull. Only this way has
- *   relays and all layouts. rings/cells.h explains it.
+ *   relays and replays. rings/cells.h explains it.
+ * - in_place.h sums a combine's rows straight from the experts' output.
  *
- * Either way each rank *sends* to every rank, and *receives* from every rank: through the inboxes
+ * In every way each rank *sends* to every rank, and *receives* from every rank: through the inboxes
  * the rows themselves, and before rows stream, a message that says what will come. Each kind has
  * two inboxes, its *sides*, so that two exchanges can be in flight. A kind and a side make a
  * *slot*. Exchange n uses side n % 2, and is that slot's *round* n / 2.
@@ -31,10 +32,11 @@
  *
  * 1. Rows that it may still write are not used again. In a dispatch each sender has its own part of
  *    the inbox. In a combine senders share it; see inbox/places.h.
- * 2. An outbox that a signal still vouches for is not overwritten. A credit shows that our puts
- * have left the outbox, but a masked rank gives none. So a send that leaves out a queued rank is
- *    *cautious*: it uses a third outbox, and signals a rank only once the puts have landed. No
- *    signal ever waits behind a put from that outbox, so the next send may overwrite it. */
+ * 2. An outbox that a signal or an arrival still vouches for is not overwritten. A credit shows
+ *    that our puts have left the outbox, and that mapped ranks have read it, but a masked rank
+ *    gives none. So a send that leaves out such a rank is *cautious*: it uses a third outbox, from
+ *    which nobody pulls, and signals a rank only once the puts have landed. No signal ever waits
+ *    behind a put from that outbox, so the next send may overwrite it. */
 #ifndef WB_MOE_EXCHANGE_H
 #define WB_MOE_EXCHANGE_H
 
@@ -70,10 +72,9 @@ WB_DEVICE_FN uint64_t moe_stamp(moe_turn turn)
 
 /* The dispatch's number and the rows' width share their bits. The factor is odd, so any other width
  * gives other bits, and large, so that a near number does not make up for that. */
-WB_DEVICE_FN uint64_t moe_combine_stamp(const moe_call *call, moe_turn turn)
+WB_DEVICE_FN uint64_t moe_combine_stamp_of(const moe_call *call)
 {
-    return moe_stamp(turn) |
-           ((call->handle->origin + call->shape.hidden / 8 * 81007u) & MOE_STAMP_DISPATCH);
+    return (call->handle->origin + call->shape.hidden / 8 * 81007u) & MOE_STAMP_DISPATCH;
 }
 
 /* Leaves in a stamp only the news that concerns `rank`. */
@@ -142,92 +143,149 @@ WB_DEVICE_FN uint64_t moe_share_of(moe_block block)
     return block.index == 0 ? MOE_WHOLE - (block.count - 1) : 1;
 }
 
-/* Takes this send's number, and waits for each rank's credit. The first warp calls it, with a lane
- * for each rank. It loads both sides' credits, so that those loads need not wait for the number. */
+/* A masked rank that may still read an outbox, or be put rows from it, makes a send cautious. */
+WB_DEVICE_FN bool moe_holds_outbox(uint32_t kind, bool mapped)
+{
+    return !mapped || kind == MOE_DISPATCH;
+}
+
+/* Adds the block's share to the tickets, and looks for each rank's credit. The first warp calls it,
+ * with a lane for each rank. It loads both sides' credits, so that those loads need not wait for
+ * the ticket. */
 WB_DEVICE_FN void moe_find_room(const moe_call *call, moe_block block, uint32_t kind)
 {
     uint64_t ticket = block.thread == 0 ? wb_rank_fetch_add(&moe_state_of(call)->tickets[kind],
                                                             moe_share_of(block))
                                         : 0;
-    bool cautious = false;
+    bool cautious = false, must_wait = false;
     MOE_ROLLED
     for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
         const uint32_t rank = moe_min(first + block.thread, call->plan.nranks - 1);
         const moe_peer *peer = moe_peer_of(call, rank);
         const uint64_t even = wb_load64(&peer->credit[2 * kind]),
                        odd = wb_load64(&peer->credit[2 * kind + 1]);
-        const uint32_t masked = wb_load32(moe_mask_of(call, rank));
-        const bool has_masked_us = moe_has_masked_us(call, rank);
+        const bool masked = moe_is_masked(call, rank),
+                   has_masked_us = moe_has_masked_us(call, rank);
         const char *mapped = peer->mapped;
         ticket = moe_warp_take64(ticket, 0);
         const moe_turn turn = moe_turn_of(kind, ticket / MOE_WHOLE);
         if (rank != first + block.thread)
             continue;
-        uint64_t credit = turn.side ? odd : even;
-        bool has_room = !masked;
-        if (MOE_SELDOM(has_room && (has_masked_us || credit / 2 < turn.round))) {
-            has_room = moe_await_credit(call, rank, turn.slot, turn.round, block.index == 0);
-            credit = wb_load64(&peer->credit[turn.slot]);
-        }
-        if (kind == MOE_COMBINE) /* for inbox/places.h */
-            moe_counters(&call->plan, block)[rank] = credit & MOE_HAS_MOVED_PLACES;
-        cautious |= !has_room && !mapped;
-        moe_rank_words(block)[rank] = !has_room ? (uint64_t)MOE_SKIPPED
-                                      : mapped  ? (uint64_t)mapped
-                                                : (uint64_t)MOE_QUEUED;
-        if (has_room && mapped) /* warms the TLB for the arrival, which ends the send */
+        const uint64_t credit = turn.side ? odd : even;
+        must_wait |= !masked && (has_masked_us || credit / 2 < turn.round);
+        cautious |= masked && moe_holds_outbox(kind, mapped);
+        moe_counters(&call->plan, block)[rank] = credit & MOE_HAS_MOVED_PLACES;
+        moe_rank_words(block)[rank] = masked   ? (uint64_t)MOE_SKIPPED
+                                      : mapped ? (uint64_t)mapped
+                                               : (uint64_t)MOE_QUEUED;
+        if (!masked && mapped) /* warms the TLB for the arrival, which ends the send */
             moe_prefetch(mapped + MOE_PEER_FIELD(call->plan, call->rank, arrivals));
     }
     wb_acquire_system(); /* orders the credit before our stores into the slot */
-    cautious = block.any_queued && moe_warp_ballot(cautious);
+    cautious = moe_warp_ballot(cautious);
+    must_wait = moe_warp_ballot(must_wait);
     if (block.thread == 0) {
         block.scratch->exchange = ticket / MOE_WHOLE;
         block.scratch->cautious = cautious;
+        block.scratch->must_wait = must_wait;
     }
 }
 
-/* Numbers this send, and fills moe_rank_words(). Synchronises the block. */
-WB_DEVICE_FN moe_turn moe_begin_send(const moe_call *call, moe_block block, uint32_t kind)
+/* Returns credits, and numbers this send. It fills moe_rank_words(), and moe_counters() for
+ * inbox/places.h, but they hold only after moe_ensure_room. The other warps go on meanwhile. */
+WB_DEVICE_FN void moe_take_ticket(const moe_call *call, moe_block block, uint32_t kind)
 {
     moe_return_credits(call, block);
     if (block.thread < MOE_WARP)
         moe_find_room(call, block, kind);
-    wb_scope_sync(WB_BLOCK);
+}
+
+/* Once the block has synchronised after moe_take_ticket. */
+WB_DEVICE_FN moe_turn moe_turn_of_send(moe_block block, uint32_t kind)
+{
     return moe_turn_of(kind, block.scratch->exchange);
 }
 
-/* Announces this block's stores to the mapped ranks. With queued ranks it returns true in the block
- * that ends last, which then signals them for all blocks. Blocks can disagree on whether a rank is
- * masked, so scratch->cautious then counts the blocks that were cautious. */
+MOE_RARE_FN void moe_await_credits(const moe_call *call, moe_block block, moe_turn turn)
+{
+    bool cautious = block.scratch->cautious;
+    FOR_THREADS (rank, call->plan.nranks, block) {
+        uint64_t *route = &moe_rank_words(block)[rank];
+        const uint64_t *credit = &moe_peer_of(call, rank)->credit[turn.slot];
+        if (*route != MOE_SKIPPED &&
+            (moe_has_masked_us(call, rank) || wb_load64(credit) / 2 < turn.round) &&
+            !moe_await_word(call, rank, turn.slot, credit, 2 * turn.round, block.index == 0)) {
+            cautious |= moe_holds_outbox(turn.slot / 2, *route != MOE_QUEUED);
+            *route = MOE_SKIPPED;
+        }
+        moe_counters(&call->plan, block)[rank] = wb_load64(credit) & MOE_HAS_MOVED_PLACES;
+        wb_acquire_system(); /* orders the credit before our stores into the slot */
+    }
+    cautious = moe_block_any(cautious);
+    if (block.thread == 0) {
+        block.scratch->cautious = cautious;
+        block.scratch->must_wait = false;
+    }
+    wb_scope_sync(WB_BLOCK);
+}
+
+/* Waits for the credits that moe_take_ticket did not find, or masks their ranks. */
+WB_DEVICE_FN void moe_ensure_room(const moe_call *call, moe_block block, moe_turn turn)
+{
+    if (MOE_SELDOM(block.scratch->must_wait))
+        moe_await_credits(call, block, turn);
+}
+
+/* Begins a send that is the work of one block. */
+WB_DEVICE_FN moe_turn moe_begin_send(const moe_call *call, moe_block block, uint32_t kind)
+{
+    moe_take_ticket(call, block, kind);
+    wb_scope_sync(WB_BLOCK);
+    const moe_turn turn = moe_turn_of_send(block, kind);
+    moe_ensure_room(call, block, turn);
+    return turn;
+}
+
+/* Counts this block as ended, and says in the scratch whether it is the last. Blocks can disagree
+ * on whether a rank is masked, so it also counts those that were cautious. One thread calls it. */
+WB_DEVICE_FN void moe_count_block(const moe_call *call, moe_block block)
+{
+    uint64_t *finished = &moe_state_of(call)->finished_blocks, before = 0;
+    const uint64_t own = (uint64_t)block.scratch->cautious << 32 | moe_share_of(block);
+    if (block.count > 1) {
+        wb_release_rank(); /* this block's puts come before its count... */
+        before = wb_rank_fetch_add(finished, own);
+        wb_acquire_rank(); /* ...and all of them before the last block's signals */
+    }
+    const uint64_t all = before + own;
+    if ((uint32_t)all == MOE_WHOLE)
+        wb_store64(finished, 0);
+    block.scratch->is_last = (uint32_t)all == MOE_WHOLE;
+    block.scratch->any_cautious = (uint32_t)(all >> 32);
+}
+
+/* Announces this block's stores to the mapped ranks, behind a fence in its first thread at least.
+ * With queued ranks it returns true in the block that ends last, which then signals them for all.
+ */
 WB_DEVICE_FN bool moe_end_block(const moe_call *call, moe_block block, moe_turn turn,
                                 uint64_t stamp)
 {
     wb_scope_sync(WB_BLOCK);
+    if (block.any_queued) {
+        if (block.thread == 0)
+            moe_count_block(call, block);
+        wb_scope_sync(WB_BLOCK);
+    }
     FOR_THREADS (rank, call->plan.nranks, block) {
         const uint64_t mapped = moe_rank_words(block)[rank];
-        if (mapped <= MOE_QUEUED)
-            continue;
-        moe_peer *ours = (moe_peer *)((char *)mapped + call->plan.peers_at) + call->rank;
-        if (turn.slot / 2 == MOE_COMBINE && block.index == 0)
+        moe_peer *ours = mapped > MOE_QUEUED ? moe_our_words_at(call, (char *)mapped) : NULL;
+        if (ours && turn.slot / 2 == MOE_COMBINE && block.index == 0)
             wb_store64(&ours->stamps[turn.side], moe_stamp_for(call, rank, stamp));
         wb_release_system(); /* orders this block's rows before its arrival */
-        wb_atomic_add64(&ours->arrivals[turn.slot], moe_share_of(block));
+        if (ours)
+            wb_atomic_add64(&ours->arrivals[turn.slot], moe_share_of(block));
     }
-    if (!block.any_queued)
-        return false;
-    if (block.thread == 0) {
-        uint64_t *finished = &moe_state_of(call)->finished_blocks;
-        const uint64_t own = (uint64_t)block.scratch->cautious << 32 | moe_share_of(block);
-        wb_release_rank(); /* this block's puts come before its count... */
-        const uint64_t all = wb_rank_fetch_add(finished, own) + own;
-        wb_acquire_rank(); /* ...and all of them before the last block's signals */
-        block.scratch->is_last_block = (uint32_t)all == MOE_WHOLE;
-        block.scratch->cautious = (uint32_t)(all >> 32);
-        if (block.scratch->is_last_block)
-            wb_store64(finished, 0);
-    }
-    wb_scope_sync(WB_BLOCK);
-    return block.scratch->is_last_block;
+    return block.any_queued && block.scratch->is_last;
 }
 
 /* Whether `rank` is queued and still takes part. It reads the mask afresh, since another block may
@@ -248,14 +306,37 @@ MOE_RARE_FN void moe_signal_queued(const moe_call *call, uint32_t rank, uint32_t
         moe_give_up(call, rank);
 }
 
+/* After moe_end_block has returned true. The last warps do it, while the first is at its fence. */
+WB_DEVICE_FN void moe_signal_all_queued(const moe_call *call, moe_block block, moe_turn turn,
+                                        uint64_t stamp, bool cautious)
+{
+    FOR_THREADS (rank, call->plan.nranks, moe_from_the_end(block))
+        if (moe_awaits_signal(call, block, rank))
+            moe_signal_queued(call, rank, turn.slot, stamp, cautious);
+}
+
+/* The low bits of the rounds received. These are plain loads, so that the L1 cache serves all
+ * warps. Other blocks may add their shares meanwhile, but a sum cannot reach the next round without
+ * this block's. */
+WB_DEVICE_FN moe_rounds moe_rounds_received(const moe_call *call, uint32_t kind)
+{
+    const uint64_t *received = &moe_state_of(call)->received[2 * kind];
+    const moe_rounds rounds = {(uint32_t)(received[0] / MOE_WHOLE),
+                               (uint32_t)(received[1] / MOE_WHOLE)};
+    return rounds;
+}
+
+WB_DEVICE_FN bool moe_is_next_round(moe_rounds received, moe_turn turn)
+{
+    return (turn.side ? received.odd : received.even) == (uint32_t)turn.round;
+}
+
 /* False, in every thread, unless the handle names a send of ours that is not yet received. */
 WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint32_t kind,
                                     moe_turn *turn)
 {
-    /* Plain loads, so that the L1 cache serves all warps. Other blocks may add their shares
-     * meanwhile, but the sum cannot reach the next round without this block's. */
-    const uint64_t *received = &moe_state_of(call)->received[2 * kind];
-    const uint64_t exchange = call->handle->exchange[kind], even = received[0], odd = received[1];
+    const uint64_t exchange = call->handle->exchange[kind];
+    const moe_rounds received = moe_rounds_received(call, kind);
     const bool current = moe_handle_is_current(call);
     if (block.thread < call->plan.nranks) { /* fetches what the wait will read */
         moe_prefetch(moe_peer_of(call, block.thread)->arrivals);
@@ -263,8 +344,7 @@ WB_DEVICE_FN bool moe_begin_receive(const moe_call *call, moe_block block, uint3
     }
     moe_return_credits(call, block);
     *turn = moe_turn_of(kind, exchange - 1);
-    const bool awaited =
-        current & (exchange != 0) & ((turn->side ? odd : even) / MOE_WHOLE == turn->round);
+    const bool awaited = current & (exchange != 0) & moe_is_next_round(received, *turn);
     if (MOE_SELDOM(!awaited) && block.index == 0 && block.thread == 0)
         moe_fail(call, MOE_BAD_HANDLE, 0, 0);
     return awaited;
@@ -276,52 +356,22 @@ WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, moe_block block, uint32_
 {
     const uint64_t wanted = (turn.round + 1) * MOE_WHOLE;
     const uint32_t masked = wb_load32(moe_mask_of(call, rank));
-    const uint64_t arrivals = wb_load64(&moe_peer_of(call, rank)->arrivals[turn.slot]);
+    const moe_peer *peer = moe_peer_of(call, rank);
+    uint64_t arrivals = wb_load64(&peer->arrivals[turn.slot]);
+    const bool queued = block.any_queued && !peer->mapped;
+    MOE_ROLLED
+    for (uint32_t polls = call->wait_ns ? 1 : MOE_EAGER_POLLS;
+         arrivals < wanted && !masked && polls; polls--)
+        arrivals =
+            queued ? moe_settle_arrival(
+                         call, rank, turn.slot, wanted, arrivals,
+                         moe_read_signal(call, moe_arrival_signal(call, rank, turn.slot)), false)
+                   : wb_load64(&peer->arrivals[turn.slot]);
     const bool arrived =
         !masked && ((arrivals >= wanted && arrivals < MOE_GIVEN_UP) ||
                     moe_await_arrival(call, rank, turn.slot, wanted, block.index == 0));
     wb_acquire_system(); /* orders the arrival before our reads of the rows */
     return arrived;
-}
-
-/* True if the terms differ only in a large bound that the sender's tokens fit, as those from
- * wb_moe_count may when masks differ. Otherwise block 0 reports the first difference. */
-MOE_RARE_FN bool moe_reconcile_terms(const moe_call *call, moe_block block, uint32_t sender,
-                                     const moe_terms *theirs, const moe_terms *ours)
-{
-    const bool fits = !moe_is_small(call) && theirs->tokens <= call->shape.max_tokens &&
-                      theirs->values[MOE_TERM_MAX_TOKENS] > call->plan.small_tokens;
-    uint32_t term = 0;
-    while (term < MOE_TERMS &&
-           (theirs->values[term] == ours->values[term] || (term == MOE_TERM_MAX_TOKENS && fits)))
-        term++;
-    if (term < MOE_TERMS && block.index == 0) {
-        moe_fail(call, MOE_OTHER_TERM, (uint64_t)term << 32 | sender,
-                 (uint64_t)ours->values[term] << 32 | theirs->values[term]);
-        moe_give_up(call, sender);
-    }
-    return term == MOE_TERMS;
-}
-
-/* Waits for a sender's dispatch, and gives its tokens + 1. Gives 0 if it is masked, which block 0
- * sees to if it disagrees with us. */
-WB_DEVICE_FN uint32_t moe_examine_sender(const moe_call *call, moe_block block, moe_turn turn,
-                                         uint32_t sender, const moe_terms *ours)
-{
-    const moe_terms *theirs =
-        (const moe_terms *)(call->base + moe_message_at(&call->plan, turn, sender));
-    moe_prefetch(theirs);
-    if (MOE_SELDOM(!moe_has_arrived(call, block, sender, turn))) {
-        moe_may_leave_out(call, block, sender);
-        return 0;
-    }
-    const moe_terms arrived = *theirs;
-    uint32_t differences = 0;
-    for (uint32_t term = 0; term < MOE_TERMS; term++)
-        differences |= arrived.values[term] ^ ours->values[term];
-    if (MOE_SELDOM(differences) && !moe_reconcile_terms(call, block, sender, theirs, ours))
-        return 0;
-    return arrived.tokens + 1;
 }
 
 /* Adds this block's share to the received rounds. The block must have synchronised since
@@ -330,6 +380,22 @@ WB_DEVICE_FN void moe_take_round(const moe_call *call, moe_block block, moe_turn
 {
     if (block.thread == MOE_BLOCK_THREADS - 1)
         wb_rank_fetch_add(&moe_state_of(call)->received[turn.slot], moe_share_of(block));
+}
+
+/* True in the block that gets here last, which then sees all that the others did. */
+WB_DEVICE_FN bool moe_is_last_block(const moe_call *call, moe_block block)
+{
+    bool is_last = false;
+    wb_scope_sync(WB_BLOCK);
+    if (block.thread == 0) {
+        uint64_t *finished = &moe_state_of(call)->pass.finished_blocks;
+        wb_release_rank(); /* this block's work comes before its count... */
+        is_last = wb_rank_fetch_add(finished, 1) == block.count - 1;
+        wb_acquire_system(); /* ...and every block's loads before the last one's checks */
+        if (is_last)
+            wb_store64(finished, 0);
+    }
+    return moe_block_any(is_last);
 }
 
 #endif

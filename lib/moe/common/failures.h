@@ -76,8 +76,8 @@ WB_DEVICE_FN wb_status moe_describe(const moe_call *call, moe_failure failure)
                        where, failure.shape.hidden);
     case MOE_OTHER_SUM:
         return MOE_SAY(WB_ERR_MISMATCH,
-                       "rank %lld combined with another `sum` or other `flags` than this "
-                       "rank did, so all tokens are NaN",
+                       "rank %lld combined with another `sum` or other `flags` than this rank did, "
+                       "or only one of them with an `x_buffer`, so all tokens are NaN",
                        where);
     case MOE_OTHER_BUFFER:
         return MOE_SAY(WB_ERR_MISMATCH,

@@ -14,10 +14,28 @@ WB_DEVICE_FN uint16_t *moe_experts_of(const moe_call *call)
     return (uint16_t *)(call->handle + 1);
 }
 
-WB_DEVICE_FN moe_range *moe_range_of(const moe_call *call, uint32_t local_expert, uint32_t sender)
+WB_DEVICE_FN moe_range *moe_table_of(const moe_call *call)
 {
-    return (moe_range *)moe_in_handle(call, call->in_handle.ranges_at) +
-           local_expert * call->plan.nranks + sender;
+    return (moe_range *)moe_in_handle(call, call->in_handle.table_at);
+}
+
+/* `table` is the handle's, or a block's own. */
+WB_DEVICE_FN moe_range *moe_range_in(const moe_call *call, moe_range *table, uint32_t sender,
+                                     uint32_t local_expert)
+{
+    return table + sender * (call->local_experts + MOE_FURTHER_RANGES) + local_expert;
+}
+
+/* `which` is MOE_ITS_TOKENS or MOE_ITS_RETURNS. */
+WB_DEVICE_FN moe_range *moe_sender_range(const moe_call *call, moe_range *table, uint32_t sender,
+                                         uint32_t which)
+{
+    return moe_range_in(call, table, sender, call->local_experts + which);
+}
+
+WB_DEVICE_FN uint32_t moe_first_return_of(const moe_call *call, uint32_t sender)
+{
+    return moe_sender_range(call, moe_table_of(call), sender, MOE_ITS_RETURNS)->first;
 }
 
 WB_DEVICE_FN moe_return *moe_returns_of(const moe_call *call)
@@ -55,6 +73,12 @@ WB_DEVICE_FN uint32_t moe_expert_of(const moe_call *call, int64_t id)
                                               : MOE_UNKNOWN_EXPERT;
 }
 
+/* Whether the dispatch writes the routing into its handle. */
+WB_DEVICE_FN bool moe_fills_handle(const moe_call *call)
+{
+    return !(call->dispatch.flags & (WB_MOE_REPLAY | MOE_ONLY_COUNTS));
+}
+
 WB_DEVICE_FN void moe_begin_handle(const moe_call *call, uint64_t exchange, bool has_accounts)
 {
     const moe_handle handle = {call->owner,
@@ -70,15 +94,6 @@ WB_DEVICE_FN void moe_begin_handle(const moe_call *call, uint64_t exchange, bool
                                has_accounts,
                                0};
     *call->handle = handle;
-}
-
-/* `rows` would be needed: in all, or if padded for that expert. Of several experts the handle keeps
- * one. */
-MOE_RARE_FN void moe_overflow(const moe_call *call, uint32_t expert, uint32_t rows)
-{
-    wb_store32(&call->handle->flaws, MOE_STAMP_OVERFLOWED);
-    wb_store64(&call->handle->overflow, (uint64_t)expert << 32 | rows);
-    moe_fail(call, MOE_OVERFLOW, expert, rows);
 }
 
 /* The checks below use & and not &&, so that their loads overlap. */

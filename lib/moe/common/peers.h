@@ -12,6 +12,12 @@ WB_DEVICE_FN moe_peer *moe_peer_of(const moe_call *call, uint32_t rank)
     return (moe_peer *)(call->base + call->plan.peers_at) + rank;
 }
 
+/* What a mapped rank knows of us. */
+WB_DEVICE_FN moe_peer *moe_our_words_at(const moe_call *call, char *mapped)
+{
+    return (moe_peer *)(mapped + call->plan.peers_at) + call->rank;
+}
+
 WB_DEVICE_FN uint32_t *moe_mask_of(const moe_call *call, uint32_t rank)
 {
     return (uint32_t *)(call->base + call->plan.mask_at) + rank;
@@ -99,6 +105,18 @@ MOE_RARE_FN void moe_give_up(const moe_call *call, uint32_t rank)
     moe_tell(call, rank);
 }
 
+/* Call it after reading a mapped writer's rows, and after an acquire fence. True if the writer has
+ * masked us, and so may have overwritten them meanwhile. We then mask it in return. */
+WB_DEVICE_FN bool moe_was_dropped_by(const moe_call *call, uint32_t writer)
+{
+    const uint32_t *its_mask =
+        (const uint32_t *)(moe_peer_of(call, writer)->mapped + call->plan.mask_at);
+    const bool dropped = wb_load32(&its_mask[call->rank]);
+    if (MOE_SELDOM(dropped))
+        moe_give_up(call, writer);
+    return dropped;
+}
+
 /* For a rank that is out of step with all others until a reset. A block calls it. */
 MOE_RARE_FN void moe_refuse_handle(const moe_call *call, moe_block block)
 {
@@ -124,13 +142,13 @@ MOE_RARE_FN bool moe_may_leave_out(const moe_call *call, moe_block block, uint32
     return chosen;
 }
 
-/* Puts from an outbox to a queued rank, or masks it. One thread calls it. */
-MOE_RARE_FN void moe_put(const moe_call *call, uint32_t rank, uint64_t to, uint64_t from,
-                         uint64_t bytes)
+/* Puts from an outbox to a queued rank, or masks it. A post has fences that hold up those of other
+ * warps on its SM, so the lanes of one warp should make their puts in one call. */
+MOE_RARE_FN void moe_put(const moe_call *call, moe_transfer put)
 {
-    if (wb_put(moe_link(call, rank), wb_at(call->buffer, to), wb_at(call->buffer, from), bytes,
-               WB_THREAD) != WB_OK)
-        moe_give_up(call, rank);
+    if (wb_put(moe_link(call, put.rank), wb_at(call->buffer, put.to), wb_at(call->buffer, put.from),
+               put.bytes, WB_THREAD) != WB_OK)
+        moe_give_up(call, put.rank);
 }
 
 #endif

@@ -28,102 +28,117 @@ WB_DEVICE_FN uint8_t moe_to_e4m3(float real)
     return (uint8_t)(sign | (((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)));
 }
 
-/* A warp or a block writes one token to each of `count` targets, some of which may be NULL. */
-WB_DEVICE_FN void moe_encode_token(moe_block block, wb_scope scope, char *const *targets,
-                                   uint32_t count, const uint16_t *token, uint32_t hidden,
-                                   wb_moe_format format)
+/* Part of a token, which a warp holds between its load and its stores. */
+typedef struct moe_piece {
+    const char *from;
+    uint8_t values[MOE_PIECE_CHANNELS];
+    uint32_t scales[MOE_PIECE_CHANNELS / MOE_SCALE_GROUP];
+} moe_piece;
+
+WB_DEVICE_FN moe_piece moe_empty_piece(void)
 {
-    (void)block, (void)scope;
-    const char *encoded = format == WB_MOE_BF16 ? (const char *)token : NULL;
-    const uint32_t groups = (hidden + MOE_SCALE_GROUP - 1) / MOE_SCALE_GROUP;
-    for (uint32_t target = 0; target < count; target++) {
-        char *to = targets[target];
-        if (to && encoded)
-            memcpy(to, encoded,
-                   format == WB_MOE_BF16 ? 2 * hidden : moe_scales_at(hidden) + 4 * groups);
-        if (!to || encoded)
-            continue;
-        for (uint32_t first = 0; first < hidden; first += MOE_SCALE_GROUP) {
-            const uint32_t end = moe_min(first + MOE_SCALE_GROUP, hidden);
-            float magnitude = MOE_SMALLEST_MAGNITUDE;
-            for (uint32_t i = first; i < end; i++)
-                magnitude =
-                    fabsf(moe_widen(token[i])) > magnitude ? fabsf(moe_widen(token[i])) : magnitude;
-            const moe_scale scale = moe_scale_for(magnitude, format);
-            for (uint32_t i = first; i < end; i++)
-                to[i] = (char)moe_to_e4m3(moe_widen(token[i]) * scale.encode);
-            ((float *)(to + moe_scales_at(hidden)))[first / MOE_SCALE_GROUP] = scale.decode;
-        }
-        encoded = to;
+    const moe_piece none = {NULL, {0}, {0}};
+    return none;
+}
+
+/* A warp quantises the piece of a token that begins at channel `first`. */
+WB_DEVICE_FN void moe_quantise_piece(moe_block block, moe_piece *piece, const uint16_t *token,
+                                     uint32_t first, uint32_t hidden, wb_moe_format format)
+{
+    (void)block;
+    const uint16_t *from = token + first;
+    const uint32_t channels = moe_min(MOE_PIECE_CHANNELS, hidden - first);
+    for (uint32_t group = 0; group < channels; group += MOE_SCALE_GROUP) {
+        const uint32_t end = moe_min(group + MOE_SCALE_GROUP, channels);
+        float magnitude = MOE_SMALLEST_MAGNITUDE;
+        for (uint32_t i = group; i < end; i++)
+            magnitude =
+                fabsf(moe_widen(from[i])) > magnitude ? fabsf(moe_widen(from[i])) : magnitude;
+        const moe_scale scale = moe_scale_for(magnitude, format);
+        for (uint32_t i = group; i < end; i++)
+            piece->values[i] = moe_to_e4m3(moe_widen(from[i]) * scale.encode);
+        piece->scales[group / MOE_SCALE_GROUP] = moe_bits_of(scale.decode);
     }
 }
 
-/* Up to MOE_PART_BYTES, held by a warp between its load and its stores. Sizes and addresses are
- * multiples of 8, and a source can be read to the next multiple of 16. */
-typedef struct moe_part {
-    const char *from;
-} moe_part;
-
-WB_DEVICE_FN void moe_load_part(moe_block block, moe_part *part, const char *from, uint32_t bytes)
-{
-    (void)block, (void)bytes;
-    part->from = from;
-}
-
-WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to, uint32_t bytes)
+/* Stores that piece and its scales in a token. */
+WB_DEVICE_FN void moe_store_quantised(moe_block block, const moe_piece *piece, char *token,
+                                      uint32_t first, uint32_t hidden)
 {
     (void)block;
-    memcpy(to, part->from, bytes);
+    const uint32_t channels = moe_min(MOE_PIECE_CHANNELS, hidden - first);
+    memcpy(token + first, piece->values, channels);
+    memcpy((uint32_t *)(token + moe_scales_at(hidden)) + first / MOE_SCALE_GROUP, piece->scales,
+           (channels + MOE_SCALE_GROUP - 1) / MOE_SCALE_GROUP * sizeof(uint32_t));
 }
 
-/* A warp copies a row of `bytes`, a multiple of 8, to each of the `rows` whose bit is set in
- * `wanted`. `from_ring` says which end is worth a place in the cache; the other is the caller's. */
-WB_DEVICE_FN void moe_copy_to_rows(moe_block block, char *first_row, const uint32_t *rows,
-                                   uint32_t wanted, const char *from, uint32_t bytes,
-                                   bool from_ring)
+/* A warp loads the piece from byte `first` of a row of `bytes`, which can be read to the next
+ * multiple of 16. `keeps` says whether that memory is worth a place in the cache. */
+WB_DEVICE_FN void moe_load_piece(moe_block block, moe_piece *piece, const char *row, uint32_t first,
+                                 uint32_t bytes, bool keeps)
 {
-    (void)block, (void)from_ring;
+    (void)block, (void)bytes, (void)keeps;
+    piece->from = row + first;
+}
+
+/* Here `bytes` is a multiple of 16. */
+WB_DEVICE_FN void moe_store_piece(moe_block block, const moe_piece *piece, char *row,
+                                  uint32_t first, uint32_t bytes, bool keeps)
+{
+    (void)block, (void)keeps;
+    memcpy(row + first, piece->from, moe_min(MOE_PIECE_BYTES, bytes - first));
+}
+
+/* For moe_store_rows, if a row is a multiple of only 8 bytes, as one that was quantised here can
+ * be. */
+WB_DEVICE_FN void moe_copy_odd_row(moe_block block, char *first_row, const uint32_t *rows,
+                                   uint32_t wanted, const char *from, uint32_t bytes)
+{
+    (void)block;
     for (; wanted; wanted &= wanted - 1)
         memcpy(first_row + (size_t)rows[moe_lowest_bit(wanted)] * bytes, from, bytes);
 }
 
-/* One thread, 8 channels. */
-WB_DEVICE_FN void moe_fill_with_nan(uint16_t *out)
+/* Sums `bytes` of the terms from `offset` on, by their factors, in FP32 and in order. A term that
+ * is NULL counts as zeros. */
+WB_DEVICE_FN void moe_sum_range(char *out, const char *const *terms, const float *factors,
+                                uint32_t count, uint32_t offset, uint32_t bytes)
 {
-    memset(out, 0xff, 8 * sizeof *out);
+    static const uint16_t zeros[8] = {0};
+    for (uint32_t at = offset; at < offset + bytes; at += sizeof zeros) {
+        float sums[8] = {0};
+        for (uint32_t term = 0; term < count; term++) {
+            const uint16_t *values = terms[term] ? (const uint16_t *)(terms[term] + at) : zeros;
+            for (uint32_t i = 0; i < 8; i++)
+                sums[i] += factors[term] * moe_widen(values[i]);
+        }
+        for (uint32_t i = 0; i < 8; i++)
+            ((uint16_t *)(out + at))[i] = moe_to_bf16(sums[i]);
+    }
 }
 
-/* One thread sums 8 channels in FP32, in order: of the `rows` whose bits are set in `present`, by
- * their weights unless those are NULL, and then of the biases that are not NULL. */
-WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, const uint32_t *rows,
-                                   uint32_t stride, const float *weights, uint32_t top_k,
-                                   uint32_t present, const uint16_t *const biases[2])
+/* A warp makes one slice of each sum in its list. With `copies`, each is one row as it stands. */
+WB_DEVICE_FN void moe_sum_list(moe_block block, const moe_list *list, uint32_t count,
+                               uint32_t offset, uint32_t bytes, bool copies)
 {
-    float sums[8] = {0};
-    for (uint32_t k = 0; k < top_k; k++)
-        for (int i = 0; i < 8 && present >> k & 1; i++)
-            sums[i] += (weights ? weights[k] : 1) *
-                       moe_widen(first_row[(size_t)rows[k] * stride + (size_t)i]);
-    for (int bias = 0; bias < 2; bias++)
-        for (int i = 0; i < 8 && biases[bias]; i++)
-            sums[i] += moe_widen(biases[bias][i]);
-    for (int i = 0; i < 8; i++)
-        out[i] = moe_to_bf16(sums[i]);
+    (void)block;
+    for (uint32_t first = 0, end = 1; first < count; first = end++) {
+        while (!copies && end < count && list->to[end] == list->to[first])
+            end++;
+        if (copies)
+            memcpy(list->to[first] + offset, list->from[first] + offset, bytes);
+        else
+            moe_sum_range(list->to[first], list->from + first, list->factors + first, end - first,
+                          offset, bytes);
+    }
 }
 
-/* A warp sums whole rows by their factors, with the arithmetic of moe_weighted_sum. */
+/* A warp sums whole rows. */
 WB_DEVICE_FN void moe_sum_terms(moe_block block, char *out, const char *const *terms,
                                 const float *factors, uint32_t count, uint32_t hidden)
 {
     (void)block;
-    for (uint32_t first = 0; first < hidden; first += 8) {
-        float sums[8] = {0};
-        for (uint32_t term = 0; term < count; term++)
-            for (uint32_t i = 0; i < 8; i++)
-                sums[i] += factors[term] * moe_widen(((const uint16_t *)terms[term])[first + i]);
-        for (uint32_t i = 0; i < 8; i++)
-            ((uint16_t *)out)[first + i] = moe_to_bf16(sums[i]);
-    }
+    moe_sum_range(out, terms, factors, count, 0, 2 * hidden);
 }
 
 /* A warp makes bytes that an adapter wrote its own, so that its next release covers them. A CPU's

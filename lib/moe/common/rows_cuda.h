@@ -5,8 +5,6 @@
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 
-#define MOE_PART_VECTORS (MOE_PART_BYTES / 16 / 32)
-
 /* Rows pass through once, so they stay out of the L1 cache. */
 WB_DEVICE_FN uint4 moe_load(const void *from)
 {
@@ -37,114 +35,116 @@ WB_DEVICE_FN float moe_magnitude(uint4 values, float so_far)
     return so_far;
 }
 
-/* A thread takes 16 channels, so 8 threads share a scale. */
-WB_DEVICE_FN void moe_encode_token(moe_block block, wb_scope scope, char *const *targets,
-                                   uint32_t count, const uint16_t *token, uint32_t hidden,
-                                   wb_moe_format format)
+#define MOE_PIECE_VECTORS ((int)MOE_PIECE_BYTES / 512)
+#define MOE_PIECE_RUNS ((int)MOE_PIECE_CHANNELS / 512)
+
+typedef struct moe_piece {
+    uint4 vectors[MOE_PIECE_VECTORS];
+    uint32_t scales[MOE_PIECE_RUNS];
+} moe_piece;
+
+/* Left undefined, a piece would hold its registers all kernel long. */
+WB_DEVICE_FN moe_piece moe_empty_piece(void)
 {
-    const uint32_t threads = scope == WB_WARP ? 32 : MOE_THREADS;
-    const bool plain = format == WB_MOE_BF16;
-    const uint32_t step = plain ? 8 : 16, lane_channel = block.thread % 32 * step;
-#pragma unroll 1
-    for (uint32_t first = block.thread % threads * step; first - lane_channel < hidden;
-         first += threads * step) {
-        const uint4 zero = {0, 0, 0, 0};
-        uint4 out = first < hidden ? moe_load(token + first) : zero;
-        moe_scale scale = {0, 0};
-        if (!plain) {
-            const uint4 a = out, b = first + 8 < hidden ? moe_load(token + first + 8) : zero;
-            float magnitude = moe_magnitude(b, moe_magnitude(a, MOE_SMALLEST_MAGNITUDE));
+    return {};
+}
+
+/* Hides how an address came about. The compiler then adds constant offsets to it within each load
+ * or store, where it would otherwise work each address out anew. */
+template <class T> WB_DEVICE_FN T *moe_settled(T *address)
+{
+    asm volatile("" : "+l"(address));
+    return address;
+}
+
+/* A lane takes 16 channels at a time, so 8 lanes share a scale. */
+WB_DEVICE_FN void moe_quantise_piece(moe_block block, moe_piece *piece, const uint16_t *token,
+                                     uint32_t first, uint32_t hidden, wb_moe_format format)
+{
+    first += moe_lane(block) * 16;
+    const uint16_t *from = moe_settled(token + first);
+    const int left = (int)(hidden - first);
+    uint4 in[MOE_PIECE_RUNS][2] = {};
 #pragma unroll
-            for (int apart = 1; apart < 8; apart *= 2)
-                magnitude = fmaxf(magnitude, __shfl_xor_sync(~0u, magnitude, apart));
-            scale = moe_scale_for(magnitude, format);
-            out = make_uint4(
-                moe_to_e4m3(a.x, a.y, scale.encode), moe_to_e4m3(a.z, a.w, scale.encode),
-                moe_to_e4m3(b.x, b.y, scale.encode), moe_to_e4m3(b.z, b.w, scale.encode));
+    for (int i = 0; i < 2 * MOE_PIECE_RUNS; i++)
+        if (i / 2 * 512 + i % 2 * 8 < left)
+            in[i / 2][i % 2] = moe_load(from + i / 2 * 512 + i % 2 * 8);
+#pragma unroll
+    for (int run = 0; run < MOE_PIECE_RUNS; run++) {
+        const uint4 a = in[run][0], b = in[run][1];
+        float magnitude = moe_magnitude(b, moe_magnitude(a, MOE_SMALLEST_MAGNITUDE));
+#pragma unroll
+        for (int apart = 1; apart < 8; apart *= 2)
+            magnitude = fmaxf(magnitude, __shfl_xor_sync(~0u, magnitude, apart));
+        const moe_scale scale = moe_scale_for(magnitude, format);
+        piece->scales[run] = moe_bits_of(scale.decode);
+        piece->vectors[run] =
+            make_uint4(moe_to_e4m3(a.x, a.y, scale.encode), moe_to_e4m3(a.z, a.w, scale.encode),
+                       moe_to_e4m3(b.x, b.y, scale.encode), moe_to_e4m3(b.z, b.w, scale.encode));
+    }
+}
+
+WB_DEVICE_FN void moe_store_quantised(moe_block block, const moe_piece *piece, char *token,
+                                      uint32_t first, uint32_t hidden)
+{
+    first += moe_lane(block) * 16;
+    char *values = moe_settled(token + first);
+    uint32_t *scales =
+        moe_settled((uint32_t *)(token + moe_scales_at(hidden)) + first / MOE_SCALE_GROUP);
+    const int left = (int)(hidden - first);
+#pragma unroll
+    for (int run = 0; run < MOE_PIECE_RUNS; run++) {
+        if (run * 512 < left)
+            __stcg((uint4 *)(values + run * 512), piece->vectors[run]);
+        if (run * 512 < left && first % MOE_SCALE_GROUP == 0)
+            __stcg(scales + run * 512 / MOE_SCALE_GROUP, piece->scales[run]);
+    }
+}
+
+WB_DEVICE_FN void moe_load_piece(moe_block block, moe_piece *piece, const char *row, uint32_t first,
+                                 uint32_t bytes, bool keeps)
+{
+    first += moe_lane(block) * 16;
+    const uint4 *from = moe_settled((const uint4 *)(row + first));
+    const int left = (int)(bytes - first);
+#pragma unroll
+    for (int i = 0; i < MOE_PIECE_VECTORS; i++)
+        piece->vectors[i] = i * 512 >= left ? uint4{}
+                            : keeps         ? __ldcg(from + 32 * i)
+                                            : __ldcs(from + 32 * i);
+}
+
+WB_DEVICE_FN void moe_store_piece(moe_block block, const moe_piece *piece, char *row,
+                                  uint32_t first, uint32_t bytes, bool keeps)
+{
+    first += moe_lane(block) * 16;
+    uint4 *to = moe_settled((uint4 *)(row + first));
+    const int left = (int)(bytes - first);
+#pragma unroll
+    for (int i = 0; i < MOE_PIECE_VECTORS; i++)
+        if (i * 512 < left)
+            keeps ? __stcg(to + 32 * i, piece->vectors[i]) : __stcs(to + 32 * i, piece->vectors[i]);
+}
+
+MOE_RARE_FN void moe_copy_odd_row(moe_block block, char *first_row, const uint32_t *rows,
+                                  uint32_t wanted, const char *from, uint32_t bytes)
+{
+#pragma unroll 1
+    for (; wanted; wanted &= wanted - 1) {
+        uint2 *to = (uint2 *)(first_row + (size_t)rows[moe_lowest_bit(wanted)] * bytes);
+#pragma unroll 1
+        for (uint32_t first = moe_lane(block); first < bytes / 8; first += 8 * 32) {
+            uint2 words[8] = {};
+#pragma unroll
+            for (uint32_t i = 0; i < 8; i++)
+                if (first + 32 * i < bytes / 8)
+                    words[i] = __ldcg((const uint2 *)from + first + 32 * i);
+#pragma unroll
+            for (uint32_t i = 0; i < 8; i++)
+                if (first + 32 * i < bytes / 8)
+                    to[first + 32 * i] = words[i];
         }
-#pragma unroll 1
-        for (uint32_t target = 0; target < count; target++) {
-            char *to = targets[target];
-            if (to && first < hidden)
-                __stcg((uint4 *)to + first / step, out);
-            if (to && first < hidden && !plain && first % MOE_SCALE_GROUP == 0)
-                __stcg((float *)(to + moe_scales_at(hidden)) + first / MOE_SCALE_GROUP,
-                       scale.decode);
-        }
     }
-}
-
-typedef struct moe_part {
-    uint4 vectors[MOE_PART_VECTORS];
-} moe_part;
-
-/* Unused vectors are zeroed. Left undefined, they would hold their registers all kernel long. */
-WB_DEVICE_FN void moe_load_part(moe_block block, moe_part *part, const char *from, uint32_t bytes)
-{
-#pragma unroll
-    for (uint32_t i = 0, at = block.thread % 32 * 16; i < MOE_PART_VECTORS; i++, at += 512)
-        part->vectors[i] = at < bytes ? moe_load(from + at) : make_uint4(0, 0, 0, 0);
-}
-
-WB_DEVICE_FN void moe_store_part(moe_block block, const moe_part *part, char *to, uint32_t bytes)
-{
-    if (((uint64_t)to | bytes) % 16 == 0) {
-#pragma unroll
-        for (uint32_t i = 0, at = block.thread % 32 * 16; i < MOE_PART_VECTORS; i++, at += 512)
-            if (at < bytes)
-                __stcg((uint4 *)(to + at), part->vectors[i]);
-        return;
-    }
-#pragma unroll
-    for (uint32_t i = 0, at = block.thread % 32 * 16; i < MOE_PART_VECTORS; i++, at += 512) {
-        if (at < bytes)
-            __stcg((uint2 *)(to + at), make_uint2(part->vectors[i].x, part->vectors[i].y));
-        if (at + 8 < bytes)
-            __stcg((uint2 *)(to + at + 8), make_uint2(part->vectors[i].z, part->vectors[i].w));
-    }
-}
-
-#define MOE_COPIED_AT_ONCE 14 /* vectors of a lane: 7 KiB a warp */
-
-WB_DEVICE_FN void moe_copy_to_rows(moe_block block, char *first_row, const uint32_t *rows,
-                                   uint32_t wanted, const char *from, uint32_t bytes,
-                                   bool from_ring)
-{
-    /* Only rows that were quantised here can be no multiple of 16 bytes. */
-    const bool odd = from_ring && bytes % 16;
-    const uint32_t count = odd ? 0 : bytes / 16;
-#pragma unroll 1
-    for (uint32_t first = moe_lane(block); first < count; first += 32 * MOE_COPIED_AT_ONCE) {
-        const uint4 *source = (const uint4 *)from + first;
-        uint4 values[MOE_COPIED_AT_ONCE] = {};
-#pragma unroll
-        for (uint32_t i = 0; i < MOE_COPIED_AT_ONCE; i++)
-            if (first + 32 * i < count)
-                values[i] = from_ring ? __ldcg(source + 32 * i) : __ldcs(source + 32 * i);
-#pragma unroll 1
-        for (uint32_t rest = wanted; rest; rest &= rest - 1) {
-            uint4 *to = (uint4 *)(first_row + (size_t)rows[moe_lowest_bit(rest)] * bytes) + first;
-#pragma unroll
-            for (uint32_t i = 0; i < MOE_COPIED_AT_ONCE; i++)
-                if (first + 32 * i < count)
-                    from_ring ? __stcs(to + 32 * i, values[i]) : __stcg(to + 32 * i, values[i]);
-        }
-    }
-#pragma unroll 1
-    for (uint32_t at = 0; odd && at < bytes; at += MOE_PART_BYTES) {
-        moe_part part;
-        moe_load_part(block, &part, from + at, moe_min(MOE_PART_BYTES, bytes - at));
-#pragma unroll 1
-        for (uint32_t rest = wanted; rest; rest &= rest - 1)
-            moe_store_part(block, &part,
-                           first_row + (size_t)rows[moe_lowest_bit(rest)] * bytes + at,
-                           moe_min(MOE_PART_BYTES, bytes - at));
-    }
-}
-
-WB_DEVICE_FN void moe_fill_with_nan(uint16_t *out)
-{
-    *(uint4 *)out = make_uint4(~0u, ~0u, ~0u, ~0u);
 }
 
 /* The FP32 sums of 8 channels. */
@@ -173,31 +173,68 @@ WB_DEVICE_FN uint4 moe_round(const moe_sums *sums)
     return make_uint4(packed[0], packed[1], packed[2], packed[3]);
 }
 
-WB_DEVICE_FN void moe_weighted_sum(uint16_t *out, const uint16_t *first_row, const uint32_t *rows,
-                                   uint32_t stride, const float *weights, uint32_t top_k,
-                                   uint32_t present, const uint16_t *const biases[2])
+template <int VECTORS>
+WB_DEVICE_FN void moe_sum_vectors(moe_block block, const moe_list *list, uint32_t count,
+                                  uint32_t offset, uint32_t bytes, bool copies)
 {
-    moe_sums sums = {};
+    const int left = (int)(bytes - moe_lane(block) * 16);
+    offset += moe_lane(block) * 16;
+    moe_sums sums[VECTORS] = {};
+    __syncwarp(); /* the list is written */
 #pragma unroll 1
-    for (uint32_t first = 0; first < top_k; first += 8) {
-        uint4 values[8];
-        float factors[8];
+    for (uint32_t first = 0; first < count; first += MOE_TERMS_AT_ONCE) {
+        const int terms = (int)(count - first);
+        const char *const *sources = list->from + first;
+        char *const *targets = list->to + first;
+        uint4 values[MOE_TERMS_AT_ONCE][VECTORS] = {};
 #pragma unroll
-        for (uint32_t i = 0; i < 8; i++) {
-            const bool in = present >> (first + i) & 1;
-            values[i] = in ? moe_load(first_row + (size_t)rows[first + i] * stride)
-                           : make_uint4(0, 0, 0, 0);
-            factors[i] = in && weights ? __ldg(weights + first + i) : 1;
+        for (int i = 0; i < MOE_TERMS_AT_ONCE; i++) {
+            const char *row = sources[i], *from = moe_settled(row + offset);
+#pragma unroll
+            for (int v = 0; v < VECTORS; v++)
+                if ((i < terms) & (row != NULL) & (v * 512 < left))
+                    values[i][v] = moe_load(from + v * 512);
         }
+        if (copies) {
 #pragma unroll
-        for (uint32_t i = 0; i < 8; i++)
-            moe_add(&sums, factors[i], values[i]);
+            for (int i = 0; i < MOE_TERMS_AT_ONCE; i++) {
+                char *to = moe_settled(targets[i] + offset);
+#pragma unroll
+                for (int v = 0; v < VECTORS; v++)
+                    if ((i < terms) & (v * 512 < left))
+                        __stcg((uint4 *)(to + v * 512), values[i][v]);
+            }
+            continue;
+        }
+        const uint32_t own = first + moe_lane(block) % MOE_TERMS_AT_ONCE,
+                       ends = __ballot_sync(~0u,
+                                            own + 1 >= count || list->to[own] != list->to[own + 1]);
+#pragma unroll
+        for (int i = 0; i < MOE_TERMS_AT_ONCE && i < terms; i++) {
+#pragma unroll
+            for (int v = 0; v < VECTORS; v++)
+                moe_add(&sums[v], list->factors[first + i], values[i][v]);
+            if (!(ends >> i & 1))
+                continue;
+            char *to = moe_settled(targets[i] + offset);
+#pragma unroll
+            for (int v = 0; v < VECTORS; v++) {
+                if (v * 512 < left)
+                    __stcg((uint4 *)(to + v * 512), moe_round(&sums[v]));
+                sums[v] = {};
+            }
+        }
     }
-#pragma unroll
-    for (int bias = 0; bias < 2; bias++)
-        if (MOE_SELDOM(biases[bias]))
-            moe_add(&sums, 1, moe_load(biases[bias]));
-    *(uint4 *)out = moe_round(&sums);
+    __syncwarp(); /* the list is free */
+}
+
+WB_DEVICE_FN void moe_sum_list(moe_block block, const moe_list *list, uint32_t count,
+                               uint32_t offset, uint32_t bytes, bool copies)
+{
+    if (bytes <= MOE_SLICE_BYTES / 2)
+        moe_sum_vectors<MOE_SLICE_BYTES / 1024>(block, list, count, offset, bytes, copies);
+    else
+        moe_sum_vectors<MOE_SLICE_BYTES / 512>(block, list, count, offset, bytes, copies);
 }
 
 /* A lane has this many vectors of this many rows in flight. */

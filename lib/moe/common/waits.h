@@ -7,6 +7,10 @@
 
 #define MOE_RESTARTS 2 /* how often a deadline may start anew for a rank that is itself waiting */
 
+/* A wait polls so often before it first looks at its link and its deadline. That takes several
+ * trips to memory, and the link's CQE may lie in the host's. */
+#define MOE_EAGER_POLLS (MOE_WARP == 1 ? 1u : 1024u)
+
 typedef struct moe_wait {
     uint64_t started, last_beat; /* by our clock */
     uint64_t heartbeat;          /* the awaited rank's last heartbeat, as of `started` */
@@ -63,15 +67,14 @@ WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t
            !hopeless;
 }
 
-/* Waits for the rank's credit for `round`, or masks it. */
-MOE_RARE_FN bool moe_await_credit(const moe_call *call, uint32_t rank, uint32_t slot,
-                                  uint64_t round, bool beats)
+/* Waits until a word that the rank sets is at least `wanted`, or masks the rank. */
+MOE_RARE_FN bool moe_await_word(const moe_call *call, uint32_t rank, uint32_t slot,
+                                const uint64_t *word, uint64_t wanted, bool beats)
 {
-    const moe_peer *peer = moe_peer_of(call, rank);
     uint64_t signal;
     for (moe_wait wait = moe_begin_wait(call, rank, beats);
          moe_keep_waiting(call, rank, slot, &wait, &signal);)
-        if (wb_load64(&peer->credit[slot]) / 2 >= round)
+        if (wb_load64(word) >= wanted)
             return true;
     moe_give_up(call, rank);
     return false;
@@ -93,24 +96,45 @@ MOE_RARE_FN bool moe_await_flush(const moe_call *call, uint32_t rank, uint32_t c
     return status == WB_OK;
 }
 
-/* Waits for the rank's arrival, or masks it. Blocks may reach their deadlines on either side of the
- * arrival, so the first compare-and-swap on `arrivals` decides for all of them. */
+/* Makes a queued rank's signal into its arrival, or with `gives_up` rules that out. Blocks may
+ * reach their deadlines on either side of the arrival, so the first compare-and-swap decides for
+ * all of them. It takes the rank's `arrivals` as last read, and returns them as they are then. */
+WB_DEVICE_FN uint64_t moe_settle_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
+                                         uint64_t wanted, uint64_t arrivals, uint64_t signal,
+                                         bool gives_up)
+{
+    moe_peer *peer = moe_peer_of(call, rank);
+    const bool signalled = (signal >> MOE_STAMP_ROUND_SHIFT) * MOE_WHOLE >= wanted;
+    for (; arrivals < wanted && (signalled || gives_up);
+         arrivals = wb_load64(&peer->arrivals[slot])) {
+        const uint64_t settled = signalled ? wanted : arrivals | MOE_GIVEN_UP;
+        if (signalled && slot / 2 == MOE_COMBINE)
+            wb_store64(&peer->stamps[slot % 2], signal);
+        wb_release_rank(); /* orders the stamp and the signalled rows before the arrival */
+        if (wb_compare_swap64(&peer->arrivals[slot], arrivals, settled))
+            return settled;
+    }
+    return arrivals;
+}
+
+/* Reads a signal in our buffer. A link to no peer in particular has no CQE to read. */
+WB_DEVICE_FN uint64_t moe_read_signal(const moe_call *call, wb_ref signal)
+{
+    uint64_t seen = 0;
+    wb_test(wb_link_to(call->ctx, WB_ANY_PEER, 0), signal, &seen);
+    return seen;
+}
+
+/* Waits for the rank's arrival, or masks it. */
 WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
                                      uint64_t wanted, bool beats)
 {
-    moe_peer *peer = moe_peer_of(call, rank);
-    uint64_t *word = &peer->arrivals[slot];
     for (moe_wait wait = moe_begin_wait(call, rank, beats);;) {
         uint64_t signal = 0;
         const bool patient = moe_keep_waiting(call, rank, slot, &wait, &signal);
-        const bool signalled = (signal >> MOE_STAMP_ROUND_SHIFT) * MOE_WHOLE >= wanted;
-        uint64_t arrivals;
-        while ((arrivals = wb_load64(word)) < wanted && (signalled || !patient)) {
-            if (signalled && slot / 2 == MOE_COMBINE)
-                wb_store64(&peer->stamps[slot % 2], signal);
-            wb_release_rank(); /* orders the stamp and the signalled rows before the arrival */
-            wb_compare_swap64(word, arrivals, signalled ? wanted : arrivals | MOE_GIVEN_UP);
-        }
+        const uint64_t arrivals = moe_settle_arrival(
+            call, rank, slot, wanted, wb_load64(&moe_peer_of(call, rank)->arrivals[slot]), signal,
+            !patient);
         if (arrivals & MOE_GIVEN_UP) {
             moe_give_up(call, rank);
             return false;

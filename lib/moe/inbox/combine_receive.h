@@ -1,154 +1,326 @@
-/* Combine, second half. A warp takes a slice of a token, 512 bytes of each of its rows, and sums
- * them. A token that lacks a row is NaN, unless the caller chose to go on without that rank. */
+/* Combine, second half, and the kernel for both. Warps sum strips of our tokens. A token that lacks
+ * a row is NaN, unless the caller chose to go on without that rank. moe_rank_words() holds each
+ * rank's moe_answer. */
 #ifndef WB_MOE_COMBINE_RECEIVE_H
 #define WB_MOE_COMBINE_RECEIVE_H
 
-#include "common/answers.h"
-#include "common/rows.h"
-#include "inbox/places.h"
+#include "inbox/combine_send.h"
 
-#define MOE_AHEAD 2 /* slices that a warp prefetches */
+/* What the sums of a receive go by. */
+typedef struct moe_intake {
+    moe_turn turn;
+    bool awaited;              /* whether the call may take this round */
+    bool has_routes;           /* whether the handle can be read; if not, all tokens are NaN */
+    bool has_moves;            /* see places.h */
+    const char *const *offers; /* for in_place.h: where each rank's rows for us begin; or NULL */
+    /* Once the answers are in. */
+    bool damaged; /* some rank's is not whole */
+    bool spoilt;  /* all tokens are NaN */
+} moe_intake;
 
-/* For a round in which some answer is not whole: moves the places of masked ranks. Returns false if
- * no row can be trusted. */
-MOE_RARE_FN bool moe_contain_damage(const moe_call *call, moe_block block, moe_turn turn)
+/* Moves the places of masked ranks. */
+MOE_RARE_FN void moe_fence_off_absent(const moe_call *call, moe_block block, moe_turn turn)
 {
-    bool trusted = true;
     MOE_ROLLED
-    for (uint32_t sender = 0; sender < call->plan.nranks; sender++) {
-        trusted &= moe_rank_words(block)[sender] != MOE_STRAY_ROWS;
-        if (block.index == 0 && moe_rank_words(block)[sender] <= MOE_MISSING)
+    for (uint32_t sender = 0; sender < call->plan.nranks; sender++)
+        if (moe_rank_words(block)[sender] <= MOE_MISSING)
             moe_fence_off(call, block, turn, sender);
-    }
-    return trusted;
 }
 
-/* Fills moe_rank_words() with each rank's moe_answer. False if no row can be trusted. Synchronises
- * the block. */
-WB_DEVICE_FN bool moe_await_answers(const moe_call *call, moe_block block, moe_turn turn)
+/* The block's first threads wait for the ranks, and keep their findings for moe_pool_answers. */
+WB_DEVICE_FN void moe_await_answers(const moe_call *call, moe_block block, moe_intake *intake,
+                                    uint32_t mode)
 {
-    bool damaged = false;
     FOR_THREADS (sender, call->plan.nranks, block) {
-        const moe_answer answer = moe_await_answer(call, block, turn, sender, 0);
+        const moe_answer answer = moe_await_answer(call, block, intake->turn, sender, mode);
         moe_rank_words(block)[sender] = answer;
-        damaged |= answer != MOE_WHOLE_ROWS;
+        intake->damaged |= answer != MOE_WHOLE_ROWS;
+        intake->spoilt |= answer == MOE_STRAY_ROWS;
     }
-    damaged = moe_block_any(damaged);
-    moe_take_round(call, block, turn);
-    return !MOE_SELDOM(damaged) || moe_contain_damage(call, block, turn);
 }
 
-/* What to do for the combine's choice k of a token, and if it is to be summed, its row. */
-WB_DEVICE_FN moe_answer moe_find_row(const moe_call *call, moe_block block, moe_turn turn,
-                                     uint32_t token, uint32_t k, bool has_moves, uint32_t *row)
+/* Gives every thread the findings of all. Synchronises the block. */
+WB_DEVICE_FN void moe_pool_answers(moe_intake *intake)
 {
-    const moe_plan *plan = &call->plan;
-    uint32_t expert;
-    moe_answer answer = moe_match_choice(call, token, &k, &expert);
-    if (answer == MOE_WHOLE_ROWS)
-        answer = (moe_answer)moe_rank_words(block)[moe_rank_of(call, expert)];
-    if (answer != MOE_WHOLE_ROWS)
-        return answer;
-    *row = moe_inbox_row(call, call->rank, turn, token * plan->top_k + k, has_moves);
-    if (!MOE_SELDOM(*row == MOE_NOWHERE))
-        return MOE_WHOLE_ROWS;
-    moe_fail(call, MOE_NO_SPARE_ROW, token, 0);
-    return MOE_BAD_ROWS;
+    intake->damaged = moe_block_any(intake->damaged);
+    if (MOE_SELDOM(intake->damaged))
+        intake->spoilt = moe_block_any(intake->spoilt);
 }
 
-/* A warp calls it. Fills `rows` with the token's inbox rows, and sets a bit in `*present` for each.
- * False if the token lacks one. */
-WB_DEVICE_FN bool moe_find_rows(const moe_call *call, moe_block block, moe_turn turn,
-                                uint32_t token, bool has_moves, uint32_t *rows, uint32_t *present)
+/* A row to be summed, before its rank's answer is known. */
+typedef struct moe_term {
+    const char
+        *row; /* NULL for none. From an offer it is only the distance from that one's start */
+    float factor;
+    uint32_t giver;
+} moe_term;
+
+WB_DEVICE_FN moe_term moe_no_term(bool lacking)
+{
+    const moe_term none = {NULL, lacking ? moe_float((uint32_t)MOE_NANS) : 1, MOE_NOBODY};
+    return none;
+}
+
+/* For the dispatch's choice k of a token. */
+WB_DEVICE_FN moe_term moe_term_at(const moe_call *call, const moe_intake *intake, uint32_t token,
+                                  uint32_t k, uint32_t expert)
+{
+    moe_term term = {NULL, 1, moe_rank_of(call, expert)};
+    if (intake->offers) {
+        const moe_choice *choice = moe_choices_of(call) + token * (uint32_t)call->combine.top_k + k;
+        term.row = (const char *)((uint64_t)choice->positions[MOE_RANK_TOKENS] * call->row_bytes);
+        return term;
+    }
+    const uint32_t nth = moe_inbox_row(call, call->rank, intake->turn, token * call->plan.top_k + k,
+                                       intake->has_moves);
+    term.row = nth == MOE_NOWHERE ? NULL : call->base + moe_inbox_row_at(&call->plan, nth);
+    return term;
+}
+
+/* For the combine's choice k. */
+WB_DEVICE_FN moe_term moe_term_for(const moe_call *call, const moe_intake *intake, uint32_t token,
+                                   uint32_t k)
+{
+    const wb_moe_combine_args *args = &call->combine;
+    const float weight =
+        args->topk_weights ? args->topk_weights[token * (uint32_t)args->top_k + k] : 1;
+    uint32_t expert;
+    const moe_answer answer =
+        intake->has_routes ? moe_match_choice(call, token, moe_gives_one_row(call), &k, &expert)
+                           : MOE_BAD_ROWS;
+    if (answer != MOE_WHOLE_ROWS)
+        return moe_no_term(answer != MOE_LEFT_OUT);
+    moe_term term = moe_term_at(call, intake, token, k, expert);
+    term.factor = weight;
+    return term;
+}
+
+/* What becomes of a term of the sum at `to`, by its rank's answer. */
+WB_DEVICE_FN moe_term moe_judge_term(const moe_call *call, moe_block block,
+                                     const moe_intake *intake, moe_term term, const char *to)
+{
+    const uint64_t answer = intake->spoilt             ? (uint64_t)MOE_BAD_ROWS
+                            : term.giver == MOE_NOBODY ? (uint64_t)MOE_WHOLE_ROWS
+                                                       : moe_rank_words(block)[term.giver];
+    if (MOE_SELDOM(answer != MOE_WHOLE_ROWS))
+        return moe_no_term(answer != MOE_LEFT_OUT);
+    if (term.giver != MOE_NOBODY && intake->offers)
+        term.row = intake->offers[term.giver] + (uint64_t)term.row;
+    if (!MOE_SELDOM(term.giver != MOE_NOBODY && !term.row))
+        return term;
+    moe_fail(call, MOE_NO_SPARE_ROW,
+             (uint64_t)(to - (const char *)call->combine.out) / call->row_bytes, 0);
+    return moe_no_term(true);
+}
+
+/* A warp's way through its strips. Its list has the terms of the strip's first tokens. */
+typedef struct moe_walk {
+    uint32_t nth, terms;
+    bool goes_on;
+    moe_strip strip;
+} moe_walk;
+
+/* Goes to the warp's nth strip, if there is one. */
+WB_DEVICE_FN moe_walk moe_walk_to(const moe_call *call, moe_block block, uint32_t nth)
+{
+    const uint32_t tokens = (uint32_t)call->combine.tokens;
+    moe_walk walk = {nth, 0, false, {0, 0, 0, 0}};
+    walk.goes_on = moe_strip_at(call, nth, moe_strip_length(call, moe_warps(block), tokens), tokens,
+                                &walk.strip);
+    return walk;
+}
+
+WB_DEVICE_FN uint32_t moe_tokens_in_list(const moe_call *call)
+{
+    return moe_divide(MOE_LIST_TERMS, call->by_terms);
+}
+
+/* A warp lists each token's choices, and then its biases. */
+WB_DEVICE_FN uint32_t moe_list_tokens(const moe_call *call, moe_block block,
+                                      const moe_intake *intake, moe_strip strip)
+{
+    const wb_moe_combine_args *args = &call->combine;
+    const uint32_t top_k = (uint32_t)args->top_k, each = call->by_terms.value,
+                   tokens = moe_min(moe_tokens_in_list(call), strip.end - strip.first);
+    uint32_t terms = 0;
+    MOE_ROLLED
+    for (uint32_t first = 0; first < tokens * each; first += MOE_WARP) {
+        const uint32_t i = first + moe_lane(block), nth = moe_divide(i, call->by_terms),
+                       k = i - nth * each;
+        const size_t at = (size_t)(strip.first + nth) * call->row_bytes;
+        moe_term term = moe_no_term(false);
+        if (nth < tokens && k < top_k)
+            term = moe_term_for(call, intake, strip.first + nth, k);
+        else if (nth < tokens)
+            term.row = (const char *)args->bias[k - top_k + !args->bias[0]] + at;
+        /* A token with no rows has a sum too. */
+        const bool listed =
+            nth < tokens && (k == 0 || term.row || term.giver != MOE_NOBODY || term.factor != 1);
+        terms = moe_extend_list(block, moe_list_of(&call->plan, block), terms,
+                                listed ? (char *)args->out + at : NULL, term.row, term.factor,
+                                term.giver);
+    }
+    return terms;
+}
+
+/* Makes the walk's next list, which needs nothing from other ranks. */
+WB_DEVICE_FN void moe_look_ahead(const moe_call *call, moe_block block, const moe_intake *intake,
+                                 moe_walk *walk)
+{
+    walk->terms = walk->goes_on ? moe_list_tokens(call, block, intake, walk->strip) : 0;
+}
+
+/* After moe_look_ahead. */
+WB_DEVICE_FN void moe_sum_tokens(const moe_call *call, moe_block block, const moe_intake *intake,
+                                 moe_walk walk)
+{
+    moe_list *list = moe_list_of(&call->plan, block);
+    while (walk.goes_on) {
+        wb_scope_sync(WB_WARP);
+        FOR_LANES (i, intake->offers || intake->damaged || intake->has_moves ? walk.terms : 0,
+                   block) {
+            const moe_term listed = {list->from[i], list->factors[i], list->givers[i]},
+                           term = moe_judge_term(call, block, intake, listed, list->to[i]);
+            list->from[i] = term.row;
+            list->factors[i] = term.factor;
+        }
+        moe_sum_list(block, list, walk.terms, walk.strip.offset, walk.strip.bytes, false);
+        walk.strip.first += moe_tokens_in_list(call);
+        if (walk.strip.first >= walk.strip.end && moe_warps(block) >= call->by_slices.value)
+            return; /* no warp has a second strip */
+        if (walk.strip.first >= walk.strip.end)
+            walk = moe_walk_to(call, block, walk.nth + moe_warps(block));
+        moe_look_ahead(call, block, intake, &walk);
+    }
+}
+
+/* A thread sums one column of the weights behind all rows that a token was dispatched for. */
+MOE_RARE_FN void moe_sum_carried_weights(const moe_call *call, moe_block block, moe_intake intake)
 {
     const uint32_t top_k = (uint32_t)call->combine.top_k;
-    uint32_t lacking = 0;
-    wb_scope_sync(WB_WARP); /* the last slice's sums have read `rows` */
-    MOE_ROLLED
-    for (uint32_t first = 0; first < top_k; first += MOE_WARP) {
-        const uint32_t k = first + block.thread % MOE_WARP;
-        const moe_answer answer =
-            k < top_k ? moe_find_row(call, block, turn, token, k, has_moves, rows + k)
-                      : MOE_LEFT_OUT;
-        *present |= moe_warp_ballot(answer == MOE_WHOLE_ROWS) << first;
-        lacking |= moe_warp_ballot(answer != MOE_WHOLE_ROWS && answer != MOE_LEFT_OUT);
+    for (uint32_t at = block.index * MOE_BLOCK_THREADS + block.thread;
+         at < (uint32_t)call->combine.tokens * top_k; at += block.count * MOE_BLOCK_THREADS) {
+        const uint32_t token = moe_divide(at, call->by_top_k), column = at - token * top_k;
+        const char *to = (const char *)call->combine.out + (size_t)token * call->row_bytes;
+        float sum = 0;
+        for (uint32_t k = 0; k < top_k; k++) {
+            const moe_term summed =
+                moe_judge_term(call, block, &intake, moe_term_for(call, &intake, token, k), to);
+            sum += summed.row ? 0 : summed.factor * 0; /* NaN if the token is */
+            const uint32_t expert = intake.has_routes
+                                        ? moe_dispatched_as(call, token, k) &
+                                              (moe_gives_one_row(call) ? ~0u : MOE_EXPERT_BITS)
+                                        : MOE_NO_EXPERT;
+            if (expert >= call->shape.experts)
+                continue;
+            const moe_term term = moe_judge_term(call, block, &intake,
+                                                 moe_term_at(call, &intake, token, k, expert), to);
+            sum += term.row      ? ((const float *)(term.row + call->row_bytes))[column]
+                   : k == column ? term.factor * 0
+                                 : 0;
+        }
+        call->combine.out_weights[at] = sum;
     }
-    wb_scope_sync(WB_WARP);
-    return !lacking;
 }
 
-/* Prefetches this warp's first slices, in case the rows have arrived already. */
-WB_DEVICE_FN void moe_prefetch_slices(const moe_call *call, moe_block block, moe_turn turn,
-                                      uint32_t items)
+/* Whether the handle's tables have the call's sizes. */
+WB_DEVICE_FN bool moe_fits_handle(const moe_call *call)
 {
-    const moe_plan *plan = &call->plan;
-    MOE_ROLLED
-    for (uint32_t item = moe_warp(block); item < moe_min(items, MOE_AHEAD * moe_warps(block));
-         item += moe_warps(block)) {
-        const uint32_t token = moe_divide(item, call->by_slices), lane = block.thread % MOE_WARP;
+    return moe_handle_has_batch(call, call->combine.tokens, call->combine.top_k) &
+           moe_handle_has_shape(call);
+}
+
+/* Prefetches what a list is made from. */
+WB_DEVICE_FN void moe_prefetch_routes(const moe_call *call, moe_block block, moe_strip strip)
+{
+    const wb_moe_combine_args *args = &call->combine;
+    const uint32_t top_k = (uint32_t)args->top_k,
+                   token = moe_min(strip.first + moe_lane(block), strip.end - 1);
+    moe_prefetch(moe_experts_of(call) + token * call->plan.top_k);
+    if (args->topk_weights)
+        moe_prefetch(args->topk_weights + token * top_k);
+    if (args->topk_idx)
+        moe_prefetch(args->topk_idx + token * top_k);
+}
+
+/* Prefetches the slices of the strip's first token, which may well be in already. */
+WB_DEVICE_FN void moe_prefetch_slices(const moe_call *call, moe_block block, moe_turn turn,
+                                      moe_strip strip)
+{
+    FOR_LANES (k, (uint32_t)call->combine.top_k, block) {
         const uint32_t row =
-            moe_inbox_row(call, call->rank, turn, token * plan->top_k + lane, false);
-        if (lane < (uint32_t)call->combine.top_k)
-            moe_prefetch_alone(call->base + moe_inbox_row_at(plan, row) +
-                                   (item - token * call->by_slices.value) * MOE_SLICE_BYTES,
-                               MOE_SLICE_BYTES);
+            moe_inbox_row(call, call->rank, turn, strip.first * call->plan.top_k + k, false);
+        moe_prefetch_alone(call->base + moe_inbox_row_at(&call->plan, row) + strip.offset,
+                           strip.bytes);
     }
+}
+
+/* Fills in all of the intake that needs no answers. */
+WB_DEVICE_FN moe_intake moe_intake_for(const moe_call *call, moe_block block, moe_turn turn,
+                                       bool awaited, bool fits, bool has_moves)
+{
+    if (MOE_SELDOM(!fits) && block.index == 0 && block.thread == 0)
+        moe_fail(call, MOE_BAD_HANDLE, 0, 0);
+    const moe_intake intake = {turn, awaited, awaited && fits, has_moves, NULL, false, !awaited};
+    return intake;
+}
+
+/* Block 0 may move places meanwhile, but only those that nobody reads. */
+WB_DEVICE_FN bool moe_has_moves(const moe_call *call)
+{
+    return moe_state_of(call)->spares_used != 0;
+}
+
+WB_DEVICE_FN void moe_take_rows(const moe_call *call, moe_block block, moe_intake intake,
+                                moe_walk walk)
+{
+    if (intake.awaited) {
+        moe_await_answers(call, block, &intake, moe_inbox_mode(call));
+        moe_pool_answers(&intake);
+        moe_take_round(call, block, intake.turn);
+    }
+    if (MOE_SELDOM(intake.damaged) && block.index == 0)
+        moe_fence_off_absent(call, block, intake.turn);
+    moe_admit_next_kernel();
+    moe_sum_tokens(call, block, &intake, walk);
+    if (moe_carries_weights(call))
+        moe_sum_carried_weights(call, block, intake);
 }
 
 WB_DEVICE_FN void moe_combine_receive(const moe_call *call, moe_block block)
 {
-    const moe_plan *plan = &call->plan;
-    const wb_moe_combine_args *args = &call->combine;
-    const uint32_t slices = call->by_slices.value, items = (uint32_t)args->tokens * slices,
-                   top_k = (uint32_t)args->top_k;
-    const uint32_t first_token = moe_divide(moe_warp(block), call->by_slices);
-    const bool fits_handle =
-        moe_handle_has_batch(call, args->tokens, args->top_k) & moe_handle_has_shape(call);
-    const bool has_moves =
-        moe_state_of(call)->spares_used != 0; /* block 0 may move unread places meanwhile */
-    if (moe_warp(block) < items) {
-        moe_prefetch(moe_experts_of(call) + first_token * plan->top_k);
-        if (args->topk_weights)
-            moe_prefetch(args->topk_weights + first_token * top_k);
-        for (int i = 0; i < 2; i++)
-            if (args->bias[i])
-                moe_prefetch((const char *)args->bias[i] + (size_t)first_token * call->row_bytes);
-        if (args->topk_idx)
-            moe_prefetch(args->topk_idx + first_token * top_k);
-    }
+    moe_walk walk = moe_walk_to(call, block, moe_warp(block));
+    if (walk.goes_on)
+        moe_prefetch_routes(call, block, walk.strip);
+    const bool fits = moe_fits_handle(call), has_moves = moe_has_moves(call);
     moe_turn turn;
     const bool awaited = moe_begin_receive(call, block, MOE_COMBINE, &turn);
-    if (block.thread >= MOE_WARP)
-        moe_prefetch_slices(call, block, turn, items);
-    const bool trusted = awaited && moe_await_answers(call, block, turn) && fits_handle;
-    if (MOE_SELDOM(!fits_handle) && block.index == 0 && block.thread == 0)
-        moe_fail(call, MOE_BAD_HANDLE, 0, 0);
+    if (walk.goes_on)
+        moe_prefetch_slices(call, block, turn, walk.strip);
+    const moe_intake intake = moe_intake_for(call, block, turn, awaited, fits, has_moves);
+    moe_look_ahead(call, block, &intake, &walk);
+    moe_take_rows(call, block, intake, walk);
+}
 
-    uint32_t *rows = block.scratch->rows[block.thread / MOE_WARP];
-    MOE_ROLLED
-    for (uint32_t item = moe_warp(block); item < items; item += moe_warps(block)) {
-        const uint32_t token = moe_divide(item, call->by_slices),
-                       first = (item - token * slices) * (MOE_SLICE_BYTES / 2);
-        uint32_t present = 0;
-        const bool whole =
-            trusted && moe_find_rows(call, block, turn, token, has_moves, rows, &present);
-        FOR_LANES (vector, moe_min(MOE_SLICE_BYTES / 2, call->shape.hidden - first) / 8, block) {
-            const uint32_t channel = first + vector * 8;
-            const size_t at = (size_t)token * call->shape.hidden + channel;
-            uint16_t *out = (uint16_t *)args->out + at;
-            const uint16_t *const biases[2] = {
-                args->bias[0] ? (const uint16_t *)args->bias[0] + at : NULL,
-                args->bias[1] ? (const uint16_t *)args->bias[1] + at : NULL};
-            if (whole)
-                moe_weighted_sum(
-                    out, (const uint16_t *)(call->base + plan->combine_inbox_at) + channel, rows,
-                    plan->place_bytes / 2,
-                    args->topk_weights ? args->topk_weights + (size_t)token * top_k : NULL, top_k,
-                    present, biases);
-            else
-                moe_fill_with_nan(out);
-        }
-    }
+/* The send, and then the receive if the call has both phases. */
+WB_DEVICE_FN void moe_combine(const moe_call *call, moe_block block)
+{
+    moe_block part = moe_begin_combine(call, block);
+    moe_intake intake;
+    moe_walk walk;
+    do {
+        moe_return_rows(call, part);
+        if (call->phases == WB_MOE_SEND)
+            return;
+        moe_end_part(call, block, MOE_COMBINE, part.index);
+        const moe_turn turn = moe_turn_of_send(block, MOE_COMBINE);
+        intake =
+            moe_intake_for(call, block, turn, part.count && moe_follows_send(call, block, turn),
+                           moe_fits_handle(call), moe_has_moves(call));
+        walk = moe_walk_to(call, block, moe_warp(block));
+        moe_look_ahead(call, block, &intake, &walk);
+    } while (moe_next_part(call, block, MOE_COMBINE, &part));
+    moe_take_rows(call, block, intake, walk);
 }
 
 #endif

@@ -1,208 +1,223 @@
-/* Dispatch, second half. A warp takes part of an arrived token and stores it in the row of each
- * local expert that the token chose. moe_rank_words() holds each sender's token count + 1, or 0 if
- * the sender is masked. */
+/* Dispatch, second half, and the kernel for both. Every block makes its own table. A warp takes a
+ * slot of the inbox, and stores its token in each of its rows. moe_rank_words() holds a moe_sender
+ * for each rank. */
 #ifndef WB_MOE_DISPATCH_RECEIVE_H
 #define WB_MOE_DISPATCH_RECEIVE_H
 
-#include "common/exchange.h"
-#include "common/rows.h"
+#include "common/delivery.h"
+#include "inbox/dispatch_send.h"
 
-/* How many of `sender`'s rows go to one of our experts. */
-WB_DEVICE_FN uint32_t moe_count_from(const moe_call *call, moe_block block, moe_turn turn,
-                                     uint32_t sender, uint32_t local_expert)
+/* All 0 if it is masked. */
+typedef union moe_sender {
+    struct {
+        uint32_t tokens; /* for us */
+        uint16_t top_k;
+        uint16_t pushed_all;
+    };
+    uint64_t word;
+} moe_sender;
+
+WB_DEVICE_FN moe_sender moe_sender_at(moe_block block, uint32_t rank)
 {
-    const moe_plan *plan = &call->plan;
-    const uint32_t *counts =
-        (const uint32_t *)(call->base + moe_message_at(plan, turn, sender) + plan->counts_at);
-    return moe_rank_words(block)[sender] ? counts[local_expert] : 0;
+    moe_sender sender;
+    sender.word = moe_rank_words(block)[rank];
+    return sender;
 }
 
-/* An expert's rows from the ranks below `sender`, summed by a warp. */
-WB_DEVICE_FN uint32_t moe_rows_before(const moe_call *call, moe_block block, moe_turn turn,
-                                      uint32_t sender, uint32_t local_expert)
+WB_DEVICE_FN moe_sender moe_await_sender(const moe_call *call, moe_block block, moe_turn turn,
+                                         uint32_t rank)
 {
-    uint32_t rows = 0;
-    FOR_LANES (rank, sender, block)
-        rows += moe_count_from(call, block, turn, rank, local_expert);
-    return moe_warp_sum(rows);
+    const moe_letter *letter = moe_letter_from(call, turn, rank);
+    moe_sender sender;
+    sender.word = 0;
+    if (!moe_await_letter(call, block, turn, rank))
+        return sender;
+    sender.tokens = letter->tokens;
+    sender.top_k = (uint16_t)letter->header.chunking.top_k;
+    sender.pushed_all =
+        !moe_peer_of(call, rank)->mapped | (letter->header.chunking.chunk_tokens == 1);
+    if (MOE_SELDOM(!moe_accepts_terms(call, block, turn, rank, &call->terms)))
+        sender.word = 0;
+    return sender;
 }
 
-WB_DEVICE_FN void moe_describe_expert(const moe_call *call, moe_block block, moe_turn turn,
-                                      uint32_t expert, uint32_t share, bool awaited)
+/* Warps take the slots by position. The order of the senders changes with it, so that warps get
+ * equal shares of each, and with our rank, so that not all pull from one sender at once. */
+typedef struct moe_slot {
+    uint32_t sender, position;
+    const char *start;
+} moe_slot;
+
+WB_DEVICE_FN moe_slot moe_nth_slot(const moe_call *call, moe_turn turn, uint32_t nth)
 {
-    const moe_plan *plan = &call->plan;
-    const wb_moe_dispatch_args *args = &call->dispatch;
-    const uint32_t capacity = plan->nranks * call->shape.max_tokens;
-    const uint32_t sent = moe_rows_before(call, block, turn, plan->nranks, expert),
-                   rows = moe_min(sent, capacity);
-    MOE_ROLLED
-    for (uint32_t unused = rows + share * MOE_WARP + block.thread % MOE_WARP;
-         args->src_info && unused < capacity; unused += MOE_PADDING_WARPS * MOE_WARP)
-        args->src_info[(size_t)expert * capacity + unused] = -1;
-    if (share != 0)
-        return;
-    if (block.thread % MOE_WARP == 0) {
-        args->recv_count[expert] = (int32_t)rows;
-        if (args->cumulative_count)
-            args->cumulative_count[expert] += (int32_t)rows;
-        if (MOE_SELDOM(sent > capacity)) /* only repeated choices can do that */
-            moe_overflow(call, call->rank * call->local_experts + expert, sent);
-    }
-    uint32_t first_row = 0;
-    MOE_ROLLED
-    for (uint32_t first = 0; first < plan->nranks; first += MOE_WARP) {
-        const uint32_t sender = first + block.thread % MOE_WARP;
-        const uint32_t count =
-            sender < plan->nranks ? moe_count_from(call, block, turn, sender, expert) : 0;
-        const uint32_t begin = moe_min(first_row + moe_warp_sum_before(count, block), rows);
-        const moe_range range = {expert * capacity + begin, moe_min(count, rows - begin)};
-        if (sender < plan->nranks && awaited)
-            *moe_range_of(call, expert, sender) = range;
-        if (sender < plan->nranks && args->layout_range)
-            args->layout_range[expert * plan->nranks + sender] = (int64_t)begin << 32 | range.count;
-        first_row += moe_warp_sum(count);
-    }
+    moe_slot slot;
+    slot.position = moe_divide(nth, call->by_ranks);
+    const uint32_t turned = nth + call->rank + (slot.position * 40503 >> 13);
+    slot.sender = turned - moe_divide(turned, call->by_ranks) * call->plan.nranks;
+    slot.start = call->base + moe_slot_at(&call->plan, turn, slot.sender, slot.position);
+    return slot;
 }
 
-/* Items go by token, then sender, then part, so that a short batch uses the first warps. */
-typedef struct moe_item {
-    uint32_t token, sender, part, parts;
-    uint32_t row_bytes, offset, bytes; /* the part's */
+/* A choice as it lies behind a label. */
+typedef struct moe_sent_choice {
+    uint64_t brief;
+    float weight;
+} moe_sent_choice;
+
+WB_DEVICE_FN moe_sent_choice moe_choice_behind(const moe_call *call, const moe_label *label,
+                                               uint32_t top_k, uint32_t k)
+{
+    const uint64_t *briefs = (const uint64_t *)(label + 1);
+    const moe_sent_choice sent = {briefs[k], call->dispatch.flags & WB_MOE_CARRY_WEIGHTS
+                                                 ? ((const float *)(briefs + top_k))[k]
+                                                 : 0};
+    return sent;
+}
+
+/* What a warp loads of a token before it needs the table. */
+typedef struct moe_parcel {
+    moe_piece piece;
+    moe_scale_words scales;
+    moe_sent_choice choice; /* the lane's */
+    uint32_t token;
     const char *values;
-    const uint32_t *choices;
-} moe_item;
+} moe_parcel;
 
-WB_DEVICE_FN moe_item moe_item_at(const moe_call *call, moe_turn turn, uint32_t index)
+WB_DEVICE_FN const moe_label *moe_label_in(const moe_call *call, moe_slot slot)
 {
-    const moe_plan *plan = &call->plan;
-    moe_item item;
-    item.row_bytes = call->row_bytes;
-    item.parts = call->by_parts.value;
-    const uint32_t row = moe_divide(index, call->by_parts);
-    item.part = index - row * item.parts;
-    item.token = moe_divide(row, call->by_ranks);
-    item.sender = row - item.token * plan->nranks;
-    item.offset = item.part * MOE_PART_BYTES;
-    item.bytes = moe_min(MOE_PART_BYTES, item.row_bytes - item.offset);
-    const char *message = call->base + moe_message_at(plan, turn, item.sender);
-    item.values = message + plan->tokens_at + item.token * plan->token_bytes;
-    item.choices = (const uint32_t *)(message + sizeof(moe_header)) + item.token * plan->top_k;
-    return item;
+    return (const moe_label *)(slot.start + moe_label_at(call));
 }
 
-WB_DEVICE_FN void moe_deliver(const moe_call *call, moe_block block, moe_turn turn, moe_item item,
-                              const moe_part *part, uint32_t k, uint32_t expert, uint32_t position)
+WB_DEVICE_FN void moe_load_parcel(const moe_call *call, moe_block block, moe_turn turn,
+                                  moe_slot slot, moe_parcel *parcel)
 {
-    const moe_plan *plan = &call->plan;
-    const wb_moe_dispatch_args *args = &call->dispatch;
-    const uint32_t in_expert = moe_rows_before(call, block, turn, item.sender, expert) + position;
-    const uint32_t capacity = plan->nranks * call->shape.max_tokens,
-                   row = expert * capacity + in_expert;
-    if (in_expert >= capacity)
-        return;
-    const bool keeps_books = item.part == 0 && block.thread % MOE_WARP == 0;
-    const uint64_t nth_return = keeps_books ? wb_rank_fetch_add(&call->handle->returns, 1) : 0;
-    moe_store_part(block, part, (char *)args->recv_x + (size_t)row * item.row_bytes + item.offset,
-                   item.bytes);
-    if (item.part == item.parts - 1 && call->scales)
-        moe_store_scales(call, block, item.values,
-                         (uint32_t *)args->recv_scales + (size_t)expert * call->scales * capacity +
-                             in_expert,
-                         capacity);
-    if (keeps_books && args->src_info)
-        args->src_info[row] = (int32_t)item.token;
-    if (keeps_books && nth_return < call->in_handle.most_returns) {
-        const moe_return way_back = {row, item.sender, item.token * plan->top_k + k, {0}};
-        moe_returns_of(call)[nth_return] = way_back;
+    const moe_sender sender = moe_sender_at(block, slot.sender);
+    const moe_label *label = moe_label_in(call, slot);
+    parcel->token = label->token;
+    parcel->choice =
+        moe_choice_behind(call, label, sender.top_k, moe_min(moe_lane(block), sender.top_k - 1u));
+    parcel->values = slot.start;
+    if (!sender.pushed_all) {
+        const char *outbox_slot = moe_peer_of(call, slot.sender)->mapped +
+                                  moe_outbox_slot_at(&call->plan, turn, false, parcel->token);
+        parcel->values = label->pushed ? slot.start : outbox_slot;
     }
+    moe_load_piece(block, &parcel->piece, parcel->values, 0, call->row_bytes, true);
+    parcel->scales = moe_load_scales(call, block, parcel->values, 0);
 }
 
-WB_DEVICE_FN void moe_unpack(const moe_call *call, moe_block block, moe_turn turn, moe_item item)
+WB_DEVICE_FN moe_choice moe_choice_in(const moe_call *call, moe_slot slot, const moe_parcel *parcel,
+                                      uint32_t top_k, uint32_t k)
 {
-    const moe_plan *plan = &call->plan;
+    /* A warp with fewer lanes than choices has to load the others too. */
+    const moe_sent_choice sent = MOE_WARP >= WB_MOE_MAX_TOP_K
+                                     ? parcel->choice
+                                     : moe_choice_behind(call, moe_label_in(call, slot), top_k, k);
+    moe_brief_choice brief;
+    brief.word = sent.brief;
+    moe_choice choice = moe_choice_of(brief.expert);
+    choice.nth = brief.nth & 31;
+    choice.behind = brief.behind & 31;
+    choice.weight = sent.weight;
+    choice.positions[MOE_EXPERT_CHOICES] = brief.positions[MOE_EXPERT_CHOICES];
+    choice.positions[MOE_RANK_CHOICES] = brief.positions[MOE_RANK_CHOICES];
+    choice.positions[MOE_RANK_TOKENS] = slot.position;
+    return choice;
+}
+
+WB_DEVICE_FN void moe_store_parcel(const moe_call *call, moe_block block, moe_range *table,
+                                   moe_slot slot, moe_parcel *parcel)
+{
+    const uint32_t top_k = moe_sender_at(block, slot.sender).top_k;
+    uint32_t *rows = block.scratch->rows[block.thread / MOE_WARP];
+    FOR_LANES (k, top_k, block)
+        rows[k] = moe_place_choice(call, table, slot.sender,
+                                   moe_choice_in(call, slot, parcel, top_k, k), parcel->token, k);
+    wb_scope_sync(WB_WARP);
+    const uint32_t columns = moe_placed_columns(block, rows, top_k),
+                   wanted = moe_distinct_columns(call, columns);
+    moe_store_rows(block, &parcel->piece, (char *)call->dispatch.recv_x, rows, wanted,
+                   parcel->values, call->row_bytes);
+    moe_store_scales(call, block, parcel->values, parcel->scales, rows, wanted);
+    FOR_LANES (k, moe_is_by_rank(call) && columns ? top_k : 0, block)
+        moe_note_column(call, slot.sender, moe_choice_in(call, slot, parcel, top_k, k),
+                        parcel->token, k, rows, columns);
+    wb_scope_sync(WB_WARP); /* the next token overwrites `rows` */
+}
+
+/* Returns the table, which the block makes while its warps' first tokens are on their way. */
+WB_DEVICE_FN moe_range *moe_unpack(const moe_call *call, moe_block block, moe_turn turn)
+{
+    moe_range *table = NULL;
+    uint32_t positions = 0;
     MOE_ROLLED
-    for (uint32_t first = 0; first < plan->top_k; first += MOE_WARP) {
-        const uint32_t k = first + block.thread % MOE_WARP;
-        const uint32_t choice = k < plan->top_k ? item.choices[k] : MOE_NO_CHOICE;
-        const uint32_t expert = (choice >> MOE_POSITION_BITS) - call->rank * call->local_experts,
-                       position = choice % (1u << MOE_POSITION_BITS);
-        uint32_t ours = moe_warp_ballot(expert < call->local_experts);
-        if (!ours)
-            continue;
-        moe_part part;
-        moe_load_part(block, &part, item.values + item.offset, item.bytes);
-        MOE_ROLLED
-        for (; ours; ours &= ours - 1) {
-            const uint32_t lane = moe_lowest_bit(ours);
-            moe_deliver(call, block, turn, item, &part, first + lane, moe_warp_take(expert, lane),
-                        moe_warp_take(position, lane));
-        }
+    for (uint32_t nth = moe_warp(block);; nth += moe_warps(block)) {
+        const moe_slot slot = moe_nth_slot(call, turn, nth);
+        const bool filled = slot.position < moe_sender_at(block, slot.sender).tokens;
+        moe_parcel parcel = {moe_empty_piece(), {0, 0}, {0, 0}, 0, NULL};
+        if (filled)
+            moe_load_parcel(call, block, turn, slot, &parcel);
+        if (!table)
+            table = moe_lay_out_rows(call, block, turn);
+        if (filled)
+            moe_store_parcel(call, block, table, slot, &parcel);
+        FOR_LANES (rank, nth < moe_warps(block) ? call->plan.nranks : 0, block)
+            positions = moe_max(positions, moe_sender_at(block, rank).tokens);
+        if (nth + moe_warps(block) >= moe_warp_max(positions) * call->plan.nranks)
+            return table;
     }
 }
 
-/* The other warps do this while the first waits for arrivals. If the message is in already, as when
- * the halves are launched apart, it is then in the L2 cache in time. What is read here is only a
- * hint, since it may be half written. */
-WB_DEVICE_FN void moe_prefetch_item(const moe_call *call, moe_block block, moe_turn turn,
-                                    moe_item item)
+/* The other warps do this while the first waits for arrivals. If a message is in already, as when
+ * the halves are launched apart, its first slots are then in the L2 cache in time. What is read
+ * here is only a hint, since it may be half written. */
+WB_DEVICE_FN void moe_prefetch_slot(const moe_call *call, moe_block block, moe_turn turn)
 {
-#ifdef __CUDA_ARCH__
-    const moe_plan *plan = &call->plan;
-    if (item.token >= call->shape.max_tokens)
-        return;
-    const char *message = call->base + moe_message_at(plan, turn, item.sender);
-    const uint32_t lane = block.thread % MOE_WARP, first_expert = call->rank * call->local_experts;
-    moe_prefetch(message + plan->counts_at +
-                 sizeof(uint32_t) * moe_min(lane, call->local_experts - 1));
-    const uint32_t tokens = wb_load32(&((const moe_terms *)message)->tokens),
-                   choice = wb_load32(item.choices + moe_min(lane, plan->top_k - 1));
-    const uint32_t expert = (choice >> MOE_POSITION_BITS) - first_expert,
-                   scale_bytes = 4 * call->sent_scales;
-    if (moe_warp_ballot(item.token < tokens && expert < call->local_experts))
-        moe_prefetch_range(block, item.values + item.offset,
-                           item.bytes + (item.part == item.parts - 1 ? scale_bytes : 0));
-#else
-    (void)call, (void)block, (void)turn, (void)item;
-#endif
+    const moe_slot slot = moe_nth_slot(call, turn, moe_warp(block));
+    if (block.thread >= MOE_WARP && slot.position < call->shape.max_tokens &&
+        slot.position < wb_load32(&moe_letter_from(call, turn, slot.sender)->tokens))
+        moe_prefetch_range(block, slot.start, moe_used_slot_bytes(call));
 }
 
-WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block)
+/* Without `awaited` there are no rows. */
+WB_DEVICE_FN void moe_dispatch_receive(const moe_call *call, moe_block block, moe_turn turn,
+                                       bool awaited)
 {
-    const moe_plan *plan = &call->plan;
-    moe_turn turn;
-    /* A second receive leaves the first one's rows alone. Any other that is refused gives none. */
-    const bool awaited = moe_begin_receive(call, block, MOE_DISPATCH, &turn);
-    if (MOE_SELDOM(!awaited) && call->handle->owner == call->owner && call->handle->received)
-        return;
-    if (block.thread >= MOE_WARP)
-        moe_prefetch_item(call, block, turn, moe_item_at(call, turn, moe_warp(block)));
-    FOR_THREADS (sender, plan->nranks, block)
-        moe_rank_words(block)[sender] =
-            awaited ? moe_examine_sender(call, block, turn, sender, &call->terms) : 0;
+    FOR_THREADS (rank, call->plan.nranks, block)
+        moe_rank_words(block)[rank] = awaited ? moe_await_sender(call, block, turn, rank).word : 0;
     wb_scope_sync(WB_BLOCK);
+    moe_admit_next_kernel();
     if (awaited)
         moe_take_round(call, block, turn);
-    if (awaited && block.index == 0 && block.thread == 0)
-        call->handle->received = 1;
-
-    /* The last warps have the least else to do. */
-    MOE_ROLLED
-    for (uint32_t i = moe_warps(block) - 1 - moe_warp(block);
-         i < call->local_experts * MOE_PADDING_WARPS; i += moe_warps(block))
-        moe_describe_expert(call, block, turn, i / MOE_PADDING_WARPS, i % MOE_PADDING_WARPS,
-                            awaited);
-    uint32_t most_tokens = 0; /* + 1, so that the time does not grow with the bound */
-    FOR_LANES (sender, plan->nranks, block)
-        most_tokens = moe_max(most_tokens, (uint32_t)moe_rank_words(block)[sender]);
-    most_tokens = moe_warp_max(most_tokens);
-    MOE_ROLLED
-    for (uint32_t index = moe_warp(block);; index += moe_warps(block)) {
-        const moe_item item = moe_item_at(call, turn, index);
-        if (item.token + 1 >= most_tokens)
-            return;
-        if (item.token + 1 < moe_rank_words(block)[item.sender])
-            moe_unpack(call, block, turn, item);
+    moe_range *table = moe_unpack(call, block, turn);
+    if (block.index == block.count - 1) { /* it has the fewest tokens */
+        if (block.thread == 0 && awaited)
+            call->handle->received = 1;
+        if (awaited)
+            moe_keep_table(call, block, table);
+        moe_publish_counts(call, moe_from_the_end(block), table);
     }
+    moe_pad(call, block, table);
+}
+
+WB_DEVICE_FN void moe_inbox_dispatch(const moe_call *call, moe_block block, bool sends)
+{
+    moe_turn turn;
+    bool awaited;
+    if (sends) {
+        moe_dispatch_send(call, block);
+        if (call->phases == WB_MOE_SEND)
+            return;
+        turn = moe_turn_of_send(block, MOE_DISPATCH);
+        awaited = moe_follows_send(call, block, turn);
+    } else {
+        awaited = moe_begin_receive(call, block, MOE_DISPATCH, &turn);
+        /* A second receive leaves the first one's rows alone. */
+        if (MOE_SELDOM(!awaited) && call->handle->owner == call->owner && call->handle->received)
+            return;
+        moe_prefetch_slot(call, block, turn);
+    }
+    moe_dispatch_receive(call, block, turn, awaited);
 }
 
 #endif

@@ -1,215 +1,356 @@
-/* Dispatch, first half. A block takes a token, encodes it once, and stores it once at each rank
- * that has one of its experts. It also works out the token's position among ours for each expert,
- * which is what makes the receiver's row order the same on every run. */
+/* Dispatch, first half. A part is a run of tokens. Its block numbers their choices, which makes the
+ * receivers' row order the same on every run, and encodes each token once.
+ *
+ * A receiver has a *slot* for each token that it wants, by that token's position. A slot holds the
+ * values, the scales, and a label with the choices. The outbox has one for every token, from which
+ * queued ranks are put theirs. A mapped rank is *pushed* the whole slot, or else only the label,
+ * and then pulls the rest from the outbox. */
 #ifndef WB_MOE_DISPATCH_SEND_H
 #define WB_MOE_DISPATCH_SEND_H
 
-#include "common/exchange.h"
+#include "common/letters.h"
 #include "common/rows.h"
+#include "inbox/parts.h"
 
-/* A message is written to each mapped rank, and for the queued ranks to the block's outbox. All but
- * its tokens also goes to the cautious outbox: the last block puts that part, and may be cautious
- * though this block is not. */
-#define MOE_OUTBOXES 2
-
-/* Where to write our message for `rank`, or from nranks on for an outbox; NULL for nowhere. */
-WB_DEVICE_FN char *moe_message_for(const moe_call *call, moe_block block, moe_turn turn,
-                                   uint32_t rank)
+WB_DEVICE_FN uint64_t moe_slot_at(const moe_plan *plan, moe_turn turn, uint32_t sender,
+                                  uint32_t position)
 {
-    const moe_plan *plan = &call->plan;
-    if (rank >= plan->nranks)
-        return block.any_queued
-                   ? call->base +
-                         moe_outbox_at(plan, turn, rank > plan->nranks || block.scratch->cautious)
-                   : NULL;
-    const uint64_t word = moe_rank_words(block)[rank];
-    return word > MOE_QUEUED ? (char *)word + moe_message_at(plan, turn, call->rank) : NULL;
+    return moe_message_at(plan, turn, sender) + plan->tokens_at + position * plan->slot_bytes;
 }
 
-/* Sends the header and each expert's row count, and begins the handle. The block has zeroed its
- * counters. */
-WB_DEVICE_FN void moe_send_counts(const moe_call *call, moe_block block, moe_turn turn)
+WB_DEVICE_FN uint64_t moe_outbox_slot_at(const moe_plan *plan, moe_turn turn, bool cautious,
+                                         uint32_t token)
 {
-    const moe_plan *plan = &call->plan;
-    const uint32_t tokens = (uint32_t)call->dispatch.tokens, top_k = (uint32_t)call->dispatch.top_k;
-    uint32_t *counts = moe_counters(plan, block);
-    FOR_THREADS (entry, tokens * top_k, block) {
-        const int64_t id = call->dispatch.topk_idx[entry];
-        if ((uint64_t)id < call->shape.experts)
-            moe_count_in_block(&counts[id]);
-        else if (id != -1)
-            moe_fail(call, MOE_BAD_EXPERT, moe_divide(entry, call->by_top_k), (uint64_t)id);
-    }
+    return moe_outbox_at(plan, turn, cautious) + token * plan->slot_bytes;
+}
+
+WB_DEVICE_FN uint32_t moe_label_at(const moe_call *call)
+{
+    return moe_round_up(moe_sent_bytes(call), 16);
+}
+
+WB_DEVICE_FN uint32_t moe_used_slot_bytes(const moe_call *call)
+{
+    const size_t each = sizeof(moe_brief_choice) +
+                        (call->dispatch.flags & WB_MOE_CARRY_WEIGHTS ? sizeof(float) : 0);
+    return moe_label_at(call) + (uint32_t)(sizeof(moe_label) + (size_t)call->dispatch.top_k * each);
+}
+
+/* A block stores a lone token to all its ranks in less time than a pull's round trip takes. With
+ * more, the stores and the receiver's second copy cost more than that. */
+WB_DEVICE_FN bool moe_pushes(const moe_call *call, moe_block block)
+{
+    return call->part_tokens == 1 || block.scratch->cautious;
+}
+
+WB_DEVICE_FN moe_batch_part *moe_work_of(const moe_call *call, moe_block block)
+{
+    return (moe_batch_part *)moe_workspace(&call->plan, block);
+}
+
+/* The tallies of the part's own tokens. */
+WB_DEVICE_FN uint32_t *moe_own_tallies(const moe_call *call, moe_block block)
+{
+    return (uint32_t *)(moe_work_of(call, block) + 1);
+}
+
+/* The tallies of the tokens before the part. */
+WB_DEVICE_FN uint32_t *moe_earlier_tallies(const moe_call *call, moe_block block)
+{
+    return moe_own_tallies(call, block) + moe_columns(call);
+}
+
+/* Synchronises the block. */
+WB_DEVICE_FN void moe_clear_tallies(const moe_call *call, moe_block block)
+{
+    FOR_THREADS (column, 2 * moe_columns(call), block)
+        moe_own_tallies(call, block)[column] = 0;
     wb_scope_sync(WB_BLOCK);
-    FOR_THREADS (expert, call->shape.experts, block) {
-        const uint32_t rank = moe_rank_of(call, expert);
-        const bool queued = block.any_queued && moe_rank_words(block)[rank] == MOE_QUEUED;
-        for (uint32_t copy = 0; copy < (queued ? MOE_OUTBOXES : 1); copy++) {
-            char *message = moe_message_for(call, block, turn, queued ? plan->nranks + copy : rank);
-            if (message && queued)
-                ((uint32_t *)(message + plan->all_counts_at))[expert] = counts[expert];
-            else if (message)
-                ((uint32_t *)(message + plan->counts_at))[expert - rank * call->local_experts] =
-                    counts[expert];
-        }
-    }
-    FOR_THREADS (rank, plan->nranks + MOE_OUTBOXES, block) {
-        moe_header *header = (moe_header *)moe_message_for(call, block, turn, rank);
-        if (header)
-            header->terms = call->terms;
-    }
-    if (block.thread == 0)
-        moe_begin_handle(call, block.scratch->exchange, false);
 }
 
-/* The rank of the token's k-th expert. It is nranks if an earlier k names that rank too, since a
- * token goes to a rank only once. */
-WB_DEVICE_FN uint32_t moe_first_rank(const moe_call *call, const uint32_t *experts, uint32_t k)
+/* The block's last warps tally the choices of the batch's first `tokens`. */
+WB_DEVICE_FN void moe_tally_earlier(const moe_call *call, moe_block block, uint32_t tokens)
 {
-    const uint32_t local_experts = call->local_experts,
-                   rank = moe_divide(experts[k], call->by_local_experts);
-    bool first = experts[k] < call->shape.experts;
+    const uint32_t end = tokens * (uint32_t)call->dispatch.top_k,
+                   at_once = moe_choices_at_once(call), warps = moe_max(MOE_BLOCK_WARPS, 3) - 2,
+                   warp = MOE_BLOCK_WARPS - 1 - block.thread / MOE_WARP;
+    uint32_t *tallies = moe_earlier_tallies(call, block);
     MOE_ROLLED
-    for (uint32_t earlier = 0; earlier < k; earlier++)
-        first &= experts[earlier] - rank * local_experts >= local_experts;
-    return first ? rank : call->plan.nranks;
-}
-
-/* Reads a token's choices into the scratch. The second warp does it, while the first waits for
- * credits. */
-WB_DEVICE_FN void moe_prepare_token(const moe_call *call, moe_block block, uint32_t token)
-{
-    moe_scratch *scratch = block.scratch;
-    if (block.thread / MOE_WARP != 1 % MOE_BLOCK_WARPS)
-        return;
-    const uint32_t top_k = (uint32_t)call->dispatch.top_k;
-    FOR_LANES (k, call->plan.top_k, block)
-        scratch->experts[k] =
-            moe_expert_of(call, k < top_k ? call->dispatch.topk_idx[token * top_k + k] : -1);
-    wb_scope_sync(WB_WARP);
-    FOR_LANES (k, call->plan.top_k, block) {
-        uint32_t repeats = 0;
-        MOE_ROLLED
-        for (uint32_t earlier = 0; earlier < k; earlier++)
-            repeats += scratch->experts[earlier] == scratch->experts[k];
-        scratch->positions[k] = repeats;
-        scratch->ranks[k] = moe_first_rank(call, scratch->experts, k);
-    }
-}
-
-/* Adds the rows of earlier tokens to the positions. */
-WB_DEVICE_FN void moe_find_positions(const moe_call *call, moe_block block, uint32_t token)
-{
-    const uint32_t top_k = (uint32_t)call->dispatch.top_k;
-    FOR_THREADS (entry, token * top_k, block) {
-        const int64_t id = call->dispatch.topk_idx[entry];
-        uint32_t same = 0;
-        MOE_ROLLED
-        for (uint32_t k = 0; k < top_k; k++)
-            same |= (uint32_t)(id == block.scratch->experts[k]) << k;
-        MOE_ROLLED
-        for (; same; same &= same - 1)
-            moe_count_in_block(&block.scratch->positions[moe_lowest_bit(same)]);
-    }
-}
-
-WB_DEVICE_FN void moe_send_token(const moe_call *call, moe_block block, moe_turn turn,
-                                 uint32_t token)
-{
-    const moe_plan *plan = &call->plan;
-    const wb_moe_dispatch_args *args = &call->dispatch;
-    moe_scratch *scratch = block.scratch;
-    const uint64_t token_at = plan->tokens_at + token * plan->token_bytes;
-    FOR_THREADS (k, plan->top_k + 1, block) {
-        const uint32_t rank = k < plan->top_k ? scratch->ranks[k] : plan->nranks;
-        char *message = rank < plan->nranks || k == plan->top_k
-                            ? moe_message_for(call, block, turn, rank)
-                            : NULL;
-        scratch->targets[k] = message ? message + token_at : NULL;
-    }
-    wb_scope_sync(WB_BLOCK);
-    moe_encode_token(block, WB_BLOCK, scratch->targets, plan->top_k + 1,
-                     (const uint16_t *)args->x + (size_t)token * call->shape.hidden,
-                     call->shape.hidden, args->format);
-    moe_find_positions(call, block, token);
-    wb_scope_sync(WB_BLOCK);
-
-    const uint32_t k_bits = plan->top_k <= 8 ? 3 : 5; /* so that no division is needed */
-    FOR_THREADS (i, (plan->nranks + MOE_OUTBOXES) << k_bits, block) {
-        const uint32_t k = i & ((1u << k_bits) - 1);
-        char *message = moe_message_for(call, block, turn, i >> k_bits);
-        if (k < plan->top_k && message)
-            ((uint32_t *)(message + sizeof(moe_header)))[token * plan->top_k + k] =
-                scratch->experts[k] < call->shape.experts
-                    ? scratch->experts[k] << MOE_POSITION_BITS | scratch->positions[k]
-                    : MOE_NO_CHOICE;
-    }
-    FOR_THREADS (k, plan->top_k, block) {
-        const uint32_t expert = scratch->experts[k];
-        const bool unsent =
-            expert < call->shape.experts &&
-            moe_rank_words(block)[moe_divide(expert, call->by_local_experts)] == MOE_SKIPPED;
-        moe_experts_of(call)[token * plan->top_k + k] =
-            (uint16_t)(expert | (unsent ? MOE_UNSENT : 0));
-        const uint32_t rank = block.any_queued ? scratch->ranks[k] : plan->nranks;
-        if (rank < plan->nranks && moe_rank_words(block)[rank] == MOE_QUEUED)
-            moe_put(call, rank, moe_message_at(plan, turn, call->rank) + token_at,
-                    moe_outbox_at(plan, turn, scratch->cautious) + token_at, moe_sent_bytes(call));
-    }
-}
-
-WB_DEVICE_FN void moe_close_queued_messages(const moe_call *call, moe_block block, moe_turn turn)
-{
-    const moe_plan *plan = &call->plan;
-    const bool cautious = block.scratch->cautious;
-    const uint64_t to = moe_message_at(plan, turn, call->rank),
-                   from = moe_outbox_at(plan, turn, cautious);
-    FOR_THREADS (rank, plan->nranks, block) {
-        if (!moe_awaits_signal(call, block, rank))
+    for (uint32_t first = warp * at_once; warp < warps && first < end; first += warps * at_once) {
+        const moe_choice choice = moe_read_choices(call, block, first, end, false);
+        if (choice.expert >= call->shape.experts)
             continue;
-        const uint64_t counts_bytes = call->local_experts * sizeof(uint32_t);
-        moe_put(call, rank, to, from,
-                sizeof(moe_header) +
-                    (uint32_t)call->dispatch.tokens * plan->top_k * sizeof(uint32_t));
-        moe_put(call, rank, to + plan->counts_at, from + plan->all_counts_at + rank * counts_bytes,
-                counts_bytes);
-        moe_signal_queued(call, rank, turn.slot, moe_stamp(turn), cautious);
+        moe_count_in_block(&tallies[choice.expert]);
+        moe_count_in_block(&tallies[moe_column_for(call, MOE_RANK_CHOICES, choice.expert)]);
+        if (choice.first_on_rank)
+            moe_count_in_block(&tallies[moe_column_for(call, MOE_RANK_TOKENS, choice.expert)]);
     }
 }
 
-/* Blocks take items in turn. Item 0 is the counts, and item t + 1 is token t. */
+/* The second warp numbers some tokens' choices within the part. */
+WB_DEVICE_FN void moe_number_tokens(const moe_call *call, moe_block block, moe_range tokens)
+{
+    const uint32_t top_k = (uint32_t)call->dispatch.top_k, start = tokens.first * top_k,
+                   count = tokens.count * top_k, at_once = moe_choices_at_once(call);
+    MOE_ROLLED
+    for (uint32_t first = 0; block.thread / MOE_WARP == 1 % MOE_BLOCK_WARPS && first < count;
+         first += at_once) {
+        moe_choice choice = moe_read_choices(call, block, start + first, start + count, false);
+        moe_number_choice(call, block, moe_own_tallies(call, block), &choice, MOE_NODE_TOKENS);
+        if (moe_lane(block) < moe_min(at_once, count - first))
+            moe_work_of(call, block)->choices[first + moe_lane(block)] = choice;
+    }
+}
+
+/* The ith of those choices, with its positions in the whole batch. */
+WB_DEVICE_FN moe_choice moe_choice_in_batch(const moe_call *call, moe_block block, uint32_t i)
+{
+    moe_choice choice = moe_work_of(call, block)->choices[i];
+    for (uint32_t order = 0; order < MOE_NODE_TOKENS; order++)
+        choice.positions[order] +=
+            choice.expert < call->shape.experts
+                ? moe_earlier_tallies(call, block)[moe_column_for(call, order, choice.expert)]
+                : 0;
+    return choice;
+}
+
+/* As in moe_rank_words(), for the one choice that takes a token to that rank. */
+WB_DEVICE_FN uint64_t moe_route_of(const moe_call *call, moe_block block, moe_choice choice)
+{
+    return choice.first_on_rank ? moe_rank_words(block)[moe_rank_of(call, choice.expert)]
+                                : (uint64_t)MOE_SKIPPED;
+}
+
+/* A warp lists the slots of the nth of `tokens`, and returns how many. With `of_mapped` false it
+ * leaves out those of mapped ranks. */
+WB_DEVICE_FN uint32_t moe_list_slots(const moe_call *call, moe_block block, moe_range tokens,
+                                     uint32_t nth, bool of_mapped, char **slots)
+{
+    const uint32_t top_k = (uint32_t)call->dispatch.top_k;
+    const moe_turn turn = moe_turn_of_send(block, MOE_DISPATCH);
+    uint32_t count = block.any_queued || !moe_pushes(call, block);
+    wb_scope_sync(WB_WARP); /* the last token is done with the list */
+    if (count && moe_lane(block) == 0)
+        slots[0] = call->base + moe_outbox_slot_at(&call->plan, turn, block.scratch->cautious,
+                                                   tokens.first + nth);
+    MOE_ROLLED
+    for (uint32_t first = 0; of_mapped && first < top_k; first += MOE_WARP) {
+        const uint32_t k = first + moe_lane(block);
+        const moe_choice choice =
+            moe_choice_in_batch(call, block, nth * top_k + moe_min(k, top_k - 1));
+        const uint64_t route =
+            k < top_k ? moe_route_of(call, block, choice) : (uint64_t)MOE_SKIPPED;
+        const uint32_t mapped = moe_warp_ballot(route > MOE_QUEUED);
+        if (route > MOE_QUEUED)
+            slots[count + moe_lanes_before(mapped, block)] =
+                (char *)route +
+                moe_slot_at(&call->plan, turn, call->rank, choice.positions[MOE_RANK_TOKENS]);
+        count += moe_count_bits(mapped);
+    }
+    wb_scope_sync(WB_WARP);
+    return count;
+}
+
+/* A warp writes the label and the choices of the nth of `tokens` to its slots. */
+WB_DEVICE_FN void moe_write_labels(const moe_call *call, moe_block block, moe_range tokens,
+                                   uint32_t nth, char *const *slots, uint32_t count)
+{
+    const uint32_t top_k = (uint32_t)call->dispatch.top_k;
+    const moe_label label = {tokens.first + nth, moe_pushes(call, block)};
+    FOR_LANES (i, count * top_k, block) {
+        const uint32_t slot = moe_divide(i, call->by_top_k), k = i - slot * top_k;
+        const moe_choice choice = moe_choice_in_batch(call, block, nth * top_k + k);
+        const moe_brief_choice brief = {{choice.expert,
+                                         {(uint16_t)choice.positions[MOE_EXPERT_CHOICES],
+                                          (uint16_t)choice.positions[MOE_RANK_CHOICES]},
+                                         (uint8_t)choice.nth,
+                                         (uint8_t)choice.behind}};
+        moe_label *to = (moe_label *)(slots[slot] + moe_label_at(call));
+        moe_brief_choice *briefs = (moe_brief_choice *)(to + 1);
+        if (k == 0)
+            *to = label;
+        briefs[k].word = brief.word;
+        if (call->dispatch.flags & WB_MOE_CARRY_WEIGHTS)
+            ((float *)(briefs + top_k))[k] = choice.weight;
+    }
+}
+
+/* Leaves the choices in the handle. The first warps do it, which take their pieces last. */
+WB_DEVICE_FN void moe_keep_choices(const moe_call *call, moe_block block, moe_range tokens)
+{
+    const uint32_t top_k = (uint32_t)call->dispatch.top_k;
+    FOR_THREADS (i, tokens.count * top_k, block) {
+        const moe_choice choice = moe_choice_in_batch(call, block, i);
+        const uint32_t nth = moe_divide(i, call->by_top_k);
+        const bool unsent = choice.expert < call->shape.experts &&
+                            moe_rank_words(block)[moe_rank_of(call, choice.expert)] == MOE_SKIPPED;
+        moe_choices_of(call)[tokens.first * top_k + i] = choice;
+        moe_note_expert(call, tokens.first + nth, i - nth * top_k, choice, unsent);
+    }
+}
+
+/* A warp loads one of a token's pieces. */
+WB_DEVICE_FN void moe_fetch_piece(const moe_call *call, moe_block block, moe_piece *piece,
+                                  uint32_t token, uint32_t nth)
+{
+    const wb_moe_dispatch_args *args = &call->dispatch;
+    if (moe_quantises(call))
+        moe_quantise_piece(block, piece,
+                           (const uint16_t *)args->x + (size_t)token * call->shape.hidden,
+                           nth * MOE_PIECE_CHANNELS, call->shape.hidden, args->format);
+    else if (nth * MOE_PIECE_BYTES < call->row_bytes)
+        moe_load_piece(block, piece, (const char *)args->x + (size_t)token * call->row_bytes,
+                       nth * MOE_PIECE_BYTES, call->row_bytes, false);
+    else
+        moe_gather_scales(call, block, piece, token, 0);
+}
+
+WB_DEVICE_FN void moe_spread_piece(const moe_call *call, moe_block block, moe_piece *piece,
+                                   uint32_t token, uint32_t nth, char *const *slots, uint32_t count)
+{
+    if (!moe_quantises(call) && nth * MOE_PIECE_BYTES >= call->row_bytes) {
+        moe_spread_scales(call, block, piece, token, slots, count);
+        return;
+    }
+    MOE_ROLLED
+    for (uint32_t slot = 0; slot < count; slot++)
+        if (moe_quantises(call))
+            moe_store_quantised(block, piece, slots[slot], nth * MOE_PIECE_CHANNELS,
+                                call->shape.hidden);
+        else
+            moe_store_piece(block, piece, slots[slot], nth * MOE_PIECE_BYTES, call->row_bytes,
+                            true);
+}
+
+/* Each warp takes a piece of a token, or in place of the last, its label. The first pieces are
+ * loaded while other warps still take the ticket and number the choices. False as
+ * moe_has_part. */
+WB_DEVICE_FN bool moe_fill_slots(const moe_call *call, moe_block part, moe_range tokens)
+{
+    const uint32_t pieces = call->by_pieces.value,
+                   first_item = (part.thread / MOE_WARP + MOE_BLOCK_WARPS - 2) % MOE_BLOCK_WARPS;
+    char **slots = moe_work_of(call, part)->slots[part.thread / MOE_WARP];
+    bool has_room = false;
+    MOE_ROLLED
+    for (uint32_t item = first_item;;) {
+        const uint32_t nth = moe_divide(item, call->by_pieces), which = item - nth * pieces;
+        const bool is_label = which == pieces - 1;
+        moe_piece piece = moe_empty_piece();
+        if (nth < tokens.count && !is_label)
+            moe_fetch_piece(call, part, &piece, tokens.first + nth, which);
+        if (!has_room && !moe_has_part(part))
+            return false;
+        if (!has_room && MOE_SELDOM(part.scratch->must_wait)) {
+            moe_await_credits(call, part, moe_turn_of_send(part, MOE_DISPATCH));
+            continue; /* the piece is loaded again, so that the wait may use its registers */
+        }
+        has_room = true;
+        if (nth >= tokens.count)
+            return true;
+        const uint32_t count =
+            moe_list_slots(call, part, tokens, nth, is_label || moe_pushes(call, part), slots);
+        if (is_label)
+            moe_write_labels(call, part, tokens, nth, slots, count);
+        else
+            moe_spread_piece(call, part, &piece, tokens.first + nth, which, slots, count);
+        item += MOE_BLOCK_WARPS;
+    }
+}
+
+/* For the ith choice of `tokens`. */
+WB_DEVICE_FN moe_transfer moe_slot_put(const moe_call *call, moe_block block, moe_turn turn,
+                                       moe_range tokens, uint32_t i)
+{
+    const moe_choice choice = moe_choice_in_batch(call, block, i);
+    const moe_transfer put = {
+        moe_rank_of(call, choice.expert),
+        moe_route_of(call, block, choice) == MOE_QUEUED ? moe_used_slot_bytes(call) : 0,
+        moe_slot_at(&call->plan, turn, call->rank, choice.positions[MOE_RANK_TOKENS]),
+        moe_outbox_slot_at(&call->plan, turn, block.scratch->cautious,
+                           tokens.first + moe_divide(i, call->by_top_k))};
+    return put;
+}
+
+/* Synchronises the block first. */
+WB_DEVICE_FN void moe_put_slots(const moe_call *call, moe_block block, moe_turn turn,
+                                moe_range tokens, bool with_letters)
+{
+    const uint32_t choices = tokens.count * (uint32_t)call->dispatch.top_k;
+    wb_scope_sync(WB_BLOCK);
+    FOR_THREADS (i, choices + (with_letters ? call->plan.nranks : 0), block) {
+        const moe_transfer put = i < choices ? moe_slot_put(call, block, turn, tokens, i)
+                                             : moe_letter_put(call, block, turn, i - choices);
+        if (put.bytes)
+            moe_put(call, put);
+    }
+}
+
+/* The last part's tallies add up to the batch's, so it sends the letters too. Call it after
+ * moe_clear_tallies. */
+WB_DEVICE_FN void moe_send_tokens(const moe_call *call, moe_block part)
+{
+    const uint32_t all = part.index < part.count ? (uint32_t)call->dispatch.tokens : 0,
+                   first = moe_min(part.index * call->part_tokens, all),
+                   end = moe_min(first + call->part_tokens, all);
+    moe_tally_earlier(call, part, first);
+    moe_turn turn;
+    MOE_ROLLED
+    for (moe_range tokens = {first, 0};; tokens.first += tokens.count) {
+        tokens.count = moe_min(call->tokens_at_once, end - tokens.first);
+        moe_number_tokens(call, part, tokens);
+        if (!moe_fill_slots(call, part, tokens))
+            return;
+        turn = moe_turn_of_send(part, MOE_DISPATCH);
+        moe_keep_choices(call, part, tokens);
+        const bool ends_part = tokens.first + tokens.count == end,
+                   ends_batch = ends_part && part.index == part.count - 1;
+        if (ends_batch) {
+            const moe_header header = {call->terms, call->chunking, moe_exchange_of(turn), 0};
+            moe_write_letters(call, moe_from_the_end(part), turn, &header,
+                              moe_own_tallies(call, part), moe_earlier_tallies(call, part));
+        }
+        if (ends_batch && moe_leads_warp(part, 1))
+            moe_begin_handle(call, moe_exchange_of(turn), false);
+        if (part.any_queued)
+            moe_put_slots(call, part, turn, tokens, ends_batch);
+        if (ends_part)
+            break;
+        wb_scope_sync(WB_BLOCK); /* the next tokens' choices overwrite these */
+    }
+    if (moe_end_block(call, part, turn, 0))
+        moe_signal_all_queued(call, part, turn, moe_stamp(turn), part.scratch->any_cautious);
+}
+
+/* The pieces that warps take later are then in the L2 cache. */
+WB_DEVICE_FN void moe_prefetch_tokens(const moe_call *call, moe_block part)
+{
+    const uint32_t first = part.index * call->part_tokens, tokens = (uint32_t)call->dispatch.tokens,
+                   bytes = moe_quantises(call) ? 2 * call->shape.hidden : call->row_bytes;
+    if (part.thread / MOE_WARP != 2 || first >= tokens ||
+        call->part_tokens * call->by_pieces.value <= MOE_BLOCK_WARPS)
+        return;
+    FOR_LANES (nth, moe_min(call->part_tokens, tokens - first), part)
+        moe_prefetch_alone((const char *)call->dispatch.x + (size_t)(first + nth) * bytes, bytes);
+}
+
 WB_DEVICE_FN void moe_dispatch_send(const moe_call *call, moe_block block)
 {
-    const uint32_t tokens = (uint32_t)call->dispatch.tokens, row_bytes = 2 * call->shape.hidden;
-    if (block.thread / MOE_WARP == 2) {
-        moe_prefetch(call->handle);
-        if (block.index != 0)
-            moe_prefetch_range(
-                block, (const char *)call->dispatch.x + (size_t)(block.index - 1) * row_bytes,
-                row_bytes);
-        FOR_LANES (sector, (tokens * (uint32_t)call->dispatch.top_k + 7) / 8, block)
-            moe_prefetch(call->dispatch.topk_idx + sector * 8);
+    moe_block part = moe_first_part(block, call->parts);
+    if (block.thread / MOE_WARP == 1 && part.index < part.count)
+        moe_prefetch(call->dispatch.topk_idx +
+                     part.index * call->part_tokens * (uint32_t)call->dispatch.top_k);
+    moe_clear_tallies(call, block);
+    moe_begin_parts(call, block, MOE_DISPATCH);
+    moe_prefetch_tokens(call, part);
+    for (;;) {
+        moe_send_tokens(call, part);
+        if (call->phases == WB_MOE_SEND)
+            return;
+        moe_end_part(call, block, MOE_DISPATCH, part.index);
+        if (!moe_next_part(call, block, MOE_DISPATCH, &part))
+            return;
+        moe_clear_tallies(call, block);
     }
-    moe_turn turn = {0, 0, 0};
-    MOE_ROLLED
-    for (uint32_t item = block.index; item <= tokens; item += block.count) {
-        if (item == 0)
-            FOR_THREADS (expert, call->shape.experts, block)
-                moe_counters(&call->plan, block)[expert] = 0;
-        else
-            moe_prepare_token(call, block, item - 1);
-        if (item == block.index)
-            turn = moe_begin_send(call, block, MOE_DISPATCH);
-        else
-            wb_scope_sync(WB_BLOCK);
-        if (item == 0)
-            moe_send_counts(call, block, turn);
-        else
-            moe_send_token(call, block, turn, item - 1);
-        wb_scope_sync(WB_BLOCK);
-    }
-    if (moe_end_block(call, block, turn, 0))
-        moe_close_queued_messages(call, block, turn);
 }
 
 #endif

@@ -66,7 +66,9 @@ MOE_RARE_FN void moe_fence_off(const moe_call *call, moe_block block, moe_turn t
     if (absent == call->rank || moe_block_any(*done != 0))
         return;
     FOR_THREADS (place, call->handle->tokens * plan->top_k, block)
-        if (moe_experts_of(call)[place] - absent * call->local_experts < call->local_experts)
+        if ((moe_experts_of(call)[place] & ~(moe_is_by_rank(call) ? 0 : MOE_MERGED)) -
+                absent * call->local_experts <
+            call->local_experts)
             moe_move_place(call, turn, place);
     if (block.thread == 0)
         *done = 1;

@@ -1,6 +1,5 @@
 /* The start of a dispatch's receive, in one block. It reads every sender's counts, and gives each
- * its rows of recv_x. moe_rank_words() holds each sender's tokens + 1, or 0 if the sender is
- * masked. */
+ * its rows of recv_x. moe_rank_words() says which senders take part. */
 #ifndef WB_MOE_ARRANGE_H
 #define WB_MOE_ARRANGE_H
 
@@ -31,10 +30,11 @@ MOE_RARE_FN void moe_relay_earlier_dispatch(const moe_call *call, moe_block bloc
 WB_DEVICE_FN void moe_meet_sender(const moe_call *call, moe_block block, moe_turn turn,
                                   uint32_t sender, const moe_terms *ours)
 {
-    const uint32_t tokens = moe_examine_sender(call, block, turn, sender, ours);
+    const bool present = moe_await_letter(call, block, turn, sender) &&
+                         moe_accepts_terms(call, block, turn, sender, ours);
     moe_source *source = &moe_flow_of(call, sender)->source;
-    moe_rank_words(block)[sender] = tokens;
-    if (MOE_SELDOM(!tokens)) {
+    moe_rank_words(block)[sender] = present;
+    if (MOE_SELDOM(!present)) {
         const moe_source none = {NULL, NULL, NULL, 0, MOE_NOBODY, 0, 0, 0, 0, 0, 0, 0};
         *source = none;
         moe_leave(call, turn, sender);
@@ -44,139 +44,37 @@ WB_DEVICE_FN void moe_meet_sender(const moe_call *call, moe_block block, moe_tur
     if (call->x_buffer && source->holder == sender)
         source->x = (const char *)wb_peer_ptr(
             moe_link(call, sender),
-            wb_at(call->x_buffer, moe_header_from(call, turn, sender)->chunking.x_at));
+            wb_at(call->x_buffer, moe_letter_from(call, turn, sender)->header.chunking.x_at));
     if (MOE_SELDOM(call->x_buffer && source->holder == sender && !source->x)) {
         moe_give_up(call, sender); /* its link has just failed */
         moe_leave(call, turn, sender);
     }
 }
 
-WB_DEVICE_FN uint32_t moe_announced(const moe_call *call, moe_block block, moe_turn turn,
-                                    uint32_t sender, uint32_t expert)
+WB_DEVICE_FN void moe_open_accounts(const moe_call *call, moe_block block)
 {
-    return sender < call->plan.nranks && moe_rank_words(block)[sender]
-               ? ((const uint32_t *)(moe_letter_from(call, turn, sender) + 1))[expert]
-               : 0;
-}
-
-/* The part of a range that lies below `limit`. */
-WB_DEVICE_FN moe_range moe_clip(uint32_t first, uint32_t count, uint32_t limit)
-{
-    const moe_range range = {moe_min(first, limit), moe_min(count, limit - moe_min(first, limit))};
-    return range;
-}
-
-/* A warp replaces each expert's count in moe_counters() by its first row, and returns the rows
- * that all need. */
-WB_DEVICE_FN uint32_t moe_place_experts(const moe_call *call, moe_block block)
-{
-    uint32_t *counters = moe_counters(&call->plan, block), rows = 0;
-    MOE_ROLLED
-    for (uint32_t first = 0; first < call->local_experts; first += MOE_WARP) {
-        const uint32_t expert = first + moe_lane(block);
-        const bool exists = expert < call->local_experts;
-        const uint32_t room = !exists ? 0
-                              : call->shape.layout == WB_MOE_PADDED
-                                  ? moe_padded_rows(call)
-                                  : moe_round_up(counters[expert], call->shape.alignment);
-        const uint32_t start = rows + moe_warp_sum_before(room, block);
-        if (exists)
-            counters[expert] = start;
-        rows += moe_warp_sum(room);
-    }
-    return rows;
-}
-
-/* A warp gives each sender its rows by rank and its returns, and returns the tokens of all. */
-WB_DEVICE_FN uint32_t moe_open_accounts(const moe_call *call, moe_block block, moe_turn turn)
-{
-    uint32_t all_tokens = 0, all_returns = 0;
-    MOE_ROLLED
-    for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
-        const uint32_t sender = first + moe_lane(block);
-        const bool present = sender < call->plan.nranks && moe_rank_words(block)[sender];
-        const uint32_t tokens = present ? moe_letter_from(call, turn, sender)->tokens : 0,
-                       returns = !present || moe_is_by_rank(call)
-                                     ? tokens
-                                     : moe_letter_from(call, turn, sender)->choices;
-        const uint32_t first_row = all_tokens + moe_warp_sum_before(tokens, block),
-                       first_return = all_returns + moe_warp_sum_before(returns, block);
-        all_tokens += moe_warp_sum(tokens);
-        all_returns += moe_warp_sum(returns);
-        if (sender >= call->plan.nranks || !moe_fills_handle(call))
-            continue;
+    FOR_THREADS (sender, call->plan.nranks, block) {
         const moe_source *source = &moe_flow_of(call, sender)->source;
         moe_account *account = moe_account_of(call, sender);
         account->readers = source->readers;
         account->tokens = source->tokens;
         account->top_k = source->top_k;
         account->holder = source->holder;
-        account->rows =
-            moe_clip(first_row, tokens, moe_is_by_rank(call) ? call->shape.capacity : MOE_NOWHERE);
-        account->returns = moe_clip(first_return, returns, call->in_handle.most_returns);
         account->unfilled = account->news = 0;
     }
-    if (moe_lane(block) == 0)
-        call->handle->returns = all_returns;
-    return all_tokens;
 }
 
-WB_DEVICE_FN void moe_drop_rows(const moe_call *call, uint32_t expert, uint32_t rows)
+/* For wb_moe_count. */
+WB_DEVICE_FN void moe_report_counts(const moe_call *call, moe_block block, moe_turn turn)
 {
-    wb_store64(&call->handle->returns, 0); /* the tokens' ranks will use none */
-    moe_overflow(call, expert, rows);
-}
-
-/* A warp shares an expert's rows out among the senders. */
-WB_DEVICE_FN void moe_place_senders(const moe_call *call, moe_block block, moe_turn turn,
-                                    uint32_t expert)
-{
-    const bool padded = call->shape.layout == WB_MOE_PADDED;
-    const uint32_t start = moe_counters(&call->plan, block)[expert],
-                   limit = padded                 ? start + moe_padded_rows(call)
-                           : moe_is_by_rank(call) ? MOE_NOWHERE
-                                                  : call->shape.capacity;
-    uint32_t row = start;
-    MOE_ROLLED
-    for (uint32_t first = 0; first < call->plan.nranks; first += MOE_WARP) {
-        const uint32_t sender = first + moe_lane(block),
-                       count = moe_announced(call, block, turn, sender, expert);
-        const moe_range range = moe_clip(row + moe_warp_sum_before(count, block), count, limit);
-        if (sender < call->plan.nranks)
-            *moe_range_of(call, expert, sender) = range;
-        row += moe_warp_sum(count);
-    }
-    if (MOE_SELDOM(padded && row > limit) && moe_lane(block) == 0)
-        moe_drop_rows(call, call->rank * call->local_experts + expert, row - start);
-}
-
-/* Fills the handle's ranges and accounts, or for wb_moe_count the report. */
-WB_DEVICE_FN void moe_place_rows(const moe_call *call, moe_block block, moe_turn turn)
-{
-    FOR_WARPS (expert, call->local_experts, block) {
+    FOR_THREADS (expert, call->local_experts, block) {
         uint32_t count = 0;
-        FOR_LANES (sender, call->plan.nranks, block)
+        for (uint32_t sender = 0; sender < call->plan.nranks; sender++)
             count += moe_announced(call, block, turn, sender, expert);
-        count = moe_warp_sum(count);
-        if (moe_lane(block) == 0)
-            moe_counters(&call->plan, block)[expert] = count;
-        if (moe_lane(block) == 0 && !moe_fills_handle(call))
-            moe_reported_counts(call)[expert] = count;
+        moe_reported_counts(call)[expert] = count;
     }
-    wb_scope_sync(WB_BLOCK);
-    if (block.thread < MOE_WARP) {
-        const uint32_t by_expert = moe_place_experts(call, block),
-                       by_rank = moe_open_accounts(call, block, turn),
-                       rows = moe_is_by_rank(call) ? by_rank : by_expert;
-        if (block.thread == 0 && !moe_fills_handle(call))
-            call->report->rows = rows;
-        else if (block.thread == 0 && rows > call->shape.capacity)
-            moe_drop_rows(call, 0, rows);
-    }
-    wb_scope_sync(WB_BLOCK);
-    FOR_WARPS (expert, moe_fills_handle(call) ? call->local_experts : 0, block)
-        moe_place_senders(call, block, turn, expert);
-    wb_scope_sync(WB_BLOCK);
+    if (block.thread == 0)
+        call->report->rows = block.scratch->rows_needed;
 }
 
 /* A replay has its rows' places from the handle, and with them that dispatch's flaws. */
@@ -230,7 +128,7 @@ WB_DEVICE_FN void moe_arrange(const moe_call *call, moe_block block)
     if (MOE_SELDOM(!awaited)) {
         /* A second receive leaves the first one's rows alone. Any other gives none. */
         if (!was_received && !(call->dispatch.flags & MOE_ONLY_COUNTS))
-            moe_publish_counts(call, block, false);
+            moe_publish_counts(call, block, NULL);
         moe_pass_of(call)->exchange = 0;
         return;
     }
@@ -248,13 +146,18 @@ WB_DEVICE_FN void moe_arrange(const moe_call *call, moe_block block)
     moe_take_round(call, block, turn);
     if (block.thread / MOE_WARP == MOE_BLOCK_WARPS - 1)
         moe_plan_moves(call, block, turn);
-    if (replays)
-        moe_reopen_accounts(call, block);
-    else
-        moe_place_rows(call, block, turn);
-    if (call->dispatch.flags & MOE_ONLY_COUNTS)
+    moe_range *table = replays ? moe_table_of(call) : moe_lay_out_rows(call, block, turn);
+    if (call->dispatch.flags & MOE_ONLY_COUNTS) {
+        moe_report_counts(call, block, turn);
         return;
-    moe_publish_counts(call, block, true);
+    }
+    if (replays) {
+        moe_reopen_accounts(call, block);
+    } else {
+        moe_open_accounts(call, block);
+        moe_keep_table(call, block, table);
+    }
+    moe_publish_counts(call, block, table);
     if (block.thread == 0)
         call->handle->received = 1;
 }

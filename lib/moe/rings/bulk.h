@@ -9,8 +9,10 @@
 MOE_SHARED_FN void moe_copy_token_plainly(const moe_call *call, moe_block block,
                                           const uint32_t *rows, uint32_t wanted, const char *from)
 {
-    moe_copy_to_rows(block, (char *)call->dispatch.recv_x, rows, wanted, from, call->row_bytes,
-                     true);
+    moe_piece piece;
+    moe_load_piece(block, &piece, from, 0, call->row_bytes, true);
+    moe_store_rows(block, &piece, (char *)call->dispatch.recv_x, rows, wanted, from,
+                   call->row_bytes);
 }
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -64,7 +66,7 @@ WB_DEVICE_FN void moe_load_bulk(moe_bulk *bulk, const char *from, uint32_t bytes
                      : "memory");
 }
 
-/* As moe_copy_to_rows. The source is free on return. */
+/* As moe_copy_token_plainly. The source is free on return. */
 WB_DEVICE_FN void moe_copy_token(const moe_call *call, moe_block block, const uint32_t *rows,
                                  uint32_t wanted, const char *from)
 {

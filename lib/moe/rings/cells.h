@@ -104,18 +104,6 @@ WB_DEVICE_FN uint64_t moe_has_left(const moe_call *call, moe_turn turn, uint32_t
     return left / 2 == moe_exchange_of(turn) + 1 ? left : 0;
 }
 
-/* Call it after reading a mapped writer's cells, and after an acquire fence. True if the writer has
- * masked us, and so may have filled them anew meanwhile. We then mask it in return. */
-WB_DEVICE_FN bool moe_was_dropped_by(const moe_call *call, uint32_t writer)
-{
-    const uint32_t *its_mask =
-        (const uint32_t *)(moe_peer_of(call, writer)->mapped + call->plan.mask_at);
-    const bool dropped = wb_load32(&its_mask[call->rank]);
-    if (MOE_SELDOM(dropped))
-        moe_give_up(call, writer);
-    return dropped;
-}
-
 /* What one thread waits for. */
 typedef struct moe_need {
     const uint64_t *word; /* or NULL for the signal that `rank` sets on our mark for `cell` */
@@ -173,12 +161,10 @@ WB_DEVICE_FN moe_wait moe_begin_wait_in_pass(const moe_call *call, uint32_t rank
 
 WB_DEVICE_FN bool moe_is_met(const moe_call *call, moe_turn turn, moe_need need)
 {
-    uint64_t seen = 0;
-    if (need.word)
-        seen = wb_load64(need.word);
-    else /* a link to no peer in particular has no CQE to read */
-        wb_test(wb_link_to(call->ctx, WB_ANY_PEER, 0),
-                wb_at(call->buffer, moe_mark_at(call, turn, need.rank, need.cell)), &seen);
+    const uint64_t seen =
+        need.word ? wb_load64(need.word)
+                  : moe_read_signal(
+                        call, wb_at(call->buffer, moe_mark_at(call, turn, need.rank, need.cell)));
     return seen >= need.serial;
 }
 

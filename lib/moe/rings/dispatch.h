@@ -84,6 +84,34 @@ WB_DEVICE_FN bool moe_read_intact(const moe_call *call, moe_turn turn, uint32_t 
     return false;
 }
 
+/* A block overwrites all rows of a sender whose tokens did not all come, since nobody knows which
+ * did. They are NaN, or zero if the caller chose to go on without that sender. */
+MOE_RARE_FN void moe_blank_sender(const moe_call *call, moe_block block, uint32_t sender,
+                                  uint64_t pattern)
+{
+    MOE_ROLLED
+    for (uint32_t expert = 0; expert < (moe_is_by_rank(call) ? 1 : call->local_experts); expert++) {
+        const moe_range range =
+            moe_is_by_rank(call)
+                ? *moe_sender_range(call, moe_table_of(call), sender, MOE_ITS_TOKENS)
+                : *moe_range_in(call, moe_table_of(call), sender, expert);
+        FOR_WARPS (nth, range.count, block)
+            moe_blank_row(call, block, range.first + nth, pattern);
+    }
+    if (!call->handle->has_accounts) /* it has no relays, so the sender is masked */
+        return;
+    moe_account *account = moe_account_of(call, sender);
+    const moe_return none = {0, (uint16_t)sender, 0, 0, MOE_NOWHERE, {0}};
+    const moe_range returns = *moe_sender_range(call, moe_table_of(call), sender, MOE_ITS_RETURNS);
+    FOR_THREADS (nth, moe_fills_handle(call) ? returns.count : 0, block)
+        moe_returns_of(call)[returns.first + nth] = none;
+    if (block.thread == 0) { /* what the experts make of blank rows must not pass for results */
+        account->unfilled |= moe_fills_handle(call);
+        account->news = MOE_STAMP_INCOMPLETE;
+        call->handle->flaws |= MOE_STAMP_INCOMPLETE;
+    }
+}
+
 /* The last block blanks the rows of each sender whose tokens did not all come. */
 WB_DEVICE_FN void moe_end_dispatch(const moe_call *call, moe_block block, moe_turn turn)
 {
@@ -137,7 +165,7 @@ WB_DEVICE_FN void moe_move_tokens(const moe_call *call, moe_block block)
     const uint32_t steps = pass->steps, relayed = pass->relayed, sends = !moe_is_small(call),
                    tasks = sends + call->plan.nranks + 2 * relayed;
     moe_begin_bulk(call, block);
-    moe_pad(call, block);
+    moe_pad(call, block, moe_table_of(call));
     MOE_ROLLED
     for (uint64_t task; (task = moe_draw_tasks(call, block, 1)) < (uint64_t)steps * tasks;) {
         const uint32_t step = (uint32_t)(task / tasks),

@@ -4,7 +4,7 @@
 #ifndef WB_MOE_HOME_H
 #define WB_MOE_HOME_H
 
-#include "rings/conclude.h"
+#include "common/conclude.h"
 #include "rings/inputs.h"
 
 /* The position of a choice's row in its supplier's ring, or MOE_NOWHERE if an earlier choice's row
@@ -15,8 +15,7 @@ WB_DEVICE_FN uint32_t moe_position_of_row(const moe_call *call, const moe_choice
     if (duty->relayed)
         return choice->first_on_node ? choice->positions[MOE_NODE_TOKENS] : MOE_NOWHERE;
     /* Our own rows are summed here, and so need no sum beforehand. */
-    if (duty->supplier == call->rank ? call->shape.layout != WB_MOE_BY_RANK
-                                     : !moe_gives_one_row(call))
+    if (duty->supplier == call->rank ? !moe_is_by_rank(call) : !moe_gives_one_row(call))
         return choice->positions[MOE_RANK_CHOICES];
     return choice->first_on_rank ? choice->positions[MOE_RANK_TOKENS] : MOE_NOWHERE;
 }
@@ -36,8 +35,8 @@ WB_DEVICE_FN moe_input moe_input_for(const moe_call *call, moe_block block, moe_
     if (nth == MOE_NOWHERE || duty->supplier == MOE_NOBODY)
         return moe_no_input();
     if (duty->supplier == call->rank)
-        return moe_own_input(
-            call, moe_returns_of(call)[moe_account_of(call, call->rank)->returns.first + nth]);
+        return moe_own_input(call,
+                             moe_returns_of(call)[moe_first_return_of(call, call->rank) + nth]);
     return moe_take_input(call, block, turn, duty->supplier, call->rank, nth);
 }
 
@@ -114,7 +113,8 @@ WB_DEVICE_FN uint32_t moe_list_terms(const moe_call *call, moe_block block, uint
         const uint32_t column = first + moe_lane(block);
         uint32_t k = column, expert;
         const moe_answer matched =
-            column < top_k ? moe_match_choice(call, token, &k, &expert) : MOE_LEFT_OUT;
+            column < top_k ? moe_match_choice(call, token, moe_is_by_rank(call), &k, &expert)
+                           : MOE_LEFT_OUT;
         /* By rank a later choice has no row of its own, but a relay's sum may lack its rank's. */
         const bool counts = matched == MOE_WHOLE_ROWS || (column < top_k && !args->topk_idx);
         const uint32_t answer = matched == MOE_BAD_ROWS ? (uint32_t)matched
@@ -166,7 +166,7 @@ WB_DEVICE_FN void moe_sum_token(const moe_call *call, moe_block block, moe_turn 
             wb_store64(&moe_mark_of(call, turn, call->rank, supplier, nth % call->depth)->taken,
                        moe_serial(turn, nth));
     }
-    if (call->concludes_later && moe_lane(block) == 0)
+    if (call->concludes_later && args->topk_weights && moe_lane(block) == 0)
         *moe_digest_of(call, token) = moe_digest(call, token);
 }
 

@@ -31,7 +31,7 @@ WB_DEVICE_FN moe_input moe_own_input(const moe_call *call, moe_return way_back)
     input.row = moe_row_of(call, way_back.row);
     if (!moe_carries_weights(call))
         return input;
-    if (call->shape.layout == WB_MOE_BY_RANK) {
+    if (moe_is_by_rank(call)) {
         input.weights =
             call->combine.row_weights + (size_t)way_back.row * (uint32_t)call->combine.top_k;
         input.columns = call->combine.flags & WB_MOE_ALL_WEIGHTS ? ~0u : way_back.columns;
@@ -114,7 +114,7 @@ WB_DEVICE_FN uint32_t moe_append_terms(moe_block block, uint32_t count, const ch
                                        float factor)
 {
     const uint32_t having = moe_warp_ballot(row != NULL),
-                   nth = count + moe_count_bits(having & ((1u << moe_lane(block)) - 1));
+                   nth = count + moe_lanes_before(having, block);
     if (row) {
         moe_desk_of(block)->sum.terms[nth] = row;
         moe_desk_of(block)->sum.factors[nth] = factor;
@@ -138,7 +138,7 @@ WB_DEVICE_FN void moe_sum_weights(const moe_call *call, moe_block block, float *
         float sum = 0;
         MOE_ROLLED
         for (const moe_input *input = inputs; input < inputs + count; input++) {
-            const bool has_one = !input->tail && call->shape.layout != WB_MOE_BY_RANK;
+            const bool has_one = !input->tail && !moe_is_by_rank(call);
             if (input->columns >> k & 1)
                 sum += input->weights[has_one ? 0 : k];
         }

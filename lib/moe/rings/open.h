@@ -17,17 +17,6 @@ typedef enum moe_role {
 
 #define MOE_LONGEST_LAG 64u /* tokens; more would only cost empty tasks and cache */
 
-/* Whether each rank gives one row for a token, rather than one for each choice. */
-WB_DEVICE_FN bool moe_gives_one_row(const moe_call *call)
-{
-    return call->combine.sum == WB_MOE_EARLY || call->shape.layout == WB_MOE_BY_RANK;
-}
-
-WB_DEVICE_FN bool moe_carries_weights(const moe_call *call)
-{
-    return call->combine.flags & WB_MOE_CARRY_WEIGHTS;
-}
-
 /* How many tokens the sums at home stay behind the suppliers. A ring holds twice as many. */
 WB_DEVICE_FN uint32_t moe_home_lag(const moe_call *call, const moe_duty *duty)
 {
@@ -84,16 +73,11 @@ WB_DEVICE_FN void moe_settle_role(const moe_call *call, moe_turn turn, uint32_t 
 /* Sends our stamps, and leaves each rank's moe_answer in moe_rank_words(). */
 WB_DEVICE_FN void moe_exchange_stamps(const moe_call *call, moe_block block, moe_turn turn)
 {
-    const uint32_t mode = MOE_STAMP_RINGS |
-                          (call->combine.sum == WB_MOE_EARLY ? MOE_STAMP_EARLY : 0) |
-                          (moe_carries_weights(call) ? MOE_STAMP_WEIGHTS : 0) |
-                          (call->combine.flags & WB_MOE_ALL_WEIGHTS ? MOE_STAMP_ALL_WEIGHTS : 0);
-    const uint64_t stamp =
-        moe_combine_stamp(call, turn) | mode | call->handle->flaws | MOE_STAMP_RELAYED;
+    const uint32_t mode = MOE_STAMP_RINGS | moe_combine_mode(call);
+    const uint64_t stamp = moe_stamp(turn) | moe_combine_stamp_of(call) | mode |
+                           call->handle->flaws | MOE_STAMP_RELAYED;
     if (moe_end_block(call, block, turn, stamp))
-        FOR_THREADS (rank, call->plan.nranks, block)
-            if (moe_awaits_signal(call, block, rank))
-                moe_signal_queued(call, rank, turn.slot, stamp, false);
+        moe_signal_all_queued(call, block, turn, stamp, false);
     wb_scope_sync(WB_BLOCK);
     FOR_THREADS (rank, call->plan.nranks, block)
         moe_rank_words(block)[rank] = moe_await_answer(call, block, turn, rank, mode);

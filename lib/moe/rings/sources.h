@@ -2,18 +2,8 @@
 #ifndef WB_MOE_SOURCES_H
 #define WB_MOE_SOURCES_H
 
-#include "rings/outputs.h"
-
-WB_DEVICE_FN const moe_header *moe_header_from(const moe_call *call, moe_turn turn, uint32_t sender)
-{
-    return (const moe_header *)(call->base + moe_message_at(&call->plan, turn, sender));
-}
-
-WB_DEVICE_FN const moe_letter *moe_letter_from(const moe_call *call, moe_turn turn, uint32_t sender)
-{
-    return (const moe_letter *)(call->base + moe_message_at(&call->plan, turn, sender) +
-                                call->plan.counts_at);
-}
+#include "common/outputs.h"
+#include "rings/announce.h"
 
 /* A dispatch's ring has all its cells' tokens first, and from here their choices. */
 WB_DEVICE_FN uint64_t moe_choices_in_ring(const moe_header *header, uint32_t depth)
@@ -25,8 +15,8 @@ WB_DEVICE_FN uint64_t moe_choices_in_ring(const moe_header *header, uint32_t dep
 /* From a message that has arrived. It uses nothing of the call's own shape. */
 WB_DEVICE_FN moe_source moe_source_of(const moe_call *call, moe_turn turn, uint32_t sender)
 {
-    const moe_header *header = moe_header_from(call, turn, sender);
     const moe_letter *letter = moe_letter_from(call, turn, sender);
+    const moe_header *header = &letter->header;
     const moe_chunking chunking = header->chunking;
     const uint64_t readers = (uint64_t)letter->readers[1] << 32 | letter->readers[0];
     const bool staged = letter->holder == sender;

@@ -36,7 +36,7 @@ WB_DEVICE_FN void moe_await_stage(const moe_call *call, moe_block block, moe_tur
 WB_DEVICE_FN void moe_stage_choices(const moe_call *call, moe_block block, moe_chunk chunk,
                                     moe_choice *staged)
 {
-    const uint32_t top_k = call->chunking.top_k, stride = call->plan.top_k;
+    const uint32_t top_k = call->chunking.top_k;
     FOR_LANES (i, chunk.tokens * top_k, block) {
         const uint32_t index = chunk.first_token * top_k + i,
                        token = moe_divide(index, call->by_top_k), k = index - token * top_k;
@@ -44,34 +44,30 @@ WB_DEVICE_FN void moe_stage_choices(const moe_call *call, moe_block block, moe_c
         const bool exists = choice.expert < call->shape.experts;
         const uint32_t holder = moe_desk_of(block)->words[i] =
             exists ? moe_holder_for(call, moe_rank_of(call, choice.expert)) : MOE_NOBODY;
-        if (!moe_fills_handle(call))
-            continue;
-        const bool merged = exists && moe_is_by_rank(call) && !choice.first_on_rank;
-        uint16_t *experts = moe_experts_of(call) + token * stride;
-        experts[k] = (uint16_t)(choice.expert | (merged ? MOE_MERGED : 0) |
-                                (exists && holder == MOE_NOBODY ? MOE_UNSENT : 0));
-        MOE_ROLLED
-        for (uint32_t unused = k + top_k; unused < stride; unused += top_k)
-            experts[unused] = MOE_NO_EXPERT;
+        if (moe_fills_handle(call))
+            moe_note_expert(call, token, k, choice, exists && holder == MOE_NOBODY);
     }
 }
 
 WB_DEVICE_FN void moe_stage_token(const moe_call *call, moe_block block, uint32_t token, char *to)
 {
     const wb_moe_dispatch_args *args = &call->dispatch;
-    if (args->format != WB_MOE_BF16 && args->format != WB_MOE_OPAQUE) {
+    moe_piece piece;
+    if (moe_quantises(call)) {
         const uint16_t *from = (const uint16_t *)args->x + (size_t)token * call->shape.hidden;
         moe_prefetch_range(block, (const char *)from, 2 * call->shape.hidden);
-        moe_encode_token(block, WB_WARP, &to, 1, from, call->shape.hidden, args->format);
+        MOE_ROLLED
+        for (uint32_t first = 0; first < call->shape.hidden; first += MOE_PIECE_CHANNELS) {
+            moe_quantise_piece(block, &piece, from, first, call->shape.hidden, args->format);
+            moe_store_quantised(block, &piece, to, first, call->shape.hidden);
+        }
         return;
     }
-    FOR_LANES (word, call->sent_scales, block)
-        ((uint32_t *)(to + call->row_bytes))[word] =
-            ((const uint32_t *)
-                 args->scales)[token * args->scale_strides[0] + word * args->scale_strides[1]];
+    moe_gather_scales(call, block, &piece, token, 0);
     if (!call->x_buffer)
         moe_copy_into_ring(block, to, (const char *)args->x + (size_t)token * call->row_bytes,
                            call->row_bytes);
+    moe_spread_scales(call, block, &piece, token, &to, 1);
 }
 
 WB_DEVICE_FN bool moe_lists(const uint32_t *holders, uint32_t count, uint32_t holder)
@@ -134,8 +130,7 @@ WB_DEVICE_FN void moe_put_chunk(const moe_call *call, moe_block block, moe_turn 
     wb_scope_sync(WB_WARP);
 
     const uint32_t slot_bytes = chunking->top_k * (uint32_t)sizeof(moe_choice);
-    const bool from_outbox =
-        header->stage_at == moe_outbox_at(&call->plan, turn, false) + call->plan.tokens_at;
+    const bool from_outbox = header->stage_at == moe_outbox_at(&call->plan, turn, false);
     FOR_LANES (rank, call->plan.nranks, block) {
         if (moe_holder_for(call, rank) != rank || rank == call->rank || moe_is_masked(call, rank))
             continue;

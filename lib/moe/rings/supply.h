@@ -97,10 +97,10 @@ WB_DEVICE_FN void moe_supply_token(const moe_call *call, moe_block block, moe_tu
                                    uint32_t home, uint32_t reader, moe_entry entry)
 {
     const bool sums = moe_gives_one_row(call);
-    uint32_t nth = entry.first_return - moe_account_of(call, home)->returns.first;
+    uint32_t nth = entry.first_return - moe_first_return_of(call, home);
     if (reader != home)
         nth = entry.node_position;
-    else if (sums && call->shape.layout != WB_MOE_BY_RANK)
+    else if (sums && !moe_is_by_rank(call))
         nth = moe_returns_of(call)[entry.first_return].position;
     MOE_ROLLED
     for (uint32_t i = 0; i < (sums ? 1 : (uint32_t)entry.returns); i++)

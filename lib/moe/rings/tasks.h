@@ -60,30 +60,6 @@ WB_DEVICE_FN uint64_t moe_draw_tasks(const moe_call *call, moe_block block, uint
     return moe_warp_take64(first, 0);
 }
 
-/* True in the block that gets here last, which then sees all that the others did. */
-WB_DEVICE_FN bool moe_is_last_block(const moe_call *call, moe_block block)
-{
-    bool is_last = false;
-    wb_scope_sync(WB_BLOCK);
-    if (block.thread == 0) {
-        uint64_t *finished = &moe_pass_of(call)->finished_blocks;
-        wb_release_rank(); /* this block's work comes before its count... */
-        is_last = wb_rank_fetch_add(finished, 1) == block.count - 1;
-        wb_acquire_system(); /* ...and every block's loads before the last one's checks */
-        if (is_last)
-            wb_store64(finished, 0);
-    }
-    return moe_block_any(is_last);
-}
-
-/* A kernel's first or last block acts as if it were the only one. */
-WB_DEVICE_FN moe_block moe_alone(moe_block block)
-{
-    block.index = 0;
-    block.count = 1;
-    return block;
-}
-
 /* Ends an exchange. If mapped ranks read our x in place, it waits for them, since the caller may
  * overwrite x next. */
 WB_DEVICE_FN void moe_end_pass(const moe_call *call, moe_block block, moe_turn turn)

@@ -5,8 +5,8 @@
 #ifndef WB_MOE_CONCLUDE_H
 #define WB_MOE_CONCLUDE_H
 
+#include "common/handles.h"
 #include "common/rows.h"
-#include "rings/cells.h"
 
 WB_DEVICE_FN uint64_t *moe_digest_of(const moe_call *call, uint32_t token)
 {
@@ -20,7 +20,7 @@ WB_DEVICE_FN uint64_t moe_digest(const moe_call *call, uint32_t token)
     const uint32_t top_k = (uint32_t)args->top_k;
     uint64_t digest = 0;
     MOE_ROLLED
-    for (uint32_t at = token * top_k; args->topk_weights && at < (token + 1) * top_k; at++) {
+    for (uint32_t at = token * top_k; at < (token + 1) * top_k; at++) {
         const uint64_t id = args->topk_idx ? (uint64_t)args->topk_idx[at] : 0;
         digest = (digest ^ id << 32 ^ moe_bits_of(args->topk_weights[at])) * 0x9e3779b97f4a7c15u;
         digest ^= digest >> 29;
@@ -73,8 +73,10 @@ WB_DEVICE_FN void moe_conclude_combine(const moe_call *call, moe_block block)
     for (uint32_t first = block.thread - moe_lane(block); first < tokens;
          first += MOE_BLOCK_THREADS) {
         const uint32_t token = first + moe_lane(block);
-        const bool changed = token < tokens && (!same_batch || *moe_digest_of(call, token) !=
-                                                                   moe_digest(call, token));
+        const bool changed =
+            token < tokens &&
+            (!same_batch || (call->combine.topk_weights &&
+                             *moe_digest_of(call, token) != moe_digest(call, token)));
         if (MOE_SELDOM(changed))
             moe_fail(call, same_batch ? MOE_WEIGHTS_CHANGED : MOE_BAD_HANDLE, token, 0);
         MOE_ROLLED

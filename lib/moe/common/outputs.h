@@ -1,25 +1,15 @@
-/* Writing a dispatch's outputs in any layout, by the ranges in its handle. */
+/* Writing a dispatch's outputs in any layout, by its table. */
 #ifndef WB_MOE_OUTPUTS_H
 #define WB_MOE_OUTPUTS_H
 
 #include "common/rows.h"
-#include "rings/announce.h"
-
-WB_DEVICE_FN bool moe_is_by_rank(const moe_call *call)
-{
-    return call->shape.layout == WB_MOE_BY_RANK;
-}
-
-WB_DEVICE_FN uint32_t moe_padded_rows(const moe_call *call)
-{
-    return call->plan.nranks * call->shape.max_tokens;
-}
+#include "common/table.h"
 
 /* By rank these are no rows of recv_x, but those that the expert would have. */
-WB_DEVICE_FN moe_range moe_rows_of_expert(const moe_call *call, uint32_t expert)
+WB_DEVICE_FN moe_range moe_rows_of_expert(const moe_call *call, moe_range *table, uint32_t expert)
 {
-    const moe_range first = *moe_range_of(call, expert, 0),
-                    last = *moe_range_of(call, expert, call->plan.nranks - 1);
+    const moe_range first = *moe_range_in(call, table, 0, expert),
+                    last = *moe_range_in(call, table, call->plan.nranks - 1, expert);
     const moe_range all = {first.first, last.first + last.count - first.first};
     return all;
 }
@@ -29,43 +19,41 @@ WB_DEVICE_FN uint32_t *moe_scales_of_row(const moe_call *call, uint32_t row, siz
 {
     uint32_t *all = (uint32_t *)call->dispatch.recv_scales;
     if (call->shape.layout == WB_MOE_PADDED) {
-        const uint32_t rows = moe_padded_rows(call);
+        const uint32_t rows = moe_padded_rows(call), expert = moe_divide(row, call->by_padded_rows);
         *stride = rows;
-        return all + (size_t)(row / rows) * call->scales * rows + row % rows;
+        return all + (size_t)expert * call->scales * rows + (row - expert * rows);
     }
     *stride = call->dispatch.recv_scales_stride ? (size_t)call->dispatch.recv_scales_stride : 1;
     return all + (size_t)row * (call->dispatch.recv_scales_stride ? 1 : call->scales);
 }
 
-/* A warp writes the counts and offsets of one expert. Without `awaited` it has no rows. */
-WB_DEVICE_FN void moe_publish_expert(const moe_call *call, moe_block block, uint32_t expert,
-                                     bool awaited)
+/* One block writes the counts and offsets. Without a table there are no rows. */
+WB_DEVICE_FN void moe_publish_counts(const moe_call *call, moe_block block, moe_range *table)
 {
     const wb_moe_dispatch_args *args = &call->dispatch;
-    const moe_range none = {0, 0}, all = awaited ? moe_rows_of_expert(call, expert) : none;
-    const uint32_t origin = call->shape.layout == WB_MOE_PADDED ? all.first : 0;
-    FOR_LANES (sender, args->layout_range ? call->plan.nranks : 0, block) {
-        const moe_range range = awaited ? *moe_range_of(call, expert, sender) : none;
-        args->layout_range[expert * call->plan.nranks + sender] =
-            (int64_t)(range.first - origin) << 32 | range.count;
+    const moe_range none = {0, 0};
+    FOR_THREADS (expert, call->local_experts, block) {
+        const moe_range all = table ? moe_rows_of_expert(call, table, expert) : none;
+        if (args->recv_count)
+            args->recv_count[expert] = (int32_t)all.count;
+        if (args->cumulative_count)
+            args->cumulative_count[expert] += (int32_t)all.count;
+        if (args->expert_end)
+            args->expert_end[expert] = (int32_t)(all.first + all.count);
     }
-    if (moe_lane(block) != 0)
-        return;
-    if (args->recv_count)
-        args->recv_count[expert] = (int32_t)all.count;
-    if (args->cumulative_count)
-        args->cumulative_count[expert] += (int32_t)all.count;
-    if (args->expert_end)
-        args->expert_end[expert] = (int32_t)(all.first + all.count);
-}
-
-WB_DEVICE_FN void moe_publish_counts(const moe_call *call, moe_block block, bool awaited)
-{
-    FOR_WARPS (expert, call->local_experts, block)
-        moe_publish_expert(call, block, expert, awaited);
-    FOR_THREADS (sender, call->dispatch.rank_end ? call->plan.nranks : 0, block) {
-        const moe_range *rows = &moe_account_of(call, sender)->rows;
-        call->dispatch.rank_end[sender] = awaited ? (int32_t)(rows->first + rows->count) : 0;
+    FOR_THREADS (i, args->layout_range ? call->shape.experts : 0, block) {
+        const uint32_t expert = moe_divide(i, call->by_ranks),
+                       origin = table && call->shape.layout == WB_MOE_PADDED
+                                    ? expert * moe_padded_rows(call)
+                                    : 0;
+        const moe_range range =
+            table ? *moe_range_in(call, table, i - expert * call->plan.nranks, expert) : none;
+        args->layout_range[i] = (int64_t)(range.first - origin) << 32 | range.count;
+    }
+    FOR_THREADS (sender, args->rank_end ? call->plan.nranks : 0, block) {
+        const moe_range tokens =
+            table ? *moe_sender_range(call, table, sender, MOE_ITS_TOKENS) : none;
+        args->rank_end[sender] = (int32_t)(tokens.first + tokens.count);
     }
 }
 
@@ -105,11 +93,11 @@ WB_DEVICE_FN void moe_mark_unused(moe_block block, uint32_t nth, uint32_t warps,
 }
 
 /* The nth of MOE_PADDING_WARPS deals with the unused rows behind an expert's. */
-WB_DEVICE_FN void moe_pad_expert(const moe_call *call, moe_block block, uint32_t expert,
-                                 uint32_t nth)
+WB_DEVICE_FN void moe_pad_expert(const moe_call *call, moe_block block, moe_range *table,
+                                 uint32_t expert, uint32_t nth)
 {
     const wb_moe_dispatch_args *args = &call->dispatch;
-    const moe_range rows = moe_rows_of_expert(call, expert);
+    const moe_range rows = moe_rows_of_expert(call, table, expert);
     const uint32_t used = rows.first + rows.count,
                    end = call->shape.layout == WB_MOE_PADDED
                              ? rows.first + moe_padded_rows(call)
@@ -124,20 +112,22 @@ WB_DEVICE_FN void moe_pad_expert(const moe_call *call, moe_block block, uint32_t
 }
 
 /* Deals with the rows that no token goes to. All warps of a kernel call it. */
-WB_DEVICE_FN void moe_pad(const moe_call *call, moe_block block)
+WB_DEVICE_FN void moe_pad(const moe_call *call, moe_block block, moe_range *table)
 {
     const wb_moe_dispatch_args *args = &call->dispatch;
-    const uint32_t warp = moe_warp(block), warps = moe_warps(block);
+    /* The last warps have the least else to do. */
+    const uint32_t warps = moe_warps(block), warp = warps - 1 - moe_warp(block);
     if (!args->src_info && !args->src_choice && !(args->flags & WB_MOE_ZERO_PADDING))
         return;
     MOE_ROLLED
     for (uint32_t i = warp; !moe_is_by_rank(call) && i < call->local_experts * MOE_PADDING_WARPS;
          i += warps)
-        moe_pad_expert(call, block, i / MOE_PADDING_WARPS, i % MOE_PADDING_WARPS);
+        moe_pad_expert(call, block, table, i / MOE_PADDING_WARPS, i % MOE_PADDING_WARPS);
     if (call->shape.layout == WB_MOE_PADDED)
         return;
-    const moe_range last = moe_is_by_rank(call) ? moe_account_of(call, call->plan.nranks - 1)->rows
-                                                : moe_rows_of_expert(call, call->local_experts - 1);
+    const moe_range last =
+        moe_is_by_rank(call) ? *moe_sender_range(call, table, call->plan.nranks - 1, MOE_ITS_TOKENS)
+                             : moe_rows_of_expert(call, table, call->local_experts - 1);
     const size_t used = moe_round_up(last.first + last.count,
                                      moe_is_by_rank(call) ? 1 : call->shape.alignment),
                  capacity = call->shape.capacity, id_words = 2 * (size_t)args->top_k;
@@ -146,31 +136,6 @@ WB_DEVICE_FN void moe_pad(const moe_call *call, moe_block block)
     if (args->flags & WB_MOE_ZERO_PADDING)
         moe_mark_unused(block, warp, warps, (int32_t *)args->recv_topk_idx, used * id_words,
                         capacity * id_words);
-}
-
-/* A block overwrites all rows of a sender whose tokens did not all come, since nobody knows which
- * did. They are NaN, or zero if the caller chose to go on without that sender. */
-MOE_RARE_FN void moe_blank_sender(const moe_call *call, moe_block block, uint32_t sender,
-                                  uint64_t pattern)
-{
-    MOE_ROLLED
-    for (uint32_t expert = 0; expert < (moe_is_by_rank(call) ? 1 : call->local_experts); expert++) {
-        const moe_range range = moe_is_by_rank(call) ? moe_account_of(call, sender)->rows
-                                                     : *moe_range_of(call, expert, sender);
-        FOR_WARPS (nth, range.count, block)
-            moe_blank_row(call, block, range.first + nth, pattern);
-    }
-    if (!call->handle->has_accounts) /* it has no relays, so the sender is masked */
-        return;
-    moe_account *account = moe_account_of(call, sender);
-    const moe_return none = {0, sender, MOE_NOWHERE, {0}};
-    FOR_THREADS (nth, moe_fills_handle(call) ? account->returns.count : 0, block)
-        moe_returns_of(call)[account->returns.first + nth] = none;
-    if (block.thread == 0) { /* what the experts make of blank rows must not pass for results */
-        account->unfilled |= moe_fills_handle(call);
-        account->news = MOE_STAMP_INCOMPLETE;
-        call->handle->flaws |= MOE_STAMP_INCOMPLETE;
-    }
 }
 
 #endif

@@ -1,0 +1,159 @@
+/* Small batches whose sends are cut into parts, on blocks that need not all run at once, and
+ * behind kernels that let them start early. */
+#include "../../lib/moe/moe.h"
+#include "moe/moe_mixes.h"
+#include "moe/moe_rank.h"
+#include "support/kernels.h"
+#include "support/worlds.h"
+
+enum { LOCAL_EXPERTS = 12, TOKENS = 14, MIXES = MOE_LAYOUTS * MOE_FORMATS };
+
+static void open_for_mixes(moe_rank *self, world_rank *rank, int top_k, int hidden, int sms)
+{
+    wb_moe_config config = moe_config_of(LOCAL_EXPERTS * rank->nranks, top_k, hidden, TOKENS);
+    config.max_sms = sms;
+    moe_open_for_rows(self, rank, config, 1, moe_rows_for_mixes(&config, rank->nranks, TOKENS));
+    /* A CPU rank runs its blocks in turn, so the first must adopt the parts of all others. */
+    if (!rank->setup->gpu)
+        self->moe->launcher.sms = (unsigned)sms;
+}
+
+static void run_mixes(moe_rank *self, uint64_t first, uint64_t count)
+{
+    for (uint64_t seed = first; seed < first + count; seed++)
+        moe_round_trip(self->exchanges, moe_mixed_batch(&self->shape, seed, TOKENS));
+    expect_ok(moe_status(self));
+}
+
+/* Rank 0 has a part for each token and so pushes, while rank 1 has two parts and is pulled from. */
+static void cut_in_all_ways(world_rank *rank)
+{
+    /* Many choices, so that a part numbers them in turns; a top_k that divides no warp; and rows
+     * of several pieces, with more scales than a warp loads at once. */
+    static const struct {
+        int top_k, hidden;
+        uint64_t mixes;
+    } shapes[] = {{24, 136, 2 * MIXES}, {5, 1160, 2 * MIXES}, {2, 8328, MIXES}};
+    for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
+        moe_rank self;
+        open_for_mixes(&self, rank, shapes[i].top_k, shapes[i].hidden, rank->rank ? 2 : TOKENS + 1);
+        run_mixes(&self, 100 * i, shapes[i].mixes);
+        moe_close(&self);
+    }
+}
+
+static void ranks_may_cut_their_sends_differently(void **state)
+{
+    (void)state;
+    moe_assert_on_both_routes(2, cut_in_all_ways);
+}
+
+#ifdef __CUDACC__
+#define expect_cuda(call) expect((call) == cudaSuccess)
+
+constexpr uint64_t PATIENCE_NS = 20000000000;
+
+/* Each block takes a whole SM. It fails if it had to leave before it was told to. */
+static __global__ void occupy_sms(kernel_report *report)
+{
+    const uint64_t deadline = wb_clock_ns() + PATIENCE_NS;
+    atomicAdd_system((unsigned long long *)&report->results[0], 1);
+    while (!wb_load32(&report->go) && wb_clock_ns() < deadline)
+        wb_pause(50, false);
+    if (!wb_load32(&report->go))
+        wb_store32(&report->failed_line, __LINE__);
+}
+
+/* Its kernels have a block for each SM, but only three SMs are free until they have all ended. */
+static void run_on_a_full_gpu(world_rank *rank)
+{
+    cudaDeviceProp gpu;
+    cudaStream_t other;
+    kernel_report *report;
+    expect_cuda(cudaGetDeviceProperties(&gpu, 0));
+    expect_cuda(cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
+    expect_cuda(cudaMallocHost(&report, sizeof *report));
+    *report = {};
+    moe_rank self;
+    open_for_mixes(&self, rank, 8, 1160, gpu.multiProcessorCount);
+    const int shared = (int)gpu.sharedMemPerBlockOptin, taken = gpu.multiProcessorCount - 3;
+    expect_cuda(
+        cudaFuncSetAttribute(occupy_sms, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
+    occupy_sms<<<taken, 1, shared, other>>>(report);
+    expect_eventually(wb_load64(&report->results[0]) == (uint64_t)taken);
+    run_mixes(&self, 0, 2 * MIXES);
+    moe_batch in_place = {.seed = 1,
+                          .tokens = TOKENS,
+                          .shape = {.layout = WB_MOE_BY_RANK},
+                          .sum = WB_MOE_PLAIN,
+                          .in_place = true};
+    moe_round_trip(self.exchanges, in_place);
+    wb_store32(&report->go, 1);
+    expect_cuda(cudaStreamSynchronize(other));
+    expect(!report->failed_line);
+    moe_close(&self);
+    expect_cuda(cudaFreeHost(report));
+    expect_cuda(cudaStreamDestroy(other));
+}
+
+/* Lets the next kernel start, and leaves `array` wrong for a millisecond after that. */
+static __global__ void write_late(uint32_t *array, size_t words)
+{
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = threadIdx.x; i < words; i += blockDim.x)
+            array[i] = ~array[i];
+        __threadfence();
+        __syncthreads();
+#if __CUDA_ARCH__ >= 900
+        asm volatile("griddepcontrol.launch_dependents;");
+#endif
+        for (const uint64_t until = wb_clock_ns() + 1000000; pass == 0 && wb_clock_ns() < until;) {
+        }
+    }
+}
+
+static void follow_an_eager_kernel(world_rank *rank)
+{
+    moe_rank self;
+    open_for_mixes(&self, rank, 8, 1160, 4);
+    moe_exchange *one = self.exchanges;
+    const cudaStream_t stream = (cudaStream_t)self.stream;
+    const size_t words = TOKENS * 1160 / 2;
+    moe_load(one, {.seed = 1, .tokens = TOKENS, .routing = ROUTE_TO_ONE_EXPERT});
+    write_late<<<1, 256, 0, stream>>>((uint32_t *)one->own.x, words);
+    expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+    write_late<<<1, 256, 0, stream>>>((uint32_t *)one->own.topk_weights, TOKENS * 8);
+    expect_ok(moe_combine(one, WB_MOE_BOTH));
+    moe_check_combined(one);
+    moe_close(&self);
+}
+#else
+#define run_on_a_full_gpu NULL
+#define follow_an_eager_kernel NULL
+#endif
+
+static void a_call_needs_no_sm_that_another_kernel_holds(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+    const world alone = {.nranks = 1};
+    assert_world_on_gpu(alone, run_on_a_full_gpu);
+}
+
+static void a_call_that_starts_early_waits_for_its_inputs(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+    const world alone = {.nranks = 1};
+    assert_world_on_gpu(alone, follow_an_eager_kernel);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(ranks_may_cut_their_sends_differently),
+        cmocka_unit_test(a_call_needs_no_sm_that_another_kernel_holds),
+        cmocka_unit_test(a_call_that_starts_early_waits_for_its_inputs),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
