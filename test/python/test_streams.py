@@ -1,5 +1,6 @@
 """A buffer's kernels run one after another among streams and graphs, and wait for nothing else."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -125,6 +126,28 @@ def test_a_refused_call_leaves_a_capture_usable(buffer, device):
     replay = prepare("replay", refused_first)
     batch.x.add_(1)
     batch.check_sums(replay())
+
+
+def test_a_graph_may_allocate_memory(buffer, device):
+    """As PyTorch's cudaMallocAsync backend and cuBLAS do. It can then lose no edge."""
+    batch, other, driver = Batch(buffer, device), torch.cuda.Stream(), ctypes.CDLL("libcuda.so.1")
+
+    def allocating():
+        stream, memory = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), ctypes.c_uint64()
+        assert not driver.cuMemAllocAsync(ctypes.byref(memory), ctypes.c_size_t(256), stream)
+        assert not driver.cuMemFreeAsync(memory, stream)
+        layer(batch)
+        torch.cuda._sleep(SHORT)
+        return layer(batch)
+
+    replay = prepare("replay", allocating)
+    for _ in range(2):
+        batch.x.add_(1)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(other):
+            out = replay()
+        layer(batch)
+        batch.check_sums(out.clone())
 
 
 def test_a_new_threads_first_call_follows_a_replay(buffer, device):

@@ -13,6 +13,8 @@ from .turns import Capture, Progress, Turn
 Made = TypeVar("Made")
 Result = TypeVar("Result", bound=Iterable[object])
 
+_MOST_CAPTURES = 64  # under way at once; nothing tells us when one has ended
+
 
 class EventHandle:
     """Marks the work so far on a stream, by default the current one."""
@@ -55,6 +57,8 @@ class Streams:
         progress = Progress(stream)
         if progress.active and progress.number not in self._captures:
             self._captures[progress.number] = Capture(self._turn)
+            if len(self._captures) > _MOST_CAPTURES:
+                del self._captures[next(iter(self._captures))]
         return self._captures[progress.number] if progress.active else None
 
     def run(self, launch: Callable[[int], Made]) -> Made:

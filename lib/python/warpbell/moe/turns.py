@@ -6,9 +6,10 @@ PyTorch cannot move a node, and takes longer for an event."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -30,7 +31,7 @@ def _call(name: str, *arguments: Any) -> None:
         raise SystemFailure(f"cannot order a graph's calls: {name} gave CUDA error {status}")
 
 
-def _array(nodes: Sequence[int]) -> ctypes.Array[c_void_p]:
+def _array(nodes: Collection[int]) -> ctypes.Array[c_void_p]:
     return (c_void_p * len(nodes))(*nodes)
 
 
@@ -67,10 +68,11 @@ class Progress:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         status, number, self.graph = c_int(), c_uint64(), c_void_p()
         tips, count = ctypes.POINTER(c_void_p)(), c_size_t()
-        answers = map(byref, (status, number, self.graph, tips, count))
-        _call("cuStreamGetCaptureInfo_v2", c_void_p(stream.cuda_stream), *answers)
+        edges = c_void_p()  # not asking for them is an error if one is programmatic
+        answers = map(byref, (status, number, self.graph, tips, edges, count))
+        _call("cuStreamGetCaptureInfo_v3", c_void_p(stream.cuda_stream), *answers)
         self.active, self.number = status.value == _CAPTURE_ACTIVE, number.value
-        self.tips: list[int] = tips[: count.value] if self.active else []
+        self.tips: set[int] = set(tips[: count.value] if self.active else ())
 
 
 class Capture:
@@ -81,7 +83,7 @@ class Capture:
         self._last_ended = torch.cuda.Event()  # within the graph, so it makes only edges
         self._last_stream: int | None = None
         self._recorder = c_void_p()  # the node that records the turn's event
-        self._last_nodes: list[int] = []
+        self._recorded: set[int] = set()  # the nodes that it follows
 
     def follow(self, stream: torch.cuda.Stream) -> None:
         """Makes `stream` wait for the last call, in this graph or before it."""
@@ -100,11 +102,15 @@ class Capture:
         if not self._recorder:
             made = byref(self._recorder)
             _call("cuGraphAddEventRecordNode", made, progress.graph, None, c_size_t(0), self._ended)
-        self._change_edges("cuGraphRemoveDependencies", progress.graph)
-        self._last_nodes = progress.tips
-        self._change_edges("cuGraphAddDependencies", progress.graph)
+        graph, tips = progress.graph, progress.tips
+        self._change_edges("cuGraphAddDependencies", graph, tips - self._recorded)
+        self._recorded |= tips
+        # A graph that allocates memory cannot lose an edge. The older ones then change no order.
+        with contextlib.suppress(SystemFailure):
+            self._change_edges("cuGraphRemoveDependencies", graph, self._recorded - tips)
+            self._recorded = tips
 
-    def _change_edges(self, function: str, graph: c_void_p) -> None:
-        if count := len(self._last_nodes):
+    def _change_edges(self, function: str, graph: c_void_p, nodes: set[int]) -> None:
+        if count := len(nodes):
             recorder = _array([self._recorder.value or 0] * count)
-            _call(function, graph, _array(self._last_nodes), recorder, c_size_t(count))
+            _call(function, graph, _array(nodes), recorder, c_size_t(count))
