@@ -72,6 +72,8 @@ def test_fp8_scales_are_column_major(buffer, device, round_scale, use_ue8m0):
 def test_a_handle_reads_as_deep_eps_tuple(buffer, device):
     batch = Batch(buffer, device)
     rows, count, handle, _, _ = batch.dispatch()
+    assert isinstance(handle, tuple)
+    assert len({part.untyped_storage().data_ptr() for part in (count, *handle[:2])}) == 3
     assert (len(handle), handle[2:], handle[-1]) == (5, (TOKENS, HIDDEN, batch.experts), handle[4])
     assert [(part.dtype, part.shape) for part in (count, handle[0], handle[1])] == [
         (torch.int32, (LOCAL_EXPERTS,)),
@@ -80,6 +82,16 @@ def test_a_handle_reads_as_deep_eps_tuple(buffer, device):
     ]
     for part in (count, handle[0], handle[1]):  # the combine needs none of them
         part.fill_(-1)
+    batch.check_sums(batch.combine(rows, handle)[0])
+
+
+@pytest.mark.parametrize("missing", ["x", "topk_idx", "topk_weights"])
+def test_a_combine_names_a_missing_tensor(buffer, device, missing):
+    batch = Batch(buffer, device)
+    rows, _, handle, _, _ = batch.dispatch()
+    given = {"x": rows, "topk_idx": batch.choices, "topk_weights": batch.weights, missing: None}
+    with pytest.raises(warpbell.ArgumentError, match=f"`{missing}` must be a tensor"):
+        buffer.low_latency_combine(**given, handle=handle)
     batch.check_sums(batch.combine(rows, handle)[0])
 
 

@@ -13,7 +13,7 @@ from .._native import as_int, moe_lib
 from ..errors import ArgumentError, PeerError, TimedOutError
 from ..moe.member import Member
 from ..moe.streams import EventHandle
-from ..moe.tensors import address_of, matrix_shape, require
+from ..moe.tensors import matrix_shape, require, require_exactly
 from .events import EventOverlap
 from .exchange import Handle, Padded, size_hint
 from .normal import NormalMode
@@ -203,23 +203,25 @@ class Buffer(NormalMode):
             arguments.recv_scales = scales.data_ptr()
         else:
             rows, scales = padded.new_bf16_rows(), None
-        memory = padded.new_routing()
-        count, start = memory.as_strided(padded.rows[:1], (1,)), memory.data_ptr()
+        count, memory = padded.new_counts(), padded.new_memory()
+        src_info, layout_range = padded.new_src_info(), padded.new_layout_range()
         arguments.tokens, arguments.top_k = as_int(tokens, "the number of tokens"), choices[1]
         arguments.x, arguments.topk_idx = x.data_ptr(), topk_idx.data_ptr()
-        arguments.recv_x, arguments.recv_count = rows.data_ptr(), start
-        arguments.handle = start + padded.handle_at
-        arguments.layout_range = start + padded.layout_range_at
-        arguments.src_info = start + padded.src_info_at
+        arguments.recv_x, arguments.recv_count = rows.data_ptr(), count.data_ptr()
+        arguments.src_info, arguments.layout_range = src_info.data_ptr(), layout_range.data_ptr()
+        arguments.handle = memory.data_ptr()
         if counts is not None:
             arguments.cumulative_count = counts.data_ptr()
         if waits is not None:
             arguments.wait_ns = waits.data_ptr()
-        tensors = x, topk_idx, memory, rows, scales, counts, waits
+        tensors = x, topk_idx, memory, rows, scales, count, src_info, layout_range, counts, waits
         event, hook = self._launch(
             moe_lib.wb_moe_dispatch, padded, arguments, tensors, async_finish, return_recv_hook
         )
-        handle = Handle(padded, memory, choices)
+        handle = Handle(
+            (src_info, layout_range, num_max_dispatch_tokens_per_rank, hidden, num_experts)
+        )
+        handle.padded, handle.memory, handle.choices = padded, memory, choices
         return rows if scales is None else (rows, scales), count, handle, event, hook
 
     def low_latency_combine(
@@ -227,7 +229,7 @@ class Buffer(NormalMode):
         x: torch.Tensor,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
-        handle: Sequence[Any],
+        handle: tuple[Any, ...],
         use_logfmt: bool = False,
         zero_copy: bool = False,
         async_finish: bool = False,
@@ -252,12 +254,14 @@ class Buffer(NormalMode):
             raise NotImplementedError("Warpbell has no LogFMT: pass use_logfmt=False")
         handle = self._own(handle)
         padded, waits, device = handle.padded, combine_wait_recv_cost_stats, self._device
-        (experts, rows), (tokens, top_k), hidden = padded.rows, handle.choices, padded.hidden
-        require("x", x, device, torch.bfloat16, experts, rows, hidden)
-        require("topk_idx", topk_idx, device, torch.int64, tokens, top_k)
-        require("topk_weights", topk_weights, device, torch.float32, tokens, top_k)
+        tokens, top_k = choices = handle.choices
+        hidden = padded.hidden
+        if x is not None or not zero_copy:
+            require_exactly("x", x, device, torch.bfloat16, padded.rows_shape)
+        require_exactly("topk_idx", topk_idx, device, torch.int64, choices)
+        require_exactly("topk_weights", topk_weights, device, torch.float32, choices)
         if out is not None:
-            require("out", out, device, torch.bfloat16, tokens, hidden)
+            require_exactly("out", out, device, torch.bfloat16, (tokens, hidden))
         if waits is not None:
             require("combine_wait_recv_cost_stats", waits, device, torch.int64, self.group_size)
         self._member.raise_earlier_errors()
@@ -266,9 +270,9 @@ class Buffer(NormalMode):
         x = padded.filled_outbox() if zero_copy else x
         arguments = _native.CombineArgs.from_buffer_copy(padded.combine_arguments)
         arguments.tokens, arguments.top_k = tokens, top_k
-        arguments.x, arguments.topk_weights = address_of(x), address_of(topk_weights)
+        arguments.x, arguments.topk_weights = x.data_ptr(), topk_weights.data_ptr()
         arguments.topk_idx, arguments.out = topk_idx.data_ptr(), out.data_ptr()
-        arguments.handle = handle.memory.data_ptr() + padded.handle_at
+        arguments.handle = handle.memory.data_ptr()
         if waits is not None:
             arguments.wait_ns = waits.data_ptr()
         tensors = x, topk_idx, topk_weights, handle.memory, out, waits

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,11 +13,10 @@ from ..errors import ArgumentError
 from ..moe.calls import Calls, Shape
 from ..moe.member import Member
 from ..moe.native import MAX_SMALL_TOKENS, MAX_TOKENS, make_config, registered_bytes
-from ..moe.tensors import allocator, round_up
+from ..moe.tensors import allocator
 
 TOP_K = 16  # DeepEP's limit is 11, and the memory grows with it
 HIDDEN = 8192  # DeepEP's limit: a Buffer is told only a number of bytes
-_TENSOR_ALIGNMENT = 256
 
 
 class Limits(NamedTuple):
@@ -67,8 +65,9 @@ class Padded:
     """One shape of an Exchange, with all that its calls have in common made ready."""
 
     def __init__(self, exchange: Exchange, ranks: int, shape: Shape, hidden: int) -> None:
-        self.exchange, self.ranks, self.shape, self.hidden = exchange, ranks, shape, hidden
-        self.rows = experts, rows = shape.experts // ranks, ranks * shape.max_tokens
+        self.exchange, self.hidden = exchange, hidden
+        experts, rows = shape.experts // ranks, ranks * shape.max_tokens
+        self.rows_shape = experts, rows, hidden
         handle_bytes = exchange.handle_bytes(shape, TOP_K)
         self.dispatch_arguments = _native.DispatchArgs(
             size=ctypes.sizeof(_native.DispatchArgs),
@@ -83,11 +82,10 @@ class Padded:
         self.new_fp8_rows = new(torch.float8_e4m3fn, experts, rows, hidden)
         self.new_scales = new(torch.float32, experts, rows, -(-hidden // 128), by_column=True)
         self.new_ue8m0_scales = new(torch.int32, experts, rows, -(-hidden // 512), by_column=True)
-        # One allocation holds the counts, the library's handle and the two tensors of DeepEP's.
-        self.handle_at = round_up(4 * experts, _TENSOR_ALIGNMENT)
-        self.layout_range_at = self.handle_at + round_up(handle_bytes, _TENSOR_ALIGNMENT)
-        self.src_info_at = self.layout_range_at + round_up(8 * experts * ranks, _TENSOR_ALIGNMENT)
-        self.new_routing = new(torch.int32, self.src_info_at // 4 + experts * rows)
+        self.new_counts = new(torch.int32, experts)
+        self.new_src_info = new(torch.int32, experts, rows)
+        self.new_layout_range = new(torch.int64, experts, ranks)
+        self.new_memory = new(torch.uint8, handle_bytes)
         self.new_sums = exchange.empty(torch.bfloat16, 0).new_empty
         self._outboxes: list[torch.Tensor | None] = [None, None]
 
@@ -112,23 +110,9 @@ class Padded:
         self._outboxes = [None, None]
 
 
-class Handle(Sequence[Any]):
-    """Reads as DeepEP's (src_info, layout_range, max tokens, hidden, experts). Few callers do read
-    it, so the two tensors are made only then."""
+class Handle(tuple[torch.Tensor, torch.Tensor, int, int, int]):
+    """(src_info, layout_range, max tokens, hidden, experts), and what the combine needs beside."""
 
-    def __init__(self, padded: Padded, memory: torch.Tensor, choices: torch.Size) -> None:
-        self.padded, self.memory, self.choices = padded, memory, choices
-
-    def __iter__(self) -> Iterator[Any]:
-        padded, (experts, rows) = self.padded, self.padded.rows
-        src_info = self.memory[padded.src_info_at // 4 :].view(experts, rows)
-        ranges = self.memory[padded.layout_range_at // 4 :][: 2 * experts * padded.ranks]
-        layout_range = ranges.view(torch.int64).view(experts, padded.ranks)
-        shape = padded.shape
-        return iter((src_info, layout_range, shape.max_tokens, padded.hidden, shape.experts))
-
-    def __getitem__(self, index: Any) -> Any:
-        return tuple(self)[index]
-
-    def __len__(self) -> int:
-        return 5
+    padded: Padded
+    memory: torch.Tensor
+    choices: torch.Size

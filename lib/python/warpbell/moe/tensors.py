@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
@@ -41,6 +42,31 @@ def require(
     )
 
 
+def _refuse(
+    name: str, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, *shape: int | None
+) -> NoReturn:
+    require(name, tensor, device, dtype, *shape)
+    raise ArgumentError(f"`{name}` must be a tensor, and is None")
+
+
+def require_exactly(
+    name: str,
+    tensor: torch.Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+) -> None:
+    """A quicker `require`, for a tensor that must be there and whose shape is known."""
+    if not (
+        isinstance(tensor, torch.Tensor)
+        and tensor.shape == shape
+        and tensor.dtype is dtype
+        and tensor.device == device
+        and tensor.is_contiguous()
+    ):
+        _refuse(name, tensor, device, dtype, *shape)
+
+
 def matrix_shape(
     name: str, tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, rows: int | None
 ) -> torch.Size:
@@ -48,13 +74,12 @@ def matrix_shape(
     if not (
         isinstance(tensor, torch.Tensor)
         and len(shape := tensor.shape) == 2
-        and rows in (None, shape[0])
+        and (rows is None or rows == shape[0])
         and tensor.dtype is dtype
         and tensor.device == device
         and tensor.is_contiguous()
     ):
-        require(name, tensor, device, dtype, rows, None)
-        raise ArgumentError(f"`{name}` must be a tensor, and is None")
+        _refuse(name, tensor, device, dtype, rows, None)
     return shape
 
 
