@@ -28,6 +28,7 @@ static double now_us(void)
 
 static double time_calls(const recording *calls, wb_comm *comm, wb_team team)
 {
+    calls->enqueue(calls->arg); /* untimed, to keep in step with any GPU ranks */
     must(wb_stream_barrier(comm, team, NULL));
     const double start = now_us();
     calls->enqueue(calls->arg);
