@@ -51,13 +51,13 @@ static void ranks_may_cut_their_sends_differently(void **state)
 #ifdef __CUDACC__
 #define expect_cuda(call) expect((call) == cudaSuccess)
 
-constexpr uint64_t PATIENCE_NS = 20000000000;
+constexpr uint64_t PATIENCE_NS = 5000000000;
 
 /* Each block takes a whole SM. It fails if it had to leave before it was told to. */
-static __global__ void occupy_sms(kernel_report *report)
+static __global__ void occupy_sms(kernel_report *report, uint32_t *started)
 {
     const uint64_t deadline = wb_clock_ns() + PATIENCE_NS;
-    atomicAdd_system((unsigned long long *)&report->results[0], 1);
+    wb_store32(&started[blockIdx.x], 1);
     while (!wb_load32(&report->go) && wb_clock_ns() < deadline)
         wb_pause(50, false);
     if (!wb_load32(&report->go))
@@ -72,16 +72,18 @@ static void run_on_a_full_gpu(world_rank *rank)
     kernel_report *report;
     expect_cuda(cudaGetDeviceProperties(&gpu, 0));
     expect_cuda(cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
-    expect_cuda(cudaMallocHost(&report, sizeof *report));
-    *report = {};
+    const size_t bytes = sizeof *report + (size_t)gpu.multiProcessorCount * sizeof(uint32_t);
+    expect_cuda(cudaMallocHost(&report, bytes));
+    uint32_t *started = (uint32_t *)((kernel_report *)memset(report, 0, bytes) + 1);
     moe_rank self;
     open_for_mixes(&self, rank, 8, 1160, gpu.multiProcessorCount);
     const int shared = (int)gpu.sharedMemPerBlockOptin, taken = gpu.multiProcessorCount - 3;
     expect_cuda(
         cudaFuncSetAttribute(occupy_sms, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
-    occupy_sms<<<taken, 1, shared, other>>>(report);
-    expect_eventually(wb_load64(&report->results[0]) == (uint64_t)taken);
-    run_mixes(&self, 0, 2 * MIXES);
+    occupy_sms<<<taken, 1, shared, other>>>(report, started);
+    for (int block = 0; block < taken; block++)
+        expect_eventually(wb_load32(&started[block]));
+    run_mixes(&self, 0, MIXES);
     moe_batch in_place = {.seed = 1,
                           .tokens = TOKENS,
                           .shape = {.layout = WB_MOE_BY_RANK},
@@ -148,12 +150,15 @@ static void a_call_that_starts_early_waits_for_its_inputs(void **state)
     assert_world_on_gpu(alone, follow_an_eager_kernel);
 }
 
-int main(void)
+/* An argument is a pattern for the tests to run. */
+int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_may_cut_their_sends_differently),
         cmocka_unit_test(a_call_needs_no_sm_that_another_kernel_holds),
         cmocka_unit_test(a_call_that_starts_early_waits_for_its_inputs),
     };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,7 @@
 /* Ranks are stopped, woken, killed, stalled and masked at random instants, through MoE layers,
  * resets and barriers. After every receive, a rank's arrays must be right by the ranks that its
- * mask names. Half of the runs have large batches, all layouts, and relays where hosts allow.
+ * mask names. Half of the runs have large batches, all layouts, and relays where hosts allow. Ranks
+ * on a GPU are threads, and so sleep between calls where others are stopped, and are not killed.
  *
  * test_moe_upsets [RUNS [SEED]]. Run n uses SEED + n, so `test_moe_upsets 1 N` repeats the plan of
  * seed N. */
@@ -19,6 +20,7 @@
 #include "base/os.h"
 #include "moe/moe_mixes.h"
 #include "moe/moe_rank.h"
+#include "support/kernels.h"
 #include "support/seeded_runs.h"
 #include "support/worlds.h"
 
@@ -59,6 +61,7 @@ typedef struct member {
     int64_t last_ns[CALLS];
     uint64_t barriers;
     bool relay_failed;  /* in this layer */
+    bool fuses;         /* in this layer: each call launches both halves, when the receive is due */
     int stalled_layers; /* for which this rank's engine stays paused */
 } member;
 
@@ -95,7 +98,8 @@ static void maybe_upset(member *m, call next)
     const int64_t stop_us =
         (int64_t)draw(&m->own, next >= RESET ? 2000 * COMM_DEADLINE_MS : 4 * MOE_DEADLINE_US);
     const int peer = (int)draw(&m->own, (uint64_t)m->self.shape.nranks);
-    if (dice == 0) {
+    const bool on_gpu = m->self.rank->setup->gpu;
+    if (dice == 0 && !on_gpu) {
         arm(m->death, aim_ns);
     } else if (dice < 10 && peer != m->self.shape.rank) {
         moe_mask(&m->self, peer);
@@ -103,19 +107,25 @@ static void maybe_upset(member *m, call next)
         m->job->masks++;
     } else if (dice <
                (next == COMBINE_SEND || (next == DISPATCH_SEND && m->self.shape.rows) ? 120 : 40)) {
+        m->job->stops++;
+        if (on_gpu) {
+            wb_sleep_us((long)stop_us);
+            return;
+        }
         arm(m->wake, aim_ns + 1000 * stop_us);
         arm(m->stop, aim_ns);
-        m->job->stops++;
     }
 }
 
 static wb_status make_call(member *m, call next, moe_exchange *one)
 {
-    maybe_upset(m, next);
+    if (m->fuses && (next == DISPATCH_SEND || next == COMBINE_SEND))
+        return WB_OK;
+    maybe_upset(m, m->fuses && next < RESET ? next - 1 : next);
     const uint64_t started = wb_clock_ns();
-    const wb_moe_phases half = next % 2 ? WB_MOE_RECEIVE : WB_MOE_SEND;
+    const wb_moe_phases half = m->fuses ? WB_MOE_BOTH : next % 2 ? WB_MOE_RECEIVE : WB_MOE_SEND;
     const wb_status status = next == BARRIER        ? wb_barrier(m->team, WB_THREAD)
-                             : next == RESET        ? wb_moe_reset(m->self.moe, NULL)
+                             : next == RESET        ? wb_moe_reset(m->self.moe, m->self.stream)
                              : next >= COMBINE_SEND ? moe_combine(one, half)
                                                     : moe_dispatch(one, half);
     const int64_t took_ns = (int64_t)(wb_clock_ns() - started);
@@ -123,12 +133,24 @@ static wb_status make_call(member *m, call next, moe_exchange *one)
     return status;
 }
 
+/* A bit for each rank that has a word set in the mask, or in the `nth` such array behind it. */
+static unsigned read_ranks(member *m, int nth)
+{
+    const int nranks = m->self.shape.nranks;
+    int32_t words[MAX_RANKS];
+    unsigned ranks = 0;
+    kernels_finish(m->self.rank);
+    world_copy(m->self.rank, words, wb_moe_mask(m->self.moe) + nth * nranks,
+               (size_t)nranks * sizeof *words);
+    for (int rank = 0; rank < nranks; rank++)
+        ranks |= (unsigned)(words[rank] != 0) << rank;
+    return ranks;
+}
+
 /* A rank that is masked against the caller's will must be an error, and nothing else may be. */
 static unsigned read_mask(member *m, unsigned *missing)
 {
-    unsigned mask = 0;
-    for (int rank = 0; rank < m->self.shape.nranks; rank++)
-        mask |= (unsigned)(wb_moe_mask(m->self.moe)[rank] != 0) << rank;
+    const unsigned mask = read_ranks(m, 0);
     *missing = m->self.shape.config.shrink ? 0 : mask & ~m->chosen;
     expect_error(wb_moe_poll(m->self.moe), *missing ? WB_ERR_PEER : WB_OK, "");
     expect_error(moe_status(&m->self), mask ? WB_ERR_PEER : WB_OK, "");
@@ -141,8 +163,8 @@ static void check_rows(member *m, moe_exchange *one)
 {
     if (one->batch.masked | one->batch.blanked | one->batch.zeroed) {
         reference_prepare(&m->self.shape, &one->batch, &one->seen, &one->wanted);
-        memcpy(one->own.expert_x, one->seen.expert_x,
-               (size_t)((char *)one->own.recv_x - (char *)one->own.expert_x));
+        world_copy(m->self.rank, one->own.expert_x, one->seen.expert_x,
+                   (size_t)((char *)one->own.recv_x - (char *)one->own.expert_x));
     }
     moe_check_dispatched(one);
 }
@@ -168,6 +190,7 @@ static void receive_sums(member *m, moe_exchange *one)
 static void run_layer(member *m)
 {
     moe_exchange *all = m->self.exchanges, *end = all + 1 + draw(&m->common, 2);
+    m->fuses = draw(&m->own, 2);
     for (moe_exchange *one = all; one < end; one++) {
         moe_batch batch = {.tokens = TOKENS, .timeout_us = MOE_DEADLINE_US};
         batch.timeout_us *= draw(&m->own, 3) ? 1 : 8; /* so that a masked rank may still wait */
@@ -191,6 +214,7 @@ static void run_layer(member *m)
 /* As read_mask, but a relay may have failed too. */
 static unsigned read_failures(member *m, unsigned *missing)
 {
+    kernels_finish(m->self.rank);
     if (wb_moe_poll(m->self.moe) == WB_ERR_PEER && strstr(wb_last_error(), "a relay failed")) {
         expect(m->self.rank->setup->hosts);
         expect_error(moe_status(&m->self), WB_ERR_PEER, "a relay failed");
@@ -204,13 +228,13 @@ static unsigned read_failures(member *m, unsigned *missing)
 static int64_t some_row_of(const moe_exchange *one, int sender)
 {
     const moe_shape view = reference_view(&one->owner->shape, &one->batch);
-    const int32_t *ends = one->own.rank_end;
+    const int32_t *ends = one->seen.rank_end;
     if (one->batch.shape.layout == WB_MOE_BY_RANK)
         return ends[sender] > (sender ? ends[sender - 1] : 0) ? ends[sender] - 1 : -1;
     const int64_t padded =
         one->batch.shape.layout == WB_MOE_PADDED ? view.nranks * view.config.max_tokens : 0;
     for (int expert = 0; expert < reference_local_experts(&view); expert++) {
-        const int64_t range = one->own.layout_range[expert * view.nranks + sender];
+        const int64_t range = one->seen.layout_range[expert * view.nranks + sender];
         if ((int32_t)range)
             return expert * padded + (range >> 32);
     }
@@ -226,14 +250,15 @@ static void receive_streamed_rows(member *m, moe_exchange *one)
     unsigned missing;
     expect_ok(make_call(m, DISPATCH_RECEIVE, one));
     const unsigned mask = read_failures(m, &missing);
+    world_copy(m->self.rank, one->seen.base, one->own.base, one->own.bytes);
     for (int sender = 0; sender < m->self.shape.nranks; sender++) {
         const int64_t row = some_row_of(one, sender);
         if (row < 0)
             batch->masked |= mask & 1u << sender;
-        else if (one->own.src_info[row] < 0)
-            *(one->own.recv_x[row * reference_row_bytes(&m->self.shape, batch)] ? &batch->blanked
-                                                                                : &batch->zeroed) |=
-                1u << sender;
+        else if (one->seen.src_info[row] < 0)
+            *(one->seen.recv_x[row * reference_row_bytes(&m->self.shape, batch)]
+                  ? &batch->blanked
+                  : &batch->zeroed) |= 1u << sender;
     }
     expect(!(batch->zeroed & ~(mask & ~missing)));
     expect(m->relay_failed || !(batch->blanked & ~(m->self.shape.config.shrink ? 0 : mask)));
@@ -268,6 +293,7 @@ static void run_streamed_layer(member *m)
 {
     moe_exchange *all = m->self.exchanges, *end = all + 1 + draw(&m->common, 2);
     m->relay_failed = false;
+    m->fuses = end == all + 1 && draw(&m->own, 2);
     for (moe_exchange *one = all; one < end; one++) {
         const int bound = draw(&m->common, 3) ? LARGE_TOKENS : SMALL_TOKENS;
         moe_batch batch = moe_mixed_batch(&m->self.shape, draw(&m->common, UINT32_MAX), bound);
@@ -320,10 +346,7 @@ static void reset(member *m)
     if (status != WB_OK)
         expect_excuse(m, status);
     /* One that fails after its first step leaves every rank given up. */
-    const int32_t *given_up = wb_moe_mask(m->self.moe) + m->self.shape.nranks;
-    for (int rank = 0; rank < m->self.shape.nranks; rank++)
-        if (status == WB_OK || given_up[rank])
-            m->chosen &= ~(1u << rank);
+    m->chosen &= status == WB_OK ? 0 : ~read_ranks(m, 1);
 }
 
 static void meet(member *m)
@@ -361,15 +384,21 @@ static void live(world_rank *rank)
     expect_ok(wb_team_create(rank->comm, NULL, WB_ALL_RANKS, &m.team));
     expect_ok(wb_comm_set_timeouts(rank->comm, COMM_DEADLINE_MS, 0));
     m.self.moe->launcher.sms = 1 + (unsigned)draw(&m.own, 4); /* blocks, which may disagree */
-    m.job->processes[rank->rank] = getpid();
-    dying = &m;
-    signal(SIGUSR1, die);
+    const bool on_cpu = !rank->setup->gpu;
+    if (on_cpu) {
+        m.job->processes[rank->rank] = getpid();
+        dying = &m;
+        signal(SIGUSR1, die);
+    }
     m.stop = timer_for(SIGSTOP), m.wake = timer_for(SIGCONT), m.death = timer_for(SIGUSR1);
     world_meet(rank);
     for (int step = 0; step < STEPS; step++) {
         const uint64_t dice = draw(&m.common, 16);
         maybe_stall(&m, dice < 12);
-        (dice >= 15 ? meet : dice >= 12 ? reset : streams ? run_streamed_layer : run_layer)(&m);
+        (dice >= 15 && on_cpu ? meet
+         : dice >= 12         ? reset
+         : streams            ? run_streamed_layer
+                              : run_layer)(&m);
     }
     maybe_stall(&m, false);
     signal(SIGUSR1, SIG_IGN);
@@ -411,9 +440,8 @@ static pid_t start_waker(job *all)
         }
 }
 
-static void what_a_rank_gets_is_right_by_its_mask(void **state)
+static void run_plans(bool on_gpu)
 {
-    (void)state;
     job *all = mmap(NULL, sizeof *all, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     assert_true(all != MAP_FAILED);
     const pid_t waker = start_waker(all);
@@ -423,6 +451,11 @@ static void what_a_rank_gets_is_right_by_its_mask(void **state)
         memset(all->barriers_entered, 0, sizeof all->barriers_entered);
         world setup = world_for(all->seed);
         setup.arg = all;
+        if (on_gpu) {
+            setup.processes = false;
+            assert_world_on_gpu(setup, live);
+            continue;
+        }
         const world_outcome outcome = world_run(&setup, live);
         for (int rank = 0; rank < MAX_RANKS; rank++)
             all->processes[rank] = 0;
@@ -449,10 +482,24 @@ static void what_a_rank_gets_is_right_by_its_mask(void **state)
     munmap(all, sizeof *all);
 }
 
+static void what_a_rank_gets_is_right_by_its_mask(void **state)
+{
+    (void)state;
+    run_plans(false);
+}
+
+static void so_is_what_a_gpu_rank_gets(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+    run_plans(true);
+}
+
 int main(int argc, char **argv)
 {
     if (!read_seeded_runs(argc, argv, &runs))
         return 2;
-    const struct CMUnitTest tests[] = {cmocka_unit_test(what_a_rank_gets_is_right_by_its_mask)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(what_a_rank_gets_is_right_by_its_mask),
+                                       cmocka_unit_test(so_is_what_a_gpu_rank_gets)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
