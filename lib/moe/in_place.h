@@ -1,13 +1,14 @@
 /* A combine by rank within one node, from the caller's symmetric buffer. Nothing is copied: each
  * rank *offers* its rows where they lie, the tokens' ranks sum them from there, and it ends once
- * they have said so. The sums are those of inbox/combine_receive.h.
+ * they have said so. The sums are those of inbox/sums.h.
  *
  * A rank does not wait for a reader that it has masked. So a reader checks after reading that it is
  * still not masked there, and otherwise sums again without that rank. */
 #ifndef WB_MOE_IN_PLACE_H
 #define WB_MOE_IN_PLACE_H
 
-#include "inbox/combine_receive.h"
+#include "inbox/parts.h"
+#include "inbox/sums.h"
 
 /* Each rank's first row of x, behind the lists. */
 WB_DEVICE_FN uint32_t *moe_first_rows(const moe_call *call, moe_block block)

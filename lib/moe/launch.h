@@ -2,7 +2,7 @@
 #ifndef WB_MOE_LAUNCH_H
 #define WB_MOE_LAUNCH_H
 
-#include "call.h"
+#include "scratch.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -1,7 +1,7 @@
 /* Where everything lies in the registered buffer. common/exchange.h explains the terms. With R
  * ranks, the buffer holds:
  *
- *     moe_state           this rank's counters
+ *     moe_state           this rank's counters and claims
  *     mask                2 R words
  *     moe_peer            R of them: credits, arrivals and signals
  *     dispatch inbox      2 sides x R senders x one message
@@ -241,7 +241,7 @@ typedef struct moe_plan {
 
     /* Offsets in a message or an outbox, and sizes. */
     uint64_t tokens_at, token_bytes, message_bytes, letters_at, outbox_bytes;
-    uint64_t slot_bytes; /* of a token with its choices, in an inbox */
+    uint64_t slot_bytes; /* of a token with its label; see inbox/slots.h */
 
     /* Offsets in the buffer. After the mask's R words come R more: 1 if we gave up on that rank,
      * and 0 if the caller masked it. */

@@ -2,7 +2,7 @@
 #ifndef WB_MOE_ANSWERS_H
 #define WB_MOE_ANSWERS_H
 
-#include "common/exchange.h"
+#include "common/receive.h"
 
 /* What a rank has sent us. Also what becomes of a choice. */
 typedef enum moe_answer {

@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "common/block.h"
+#include "common/warp.h"
 
 /* The host sets wb_last_error(). A GPU says a sentence only when it is about to trap. */
 #ifdef __CUDA_ARCH__
@@ -105,8 +105,8 @@ WB_DEVICE_FN wb_status moe_describe(const moe_call *call, moe_failure failure)
     default:
         return MOE_SAY(WB_ERR_ARG,
                        "a handle was not from this wb_moe's dispatch since the last reset, with "
-                       "the same shape, tokens and top_k, and with weights if a combine carries "
-                       "them; or it was used before its dispatch was received; or an exchange was "
+                       "the same shape, tokens and top_k; or it was used before its dispatch was "
+                       "received; or an exchange was "
                        "received before it was sent, or twice");
     }
 }

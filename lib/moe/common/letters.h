@@ -3,7 +3,7 @@
 #define WB_MOE_LETTERS_H
 
 #include "common/choices.h"
-#include "common/exchange.h"
+#include "common/receive.h"
 
 WB_DEVICE_FN uint64_t moe_outgoing_letter_at(const moe_call *call, moe_block block, moe_turn turn,
                                              uint32_t rank)

@@ -2,7 +2,7 @@
 #ifndef WB_MOE_ROWS_H
 #define WB_MOE_ROWS_H
 
-#include "common/block.h"
+#include "common/warp.h"
 
 #define MOE_FP8_MAX 448.0f
 #define MOE_SMALLEST_MAGNITUDE 1e-4f

@@ -3,7 +3,7 @@
 #ifndef WB_MOE_STRIPS_H
 #define WB_MOE_STRIPS_H
 
-#include "common/block.h"
+#include "common/warp.h"
 
 typedef struct moe_strip {
     uint32_t first, end;

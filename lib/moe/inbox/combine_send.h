@@ -1,6 +1,5 @@
-/* Combine, first half. Each of the experts' rows goes back to the place of its token and k on the
- * token's rank. The handle lists these *returns*. With early sums, a token's rows here go back as
- * one, to the place of the first. Weights that are carried follow the row. */
+/* Combine, first half. Warps store strips of the returns at mapped ranks; pool.h serves the others.
+ */
 #ifndef WB_MOE_COMBINE_SEND_H
 #define WB_MOE_COMBINE_SEND_H
 
@@ -8,16 +7,11 @@
 #include "common/rows.h"
 #include "common/strips.h"
 #include "inbox/parts.h"
-#include "inbox/places.h"
+#include "inbox/pool.h"
 
 #define MOE_SLICES_PER_PART 16 /* with fewer, a part is not worth its fence */
 #define MOE_RETURNS_AT_ONCE 24 /* with the rest of the last one's token, a warp's load at top-8 */
 #define MOE_NO_RETURNS (~0u)
-
-WB_DEVICE_FN bool moe_sums_early(const moe_call *call)
-{
-    return call->combine.sum == WB_MOE_EARLY && !moe_is_by_rank(call);
-}
 
 /* By rank the rows go the same way whatever the sum. */
 WB_DEVICE_FN uint32_t moe_inbox_mode(const moe_call *call)
@@ -31,17 +25,6 @@ WB_DEVICE_FN uint32_t moe_count_returns(const moe_call *call)
     /* & and not &&, so that the loads overlap. */
     const bool usable = moe_handle_is_filled(call) & (returns <= call->in_handle.most_returns);
     return usable ? (uint32_t)returns : MOE_NO_RETURNS;
-}
-
-/* The row of the target's inbox for a return. Valid only within a part. */
-WB_DEVICE_FN uint32_t moe_target_of(const moe_call *call, moe_block block, moe_turn turn,
-                                    moe_return way_back)
-{
-    if (MOE_SELDOM(way_back.place == MOE_NOWHERE))
-        return MOE_NOWHERE;
-    return moe_inbox_row(call, way_back.rank, turn,
-                         way_back.place - (moe_sums_early(call) ? way_back.behind : 0),
-                         moe_counters(&call->plan, block)[way_back.rank]);
 }
 
 /* NULL unless the return's rank is mapped, and has a row for it. */
@@ -80,37 +63,6 @@ WB_DEVICE_FN void moe_return_strip(const moe_call *call, moe_block block, moe_tu
     }
 }
 
-/* How many returns, from the nth on, go back as one row. 0 if an earlier one stands for it. */
-WB_DEVICE_FN uint32_t moe_count_terms(const moe_call *call, uint32_t nth, uint32_t returns)
-{
-    if (!moe_sums_early(call))
-        return 1;
-    uint32_t count = 0;
-    while (nth + count < returns && moe_returns_of(call)[nth + count].nth == count)
-        count++;
-    return count;
-}
-
-/* A warp writes the weights behind a row that stands for `count` returns: one for each k, which is
- * 0 unless one of them has it. */
-WB_DEVICE_FN void moe_write_weights(const moe_call *call, moe_block block, char *row,
-                                    uint32_t first, uint32_t count)
-{
-    const wb_moe_combine_args *args = &call->combine;
-    const moe_return *terms = moe_returns_of(call) + first;
-    FOR_LANES (k, call->plan.top_k, block) {
-        float weight = 0;
-        if (moe_is_by_rank(call) && k < (uint32_t)args->top_k &&
-            (args->flags & WB_MOE_ALL_WEIGHTS || terms->columns >> k & 1))
-            weight = args->row_weights[(size_t)terms->row * (uint32_t)args->top_k + k];
-        MOE_ROLLED
-        for (uint32_t i = 0; !moe_is_by_rank(call) && i < count; i++)
-            if (terms[i].place % call->plan.top_k == k)
-                weight = args->row_weights[terms[i].row];
-        ((float *)(row + call->row_bytes))[k] = weight;
-    }
-}
-
 MOE_RARE_FN void moe_return_weights_to_mapped(const moe_call *call, moe_block block, moe_turn turn,
                                               uint32_t returns)
 {
@@ -120,120 +72,6 @@ MOE_RARE_FN void moe_return_weights_to_mapped(const moe_call *call, moe_block bl
         if (row && count)
             moe_write_weights(call, block, row, nth, count);
     }
-}
-
-/* A warp writes the whole row that stands for `count` returns. */
-WB_DEVICE_FN void moe_stage_row(const moe_call *call, moe_block block, char *row, uint32_t first,
-                                uint32_t count)
-{
-    moe_list *list = moe_list_of(&call->plan, block);
-    FOR_LANES (i, count, block) {
-        list->from[i] = moe_row_of(call, moe_returns_of(call)[first + i].row);
-        list->factors[i] = 1;
-        moe_prefetch_alone(list->from[i], call->row_bytes);
-    }
-    wb_scope_sync(WB_WARP);
-    if (count == 1)
-        moe_copy_into_ring(block, row, list->from[0], call->row_bytes);
-    else
-        moe_sum_terms(block, row, list->from, list->factors, count, call->shape.hidden);
-    if (moe_carries_weights(call))
-        moe_write_weights(call, block, row, first, count);
-    wb_scope_sync(WB_WARP);
-}
-
-/* A queued rank has put its moves ahead of its credit, and wb_test is what makes them visible. */
-MOE_RARE_FN void moe_admit_moves(const moe_call *call, uint32_t rank, uint32_t slot)
-{
-    wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), NULL);
-}
-
-/* Rows for queued ranks are copied into a pool and put from there. The credits show that the pool's
- * last exchange has left it. A cautious send's pool is the token area of the cautious outbox. */
-typedef struct moe_pool {
-    uint64_t at;
-    uint32_t warps; /* that work */
-    uint32_t
-        rows; /* a multiple of those if it is too few, so that one warp always has the same row */
-} moe_pool;
-
-WB_DEVICE_FN moe_pool moe_pool_for(const moe_call *call, moe_block block, moe_turn turn,
-                                   uint32_t returns, bool cautious)
-{
-    const moe_plan *plan = &call->plan;
-    const uint32_t room = cautious ? plan->small_tokens : plan->pool_rows,
-                   warps = moe_min(moe_warps(block), room);
-    const moe_pool pool = {cautious ? moe_outbox_at(plan, turn, true)
-                                    : plan->combine_outbox_at +
-                                          (uint64_t)turn.side * room * plan->place_bytes,
-                           warps, returns > room ? room / warps * warps : room};
-    return pool;
-}
-
-/* A warp copies the nth return into the pool, if it goes to a queued rank, and its first lane gets
- * the put. It flushes before it uses a row again. */
-WB_DEVICE_FN moe_transfer moe_stage_return(const moe_call *call, moe_block block, moe_turn turn,
-                                           moe_pool pool, uint32_t nth, uint32_t returns)
-{
-    const moe_plan *plan = &call->plan;
-    const bool leads = moe_lane(block) == 0;
-    if (nth >= pool.rows && leads &&
-        moe_awaits_signal(call, block, moe_returns_of(call)[nth - pool.rows].rank))
-        moe_await_flush(call, moe_returns_of(call)[nth - pool.rows].rank, 0);
-    wb_scope_sync(WB_WARP);
-    const moe_return way_back = moe_returns_of(call)[nth];
-    const uint32_t count = moe_count_terms(call, nth, returns);
-    moe_transfer put = {way_back.rank, 0, 0,
-                        pool.at + (uint64_t)(nth < pool.rows ? nth : nth % pool.rows) *
-                                      plan->place_bytes};
-    if (moe_rank_words(block)[put.rank] != MOE_QUEUED || !count)
-        return put;
-    const bool masked = moe_is_masked(call, put.rank);
-    moe_stage_row(call, block, call->base + put.from, nth, count);
-    if (!leads || masked)
-        return put;
-    if (MOE_SELDOM(moe_counters(plan, block)[put.rank]))
-        moe_admit_moves(call, put.rank, turn.slot);
-    const uint32_t target = moe_target_of(call, block, turn, way_back);
-    put.to = moe_inbox_row_at(plan, target);
-    put.bytes = target == MOE_NOWHERE
-                    ? 0
-                    : call->row_bytes + (moe_carries_weights(call) ? 4 * plan->top_k : 0);
-    return put;
-}
-
-/* Each warp stages a row, and the first posts those of all. */
-WB_DEVICE_FN void moe_return_to_queued(const moe_call *call, moe_block block, moe_turn turn,
-                                       uint32_t returns, bool cautious)
-{
-    const moe_pool pool = moe_pool_for(call, block, turn, returns, cautious);
-    MOE_ROLLED
-    for (uint32_t first = 0; first + block.index < returns; first += pool.warps) {
-        const uint32_t nth = first + moe_warp(block);
-        moe_transfer put = {0, 0, 0, 0};
-        if (moe_warp(block) < pool.warps && nth < returns)
-            put = moe_stage_return(call, block, turn, pool, nth, returns);
-        if (moe_lane(block) == 0)
-            block.scratch->puts[block.thread / MOE_WARP] = put;
-        wb_scope_sync(WB_BLOCK);
-        if (block.thread < MOE_BLOCK_WARPS && block.scratch->puts[block.thread].bytes)
-            moe_put(call, block.scratch->puts[block.thread]);
-        if (first + pool.warps + block.index < returns)
-            wb_scope_sync(WB_BLOCK); /* the puts come before the next rows' flushes */
-    }
-}
-
-/* The two pools share the rows out differently among the warps. So if only some parts were
- * cautious, there may be rows that none has sent, and the last one sends them all again. */
-MOE_RARE_FN void moe_return_to_queued_alone(const moe_call *call, moe_block block, moe_turn turn,
-                                            uint32_t returns)
-{
-    FOR_THREADS (rank, call->plan.nranks, block)
-        if (moe_awaits_signal(call, block, rank))
-            moe_await_flush(call, rank, 0);
-    wb_scope_sync(WB_BLOCK);
-    moe_return_to_queued(call, moe_alone(block), turn, returns, true);
-    wb_scope_sync(WB_BLOCK);
 }
 
 /* Fetches the warp's first rows into the L2 cache, while the first warp takes the ticket. */

@@ -1,117 +1,19 @@
-/* Dispatch, first half. A part is a run of tokens. Its block numbers their choices, which makes the
- * receivers' row order the same on every run, and encodes each token once.
- *
- * A receiver has a *slot* for each token that it wants, by that token's position. A slot holds the
- * values, the scales, and a label with the choices. The outbox has one for every token, from which
- * queued ranks are put theirs. A mapped rank is *pushed* the whole slot, or else only the label,
- * and then pulls the rest from the outbox. */
+/* Dispatch, first half. A part is a run of tokens. Its block encodes each once, and stores it in
+ * its slots. */
 #ifndef WB_MOE_DISPATCH_SEND_H
 #define WB_MOE_DISPATCH_SEND_H
 
 #include "common/letters.h"
 #include "common/rows.h"
+#include "inbox/numbering.h"
 #include "inbox/parts.h"
-
-WB_DEVICE_FN uint64_t moe_slot_at(const moe_plan *plan, moe_turn turn, uint32_t sender,
-                                  uint32_t position)
-{
-    return moe_message_at(plan, turn, sender) + plan->tokens_at + position * plan->slot_bytes;
-}
-
-WB_DEVICE_FN uint64_t moe_outbox_slot_at(const moe_plan *plan, moe_turn turn, bool cautious,
-                                         uint32_t token)
-{
-    return moe_outbox_at(plan, turn, cautious) + token * plan->slot_bytes;
-}
-
-WB_DEVICE_FN uint32_t moe_label_at(const moe_call *call)
-{
-    return moe_round_up(moe_sent_bytes(call), 16);
-}
-
-WB_DEVICE_FN uint32_t moe_used_slot_bytes(const moe_call *call)
-{
-    const size_t each = sizeof(moe_brief_choice) +
-                        (call->dispatch.flags & WB_MOE_CARRY_WEIGHTS ? sizeof(float) : 0);
-    return moe_label_at(call) + (uint32_t)(sizeof(moe_label) + (size_t)call->dispatch.top_k * each);
-}
+#include "inbox/slots.h"
 
 /* A block stores a lone token to all its ranks in less time than a pull's round trip takes. With
  * more, the stores and the receiver's second copy cost more than that. */
 WB_DEVICE_FN bool moe_pushes(const moe_call *call, moe_block block)
 {
     return call->part_tokens == 1 || block.scratch->cautious;
-}
-
-WB_DEVICE_FN moe_batch_part *moe_work_of(const moe_call *call, moe_block block)
-{
-    return (moe_batch_part *)moe_workspace(&call->plan, block);
-}
-
-/* The tallies of the part's own tokens. */
-WB_DEVICE_FN uint32_t *moe_own_tallies(const moe_call *call, moe_block block)
-{
-    return (uint32_t *)(moe_work_of(call, block) + 1);
-}
-
-/* The tallies of the tokens before the part. */
-WB_DEVICE_FN uint32_t *moe_earlier_tallies(const moe_call *call, moe_block block)
-{
-    return moe_own_tallies(call, block) + moe_columns(call);
-}
-
-/* Synchronises the block. */
-WB_DEVICE_FN void moe_clear_tallies(const moe_call *call, moe_block block)
-{
-    FOR_THREADS (column, 2 * moe_columns(call), block)
-        moe_own_tallies(call, block)[column] = 0;
-    wb_scope_sync(WB_BLOCK);
-}
-
-/* The block's last warps tally the choices of the batch's first `tokens`. */
-WB_DEVICE_FN void moe_tally_earlier(const moe_call *call, moe_block block, uint32_t tokens)
-{
-    const uint32_t end = tokens * (uint32_t)call->dispatch.top_k,
-                   at_once = moe_choices_at_once(call), warps = moe_max(MOE_BLOCK_WARPS, 3) - 2,
-                   warp = MOE_BLOCK_WARPS - 1 - block.thread / MOE_WARP;
-    uint32_t *tallies = moe_earlier_tallies(call, block);
-    MOE_ROLLED
-    for (uint32_t first = warp * at_once; warp < warps && first < end; first += warps * at_once) {
-        const moe_choice choice = moe_read_choices(call, block, first, end, false);
-        if (choice.expert >= call->shape.experts)
-            continue;
-        moe_count_in_block(&tallies[choice.expert]);
-        moe_count_in_block(&tallies[moe_column_for(call, MOE_RANK_CHOICES, choice.expert)]);
-        if (choice.first_on_rank)
-            moe_count_in_block(&tallies[moe_column_for(call, MOE_RANK_TOKENS, choice.expert)]);
-    }
-}
-
-/* The second warp numbers some tokens' choices within the part. */
-WB_DEVICE_FN void moe_number_tokens(const moe_call *call, moe_block block, moe_range tokens)
-{
-    const uint32_t top_k = (uint32_t)call->dispatch.top_k, start = tokens.first * top_k,
-                   count = tokens.count * top_k, at_once = moe_choices_at_once(call);
-    MOE_ROLLED
-    for (uint32_t first = 0; block.thread / MOE_WARP == 1 % MOE_BLOCK_WARPS && first < count;
-         first += at_once) {
-        moe_choice choice = moe_read_choices(call, block, start + first, start + count, false);
-        moe_number_choice(call, block, moe_own_tallies(call, block), &choice, MOE_NODE_TOKENS);
-        if (moe_lane(block) < moe_min(at_once, count - first))
-            moe_work_of(call, block)->choices[first + moe_lane(block)] = choice;
-    }
-}
-
-/* The ith of those choices, with its positions in the whole batch. */
-WB_DEVICE_FN moe_choice moe_choice_in_batch(const moe_call *call, moe_block block, uint32_t i)
-{
-    moe_choice choice = moe_work_of(call, block)->choices[i];
-    for (uint32_t order = 0; order < MOE_NODE_TOKENS; order++)
-        choice.positions[order] +=
-            choice.expert < call->shape.experts
-                ? moe_earlier_tallies(call, block)[moe_column_for(call, order, choice.expert)]
-                : 0;
-    return choice;
 }
 
 /* As in moe_rank_words(), for the one choice that takes a token to that rank. */
@@ -172,20 +74,6 @@ WB_DEVICE_FN void moe_write_labels(const moe_call *call, moe_block block, moe_ra
         briefs[k].word = brief.word;
         if (call->dispatch.flags & WB_MOE_CARRY_WEIGHTS)
             ((float *)(briefs + top_k))[k] = choice.weight;
-    }
-}
-
-/* Leaves the choices in the handle. The first warps do it, which take their pieces last. */
-WB_DEVICE_FN void moe_keep_choices(const moe_call *call, moe_block block, moe_range tokens)
-{
-    const uint32_t top_k = (uint32_t)call->dispatch.top_k;
-    FOR_THREADS (i, tokens.count * top_k, block) {
-        const moe_choice choice = moe_choice_in_batch(call, block, i);
-        const uint32_t nth = moe_divide(i, call->by_top_k);
-        const bool unsent = choice.expert < call->shape.experts &&
-                            moe_rank_words(block)[moe_rank_of(call, choice.expert)] == MOE_SKIPPED;
-        moe_choices_of(call)[tokens.first * top_k + i] = choice;
-        moe_note_expert(call, tokens.first + nth, i - nth * top_k, choice, unsent);
     }
 }
 

@@ -8,7 +8,7 @@
 #ifndef WB_MOE_PARTS_H
 #define WB_MOE_PARTS_H
 
-#include "common/exchange.h"
+#include "common/receive.h"
 
 enum {
     MOE_BEGUN = 1, /* by its own block, which need not know the exchange's number for that */

@@ -23,7 +23,7 @@
 #ifndef WB_MOE_CELLS_H
 #define WB_MOE_CELLS_H
 
-#include "common/exchange.h"
+#include "common/receive.h"
 
 /* Whether a wait checks its link and its deadline after this many polls. On a GPU that reads the
  * link's CQE, which a proxy keeps in host memory; from every poll of every warp, those reads would
