@@ -97,8 +97,8 @@ typedef enum wb_moe_sum {
     WB_MOE_EARLY = 2     /* plain, and parts may be summed and rounded on the way */
 } wb_moe_sum;
 
-/* The halves of a call may be launched apart, with the same arguments. Unless the batch is small,
- * the send does all the work. */
+/* The halves of a call may be launched apart, with the same arguments. Unless the batch is small
+ * and copied, the send does all the work. */
 typedef enum wb_moe_phases { WB_MOE_SEND = 1, WB_MOE_RECEIVE = 2, WB_MOE_BOTH = 3 } wb_moe_phases;
 
 typedef struct wb_moe_dispatch_args {
