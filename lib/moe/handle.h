@@ -5,12 +5,10 @@
  *     experts     a uint16_t for each of our tokens and each k of the config's top_k
  *     table       for each sender, a moe_range for each local expert and two more
  *     returns     a moe_return for each row that we received
- *     choices     a moe_choice for each of our tokens and each k of the call's top_k
- *
- *   and from a dispatch through the rings:
- *     accounts    a moe_account for each rank
- *     entries     a moe_entry for each token of each rank
- *     digests     a word for each of our tokens; see common/conclude.h */
+ *     accounts    a moe_account for each rank, from a dispatch through the rings
+ *     entries     a moe_entry for each token of each rank, likewise
+ *     digests     a moe_digests for each of our tokens
+ *     choices     a moe_choice for each of our tokens and each k of the call's top_k */
 #ifndef WB_MOE_HANDLE_H
 #define WB_MOE_HANDLE_H
 
@@ -123,6 +121,11 @@ typedef union moe_brief_choice {
     };
     uint64_t word;
 } moe_brief_choice;
+
+/* Of what a combine's send has used for one token; see common/conclude.h. */
+typedef struct moe_digests {
+    uint64_t weights, biases;
+} moe_digests;
 
 /* Offsets in a handle. */
 typedef struct moe_handle_plan {

@@ -7,19 +7,20 @@
 #ifndef WB_MOE_IN_PLACE_H
 #define WB_MOE_IN_PLACE_H
 
+#include "common/conclude.h"
 #include "inbox/parts.h"
 #include "inbox/sums.h"
 
-/* Each rank's first row of x, behind the lists. */
-WB_DEVICE_FN uint32_t *moe_first_rows(const moe_call *call, moe_block block)
-{
-    return (uint32_t *)((moe_list *)moe_workspace(&call->plan, block) + MOE_BLOCK_WARPS);
-}
-
-/* For moe_intake. They follow the first rows. */
+/* For moe_intake. They follow the lists. */
 WB_DEVICE_FN const char **moe_offers_in(const moe_call *call, moe_block block)
 {
-    return (const char **)(moe_first_rows(call, block) + 2 * call->plan.nranks);
+    return (const char **)((moe_list *)moe_workspace(&call->plan, block) + MOE_BLOCK_WARPS);
+}
+
+/* Each rank's first row of x. */
+WB_DEVICE_FN uint32_t *moe_first_rows(const moe_call *call, moe_block block)
+{
+    return (uint32_t *)(moe_offers_in(call, block) + call->plan.nranks);
 }
 
 /* Reads the handle while the first warp takes the ticket, and leaves the stamp in the scratch, or 0
@@ -89,7 +90,8 @@ WB_DEVICE_FN void moe_admit_next_if_all_run(const moe_call *call, moe_block bloc
     bool lagging = false;
     FOR_LANES (rank, call->plan.nranks, block) {
         const moe_state *its = (const moe_state *)moe_peer_of(call, rank)->mapped;
-        lagging |= wb_load64(&its->tickets[MOE_COMBINE]) / MOE_WHOLE <= moe_exchange_of(turn);
+        lagging |= moe_rank_words(block)[rank] > MOE_MISSING &&
+                   wb_load64(&its->tickets[MOE_COMBINE]) / MOE_WHOLE <= moe_exchange_of(turn);
     }
     if (!moe_warp_ballot(lagging))
         moe_admit_next_kernel();
@@ -104,8 +106,11 @@ WB_DEVICE_FN bool moe_drop_stale_offers(const moe_call *call, moe_block block, m
         if (moe_rank_words(block)[rank] != MOE_WHOLE_ROWS)
             continue;
         const uint64_t buffer = moe_peer_of(call, rank)->offers[turn.side].buffer;
-        const bool reachable = moe_buffer_at(call, rank);
-        if (!MOE_SELDOM(moe_was_dropped_by(call, rank) || !reachable || buffer != call->x_number))
+        /* A test reads the link's state afresh, where a pointer may go by an old one. */
+        const bool reachable = wb_test(moe_link(call, rank),
+                                       moe_arrival_signal(call, rank, turn.slot), NULL) == WB_OK &&
+                               moe_buffer_at(call, rank);
+        if (!MOE_SELDOM(!reachable || moe_was_dropped_by(call, rank) || buffer != call->x_number))
             continue;
         if (buffer != call->x_number)
             moe_fail(call, MOE_OTHER_BUFFER, rank, buffer);
@@ -115,6 +120,19 @@ WB_DEVICE_FN bool moe_drop_stale_offers(const moe_call *call, moe_block block, m
         dropped = true;
     }
     return moe_block_any(dropped);
+}
+
+/* A reader's batch may take any number of deadlines, for as long as it says that it is at work. */
+MOE_RARE_FN void moe_await_reader(const moe_call *call, moe_block block, moe_turn turn,
+                                  uint32_t rank)
+{
+    moe_wait wait = moe_begin_wait(call, rank, true);
+    wait.restarts = ~0u;
+    if (moe_await_word(call, rank, turn.slot, &moe_peer_of(call, rank)->has_read[turn.side],
+                       turn.round + 1, wait))
+        return;
+    moe_may_leave_out(call, block, rank);
+    wb_release_system(); /* orders the mask before the caller's stores to x */
 }
 
 /* Tells the ranks that we have read their rows, and waits until they have read ours. */
@@ -134,11 +152,8 @@ WB_DEVICE_FN void moe_end_offers(const moe_call *call, moe_block block, moe_turn
         MOE_ROLLED
         for (uint32_t polls = MOE_EAGER_POLLS; !done && polls; polls--)
             done = wb_load64(has_read) > turn.round;
-        if (MOE_SELDOM(!done) &&
-            !moe_await_word(call, rank, turn.slot, has_read, turn.round + 1, true)) {
-            moe_may_leave_out(call, block, rank);
-            wb_release_system(); /* orders the mask before the caller's stores to x */
-        }
+        if (MOE_SELDOM(!done))
+            moe_await_reader(call, block, turn, rank);
         wb_acquire_system(); /* orders the reader's loads before the caller's stores to x */
     }
 }
@@ -180,7 +195,7 @@ WB_DEVICE_FN void moe_combine_in_place(const moe_call *call, moe_block block)
     moe_prepare_offers(call, block);
     const bool usable = block.scratch->stamp;
     const moe_turn turn = moe_turn_of_send(block, MOE_COMBINE);
-    if (MOE_SELDOM(!usable))
+    if (MOE_SELDOM(!usable) && block.index == 0)
         moe_refuse_handle(call, block);
     moe_block part = moe_first_part(block, usable);
     moe_intake intake;
@@ -197,9 +212,16 @@ WB_DEVICE_FN void moe_combine_in_place(const moe_call *call, moe_block block)
         moe_pool_answers(&intake);
         moe_take_round(call, block, turn);
     }
-    if (block.thread < MOE_WARP)
+    if (MOE_SELDOM(intake.damaged) && block.index == 0)
+        moe_fence_off_absent(call, block, turn);
+    if (intake.awaited && block.thread < MOE_WARP)
         moe_admit_next_if_all_run(call, block, turn);
     moe_sum_tokens(call, block, &intake, walk);
+    MOE_ROLLED
+    for (uint32_t token = moe_warp(block);
+         call->concludes_later && intake.awaited && token < (uint32_t)call->combine.tokens;
+         token += moe_warps(block))
+        moe_leave_digests(call, block, token);
     if (!intake.awaited || !moe_is_last_block(call, block))
         return;
     while (MOE_SELDOM(moe_drop_stale_offers(call, moe_alone(block), turn)))

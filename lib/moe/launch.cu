@@ -72,7 +72,7 @@ static size_t workspace_bytes(moe_step step, uint32_t nranks, uint32_t experts)
     case MOE_COMBINE_RECEIVE:
         return MOE_THREADS / 32 * sizeof(moe_list);
     case MOE_COMBINE_IN_PLACE:
-        return MOE_THREADS / 32 * sizeof(moe_list) + 2 * sizeof(uint64_t) * nranks;
+        return MOE_THREADS / 32 * sizeof(moe_list) + nranks * (sizeof(char *) + sizeof(uint32_t));
     default:
         return 0;
     }

@@ -138,12 +138,12 @@ static moe_plan lay_out(const wb_moe_config *config, uint64_t ranks, uint64_t sm
 
     /* A large dispatch's rings: a third as much as the combine's for each side's inboxes, and a
      * twelfth for the stage. Each holds a token at least, and no more than a batch. */
-    const uint64_t slot_bytes = plan.token_bytes + top_k * sizeof(moe_choice),
-                   large_bytes = all_tokens > small_tokens ? all_tokens * slot_bytes : 0,
-                   small_bytes = small_tokens * moe_larger(slot_bytes, plan.slot_bytes);
+    const uint64_t in_ring = plan.token_bytes + top_k * sizeof(moe_choice),
+                   large_bytes = all_tokens > small_tokens ? all_tokens * in_ring : 0,
+                   small_bytes = small_tokens * moe_larger(in_ring, plan.slot_bytes);
     const uint64_t tokens_bytes =
         moe_larger(small_bytes, moe_smaller(ring_bytes / 3 / ranks, large_bytes));
-    plan.stage_bytes = moe_smaller(moe_larger(ring_bytes / 12, slot_bytes), large_bytes);
+    plan.stage_bytes = moe_smaller(moe_larger(ring_bytes / 12, in_ring), large_bytes);
     const uint64_t cell_bytes = moe_cell_bytes((uint64_t)config->hidden, top_k),
                    cells = moe_smaller(ring_bytes / 2 / ranks / cell_bytes, all_tokens);
     plan.ring_bytes = moe_larger(moe_smaller(cells, plan.most_cells), top_k) * cell_bytes;
@@ -207,7 +207,7 @@ moe_handle_plan moe_plan_handle(const moe_plan *plan, const moe_outline *shape, 
     in.returns_at = append(&in.bytes, in.most_returns * sizeof(moe_return));
     in.accounts_at = append(&in.bytes, plan->nranks * sizeof(moe_account));
     in.entries_at = append(&in.bytes, all_tokens * sizeof(moe_entry));
-    in.digests_at = append(&in.bytes, tokens * sizeof(uint64_t));
+    in.digests_at = append(&in.bytes, tokens * sizeof(moe_digests));
     in.choices_at = append(&in.bytes, tokens * top_k * sizeof(moe_choice));
     return in;
 }

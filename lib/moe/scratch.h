@@ -28,7 +28,8 @@ typedef struct __attribute__((aligned(16))) moe_scratch {
     uint32_t cautious;              /* whether this block is */
     uint32_t is_last, any_cautious; /* from moe_end_block */
     /* From moe_lay_out_rows. If padded, the rows are those of the fullest expert. */
-    uint32_t returns, rows_needed, fullest_expert;
+    uint32_t rows_needed, fullest_expert;
+    uint32_t returns; /* from there too, or in a combine from the handle */
 } moe_scratch;
 
 #define MOE_PART_CHOICES 128u /* that a block of an inbox's dispatch numbers at once */

@@ -89,6 +89,99 @@ static void a_call_ends_only_when_its_rows_have_been_read(void **state)
     assert_world_everywhere(mapped, overwrite_at_once);
 }
 
+/* The late rank names no buffer, and so writes into the others' inboxes, two combines later. */
+static void write_into_the_inboxes_late(world_rank *rank)
+{
+    moe_rank self;
+    open_with(&self, rank, true);
+    moe_exchange *one = self.exchanges, *later = one + 1;
+    moe_batch batch = in_place(1, SMALL);
+    batch.masked_late = 1 << LATE;
+    dispatch(one, batch);
+    one->combine.timeout_us = DEADLINE_US;
+    if (rank->rank != LATE) {
+        expect_ok(moe_combine(one, WB_MOE_BOTH));
+        moe_check_combined(one);
+        batch = batch_of(2, WB_MOE_PADDED, SMALL);
+        batch.masked = 1 << LATE;
+        moe_round_trip(later, batch);
+        expect_ok(moe_combine(later, WB_MOE_SEND));
+        kernels_finish(rank);
+    }
+    world_meet(rank);
+    if (rank->rank == LATE) {
+        forget_being_masked(&self);
+        one->combine.x_buffer = NULL;
+        expect_ok(moe_combine(one, WB_MOE_SEND));
+        kernels_finish(rank);
+    }
+    world_meet(rank);
+    if (rank->rank != LATE) {
+        expect_ok(moe_combine(later, WB_MOE_RECEIVE));
+        moe_check_combined(later);
+    }
+    moe_close(&self);
+}
+
+static void a_masked_rank_that_disagrees_spoils_no_later_rows(void **state)
+{
+    (void)state;
+    const world mapped = {.nranks = RANKS};
+    assert_world_everywhere(mapped, write_into_the_inboxes_late);
+}
+
+/* As a shared expert would, whose work overlaps the exchange. */
+static void write_a_bias_between_the_halves(world_rank *rank)
+{
+    const size_t token = 5;
+    moe_rank self;
+    open_with(&self, rank, false);
+    moe_exchange *one = self.exchanges;
+    moe_batch batch = in_place(1, SMALL);
+    batch.nan_tokens = 1 << token;
+    dispatch(one, batch);
+    const size_t channel = token * HIDDEN + 77;
+    const uint16_t early = (uint16_t)~one->wanted.bias[0][channel];
+    world_copy(rank, one->own.bias[0] + channel, &early, sizeof early);
+    expect_ok(moe_combine(one, WB_MOE_SEND));
+    kernels_finish(rank);
+    world_copy(rank, one->own.bias[0] + channel, one->wanted.bias[0] + channel, sizeof early);
+    expect_ok(moe_combine(one, WB_MOE_RECEIVE));
+    moe_check_combined(one);
+    expect_error(moe_status(&self), WB_ERR_ARG, "biases of token 5 changed");
+    moe_close(&self);
+}
+
+static void a_bias_that_comes_after_the_sum_is_an_error(void **state)
+{
+    (void)state;
+    assert_with_and_without_relays(write_a_bias_between_the_halves);
+}
+
+/* Rank 1 has more tokens than one list holds, and so rank 0 must hear from it meanwhile. */
+static void listen_to_a_reader(world_rank *rank)
+{
+    moe_rank self;
+    open_with(&self, rank, false);
+    moe_batch batch = in_place(1, LARGE);
+    batch.idle = 1;
+    dispatch(self.exchanges, batch);
+    const moe_call *call = &self.moe->call;
+    ((moe_state *)call->base)->pass.last_beat = 0; /* as if half a deadline had passed */
+    expect_ok(moe_combine(self.exchanges, WB_MOE_BOTH));
+    moe_check_combined(self.exchanges);
+    const moe_peer *peers = (const moe_peer *)(call->base + call->plan.peers_at);
+    expect(rank->rank == 1 || wb_load64(&peers[1].heartbeat) != 0);
+    moe_close(&self);
+}
+
+static void a_reader_at_work_says_that_it_lives(void **state)
+{
+    (void)state;
+    const world mapped = {.nranks = 2};
+    assert_world(mapped, listen_to_a_reader);
+}
+
 static void disagree(world_rank *rank)
 {
     moe_rank self;
@@ -136,6 +229,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_masked_reader_sums_without_the_rows_that_changed),
         cmocka_unit_test(a_call_ends_only_when_its_rows_have_been_read),
+        cmocka_unit_test(a_masked_rank_that_disagrees_spoils_no_later_rows),
+        cmocka_unit_test(a_bias_that_comes_after_the_sum_is_an_error),
+        cmocka_unit_test(a_reader_at_work_says_that_it_lives),
         cmocka_unit_test(ranks_that_name_other_buffers_get_nan_and_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

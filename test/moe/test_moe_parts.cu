@@ -48,6 +48,37 @@ static void ranks_may_cut_their_sends_differently(void **state)
     moe_assert_on_both_routes(2, cut_in_all_ways);
 }
 
+/* Rank 0 leaves the combine's top_k at the config's, so it would read its weights at other columns.
+ */
+static void carry_weights_with_another_top_k(world_rank *rank)
+{
+    moe_rank self;
+    open_for_mixes(&self, rank, 4, 136, 2);
+    moe_exchange *one = self.exchanges;
+    const moe_batch batch = {.seed = 1,
+                             .tokens = TOKENS,
+                             .top_k = 3,
+                             .idle = 1,
+                             .missing = 1,
+                             .shape = {.layout = WB_MOE_BY_RANK},
+                             .flags = WB_MOE_CARRY_WEIGHTS,
+                             .sum = WB_MOE_PLAIN};
+    moe_load(one, batch);
+    expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+    one->combine.top_k = rank->rank ? batch.top_k : 0;
+    expect_ok(moe_combine(one, WB_MOE_BOTH));
+    moe_check_combined(one);
+    expect_error(moe_status(&self), rank->rank ? WB_ERR_PEER : WB_ERR_ARG, "");
+    moe_close(&self);
+}
+
+static void weights_are_not_sent_by_a_wrong_top_k(void **state)
+{
+    (void)state;
+    const world mapped = {.nranks = 2};
+    assert_world_everywhere(mapped, carry_weights_with_another_top_k);
+}
+
 #ifdef __CUDACC__
 #define expect_cuda(call) expect((call) == cudaSuccess)
 
@@ -155,6 +186,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_may_cut_their_sends_differently),
+        cmocka_unit_test(weights_are_not_sent_by_a_wrong_top_k),
         cmocka_unit_test(a_call_needs_no_sm_that_another_kernel_holds),
         cmocka_unit_test(a_call_that_starts_early_waits_for_its_inputs),
     };

@@ -86,7 +86,7 @@ WB_DEVICE_FN uint64_t moe_message_at(const moe_plan *plan, moe_turn turn, uint32
     return plan->dispatch_inbox_at + (turn.side * plan->nranks + sender) * plan->message_bytes;
 }
 
-/* One copy of a dispatch's message serves every queued rank. */
+/* One copy of a dispatch's tokens serves all queued ranks, and the mapped ones that pull. */
 WB_DEVICE_FN uint64_t moe_outbox_at(const moe_plan *plan, moe_turn turn, bool cautious)
 {
     return plan->dispatch_outbox_at + (cautious ? 2 : turn.side) * plan->outbox_bytes;

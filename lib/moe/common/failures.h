@@ -86,8 +86,8 @@ WB_DEVICE_FN wb_status moe_describe(const moe_call *call, moe_failure failure)
                        where, value);
     case MOE_WEIGHTS_CHANGED:
         return MOE_SAY(WB_ERR_ARG,
-                       "the weights or ids of token %lld changed after the combine's send, which "
-                       "had used them since the batch is not small; that token is NaN",
+                       "the weights, ids or biases of token %lld changed after the combine's send, "
+                       "which had done the whole exchange; that token is NaN",
                        where);
     case MOE_NO_SPARE_ROW:
         return MOE_SAY(WB_ERR_NOMEM,

@@ -121,7 +121,8 @@ MOE_RARE_FN void moe_await_credits(const moe_call *call, moe_block block, moe_tu
         const uint64_t *credit = &moe_peer_of(call, rank)->credit[turn.slot];
         if (*route != MOE_SKIPPED &&
             (moe_has_masked_us(call, rank) || wb_load64(credit) / 2 < turn.round) &&
-            !moe_await_word(call, rank, turn.slot, credit, 2 * turn.round, block.index == 0)) {
+            !moe_await_word(call, rank, turn.slot, credit, 2 * turn.round,
+                            moe_begin_wait(call, rank, block.index == 0))) {
             cautious |= moe_holds_outbox(turn.slot / 2, *route != MOE_QUEUED);
             *route = MOE_SKIPPED;
         }

@@ -14,14 +14,15 @@
 typedef struct moe_wait {
     uint64_t started, last_beat; /* by our clock */
     uint64_t heartbeat;          /* the awaited rank's last heartbeat, as of `started` */
-    uint32_t restarts;
-    bool beats; /* whether this waiter sends the rank's heartbeats */
+    uint32_t restarts;           /* that are left */
+    bool beats;                  /* whether this waiter sends the rank's heartbeats */
 } moe_wait;
 
 WB_DEVICE_FN moe_wait moe_begin_wait(const moe_call *call, uint32_t rank, bool beats)
 {
     const uint64_t now = wb_clock_ns();
-    const moe_wait wait = {now, now, wb_load64(&moe_peer_of(call, rank)->heartbeat), 0, beats};
+    const moe_wait wait = {now, now, wb_load64(&moe_peer_of(call, rank)->heartbeat), MOE_RESTARTS,
+                           beats};
     return wait;
 }
 
@@ -35,17 +36,26 @@ MOE_RARE_FN void moe_send_heartbeat(const moe_call *call, uint32_t awaited, uint
             moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, heartbeat), now);
 }
 
+/* True in one caller every half deadline, which is then to tell the ranks that we are at work. */
+WB_DEVICE_FN bool moe_is_beat_due(const moe_call *call, uint64_t now)
+{
+    uint64_t *last_beat = &moe_state_of(call)->pass.last_beat;
+    const uint64_t last = wb_load64(last_beat);
+    return MOE_SELDOM(now > last && now - last > call->timeout_ns / 2) &&
+           wb_compare_swap64(last_beat, last, now);
+}
+
 /* The time used of the deadline. A deadline that ends after a heartbeat from `rank` starts anew. */
 WB_DEVICE_FN uint64_t moe_time_waited(const moe_call *call, uint32_t rank, moe_wait *wait)
 {
     const uint64_t now = wb_clock_ns();
     if (now - wait->started > call->timeout_ns) {
         const uint64_t heartbeat = wb_load64(&moe_peer_of(call, rank)->heartbeat);
-        if (heartbeat == wait->heartbeat || wait->restarts == MOE_RESTARTS)
+        if (heartbeat == wait->heartbeat || wait->restarts == 0)
             return now - wait->started;
         wait->heartbeat = heartbeat;
         wait->started = now;
-        wait->restarts++;
+        wait->restarts--;
     }
     if (wait->beats && now - wait->last_beat > call->timeout_ns / 2) {
         wait->last_beat = now;
@@ -69,11 +79,10 @@ WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t
 
 /* Waits until a word that the rank sets is at least `wanted`, or masks the rank. */
 MOE_RARE_FN bool moe_await_word(const moe_call *call, uint32_t rank, uint32_t slot,
-                                const uint64_t *word, uint64_t wanted, bool beats)
+                                const uint64_t *word, uint64_t wanted, moe_wait wait)
 {
     uint64_t signal;
-    for (moe_wait wait = moe_begin_wait(call, rank, beats);
-         moe_keep_waiting(call, rank, slot, &wait, &signal);)
+    while (moe_keep_waiting(call, rank, slot, &wait, &signal))
         if (wb_load64(word) >= wanted)
             return true;
     moe_give_up(call, rank);

@@ -73,6 +73,16 @@ WB_DEVICE_FN uint64_t moe_warp_or(uint64_t bits)
 #endif
 }
 
+WB_DEVICE_FN uint64_t moe_warp_xor(uint64_t bits)
+{
+#ifdef __CUDA_ARCH__
+    return (uint64_t)__reduce_xor_sync(~0u, (uint32_t)(bits >> 32)) << 32 |
+           __reduce_xor_sync(~0u, (uint32_t)bits);
+#else
+    return bits;
+#endif
+}
+
 /* A bit for each lane whose value is the caller's. */
 WB_DEVICE_FN uint32_t moe_warp_match(uint32_t value)
 {

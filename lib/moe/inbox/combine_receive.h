@@ -5,15 +5,6 @@
 #include "inbox/combine_send.h"
 #include "inbox/sums.h"
 
-/* Moves the places of masked ranks. */
-MOE_RARE_FN void moe_fence_off_absent(const moe_call *call, moe_block block, moe_turn turn)
-{
-    MOE_ROLLED
-    for (uint32_t sender = 0; sender < call->plan.nranks; sender++)
-        if (moe_rank_words(block)[sender] <= MOE_MISSING)
-            moe_fence_off(call, block, turn, sender);
-}
-
 /* Prefetches what a list is made from. */
 WB_DEVICE_FN void moe_prefetch_routes(const moe_call *call, moe_block block, moe_strip strip)
 {

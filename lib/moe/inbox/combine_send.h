@@ -23,7 +23,10 @@ WB_DEVICE_FN uint32_t moe_count_returns(const moe_call *call)
 {
     const uint64_t returns = call->handle->returns;
     /* & and not &&, so that the loads overlap. */
-    const bool usable = moe_handle_is_filled(call) & (returns <= call->in_handle.most_returns);
+    const bool has_columns = !moe_carries_weights(call) |
+                             (call->handle->top_k == (uint32_t)call->combine.top_k),
+               usable = moe_handle_is_filled(call) & (returns <= call->in_handle.most_returns) &
+                        has_columns;
     return usable ? (uint32_t)returns : MOE_NO_RETURNS;
 }
 
@@ -146,7 +149,7 @@ WB_DEVICE_FN moe_block moe_begin_combine(const moe_call *call, moe_block block)
                              returns);
     }
     wb_scope_sync(WB_BLOCK);
-    if (MOE_SELDOM(block.scratch->returns == MOE_NO_RETURNS))
+    if (MOE_SELDOM(block.scratch->returns == MOE_NO_RETURNS) && block.index == 0)
         moe_refuse_handle(call, block);
     return moe_first_part(block, moe_parts_for(call, block, block.scratch->returns));
 }

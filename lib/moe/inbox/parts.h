@@ -1,10 +1,10 @@
 /* A send into the inboxes is cut into *parts*, at most one for each block. A part is a moe_block
  * whose index and count are the parts', and it is announced as a block would be.
  *
- * A kernel that both sends and receives waits for its own send. It must not count on a block that
- * has yet to start, whose SM may be the waiter's. So a block that is done *adopts* the parts that
- * nobody has begun. Each part has a *claim*, which says who has it: 4 * (the number + 1 of the last
- * exchange in which it was adopted or sent), plus the flags below. */
+ * A kernel that both sends and receives waits for its own send. Block 0 starts first, but it must
+ * not count on any other that has yet to start, whose SM may be the waiter's. So a block that is
+ * done *adopts* the parts that nobody has begun. Each part has a *claim*, which says who has it: 4
+ * * (the number + 1 of the last exchange in which it was adopted or sent), plus the flags below. */
 #ifndef WB_MOE_PARTS_H
 #define WB_MOE_PARTS_H
 

@@ -8,7 +8,7 @@
 #ifndef WB_MOE_PLACES_H
 #define WB_MOE_PLACES_H
 
-#include "common/exchange.h"
+#include "common/answers.h"
 
 WB_DEVICE_FN uint64_t moe_inbox_row_at(const moe_plan *plan, uint32_t row)
 {
@@ -72,6 +72,16 @@ MOE_RARE_FN void moe_fence_off(const moe_call *call, moe_block block, moe_turn t
             moe_move_place(call, turn, place);
     if (block.thread == 0)
         *done = 1;
+}
+
+/* The same for each rank whose answer in moe_rank_words() has not come. However we combine a small
+ * batch, a masked rank may have disagreed, and gone through the inboxes. */
+MOE_RARE_FN void moe_fence_off_absent(const moe_call *call, moe_block block, moe_turn turn)
+{
+    MOE_ROLLED
+    for (uint32_t sender = 0; moe_is_small(call) && sender < call->plan.nranks; sender++)
+        if (moe_rank_words(block)[sender] <= MOE_MISSING)
+            moe_fence_off(call, block, turn, sender);
 }
 
 #endif

@@ -183,6 +183,11 @@ WB_DEVICE_FN void moe_sum_tokens(const moe_call *call, moe_block block, const mo
             return; /* no warp has a second strip */
         if (walk.strip.first >= walk.strip.end)
             walk = moe_walk_to(call, block, walk.nth + moe_warps(block));
+        if (intake->offers && moe_lane(block) == 0) { /* their ranks wait until we are done */
+            const uint64_t now = wb_clock_ns();
+            if (moe_is_beat_due(call, now))
+                moe_send_heartbeat(call, MOE_NOBODY, now);
+        }
         moe_look_ahead(call, block, intake, &walk);
     }
 }

@@ -134,10 +134,8 @@ MOE_RARE_FN void moe_exchange_heartbeats(const moe_call *call, uint64_t now)
  * each therefore tells all that it lives, twice in a deadline. */
 WB_DEVICE_FN void moe_beat(const moe_call *call)
 {
-    uint64_t *last_beat = &moe_pass_of(call)->last_beat;
-    const uint64_t last = wb_load64(last_beat), now = wb_clock_ns();
-    if (MOE_SELDOM(now > last && now - last > call->timeout_ns / 2) &&
-        wb_compare_swap64(last_beat, last, now))
+    const uint64_t now = wb_clock_ns();
+    if (moe_is_beat_due(call, now))
         moe_exchange_heartbeats(call, now);
 }
 

@@ -166,8 +166,8 @@ WB_DEVICE_FN void moe_sum_token(const moe_call *call, moe_block block, moe_turn 
             wb_store64(&moe_mark_of(call, turn, call->rank, supplier, nth % call->depth)->taken,
                        moe_serial(turn, nth));
     }
-    if (call->concludes_later && args->topk_weights && moe_lane(block) == 0)
-        *moe_digest_of(call, token) = moe_digest(call, token);
+    if (call->concludes_later)
+        moe_leave_digests(call, block, token);
 }
 
 #endif

@@ -4,6 +4,7 @@
 #define WB_MOE_OPEN_H
 
 #include "common/answers.h"
+#include "inbox/places.h"
 #include "rings/relays.h"
 #include "rings/tasks.h"
 
@@ -97,17 +98,20 @@ WB_DEVICE_FN void moe_open_combine(const moe_call *call, moe_block block)
     }
     moe_choose_suppliers(call, block);
     moe_exchange_stamps(call, block, turn);
-    bool stray = false;
+    bool stray = false, absent = false;
     FOR_THREADS (rank, call->plan.nranks, block) {
         moe_duty *duty = &moe_flow_of(call, rank)->duty;
         const uint64_t suppliers = moe_rank_words(block)[duty->supplier];
         moe_settle_role(call, turn, rank, (moe_answer)moe_rank_words(block)[rank]);
         stray |= moe_rank_words(block)[rank] == MOE_STRAY_ROWS;
+        absent |= moe_rank_words(block)[rank] <= MOE_MISSING;
         /* A relay that has no rows of its own still gives the others'. */
         if (suppliers != MOE_WHOLE_ROWS && !(suppliers == MOE_BAD_ROWS && duty->relayed))
             duty->supplier = MOE_NOBODY;
     }
     stray = moe_block_any(stray);
+    if (MOE_SELDOM(moe_block_any(absent)))
+        moe_fence_off_absent(call, block, turn);
     if (block.thread >= MOE_WARP)
         return;
     uint32_t steps = 0;
