@@ -9,6 +9,11 @@ WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
     FOR_THREADS (rank, call->plan.nranks, block)
         moe_peer_of(call, rank)->mapped =
             (char *)wb_peer_ptr(moe_link(call, rank), wb_at(call->buffer, 0));
+    /* CUDA waits for the whole GPU before the first kernel that can print, as moe_fail can. So this
+     * one is the first, and no exchange. */
+    wb_scope_sync(WB_BLOCK);
+    if (block.thread == 0 && !moe_peer_of(call, call->rank)->mapped)
+        moe_fail(call, MOE_RANK_MISSING, call->rank, 0);
 }
 
 WB_DEVICE_FN void moe_mask_by_choice(const moe_call *call, moe_block block)
