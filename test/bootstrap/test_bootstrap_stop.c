@@ -253,6 +253,8 @@ static void listen_to_neighbours(wb_bootstrap *b, uint32_t events)
 /* Rank 1 repeats the call that failed, while rank 0 goes on to its next. */
 static wb_status miss_a_good_verdict(job_rank *self)
 {
+    /* A late event from the start-up would have rank 1 read the verdict after all. */
+    WB_TRY(job_barrier(self));
     if (self->rank == 0) {
         self->job->stage++;
         WB_TRY(gather_numbers(self, 0, JOB_PATIENCE_MS));
