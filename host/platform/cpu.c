@@ -241,6 +241,12 @@ static void unmap_doorbells(void *page)
     (void)page;
 }
 
+static wb_memory_kind memory_kind(const wb_platform *platform)
+{
+    (void)platform;
+    return WB_MEMORY_HOST;
+}
+
 static bool orders_adapter_writes(const wb_platform *platform)
 {
     (void)platform;
@@ -266,6 +272,7 @@ wb_platform_ops wb_cpu_platform_ops = {
     .map_doorbells = map_doorbells,
     .unmap_doorbells = unmap_doorbells,
     .orders_adapter_writes = orders_adapter_writes,
+    .memory_kind = memory_kind,
 };
 
 wb_platform wb_cpu_platform(void)

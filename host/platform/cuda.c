@@ -127,6 +127,15 @@ static bool orders_adapter_writes(const wb_platform *platform)
            CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
 }
 
+/* Only over a coherent link does a GPU use the host's own page tables. */
+static wb_memory_kind memory_kind(const wb_platform *platform)
+{
+    return wb_cuda_attribute(platform->device,
+                             CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)
+               ? WB_MEMORY_COHERENT_GPU
+               : WB_MEMORY_GPU;
+}
+
 wb_platform_ops wb_cuda_platform_ops = {
     .close = close_platform,
     .enter = enter,
@@ -146,6 +155,7 @@ wb_platform_ops wb_cuda_platform_ops = {
     .map_doorbells = map_doorbells,
     .unmap_doorbells = unmap_doorbells,
     .orders_adapter_writes = orders_adapter_writes,
+    .memory_kind = memory_kind,
 };
 
 static wb_status choose_device(int wanted, int local_rank, CUdevice *device)

@@ -9,6 +9,13 @@ typedef struct wb_platform wb_platform;
 /* What one rank can do to another's memory. */
 typedef enum wb_reach { WB_REACH_NONE, WB_REACH_COPY, WB_REACH_ATOMIC } wb_reach;
 
+/* Where a rank's buffers lie. A coherent GPU has a link to the CPU (NVLink-C2C) beside PCIe. */
+typedef enum wb_memory_kind {
+    WB_MEMORY_HOST,
+    WB_MEMORY_GPU,
+    WB_MEMORY_COHERENT_GPU
+} wb_memory_kind;
+
 typedef struct wb_gpu_identity {
     unsigned char uuid[16];
     char pci[16]; /* "0000:3b:00.0" */
@@ -75,6 +82,7 @@ typedef struct wb_platform_ops {
 
     /* Whether a running kernel sees an adapter's writes in their order. Not before Hopper. */
     bool (*orders_adapter_writes)(const wb_platform *platform);
+    wb_memory_kind (*memory_kind)(const wb_platform *platform);
 } wb_platform_ops;
 
 struct wb_platform {

@@ -69,14 +69,14 @@ static wb_status bind_region(const wb_endpoint *endpoint, struct fid_mr *region)
     return WB_FABRIC_CALL(fi_mr_enable, region);
 }
 
-wb_status wb_endpoint_register(const wb_endpoint *endpoint, void *memory, size_t bytes, int device,
-                               uint64_t access, struct fid_mr **region)
+wb_status wb_endpoint_register(const wb_endpoint *endpoint, void *memory, size_t bytes,
+                               const wb_platform *gpu, uint64_t access, struct fid_mr **region)
 {
     const struct iovec range = {memory, bytes};
     struct fi_mr_attr attributes = {.mr_iov = &range, .iov_count = 1, .access = access};
-    if (device != WB_DEVICE_CPU) {
+    if (gpu) {
         attributes.iface = FI_HMEM_CUDA;
-        attributes.device.cuda = device;
+        attributes.device.cuda = gpu->device;
     }
     const size_t key_bytes = endpoint->provider.info->domain_attr->mr_key_size;
     WB_TRY(wb_random(&attributes.requested_key, key_bytes < 8 ? key_bytes : 8));

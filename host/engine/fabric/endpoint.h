@@ -29,8 +29,8 @@ static inline bool wb_endpoint_has_mode(const wb_endpoint *endpoint, int mr_mode
     return endpoint->provider.info->domain_attr->mr_mode & mr_mode;
 }
 
-/* `device` is an ordinal or WB_DEVICE_CPU. */
-wb_status wb_endpoint_register(const wb_endpoint *endpoint, void *memory, size_t bytes, int device,
-                               uint64_t access, struct fid_mr **region);
+/* `gpu` is NULL for host memory. */
+wb_status wb_endpoint_register(const wb_endpoint *endpoint, void *memory, size_t bytes,
+                               const wb_platform *gpu, uint64_t access, struct fid_mr **region);
 
 #endif

@@ -55,8 +55,8 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
     WB_TRY(wb_numa_allocate_pinned(&job->platform, fabric->proxy.numa_node, bytes,
                                    &fabric->eager_msg_memory));
     if (wb_endpoint_has_mode(&fabric->endpoint, FI_MR_LOCAL))
-        WB_TRY(wb_endpoint_register(&fabric->endpoint, fabric->eager_msg_memory, bytes,
-                                    WB_DEVICE_CPU, FI_SEND | FI_RECV, &fabric->eager_msg_region));
+        WB_TRY(wb_endpoint_register(&fabric->endpoint, fabric->eager_msg_memory, bytes, NULL,
+                                    FI_SEND | FI_RECV, &fabric->eager_msg_region));
     char *memory = fabric->eager_msg_memory;
     for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++) {
         const bool has_memory = kind != WB_FABRIC_OP_RMA;

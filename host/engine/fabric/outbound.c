@@ -45,8 +45,7 @@ static bool goes_by_rma(const wb_fabric *fabric, int peer, const wb_request *req
         !fabric->regions[request->local_buffer] ||
         target_of(fabric, peer, request)->network_key == FI_KEY_NOTAVAIL)
         return false;
-    const wb_platform *platform = &fabric->proxy.job->platform;
-    if (!wb_platform_is_gpu(platform))
+    if (!fabric->endpoint.provider.on_gpu)
         return request->bytes > SHORT_TRANSFER_BYTES;
     return request->kind == WB_REQUEST_WRITE || fabric->gpu_orders_reads;
 }

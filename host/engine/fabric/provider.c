@@ -196,11 +196,11 @@ static wb_status adopt(const wb_job *job, const struct fi_info *offer, bool rma,
 
 wb_status wb_provider_choose(const wb_job *job, wb_provider *provider)
 {
-    *provider = (wb_provider){.numa_node = wb_gpu_numa_node(&job->platform.gpu)};
+    const bool on_gpu = job->platform.ops->memory_kind(&job->platform) != WB_MEMORY_HOST;
+    *provider = (wb_provider){.numa_node = wb_gpu_numa_node(&job->platform.gpu), .on_gpu = on_gpu};
     WB_TRY(wb_libfabric_load());
     if (wb_libfabric.fi_version() < OLDEST_API_VERSION)
         return wb_fail(WB_ERR_UNSUPPORTED, "libfabric.so.1 is older than 1.11");
-    const bool on_gpu = wb_platform_is_gpu(&job->platform);
     /* Best first: hardware before software, and RMA before messages alone. A GPU rank gets no RMA
      * from a software provider, whose blocking copies would wait behind the user's kernels. */
     for (int software = 0; software <= 1; software++)

@@ -9,7 +9,8 @@ typedef struct wb_provider {
     struct fi_info *info;
     int numa_node;
     bool in_software; /* sockets or shared memory, with no adapter to check a key */
-    bool rma;         /* on this rank's buffers */
+    bool on_gpu;      /* this rank's buffers */
+    bool rma;         /* on them */
 } wb_provider;
 
 /* Free `info` whatever the outcome. */

@@ -25,9 +25,10 @@ wb_status wb_fabric_attach(wb_engine *engine, int buffer_index, const wb_symmetr
     keys->network_key = FI_KEY_NOTAVAIL;
     if (!may_register(fabric, memory))
         return WB_OK;
+    const wb_platform *gpu = fabric->endpoint.provider.on_gpu ? &fabric->proxy.job->platform : NULL;
     wb_poller_pause(&fabric->proxy.poller);
     const wb_status status = wb_endpoint_register(
-        &fabric->endpoint, memory->local, memory->bytes, fabric->proxy.job->platform.device,
+        &fabric->endpoint, memory->local, memory->bytes, gpu,
         FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE, &fabric->regions[buffer_index]);
     if (status == WB_OK)
         keys->network_key = fi_mr_key(fabric->regions[buffer_index]);
