@@ -84,6 +84,10 @@ struct wb_engine_ops {
      * word, before it sends a signal or other word behind that put. */
     wb_status (*cut)(const wb_engine *engine, int peer, int channel);
 
+    /* What the engine knows of a queue's error completion beyond its syndrome, or NULL. The text
+     * lasts until `stop`. Any thread may ask. It may be NULL itself. */
+    const char *(*explain)(const wb_engine *engine, int peer, int channel);
+
     /* Stops the engine's threads, detaches the buffers that are left and frees the engine. It must
      * not communicate, and must cope with a `start` that failed halfway. */
     void (*stop)(wb_engine *engine);

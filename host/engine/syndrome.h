@@ -16,7 +16,8 @@ typedef enum wb_syndrome {
     WB_SYNDROME_RETRIES_EXHAUSTED = 0x15,
     WB_SYNDROME_RNR_RETRIES_EXHAUSTED = 0x16,
     WB_SYNDROME_REMOTE_ABORT = 0x22,
-    WB_SYNDROME_ADAPTER = 0x7f /* ours: a verbs failure that has no number above */
+    WB_SYNDROME_PROVIDER = 0x7e, /* ours: a libfabric error that does not point at the peer */
+    WB_SYNDROME_ADAPTER = 0x7f   /* ours: a verbs failure that has no number above */
 } wb_syndrome;
 
 const char *wb_syndrome_text(unsigned syndrome);

@@ -31,6 +31,9 @@ typedef struct wb_gid_table {
     wb_gid entries[WB_MAX_GIDS]; /* gaps left out */
 } wb_gid_table;
 
+/* An IPv4 address is given mapped into IPv6, as in a GID. */
+wb_gid_kind wb_gid_kind_of_ip(const struct in6_addr *address);
+
 /* Returns an errno value. */
 int wb_gid_table_read(struct ibv_context *context, int port, int length, wb_gid_table *table);
 

@@ -6,19 +6,15 @@
 /* CUDA calls inside the provider would wait behind the kernels that wait for it. */
 static void forbid_cuda_calls(wb_endpoint *endpoint)
 {
-#if FI_VERSION_GE(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), FI_VERSION(1, 18))
+    enum { CUDA_API_PERMITTED = 10 }; /* FI_OPT_CUDA_API_PERMITTED, which older headers lack */
     const bool permitted = false;
-    if (endpoint->provider.info->caps & FI_HMEM &&
-        fi_setopt(&endpoint->ep->fid, FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED, &permitted,
-                  sizeof permitted) == -FI_EOPNOTSUPP)
-        endpoint->provider.rma = false;
-#endif
-    (void)endpoint;
+    wb_provider_check_cuda_ban(&endpoint->provider,
+                               fi_setopt(&endpoint->ep->fid, FI_OPT_ENDPOINT, CUDA_API_PERMITTED,
+                                         &permitted, sizeof permitted));
 }
 
-wb_status wb_endpoint_open(wb_endpoint *endpoint, const wb_job *job)
+static wb_status open_objects(wb_endpoint *endpoint, const wb_job *job)
 {
-    WB_TRY(wb_provider_choose(job, &endpoint->provider));
     struct fi_info *info = endpoint->provider.info;
     struct fi_av_attr table = {.type = info->domain_attr->av_type, .count = (size_t)job->nranks};
     struct fi_cq_attr queue = {.size = info->tx_attr->size + info->rx_attr->size,
@@ -33,9 +29,22 @@ wb_status wb_endpoint_open(wb_endpoint *endpoint, const wb_job *job)
     WB_TRY(WB_FABRIC_CALL(fi_ep_bind, endpoint->ep, &endpoint->addresses->fid, 0));
     WB_TRY(WB_FABRIC_CALL(fi_ep_bind, endpoint->ep, &endpoint->completions->fid,
                           FI_TRANSMIT | FI_RECV));
-    forbid_cuda_calls(endpoint);
+    if (endpoint->provider.rma && endpoint->provider.on_gpu)
+        forbid_cuda_calls(endpoint);
     WB_TRY(WB_FABRIC_CALL(fi_enable, endpoint->ep));
     return WB_FABRIC_CALL(fi_getname, &endpoint->ep->fid, endpoint->name, &name_bytes);
+}
+
+wb_status wb_endpoint_open(wb_endpoint *endpoint, const wb_job *job)
+{
+    WB_TRY(wb_provider_choose(job, &endpoint->provider));
+    const struct fi_info *info = endpoint->provider.info;
+    const wb_status status = open_objects(endpoint, job);
+    return status ? wb_fail(status,
+                            "libfabric's %s provider cannot open %s: %s; FI_LOG_LEVEL=warn may "
+                            "say why",
+                            info->fabric_attr->prov_name, info->domain_attr->name, wb_last_error())
+                  : WB_OK;
 }
 
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0, (object) = NULL)

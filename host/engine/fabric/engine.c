@@ -121,6 +121,8 @@ static wb_status connect_and_run(wb_fabric *fabric, const wb_job *job)
     for (int peer = 0; peer < job->nranks; peer++)
         if (wb_job_queues(job, peer))
             WB_TRY(connect_peer(fabric, peer));
+    if (wb_job_queued_peers(job))
+        wb_provider_warn(&fabric->endpoint.provider, &job->settings);
     return wb_proxy_run(&fabric->proxy);
 }
 

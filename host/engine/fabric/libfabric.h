@@ -11,6 +11,10 @@
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 
+/* The first version in which a provider may call CUDA, and can be told not to. It changed no
+ * structure, so older headers serve for it. */
+#define WB_CUDA_OPTION_VERSION FI_VERSION(1, 18)
+
 /* All other calls go through the objects' own tables. */
 #define WB_LIBFABRIC_FUNCTIONS(F) \
     F(fi_version) F(fi_getinfo) F(fi_dupinfo) F(fi_freeinfo) F(fi_fabric) F(fi_strerror)

@@ -8,7 +8,7 @@
 #include "engine/fabric/wire.h"
 #include "rdma/port_choice.h"
 
-#define API_VERSION FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
+#define HEADERS_VERSION FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
 #define OLDEST_API_VERSION FI_VERSION(1, 11)
 
 /* Whether the core provider, which comes before any ';', is in the comma-separated list. */
@@ -36,6 +36,15 @@ static bool user_names_provider(void)
     return names && *names && *names != '^';
 }
 
+/* Asked for less than 1.18, efa turns off device RDMA, and with it GPU memory, on P4 and P5. */
+static uint32_t api_version(void)
+{
+    const uint32_t installed = wb_libfabric.fi_version();
+    const uint32_t wanted =
+        HEADERS_VERSION < WB_CUDA_OPTION_VERSION ? WB_CUDA_OPTION_VERSION : HEADERS_VERSION;
+    return installed < wanted ? installed : wanted;
+}
+
 /* The hints state no ordering, and every mode that the engine can follow. */
 static struct fi_info *ask_for(uint64_t capabilities)
 {
@@ -51,9 +60,7 @@ static struct fi_info *ask_for(uint64_t capabilities)
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
                                   FI_MR_ENDPOINT | FI_MR_HMEM;
-    const uint32_t installed = wb_libfabric.fi_version();
-    if (wb_libfabric.fi_getinfo(installed < API_VERSION ? installed : API_VERSION, NULL, NULL, 0,
-                                hints, &offers) != 0)
+    if (wb_libfabric.fi_getinfo(api_version(), NULL, NULL, 0, hints, &offers) != 0)
         offers = NULL;
     wb_libfabric.fi_freeinfo(hints);
     return offers;
@@ -177,6 +184,22 @@ static bool keeps_strangers_out(const struct fi_info *info)
            (!(domain->mr_mode & FI_MR_PROV_KEY) && domain->mr_key_size >= sizeof(uint64_t));
 }
 
+static bool is_efa_without_cuda_calls(const struct fi_info *info)
+{
+    return is_one_of(info, "=efa") && api_version() < WB_CUDA_OPTION_VERSION;
+}
+
+static const char *why_no_rma(const struct fi_info *offer)
+{
+    if (!keeps_strangers_out(offer))
+        return "takes connections from anyone, and has keys that can be guessed";
+    if (is_efa_without_cuda_calls(offer))
+        return "offers no RMA on GPU memory: install libfabric 1.18 or later, or set "
+               "FI_EFA_USE_DEVICE_RDMA=1";
+    return "offers no RMA on GPU memory: libfabric must be built with CUDA, and must find "
+           "libcudart.so under that very name";
+}
+
 static wb_status adopt(const wb_job *job, const struct fi_info *offer, bool rma,
                        wb_provider *provider)
 {
@@ -190,8 +213,14 @@ static wb_status adopt(const wb_job *job, const struct fi_info *offer, bool rma,
            : provider->in_software ? WB_OK
                                    : choose_adapter(job, &offer, &provider->numa_node));
     provider->rma = rma && keeps_strangers_out(offer);
+    if (!provider->rma && provider->on_gpu && !provider->in_software && job->settings.fabric_rma)
+        provider->why_no_rma = why_no_rma(offer);
     provider->info = wb_libfabric.fi_dupinfo(offer);
-    return provider->info ? WB_OK : wb_fail_nomem("libfabric's description");
+    if (!provider->info)
+        return wb_fail_nomem("libfabric's description");
+    /* Each write asks for this itself. As a default, it would have efa confirm every message. */
+    provider->info->tx_attr->op_flags &= ~(uint64_t)FI_DELIVERY_COMPLETE;
+    return WB_OK;
 }
 
 wb_status wb_provider_choose(const wb_job *job, wb_provider *provider)
@@ -220,4 +249,40 @@ wb_status wb_provider_choose(const wb_job *job, wb_provider *provider)
         "libfabric has no provider of reliable messages here (FI_PROVIDER is \"%s\"): see "
         "`fi_info -t FI_EP_RDM`",
         asked ? asked : "");
+}
+
+void wb_provider_check_cuda_ban(wb_provider *provider, int result)
+{
+    if (result == 0 || is_efa_without_cuda_calls(provider->info))
+        return;
+    provider->rma = false;
+    if (result != -FI_EOPNOTSUPP)
+        provider->why_no_rma = "cannot be told to make no CUDA calls, which would wait behind "
+                               "kernels: it must take FI_OPT_CUDA_API_PERMITTED, as cxi does from "
+                               "libfabric 2.0 on";
+    else if (is_one_of(provider->info, "=cxi"))
+        provider->why_no_rma = "would make CUDA calls, which wait behind kernels: install GDRCopy "
+                               "(gdrdrv and libgdrapi), and a libfabric that is built with it";
+    else
+        provider->why_no_rma = "would make CUDA calls, which wait behind kernels: it needs "
+                               "GPUDirect RDMA, by dma-buf or a peer memory module";
+}
+
+void wb_provider_warn(const wb_provider *provider, const wb_settings *settings)
+{
+    const char *name = provider->info->fabric_attr->prov_name;
+    const uint32_t version = wb_libfabric.fi_version();
+    if (provider->why_no_rma)
+        wb_warn_once("GPU data goes through pinned memory (WB_FABRIC_RMA=0 hides this), since "
+                     "libfabric %u.%u's %s provider %s",
+                     FI_MAJOR(version), FI_MINOR(version), name, provider->why_no_rma);
+    const char *const ignored[] = {
+        settings->gid_index >= 0 ? "WB_GID_INDEX and NCCL_IB_GID_INDEX" : NULL,
+        settings->traffic_class ? "WB_TRAFFIC_CLASS and NCCL_IB_TC" : NULL,
+        settings->service_level ? "WB_SERVICE_LEVEL and NCCL_IB_SL" : NULL};
+    for (size_t i = 0; i < WB_COUNT(ignored); i++)
+        if (ignored[i] && !provider->in_software)
+            wb_warn_once("the fabric engine ignores %s; `fi_info -e` lists the settings of "
+                         "libfabric's %s provider",
+                         ignored[i], name);
 }
