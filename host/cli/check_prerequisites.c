@@ -1,6 +1,7 @@
 /* Tries, with the engines' own functions, each thing that an adapter's engine needs of a host. */
 #include <linux/capability.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -9,6 +10,7 @@
 #include <warpbell/impl/wqe.h>
 
 #include "cli/check.h"
+#include "engine/fabric/pool_sizes.h"
 #include "engine/mlx5/queue_memory.h"
 #include "engine/mlx5/uar.h"
 #include "engine/verbs/device.h"
@@ -17,7 +19,8 @@
 
 enum {
     TRIAL_BYTES = 64 << 10,
-    PINNED_BESIDE_QUEUES = 4 << 20 /* an allowance for libmlx5 and for our buffers */
+    PINNED_BESIDE_QUEUES = 4 << 20, /* an allowance for libmlx5 and for our buffers */
+    PINNED_BY_A_PROVIDER = 56 << 20 /* ofi_rxm's pools grow by over 16 MiB at a time */
 };
 
 /* Returns whether it is a pass. */
@@ -145,6 +148,19 @@ static bool may_exceed_memlock(void)
     return syscall(SYS_capget, &header, sets) == 0 && sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK);
 }
 
+static size_t most_pinned_bytes(const wb_settings *settings)
+{
+    const size_t peers = (size_t)settings->nranks - 1;
+    const char *provider = getenv("FI_PROVIDER");
+    if (settings->engine == WB_ENGINE_FABRIC && !(provider && strcmp(provider, "tcp") == 0)) {
+        const wb_pool_sizes pools = wb_pool_sizes_for(peers);
+        return (2 * pools.sends + pools.receives) * WB_EAGER_MSG_BYTES + PINNED_BY_A_PROVIDER;
+    }
+    /* The worst case: a ring and a CQ in host memory for every channel to every peer. */
+    const size_t queues = peers * (size_t)settings->channels;
+    return queues * 2 * (size_t)settings->queue_depth * WBI_WQE_BYTES + PINNED_BESIDE_QUEUES;
+}
+
 static bool try_memlock(const wb_settings *settings, check_finding *finding)
 {
     struct rlimit limit = {0};
@@ -153,10 +169,7 @@ static bool try_memlock(const wb_settings *settings, check_finding *finding)
         return find(finding, CHECK_PASS, "unlimited");
     if (may_exceed_memlock())
         return find(finding, CHECK_PASS, "lifted by CAP_IPC_LOCK");
-    /* The worst case: a ring and a CQ in host memory for every channel to every peer. */
-    const size_t queues = (size_t)(settings->nranks - 1) * (size_t)settings->channels;
-    const size_t needed =
-        queues * 2 * (size_t)settings->queue_depth * WBI_WQE_BYTES + PINNED_BESIDE_QUEUES;
+    const size_t needed = most_pinned_bytes(settings);
     const bool enough = limit.rlim_cur >= needed;
     return find(finding, enough ? CHECK_PASS : CHECK_FAIL,
                 "%zu KiB, and this job may pin %zu KiB a rank%s", (size_t)limit.rlim_cur >> 10,

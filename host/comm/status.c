@@ -43,10 +43,23 @@ static void describe_link(const wb_comm *comm, uint32_t route, char *text, size_
              queued ? "queued, " : "mapped", queued ? wb_comm_engine(comm) : "");
 }
 
+static void describe_error_completion(const wb_comm *comm, const wbi_failure *failure)
+{
+    const int index = (int)failure->route - WBI_ROUTE_FIRST_PEER;
+    const int channels = comm->job.settings.channels, peer = index / channels;
+    const unsigned syndrome = failure->fault >> 24, vendor = failure->fault >> 16 & 0xff;
+    const wb_engine *engine = comm->engine;
+    const char *more = engine && engine->ops->explain && index >= 0 && peer < comm->job.nranks &&
+                               wb_job_queues(&comm->job, peer)
+                           ? engine->ops->explain(engine, peer, index % channels)
+                           : NULL;
+    wb_set_error("the link failed: %s (syndrome 0x%02x, vendor 0x%02x)%s%s",
+                 wb_syndrome_text(syndrome), syndrome, vendor, more ? ": " : "", more ? more : "");
+}
+
 void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
 {
     const int peer = ((int)failure->route - WBI_ROUTE_FIRST_PEER) / comm->job.settings.channels;
-    const unsigned syndrome = failure->fault >> 24, vendor = failure->fault >> 16 & 0xff;
     switch (WBI_FAULT_CAUSE(failure->fault)) {
     case WBI_CAUSE_NO_SUCH_PEER:
         wb_set_error("the link's peer must be a rank from 0 to %d", comm->job.nranks - 1);
@@ -86,8 +99,7 @@ void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
             "the link failed: its queue stayed full with no completion (WB_LINK_TIMEOUT_MS)");
         break;
     case WBI_CAUSE_ERROR_COMPLETION:
-        wb_set_error("the link failed: %s (syndrome 0x%02x, vendor 0x%02x)",
-                     wb_syndrome_text(syndrome), syndrome, vendor);
+        describe_error_completion(comm, failure);
         break;
     case WBI_CAUSE_PEER_LOST: {
         const char *loss = wb_bootstrap_loss(comm->job.bootstrap, peer);

@@ -17,6 +17,7 @@ const char *wb_syndrome_text(unsigned syndrome)
         [WB_SYNDROME_RETRIES_EXHAUSTED] = "retries exhausted, the peer does not answer",
         [WB_SYNDROME_RNR_RETRIES_EXHAUSTED] = "retries exhausted, the peer is not ready",
         [WB_SYNDROME_REMOTE_ABORT] = "aborted by the peer",
+        [WB_SYNDROME_PROVIDER] = "libfabric reports an error",
         [WB_SYNDROME_ADAPTER] = "the adapter or its driver failed, see dmesg",
     };
     return syndrome < WB_COUNT(texts) && texts[syndrome] ? texts[syndrome] : "unknown error";

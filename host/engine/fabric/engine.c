@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "engine/fabric/fabric.h"
+#include "engine/fabric/pool_sizes.h"
 #include "platform/numa_node.h"
 
 static const char starting[] = "fabric engine";
@@ -35,18 +36,13 @@ static int at_most(size_t wanted, size_t most)
  * stalled peer could fill those queues for everyone. */
 static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
 {
-    enum { MOST_EAGER_MSGS = 512, MOST_RMA = 1024 };
+    enum { MOST_RMA = 1024 };
     const struct fi_info *info = fabric->endpoint.provider.info;
     const size_t sends = info->tx_attr->size < 8 ? 8 : info->tx_attr->size;
-    const size_t peers = (size_t)wb_job_queued_peers(job),
-                 wanted = 2 * (WB_EAGER_MSG_WINDOW + peers);
-    const int eager_msgs = at_most((size_t)at_most(wanted, MOST_EAGER_MSGS), sends / 4);
-    /* A long message may occupy a receive until its sender makes progress. So there must be
-     * receives left when all peers but one have stalled, each with a full window. */
-    const size_t receives = (size_t)at_most(
-        wanted + WB_EAGER_MSG_WINDOW * peers - WB_EAGER_MSG_WINDOW, MOST_EAGER_MSGS);
+    const wb_pool_sizes wanted = wb_pool_sizes_for((size_t)wb_job_queued_peers(job));
+    const int eager_msgs = at_most(wanted.sends, sends / 4);
     const int counts[WB_FABRIC_OP_KINDS] = {[WB_FABRIC_OP_RECEIVE] =
-                                                at_most(receives, info->rx_attr->size),
+                                                at_most(wanted.receives, info->rx_attr->size),
                                             [WB_FABRIC_OP_EAGER] = eager_msgs,
                                             [WB_FABRIC_OP_REPLY] = eager_msgs,
                                             [WB_FABRIC_OP_RMA] = at_most(MOST_RMA, sends / 2)};
@@ -141,6 +137,12 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
                         0);
 }
 
+static const char *explain(const wb_engine *engine, int peer, int channel)
+{
+    const wb_fabric *fabric = (const wb_fabric *)engine;
+    return fabric->links[fabric->proxy.first_queue[peer] + channel].provider_error;
+}
+
 static void stop(wb_engine *engine)
 {
     wb_fabric *fabric = (wb_fabric *)engine;
@@ -153,9 +155,11 @@ static void stop(wb_engine *engine)
         wb_fabric_op_pool_close(&fabric->pools[kind]);
     if (fabric->eager_msg_memory)
         fabric->proxy.job->platform.ops->free_pinned(fabric->eager_msg_memory);
-    for (int i = 0; fabric->links && i < fabric->proxy.queue_count; i++)
+    for (int i = 0; fabric->links && i < fabric->proxy.queue_count; i++) {
         for (int place = 0; place < WB_EAGER_MSG_WINDOW; place++)
             free(fabric->links[i].early[place].memory);
+        free(fabric->links[i].provider_error);
+    }
     wb_proxy_close(&fabric->proxy);
     free(fabric->links);
     free(fabric->rank_infos);
@@ -167,4 +171,5 @@ const wb_engine_ops wb_fabric_engine = {.kind = WB_ENGINE_FABRIC,
                                         .queue = wb_proxy_send_queue,
                                         .attach = wb_fabric_attach,
                                         .detach = wb_fabric_detach,
+                                        .explain = explain,
                                         .stop = stop};

@@ -32,6 +32,7 @@ typedef struct wb_fabric_link {
     uint32_t next_sequence, finished;
     uint32_t rma_bytes, bytes_since_nudge;
     wb_syndrome syndrome;
+    char *_Atomic provider_error; /* the words behind `syndrome`, or NULL; set once */
 
     wb_fabric_op_list incoming;
     uint32_t expected_sequence;

@@ -34,9 +34,16 @@ wb_status wb_libfabric_load(void)
     return load_status ? wb_fail(load_status, "install libfabric: %s", load_error) : WB_OK;
 }
 
+/* Providers pin their own pools as they need them, so any call can run into the memlock limit. */
+const char *wb_libfabric_hint(int error)
+{
+    return error == FI_ENOMEM ? " (see ulimit -l)" : "";
+}
+
 wb_status wb_libfabric_check(long result, const char *call)
 {
     return result >= 0 ? WB_OK
                        : wb_fail(result == -FI_ENOMEM ? WB_ERR_NOMEM : WB_ERR_SYSTEM,
-                                 "%s failed: %s", call, wb_libfabric.fi_strerror((int)-result));
+                                 "%s failed: %s%s", call, wb_libfabric.fi_strerror((int)-result),
+                                 wb_libfabric_hint((int)-result));
 }

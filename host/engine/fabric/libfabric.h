@@ -28,6 +28,9 @@ extern wb_libfabric_table wb_libfabric;
 /* Fills wb_libfabric, once. */
 wb_status wb_libfabric_load(void);
 
+/* For the end of libfabric's text for a positive `error`; mostly "". */
+const char *wb_libfabric_hint(int error);
+
 wb_status wb_libfabric_check(long result, const char *call);
 #define WB_FABRIC_CALL(function, ...) wb_libfabric_check(function(__VA_ARGS__), #function)
 

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "engine/fabric/fabric.h"
 
-enum { COMPLETIONS_PER_SWEEP = 64 };
+enum { COMPLETIONS_PER_SWEEP = 64, ERROR_TEXT_BYTES = 512 };
 
 wb_message_header wb_fabric_header(const wb_fabric *fabric, const wb_fabric_link *link,
                                    wb_message_kind kind, uint32_t sequence)
@@ -16,18 +16,52 @@ wb_message_header wb_fabric_header(const wb_fabric *fabric, const wb_fabric_link
                                .kind = (uint16_t)kind};
 }
 
-static void fail_op(wb_fabric_op *op, int error)
+static wb_syndrome syndrome_of(int error)
+{
+    switch (error) {
+    case FI_EACCES:
+    case FI_ENOKEY:
+        return WB_SYNDROME_REMOTE_ACCESS;
+    case FI_ETIMEDOUT:
+    case FI_ECONNREFUSED:
+    case FI_ECONNRESET:
+    case FI_ECONNABORTED:
+    case FI_ENOTCONN:
+    case FI_EHOSTDOWN:
+    case FI_EHOSTUNREACH:
+    case FI_ENETUNREACH:
+        return WB_SYNDROME_RETRIES_EXHAUSTED;
+    default:
+        return WB_SYNDROME_PROVIDER;
+    }
+}
+
+/* `detail` is the provider's own account, or NULL. */
+static void fail_op(wb_fabric_op *op, int error, const char *detail)
 {
     wb_fabric_link *link = op->link;
+    const bool is_reply = op->kind == WB_FABRIC_OP_REPLY;
     op->stage = WB_STAGE_DONE;
-    /* A lost reply leaves the peer's queue stuck, which its deadline ends; ours may still work. */
-    wb_syndrome *syndrome = op->kind == WB_FABRIC_OP_REPLY ? &link->refusal : &link->syndrome;
-    if (*syndrome)
+    if (is_reply ? link->refusal : link->syndrome)
         return;
-    wb_log(WB_LOG_INFO, "libfabric gives up on rank %d: %s", link->peer,
-           wb_libfabric.fi_strerror(error));
-    *syndrome = error == FI_EACCES || error == FI_ENOKEY ? WB_SYNDROME_REMOTE_ACCESS
-                                                         : WB_SYNDROME_RETRIES_EXHAUSTED;
+    const wb_syndrome syndrome = syndrome_of(error);
+    const char *plain = wb_libfabric.fi_strerror(error);
+    const bool says_more = detail && *detail && strcmp(detail, plain) != 0;
+    char text[ERROR_TEXT_BYTES];
+    snprintf(text, sizeof text, "%s%s%s%s", plain, wb_libfabric_hint(error), says_more ? "; " : "",
+             says_more ? detail : "");
+    if (is_reply) {
+        /* The peer's queue is stuck until its deadline, and ours may still work. So no call of
+         * this rank will report the error. */
+        wb_log(syndrome == WB_SYNDROME_PROVIDER && error != FI_ECANCELED ? WB_LOG_WARN
+                                                                         : WB_LOG_INFO,
+               "libfabric cannot answer rank %d: %s", link->peer, text);
+        link->refusal = WB_SYNDROME_REMOTE_OPERATION;
+    } else {
+        wb_log(WB_LOG_INFO, "libfabric gives up on rank %d: %s", link->peer, text);
+        link->provider_error = strdup(text);
+        link->syndrome = syndrome;
+    }
 }
 
 bool wb_fabric_posted(wb_fabric_op *op, long result)
@@ -36,7 +70,7 @@ bool wb_fabric_posted(wb_fabric_op *op, long result)
     if (op->posted)
         op->stage = WB_STAGE_SENT;
     else if (result != -FI_EAGAIN)
-        fail_op(op, (int)-result);
+        fail_op(op, (int)-result, NULL);
     return op->posted;
 }
 
@@ -89,7 +123,8 @@ static void deliver(wb_fabric *fabric, const char *message, size_t bytes)
         wb_fabric_on_reply(link, message, (uint32_t)bytes);
 }
 
-static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int error)
+static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int error,
+                     const char *detail)
 {
     if (!op) /* an error that belongs to no op, such as a peer's RMA that was refused */
         return;
@@ -99,10 +134,26 @@ static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int erro
             deliver(fabric, op->memory, bytes);
         wb_fabric_op_append(&fabric->unposted_receives, op);
     } else if (error) {
-        fail_op(op, error);
+        fail_op(op, error, detail);
     } else if (op->kind != WB_FABRIC_OP_EAGER) {
         op->stage = WB_STAGE_DONE;
     }
+}
+
+static void take_error(wb_fabric *fabric)
+{
+    struct fid_cq *cq = fabric->endpoint.completions;
+    /* Two entries, in case the installed libfabric's struct has grown since we were compiled. */
+    struct fi_cq_err_entry failed[2] = {0};
+    if (fi_cq_readerr(cq, failed, 0) <= 0)
+        return;
+    /* verbs reports nearly everything as FI_EIO, so only this tells its errors apart. */
+    char text[ERROR_TEXT_BYTES] = "";
+    const char *detail =
+        failed->prov_errno > 0
+            ? fi_cq_strerror(cq, failed->prov_errno, failed->err_data, text, sizeof text - 1)
+            : NULL;
+    complete(fabric, failed->op_context, 0, failed->err ? failed->err : FI_EOTHER, detail);
 }
 
 /* Reading the CQ also drives a provider that makes no progress by itself. */
@@ -112,10 +163,8 @@ bool wb_fabric_take_completions(wb_fabric *fabric)
     post_receives(fabric);
     const ssize_t count = fi_cq_read(fabric->endpoint.completions, entries, WB_COUNT(entries));
     for (ssize_t i = 0; i < count; i++)
-        complete(fabric, entries[i].op_context, entries[i].len, 0);
-    /* Two entries, in case the installed libfabric's struct has grown since we were compiled. */
-    struct fi_cq_err_entry failed[2] = {0};
-    if (count == -FI_EAVAIL && fi_cq_readerr(fabric->endpoint.completions, failed, 0) > 0)
-        complete(fabric, failed->op_context, 0, failed->err ? failed->err : FI_EOTHER);
+        complete(fabric, entries[i].op_context, entries[i].len, 0, NULL);
+    if (count == -FI_EAVAIL)
+        take_error(fabric);
     return count > 0 || count == -FI_EAVAIL;
 }
