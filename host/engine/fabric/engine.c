@@ -51,8 +51,10 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
     WB_TRY(wb_numa_allocate_pinned(&job->platform, fabric->proxy.numa_node, bytes,
                                    &fabric->eager_msg_memory));
     if (wb_endpoint_has_mode(&fabric->endpoint, FI_MR_LOCAL))
-        WB_TRY(wb_endpoint_register(&fabric->endpoint, fabric->eager_msg_memory, bytes, NULL,
-                                    FI_SEND | FI_RECV, &fabric->eager_msg_region));
+        WB_TRY(
+            wb_endpoint_register(&fabric->endpoint, fabric->eager_msg_memory, bytes, NULL,
+                                 FI_SEND | FI_RECV | (fabric->endpoint.provider.rma ? FI_READ : 0),
+                                 &fabric->eager_msg_region));
     char *memory = fabric->eager_msg_memory;
     for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++) {
         const bool has_memory = kind != WB_FABRIC_OP_RMA;
@@ -73,7 +75,11 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
     const struct fi_info *info = provider->info;
     fabric->proxy.numa_node = provider->numa_node;
     fabric->proxy.engine.link_flags = WBI_LINK_MASKED_ADD;
-    fabric->gpu_orders_reads = job->platform.ops->orders_adapter_writes(&job->platform);
+    /* A coherent GPU claims order, but has none between PCIe, which libfabric uses, and its link to
+     * the CPU. */
+    fabric->orders_rma = job->platform.ops->orders_adapter_writes(&job->platform) &&
+                         job->platform.ops->memory_kind(&job->platform) != WB_MEMORY_COHERENT_GPU;
+    mine->needs_read_back = !fabric->orders_rma;
     WB_TRY(wb_proxy_open(&fabric->proxy, job, &wb_fabric_engine, &transport));
     snprintf(fabric->proxy.engine.summary, sizeof fabric->proxy.engine.summary,
              "libfabric's %s provider on %s; %s", info->fabric_attr->prov_name,

@@ -14,6 +14,7 @@ typedef struct wb_fabric_rank_info {
     uint32_t protocol, address_format;
     char name[WB_ENDPOINT_NAME_BYTES];
     wb_secret secret;
+    bool needs_read_back; /* see `orders_rma` */
 } wb_fabric_rank_info;
 
 /* An eager message that arrived before its turn, or when no op was free to run it. */
@@ -31,6 +32,7 @@ typedef struct wb_fabric_link {
     wb_fabric_op_list outgoing; /* in the order in which they finish */
     uint32_t next_sequence, finished;
     uint32_t rma_bytes, bytes_since_nudge;
+    bool must_read_back; /* before the next eager message */
     wb_syndrome syndrome;
     char *_Atomic provider_error; /* the words behind `syndrome`, or NULL; set once */
 
@@ -61,7 +63,9 @@ typedef struct wb_fabric {
 
     struct fid_mr *regions[WBI_MAX_BUFFERS]; /* NULL where a buffer goes in eager messages */
     wb_parked_region *parked;
-    bool gpu_orders_reads; /* a kernel that sees an RMA read complete sees its data too */
+    /* Whether what the adapter has written to our buffers is visible before news that comes another
+     * way. If not, gets go in eager messages, and peers read back after their writes. */
+    bool orders_rma;
 } wb_fabric;
 
 static inline bool wb_fabric_op_awaits_batch(const wb_fabric_op *op, const wb_copy_batch *batch)
@@ -74,6 +78,11 @@ static inline void wb_fabric_op_joins_batch(wb_fabric_op *op, const wb_copy_batc
 {
     op->in_batch = true;
     op->batch_number = batch->number;
+}
+
+static inline void *wb_fabric_eager_msg_descriptor(const wb_fabric *fabric)
+{
+    return fabric->eager_msg_region ? fi_mr_desc(fabric->eager_msg_region) : NULL;
 }
 
 /* messages.c */

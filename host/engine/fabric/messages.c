@@ -74,17 +74,12 @@ bool wb_fabric_posted(wb_fabric_op *op, long result)
     return op->posted;
 }
 
-static void *eager_msg_descriptor(const wb_fabric *fabric)
-{
-    return fabric->eager_msg_region ? fi_mr_desc(fabric->eager_msg_region) : NULL;
-}
-
 /* The send's completion only frees the memory. It is the reply that says that an eager message has
  * landed. */
 bool wb_fabric_send(const wb_fabric *fabric, wb_fabric_op *op, char *message, uint32_t bytes)
 {
     const struct iovec range = {message, bytes};
-    void *descriptor = eager_msg_descriptor(fabric);
+    void *descriptor = wb_fabric_eager_msg_descriptor(fabric);
     const struct fi_msg send = {&range, &descriptor, 1, op->link->address, &op->context, 0};
     return wb_fabric_posted(op, fi_sendmsg(fabric->endpoint.ep, &send, FI_COMPLETION));
 }
@@ -93,7 +88,7 @@ static void post_receives(wb_fabric *fabric)
 {
     for (wb_fabric_op *op; (op = fabric->unposted_receives.first);) {
         if (fi_recv(fabric->endpoint.ep, op->memory, WB_EAGER_MSG_BYTES,
-                    eager_msg_descriptor(fabric), FI_ADDR_UNSPEC, &op->context) != 0)
+                    wb_fabric_eager_msg_descriptor(fabric), FI_ADDR_UNSPEC, &op->context) != 0)
             return;
         wb_fabric_op_pop(&fabric->unposted_receives);
     }
@@ -135,6 +130,8 @@ static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int erro
         wb_fabric_op_append(&fabric->unposted_receives, op);
     } else if (error) {
         fail_op(op, error, detail);
+    } else if (op->stage == WB_STAGE_READING_BACK) {
+        op->stage = WB_STAGE_PREPARING;
     } else if (op->kind != WB_FABRIC_OP_EAGER) {
         op->stage = WB_STAGE_DONE;
     }

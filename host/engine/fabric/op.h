@@ -13,7 +13,8 @@ typedef enum wb_fabric_op_kind {
 } wb_fabric_op_kind;
 
 typedef enum wb_fabric_op_stage {
-    WB_STAGE_PREPARING, /* an eager message is filled, or run */
+    WB_STAGE_PREPARING,    /* an eager message is filled, or run */
+    WB_STAGE_READING_BACK, /* before it is sent; it then returns to the stage above */
     WB_STAGE_SENT,
     WB_STAGE_ANSWERED, /* the reply's data has yet to land */
     WB_STAGE_DONE
@@ -36,6 +37,7 @@ typedef struct wb_fabric_op {
     uint32_t cursor, reply_cursor; /* how far the records have been given to the copy batch */
     uint32_t batch_number;         /* the last batch that touches `memory`, if `in_batch` */
     bool in_batch;
+    bool must_read_back;
 } wb_fabric_op;
 
 typedef struct wb_fabric_op_list {

@@ -32,22 +32,23 @@ static uint32_t smaller(uint32_t a, size_t b)
     return a < b ? a : (uint32_t)b;
 }
 
-static const wb_copy_of *target_of(const wb_fabric *fabric, int peer, const wb_request *request)
+static const wb_copy_of *copy_at(const wb_fabric *fabric, int peer, int buffer_index)
 {
-    return &fabric->proxy.buffers[request->remote_buffer].memory->copies[peer];
+    return &fabric->proxy.buffers[buffer_index].memory->copies[peer];
 }
 
 static bool goes_by_rma(const wb_fabric *fabric, int peer, const wb_request *request)
 {
-    /* A flush goes in a message, so that the target makes a CUDA copy. That copy is what makes the
-     * adapter's earlier writes visible to the target's GPU. */
+    /* A flush goes in a message, which leaves only when the RMA before it has landed. */
     if (!wb_request_is_transfer(request) || wb_request_is_flush(request) ||
         !fabric->regions[request->local_buffer] ||
-        target_of(fabric, peer, request)->network_key == FI_KEY_NOTAVAIL)
+        copy_at(fabric, peer, request->remote_buffer)->network_key == FI_KEY_NOTAVAIL ||
+        (!fabric->endpoint.provider.on_gpu && request->bytes <= SHORT_TRANSFER_BYTES))
         return false;
-    if (!fabric->endpoint.provider.on_gpu)
-        return request->bytes > SHORT_TRANSFER_BYTES;
-    return request->kind == WB_REQUEST_WRITE || fabric->gpu_orders_reads;
+    if (request->kind == WB_REQUEST_READ)
+        return fabric->orders_rma;
+    return !fabric->rank_infos[peer].needs_read_back ||
+           copy_at(fabric, peer, WBI_SCRATCH_BUFFER)->network_key != FI_KEY_NOTAVAIL;
 }
 
 /* The target sees no completion of an RMA, so its proxy would nap during a long run of them. A
@@ -65,14 +66,20 @@ static void nudge(const wb_fabric *fabric, wb_fabric_link *link, uint32_t bytes)
         (void)fi_inject(fabric->endpoint.ep, &header, sizeof header, link->address);
 }
 
-static long post_rma(const wb_fabric *fabric, wb_fabric_op *op, const wb_request *request)
+static struct fi_rma_iov remote_range(const wb_fabric *fabric, int peer, int buffer_index,
+                                      uint64_t offset, size_t bytes)
 {
-    const wb_copy_of *target = target_of(fabric, op->link->peer, request);
+    const wb_copy_of *target = copy_at(fabric, peer, buffer_index);
     const uint64_t base =
         wb_endpoint_has_mode(&fabric->endpoint, FI_MR_VIRT_ADDR) ? target->address : 0;
+    return (struct fi_rma_iov){base + offset, bytes, target->network_key};
+}
+
+static long post_rma(const wb_fabric *fabric, wb_fabric_op *op, const wb_request *request)
+{
     const struct iovec local = {request->local, op->bytes};
-    const struct fi_rma_iov remote = {base + request->remote_offset, op->bytes,
-                                      target->network_key};
+    const struct fi_rma_iov remote = remote_range(fabric, op->link->peer, request->remote_buffer,
+                                                  request->remote_offset, op->bytes);
     void *descriptor = fi_mr_desc(fabric->regions[request->local_buffer]);
     const struct fi_msg_rma rma = {&local, &descriptor,  1, op->link->address, &remote,
                                    1,      &op->context, 0};
@@ -102,6 +109,8 @@ static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_req
     op->end = link->open ? link->open->end : number + 1;
     wb_fabric_op_append(&link->outgoing, op);
     link->rma_bytes += op->bytes;
+    link->must_read_back |=
+        request->kind == WB_REQUEST_WRITE && fabric->rank_infos[link->peer].needs_read_back;
     nudge(fabric, link, op->bytes);
     return op->bytes;
 }
@@ -120,6 +129,8 @@ static void seal_eager_msg(wb_fabric *fabric, wb_fabric_link *link, uint32_t end
     }
     eager_msg->sequence = link->next_sequence++;
     eager_msg->end = end;
+    eager_msg->must_read_back = link->must_read_back;
+    link->must_read_back = false;
     *(wb_message_header *)eager_msg->memory =
         wb_fabric_header(fabric, link, WB_MESSAGE_EAGER, eager_msg->sequence);
     wb_fabric_op_append(&link->outgoing, eager_msg);
@@ -243,12 +254,36 @@ static void land_reads(wb_fabric *fabric, wb_fabric_op *eager_msg)
     eager_msg->stage = WB_STAGE_DONE;
 }
 
+/* A write is "delivered" once the target's adapter has put it on PCIe. A read by that adapter
+ * cannot pass it there, so the GPU has the data when the read returns. What is read is of no use,
+ * and goes where the reply will. */
+static bool read_back(const wb_fabric *fabric, wb_fabric_op *eager_msg)
+{
+    const wb_fabric_link *link = eager_msg->link;
+    const struct iovec local = {eager_msg->memory + eager_msg->bytes, sizeof(uint64_t)};
+    const struct fi_rma_iov remote =
+        remote_range(fabric, link->peer, WBI_SCRATCH_BUFFER, 0, local.iov_len);
+    void *descriptor = wb_fabric_eager_msg_descriptor(fabric);
+    const struct fi_msg_rma rma = {&local, &descriptor,         1, link->address, &remote,
+                                   1,      &eager_msg->context, 0};
+    if (!wb_fabric_posted(eager_msg, fi_readmsg(fabric->endpoint.ep, &rma, FI_COMPLETION)))
+        return false;
+    eager_msg->stage = WB_STAGE_READING_BACK;
+    eager_msg->must_read_back = false;
+    return true;
+}
+
 static bool send_and_land(wb_fabric *fabric, wb_fabric_link *link)
 {
     bool moved = false, may_send = true;
     for (wb_fabric_op *op = link->outgoing.first; op && !link->syndrome; op = op->next)
         if (op->kind == WB_FABRIC_OP_RMA) {
             may_send &= op->stage == WB_STAGE_DONE;
+        } else if (op->must_read_back || op->stage == WB_STAGE_READING_BACK) {
+            moved |= may_send && op->must_read_back &&
+                     !wb_proxy_has_given_up(&fabric->proxy, queue_of(fabric, link)) &&
+                     read_back(fabric, op);
+            may_send = false;
         } else if (op->stage == WB_STAGE_PREPARING) {
             may_send = may_send && !wb_fabric_op_awaits_batch(op, &fabric->outbound_batch) &&
                        !wb_proxy_has_given_up(&fabric->proxy, queue_of(fabric, link)) &&
