@@ -4,14 +4,19 @@
 #include <errno.h>
 #include <string.h>
 
-static wb_gid_kind kind_of(uint32_t type, const struct in6_addr *address)
+wb_gid_kind wb_gid_kind_of_ip(const struct in6_addr *address)
 {
-    if (type != IBV_GID_TYPE_ROCE_V2)
-        return type == IBV_GID_TYPE_IB ? WB_GID_INFINIBAND : WB_GID_ROCE_V1;
     if (!IN6_IS_ADDR_V4MAPPED(address))
         return IN6_IS_ADDR_LINKLOCAL(address) ? WB_GID_LINK_LOCAL_IPV6 : WB_GID_IPV6;
     const bool link_local = address->s6_addr[12] == 169 && address->s6_addr[13] == 254;
     return link_local ? WB_GID_LINK_LOCAL_IPV4 : WB_GID_IPV4;
+}
+
+static wb_gid_kind kind_of(uint32_t type, const struct in6_addr *address)
+{
+    if (type != IBV_GID_TYPE_ROCE_V2)
+        return type == IBV_GID_TYPE_IB ? WB_GID_INFINIBAND : WB_GID_ROCE_V1;
+    return wb_gid_kind_of_ip(address);
 }
 
 int wb_gid_table_read(struct ibv_context *context, int port, int length, wb_gid_table *table)

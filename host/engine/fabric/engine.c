@@ -93,6 +93,7 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
     WB_TRY(wb_copy_batch_open(&fabric->outbound_batch, &job->platform, false));
     WB_TRY(wb_copy_batch_open(&fabric->inbound_batch, &job->platform, false));
     snprintf(mine->provider, sizeof mine->provider, "%s", info->fabric_attr->prov_name);
+    wb_provider_describe_adapter(provider, mine->adapter, sizeof mine->adapter);
     mine->protocol = info->ep_attr->protocol;
     mine->address_format = info->addr_format;
     memcpy(mine->name, fabric->endpoint.name, sizeof mine->name);
@@ -106,10 +107,11 @@ static wb_status connect_peer(wb_fabric *fabric, int peer)
                               *theirs = &fabric->rank_infos[peer];
     if (strcmp(ours->provider, theirs->provider) != 0 || ours->protocol != theirs->protocol ||
         ours->address_format != theirs->address_format)
-        return wb_fail(WB_ERR_MISMATCH,
-                       "libfabric's %s provider here cannot talk to rank %d's %s: give all ranks "
-                       "the same libfabric, FI_PROVIDER and kind of address",
-                       ours->provider, peer, theirs->provider);
+        return wb_fail(
+            WB_ERR_MISMATCH,
+            "libfabric's %s provider on %s cannot talk to rank %d's %s on %s: give all ranks "
+            "the same libfabric, FI_PROVIDER and kind of address, or name the adapters in WB_HCA",
+            ours->provider, ours->adapter, peer, theirs->provider, theirs->adapter);
     fi_addr_t address;
     WB_TRY(wb_endpoint_add_peer(&fabric->endpoint, theirs->name, &address));
     for (int channel = 0; channel < job->settings.channels; channel++)

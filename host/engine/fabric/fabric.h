@@ -10,7 +10,7 @@
 
 /* What ranks tell each other at start-up. */
 typedef struct wb_fabric_rank_info {
-    char provider[64];
+    char provider[64], adapter[96];
     uint32_t protocol, address_format;
     char name[WB_ENDPOINT_NAME_BYTES];
     wb_secret secret;

@@ -1,5 +1,6 @@
 #include "engine/fabric/provider.h"
 
+#include <arpa/inet.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -116,9 +117,31 @@ static wb_status choose_interface(const wb_job *job, const struct fi_info **offe
                    (*offer)->fabric_attr->prov_name, text);
 }
 
+/* The offer's IP address in the form of a GID. False if it has another kind of address. */
+static bool ip_of(const struct fi_info *offer, struct in6_addr *ip)
+{
+    wb_address address = {0};
+    if ((offer->addr_format != FI_SOCKADDR && offer->addr_format != FI_SOCKADDR_IN &&
+         offer->addr_format != FI_SOCKADDR_IN6) ||
+        !offer->src_addr || offer->src_addrlen > sizeof address)
+        return false;
+    memcpy(&address, offer->src_addr, offer->src_addrlen);
+    *ip = address.v6.sin6_addr;
+    if (address.any.sa_family == AF_INET) {
+        *ip = (struct in6_addr){.s6_addr = {[10] = 0xff, [11] = 0xff}};
+        memcpy(&ip->s6_addr[12], &address.v4.sin_addr, sizeof address.v4.sin_addr);
+    }
+    return address.any.sa_family == AF_INET || address.any.sa_family == AF_INET6;
+}
+
+/* Addresses other than IP's are all of one kind, which is the last choice. */
 static wb_listed_port as_port(const struct fi_info *offer)
 {
-    wb_listed_port listed = {.port.number = 1, .place = WB_NOWHERE};
+    struct in6_addr ip;
+    wb_listed_port listed = {.port.number = 1,
+                             .place = WB_NOWHERE,
+                             .gid_kind =
+                                 ip_of(offer, &ip) ? wb_gid_kind_of_ip(&ip) : WB_GID_KINDS - 1};
     const struct fid_nic *nic = offer->nic;
     const bool named = nic && nic->device_attr && nic->device_attr->name;
     snprintf(listed.port.adapter, sizeof listed.port.adapter, "%s",
@@ -133,15 +156,17 @@ static wb_listed_port as_port(const struct fi_info *offer)
     return listed;
 }
 
-static bool is_listed(const wb_port_list *list, const char *adapter)
+/* list->count if it is not listed. */
+static int index_of(const wb_port_list *list, const char *adapter)
 {
-    for (int i = 0; i < list->count; i++)
-        if (strcmp(list->ports[i].port.adapter, adapter) == 0)
-            return true;
-    return false;
+    int index = 0;
+    while (index < list->count && strcmp(list->ports[index].port.adapter, adapter) != 0)
+        index++;
+    return index;
 }
 
-/* By the rules for RDMA ports: WB_HCA, then the nearest, with GPUs spread over equals. */
+/* By the rules for RDMA ports: WB_HCA, then the nearest, with GPUs spread over equals. An adapter
+ * may have an offer for each of its addresses, of which the best counts. */
 static wb_status choose_adapter(const wb_job *job, const struct fi_info **offer, int *numa_node)
 {
     enum { MOST_ADAPTERS = 64 };
@@ -149,14 +174,16 @@ static wb_status choose_adapter(const wb_job *job, const struct fi_info **offer,
     wb_port_list list = {0, calloc(MOST_ADAPTERS, sizeof *list.ports)};
     if (!list.ports)
         return wb_fail_nomem("the list of adapters");
-    for (const struct fi_info *each = *offer; each && list.count < MOST_ADAPTERS;
-         each = each->next) {
+    for (const struct fi_info *each = *offer; each; each = each->next) {
         const wb_listed_port listed = as_port(each);
-        if (same_provider(each, *offer) && !is_listed(&list, listed.port.adapter) &&
-            wb_name_filter_accepts(job->settings.hca, listed.port.adapter, 1)) {
-            offers[list.count] = each;
-            list.ports[list.count++] = listed;
-        }
+        const int index = index_of(&list, listed.port.adapter);
+        if (index == MOST_ADAPTERS || !same_provider(each, *offer) ||
+            !wb_name_filter_accepts(job->settings.hca, listed.port.adapter, 1) ||
+            (index < list.count && list.ports[index].gid_kind <= listed.gid_kind))
+            continue;
+        offers[index] = each;
+        list.ports[index] = listed;
+        list.count += index == list.count;
     }
     const wb_facts *facts = &job->cluster.facts[job->rank];
     const wb_listed_port *chosen = NULL;
@@ -249,6 +276,20 @@ wb_status wb_provider_choose(const wb_job *job, wb_provider *provider)
         "libfabric has no provider of reliable messages here (FI_PROVIDER is \"%s\"): see "
         "`fi_info -t FI_EP_RDM`",
         asked ? asked : "");
+}
+
+void wb_provider_describe_adapter(const wb_provider *provider, char *text, size_t bytes)
+{
+    const char *name = provider->info->domain_attr->name;
+    struct in6_addr ip;
+    char address[INET6_ADDRSTRLEN];
+    if (!ip_of(provider->info, &ip))
+        snprintf(text, bytes, "%s", name);
+    else
+        snprintf(text, bytes, "%s (%s)", name,
+                 IN6_IS_ADDR_V4MAPPED(&ip)
+                     ? inet_ntop(AF_INET, &ip.s6_addr[12], address, sizeof address)
+                     : inet_ntop(AF_INET6, &ip, address, sizeof address));
 }
 
 void wb_provider_check_cuda_ban(wb_provider *provider, int result)

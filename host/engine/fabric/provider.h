@@ -19,6 +19,9 @@ typedef struct wb_provider {
 /* Free `info` whatever the outcome. */
 wb_status wb_provider_choose(const wb_job *job, wb_provider *provider);
 
+/* "rxe0 (192.0.2.1)", or the adapter's name alone if it has no IP address. */
+void wb_provider_describe_adapter(const wb_provider *provider, char *text, size_t bytes);
+
 /* Gives up RMA unless the provider is sure to make no CUDA calls. `result` is that of setting
  * FI_OPT_CUDA_API_PERMITTED to false. */
 void wb_provider_check_cuda_ban(wb_provider *provider, int result);
