@@ -402,6 +402,15 @@ static void a_low_memlock_limit_fails(void **state)
     getrlimit(RLIMIT_MEMLOCK, &limit);
     assert_int_equal(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){32 << 10, limit.rlim_max}), 0);
     assert_findings(NULL, "sppfpppp", "ulimit -l unlimited");
+    if (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){8 << 20, limit.rlim_max}) != 0)
+        skip(); /* the hard limit is below Linux's default */
+    assert_findings(NULL, "sppppppp", "");
+    setenv("WB_ENGINE", "fabric", 1);
+    assert_findings(NULL, "sppfpppp", "ulimit -l unlimited");
+    setenv("FI_PROVIDER", "tcp", 1);
+    assert_findings(NULL, "sppppppp", "");
+    unsetenv("FI_PROVIDER");
+    unsetenv("WB_ENGINE");
     setrlimit(RLIMIT_MEMLOCK, &limit);
 }
 

@@ -240,7 +240,7 @@ static void fail_operations(world_rank *rank)
             rank, link, 0, kind == PICKY_SEND ? SHORT_BYTES : LONG_BYTES));
         expect_ok(wb_signal(link, nth_signal(rank, ARRIVED), WB_ADD, 1));
         world_pause_engine(rank, false);
-        expect_link_to_fail(rank, link, "the peer does not answer");
+        expect_link_to_fail(rank, link, "libfabric reports an error (syndrome 0x7e");
         fetch_part(rank, 1, SOUND_CHANNEL, LONG_BYTES, LONG_BYTES);
         fetch_part(rank, 2, channel, LONG_BYTES, LONG_BYTES);
     }

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 
 #ifdef WB_LIBFABRIC
+#include <arpa/inet.h>
+
 #include "comm/comm.h"
 #include "engine/fabric/fabric.h"
 #include "provider/picky_internal.h"
@@ -47,6 +49,8 @@ static int bind_endpoint(struct fid *fid, struct fid *other, uint64_t flags)
 
 static int control_endpoint(struct fid *fid, int command, void *arg)
 {
+    if (command == FI_ENABLE && picky_imitated.enable_error)
+        return -picky_imitated.enable_error;
     return fi_control(&PICKY_ADAPTER(fid, ep)->real_ep->fid, command, arg);
 }
 
@@ -69,10 +73,14 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
     static struct fi_ops ops = {sizeof ops, .close = close_endpoint, .bind = bind_endpoint,
                                 .control = control_endpoint};
     static struct fi_ops_cm cm = {sizeof cm, .getname = name_endpoint};
-    (void)info;
     picky_adapter *adapter = PICKY_ADAPTER(domain, domain);
-    adapter->ep = (struct fid_ep){
-        {FI_CLASS_EP, context, &ops}, .cm = &cm, .msg = &picky_msg_ops, .rma = &picky_rma_ops};
+    adapter->capabilities = info->caps;
+    adapter->op_flags = info->tx_attr->op_flags;
+    adapter->ep = (struct fid_ep){{FI_CLASS_EP, context, &ops},
+                                  &picky_endpoint_ops,
+                                  .cm = &cm,
+                                  .msg = &picky_msg_ops,
+                                  .rma = &picky_rma_ops};
     *ep = &adapter->ep;
     return picky_count_opening(
         fi_endpoint(adapter->real_domain, adapter->real_info, &adapter->real_ep, NULL));
@@ -153,7 +161,7 @@ static int open_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fa
 {
     static struct fi_ops ops = {sizeof ops, .close = close_fabric};
     static struct fi_ops_fabric openers = {sizeof openers, .domain = open_domain};
-    if (strcmp(attributes->prov_name, PICKY_NAME) != 0)
+    if (strcmp(attributes->prov_name, picky_provider_name()) != 0)
         return real.fi_fabric(attributes, fabric, context);
     picky_adapter *adapter = malloc(sizeof *adapter);
     if (!adapter)
@@ -173,17 +181,19 @@ static void rename_to(char **name, const char *text)
     *name = strdup(text);
 }
 
-static struct fi_info *offer_adapter(const struct fi_info *tcp, int number, uint64_t capabilities)
+static struct fi_info *offer_adapter(const struct fi_info *tcp, int number,
+                                     const struct fi_info *hints)
 {
     char name[32];
     snprintf(name, sizeof name, PICKY_NAME "%d", number);
     struct fi_info *offer = real.fi_dupinfo(tcp);
-    rename_to(&offer->fabric_attr->prov_name, PICKY_NAME);
+    rename_to(&offer->fabric_attr->prov_name, picky_provider_name());
     rename_to(&offer->domain_attr->name, name);
     if (offer->nic)
         fi_close(&offer->nic->fid);
     offer->nic = NULL;
-    offer->caps = capabilities;
+    offer->caps = hints->caps;
+    offer->tx_attr->op_flags = hints->tx_attr->op_flags;
     offer->mode = FI_CONTEXT2;
     offer->domain_attr->mr_mode = MR_MODES;
     offer->domain_attr->data_progress = FI_PROGRESS_MANUAL;
@@ -194,9 +204,23 @@ static struct fi_info *offer_adapter(const struct fi_info *tcp, int number, uint
     return offer;
 }
 
-static bool can_serve(const struct fi_info *hints)
+static struct fi_info *with_link_local_address(struct fi_info *offer)
 {
-    return !(hints->caps & ~(FI_MSG | FI_RMA)) && hints->mode & FI_CONTEXT2 &&
+    struct sockaddr_in6 *address = calloc(1, sizeof *address);
+    if (!address)
+        abort();
+    address->sin6_family = AF_INET6;
+    inet_pton(AF_INET6, "fe80::1", &address->sin6_addr);
+    free(offer->src_addr);
+    offer->src_addr = address;
+    offer->src_addrlen = sizeof *address;
+    offer->addr_format = FI_SOCKADDR_IN6;
+    return offer;
+}
+
+static bool can_serve(uint32_t version, const struct fi_info *hints)
+{
+    return !(hints->caps & ~picky_capabilities(version)) && hints->mode & FI_CONTEXT2 &&
            (hints->domain_attr->mr_mode & MR_MODES) == MR_MODES && !hints->tx_attr->msg_order &&
            !hints->rx_attr->msg_order;
 }
@@ -206,13 +230,31 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
 {
     if (hidden)
         return real.fi_getinfo(version, node, service, flags, hints, offers);
-    struct fi_info *tcp = can_serve(hints) ? tcp_on_loopback() : NULL;
+    if (version > wb_libfabric.fi_version())
+        return -FI_ENOSYS;
+    struct fi_info *tcp = can_serve(version, hints) ? tcp_on_loopback() : NULL;
     if (!tcp)
         return -FI_ENODATA;
-    for (int number = 0; number < ADAPTERS; number++, offers = &(*offers)->next)
-        *offers = offer_adapter(tcp, number, hints->caps);
+    /* verbs makes an offer for each address of an adapter, and every port has a link-local one. */
+    const bool one_lacks_address = picky_imitated.second_adapter_lacks_address;
+    for (int number = 0; one_lacks_address && number < ADAPTERS;
+         number++, offers = &(*offers)->next)
+        *offers = with_link_local_address(offer_adapter(tcp, number, hints));
+    for (int number = 0; number < ADAPTERS - one_lacks_address; number++, offers = &(*offers)->next)
+        *offers = offer_adapter(tcp, number, hints);
     real.fi_freeinfo(tcp);
     return 0;
+}
+
+static uint32_t get_version(void)
+{
+    return picky_imitated.major ? FI_VERSION(picky_imitated.major, picky_imitated.minor)
+                                : real.fi_version();
+}
+
+void picky_imitate(picky_site site)
+{
+    picky_imitated = site;
 }
 
 world_outcome picky_world_run(const world *setup, uint64_t seed,
@@ -224,10 +266,12 @@ world_outcome picky_world_run(const world *setup, uint64_t seed,
     if (wb_libfabric_load() != WB_OK)
         picky_complain("libfabric cannot be loaded");
     real = wb_libfabric;
+    wb_libfabric.fi_version = get_version;
     wb_libfabric.fi_getinfo = get_info;
     wb_libfabric.fi_fabric = open_fabric;
     world_outcome outcome = world_run(setup, rank_main);
     wb_libfabric = real;
+    picky_imitated = (picky_site){0};
     if (picky_counts.open_objects)
         picky_complain("objects are left open");
     const size_t used = strlen(outcome.failure);
@@ -267,6 +311,12 @@ world_outcome picky_world_run(const world *setup, uint64_t seed,
                               void (*rank_main)(world_rank *rank))
 {
     (void)setup, (void)seed, (void)rank_main;
+    abort();
+}
+
+void picky_imitate(picky_site site)
+{
+    (void)site;
     abort();
 }
 

@@ -14,6 +14,7 @@ typedef struct picky_counters {
     uint64_t sends_that_overtook, rma_that_overtook, completions_that_overtook;
     uint64_t refusals; /* -FI_EAGAIN, for no reason */
     uint64_t held;     /* pieces of operations */
+    uint64_t receipts; /* packets that efa would send back, to confirm a message's delivery */
     uint64_t open_objects;
 } picky_counters;
 
@@ -26,9 +27,29 @@ typedef struct picky_faults {
     bool hold_writes;          /* their data alone, and not a completion that comes early */
     picky_operation fail_next; /* in its completion */
     bool fail_at_once;         /* or in the call that posts it */
+    int error;                 /* of that failure, as a positive FI_E...; 0 is FI_EIO */
     size_t (*bend_next)(char *message, size_t bytes); /* returns the new length, at most the old */
     bool fail_registrations;
 } picky_faults;
+
+/* What a failed completion's provider-specific number stands for. */
+#define PICKY_OWN_WORDS "the picky adapter's own words"
+
+typedef enum picky_model { PICKY_PLAIN, PICKY_EFA, PICKY_CXI, PICKY_VERBS } picky_model;
+
+/* The real provider, release and host that it imitates. picky_models.c has what each one does. */
+typedef struct picky_site {
+    picky_model model;
+    int major, minor; /* of libfabric; 0 is the installed one */
+    bool lacks_cudart, lacks_gdrcopy, lacks_gpudirect;
+    bool second_adapter_lacks_address; /* but for a link-local one */
+    /* A write that has completed stays on the target's bus until a later read pushes it on. */
+    bool writes_linger;
+    int enable_error; /* what fi_enable gives, as a positive FI_E... */
+} picky_site;
+
+/* For the next world alone. */
+void picky_imitate(picky_site site);
 
 /* world_run with this provider in place of libfabric's own. A rule that the engine breaks, and an
  * object that it leaves open, are failures too. */

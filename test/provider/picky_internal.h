@@ -17,11 +17,14 @@ typedef struct picky_adapter {
     struct fid_ep ep, *real_ep;
     struct fi_info *real_info;
 
+    uint64_t capabilities, op_flags; /* as the endpoint was opened */
+    bool cuda_is_forbidden;
+
     uint64_t random, serial;
     picky_faults faults;
     fi_addr_t faulty_address;
     int transmits, receives; /* posted, and not yet reported */
-    picky_entry *waiting, *under_way, *completions;
+    picky_entry *waiting, *under_way, *completions, *lingering;
 } picky_adapter;
 
 #define PICKY_ADAPTER(pointer, member) \
@@ -32,7 +35,7 @@ typedef struct picky_region {
     struct picky_region *next;
     picky_adapter *adapter;
     uint64_t address, bytes, access;
-    bool bound, enabled;
+    bool bound, enabled, on_gpu;
     int users; /* its own rank's operations */
 } picky_region;
 
@@ -43,6 +46,14 @@ extern picky_counters picky_counts;
 int picky_complain(const char *rule); /* returns -FI_EINVAL */
 int picky_count_opening(int result);  /* both return `result` */
 int picky_count_closing(int result);
+
+/* picky_models.c */
+extern picky_site picky_imitated;
+extern struct fi_ops_ep picky_endpoint_ops;
+const char *picky_provider_name(void);
+uint64_t picky_capabilities(uint32_t api_version);
+/* Whether the provider would fetch the source of this write with cudaMemcpy. */
+bool picky_would_call_cuda(const picky_region *source, size_t bytes);
 
 /* picky_regions.c */
 extern struct fi_ops_mr picky_mr_ops;

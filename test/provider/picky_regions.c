@@ -53,12 +53,15 @@ static int register_region(struct fid *domain, const struct fi_mr_attr *attribut
     static struct fi_ops ops = {sizeof ops, .close = close_region, .bind = bind_region,
                                 .control = enable_region};
     picky_adapter *adapter = PICKY_ADAPTER(domain, domain);
-    if (attributes->iov_count != 1 || attributes->iface != FI_HMEM_SYSTEM)
-        return picky_complain("a region is not one range of host memory");
+    const bool on_gpu = attributes->iface == FI_HMEM_CUDA && adapter->capabilities & FI_HMEM;
+    if (attributes->iov_count != 1 || (attributes->iface != FI_HMEM_SYSTEM && !on_gpu))
+        return picky_complain("a region is not one range of memory that the endpoint can take");
     if (adapter->faults.fail_registrations)
         return -FI_ENOMEM;
     struct fi_mr_attr with_our_key = *attributes;
     with_our_key.requested_key = __atomic_add_fetch(&last_key, 1, __ATOMIC_RELAXED);
+    with_our_key.iface = FI_HMEM_SYSTEM; /* the GPU is a stand-in */
+    with_our_key.device.reserved = 0;
     struct fid_mr *real;
     const int result = fi_mr_regattr(adapter->real_domain, &with_our_key, flags, &real);
     if (result != 0)
@@ -71,7 +74,8 @@ static int register_region(struct fid *domain, const struct fi_mr_attr *attribut
                              .adapter = adapter,
                              .address = (uint64_t)attributes->mr_iov->iov_base,
                              .bytes = attributes->mr_iov->iov_len,
-                             .access = attributes->access};
+                             .access = attributes->access,
+                             .on_gpu = on_gpu};
     pthread_mutex_lock(&lock);
     region->next = regions;
     regions = region;

@@ -6,7 +6,7 @@
 #include "base/os.h"
 #include "provider/picky_internal.h"
 
-enum { RECEIVE = 0, LONGEST_DELAY_US = 100, REFUSED_ONE_IN = 4 };
+enum { RECEIVE = 0, LONGEST_DELAY_US = 100, REFUSED_ONE_IN = 4, OWN_ERROR = 4711 };
 
 /* An operation of the engine's, or a piece of one. */
 struct picky_entry {
@@ -20,7 +20,7 @@ struct picky_entry {
 
     bool is_piece;
     picky_entry *whole; /* NULL if that has completed early */
-    void *copy;         /* a piece's data, if it is not to be read from the engine's memory */
+    void *copy;         /* its data, if that is not to be read from the engine's memory */
 
     struct fi_context2 *context;
     picky_region *region;
@@ -154,9 +154,12 @@ static long transmit(picky_adapter *adapter, picky_entry wanted, const void *des
 {
     const bool fails =
         wanted.peer == adapter->faulty_address && (int)adapter->faults.fail_next == wanted.kind;
+    const int error = adapter->faults.error ? adapter->faults.error : FI_EIO;
+    if (picky_imitated.model == PICKY_EFA) /* the manual has a call's flags replace these */
+        flags |= adapter->op_flags;
     if (fails && adapter->faults.fail_at_once) {
         adapter->faults.fail_next = 0;
-        return -FI_EIO;
+        return -error;
     }
     picky_entry *operation = NULL;
     const long result = accept_operation(adapter, wanted, descriptor, &operation);
@@ -167,13 +170,19 @@ static long transmit(picky_adapter *adapter, picky_entry wanted, const void *des
     PICKY_COUNT(reads, wanted.kind == PICKY_READ);
     PICKY_COUNT(writes, wanted.kind == PICKY_WRITE);
     PICKY_COUNT(written_bytes, wanted.kind == PICKY_WRITE ? bytes : 0);
+    PICKY_COUNT(receipts, wanted.kind == PICKY_SEND && flags & FI_DELIVERY_COMPLETE);
+    if (wanted.kind == PICKY_WRITE && picky_would_call_cuda(operation->region, bytes))
+        picky_complain("a write needs cudaMemcpy, which waits for the kernel that waits for it");
     if (fails) {
         adapter->faults.fail_next = 0;
-        operation->error = FI_EIO;
+        operation->error = error;
     } else if (wanted.kind != PICKY_SEND &&
                !picky_translate(&operation->remote,
                                 wanted.kind == PICKY_READ ? FI_REMOTE_READ : FI_REMOTE_WRITE)) {
         operation->error = FI_EACCES;
+    } else if (wanted.kind == PICKY_WRITE && picky_imitated.writes_linger) {
+        operation->remote = wanted.remote;
+        operation->copy = duplicate(wanted.local.iov_base, bytes);
     } else {
         const bool early = completes_early(adapter, operation, flags);
         const size_t cut = wanted.kind == PICKY_SEND ? 0 : below(adapter, bytes);
@@ -311,6 +320,27 @@ static void make_progress(picky_adapter *adapter)
         hear_from_tcp(adapter, failed->op_context, 0, failed->err);
 }
 
+/* A read pushes on the writes to its peer that had completed when it was posted. */
+static void land_lingering_writes(picky_adapter *adapter, const picky_entry *read)
+{
+    for (picky_entry **place = &adapter->lingering, *write; (write = *place);)
+        if (write->peer == read->peer && write->serial < read->serial) {
+            memcpy((void *)write->remote.addr, write->copy, write->remote.len);
+            finish_piece(adapter, pop(place), 0, 0);
+        } else {
+            place = &write->next;
+        }
+}
+
+static void linger(picky_adapter *adapter, picky_entry *write)
+{
+    picky_entry **end = &adapter->lingering;
+    while (*end)
+        end = &(*end)->next;
+    write->serial = ++adapter->serial;
+    push(end, write);
+}
+
 /* Returns its context. */
 static void *retire(picky_adapter *adapter, picky_entry *operation)
 {
@@ -320,7 +350,12 @@ static void *retire(picky_adapter *adapter, picky_entry *operation)
         picky_complain("a context was touched while the provider had it");
     --*(operation->kind == RECEIVE ? &adapter->receives : &adapter->transmits);
     operation->region->users--;
-    free(operation);
+    if (operation->kind == PICKY_READ && !operation->error)
+        land_lingering_writes(adapter, operation);
+    if (operation->copy)
+        linger(adapter, operation);
+    else
+        free(operation);
     return context;
 }
 
@@ -353,10 +388,19 @@ static ssize_t read_error(struct fid_cq *cq, struct fi_cq_err_entry *entry, uint
     for (picky_entry **place = &adapter->completions; *place; place = &(*place)->next)
         if ((*place)->error && is_due(adapter, *place)) {
             entry->err = (*place)->error;
+            entry->prov_errno = OWN_ERROR;
             entry->op_context = retire(adapter, pop(place));
             return 1;
         }
     return -FI_EAGAIN;
+}
+
+static const char *describe_error(struct fid_cq *cq, int own_error, const void *data, char *text,
+                                  size_t bytes)
+{
+    (void)cq, (void)data;
+    snprintf(text, bytes, "%s", own_error == OWN_ERROR ? PICKY_OWN_WORDS : "?");
+    return text;
 }
 
 void picky_drop_traffic(picky_adapter *adapter)
@@ -367,6 +411,8 @@ void picky_drop_traffic(picky_adapter *adapter)
         finish_piece(adapter, pop(&adapter->under_way), 0, FI_ECANCELED);
     while (adapter->completions)
         retire(adapter, pop(&adapter->completions));
+    while (adapter->lingering)
+        finish_piece(adapter, pop(&adapter->lingering), 0, FI_ECANCELED);
 }
 
 struct fi_ops_msg picky_msg_ops = {sizeof picky_msg_ops, .recv = post_receive, .sendmsg = post_send,
@@ -374,5 +420,5 @@ struct fi_ops_msg picky_msg_ops = {sizeof picky_msg_ops, .recv = post_receive, .
 struct fi_ops_rma picky_rma_ops = {sizeof picky_rma_ops, .readmsg = post_read,
                                    .writemsg = post_write};
 struct fi_ops_cq picky_cq_ops = {sizeof picky_cq_ops, .read = read_completions,
-                                 .readerr = read_error};
+                                 .readerr = read_error, .strerror = describe_error};
 #endif
