@@ -1,6 +1,7 @@
 /* Symmetric buffers. Each has an index in the context's table, the same on every rank. A handle
  * holds the address of that entry and a generation, which tells it from earlier buffers there. */
 #include <stdlib.h>
+#include <string.h>
 
 #include <warpbell/trace.h>
 
@@ -29,7 +30,8 @@ static wb_status exchange_keys(wb_comm *comm, int index, const char *what)
     status = wb_job_agree(job, what, status, &mine, keys, sizeof mine);
     if (status == WB_OK) {
         for (int rank = 0; keys && rank < job->nranks; rank++)
-            filled->memory.copies[rank].network_key = keys[rank].network_key;
+            memcpy(filled->memory.copies[rank].network_keys, keys[rank].network_keys,
+                   sizeof mine.network_keys);
         status =
             wb_context_add_buffer(&comm->context, index, filled->generation, &filled->memory, keys);
         status = wb_job_agree(job, what, status, NULL, NULL, 0);

@@ -42,8 +42,9 @@ typedef struct wb_send_queue {
 /* One rank's keys for its copy of a buffer. The communicator sends them to every rank. */
 typedef struct wb_keys {
     uint32_t lkey, rkey;
-    /* For a transport's own use. Peers find it in their wb_copy_of this rank. */
-    uint64_t network_key;
+    /* For a transport's own use, one for each adapter. Peers find them in their wb_copy_of this
+     * rank. */
+    uint64_t network_keys[WB_MAX_RANK_ADAPTERS];
 } wb_keys;
 
 struct wb_engine_ops {

@@ -5,12 +5,14 @@
 #include "memory/loan.h"
 #include "memory/memory.h"
 
+#define WB_MAX_RANK_ADAPTERS 4 /* that one rank uses at once */
+
 typedef struct wb_copy_of {
     uint64_t address; /* in its owner's process */
     char *mapped;     /* in ours, or NULL */
     wb_memory *memory;
-    void *lease;          /* while a peer's registered memory is mapped */
-    uint64_t network_key; /* the owner's wb_keys.network_key, for a transport */
+    void *lease;                                 /* while a peer's registered memory is mapped */
+    uint64_t network_keys[WB_MAX_RANK_ADAPTERS]; /* the owner's, from its wb_keys */
 } wb_copy_of;
 
 typedef struct wb_symmetric {

@@ -20,20 +20,67 @@ static int fill_seats(const char *pci, int local_rank, wb_place *seats, int *cou
     return *count - 1;
 }
 
+typedef struct seating {
+    wb_place *seats;
+    int *chosen; /* each seat's port */
+    int count, mine;
+} seating;
+
+/* Free both arrays whatever the outcome. */
+static wb_status deal(seating *s, const wb_port_list *list, bool mlx5_only, const char *pci,
+                      int local_rank)
+{
+    const size_t room = WB_MAX_MACHINE_GPUS + (size_t)local_rank + 1;
+    *s = (seating){.seats = calloc(room, sizeof *s->seats),
+                   .chosen = calloc(room, sizeof *s->chosen)};
+    if (!s->seats || !s->chosen)
+        return wb_fail_nomem("the choice of a port");
+    s->mine = fill_seats(pci, local_rank, s->seats, &s->count);
+    return wb_ports_assign(s->seats, s->count, list, mlx5_only, s->chosen);
+}
+
 wb_status wb_port_for(const wb_port_list *list, bool mlx5_only, const char *pci, int local_rank,
                       const wb_listed_port **port)
 {
-    const size_t room = WB_MAX_MACHINE_GPUS + (size_t)local_rank + 1;
-    wb_place *seats = calloc(room, sizeof *seats);
-    int *chosen = calloc(room, sizeof *chosen), count = 0;
-    const int mine = seats ? fill_seats(pci, local_rank, seats, &count) : 0;
-    const wb_status status = seats && chosen
-                                 ? wb_ports_assign(seats, count, list, mlx5_only, chosen)
-                                 : wb_fail_nomem("the choice of a port");
+    seating s;
+    const wb_status status = deal(&s, list, mlx5_only, pci, local_rank);
     if (status == WB_OK)
-        *port = &list->ports[chosen[mine]];
-    free(seats);
-    free(chosen);
+        *port = &list->ports[s.chosen[s.mine]];
+    free(s.seats);
+    free(s.chosen);
+    return status;
+}
+
+/* Rules out the ports that have been dealt, except to GPUs that are farther from them than ours is
+ * from `first`. Returns whether a port as good as `first` is left. */
+static bool retire_dealt(wb_port_list *list, const seating *s, const wb_listed_port *first)
+{
+    const wb_distance near = wb_distance_between(&s->seats[s->mine], &first->place);
+    for (int seat = 0; seat < s->count; seat++)
+        if (wb_distance_between(&s->seats[seat], &list->ports[s->chosen[seat]].place) <= near)
+            list->ports[s->chosen[seat]].verdict = WB_PORT_FILTERED;
+    bool left = false;
+    for (wb_listed_port *port = list->ports; port < list->ports + list->count; port++) {
+        if (port->gid_kind != first->gid_kind)
+            port->verdict = WB_PORT_FILTERED;
+        left |= port->verdict == WB_PORT_USABLE &&
+                wb_distance_between(&s->seats[s->mine], &port->place) == near;
+    }
+    return left;
+}
+
+/* Deals round after round to all the machine's GPUs, so that neighbours get different ports. */
+wb_status wb_ports_beside(wb_port_list *list, const char *pci, int local_rank, int most,
+                          const wb_listed_port **ports, int *count)
+{
+    seating s;
+    wb_status status = deal(&s, list, false, pci, local_rank);
+    *count = 1;
+    while (status == WB_OK && *count < most && retire_dealt(list, &s, ports[0]) &&
+           (status = wb_ports_assign(s.seats, s.count, list, false, s.chosen)) == WB_OK)
+        ports[(*count)++] = &list->ports[s.chosen[s.mine]];
+    free(s.seats);
+    free(s.chosen);
     return status;
 }
 

@@ -14,6 +14,11 @@ wb_status wb_port_choose(const wb_job *job, bool mlx5_only, wb_port *port);
 wb_status wb_port_for(const wb_port_list *list, bool mlx5_only, const char *pci, int local_rank,
                       const wb_listed_port **port);
 
+/* Adds to ports[0], which wb_port_for chose, the GPU's share of the ports that are just as near, up
+ * to `most` in all. It rules out in `list` the ports that it deals, to whichever GPU. */
+wb_status wb_ports_beside(wb_port_list *list, const char *pci, int local_rank, int most,
+                          const wb_listed_port **ports, int *count);
+
 /* Whether a job would choose among ConnectX ports for the mlx5 engine, or among all for verbs. */
 bool wb_expects_mlx5(const wb_settings *settings, const wb_port_list *list);
 

@@ -184,6 +184,106 @@ static void a_gpu_that_keeps_order_is_not_read_back(void **state)
     assert_int_equal(assert_rma(cxi).reads, 0);
 }
 
+/* Enough for four a rank, beside whatever GPUs this machine has. */
+static const picky_site many_efas = {PICKY_EFA, .major = 2, .minor = 6, .adapters = 64};
+
+static void dispatch_and_get(world_rank *rank)
+{
+    dispatch(rank);
+    world_meet(rank);
+    fetch_part(rank, 1 - rank->rank, 1, 0, BOX_BYTES);
+    expect_ok(wb_free(rank->comm, rank->buffer));
+}
+
+static void name_one_adapter_on_one_rank(world_rank *rank)
+{
+    if (rank->rank == 1)
+        world_add_setting(rank, "WB_HCA==picky5");
+    expect_ok(wb_comm_create(&rank->options, &rank->comm));
+    expect_ok(wb_alloc(rank->comm, BOXES_END, &rank->buffer));
+    dispatch_and_get(rank);
+}
+
+static void a_gpu_rank_spreads_its_rma_over_four_efa_adapters(void **state)
+{
+    (void)state;
+    world setup = fabric_world(2);
+    picky_site site = many_efas;
+    setup.channels = 2;
+    assert_int_equal(assert_site(site, setup, dispatch_and_get).writing_adapters, 2 * 4);
+    site.most_endpoints = 3;
+    assert_int_equal(assert_site(site, setup, dispatch_and_get).writing_adapters, 2 * 3);
+    assert_non_null(strstr(logged, "does without an adapter"));
+    setup.bare = true;
+    assert_int_equal(assert_site(many_efas, setup, name_one_adapter_on_one_rank).writing_adapters,
+                     2);
+}
+
+static void other_providers_and_cpu_ranks_keep_to_one_adapter(void **state)
+{
+    (void)state;
+    picky_site site = many_efas;
+    site.model = PICKY_CXI;
+    assert_int_equal(assert_rma(site).writing_adapters, 2);
+    gpu.kind = WB_MEMORY_HOST;
+    assert_int_equal(assert_rma(many_efas).writing_adapters, 2);
+}
+
+static void each_adapter_that_wrote_reads_back(void **state)
+{
+    (void)state;
+    picky_site site = many_efas;
+    site.writes_linger = true;
+    gpu.kind = WB_MEMORY_COHERENT_GPU;
+    assert_int_equal(assert_rma(site).writing_adapters, 2 * 4);
+}
+
+static void signal_behind_a_slow_adapter(world_rank *rank)
+{
+    const wb_link link = link_to(rank, 1 - rank->rank, 0);
+    if (rank->rank == 0) {
+        fill_outbox(rank);
+        picky_set_faults(rank, (picky_faults){.peer = 1, .hold_writes = true, .first_adapter = 3});
+        expect_ok(put_part(rank, link, 0, BOX_BYTES));
+        expect_ok(wb_signal(link, nth_signal(rank, 0), WB_SET, 1));
+        expect_eventually(picky_read_counters().held);
+        for (int i = 0; i < 16; i++) { /* time for the other adapters to finish */
+            expect_ok(wb_put64(link_to(rank, 1, 1), nth_signal(rank, 1), 1));
+            expect_ok(wb_flush(link_to(rank, 1, 1), WB_THREAD));
+        }
+    }
+    world_meet(rank);
+    uint64_t seen = 0;
+    expect_ok(wb_test(link, nth_signal(rank, 0), &seen));
+    expect(seen == 0);
+    world_meet(rank);
+    picky_set_faults(rank, (picky_faults){0});
+    if (rank->rank == 1) {
+        expect_ok(wb_wait(link, nth_signal(rank, 0), 1, NULL, WB_THREAD));
+        expect(inbox_has(rank, 0, 0, BOX_BYTES));
+    }
+    world_meet(rank);
+}
+
+static void register_on_some_adapters_only(world_rank *rank)
+{
+    picky_set_faults(rank,
+                     (picky_faults){.fail_registrations = rank->rank == 1, .first_adapter = 2});
+    expect_ok(wb_alloc(rank->comm, BOXES_END, &rank->buffer));
+    dispatch_and_get(rank);
+}
+
+static void one_slow_or_refusing_adapter_spoils_no_data(void **state)
+{
+    (void)state;
+    world setup = fabric_world(2);
+    setup.channels = 2;
+    assert_site(many_efas, setup, signal_behind_a_slow_adapter);
+    assert_true(assert_site(many_efas, setup, register_on_some_adapters_only).written_bytes <
+                LONG_BYTES);
+    assert_non_null(strstr(logged, "cannot register it"));
+}
+
 /* Rank 0's put and signal, on a link that `faults` must end. */
 static void expect_failure(world_rank *rank, int channel, picky_faults faults, const char *words)
 {
@@ -329,6 +429,10 @@ int main(void)
         SITE_TEST(news_follows_data_on_a_gpu_with_two_paths),
         SITE_TEST(news_follows_data_before_hopper),
         SITE_TEST(a_gpu_that_keeps_order_is_not_read_back),
+        SITE_TEST(a_gpu_rank_spreads_its_rma_over_four_efa_adapters),
+        SITE_TEST(other_providers_and_cpu_ranks_keep_to_one_adapter),
+        SITE_TEST(each_adapter_that_wrote_reads_back),
+        SITE_TEST(one_slow_or_refusing_adapter_spoils_no_data),
         SITE_TEST(no_signal_follows_a_read_back_that_failed),
         SITE_TEST(a_providers_error_is_reported_as_itself),
         SITE_TEST(a_rank_that_cannot_answer_says_why),

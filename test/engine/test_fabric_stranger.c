@@ -28,7 +28,7 @@ static void arrive(const world_rank *rank, stranger *self)
 {
     *self = (stranger){0};
     expect_ok(wb_endpoint_open(&self->endpoint, &rank->comm->job));
-    expect_ok(wb_endpoint_add_peer(&self->endpoint, fabric_of(rank)->rank_infos[TARGET].name,
+    expect_ok(wb_endpoint_add_peer(&self->endpoint, fabric_of(rank)->rank_infos[TARGET].names[0],
                                    &self->target));
 }
 
@@ -157,8 +157,8 @@ static void try_wrong_keys(world_rank *rank)
     if (rank->rank != TARGET) {
         const int buffer_index = wb_buffer_index(rank->comm, rank->buffer);
         const wb_copy_of *copies = rank->comm->buffers[buffer_index].memory.copies;
-        const uint64_t key = copies[TARGET].network_key;
-        const uint64_t guesses[] = {key ^ (uint64_t)1 << 63, copies[rank->rank].network_key,
+        const uint64_t key = copies[TARGET].network_keys[0];
+        const uint64_t guesses[] = {key ^ (uint64_t)1 << 63, copies[rank->rank].network_keys[0],
                                     (uint64_t)buffer_index};
         uint64_t one = 1, seen = 0;
         for (size_t i = 0; i < WB_COUNT(guesses); i++)

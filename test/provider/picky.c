@@ -11,7 +11,6 @@
 #include "provider/picky_internal.h"
 
 enum {
-    ADAPTERS = 2,
     MR_MODES = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT
 };
 
@@ -20,6 +19,7 @@ static const char *_Atomic complaint;
 static wb_libfabric_table real;
 static atomic_uint_fast64_t next_seed;
 static _Thread_local bool hidden;
+static _Thread_local int enabled_endpoints;
 
 int picky_complain(const char *rule)
 {
@@ -51,6 +51,9 @@ static int control_endpoint(struct fid *fid, int command, void *arg)
 {
     if (command == FI_ENABLE && picky_imitated.enable_error)
         return -picky_imitated.enable_error;
+    if (command == FI_ENABLE && picky_imitated.most_endpoints &&
+        ++enabled_endpoints > picky_imitated.most_endpoints)
+        return -FI_EBUSY;
     return fi_control(&PICKY_ADAPTER(fid, ep)->real_ep->fid, command, arg);
 }
 
@@ -236,11 +239,12 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
     if (!tcp)
         return -FI_ENODATA;
     /* verbs makes an offer for each address of an adapter, and every port has a link-local one. */
+    const int adapters = picky_imitated.adapters ? picky_imitated.adapters : 2;
     const bool one_lacks_address = picky_imitated.second_adapter_lacks_address;
-    for (int number = 0; one_lacks_address && number < ADAPTERS;
+    for (int number = 0; one_lacks_address && number < adapters;
          number++, offers = &(*offers)->next)
         *offers = with_link_local_address(offer_adapter(tcp, number, hints));
-    for (int number = 0; number < ADAPTERS - one_lacks_address; number++, offers = &(*offers)->next)
+    for (int number = 0; number < adapters - one_lacks_address; number++, offers = &(*offers)->next)
         *offers = offer_adapter(tcp, number, hints);
     real.fi_freeinfo(tcp);
     return 0;
@@ -289,12 +293,15 @@ void picky_hide(void)
 void picky_set_faults(world_rank *rank, picky_faults faults)
 {
     wb_fabric *fabric = (wb_fabric *)rank->comm->engine;
-    picky_adapter *adapter = PICKY_ADAPTER(fabric->endpoint.ep, ep);
+    const wb_fabric_link *link = wb_job_queues(&rank->comm->job, faults.peer)
+                                     ? &fabric->links[fabric->proxy.first_queue[faults.peer]]
+                                     : NULL;
     world_pause_engine(rank, true);
-    adapter->faults = faults;
-    adapter->faulty_address = wb_job_queues(&rank->comm->job, faults.peer)
-                                  ? fabric->links[fabric->proxy.first_queue[faults.peer]].address
-                                  : FI_ADDR_NOTAVAIL;
+    for (int i = faults.first_adapter; i < fabric->adapters; i++) {
+        picky_adapter *adapter = PICKY_ADAPTER(fabric->endpoints[i].ep, ep);
+        adapter->faults = faults;
+        adapter->faulty_address = link ? link->addresses[i] : FI_ADDR_NOTAVAIL;
+    }
     world_pause_engine(rank, false);
 }
 

@@ -5,7 +5,7 @@
 
 #include "support/world.h"
 
-/* Its adapters are picky0 and picky1. */
+/* Its adapters are picky0, picky1 and so on. */
 #define PICKY_NAME "picky"
 
 /* Of all ranks of the latest world. */
@@ -15,6 +15,7 @@ typedef struct picky_counters {
     uint64_t refusals; /* -FI_EAGAIN, for no reason */
     uint64_t held;     /* pieces of operations */
     uint64_t receipts; /* packets that efa would send back, to confirm a message's delivery */
+    uint64_t writing_adapters;
     uint64_t open_objects;
 } picky_counters;
 
@@ -30,6 +31,7 @@ typedef struct picky_faults {
     int error;                 /* of that failure, as a positive FI_E...; 0 is FI_EIO */
     size_t (*bend_next)(char *message, size_t bytes); /* returns the new length, at most the old */
     bool fail_registrations;
+    int first_adapter; /* the rank's adapters before this one stay as they are */
 } picky_faults;
 
 /* What a failed completion's provider-specific number stands for. */
@@ -40,7 +42,9 @@ typedef enum picky_model { PICKY_PLAIN, PICKY_EFA, PICKY_CXI, PICKY_VERBS } pick
 /* The real provider, release and host that it imitates. picky_models.c has what each one does. */
 typedef struct picky_site {
     picky_model model;
-    int major, minor; /* of libfabric; 0 is the installed one */
+    int major, minor;   /* of libfabric; 0 is the installed one */
+    int adapters;       /* 0 is two */
+    int most_endpoints; /* that a rank can enable; 0 is any number */
     bool lacks_cudart, lacks_gdrcopy, lacks_gpudirect;
     bool second_adapter_lacks_address; /* but for a link-local one */
     /* A write that has completed stays on the target's bus until a later read pushes it on. */

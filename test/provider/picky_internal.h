@@ -18,7 +18,7 @@ typedef struct picky_adapter {
     struct fi_info *real_info;
 
     uint64_t capabilities, op_flags; /* as the endpoint was opened */
-    bool cuda_is_forbidden;
+    bool cuda_is_forbidden, has_written;
 
     uint64_t random, serial;
     picky_faults faults;

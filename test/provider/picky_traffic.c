@@ -170,6 +170,8 @@ static long transmit(picky_adapter *adapter, picky_entry wanted, const void *des
     PICKY_COUNT(reads, wanted.kind == PICKY_READ);
     PICKY_COUNT(writes, wanted.kind == PICKY_WRITE);
     PICKY_COUNT(written_bytes, wanted.kind == PICKY_WRITE ? bytes : 0);
+    PICKY_COUNT(writing_adapters, wanted.kind == PICKY_WRITE && !adapter->has_written);
+    adapter->has_written |= wanted.kind == PICKY_WRITE;
     PICKY_COUNT(receipts, wanted.kind == PICKY_SEND && flags & FI_DELIVERY_COMPLETE);
     if (wanted.kind == PICKY_WRITE && picky_would_call_cuda(operation->region, bytes))
         picky_complain("a write needs cudaMemcpy, which waits for the kernel that waits for it");

@@ -71,6 +71,49 @@ static void each_gpu_takes_its_rail_and_storage_stays_unused(void **state)
     assert_int_equal(port.number, 1);
 }
 
+/* The digits of each GPU's adapters, and a space after each GPU. */
+static const char *shares(const char *setting)
+{
+    static char map[64];
+    char *end = map;
+    wb_settings settings;
+    wb_options options = WB_OPTIONS_INIT;
+    options.settings = STRINGS(setting);
+    assert_int_equal(wb_settings_load(&options, &settings), WB_OK);
+    machine_start(&m);
+    for (int gpu = 0; gpu < m.gpus; gpu++) {
+        wb_port_list list;
+        const wb_listed_port *ports[4];
+        int count = 0;
+        assert_int_equal(wb_port_list_read(&settings, false, &list), WB_OK);
+        assert_int_equal(wb_port_for(&list, false, gpu_address(&m, gpu), 0, ports), WB_OK);
+        assert_int_equal(wb_ports_beside(&list, gpu_address(&m, gpu), 0, 4, ports, &count), WB_OK);
+        for (int i = 0; i < count; i++)
+            *end++ = ports[i]->port.adapter[strlen("mlx5_")];
+        *end++ = ' ';
+        wb_port_list_free(&list);
+    }
+    *end = '\0';
+    model_stop();
+    return map;
+}
+
+static void further_ports_are_as_near_and_shared_with_no_neighbour(void **state)
+{
+    (void)state;
+    eight_rails(&m);
+    assert_string_equal(shares(NULL), "0 2 3 4 5 6 8 9 ");
+    m = (machine){0};
+    for (int i = 0; i < 8; i++) /* four on each of two switches */
+        add_adapter(&m, 0x10 * (i / 4 + 1), 2 + i % 4, i / 4);
+    add_gpu(&m, 0x10, 0, 0);
+    add_gpu(&m, 0x20, 0, 1);
+    assert_string_equal(shares(NULL), "0123 4567 ");
+    assert_memory_equal(shares("WB_HCA=mlx5_0,mlx5_1,mlx5_2"), "012 ", 4);
+    add_gpu(&m, 0x20, 1, 1);
+    assert_string_equal(shares(NULL), "0123 46 57 ");
+}
+
 static void gpus_on_one_switch_take_distinct_adapters(void **state)
 {
     (void)state;
@@ -253,6 +296,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         MACHINE_TEST(each_gpu_takes_its_rail_and_storage_stays_unused),
+        cmocka_unit_test(further_ports_are_as_near_and_shared_with_no_neighbour),
         MACHINE_TEST(gpus_on_one_switch_take_distinct_adapters),
         MACHINE_TEST(a_gpu_whose_port_is_down_shares_a_neighbours),
         MACHINE_TEST(without_a_tree_ranks_take_turns),

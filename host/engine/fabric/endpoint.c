@@ -35,9 +35,8 @@ static wb_status open_objects(wb_endpoint *endpoint, const wb_job *job)
     return WB_FABRIC_CALL(fi_getname, &endpoint->ep->fid, endpoint->name, &name_bytes);
 }
 
-wb_status wb_endpoint_open(wb_endpoint *endpoint, const wb_job *job)
+static wb_status open_adapter(wb_endpoint *endpoint, const wb_job *job)
 {
-    WB_TRY(wb_provider_choose(job, &endpoint->provider));
     const struct fi_info *info = endpoint->provider.info;
     const wb_status status = open_objects(endpoint, job);
     return status ? wb_fail(status,
@@ -45,6 +44,25 @@ wb_status wb_endpoint_open(wb_endpoint *endpoint, const wb_job *job)
                             "say why",
                             info->fabric_attr->prov_name, info->domain_attr->name, wb_last_error())
                   : WB_OK;
+}
+
+wb_status wb_endpoint_open(wb_endpoint *endpoint, const wb_job *job)
+{
+    WB_TRY(wb_provider_choose(job, &endpoint->provider));
+    return open_adapter(endpoint, job);
+}
+
+wb_status wb_endpoint_open_beside(wb_endpoint *endpoint, const wb_job *job,
+                                  const wb_endpoint *first, const struct fi_info *offer)
+{
+    endpoint->provider = first->provider;
+    endpoint->provider.info = wb_libfabric.fi_dupinfo(offer);
+    if (!endpoint->provider.info)
+        return wb_fail_nomem("libfabric's description");
+    WB_TRY(open_adapter(endpoint, job));
+    return endpoint->provider.rma ? WB_OK
+                                  : wb_fail(WB_ERR_UNSUPPORTED, "%s %s", offer->domain_attr->name,
+                                            endpoint->provider.why_no_rma);
 }
 
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0, (object) = NULL)

@@ -19,6 +19,9 @@ typedef struct wb_endpoint {
 /* `endpoint` is zeroed. Whatever the outcome: shut it, close the regions that are left, close it.
  */
 wb_status wb_endpoint_open(wb_endpoint *endpoint, const wb_job *job);
+/* The same for a further adapter, `offer`, of the first endpoint's provider. */
+wb_status wb_endpoint_open_beside(wb_endpoint *endpoint, const wb_job *job,
+                                  const wb_endpoint *first, const struct fi_info *offer);
 void wb_endpoint_shut(wb_endpoint *endpoint); /* nothing moves afterwards */
 void wb_endpoint_close(wb_endpoint *endpoint);
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "engine/fabric/adapter_choice.h"
 #include "engine/fabric/fabric.h"
 #include "engine/fabric/pool_sizes.h"
 #include "platform/numa_node.h"
@@ -32,12 +33,30 @@ static int at_most(size_t wanted, size_t most)
     return (int)(wanted < most ? wanted : most);
 }
 
+static wb_status open_eager_msg_memory(wb_fabric *fabric, const wb_job *job, size_t bytes)
+{
+    const wb_endpoint *first = &fabric->endpoints[0];
+    WB_TRY(wb_numa_allocate_pinned(&job->platform, fabric->proxy.numa_node,
+                                   bytes + WB_READ_BACK_BYTES, &fabric->eager_msg_memory));
+    fabric->read_back_sink = (char *)fabric->eager_msg_memory + bytes;
+    if (!wb_endpoint_has_mode(first, FI_MR_LOCAL))
+        return WB_OK;
+    WB_TRY(wb_endpoint_register(first, fabric->eager_msg_memory, bytes + WB_READ_BACK_BYTES, NULL,
+                                FI_SEND | FI_RECV | (first->provider.rma ? FI_READ : 0),
+                                &fabric->eager_msg_regions.on[0]));
+    for (int adapter = 1; adapter < fabric->adapters; adapter++)
+        WB_TRY(wb_endpoint_register(&fabric->endpoints[adapter], fabric->read_back_sink,
+                                    WB_READ_BACK_BYTES, NULL, FI_READ,
+                                    &fabric->eager_msg_regions.on[adapter]));
+    return WB_OK;
+}
+
 /* The pools are sized so that all their ops fit the provider's queues at once. Otherwise one
  * stalled peer could fill those queues for everyone. */
 static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
 {
     enum { MOST_RMA = 1024 };
-    const struct fi_info *info = fabric->endpoint.provider.info;
+    const struct fi_info *info = fabric->endpoints[0].provider.info;
     const size_t sends = info->tx_attr->size < 8 ? 8 : info->tx_attr->size;
     const wb_pool_sizes wanted = wb_pool_sizes_for((size_t)wb_job_queued_peers(job));
     const int eager_msgs = at_most(wanted.sends, sends / 4);
@@ -48,13 +67,7 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
                                             [WB_FABRIC_OP_RMA] = at_most(MOST_RMA, sends / 2)};
     const size_t bytes =
         (size_t)(counts[WB_FABRIC_OP_RECEIVE] + 2 * eager_msgs) * WB_EAGER_MSG_BYTES;
-    WB_TRY(wb_numa_allocate_pinned(&job->platform, fabric->proxy.numa_node, bytes,
-                                   &fabric->eager_msg_memory));
-    if (wb_endpoint_has_mode(&fabric->endpoint, FI_MR_LOCAL))
-        WB_TRY(
-            wb_endpoint_register(&fabric->endpoint, fabric->eager_msg_memory, bytes, NULL,
-                                 FI_SEND | FI_RECV | (fabric->endpoint.provider.rma ? FI_READ : 0),
-                                 &fabric->eager_msg_region));
+    WB_TRY(open_eager_msg_memory(fabric, job, bytes));
     char *memory = fabric->eager_msg_memory;
     for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++) {
         const bool has_memory = kind != WB_FABRIC_OP_RMA;
@@ -68,10 +81,43 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
     return WB_OK;
 }
 
+/* Further adapters only add speed, so the rank starts without one that cannot be opened. */
+static wb_status open_endpoints(wb_fabric *fabric, const wb_job *job)
+{
+    wb_endpoint *first = &fabric->endpoints[0];
+    WB_TRY(wb_endpoint_open(first, job));
+    fabric->adapters = 1;
+    for (const struct fi_info *offer = first->provider.info->next; offer && first->provider.rma;
+         offer = offer->next) {
+        wb_endpoint *further = &fabric->endpoints[fabric->adapters];
+        if (wb_endpoint_open_beside(further, job, first, offer) == WB_OK) {
+            fabric->adapters++;
+            continue;
+        }
+        wb_warn_once("a rank does without an adapter, since %s", wb_last_error());
+        wb_endpoint_shut(further);
+        wb_endpoint_close(further);
+        *further = (wb_endpoint){0};
+    }
+    return WB_OK;
+}
+
+static void summarise(wb_fabric *fabric)
+{
+    const wb_provider *provider = &fabric->endpoints[0].provider;
+    char more[32] = "";
+    if (fabric->adapters > 1)
+        snprintf(more, sizeof more, " and %d more", fabric->adapters - 1);
+    snprintf(fabric->proxy.engine.summary, sizeof fabric->proxy.engine.summary,
+             "libfabric's %s provider on %s%s; %s", provider->info->fabric_attr->prov_name,
+             provider->info->domain_attr->name, more,
+             provider->rma ? "RMA straight to the buffers" : "data goes through pinned memory");
+}
+
 static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_rank_info *mine)
 {
-    WB_TRY(wb_endpoint_open(&fabric->endpoint, job));
-    const wb_provider *provider = &fabric->endpoint.provider;
+    WB_TRY(open_endpoints(fabric, job));
+    const wb_provider *provider = &fabric->endpoints[0].provider;
     const struct fi_info *info = provider->info;
     fabric->proxy.numa_node = provider->numa_node;
     fabric->proxy.engine.link_flags = WBI_LINK_MASKED_ADD;
@@ -81,10 +127,7 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
                          job->platform.ops->memory_kind(&job->platform) != WB_MEMORY_COHERENT_GPU;
     mine->needs_read_back = !fabric->orders_rma;
     WB_TRY(wb_proxy_open(&fabric->proxy, job, &wb_fabric_engine, &transport));
-    snprintf(fabric->proxy.engine.summary, sizeof fabric->proxy.engine.summary,
-             "libfabric's %s provider on %s; %s", info->fabric_attr->prov_name,
-             info->domain_attr->name,
-             provider->rma ? "RMA straight to the buffers" : "data goes through pinned memory");
+    summarise(fabric);
     fabric->rank_infos = calloc((size_t)job->nranks, sizeof *fabric->rank_infos);
     fabric->links = calloc((size_t)fabric->proxy.queue_count + 1, sizeof *fabric->links);
     if (!fabric->rank_infos || !fabric->links)
@@ -93,10 +136,12 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
     WB_TRY(wb_copy_batch_open(&fabric->outbound_batch, &job->platform, false));
     WB_TRY(wb_copy_batch_open(&fabric->inbound_batch, &job->platform, false));
     snprintf(mine->provider, sizeof mine->provider, "%s", info->fabric_attr->prov_name);
-    wb_provider_describe_adapter(provider, mine->adapter, sizeof mine->adapter);
+    wb_describe_adapter(info, mine->adapter, sizeof mine->adapter);
     mine->protocol = info->ep_attr->protocol;
     mine->address_format = info->addr_format;
-    memcpy(mine->name, fabric->endpoint.name, sizeof mine->name);
+    mine->adapters = fabric->adapters;
+    for (int adapter = 0; adapter < fabric->adapters; adapter++)
+        memcpy(mine->names[adapter], fabric->endpoints[adapter].name, WB_ENDPOINT_NAME_BYTES);
     return wb_random(&mine->secret, sizeof mine->secret);
 }
 
@@ -112,11 +157,15 @@ static wb_status connect_peer(wb_fabric *fabric, int peer)
             "libfabric's %s provider on %s cannot talk to rank %d's %s on %s: give all ranks "
             "the same libfabric, FI_PROVIDER and kind of address, or name the adapters in WB_HCA",
             ours->provider, ours->adapter, peer, theirs->provider, theirs->adapter);
-    fi_addr_t address;
-    WB_TRY(wb_endpoint_add_peer(&fabric->endpoint, theirs->name, &address));
-    for (int channel = 0; channel < job->settings.channels; channel++)
-        fabric->links[fabric->proxy.first_queue[peer] + channel] =
-            (wb_fabric_link){.peer = peer, .channel = channel, .address = address};
+    wb_fabric_link link = {.peer = peer,
+                           .adapters = at_most((size_t)ours->adapters, (size_t)theirs->adapters)};
+    for (int adapter = 0; adapter < link.adapters; adapter++)
+        WB_TRY(wb_endpoint_add_peer(&fabric->endpoints[adapter], theirs->names[adapter],
+                                    &link.addresses[adapter]));
+    for (; link.channel < job->settings.channels; link.channel++) {
+        link.next_adapter = (peer + link.channel) % link.adapters;
+        fabric->links[fabric->proxy.first_queue[peer] + link.channel] = link;
+    }
     return WB_OK;
 }
 
@@ -126,7 +175,7 @@ static wb_status connect_and_run(wb_fabric *fabric, const wb_job *job)
         if (wb_job_queues(job, peer))
             WB_TRY(connect_peer(fabric, peer));
     if (wb_job_queued_peers(job))
-        wb_provider_warn(&fabric->endpoint.provider, &job->settings);
+        wb_provider_warn(&fabric->endpoints[0].provider, &job->settings);
     return wb_proxy_run(&fabric->proxy);
 }
 
@@ -158,7 +207,8 @@ static void stop(wb_engine *engine)
     wb_copy_batch_close(&fabric->outbound_batch);
     wb_copy_batch_close(&fabric->inbound_batch);
     wb_fabric_close_regions(fabric);
-    wb_endpoint_close(&fabric->endpoint);
+    for (int adapter = 0; adapter < WB_MAX_RANK_ADAPTERS; adapter++)
+        wb_endpoint_close(&fabric->endpoints[adapter]);
     for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++)
         wb_fabric_op_pool_close(&fabric->pools[kind]);
     if (fabric->eager_msg_memory)

@@ -8,11 +8,14 @@
 #include "engine/proxy/copy_batch.h"
 #include "engine/proxy/proxy.h"
 
+enum { WB_READ_BACK_BYTES = 8 };
+
 /* What ranks tell each other at start-up. */
 typedef struct wb_fabric_rank_info {
     char provider[64], adapter[96];
     uint32_t protocol, address_format;
-    char name[WB_ENDPOINT_NAME_BYTES];
+    int32_t adapters;
+    char names[WB_MAX_RANK_ADAPTERS][WB_ENDPOINT_NAME_BYTES];
     wb_secret secret;
     bool needs_read_back; /* see `orders_rma` */
 } wb_fabric_rank_info;
@@ -26,13 +29,15 @@ typedef struct wb_early_msg {
 /* A queue of ours, and the peer's queue to us on the same channel. */
 typedef struct wb_fabric_link {
     int peer, channel;
-    fi_addr_t address;
+    /* Our nth adapter talks to the peer's nth. RMA takes them in turn, and messages the first. */
+    fi_addr_t addresses[WB_MAX_RANK_ADAPTERS];
+    int adapters, next_adapter;
 
     wb_fabric_op *open;         /* the eager message being filled */
     wb_fabric_op_list outgoing; /* in the order in which they finish */
     uint32_t next_sequence, finished;
     uint32_t rma_bytes, bytes_since_nudge;
-    bool must_read_back; /* before the next eager message */
+    unsigned unread_adapters; /* a bit for each that must read back before the next message */
     wb_syndrome syndrome;
     char *_Atomic provider_error; /* the words behind `syndrome`, or NULL; set once */
 
@@ -42,16 +47,22 @@ typedef struct wb_fabric_link {
     wb_syndrome refusal; /* once set, the reply to all the peer's messages */
 } wb_fabric_link;
 
+/* One range of memory, as each adapter has it registered. */
+typedef struct wb_regions {
+    struct fid_mr *on[WB_MAX_RANK_ADAPTERS];
+} wb_regions;
+
 /* A freed buffer that the provider may still touch. */
 typedef struct wb_parked_region {
     struct wb_parked_region *next;
-    struct fid_mr *region; /* or NULL */
+    wb_regions regions; /* those that could not be closed */
     wb_memory *memory;
 } wb_parked_region;
 
 typedef struct wb_fabric {
     wb_proxy proxy;
-    wb_endpoint endpoint;
+    wb_endpoint endpoints[WB_MAX_RANK_ADAPTERS];
+    int adapters;
     wb_fabric_rank_info *rank_infos;
     wb_fabric_link *links; /* as proxy.queues */
     wb_copy_batch outbound_batch, inbound_batch;
@@ -59,9 +70,10 @@ typedef struct wb_fabric {
     wb_fabric_op_pool pools[WB_FABRIC_OP_KINDS];
     wb_fabric_op_list unposted_receives;
     void *eager_msg_memory;
-    struct fid_mr *eager_msg_region; /* NULL unless the provider wants one */
+    char *read_back_sink; /* the end of that memory, and all of it that further adapters register */
+    wb_regions eager_msg_regions; /* NULL unless the provider wants them */
 
-    struct fid_mr *regions[WBI_MAX_BUFFERS]; /* NULL where a buffer goes in eager messages */
+    wb_regions regions[WBI_MAX_BUFFERS]; /* NULL where a buffer goes in eager messages */
     wb_parked_region *parked;
     /* Whether what the adapter has written to our buffers is visible before news that comes another
      * way. If not, gets go in eager messages, and peers read back after their writes. */
@@ -80,9 +92,10 @@ static inline void wb_fabric_op_joins_batch(wb_fabric_op *op, const wb_copy_batc
     op->batch_number = batch->number;
 }
 
-static inline void *wb_fabric_eager_msg_descriptor(const wb_fabric *fabric)
+static inline void *wb_fabric_eager_msg_descriptor(const wb_fabric *fabric, int adapter)
 {
-    return fabric->eager_msg_region ? fi_mr_desc(fabric->eager_msg_region) : NULL;
+    struct fid_mr *region = fabric->eager_msg_regions.on[adapter];
+    return region ? fi_mr_desc(region) : NULL;
 }
 
 /* messages.c */
@@ -110,6 +123,6 @@ bool wb_fabric_answer_inbound(wb_fabric *fabric, wb_fabric_link *link);
 wb_status wb_fabric_attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
                            wb_keys *keys);
 void wb_fabric_detach(wb_engine *engine, int buffer_index);
-void wb_fabric_close_regions(wb_fabric *fabric); /* shuts the endpoint too */
+void wb_fabric_close_regions(wb_fabric *fabric); /* shuts the endpoints too */
 
 #endif

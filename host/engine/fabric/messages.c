@@ -79,16 +79,16 @@ bool wb_fabric_posted(wb_fabric_op *op, long result)
 bool wb_fabric_send(const wb_fabric *fabric, wb_fabric_op *op, char *message, uint32_t bytes)
 {
     const struct iovec range = {message, bytes};
-    void *descriptor = wb_fabric_eager_msg_descriptor(fabric);
-    const struct fi_msg send = {&range, &descriptor, 1, op->link->address, &op->context, 0};
-    return wb_fabric_posted(op, fi_sendmsg(fabric->endpoint.ep, &send, FI_COMPLETION));
+    void *descriptor = wb_fabric_eager_msg_descriptor(fabric, 0);
+    const struct fi_msg send = {&range, &descriptor, 1, op->link->addresses[0], &op->context, 0};
+    return wb_fabric_posted(op, fi_sendmsg(fabric->endpoints[0].ep, &send, FI_COMPLETION));
 }
 
 static void post_receives(wb_fabric *fabric)
 {
     for (wb_fabric_op *op; (op = fabric->unposted_receives.first);) {
-        if (fi_recv(fabric->endpoint.ep, op->memory, WB_EAGER_MSG_BYTES,
-                    wb_fabric_eager_msg_descriptor(fabric), FI_ADDR_UNSPEC, &op->context) != 0)
+        if (fi_recv(fabric->endpoints[0].ep, op->memory, WB_EAGER_MSG_BYTES,
+                    wb_fabric_eager_msg_descriptor(fabric, 0), FI_ADDR_UNSPEC, &op->context) != 0)
             return;
         wb_fabric_op_pop(&fabric->unposted_receives);
     }
@@ -137,9 +137,8 @@ static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int erro
     }
 }
 
-static void take_error(wb_fabric *fabric)
+static void take_error(wb_fabric *fabric, struct fid_cq *cq)
 {
-    struct fid_cq *cq = fabric->endpoint.completions;
     /* Two entries, in case the installed libfabric's struct has grown since we were compiled. */
     struct fi_cq_err_entry failed[2] = {0};
     if (fi_cq_readerr(cq, failed, 0) <= 0)
@@ -154,14 +153,22 @@ static void take_error(wb_fabric *fabric)
 }
 
 /* Reading the CQ also drives a provider that makes no progress by itself. */
-bool wb_fabric_take_completions(wb_fabric *fabric)
+static bool take_from(wb_fabric *fabric, struct fid_cq *cq)
 {
     struct fi_cq_msg_entry entries[COMPLETIONS_PER_SWEEP];
-    post_receives(fabric);
-    const ssize_t count = fi_cq_read(fabric->endpoint.completions, entries, WB_COUNT(entries));
+    const ssize_t count = fi_cq_read(cq, entries, WB_COUNT(entries));
     for (ssize_t i = 0; i < count; i++)
         complete(fabric, entries[i].op_context, entries[i].len, 0, NULL);
     if (count == -FI_EAVAIL)
-        take_error(fabric);
+        take_error(fabric, cq);
     return count > 0 || count == -FI_EAVAIL;
+}
+
+bool wb_fabric_take_completions(wb_fabric *fabric)
+{
+    bool moved = false;
+    post_receives(fabric);
+    for (int adapter = 0; adapter < fabric->adapters; adapter++)
+        moved |= take_from(fabric, fabric->endpoints[adapter].completions);
+    return moved;
 }

@@ -37,7 +37,7 @@ typedef struct wb_fabric_op {
     uint32_t cursor, reply_cursor; /* how far the records have been given to the copy batch */
     uint32_t batch_number;         /* the last batch that touches `memory`, if `in_batch` */
     bool in_batch;
-    bool must_read_back;
+    unsigned unread_adapters; /* as its link's, when it was sealed */
 } wb_fabric_op;
 
 typedef struct wb_fabric_op_list {

@@ -10,7 +10,7 @@
 enum {
     /* A put this short is faster beside its signal than in an RMA that the signal must wait for. */
     SHORT_TRANSFER_BYTES = 8 << 10,
-    LONGEST_RMA_BYTES = 1 << 20,
+    LONGEST_RMA_BYTES = 1 << 20, /* less with several adapters, so that they share a long put */
     RMA_WINDOW_BYTES = 8 << 20,
     BYTES_PER_NUDGE = 2 << 20,
     RXM_EAGER_BYTES = 16 << 10,
@@ -41,21 +41,21 @@ static bool goes_by_rma(const wb_fabric *fabric, int peer, const wb_request *req
 {
     /* A flush goes in a message, which leaves only when the RMA before it has landed. */
     if (!wb_request_is_transfer(request) || wb_request_is_flush(request) ||
-        !fabric->regions[request->local_buffer] ||
-        copy_at(fabric, peer, request->remote_buffer)->network_key == FI_KEY_NOTAVAIL ||
-        (!fabric->endpoint.provider.on_gpu && request->bytes <= SHORT_TRANSFER_BYTES))
+        !fabric->regions[request->local_buffer].on[0] ||
+        copy_at(fabric, peer, request->remote_buffer)->network_keys[0] == FI_KEY_NOTAVAIL ||
+        (!fabric->endpoints[0].provider.on_gpu && request->bytes <= SHORT_TRANSFER_BYTES))
         return false;
     if (request->kind == WB_REQUEST_READ)
         return fabric->orders_rma;
     return !fabric->rank_infos[peer].needs_read_back ||
-           copy_at(fabric, peer, WBI_SCRATCH_BUFFER)->network_key != FI_KEY_NOTAVAIL;
+           copy_at(fabric, peer, WBI_SCRATCH_BUFFER)->network_keys[0] != FI_KEY_NOTAVAIL;
 }
 
 /* The target sees no completion of an RMA, so its proxy would nap during a long run of them. A
  * short message now and then keeps it polling. */
 static void nudge(const wb_fabric *fabric, wb_fabric_link *link, uint32_t bytes)
 {
-    const struct fi_info *info = fabric->endpoint.provider.info;
+    const struct fi_info *info = fabric->endpoints[0].provider.info;
     const wb_message_header header = wb_fabric_header(fabric, link, WB_MESSAGE_NUDGE, 0);
     link->bytes_since_nudge += bytes;
     if (link->bytes_since_nudge < BYTES_PER_NUDGE)
@@ -63,29 +63,37 @@ static void nudge(const wb_fabric *fabric, wb_fabric_link *link, uint32_t bytes)
     link->bytes_since_nudge = 0;
     if (info->domain_attr->data_progress == FI_PROGRESS_MANUAL &&
         info->tx_attr->inject_size >= sizeof header)
-        (void)fi_inject(fabric->endpoint.ep, &header, sizeof header, link->address);
+        (void)fi_inject(fabric->endpoints[0].ep, &header, sizeof header, link->addresses[0]);
 }
 
-static struct fi_rma_iov remote_range(const wb_fabric *fabric, int peer, int buffer_index,
-                                      uint64_t offset, size_t bytes)
-{
-    const wb_copy_of *target = copy_at(fabric, peer, buffer_index);
-    const uint64_t base =
-        wb_endpoint_has_mode(&fabric->endpoint, FI_MR_VIRT_ADDR) ? target->address : 0;
-    return (struct fi_rma_iov){base + offset, bytes, target->network_key};
-}
+/* One RMA, as a link's nth adapter is to make it. */
+typedef struct rma_piece {
+    wb_request_kind kind;
+    int adapter;
+    struct iovec local;
+    void *descriptor;
+    int remote_buffer;
+    uint64_t remote_offset;
+} rma_piece;
 
-static long post_rma(const wb_fabric *fabric, wb_fabric_op *op, const wb_request *request)
+static bool post_rma(const wb_fabric *fabric, wb_fabric_op *op, rma_piece piece)
 {
-    const struct iovec local = {request->local, op->bytes};
-    const struct fi_rma_iov remote = remote_range(fabric, op->link->peer, request->remote_buffer,
-                                                  request->remote_offset, op->bytes);
-    void *descriptor = fi_mr_desc(fabric->regions[request->local_buffer]);
-    const struct fi_msg_rma rma = {&local, &descriptor,  1, op->link->address, &remote,
-                                   1,      &op->context, 0};
-    return request->kind == WB_REQUEST_READ
-               ? fi_readmsg(fabric->endpoint.ep, &rma, FI_COMPLETION)
-               : fi_writemsg(fabric->endpoint.ep, &rma, FI_COMPLETION | FI_DELIVERY_COMPLETE);
+    const wb_endpoint *endpoint = &fabric->endpoints[piece.adapter];
+    const wb_copy_of *target = copy_at(fabric, op->link->peer, piece.remote_buffer);
+    const uint64_t base = wb_endpoint_has_mode(endpoint, FI_MR_VIRT_ADDR) ? target->address : 0;
+    const struct fi_rma_iov remote = {base + piece.remote_offset, piece.local.iov_len,
+                                      target->network_keys[piece.adapter]};
+    const struct fi_msg_rma rma = {.msg_iov = &piece.local,
+                                   .desc = &piece.descriptor,
+                                   .iov_count = 1,
+                                   .addr = op->link->addresses[piece.adapter],
+                                   .rma_iov = &remote,
+                                   .rma_iov_count = 1,
+                                   .context = &op->context};
+    return wb_fabric_posted(
+        op, piece.kind == WB_REQUEST_READ
+                ? fi_readmsg(endpoint->ep, &rma, FI_COMPLETION)
+                : fi_writemsg(endpoint->ep, &rma, FI_COMPLETION | FI_DELIVERY_COMPLETE));
 }
 
 static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_request *request,
@@ -98,9 +106,17 @@ static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_req
         return 0;
     op->link = link;
     op->local_buffer = request->local_buffer;
-    op->bytes = smaller(smaller(request->bytes, LONGEST_RMA_BYTES),
-                        fabric->endpoint.provider.info->ep_attr->max_msg_size);
-    if (!wb_fabric_posted(op, post_rma(fabric, op, request))) {
+    op->bytes = smaller(smaller(request->bytes, LONGEST_RMA_BYTES >> (link->adapters / 2)),
+                        fabric->endpoints[0].provider.info->ep_attr->max_msg_size);
+    const int adapter = link->next_adapter;
+    const rma_piece piece = {request->kind,
+                             adapter,
+                             {request->local, op->bytes},
+                             fi_mr_desc(fabric->regions[request->local_buffer].on[adapter]),
+                             request->remote_buffer,
+                             request->remote_offset};
+    link->next_adapter = (adapter + 1) % link->adapters;
+    if (!post_rma(fabric, op, piece)) {
         wb_fabric_op_return(pool, link->peer, op);
         return 0;
     }
@@ -109,8 +125,8 @@ static uint32_t submit_rma(wb_fabric *fabric, wb_fabric_link *link, const wb_req
     op->end = link->open ? link->open->end : number + 1;
     wb_fabric_op_append(&link->outgoing, op);
     link->rma_bytes += op->bytes;
-    link->must_read_back |=
-        request->kind == WB_REQUEST_WRITE && fabric->rank_infos[link->peer].needs_read_back;
+    if (request->kind == WB_REQUEST_WRITE && fabric->rank_infos[link->peer].needs_read_back)
+        link->unread_adapters |= 1u << adapter;
     nudge(fabric, link, op->bytes);
     return op->bytes;
 }
@@ -129,8 +145,8 @@ static void seal_eager_msg(wb_fabric *fabric, wb_fabric_link *link, uint32_t end
     }
     eager_msg->sequence = link->next_sequence++;
     eager_msg->end = end;
-    eager_msg->must_read_back = link->must_read_back;
-    link->must_read_back = false;
+    eager_msg->unread_adapters = link->unread_adapters;
+    link->unread_adapters = 0;
     *(wb_message_header *)eager_msg->memory =
         wb_fabric_header(fabric, link, WB_MESSAGE_EAGER, eager_msg->sequence);
     wb_fabric_op_append(&link->outgoing, eager_msg);
@@ -141,7 +157,7 @@ static int room_in(const wb_fabric *fabric, const wb_fabric_op *eager_msg)
 {
     /* Stay within the rxm provider's eager size. It would expose a longer message, with our secret,
      * to remote reads under a key that can be guessed. */
-    const bool rxm = fabric->endpoint.provider.info->ep_attr->protocol == FI_PROTO_RXM;
+    const bool rxm = fabric->endpoints[0].provider.info->ep_attr->protocol == FI_PROTO_RXM;
     return (rxm ? RXM_EAGER_BYTES : WB_EAGER_MSG_BYTES) -
            (int)(eager_msg->bytes + eager_msg->reply_bytes + sizeof(wb_record));
 }
@@ -255,21 +271,20 @@ static void land_reads(wb_fabric *fabric, wb_fabric_op *eager_msg)
 }
 
 /* A write is "delivered" once the target's adapter has put it on PCIe. A read by that adapter
- * cannot pass it there, so the GPU has the data when the read returns. What is read is of no use,
- * and goes where the reply will. */
+ * cannot pass it there, so the GPU has the data when the read returns. */
 static bool read_back(const wb_fabric *fabric, wb_fabric_op *eager_msg)
 {
-    const wb_fabric_link *link = eager_msg->link;
-    const struct iovec local = {eager_msg->memory + eager_msg->bytes, sizeof(uint64_t)};
-    const struct fi_rma_iov remote =
-        remote_range(fabric, link->peer, WBI_SCRATCH_BUFFER, 0, local.iov_len);
-    void *descriptor = wb_fabric_eager_msg_descriptor(fabric);
-    const struct fi_msg_rma rma = {&local, &descriptor,         1, link->address, &remote,
-                                   1,      &eager_msg->context, 0};
-    if (!wb_fabric_posted(eager_msg, fi_readmsg(fabric->endpoint.ep, &rma, FI_COMPLETION)))
+    const int adapter = __builtin_ctz(eager_msg->unread_adapters);
+    const rma_piece piece = {WB_REQUEST_READ,
+                             adapter,
+                             {fabric->read_back_sink, WB_READ_BACK_BYTES},
+                             wb_fabric_eager_msg_descriptor(fabric, adapter),
+                             WBI_SCRATCH_BUFFER,
+                             0};
+    if (!post_rma(fabric, eager_msg, piece))
         return false;
     eager_msg->stage = WB_STAGE_READING_BACK;
-    eager_msg->must_read_back = false;
+    eager_msg->unread_adapters &= ~(1u << adapter);
     return true;
 }
 
@@ -279,8 +294,8 @@ static bool send_and_land(wb_fabric *fabric, wb_fabric_link *link)
     for (wb_fabric_op *op = link->outgoing.first; op && !link->syndrome; op = op->next)
         if (op->kind == WB_FABRIC_OP_RMA) {
             may_send &= op->stage == WB_STAGE_DONE;
-        } else if (op->must_read_back || op->stage == WB_STAGE_READING_BACK) {
-            moved |= may_send && op->must_read_back &&
+        } else if (op->unread_adapters || op->stage == WB_STAGE_READING_BACK) {
+            moved |= may_send && op->stage == WB_STAGE_PREPARING &&
                      !wb_proxy_has_given_up(&fabric->proxy, queue_of(fabric, link)) &&
                      read_back(fabric, op);
             may_send = false;

@@ -1,4 +1,4 @@
-/* Which of libfabric's providers and adapters a rank uses. */
+/* Which of libfabric's providers a rank uses, and what it may ask of it. */
 #ifndef WB_HOST_ENGINE_FABRIC_PROVIDER_H
 #define WB_HOST_ENGINE_FABRIC_PROVIDER_H
 
@@ -6,7 +6,7 @@
 #include "job/job.h"
 
 typedef struct wb_provider {
-    struct fi_info *info;
+    struct fi_info *info; /* `next` leads to the rank's further adapters */
     int numa_node;
     bool in_software; /* sockets or shared memory, with no adapter to check a key */
     bool on_gpu;      /* this rank's buffers */
@@ -18,9 +18,6 @@ typedef struct wb_provider {
 
 /* Free `info` whatever the outcome. */
 wb_status wb_provider_choose(const wb_job *job, wb_provider *provider);
-
-/* "rxe0 (192.0.2.1)", or the adapter's name alone if it has no IP address. */
-void wb_provider_describe_adapter(const wb_provider *provider, char *text, size_t bytes);
 
 /* Gives up RMA unless the provider is sure to make no CUDA calls. `result` is that of setting
  * FI_OPT_CUDA_API_PERMITTED to false. */

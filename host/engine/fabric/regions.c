@@ -12,9 +12,34 @@
  * Such buffers go in eager messages instead. */
 static bool may_register(const wb_fabric *fabric, const wb_symmetric *memory)
 {
-    const wb_provider *provider = &fabric->endpoint.provider;
+    const wb_provider *provider = &fabric->endpoints[0].provider;
     return provider->rma &&
            !(provider->in_software && (memory->borrowed || fabric->proxy.job->has_stragglers));
+}
+
+/* Returns whether some region stays open. */
+static bool try_to_close(wb_regions *regions)
+{
+    bool left = false;
+    for (struct fid_mr **region = regions->on; region < regions->on + WB_MAX_RANK_ADAPTERS;
+         region++) {
+        if (*region && fi_close(&(*region)->fid) == 0)
+            *region = NULL;
+        left |= *region != NULL;
+    }
+    return left;
+}
+
+static wb_status register_everywhere(const wb_fabric *fabric, const wb_symmetric *memory,
+                                     wb_regions *regions)
+{
+    const wb_platform *gpu =
+        fabric->endpoints[0].provider.on_gpu ? &fabric->proxy.job->platform : NULL;
+    for (int adapter = 0; adapter < fabric->adapters; adapter++)
+        WB_TRY(wb_endpoint_register(&fabric->endpoints[adapter], memory->local, memory->bytes, gpu,
+                                    FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
+                                    &regions->on[adapter]));
+    return WB_OK;
 }
 
 wb_status wb_fabric_attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
@@ -22,16 +47,19 @@ wb_status wb_fabric_attach(wb_engine *engine, int buffer_index, const wb_symmetr
 {
     wb_fabric *fabric = (wb_fabric *)engine;
     WB_TRY(wb_proxy_attach(engine, buffer_index, memory, keys));
-    keys->network_key = FI_KEY_NOTAVAIL;
+    keys->network_keys[0] = FI_KEY_NOTAVAIL;
     if (!may_register(fabric, memory))
         return WB_OK;
-    const wb_platform *gpu = fabric->endpoint.provider.on_gpu ? &fabric->proxy.job->platform : NULL;
+    wb_regions regions = {0};
     wb_poller_pause(&fabric->proxy.poller);
-    const wb_status status = wb_endpoint_register(
-        &fabric->endpoint, memory->local, memory->bytes, gpu,
-        FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE, &fabric->regions[buffer_index]);
-    if (status == WB_OK)
-        keys->network_key = fi_mr_key(fabric->regions[buffer_index]);
+    const wb_status status = register_everywhere(fabric, memory, &regions);
+    if (status == WB_OK) {
+        fabric->regions[buffer_index] = regions;
+        for (int adapter = 0; adapter < fabric->adapters; adapter++)
+            keys->network_keys[adapter] = fi_mr_key(regions.on[adapter]);
+    } else {
+        try_to_close(&regions);
+    }
     wb_poller_resume(&fabric->proxy.poller);
     if (status != WB_OK)
         wb_warn_once(
@@ -39,12 +67,6 @@ wb_status wb_fabric_attach(wb_engine *engine, int buffer_index, const wb_symmetr
             "libfabric cannot register it: %s",
             wb_last_error());
     return WB_OK;
-}
-
-static void try_to_close(struct fid_mr **region)
-{
-    if (*region && fi_close(&(*region)->fid) == 0)
-        *region = NULL;
 }
 
 /* Only after a failure: normally every rank drains its queues before a buffer is freed. */
@@ -83,12 +105,12 @@ static bool disown_rma(wb_fabric *fabric, int buffer_index, bool borrowed)
 
 /* Keeps a freed buffer mapped until the engine stops. If the list entry cannot be allocated, the
  * buffer is never unmapped, which is safe too. */
-static void park(wb_fabric *fabric, struct fid_mr *region, wb_memory *memory)
+static void park(wb_fabric *fabric, wb_regions regions, wb_memory *memory)
 {
     wb_parked_region *parked = malloc(sizeof *parked);
     wb_memory_hold(memory);
     if (parked) {
-        *parked = (wb_parked_region){fabric->parked, region, memory};
+        *parked = (wb_parked_region){fabric->parked, regions, memory};
         fabric->parked = parked;
     }
 }
@@ -101,32 +123,33 @@ void wb_fabric_detach(wb_engine *engine, int buffer_index)
     wb_poller_pause(&fabric->proxy.poller);
     wb_copy_batch_drain(&fabric->outbound_batch);
     wb_copy_batch_drain(&fabric->inbound_batch);
-    struct fid_mr *region = fabric->regions[buffer_index];
-    const bool sends = region && disown_rma(fabric, buffer_index, memory->borrowed);
-    const bool in_use =
-        sends || (region && fabric->endpoint.provider.in_software && rma_may_be_under_way(fabric));
-    fabric->regions[buffer_index] = NULL;
-    try_to_close(&region);
-    if (region || in_use)
-        park(fabric, region, memory->copies[memory->rank].memory);
+    wb_regions regions = fabric->regions[buffer_index];
+    const bool registered = regions.on[0];
+    const bool sends = registered && disown_rma(fabric, buffer_index, memory->borrowed);
+    const bool in_use = sends || (registered && fabric->endpoints[0].provider.in_software &&
+                                  rma_may_be_under_way(fabric));
+    fabric->regions[buffer_index] = (wb_regions){0};
+    if (try_to_close(&regions) || in_use)
+        park(fabric, regions, memory->copies[memory->rank].memory);
     wb_poller_resume(&fabric->proxy.poller);
 }
 
 static void try_to_close_all(wb_fabric *fabric)
 {
-    try_to_close(&fabric->eager_msg_region);
+    try_to_close(&fabric->eager_msg_regions);
     for (int buffer_index = 0; buffer_index < WBI_MAX_BUFFERS; buffer_index++)
         try_to_close(&fabric->regions[buffer_index]);
     for (wb_parked_region *parked = fabric->parked; parked; parked = parked->next)
-        try_to_close(&parked->region);
+        try_to_close(&parked->regions);
 }
 
 /* Providers differ in whether a region that is bound to the endpoint goes before it or after. */
 void wb_fabric_close_regions(wb_fabric *fabric)
 {
-    if (fabric->endpoint.ep && wb_endpoint_has_mode(&fabric->endpoint, FI_MR_ENDPOINT))
+    if (fabric->endpoints[0].ep && wb_endpoint_has_mode(&fabric->endpoints[0], FI_MR_ENDPOINT))
         try_to_close_all(fabric);
-    wb_endpoint_shut(&fabric->endpoint);
+    for (int adapter = 0; adapter < WB_MAX_RANK_ADAPTERS; adapter++)
+        wb_endpoint_shut(&fabric->endpoints[adapter]);
     try_to_close_all(fabric);
     for (wb_parked_region *parked; (parked = fabric->parked); free(parked)) {
         fabric->parked = parked->next;

@@ -125,7 +125,7 @@ static wb_status attach(wb_engine *engine, int buffer_index, const wb_symmetric 
     WB_TRY(wb_proxy_attach(engine, buffer_index, memory, keys));
     WB_TRY(wb_register_buffer(verbs->device.pd, &verbs->proxy.job->platform, memory->local,
                               memory->bytes, &verbs->regions[buffer_index]));
-    keys->network_key = verbs->regions[buffer_index]->rkey;
+    keys->network_keys[0] = verbs->regions[buffer_index]->rkey;
     return WB_OK;
 }
 

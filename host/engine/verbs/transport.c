@@ -116,7 +116,7 @@ static void aim(struct ibv_send_wr *work, enum ibv_wr_opcode opcode, const wb_co
 {
     work->opcode = opcode;
     work->wr.rdma.remote_addr = copy->address + offset;
-    work->wr.rdma.rkey = (uint32_t)copy->network_key;
+    work->wr.rdma.rkey = (uint32_t)copy->network_keys[0];
 }
 
 static struct ibv_sge word_at(sender from, uint32_t index, uint32_t bytes)
@@ -165,7 +165,7 @@ static void describe_word(sender from, const wb_request *request, struct ibv_sen
     } else {
         work->opcode = IBV_WR_ATOMIC_FETCH_AND_ADD;
         work->wr.atomic.remote_addr = copy->address + request->remote_offset;
-        work->wr.atomic.rkey = (uint32_t)copy->network_key;
+        work->wr.atomic.rkey = (uint32_t)copy->network_keys[0];
         work->wr.atomic.compare_add = request->value;
         *work->sg_list = sink_of(from);
     }
