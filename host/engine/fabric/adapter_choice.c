@@ -31,6 +31,7 @@ static bool listens_at(const struct fi_info *info, const wb_address *wanted)
 
 wb_status wb_choose_interface(const wb_job *job, const struct fi_info **offer)
 {
+    const char *provider = (*offer)->fabric_attr->prov_name;
     wb_address address;
     WB_TRY(wb_bootstrap_address(job->bootstrap, job->settings.ifname, &address));
     for (const struct fi_info *each = *offer; each; each = each->next)
@@ -43,7 +44,7 @@ wb_status wb_choose_interface(const wb_job *job, const struct fi_info **offer)
     return wb_fail(WB_ERR_UNSUPPORTED,
                    "libfabric's %s provider does not offer the interface of %s, where the ranks "
                    "met: set WB_IFNAME to one that `fi_info` lists",
-                   (*offer)->fabric_attr->prov_name, text);
+                   provider, text);
 }
 
 /* The offer's IP address in the form of a GID. False if it has another kind of address. */
