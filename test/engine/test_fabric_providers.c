@@ -126,6 +126,9 @@ static void a_gpu_rank_without_rma_is_told_why_unless_it_asked_for_that(void **s
     assert_string_equal(logged, "");
     assert_no_rma((picky_site){PICKY_EFA, .major = 2, .minor = 6, .lacks_cudart = true},
                   "libcudart.so");
+    /* Another release than above, since a process gives each warning once. */
+    assert_no_rma((picky_site){PICKY_CXI, .major = 2, .minor = 5, .lacks_cudart = true},
+                  "libcudart.so");
     assert_no_rma((picky_site){PICKY_VERBS, .major = 2, .minor = 6}, "keys that can be guessed");
 }
 

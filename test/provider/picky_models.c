@@ -27,11 +27,13 @@ static bool efa_takes_gpu_memory(uint32_t api_version)
            (getenv("FI_EFA_USE_DEVICE_RDMA") && !picky_imitated.lacks_gpudirect);
 }
 
+/* cxi offers GPU memory whether or not libfabric has found CUDA. */
 uint64_t picky_capabilities(uint32_t api_version)
 {
     const picky_model model = picky_imitated.model;
-    const bool gpu_memory = model != PICKY_PLAIN && !picky_imitated.lacks_cudart &&
-                            (model != PICKY_EFA || efa_takes_gpu_memory(api_version));
+    const bool gpu_memory =
+        model == PICKY_CXI || (model != PICKY_PLAIN && !picky_imitated.lacks_cudart &&
+                               (model != PICKY_EFA || efa_takes_gpu_memory(api_version)));
     return FI_MSG | FI_RMA | (gpu_memory ? FI_HMEM : 0);
 }
 
@@ -44,6 +46,8 @@ static int set_option(struct fid *fid, int level, int name, const void *value, s
         return -FI_ENOPROTOOPT;
     if (bytes != sizeof(bool))
         return -FI_EINVAL;
+    if (site->lacks_cudart)
+        return site->model == PICKY_CXI ? -FI_EOPNOTSUPP : -FI_EINVAL;
     const bool forbids = !*(const bool *)value;
     if (forbids && (site->model == PICKY_CXI ? site->lacks_gdrcopy : site->lacks_gpudirect))
         return -FI_EOPNOTSUPP;

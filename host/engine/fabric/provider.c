@@ -173,9 +173,9 @@ void wb_provider_check_cuda_ban(wb_provider *provider, int result)
         provider->why_no_rma = "cannot be told to make no CUDA calls, which would wait behind "
                                "kernels: it must take FI_OPT_CUDA_API_PERMITTED, as cxi does from "
                                "libfabric 2.0 on";
-    else if (is_one_of(provider->info, "=cxi"))
-        provider->why_no_rma = "would make CUDA calls, which wait behind kernels: install GDRCopy "
-                               "(gdrdrv and libgdrapi), and a libfabric that is built with it";
+    else if (is_one_of(provider->info, "=cxi")) /* it gives the same answer for both */
+        provider->why_no_rma = "lacks GDRCopy (gdrdrv and libgdrapi) or CUDA: libfabric must be "
+                               "built with both, and must find libcudart.so under that very name";
     else
         provider->why_no_rma = "would make CUDA calls, which wait behind kernels: it needs "
                                "GPUDirect RDMA, by dma-buf or a peer memory module";
