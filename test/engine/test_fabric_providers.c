@@ -362,6 +362,28 @@ static void a_rank_that_cannot_answer_says_why(void **state)
     assert_site(efa, fabric_world(2), fail_a_reply);
 }
 
+static void fail_to_listen(world_rank *rank)
+{
+    if (rank->rank == 1)
+        picky_set_faults(rank, (picky_faults){.refuse_a_receive = true,
+                                              .fail_a_receive = true,
+                                              .fail_a_poll = true,
+                                              .error = ENOMEM});
+    world_meet(rank);
+    dispatch(rank);
+}
+
+static void errors_that_belong_to_no_link_are_logged(void **state)
+{
+    (void)state;
+    assert_site(efa, fabric_world(2), fail_to_listen);
+    assert_non_null(strstr(logged, "cannot post a receive"));
+    assert_non_null(strstr(logged, "cannot read completions"));
+    assert_non_null(strstr(logged, "cannot receive a message"));
+    assert_int_equal(count_occurrences(logged, "Cannot allocate memory (see ulimit -l)"), 3);
+    assert_int_equal(count_occurrences(logged, PICKY_OWN_WORDS), 1);
+}
+
 static void fail_to_enable(world_rank *rank)
 {
     expect_error(wb_comm_create(&rank->options, &rank->comm), WB_ERR_NOMEM,
@@ -439,6 +461,7 @@ int main(void)
         SITE_TEST(no_signal_follows_a_read_back_that_failed),
         SITE_TEST(a_providers_error_is_reported_as_itself),
         SITE_TEST(a_rank_that_cannot_answer_says_why),
+        SITE_TEST(errors_that_belong_to_no_link_are_logged),
         SITE_TEST(a_failed_start_names_the_provider_and_the_adapter),
         SITE_TEST(a_port_without_an_address_is_passed_over),
         SITE_TEST(roce_settings_that_have_no_effect_are_named)};

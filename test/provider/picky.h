@@ -21,7 +21,8 @@ typedef struct picky_counters {
 
 typedef enum picky_operation { PICKY_SEND = 1, PICKY_WRITE, PICKY_READ } picky_operation;
 
-/* What goes wrong on one rank. All but the last concern what it sends to `peer`. */
+/* What goes wrong on one rank. Those before `fail_registrations` concern what it sends to `peer`.
+ */
 typedef struct picky_faults {
     int peer;
     bool hold;                 /* nothing leaves, and nothing completes */
@@ -31,6 +32,9 @@ typedef struct picky_faults {
     int error;                 /* of that failure, as a positive FI_E...; 0 is FI_EIO */
     size_t (*bend_next)(char *message, size_t bytes); /* returns the new length, at most the old */
     bool fail_registrations;
+    /* One failure each, with `error`: of a call that posts a receive, of a receive, and of a call
+     * that reads completions. */
+    bool refuse_a_receive, fail_a_receive, fail_a_poll;
     int first_adapter; /* the rank's adapters before this one stay as they are */
 } picky_faults;
 

@@ -149,6 +149,14 @@ static bool completes_early(picky_adapter *adapter, const picky_entry *operation
     return operation->kind == PICKY_WRITE || adapter->faults.bend_next || below(adapter, 2);
 }
 
+/* The error of a fault that strikes once, or 0. */
+static int strike(const picky_adapter *adapter, bool *fault)
+{
+    const bool armed = *fault;
+    *fault = false;
+    return !armed ? 0 : adapter->faults.error ? adapter->faults.error : FI_EIO;
+}
+
 static long transmit(picky_adapter *adapter, picky_entry wanted, const void *descriptor,
                      uint64_t flags)
 {
@@ -243,9 +251,14 @@ static ssize_t post_receive(struct fid_ep *ep, void *memory, size_t bytes, void 
     picky_adapter *adapter = PICKY_ADAPTER(ep, ep);
     const picky_entry wanted = {
         .kind = RECEIVE, .peer = from, .local = {memory, bytes}, .context = context};
+    const int refusal = strike(adapter, &adapter->faults.refuse_a_receive);
+    if (refusal)
+        return -refusal;
     picky_entry *operation = NULL;
     const long result = accept_operation(adapter, wanted, descriptor, &operation);
-    if (operation)
+    if (operation && (operation->error = strike(adapter, &adapter->faults.fail_a_receive)))
+        shuffle_in(adapter, &adapter->completions, operation);
+    else if (operation)
         add_piece(adapter, operation, 0, bytes, false);
     return result; /* NOLINT(clang-analyzer-unix.Malloc): its piece holds it */
 }
@@ -366,6 +379,9 @@ static ssize_t read_completions(struct fid_cq *cq, void *memory, size_t most)
     picky_adapter *adapter = PICKY_ADAPTER(cq, cq);
     struct fi_cq_msg_entry *entries = memory;
     size_t count = 0;
+    const int failure = strike(adapter, &adapter->faults.fail_a_poll);
+    if (failure)
+        return -failure;
     make_progress(adapter);
     for (picky_entry **place = &adapter->completions, *operation;
          count < most && (operation = *place);) {

@@ -37,6 +37,28 @@ static wb_syndrome syndrome_of(int error)
 }
 
 /* `detail` is the provider's own account, or NULL. */
+static void describe_error(char text[ERROR_TEXT_BYTES], int error, const char *detail)
+{
+    const char *plain = wb_libfabric.fi_strerror(error);
+    const bool says_more = detail && *detail && strcmp(detail, plain) != 0;
+    snprintf(text, ERROR_TEXT_BYTES, "%s%s%s%s", plain, wb_libfabric_hint(error),
+             says_more ? "; " : "", says_more ? detail : "");
+}
+
+/* False for what a peer's end causes, which the job reports in better words. */
+static bool is_providers_own(int error)
+{
+    return syndrome_of(error) == WB_SYNDROME_PROVIDER && error != FI_ECANCELED;
+}
+
+/* For an error that belongs to no link. Without this, peers would time out for no known reason. */
+static void warn_of(const char *action, int error, const char *detail)
+{
+    char text[ERROR_TEXT_BYTES];
+    describe_error(text, error, detail);
+    wb_warn_once("libfabric cannot %s, so peers may time out: %s", action, text);
+}
+
 static void fail_op(wb_fabric_op *op, int error, const char *detail)
 {
     wb_fabric_link *link = op->link;
@@ -44,23 +66,18 @@ static void fail_op(wb_fabric_op *op, int error, const char *detail)
     op->stage = WB_STAGE_DONE;
     if (is_reply ? link->refusal : link->syndrome)
         return;
-    const wb_syndrome syndrome = syndrome_of(error);
-    const char *plain = wb_libfabric.fi_strerror(error);
-    const bool says_more = detail && *detail && strcmp(detail, plain) != 0;
     char text[ERROR_TEXT_BYTES];
-    snprintf(text, sizeof text, "%s%s%s%s", plain, wb_libfabric_hint(error), says_more ? "; " : "",
-             says_more ? detail : "");
+    describe_error(text, error, detail);
     if (is_reply) {
         /* The peer's queue is stuck until its deadline, and ours may still work. So no call of
          * this rank will report the error. */
-        wb_log(syndrome == WB_SYNDROME_PROVIDER && error != FI_ECANCELED ? WB_LOG_WARN
-                                                                         : WB_LOG_INFO,
+        wb_log(is_providers_own(error) ? WB_LOG_WARN : WB_LOG_INFO,
                "libfabric cannot answer rank %d: %s", link->peer, text);
         link->refusal = WB_SYNDROME_REMOTE_OPERATION;
     } else {
         wb_log(WB_LOG_INFO, "libfabric gives up on rank %d: %s", link->peer, text);
         link->provider_error = strdup(text);
-        link->syndrome = syndrome;
+        link->syndrome = syndrome_of(error);
     }
 }
 
@@ -87,8 +104,12 @@ bool wb_fabric_send(const wb_fabric *fabric, wb_fabric_op *op, char *message, ui
 static void post_receives(wb_fabric *fabric)
 {
     for (wb_fabric_op *op; (op = fabric->unposted_receives.first);) {
-        if (fi_recv(fabric->endpoints[0].ep, op->memory, WB_EAGER_MSG_BYTES,
-                    wb_fabric_eager_msg_descriptor(fabric, 0), FI_ADDR_UNSPEC, &op->context) != 0)
+        const ssize_t result =
+            fi_recv(fabric->endpoints[0].ep, op->memory, WB_EAGER_MSG_BYTES,
+                    wb_fabric_eager_msg_descriptor(fabric, 0), FI_ADDR_UNSPEC, &op->context);
+        if (result != 0 && result != -FI_EAGAIN)
+            warn_of("post a receive", (int)-result, NULL);
+        if (result != 0)
             return;
         wb_fabric_op_pop(&fabric->unposted_receives);
     }
@@ -127,6 +148,8 @@ static void complete(wb_fabric *fabric, wb_fabric_op *op, size_t bytes, int erro
     if (op->kind == WB_FABRIC_OP_RECEIVE) {
         if (!error)
             deliver(fabric, op->memory, bytes);
+        else if (is_providers_own(error) && error != FI_ETRUNC) /* too long to be a rank's */
+            warn_of("receive a message", error, detail);
         wb_fabric_op_append(&fabric->unposted_receives, op);
     } else if (error) {
         fail_op(op, error, detail);
@@ -161,6 +184,8 @@ static bool take_from(wb_fabric *fabric, struct fid_cq *cq)
         complete(fabric, entries[i].op_context, entries[i].len, 0, NULL);
     if (count == -FI_EAVAIL)
         take_error(fabric, cq);
+    else if (count < 0 && count != -FI_EAGAIN)
+        warn_of("read completions", (int)-count, NULL);
     return count > 0 || count == -FI_EAVAIL;
 }
 
