@@ -241,6 +241,27 @@ static void each_adapter_that_wrote_reads_back(void **state)
     assert_int_equal(assert_rma(site).writing_adapters, 2 * 4);
 }
 
+/* Rank 0 is left with its first, third and fourth adapters, and rank 1 with its first and last. */
+static void start_with_gaps(world_rank *rank)
+{
+    picky_refuse_endpoints(rank->rank == 0 ? 0x2 : 0x6);
+    expect_ok(wb_comm_create(&rank->options, &rank->comm));
+    expect_ok(wb_alloc(rank->comm, BOXES_END, &rank->buffer));
+    dispatch(rank);
+}
+
+static void ranks_with_different_adapters_use_as_many_as_both_have(void **state)
+{
+    (void)state;
+    world setup = fabric_world(2);
+    picky_site site = many_efas;
+    setup.bare = true;
+    gpu.kind = WB_MEMORY_COHERENT_GPU;
+    assert_int_equal(assert_site(site, setup, start_with_gaps).writing_adapters, 2 * 2);
+    site.writes_linger = true;
+    assert_int_equal(assert_site(site, setup, start_with_gaps).writing_adapters, 2 * 2);
+}
+
 static void signal_behind_a_slow_adapter(world_rank *rank)
 {
     const wb_link link = link_to(rank, 1 - rank->rank, 0);
@@ -457,6 +478,7 @@ int main(void)
         SITE_TEST(a_gpu_rank_spreads_its_rma_over_four_efa_adapters),
         SITE_TEST(other_providers_and_cpu_ranks_keep_to_one_adapter),
         SITE_TEST(each_adapter_that_wrote_reads_back),
+        SITE_TEST(ranks_with_different_adapters_use_as_many_as_both_have),
         SITE_TEST(one_slow_or_refusing_adapter_spoils_no_data),
         SITE_TEST(no_signal_follows_a_read_back_that_failed),
         SITE_TEST(a_providers_error_is_reported_as_itself),

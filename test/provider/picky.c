@@ -20,6 +20,7 @@ static wb_libfabric_table real;
 static atomic_uint_fast64_t next_seed;
 static _Thread_local bool hidden;
 static _Thread_local int enabled_endpoints;
+static _Thread_local unsigned refused_endpoints;
 
 int picky_complain(const char *rule)
 {
@@ -54,6 +55,12 @@ static int control_endpoint(struct fid *fid, int command, void *arg)
     if (command == FI_ENABLE && picky_imitated.most_endpoints &&
         ++enabled_endpoints > picky_imitated.most_endpoints)
         return -FI_EBUSY;
+    if (command == FI_ENABLE) {
+        const bool refused = refused_endpoints & 1;
+        refused_endpoints >>= 1;
+        if (refused)
+            return -FI_EBUSY;
+    }
     return fi_control(&PICKY_ADAPTER(fid, ep)->real_ep->fid, command, arg);
 }
 
@@ -290,6 +297,11 @@ void picky_hide(void)
     hidden = true;
 }
 
+void picky_refuse_endpoints(unsigned bits)
+{
+    refused_endpoints = bits;
+}
+
 void picky_set_faults(world_rank *rank, picky_faults faults)
 {
     wb_fabric *fabric = (wb_fabric *)rank->comm->engine;
@@ -329,6 +341,12 @@ void picky_imitate(picky_site site)
 
 void picky_hide(void)
 {
+    abort();
+}
+
+void picky_refuse_endpoints(unsigned bits)
+{
+    (void)bits;
     abort();
 }
 

@@ -67,6 +67,9 @@ world_outcome picky_world_run(const world *setup, uint64_t seed,
 /* The calling thread's rank gets libfabric's own providers. */
 void picky_hide(void);
 
+/* Of the endpoints that the calling thread enables next, the nth fails if bit n is set. */
+void picky_refuse_endpoints(unsigned bits);
+
 /* Replaces the rank's faults. Its engine must not be paused. */
 void picky_set_faults(world_rank *rank, picky_faults faults);
 
