@@ -404,6 +404,13 @@ static void the_hardware_suite_reports_on_the_model_and_fails_without_an_adapter
         command_run(&run, STRINGS(conformance, "--hardware", "--on-the-model"), NULL, 200000), 0);
     assert_contains(run.out, "What this run settled, on mlx5_0 port 1 (InfiniBand");
     assert_contains(run.out, "The verbs engine passed: mlx5_0 port 1 (InfiniBand");
+    assert_int_equal(command_run(&run,
+                                 STRINGS(conformance, "--hardware", "--on-the-model", "*implies*"),
+                                 NULL, 60000),
+                     0);
+    assert_contains(run.out, "implies");
+    assert_null(strstr(run.out, "error_completion"));
+    assert_null(strstr(run.out, "What this run settled"));
 }
 
 int main(void)

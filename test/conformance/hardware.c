@@ -75,14 +75,20 @@ typedef struct results {
     bool order, queues, errors, rest;
 } results;
 
+static pass mlx5_pass(const variant *on, bool gpu, bool cpu_doorbells)
+{
+    pass which = {on, gpu, cpu_doorbells, ""};
+    snprintf(which.name, sizeof which.name, "%s/hardware/%s", gpu ? "gpu" : "cpu",
+             cpu_doorbells ? "cpu-doorbell" : "gpu-doorbell");
+    return which;
+}
+
 static bool run_mode(const variant *on, bool gpu, bool cpu_doorbells, results *so_far)
 {
 #define ORDER "*covers*|*after*|*implies*"
 #define QUEUES "*posters*|*indices*"
 #define ERRORS "*error_completion*"
-    pass which = {on, gpu, cpu_doorbells, ""};
-    snprintf(which.name, sizeof which.name, "%s/hardware/%s", gpu ? "gpu" : "cpu",
-             cpu_doorbells ? "cpu-doorbell" : "gpu-doorbell");
+    const pass which = mlx5_pass(on, gpu, cpu_doorbells);
     so_far->order &= pass_succeeds(which, "@(" ORDER ")");
     so_far->queues &= pass_succeeds(which, "@(" QUEUES ")");
     so_far->errors &= pass_succeeds(which, ERRORS);
@@ -122,9 +128,14 @@ static void report(const findings *found, results seen, bool gpu)
     say("Speed", "not settled: see `warpbell check`");
 }
 
-static bool mlx5_passes(const findings *found, bool gpu, bool model)
+static bool mlx5_passes(const findings *found, bool gpu, bool model, const char *pattern)
 {
     const variant on = {"hardware", "mlx5", .gigabytes = !model, .model = model, .in_order = true};
+    if (pattern) { /* a part of the suite settles nothing, so there is no report */
+        const bool rung =
+            !found->kernels_ring || pass_succeeds(mlx5_pass(&on, gpu, false), pattern);
+        return pass_succeeds(mlx5_pass(&on, gpu, true), pattern) && rung;
+    }
     results seen = {true, true, true, true};
     if (found->kernels_ring)
         run_mode(&on, gpu, false, &seen);
@@ -134,12 +145,12 @@ static bool mlx5_passes(const findings *found, bool gpu, bool model)
 }
 
 /* The model has variants of its own for the rest. */
-static bool verbs_passes(bool gpu, bool model)
+static bool verbs_passes(bool gpu, bool model, const char *pattern)
 {
     const variant on = {"hardware", "verbs", .gigabytes = !model, .model = model, .in_order = true};
     pass which = {&on, gpu, false, ""};
     snprintf(which.name, sizeof which.name, "%s/hardware/verbs", gpu ? "gpu" : "cpu");
-    return pass_succeeds(which, model ? ERRORS : "*");
+    return pass_succeeds(which, pattern ? pattern : model ? ERRORS : "*");
 }
 
 static const char *text_of(const findings *found)
@@ -148,7 +159,7 @@ static const char *text_of(const findings *found)
 }
 
 /* Another maker's adapter has only the verbs engine to pass, and a ConnectX has both. */
-int hardware_main(bool model)
+int hardware_main(bool model, const char *pattern)
 {
     const bool gpu = world_has_gpu();
     const findings mlx5 = look("mlx5", gpu, model), verbs = look("verbs", gpu, model);
@@ -159,8 +170,8 @@ int hardware_main(bool model)
                 text_of(&mlx5), text_of(&verbs));
         return 1;
     }
-    const bool verbs_passed = verbs.started && verbs_passes(gpu, model);
-    const bool mlx5_passed = mlx5.started && mlx5_passes(&mlx5, gpu, model);
+    const bool verbs_passed = verbs.started && verbs_passes(gpu, model, pattern);
+    const bool mlx5_passed = mlx5.started && mlx5_passes(&mlx5, gpu, model, pattern);
     if (!mlx5.started)
         printf("\nThe mlx5 engine DID NOT START: %s\n", text_of(&mlx5));
     printf("\nThe verbs engine %s: %s\n",

@@ -1,5 +1,5 @@
 /* conformance [VARIANT-PATTERN [SCENARIO-PATTERN]]   every scenario on every variant
- * conformance --hardware                             the same on this host's adapters
+ * conformance --hardware [SCENARIO-PATTERN]          the same on this host's adapters
  * conformance --list [VARIANT-PATTERN]               the variants, and which move gigabytes
  *
  * Variants are named like cpu/copy/processes; patterns are the shell's. */
@@ -16,8 +16,10 @@ static bool has_doorbell_modes(const variant *on)
 
 int main(int argc, char **argv)
 {
-    if (argc > 1 && strcmp(argv[1], "--hardware") == 0)
-        return hardware_main(argc > 2 && strcmp(argv[2], "--on-the-model") == 0);
+    if (argc > 1 && strcmp(argv[1], "--hardware") == 0) {
+        const bool model = argc > 2 && strcmp(argv[2], "--on-the-model") == 0;
+        return hardware_main(model, argv[2 + model]);
+    }
     const bool listing = argc > 1 && strcmp(argv[1], "--list") == 0;
     argc -= listing;
     argv += listing;

@@ -41,8 +41,8 @@ typedef struct pass {
 /* Runs the scenarios that match `pattern` in a child process, and returns whether all passed. */
 bool pass_succeeds(pass which, const char *pattern);
 
-/* `conformance --hardware`. With `model`, the same on the model adapter. Returns the exit status.
- */
-int hardware_main(bool model);
+/* `conformance --hardware`. With `model`, the same on the model adapter. `pattern` may be NULL.
+ * Returns the exit status. */
+int hardware_main(bool model, const char *pattern);
 
 #endif
