@@ -52,6 +52,7 @@ WB_DEVICE_FN moe_slot moe_nth_slot(const moe_call *call, moe_turn turn, uint32_t
 {
     moe_slot slot;
     slot.position = moe_divide(nth, call->by_ranks);
+    /* 40503 is 2^16 over the golden ratio: Fibonacci hashing of the position. */
     const uint32_t turned = nth + call->rank + (slot.position * 40503 >> 13);
     slot.sender = turned - moe_divide(turned, call->by_ranks) * call->plan.nranks;
     slot.start = call->base + moe_slot_at(&call->plan, turn, slot.sender, slot.position);

@@ -111,8 +111,8 @@ WB_DEVICE_FN void moe_spread_piece(const moe_call *call, moe_block block, moe_pi
 }
 
 /* Each warp takes a piece of a token, or in place of the last, its label. The first pieces are
- * loaded while other warps still take the ticket and number the choices. False as
- * moe_has_part. */
+ * loaded while other warps still take the ticket and number the choices. False if the block has
+ * no part, or another has adopted it. */
 WB_DEVICE_FN bool moe_fill_slots(const moe_call *call, moe_block part, moe_range tokens)
 {
     const uint32_t pieces = call->by_pieces.value,

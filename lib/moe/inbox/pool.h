@@ -32,13 +32,13 @@ MOE_RARE_FN void moe_admit_moves(const moe_call *call, uint32_t rank, uint32_t s
     wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), NULL);
 }
 
-/* The credits show that the pool's
- * last exchange has left it. A cautious send's pool is the token area of the cautious outbox. */
+/* Where returns wait for their puts. The credits show that the pool's last exchange has left it.
+ * A cautious send's pool is the token area of the cautious outbox. */
 typedef struct moe_pool {
     uint64_t at;
     uint32_t warps; /* that work */
-    uint32_t
-        rows; /* a multiple of those if it is too few, so that one warp always has the same row */
+    /* If rows must be reused, a multiple of `warps`, so that a row always has the same warp. */
+    uint32_t rows;
 } moe_pool;
 
 WB_DEVICE_FN moe_pool moe_pool_for(const moe_call *call, moe_block block, moe_turn turn,

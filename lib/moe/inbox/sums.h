@@ -42,8 +42,8 @@ WB_DEVICE_FN void moe_pool_answers(moe_intake *intake)
 
 /* A row to be summed, before its rank's answer is known. */
 typedef struct moe_term {
-    const char
-        *row; /* NULL for none. From an offer it is only the distance from that one's start */
+    /* NULL for none. From an offer it is only the distance from that one's start. */
+    const char *row;
     float factor;
     uint32_t giver;
 } moe_term;
