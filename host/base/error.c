@@ -117,13 +117,19 @@ void wb_log(wb_log_level level, const char *format, ...)
 
 void wb_warn_once(const char *format, ...)
 {
-    static _Atomic uint64_t warned[64];
+    static _Atomic uint64_t warned[256];
     char line[WB_ERROR_BYTES];
     va_list args;
     va_start(args, format);
     format_line(line, format, args);
     va_end(args);
     const uint64_t hash = wb_hash_text(0xcbf29ce484222325u, line);
-    if (atomic_exchange(&warned[hash % 64], hash) != hash)
-        wb_log(WB_LOG_WARN, "%s", line);
+    for (size_t i = 0; i < WB_COUNT(warned); i++) {
+        uint64_t earlier = 0;
+        if (atomic_compare_exchange_strong(&warned[i], &earlier, hash))
+            break;
+        if (earlier == hash)
+            return;
+    }
+    wb_log(WB_LOG_WARN, "%s", line);
 }

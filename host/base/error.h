@@ -15,6 +15,9 @@ void wb_set_error(const char *format, ...) WB_PRINTF(1);
 /* The same, followed by ": " and the text for `error`. Returns `error`. */
 int wb_set_errno_error(int error, const char *format, ...) WB_PRINTF(2);
 
+/* Adds to the end of the sentence. */
+#define wb_extend_error(format, ...) wb_set_error("%s" format, wb_last_error(), __VA_ARGS__)
+
 /* Macros, so that an analyser sees which status comes back. */
 #define wb_fail(status, ...) (wb_set_error(__VA_ARGS__), (status))
 #define wb_fail_errno(error, ...) \

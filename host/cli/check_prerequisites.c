@@ -124,7 +124,8 @@ static bool choose_port(const wb_port_list *list, bool mlx5, const char *pci, in
     find(&findings[CHECK_PORT], CHECK_PASS, "%s:%d is active, %g Gb/s, MTU %d", port->adapter,
          port->number, chosen->megabits / 1000.0, 128 << port->address.mtu);
     find(&findings[CHECK_GID], CHECK_PASS, "index %d (%s)%s", port->gid_index,
-         wb_gid_kind_name(chosen->gid_kind), wb_gid_caveat(port->address.gid, port->address.roce));
+         wb_gid_kind_name(chosen->port.address.gid_kind),
+         wb_gid_caveat(port->address.gid_kind, port->foreign_gid));
     blame_nearer_port(list, mlx5, chosen, pci, findings);
     return true;
 }
@@ -158,7 +159,8 @@ static size_t most_pinned_bytes(const wb_settings *settings)
     }
     /* The worst case: a ring and a CQ in host memory for every channel to every peer. */
     const size_t queues = peers * (size_t)settings->channels;
-    return queues * 2 * (size_t)settings->queue_depth * WBI_WQE_BYTES + PINNED_BESIDE_QUEUES;
+    return queues * ((size_t)settings->queue_depth * WBI_WQE_BYTES + WB_UMEM_PAGE) +
+           PINNED_BESIDE_QUEUES;
 }
 
 static bool try_memlock(const wb_settings *settings, check_finding *finding)
@@ -185,10 +187,11 @@ static wb_status offer_no_dmabuf(const wb_platform *platform, void *pages, size_
     return wb_fail(WB_ERR_UNSUPPORTED, "not tried");
 }
 
-static bool registers(struct ibv_pd *pd, const wb_platform *platform, const wb_mapping *mapping)
+static bool registers(const wb_domain *domain, const wb_platform *platform,
+                      const wb_mapping *mapping)
 {
     struct ibv_mr *region;
-    if (wb_register_buffer(pd, platform, mapping->base, mapping->bytes, &region) != WB_OK)
+    if (wb_register_buffer(domain, platform, mapping->base, mapping->bytes, &region) != WB_OK)
         return false;
     wb_verbs.ibv_dereg_mr(region);
     return true;
@@ -202,7 +205,8 @@ static bool pass_memory(check_finding *finding, const wb_platform *platform, boo
                 gpu && !as_dmabuf ? " (nvidia-peermem)" : "");
 }
 
-static bool try_data_memory(struct ibv_pd *pd, const wb_platform *platform, check_finding *finding)
+static bool try_data_memory(const wb_domain *domain, const wb_platform *platform,
+                            check_finding *finding)
 {
     wb_memory *memory;
     if (wb_memory_create(platform, TRIAL_BYTES, &memory) != WB_OK)
@@ -213,8 +217,8 @@ static bool try_data_memory(struct ibv_pd *pd, const wb_platform *platform, chec
     ops.export_dmabuf = offer_no_dmabuf;
     by_address.ops = &ops;
     const bool passed =
-        registers(pd, platform, &memory->mapping)
-            ? pass_memory(finding, platform, !registers(pd, &by_address, &memory->mapping))
+        registers(domain, platform, &memory->mapping)
+            ? pass_memory(finding, platform, !registers(domain, &by_address, &memory->mapping))
             : fail(finding);
     wb_memory_release(memory);
     return passed;
@@ -249,7 +253,7 @@ static void try_verbs(const wb_port *port, const wb_platform *platform, check_fi
     wb_verbs_device device = {0};
     const wb_status status = wb_verbs_device_open(&device, port);
     if (status == WB_OK)
-        try_data_memory(device.pd, platform, finding);
+        try_data_memory(&device.domain, platform, finding);
     else
         find(finding, status == WB_ERR_UNSUPPORTED ? CHECK_SKIPPED : CHECK_FAIL, "%s",
              wb_last_error());
@@ -261,7 +265,7 @@ static void try_adapter(const wb_port *port, const wb_platform *platform, check_
     wb_adapter adapter = {0};
     if (wb_adapter_open(&adapter, port) == WB_OK) {
         find(&findings[CHECK_DEVX], CHECK_PASS, "the adapter takes our commands");
-        try_data_memory(adapter.pd, platform, &findings[CHECK_DATA_MEMORY]);
+        try_data_memory(&adapter.domain, platform, &findings[CHECK_DATA_MEMORY]);
         try_queue_memory(&adapter, platform, &findings[CHECK_QUEUE_MEMORY]);
         try_doorbell(&adapter, platform, &findings[CHECK_DOORBELL]);
     } else {
@@ -272,9 +276,12 @@ static void try_adapter(const wb_port *port, const wb_platform *platform, check_
     wb_adapter_close(&adapter);
 }
 
-static void try_all(const wb_settings *settings, const wb_platform *platform, int local_rank,
+static void try_all(const wb_settings *of_host, const wb_platform *platform, int local_rank,
                     check_finding findings[CHECK_ITEMS])
 {
+    wb_settings of_rank = *of_host;
+    const wb_settings *settings = &of_rank;
+    wb_settings_for_local_rank(&of_rank, local_rank);
     wb_platform own = wb_cpu_platform();
     if (!platform) { /* if this fails, `own` is the CPU and try_driver says so */
         wb_platform_open(settings->device, local_rank, &own);

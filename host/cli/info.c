@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "base/name_filter.h"
 #include "cli/cli.h"
 #include "rdma/port_choice.h"
 
@@ -44,6 +45,22 @@ static void gather_gpus(host_info *info)
     }
 }
 
+static wb_status find_port(const host_info *info, bool mlx5, const char *pci, int local_rank,
+                           const wb_listed_port **port)
+{
+    if (!info->settings.hca_by_local_rank)
+        return wb_port_for(&info->ports, mlx5, pci, local_rank, port);
+    wb_settings of_rank = info->settings;
+    wb_settings_for_local_rank(&of_rank, local_rank);
+    for (int i = 0; i < info->ports.count; i++) {
+        wb_listed_port *listed = &info->ports.ports[i];
+        if (wb_name_filter_accepts(of_rank.hca, listed->port.adapter, listed->port.number))
+            return wb_port_for(&(wb_port_list){1, listed}, mlx5, pci, local_rank, port);
+    }
+    return wb_fail(WB_ERR_UNSUPPORTED, "%s gives local rank %d the port %s, which this host lacks",
+                   wb_settings_source(&of_rank, "WB_HCA"), local_rank, of_rank.hca + 1);
+}
+
 void info_gather(host_info *info)
 {
     memset(info, 0, sizeof *info);
@@ -54,11 +71,10 @@ void info_gather(host_info *info)
         return;
     const bool mlx5 = wb_expects_mlx5(&info->settings, ports);
     if ((mlx5 && !note(wb_mlx5_load(), info->port_problem)) ||
-        !note(wb_port_for(ports, mlx5, "", 0, &info->cpu_port), info->port_problem))
+        !note(find_port(info, mlx5, "", 0, &info->cpu_port), info->port_problem))
         return;
     for (int i = 0; i < info->gpu_count; i++)
-        note(wb_port_for(ports, mlx5, info->gpus[i].pci, i, &info->gpus[i].port),
-             info->port_problem);
+        note(find_port(info, mlx5, info->gpus[i].pci, i, &info->gpus[i].port), info->port_problem);
 }
 
 void info_free(host_info *info)

@@ -60,6 +60,9 @@ static void write_port(json_writer *json, const wb_listed_port *listed)
     index_or_null(json, "megabits_per_second", known ? listed->megabits : -1);
     index_or_null(json, "mtu", known ? 128 << port->address.mtu : -1);
     index_or_null(json, "lid", port->address.lid ? port->address.lid : -1);
+    index_or_null(json, "pkey", port->address.pkey ? port->address.pkey : -1);
+    index_or_null(json, "pkey_index", port->address.pkey ? port->pkey_index : -1);
+    index_or_null(json, "own_traffic_class", port->own_traffic_class);
     text_or_null(json, "skipped", listed->reason);
     index_or_null(json, "gid_index", port->gid_index);
     json_begin_array(json, "gids");
@@ -70,6 +73,7 @@ static void write_port(json_writer *json, const wb_listed_port *listed)
         json_integer(json, "index", gid->index);
         json_string(json, "gid", wb_gid_text(gid->raw, text));
         json_string(json, "kind", wb_gid_kind_name(gid->kind));
+        json_bool(json, "foreign", gid->foreign);
         json_end_object(json);
     }
     json_end_array(json);

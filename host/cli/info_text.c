@@ -51,6 +51,10 @@ static void print_port(const wb_listed_port *listed, FILE *to)
                 128 << port->address.mtu);
     if (port->address.lid)
         fprintf(to, ", LID %d", port->address.lid);
+    if (port->address.pkey)
+        fprintf(to, ", partition 0x%04x at index %d", port->address.pkey, port->pkey_index);
+    if (port->own_traffic_class >= 0)
+        fprintf(to, ", its own traffic class %d", port->own_traffic_class);
     fputs(listed->mlx5 ? "\n" : "  (not a ConnectX)\n", to);
     if (listed->verdict != WB_PORT_USABLE) {
         fputs("    skipped: ", to);
@@ -60,8 +64,9 @@ static void print_port(const wb_listed_port *listed, FILE *to)
     for (int i = 0; i < listed->gids.count; i++) {
         const wb_gid *gid = &listed->gids.entries[i];
         char text[INET6_ADDRSTRLEN];
-        fprintf(to, "    GID %-3d %-30s %s%s\n", gid->index, wb_gid_text(gid->raw, text),
-                wb_gid_kind_name(gid->kind), gid->index == port->gid_index ? "  (chosen)" : "");
+        fprintf(to, "    GID %-3d %-30s %s%s%s\n", gid->index, wb_gid_text(gid->raw, text),
+                wb_gid_kind_name(gid->kind), gid->index == port->gid_index ? "  (chosen)" : "",
+                gid->foreign ? "  (not in this network namespace)" : "");
     }
 }
 
@@ -102,7 +107,9 @@ static void print_settings(const host_info *info, FILE *to)
         const wb_setting_info setting = wb_settings_describe(&info->settings, i);
         fprintf(to, "  %-20s", setting.name);
         print_plainly(to, *setting.value ? setting.value : "(unset)", 20);
-        fprintf(to, "  %s\n", setting.origin_name);
+        fputs("  ", to);
+        print_plainly(to, setting.origin_name, 0);
+        fputc('\n', to);
     }
 }
 

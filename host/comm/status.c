@@ -43,18 +43,13 @@ static void describe_link(const wb_comm *comm, uint32_t route, char *text, size_
              queued ? "queued, " : "mapped", queued ? wb_comm_engine(comm) : "");
 }
 
-static void describe_error_completion(const wb_comm *comm, const wbi_failure *failure)
+static void ask_engine(const wb_comm *comm, const wbi_failure *failure)
 {
     const int index = (int)failure->route - WBI_ROUTE_FIRST_PEER;
     const int channels = comm->job.settings.channels, peer = index / channels;
-    const unsigned syndrome = failure->fault >> 24, vendor = failure->fault >> 16 & 0xff;
-    const wb_engine *engine = comm->engine;
-    const char *more = engine && engine->ops->explain && index >= 0 && peer < comm->job.nranks &&
-                               wb_job_queues(&comm->job, peer)
-                           ? engine->ops->explain(engine, peer, index % channels)
-                           : NULL;
-    wb_set_error("the link failed: %s (syndrome 0x%02x, vendor 0x%02x)%s%s",
-                 wb_syndrome_text(syndrome), syndrome, vendor, more ? ": " : "", more ? more : "");
+    const bool queued = index >= 0 && peer < comm->job.nranks && wb_job_queues(&comm->job, peer);
+    if (comm->engine && comm->engine->ops->explain)
+        comm->engine->ops->explain(comm->engine, queued ? peer : -1, index % channels);
 }
 
 void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
@@ -93,13 +88,17 @@ void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
         break;
     case WBI_CAUSE_DEADLINE:
         wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");
+        ask_engine(comm, failure);
         break;
     case WBI_CAUSE_QUEUE_STALLED:
         wb_set_error(
             "the link failed: its queue stayed full with no completion (WB_LINK_TIMEOUT_MS)");
+        ask_engine(comm, failure);
         break;
     case WBI_CAUSE_ERROR_COMPLETION:
-        describe_error_completion(comm, failure);
+        wb_set_error("the link failed:");
+        wb_syndrome_append(failure->fault >> 24, failure->fault >> 16 & 0xff);
+        ask_engine(comm, failure);
         break;
     case WBI_CAUSE_PEER_LOST: {
         const char *loss = wb_bootstrap_loss(comm->job.bootstrap, peer);

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/name_filter.h"
 #include "base/os.h"
 
 /* Kinds from TEXT on are kept as strings, the others as an int. */
@@ -30,7 +31,7 @@ typedef struct setting {
     size_t option_offset;
     int option_unset;
     bool needed_to_meet;
-    const char *nccl_name, *help;
+    const char *help;
 } setting;
 
 /* clang-format off */
@@ -42,7 +43,7 @@ static const word engines[] =
      {"copy", WB_ENGINE_COPY}, {"fabric", WB_ENGINE_FABRIC}, {0}};
 static const word doorbells[] =
     {{"auto", WB_DOORBELL_AUTO}, {"gpu", WB_DOORBELL_GPU}, {"cpu", WB_DOORBELL_CPU}, {0}};
-static const word gid_indices[] = {{"auto", -1}, {"-1", -1}, {0}};
+static const word automatic[] = {{"auto", -1}, {"-1", -1}, {0}};
 static const word no_chaos[] = {{"off", -1}, {0}};
 static const word log_levels[] =
     {{"none", WB_LOG_NONE}, {"warn", WB_LOG_WARN}, {"info", WB_LOG_INFO}, {"debug", WB_LOG_DEBUG}, {0}};
@@ -64,25 +65,29 @@ static const setting table[] = {
      .needed_to_meet = true, .help = "Where rank 0 listens"},
     {"WB_TOKEN", FIELD(token, SECRET),
      .needed_to_meet = true, .help = "The secret that admits a rank at that address"},
-    {"WB_IFNAME", FIELD(ifname, TEXT), .nccl_name = "NCCL_SOCKET_IFNAME",
+    {"WB_IFNAME", FIELD(ifname, TEXT),
      .needed_to_meet = true, .help = "Which network interfaces ranks meet on"},
     {"WB_DEVICE", FIELD(device, NUMBER), RANGE(0, INT_MAX), .initial = WB_DEVICE_AUTO,
      .words = devices, OPTION(device, WB_DEVICE_AUTO), .help = "This rank's GPU, or the CPU"},
     {"WB_P2P", FIELD(p2p, WORD), .initial = 1, .words = switches,
      .help = "Map the peers within reach; 0 queues every peer but self"},
+    {"WB_MNNVL", FIELD(mnnvl, WORD), .initial = 1, .words = switches,
+     .help = "Map peers on other hosts of an NVLink domain"},
     {"WB_ENGINE", FIELD(engine, WORD), .initial = WB_ENGINE_AUTO, .words = engines,
      .help = "What consumes the queues"},
     {"WB_DOORBELL", FIELD(doorbell, WORD), .initial = WB_DOORBELL_AUTO, .words = doorbells,
      .help = "Who rings the adapter's doorbell"},
     {"WB_FABRIC_RMA", FIELD(fabric_rma, WORD), .initial = 1, .words = switches,
      .help = "Let libfabric reach the buffers; 0 sends all data through pinned memory"},
-    {"WB_HCA", FIELD(hca, TEXT), .nccl_name = "NCCL_IB_HCA",
+    {"WB_HCA", FIELD(hca, TEXT),
      .help = "Which RDMA adapters and ports to use"},
-    {"WB_GID_INDEX", FIELD(gid_index, NUMBER), RANGE(0, 255), .initial = -1, .words = gid_indices,
-     .nccl_name = "NCCL_IB_GID_INDEX", .help = "Which of the port's GIDs to send from"},
-    {"WB_TRAFFIC_CLASS", FIELD(traffic_class, NUMBER), RANGE(0, 255), .nccl_name = "NCCL_IB_TC",
-     .help = "The traffic class of RDMA packets"},
-    {"WB_SERVICE_LEVEL", FIELD(service_level, NUMBER), RANGE(0, 15), .nccl_name = "NCCL_IB_SL",
+    {"WB_GID_INDEX", FIELD(gid_index, NUMBER), RANGE(0, 255), .initial = -1, .words = automatic,
+     .help = "Which of the port's GIDs to send from"},
+    {"WB_PKEY_INDEX", FIELD(pkey_index, NUMBER), RANGE(0, 65535), .initial = -1, .words = automatic,
+     .help = "Which of an InfiniBand port's partitions to use"},
+    {"WB_TRAFFIC_CLASS", FIELD(traffic_class, NUMBER), RANGE(0, 255), .initial = -1,
+     .words = automatic, .help = "The traffic class of RDMA packets"},
+    {"WB_SERVICE_LEVEL", FIELD(service_level, NUMBER), RANGE(0, 15),
      .help = "The service level of RDMA packets"},
     {"WB_CHANNELS", FIELD(channels, NUMBER), RANGE(1, WB_MAX_CHANNELS), .initial = 4,
      OPTION(channels, 0), .help = "Queues to each queued peer"},
@@ -192,15 +197,17 @@ static wb_status check_list(const char *const *list)
     return WB_OK;
 }
 
-/* Finds the strongest source that sets `s`. A numeric option is printed into `digits`. */
-static wb_origin look_up(const setting *s, const wb_options *options, char digits[16], span *text)
+/* Finds the strongest source that sets `s`. `found` also holds a numeric option's digits. */
+static wb_origin look_up(const setting *s, const wb_options *options, const wb_nccl_variable *conf,
+                         wb_inherited *found, span *text)
 {
     const void *option = (const char *)options + s->option_offset;
     *text = trim_string(NULL);
     if (s->option && s->kind >= TEXT)
         *text = trim_string(*(const char *const *)option);
     else if (s->option && *(const int *)option != s->option_unset)
-        *text = (span){digits, snprintf(digits, 16, "%d", *(const int *)option)};
+        *text = (span){found->value,
+                       snprintf(found->value, sizeof found->value, "%d", *(const int *)option)};
     if (text->length)
         return WB_ORIGIN_OPTION;
 
@@ -214,9 +221,10 @@ static wb_origin look_up(const setting *s, const wb_options *options, char digit
     if (text->length)
         return WB_ORIGIN_ENVIRONMENT;
 
-    *text = trim_string(s->nccl_name ? getenv(s->nccl_name) : NULL);
-    const bool left_to_us = text->length == 2 && strncmp(text->start, "-1", 2) == 0;
-    return text->length && !left_to_us ? WB_ORIGIN_NCCL : WB_ORIGIN_DEFAULT;
+    if (!wb_inherit(s->name, conf, found))
+        return WB_ORIGIN_DEFAULT;
+    *text = trim_string(found->value);
+    return WB_ORIGIN_INHERITED;
 }
 
 static const char *word_for(const word *words, int value)
@@ -257,7 +265,7 @@ static bool parse(const setting *s, span given, wb_origin origin, void *field)
         }
     }
     char *end;
-    const long long number = strtoll(text, &end, origin == WB_ORIGIN_NCCL ? 0 : 10);
+    const long long number = strtoll(text, &end, 10);
     const bool in_range = number >= s->min && number <= s->max;
     if (*end || s->kind == WORD || (s->kind == POWER_OF_TWO && in_range && (number & (number - 1))))
         return false;
@@ -267,18 +275,19 @@ static bool parse(const setting *s, span given, wb_origin origin, void *field)
     return true;
 }
 
-static void name_source(const setting *s, wb_origin origin, char source[64])
+static void name_source(const setting *s, wb_origin origin, const wb_inherited *inherited,
+                        char source[WB_INHERITED_TEXT_BYTES])
 {
-    const char *name = origin == WB_ORIGIN_OPTION ? s->option
-                       : origin == WB_ORIGIN_NCCL ? s->nccl_name
-                                                  : s->name;
-    snprintf(source, 64, "%s%s", name, origin == WB_ORIGIN_LIST ? " in wb_options.settings" : "");
+    const char *name = origin == WB_ORIGIN_OPTION      ? s->option
+                       : origin == WB_ORIGIN_INHERITED ? inherited->source
+                                                       : s->name;
+    snprintf(source, WB_INHERITED_TEXT_BYTES, "%s%s", name,
+             origin == WB_ORIGIN_LIST ? " in wb_options.settings" : "");
 }
 
-static wb_status reject(const setting *s, span given, wb_origin origin)
+static wb_status reject(const setting *s, span given, const char *source)
 {
-    char source[64], good[128] = "";
-    name_source(s, origin, source);
+    char good[128] = "";
     if (given.length >= WB_SETTING_TEXT_BYTES) /* the only way for a secret to be bad */
         return wb_fail(WB_ERR_ARG, "%s is longer than %d bytes", source, WB_SETTING_TEXT_BYTES - 1);
     int used = 0;
@@ -305,9 +314,8 @@ static wb_status check_rank(wb_settings *settings, wb_status earlier)
     const int rank = settings->rank, nranks = settings->nranks;
     if (has_rank ? has_nranks && rank < nranks : nranks == 1)
         return earlier;
-    char rank_source[64], nranks_source[64];
-    name_source(&table[RANK_ROW], settings->origins[RANK_ROW], rank_source);
-    name_source(&table[NRANKS_ROW], settings->origins[NRANKS_ROW], nranks_source);
+    const char *rank_source = settings->sources[RANK_ROW],
+               *nranks_source = settings->sources[NRANKS_ROW];
     settings->can_meet = false;
     settings->rank = 0;
     settings->origins[RANK_ROW] = WB_ORIGIN_DEFAULT;
@@ -356,42 +364,67 @@ static void default_link_timeout(wb_settings *settings)
         settings->link_timeout_ms = wb_settings_default_link_timeout_ms(settings->timeout_ms);
 }
 
+static wb_status load_one(const setting *s, const wb_options *options, const wb_nccl_variable *conf,
+                          wb_settings *settings)
+{
+    void *field = (char *)settings + s->offset;
+    char *source = settings->sources[s - table];
+    if (s->kind < TEXT)
+        *(int *)field = s->initial;
+    wb_inherited inherited;
+    span given;
+    const wb_origin origin = look_up(s, options, conf, &inherited, &given);
+    name_source(s, origin, &inherited, source);
+    if (origin != WB_ORIGIN_DEFAULT && !parse(s, given, origin, field)) {
+        settings->can_meet &= !s->needed_to_meet;
+        return reject(s, given, source);
+    }
+    settings->origins[s - table] = origin;
+    settings->hca_by_local_rank |= origin == WB_ORIGIN_INHERITED && inherited.by_local_rank;
+    return WB_OK;
+}
+
 wb_status wb_settings_load(const wb_options *options, wb_settings *settings)
 {
     *settings = (wb_settings){.can_meet = true};
-    wb_status status = check_list(options->settings);
-    for (const setting *s = table; s < table + WB_SETTING_COUNT; s++) {
-        void *field = (char *)settings + s->offset;
-        if (s->kind < TEXT)
-            *(int *)field = s->initial;
-        char digits[16];
-        span given;
-        const wb_origin origin = look_up(s, options, digits, &given);
-        if (origin == WB_ORIGIN_DEFAULT || parse(s, given, origin, field)) {
-            settings->origins[s - table] = origin;
-            continue;
-        }
-        if (s->needed_to_meet)
-            settings->can_meet = false;
-        if (status == WB_OK)
-            status = reject(s, given, origin);
-    }
-    default_link_timeout(settings);
+    /* WB_LOG comes first, since it may silence the warnings about NCCL's files. */
+    (void)load_one(find_setting(name_of("WB_LOG")), options, NULL, settings);
     wb_log_set_level((wb_log_level)settings->log);
+    wb_nccl_variable *conf;
+    wb_outcome outcome = wb_outcome_of(wb_nccl_conf_read(&conf));
+    wb_outcome_set(&outcome, check_list(options->settings));
+    for (const setting *s = table; s < table + WB_SETTING_COUNT; s++)
+        wb_outcome_set(&outcome, load_one(s, options, conf, settings));
+    default_link_timeout(settings);
     warn_of_unknown_variables();
-    return check_rank(settings, ask_launcher(settings, status));
+    wb_warn_of_ignored_variables(conf);
+    wb_nccl_conf_free(conf);
+    return check_rank(settings, ask_launcher(settings, wb_outcome_get(&outcome)));
+}
+
+void wb_settings_for_local_rank(wb_settings *settings, int local_rank)
+{
+    if (settings->hca_by_local_rank)
+        wb_name_filter_keep_nth(settings->hca, local_rank);
+    settings->hca_by_local_rank = false;
+}
+
+const char *wb_settings_source(const wb_settings *settings, const char *name)
+{
+    const ptrdiff_t row = find_setting(name_of(name)) - table;
+    return settings->origins[row] == WB_ORIGIN_INHERITED ? settings->sources[row] : name;
 }
 
 wb_setting_info wb_settings_describe(const wb_settings *settings, int index)
 {
     const setting *s = &table[index];
     const char *const origin_names[] = {
-        [WB_ORIGIN_DEFAULT] = "default",         [WB_ORIGIN_NCCL] = s->nccl_name,
+        [WB_ORIGIN_DEFAULT] = "default",         [WB_ORIGIN_INHERITED] = settings->sources[index],
         [WB_ORIGIN_ENVIRONMENT] = "environment", [WB_ORIGIN_LIST] = "wb_options.settings",
         [WB_ORIGIN_OPTION] = s->option,          [WB_ORIGIN_LAUNCHER] = settings->launch.name,
     };
     const wb_origin origin = settings->origins[index];
-    wb_setting_info info = {s->name, s->help, s->nccl_name, origin, origin_names[origin], ""};
+    wb_setting_info info = {s->name, s->help, origin, origin_names[origin], ""};
     const void *field = (const char *)settings + s->offset;
     const char *text = s->kind >= TEXT ? field : word_for(s->words, *(const int *)field);
     if (text)

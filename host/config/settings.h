@@ -4,10 +4,11 @@
 
 #include <warpbell.h>
 
+#include "config/inherited.h"
 #include "config/launcher.h"
 
 #define WB_SETTING_TEXT_BYTES 256
-#define WB_SETTING_COUNT 22
+#define WB_SETTING_COUNT 24
 
 typedef enum wb_doorbell { WB_DOORBELL_AUTO, WB_DOORBELL_GPU, WB_DOORBELL_CPU } wb_doorbell;
 typedef enum wb_engine_kind {
@@ -20,7 +21,7 @@ typedef enum wb_engine_kind {
 
 typedef enum wb_origin {
     WB_ORIGIN_DEFAULT,
-    WB_ORIGIN_NCCL,
+    WB_ORIGIN_INHERITED,
     WB_ORIGIN_LAUNCHER,
     WB_ORIGIN_ENVIRONMENT,
     WB_ORIGIN_LIST,
@@ -28,14 +29,15 @@ typedef enum wb_origin {
 } wb_origin;
 
 typedef struct wb_settings {
-    int rank, nranks; /* 0 of 1 when neither is given */
-    int device;       /* an ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
-    int p2p;          /* 0 queues every peer but self */
-    int engine;       /* wb_engine_kind */
-    int doorbell;     /* wb_doorbell */
-    int fabric_rma;   /* 0 sends all data through pinned memory */
-    int gid_index;    /* -1: choose */
-    int traffic_class, service_level;
+    int rank, nranks;                         /* 0 of 1 when neither is given */
+    int device;                               /* an ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
+    int p2p;                                  /* 0 queues every peer but self */
+    int mnnvl;                                /* 0 maps no peer on another machine */
+    int engine;                               /* wb_engine_kind */
+    int doorbell;                             /* wb_doorbell */
+    int fabric_rma;                           /* 0 sends all data through pinned memory */
+    int gid_index, pkey_index, traffic_class; /* -1: choose */
+    int service_level;
     int channels, queue_depth;
     int timeout_ms, link_timeout_ms, heartbeat_ms;
     int chaos; /* a seed, or -1 */
@@ -48,6 +50,8 @@ typedef struct wb_settings {
     char hca[WB_SETTING_TEXT_BYTES];
     char host_id[WB_SETTING_TEXT_BYTES];
 
+    bool hca_by_local_rank; /* `hca` lists a port for each; see wb_settings_for_local_rank */
+
     /* False when a bad value leaves this rank unable to find the others and tell them. */
     bool can_meet;
 
@@ -55,14 +59,23 @@ typedef struct wb_settings {
 
     wb_launch launch; /* its launcher is NULL unless the rank came from one */
 
-    wb_origin origins[WB_SETTING_COUNT]; /* in the table's order */
+    /* In the table's order. A source is what the user wrote, such as "NCCL_IB_TC". */
+    wb_origin origins[WB_SETTING_COUNT];
+    char sources[WB_SETTING_COUNT][WB_INHERITED_TEXT_BYTES];
 } wb_settings;
 
-/* Fills every field, from the options' fields, their settings list, the environment, NCCL's
- * or the launcher's variables and the defaults, in that order, and sets the log level. `options`
+/* Fills every field, from the options' fields, their settings list, the environment, inherited
+ * variables or the launcher's, and the defaults, in that order, and sets the log level. `options`
  * has this library's size. On a bad value it returns WB_ERR_ARG for the first, and the field keeps
  * its default. */
 wb_status wb_settings_load(const wb_options *options, wb_settings *settings);
+
+/* Narrows `hca` to this rank's port, if it lists one for each local rank. */
+void wb_settings_for_local_rank(wb_settings *settings, int local_rank);
+
+/* What to change in order to change the setting `name`: the variable that it was inherited from,
+ * else `name` itself. Messages name this. */
+const char *wb_settings_source(const wb_settings *settings, const char *name);
 
 /* The link timeout when the user sets none. A link fails for good, so it should outlast the
  * caller's own timeout when a peer is only stopped. A short timeout, which may be meant for
@@ -71,7 +84,6 @@ int wb_settings_default_link_timeout_ms(int timeout_ms);
 
 typedef struct wb_setting_info {
     const char *name, *help;
-    const char *nccl_name; /* NULL if there is none */
     wb_origin origin;
     const char *origin_name;           /* such as "environment", "Slurm" or "NCCL_IB_HCA" */
     char value[WB_SETTING_TEXT_BYTES]; /* empty when unset; never the token itself */

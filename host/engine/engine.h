@@ -85,9 +85,9 @@ struct wb_engine_ops {
      * word, before it sends a signal or other word behind that put. */
     wb_status (*cut)(const wb_engine *engine, int peer, int channel);
 
-    /* What the engine knows of a queue's error completion beyond its syndrome, or NULL. The text
-     * lasts until `stop`. Any thread may ask. It may be NULL itself. */
-    const char *(*explain)(const wb_engine *engine, int peer, int channel);
+    /* Adds to wb_last_error() what the engine knows about a queue that has failed or timed out. A
+     * `peer` of -1 means no one queue. Any thread may ask. It may be NULL. */
+    void (*explain)(wb_engine *engine, int peer, int channel);
 
     /* Stops the engine's threads, detaches the buffers that are left and frees the engine. It must
      * not communicate, and must cope with a `start` that failed halfway. */

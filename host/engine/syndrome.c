@@ -1,12 +1,14 @@
 #include "engine/syndrome.h"
 
+#include "base/error.h"
 #include "base/os.h"
 
-const char *wb_syndrome_text(unsigned syndrome)
+void wb_syndrome_append(unsigned syndrome, unsigned vendor)
 {
     static const char *const texts[] = {
         [WB_SYNDROME_LOCAL_LENGTH] = "local length error",
-        [WB_SYNDROME_BAD_WQE] = "malformed work request",
+        [WB_SYNDROME_BAD_WQE] =
+            "local queue pair error, as after a port goes down or a request is malformed",
         [WB_SYNDROME_LOCAL_PROTECTION] = "local protection error",
         [WB_SYNDROME_FLUSHED] = "flushed after an earlier error",
         [WB_SYNDROME_BAD_RESPONSE] = "bad response",
@@ -20,5 +22,8 @@ const char *wb_syndrome_text(unsigned syndrome)
         [WB_SYNDROME_PROVIDER] = "libfabric reports an error",
         [WB_SYNDROME_ADAPTER] = "the adapter or its driver failed, see dmesg",
     };
-    return syndrome < WB_COUNT(texts) && texts[syndrome] ? texts[syndrome] : "unknown error";
+    wb_extend_error(" %s (syndrome 0x%02x, vendor 0x%02x)",
+                    syndrome < WB_COUNT(texts) && texts[syndrome] ? texts[syndrome]
+                                                                  : "unknown error",
+                    syndrome, vendor);
 }

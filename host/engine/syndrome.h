@@ -20,6 +20,7 @@ typedef enum wb_syndrome {
     WB_SYNDROME_ADAPTER = 0x7f   /* ours: a verbs failure that has no number above */
 } wb_syndrome;
 
-const char *wb_syndrome_text(unsigned syndrome);
+/* Adds " remote access error (syndrome 0x13, vendor 0x88)" or the like to wb_last_error(). */
+void wb_syndrome_append(unsigned syndrome, unsigned vendor);
 
 #endif

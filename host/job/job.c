@@ -125,6 +125,7 @@ static wb_status exchange_facts(wb_job *job, bool at_address)
     const wb_launch *launch = &settings->launch;
     const int seat =
         launch->launcher && launch->local_rank >= 0 ? launch->local_rank : mine.local_rank;
+    wb_settings_for_local_rank(&job->settings, seat);
     const wb_status opened = wb_platform_open(settings->device, seat, &job->platform);
     mine.is_gpu = wb_platform_is_gpu(&job->platform);
     mine.under_mps = job->platform.under_mps;

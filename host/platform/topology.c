@@ -14,18 +14,25 @@ static const char *sysfs_root(void)
     return root && *root ? root : "/sys";
 }
 
-/* -1 if there is none. */
-static long read_number(const char *folder, const char *name)
+/* The number that follows `label` at the start of the file; -1 if there is none. */
+static long read_labelled(const char *folder, const char *name, const char *label)
 {
-    char path[PATH_MAX], text[32] = "", *end;
+    char path[PATH_MAX], text[64] = "", *end;
     snprintf(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "re");
     if (!file)
         return -1;
     const bool has_text = fgets(text, sizeof text, file) != NULL;
     fclose(file);
-    const long number = strtol(text, &end, 0);
-    return has_text && end != text ? number : -1;
+    if (!has_text || strncmp(text, label, strlen(label)) != 0)
+        return -1;
+    const long number = strtol(text + strlen(label), &end, 0);
+    return end != text + strlen(label) ? number : -1;
+}
+
+static long read_number(const char *folder, const char *name)
+{
+    return read_labelled(folder, name, "");
 }
 
 /* Whether a path's component is `prefix`, a PCI domain, ':' and `rest` more characters. */
@@ -74,6 +81,22 @@ wb_place wb_place_of_adapter(const char *name)
     char link[PATH_MAX];
     snprintf(link, sizeof link, "%s/class/infiniband/%s/device", sysfs_root(), name);
     return place_behind(link);
+}
+
+int wb_port_traffic_class(const char *adapter, int port)
+{
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s/class/infiniband/%s/tc/%d", sysfs_root(), adapter, port);
+    const long number = read_labelled(folder, "traffic_class", "Global tclass=");
+    return number >= 0 && number <= UINT8_MAX ? (int)number : -1;
+}
+
+int wb_port_gigabits(const char *adapter, int port)
+{
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s/class/infiniband/%s/ports/%d", sysfs_root(), adapter, port);
+    const long number = read_number(folder, "rate");
+    return number >= 0 && number <= INT_MAX / 1000 ? (int)number : -1;
 }
 
 static bool is_gpu(const char *devices, const char *address)

@@ -28,6 +28,11 @@ typedef struct wb_place {
 wb_place wb_place_of_pci(const char *address);
 wb_place wb_place_of_adapter(const char *name);
 
+/* What sysfs alone says about a port, or -1: the class that the vendor's driver gives all of its
+ * verbs traffic, and its rate. */
+int wb_port_traffic_class(const char *adapter, int port);
+int wb_port_gigabits(const char *adapter, int port);
+
 /* RDMA adapters of any kind, whether this process may use them or not. */
 bool wb_host_has_adapters(void);
 

@@ -23,6 +23,9 @@ typedef struct wb_gid {
     uint8_t raw[16];
     int index;
     wb_gid_kind kind;
+    /* Its address is on no interface of this network namespace. A pod sees the host's and other
+     * pods' entries too, and the vendor's driver refuses to send from them. */
+    bool foreign;
 } wb_gid;
 
 typedef struct wb_gid_table {
@@ -52,8 +55,8 @@ static inline uint16_t wb_gid_forwarding_lid(const uint8_t raw[16])
     return (uint16_t)(raw[4] << 8 | raw[5]);
 }
 
-/* For the end of a sentence: what limits a link-local RoCE GID, else "". */
-const char *wb_gid_caveat(const uint8_t raw[16], bool roce);
+/* For the end of a sentence: what limits a foreign or link-local GID, else "". */
+const char *wb_gid_caveat(wb_gid_kind kind, bool foreign);
 
 const char *wb_gid_kind_name(wb_gid_kind kind);
 const char *wb_gid_text(const uint8_t raw[16], char text[INET6_ADDRSTRLEN]);

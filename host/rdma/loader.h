@@ -20,6 +20,9 @@
     F(ibv_query_device) \
     F(ibv_query_port) \
     F(_ibv_query_gid_ex) \
+    F(ibv_query_pkey) \
+    F(ibv_get_async_event) \
+    F(ibv_ack_async_event) \
     F(ibv_alloc_pd) \
     F(ibv_dealloc_pd) \
     F(ibv_reg_mr_iova2) \
@@ -40,7 +43,13 @@
     F(mlx5dv_devx_general_cmd) \
     F(mlx5dv_devx_obj_create) \
     F(mlx5dv_devx_obj_modify) \
+    F(mlx5dv_devx_obj_query) \
     F(mlx5dv_devx_obj_destroy) \
+    F(mlx5dv_devx_qp_query) \
+    F(mlx5dv_devx_create_event_channel) \
+    F(mlx5dv_devx_destroy_event_channel) \
+    F(mlx5dv_devx_subscribe_devx_event) \
+    F(mlx5dv_devx_get_event) \
     F(mlx5dv_devx_query_eqn) \
     F(mlx5dv_devx_alloc_uar) \
     F(mlx5dv_devx_free_uar) \

@@ -52,7 +52,7 @@ static int open_gid_kind(pairing *p, wb_gid_kind gid_kind)
     for (int port = 0; port < p->list->count; port++) {
         const wb_listed_port *listed = &p->list->ports[port];
         p->uses[port].open_to_choice = is_allowed(p, listed) && listed->verdict == WB_PORT_USABLE &&
-                                       listed->gid_kind == gid_kind;
+                                       listed->port.address.gid_kind == gid_kind;
         if (p->uses[port].open_to_choice && listed->megabits > fastest)
             fastest = listed->megabits;
     }

@@ -15,12 +15,13 @@ enum {
 typedef struct wb_path {
     uint8_t port, mtu; /* mtu as enum ibv_mtu */
     uint8_t service_level, traffic_class, gid_index;
-    bool roce, routed;
-    uint16_t lid;
+    bool roce, over_udp, routed; /* RoCE v1 is not over UDP */
+    uint16_t lid, pkey_index;
     uint8_t gid[16];
 
     /* For DEVX, where the kernel does not fill them in. */
     uint8_t log_rra_max;
+    uint8_t bond_port; /* from 1; 0 leaves it to firmware */
     uint16_t udp_sport;
     uint8_t rmac[6];
 } wb_path;

@@ -61,7 +61,7 @@ static bool retire_dealt(wb_port_list *list, const seating *s, const wb_listed_p
             list->ports[s->chosen[seat]].verdict = WB_PORT_FILTERED;
     bool left = false;
     for (wb_listed_port *port = list->ports; port < list->ports + list->count; port++) {
-        if (port->gid_kind != first->gid_kind)
+        if (port->port.address.gid_kind != first->port.address.gid_kind)
             port->verdict = WB_PORT_FILTERED;
         left |= port->verdict == WB_PORT_USABLE &&
                 wb_distance_between(&s->seats[s->mine], &port->place) == near;
@@ -91,7 +91,7 @@ static void log_choice(int rank, const char *pci, const wb_listed_port *listed)
     char gid[INET6_ADDRSTRLEN];
     wb_log(WB_LOG_INFO, "rank %d (%s%s) uses %s:%d, GID %d (%s; %s), PCI distance: %s", rank,
            *pci ? "GPU " : "CPU", pci, port->adapter, port->number, port->gid_index,
-           wb_gid_text(port->address.gid, gid), wb_gid_kind_name(listed->gid_kind),
+           wb_gid_text(port->address.gid, gid), wb_gid_kind_name(listed->port.address.gid_kind),
            wb_distance_name(wb_distance_between(&gpu, &listed->place)));
 }
 

@@ -1,5 +1,6 @@
 #include "rdma/port_list.h"
 
+#include <endian.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,21 +13,10 @@
     ((listed)->verdict = (its_verdict),  \
      (void)snprintf((listed)->reason, sizeof(listed)->reason, __VA_ARGS__))
 
-/* As the user spelt it, since the cure is to change that variable. */
-static const char *variable_behind(const wb_settings *settings, const char *name)
-{
-    for (int i = 0; i < WB_SETTING_COUNT; i++) {
-        const wb_setting_info info = wb_settings_describe(settings, i);
-        if (info.origin == WB_ORIGIN_NCCL && strcmp(info.name, name) == 0)
-            return info.nccl_name;
-    }
-    return name;
-}
-
 static void reject_as_filtered(wb_listed_port *listed, const wb_settings *settings)
 {
     reject(listed, WB_PORT_FILTERED, "filtered by %s=\"%.90s%s\"",
-           variable_behind(settings, "WB_HCA"), settings->hca,
+           wb_settings_source(settings, "WB_HCA"), settings->hca,
            strlen(settings->hca) > 90 ? "..." : "");
 }
 
@@ -36,9 +26,14 @@ static void reject_as_closed(wb_listed_port *listed, const char *how, int error)
     reject(listed, WB_PORT_CLOSED, "cannot be %s: %s", how, strerror_r(error, text, sizeof text));
 }
 
-/* The port's width and speed each have one bit set. */
-static int megabits_of(const struct ibv_port_attr *attributes)
+/* The port's width and speed each have one bit set. Linux reports no speed above NDR that way. */
+static int megabits_of(const wb_port *port, const struct ibv_port_attr *attributes)
 {
+    enum { NDR = 128 };
+    const int gigabits =
+        attributes->active_speed == NDR ? wb_port_gigabits(port->adapter, port->number) : -1;
+    if (gigabits > 0)
+        return gigabits * 1000;
     static const int lanes[] = {1, 4, 8, 12, 2};
     static const int lane_rates[] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
     const size_t width = (size_t)ffs(attributes->active_width) - 1;
@@ -52,8 +47,9 @@ static void judge(wb_listed_port *listed, enum ibv_port_state state, const wb_se
     const int wanted = settings->gid_index;
     const wb_gid *gid = wb_gid_choose(&listed->gids, wanted);
     if (gid) {
-        listed->gid_kind = gid->kind;
+        listed->port.address.gid_kind = gid->kind;
         listed->port.gid_index = gid->index;
+        listed->port.foreign_gid = gid->foreign;
         memcpy(listed->port.address.gid, gid->raw, sizeof gid->raw);
     }
     if (state == IBV_PORT_INIT || state == IBV_PORT_ARMED)
@@ -62,12 +58,39 @@ static void judge(wb_listed_port *listed, enum ibv_port_state state, const wb_se
         reject(listed, WB_PORT_DOWN, "down");
     else if (wanted >= listed->gids.length)
         reject(listed, WB_PORT_BAD_GID_INDEX, "no usable GID: %s=%d is beyond its table of %d",
-               variable_behind(settings, "WB_GID_INDEX"), wanted, listed->gids.length);
+               wb_settings_source(settings, "WB_GID_INDEX"), wanted, listed->gids.length);
     else if (!gid && wanted >= 0)
         reject(listed, WB_PORT_BAD_GID_INDEX, "no usable GID: %s=%d is an empty entry",
-               variable_behind(settings, "WB_GID_INDEX"), wanted);
+               wb_settings_source(settings, "WB_GID_INDEX"), wanted);
     else if (!gid)
         reject(listed, WB_PORT_NO_GID, "no usable GID");
+}
+
+/* 0 for an empty entry. */
+static uint16_t pkey_at(struct ibv_context *context, int port, int index)
+{
+    __be16 raw;
+    if (wb_verbs.ibv_query_pkey(context, (uint8_t)port, index, &raw) != 0)
+        return 0;
+    return be16toh(raw) & ~WB_PKEY_FULL_MEMBER ? be16toh(raw) : 0;
+}
+
+/* Limited members of a partition do not answer each other, so the default is the first partition
+ * in which the port is a full member. */
+static void choose_partition(struct ibv_context *context, int table_length,
+                             const wb_settings *settings, wb_listed_port *listed)
+{
+    wb_port *port = &listed->port;
+    const int wanted = settings->pkey_index;
+    int index = 0;
+    while (wanted < 0 && index < table_length &&
+           !(pkey_at(context, port->number, index) & WB_PKEY_FULL_MEMBER))
+        index++;
+    port->pkey_index = wanted >= 0 ? wanted : index < table_length ? index : 0;
+    port->address.pkey = pkey_at(context, port->number, port->pkey_index);
+    if (wanted > 0 && !port->address.pkey && listed->verdict == WB_PORT_USABLE)
+        reject(listed, WB_PORT_BAD_PKEY_INDEX, "in no partition at index %d, from %s", wanted,
+               wb_settings_source(settings, "WB_PKEY_INDEX"));
 }
 
 static void examine(struct ibv_context *context, const wb_settings *settings,
@@ -88,8 +111,12 @@ static void examine(struct ibv_context *context, const wb_settings *settings,
                                       .roce = attributes.link_layer == IBV_LINK_LAYER_ETHERNET,
                                       .grh_required = attributes.flags & IBV_QPF_GRH_REQUIRED};
     listed->state = states[attributes.state < WB_COUNT(states) ? attributes.state : 0];
-    listed->megabits = megabits_of(&attributes);
+    listed->megabits = megabits_of(port, &attributes);
     judge(listed, attributes.state, settings);
+    if (port->address.roce)
+        port->own_traffic_class = wb_port_traffic_class(port->adapter, port->number);
+    else
+        choose_partition(context, attributes.pkey_tbl_len, settings, listed);
 }
 
 static wb_status append(wb_port_list *list, const wb_listed_port *listed)
@@ -137,7 +164,8 @@ static wb_status add_adapter(struct ibv_device *device, const wb_settings *setti
         .place = wb_place_of_adapter(device->name),
         .mlx5 = wb_mlx5_load() == WB_OK && wb_mlx5.mlx5dv_is_supported(device),
     };
-    adapter.port = (wb_port){.gid_index = -1, .numa_node = adapter.place.numa_node};
+    adapter.port =
+        (wb_port){.gid_index = -1, .own_traffic_class = -1, .numa_node = adapter.place.numa_node};
     snprintf(adapter.port.adapter, sizeof adapter.port.adapter, "%s", device->name);
     const bool allowed = allows_some_port(settings, device->name);
     struct ibv_context *context = allowed || open_all ? wb_verbs.ibv_open_device(device) : NULL;
@@ -198,6 +226,7 @@ static void explain_verdict(const wb_port_list *list, wb_port_verdict verdict, b
         [WB_PORT_UNMANAGED] = "start a subnet manager",
         [WB_PORT_NO_GID] = "give its interface an IP address, which makes a RoCE v2 GID",
         [WB_PORT_BAD_GID_INDEX] = "unset it, or take an index from `warpbell info`",
+        [WB_PORT_BAD_PKEY_INDEX] = "unset it, or give the key's index and not the key",
         [WB_PORT_FILTERED] = "change or unset it",
     };
     const wb_listed_port *end = list->ports + list->count;

@@ -6,20 +6,25 @@
 #include "platform/topology.h"
 #include "rdma/gids.h"
 
+enum { WB_PKEY_FULL_MEMBER = 0x8000 };
+
 /* What a peer needs to reach a port. */
 typedef struct wb_port_address {
     uint8_t gid[16];
     uint16_t lid;
-    uint8_t mtu; /* as enum ibv_mtu */
+    uint16_t pkey;    /* 0 on RoCE, and where sysfs does not show it */
+    uint8_t mtu;      /* as enum ibv_mtu */
+    uint8_t gid_kind; /* a wb_gid_kind */
     bool roce, grh_required;
-    uint8_t unused;
 } wb_port_address;
 
 typedef struct wb_port {
     char adapter[IBV_SYSFS_NAME_MAX];
     int number;
-    int gid_index;
-    int numa_node; /* -1 if unknown */
+    int gid_index, pkey_index;
+    bool foreign_gid;
+    int own_traffic_class; /* that the site has given the whole port, or -1 */
+    int numa_node;         /* -1 if unknown */
     wb_port_address address;
 } wb_port;
 
@@ -30,6 +35,7 @@ typedef enum wb_port_verdict {
     WB_PORT_UNMANAGED, /* the link is up, and no subnet manager has activated it */
     WB_PORT_NO_GID,
     WB_PORT_BAD_GID_INDEX,
+    WB_PORT_BAD_PKEY_INDEX,
     WB_PORT_FILTERED
 } wb_port_verdict;
 
@@ -40,9 +46,8 @@ typedef struct wb_listed_port {
     const char *state; /* "active", "down", ...; NULL if the port was not queried */
     int megabits;      /* the link's rate, in Mbit/s */
     wb_gid_table gids;
-    wb_gid_kind gid_kind; /* of the chosen GID */
     wb_port_verdict verdict;
-    char reason[128]; /* "down"; empty if usable */
+    char reason[192]; /* "down"; empty if usable */
 } wb_listed_port;
 
 typedef struct wb_port_list {

@@ -39,11 +39,12 @@ wb_status wb_register_with(wb_registrar registrar, void *owner, const wb_platfor
                                             "6.1 or later, or `modprobe nvidia-peermem`");
 }
 
-static void *register_region(void *pd, const wb_registration *what)
+static void *register_region(void *owner, const wb_registration *what)
 {
-    /* Never relaxed: any buffer may hold signals, and those must not pass their payload. */
+    const wb_domain *domain = owner;
+    struct ibv_pd *pd = domain->pd;
     const int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
-                       IBV_ACCESS_REMOTE_ATOMIC;
+                       IBV_ACCESS_REMOTE_ATOMIC | (int)wb_domain_ordering(domain);
     const uint64_t iova = (uint64_t)what->address;
     if (what->dmabuf >= 0)
         return wb_verbs.ibv_reg_dmabuf_mr(pd, what->dmabuf_offset, what->bytes, iova, what->dmabuf,
@@ -51,12 +52,12 @@ static void *register_region(void *pd, const wb_registration *what)
     return wb_verbs.ibv_reg_mr_iova2(pd, what->address, what->bytes, iova, (unsigned)access);
 }
 
-wb_status wb_register_buffer(struct ibv_pd *pd, const wb_platform *platform, char *address,
+wb_status wb_register_buffer(const wb_domain *domain, const wb_platform *platform, char *address,
                              size_t bytes, struct ibv_mr **mr)
 {
     void *object = NULL;
     const wb_status status =
-        wb_register_with(register_region, pd, platform, address, bytes, &object);
+        wb_register_with(register_region, (void *)domain, platform, address, bytes, &object);
     *mr = object;
     return status;
 }

@@ -20,9 +20,20 @@ typedef void *(*wb_registrar)(void *owner, const wb_registration *registration);
 wb_status wb_register_with(wb_registrar registrar, void *owner, const wb_platform *platform,
                            char *address, size_t bytes, void **object);
 
-/* Registers a buffer for every kind of access, without relaxed ordering. WQEs name a byte in it by
- * its pointer. */
-wb_status wb_register_buffer(struct ibv_pd *pd, const wb_platform *platform, char *address,
+/* Where keys are made. They are strict, since any buffer may hold signals, and those must not pass
+ * their payload. But an adapter that has only relaxed keys refuses to make any other. */
+typedef struct wb_domain {
+    struct ibv_pd *pd;
+    bool relaxed_only;
+} wb_domain;
+
+static inline unsigned wb_domain_ordering(const wb_domain *domain)
+{
+    return domain->relaxed_only ? IBV_ACCESS_RELAXED_ORDERING : 0;
+}
+
+/* Registers a buffer for every kind of access. WQEs name a byte in it by its pointer. */
+wb_status wb_register_buffer(const wb_domain *domain, const wb_platform *platform, char *address,
                              size_t bytes, struct ibv_mr **mr);
 
 #endif

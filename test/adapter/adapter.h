@@ -13,6 +13,7 @@ extern "C" {
 #endif
 
 #define MODEL_MAX_ADAPTERS 16
+#define MODEL_PKEYS 4
 
 /* How an adapter places the WRITEs that it receives. With adaptive routing, one that is not
  * strongly ordered passes earlier ones, on any key. Either of two capability bits admits that. */
@@ -34,13 +35,20 @@ typedef struct model_profile {
     bool no_umem_dmabuf;        /* a dma-buf serves MRs only, as before Linux 6.1 */
     bool big_endian_atomic_results, no_masked_atomics;
     bool real_time_clock_only;
-    bool relaxed_only_keys;
-    bool force_relaxed_keys;   /* likewise, but the capabilities do not admit it */
+    bool relaxed_only_keys;    /* a strict key is refused */
+    bool force_relaxed_keys;   /* every key is relaxed, and nothing admits it */
     bool unordered_gpu_writes; /* payload is held back until a DUMP or READ on that adapter */
     bool no_devx;              /* the process lacks the permission */
+    bool forgets_first_syndrome;
+    uint8_t bond_ports;  /* RoCE; 0 is no bond */
+    bool bond_hashes;    /* or else each QP keeps to one port */
+    bool late_bond_port; /* firmware takes a QP's port in INIT2RTR, but heeds only RTS2RTS */
+    uint8_t port_traffic_class;
+    uint8_t foreign_gids; /* a bit for each entry that the vendor's driver will not send from */
+    uint16_t pkeys[MODEL_PKEYS]; /* InfiniBand; all zero is 0xffff alone */
 
-    /* What plain verbs is told and held to; 0 is a ConnectX-7's. Powers of two, max_cqe less one.
-     */
+    /* What plain verbs is told and held to, and DEVX too for reads; 0 is a ConnectX-7's. Powers of
+     * two, max_cqe less one. */
     uint32_t max_qp_wr, max_cqe, max_reads, max_message;
     bool no_atomics, no_inline;
     bool other_maker; /* in the vendor id alone */
@@ -50,7 +58,7 @@ typedef struct model_profile {
     const char *pci_path; /* as for model_add_pci_device; NULL: sysfs has no PCI tree for it */
     int numa_node;        /* only with a pci_path */
     bool port_down, port_unmanaged;
-    bool quarter_speed;
+    bool quarter_speed, double_speed;
     /* NULL, or the whole RoCE table: "v1 fe80::1", "v2 ::ffff:10.0.0.1", "" for a gap, then NULL.
      */
     const char *const *gids;
@@ -62,8 +70,9 @@ typedef struct model_profile {
 typedef struct model_config {
     int adapters; /* named mlx5_0, mlx5_1, ..., one port each */
     model_profile profiles[MODEL_MAX_ADAPTERS];
-    uint64_t seed; /* 0: execute at once and in order; else delay and reorder all that may be */
-    bool discard;  /* check and complete WQEs, but move no data */
+    uint64_t seed;  /* 0: execute at once and in order; else delay and reorder all that may be */
+    bool discard;   /* check and complete WQEs, but move no data */
+    int page_bytes; /* if not 0, of a kernel that registers no smaller page; getpagesize gives it */
 } model_config;
 
 /* Makes a sysfs tree, points SYSFS_PATH at it and starts the adapters' thread. libibverbs reads
@@ -83,9 +92,8 @@ typedef struct model_counters {
     uint64_t doorbells, stale_doorbells;
     uint64_t writes, inline_writes, reads, atomics, masked_atomics, dumps; /* WQEs, disjoint */
     uint64_t bytes_written, error_completions;
-    uint64_t qps_created;
+    uint64_t qps_created;           /* a verbs QP counts once it has a path */
     uint64_t verbs_qps, verbs_wqes; /* the part of those QPs and WQEs that is not DEVX's */
-    uint64_t service_levels, traffic_classes; /* summed over verbs QPs' paths */
     uint64_t completions;
     uint64_t gpu_rings, gpu_dbrecs, gpu_cqs; /* QPs created with that part in GPU memory */
     uint64_t dmabuf_registrations, plain_registrations; /* MRs and umems */
@@ -98,13 +106,33 @@ typedef struct model_counters {
  * in a closed context stays in live_objects. */
 model_counters model_read_counters(int adapter);
 
+/* How a QP that is ready to send would put its packets on the wire. */
+typedef struct model_wire {
+    int peer_adapter;
+    uint8_t service_level, traffic_class, hop_limit;
+    uint8_t ack_timeout, retries, rnr_retries, rnr_timer;
+    uint8_t bond_port; /* from 1 */
+    uint16_t udp_port, pkey;
+    uint32_t mtu, reads_issued, reads_served;
+    bool counted; /* in the port's hw_counters */
+    uint64_t cq_bytes;
+} model_wire;
+
+/* Describes one adapter's QPs, oldest first, and returns how many. */
+int model_read_wires(int adapter, model_wire *wires, int most);
+
+/* As if its cable were pulled. */
+void model_take_port_down(int adapter);
+
 /* Changes model_config.discard, which no start-up probe survives. Call it while nobody posts. */
 void model_set_discard(bool discard);
 
 /* A paused adapter takes no WQE off its queues; it still answers its peers. */
 void model_pause(int adapter, bool paused);
 
-/* The `nth` WQE from now (1 is the next) that `adapter` executes fails with `syndrome`. */
+/* The `nth` WQE from now (1 is the next) that `adapter` executes fails with `syndrome`.
+ * Every error's vendor syndrome is MODEL_VENDOR_SYNDROME plus the standard one. */
+enum { MODEL_VENDOR_SYNDROME = 0x80 };
 void model_fail_wqe(int adapter, uint64_t nth, uint8_t syndrome);
 
 /* The `nth` request from now to `adapter` fails, once, with EPERM or with `error`; 0 cancels.

@@ -22,6 +22,7 @@ typedef struct nic_command {
     nic_context *context;
     nic_qp *qp;          /* of a modify or query */
     nic_object *created; /* by a create */
+    size_t out_bytes;    /* that the caller has room for */
     uint8_t in[NIC_MAX_COMMAND_BYTES], out[NIC_MAX_REPLY_BYTES];
 } nic_command;
 
@@ -33,11 +34,13 @@ void nic_reply(nic_command *command, unsigned bit, unsigned width, uint64_t valu
 nic_status nic_refuse(nic_command *command, int rule, nic_status status, const char *reason);
 
 /* queue_commands.c */
+unsigned nic_log_max_reads(const nic_adapter *adapter);
 nic_status nic_create_cq(nic_command *command);
 nic_status nic_create_qp(nic_command *command);
 nic_status nic_qp_to_init(nic_command *command);
 nic_status nic_qp_to_rtr(nic_command *command);
 nic_status nic_qp_to_rts(nic_command *command);
+nic_status nic_qp_stay_in_rts(nic_command *command);
 nic_status nic_qp_to_error(nic_command *command);
 nic_status nic_qp_to_reset(nic_command *command);
 nic_status nic_query_qp(nic_command *command);

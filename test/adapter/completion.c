@@ -63,6 +63,7 @@ static void write_cqe(const nic_qp *qp, const nic_completion *completion)
     uint8_t cqe[NIC_CQE_BYTES] = {0};
     nic_store_be(cqe + 32, 4, qp->user_index);
     nic_store_be(cqe + 44, 4, completion->bytes);
+    cqe[54] = completion->syndrome ? MODEL_VENDOR_SYNDROME + completion->syndrome : 0;
     cqe[55] = completion->syndrome;
     cqe[56] = completion->opcode;
     nic_store_be(cqe + 57, 3, qp->object.id);
@@ -102,6 +103,8 @@ void nic_complete(nic_qp *qp, const nic_completion *completion)
         sq->report_due = nic_now_or_later();
     sq->has_unreported = true;
     sq->unreported = *completion;
+    if (is_first_error)
+        qp->first_syndrome = completion->syndrome;
     if (completion->syndrome) {
         qp->state = NIC_ERR;
         qp->object.adapter->counters.error_completions++;

@@ -235,7 +235,7 @@ bool nic_try_to_start(nic_qp *qp, const nic_wqe *wqe, nic_operation *operation)
     if (at.refuser) {
         if (awaited > 0) /* it answers earlier requests before it stops */
             return false;
-        at.refuser->state = NIC_ERR;
+        nic_refuse_request(at.refuser, syndrome);
     }
     operation->completion.syndrome = syndrome;
     if (syndrome)
@@ -280,7 +280,7 @@ static uint8_t take_read_result(nic_qp *qp, const nic_wqe *wqe)
     resolved at;
     uint8_t syndrome = resolve(qp, wqe, &at);
     if (at.refuser)
-        at.refuser->state = NIC_ERR;
+        nic_refuse_request(at.refuser, syndrome);
     if (syndrome)
         return syndrome;
     nic_land_earlier_writes(qp, false);

@@ -40,25 +40,31 @@ static unsigned clock_formats(const model_profile *profile)
 
 static void describe_general(nic_command *command, const model_profile *profile)
 {
-    nic_reply(command, 0x108, 8, NIC_LOG_MAX_DEPTH);          /* log_max_qp_sz */
-    nic_reply(command, 0x11b, 5, 17);                         /* log_max_qp */
-    nic_reply(command, 0x148, 8, NIC_LOG_MAX_CQ_SIZE);        /* log_max_cq_sz */
-    nic_reply(command, 0x15b, 5, 24);                         /* log_max_cq */
-    nic_reply(command, 0x1ca, 6, NIC_LOG_MAX_READS);          /* log_max_ra_req_qp */
-    nic_reply(command, 0x1da, 6, NIC_LOG_MAX_READS);          /* log_max_ra_res_qp */
-    nic_reply(command, 0x236, 2, profile->roce);              /* port_type */
-    nic_reply(command, 0x238, 8, 1);                          /* num_ports */
-    nic_reply(command, 0x243, 5, NIC_LOG_MAX_MESSAGE);        /* log_max_msg */
-    nic_reply(command, 0x27c, 4, 1);                          /* cqe_version */
-    nic_reply(command, 0x29d, 1, profile->roce);              /* roce */
-    nic_reply(command, 0x29e, 1, 1);                          /* atomic */
-    nic_reply(command, 0x2a0, 1, 1);                          /* cq_oi */
-    nic_reply(command, 0x2bf, 1, 1);                          /* rc */
-    nic_reply(command, 0x2e0, 1, !profile->no_blueflame_uar); /* bf */
-    nic_reply(command, 0x2eb, 5, 9);                          /* log_bf_reg_size */
-    nic_reply(command, 0x310, 16, NIC_MAX_WQE_BYTES);         /* max_wqe_sz_sq */
-    nic_reply(command, 0x429, 1, profile->relaxed_only_keys); /* mkc_order_..._ro_only */
-    nic_reply(command, 0x4c0, 2, clock_formats(profile));     /* sq_ts_format */
+    const unsigned log_reads = nic_log_max_reads(command->context->object.adapter);
+    nic_reply(command, 0x108, 8, NIC_LOG_MAX_DEPTH);                /* log_max_qp_sz */
+    nic_reply(command, 0x11b, 5, 17);                               /* log_max_qp */
+    nic_reply(command, 0x148, 8, NIC_LOG_MAX_CQ_SIZE);              /* log_max_cq_sz */
+    nic_reply(command, 0x15b, 5, 24);                               /* log_max_cq */
+    nic_reply(command, 0x1ca, 6, log_reads);                        /* log_max_ra_req_qp */
+    nic_reply(command, 0x1da, 6, log_reads);                        /* log_max_ra_res_qp */
+    nic_reply(command, 0x236, 2, profile->roce);                    /* port_type */
+    nic_reply(command, 0x238, 8, 1);                                /* num_ports */
+    nic_reply(command, 0x243, 5, NIC_LOG_MAX_MESSAGE);              /* log_max_msg */
+    nic_reply(command, 0x27c, 4, 1);                                /* cqe_version */
+    nic_reply(command, 0x29d, 1, profile->roce);                    /* roce */
+    nic_reply(command, 0x29e, 1, 1);                                /* atomic */
+    nic_reply(command, 0x2a0, 1, 1);                                /* cq_oi */
+    nic_reply(command, 0x2bf, 1, 1);                                /* rc */
+    nic_reply(command, 0x2e0, 1, !profile->no_blueflame_uar);       /* bf */
+    nic_reply(command, 0x2eb, 5, 9);                                /* log_bf_reg_size */
+    nic_reply(command, 0x310, 16, NIC_MAX_WQE_BYTES);               /* max_wqe_sz_sq */
+    nic_reply(command, 0x429, 1, profile->relaxed_only_keys);       /* mkc_order_..._ro_only */
+    nic_reply(command, 0x4c0, 2, clock_formats(profile));           /* sq_ts_format */
+    nic_reply(command, 0x1a2, 1, 1);                                /* qpc_extension */
+    nic_reply(command, 0x2f3, 1, !profile->forgets_first_syndrome); /* qp_error_syndrome */
+    nic_reply(command, 0x278, 1, profile->roce);                    /* init2_lag_tx_port_affinity */
+    nic_reply(command, 0x2f8, 1, profile->roce);                    /* lag_tx_port_affinity */
+    nic_reply(command, 0x2fc, 4, profile->bond_ports ? profile->bond_ports : 2); /* num_lag_ports */
     nic_reply(command, 0x24a, 1, profile->placement == MODEL_OUT_OF_ORDER);
     nic_reply(command, 0x3b4, 1, profile->placement == MODEL_OUT_OF_ORDER_BY_SECOND_BIT);
 }
@@ -96,6 +102,14 @@ static nic_status query_capabilities(nic_command *command)
     return NIC_OK;
 }
 
+static nic_status query_bond(nic_command *command)
+{
+    const model_profile *profile = &command->context->object.adapter->profile;
+    nic_reply(command, 0x55, 3, profile->bond_hashes);     /* port_select_mode */
+    nic_reply(command, 0x5d, 3, profile->bond_ports != 0); /* lag_state */
+    return NIC_OK;
+}
+
 typedef struct command_form {
     uint16_t opcode, in_bytes, out_bytes;
     devx_call call;
@@ -105,11 +119,13 @@ typedef struct command_form {
 
 static const command_form forms[] = {
     {0x100, 16, 4112, GENERAL, "QUERY_HCA_CAP", query_capabilities},
+    {0x842, 16, 16, GENERAL, "QUERY_LAG", query_bond},
     {0x400, 272, 16, CREATE, "CREATE_CQ", nic_create_cq},
     {0x500, 272, 16, CREATE, "CREATE_QP", nic_create_qp},
     {0x502, 272, 16, MODIFY, "RST2INIT", nic_qp_to_init},
     {0x503, 272, 16, MODIFY, "INIT2RTR", nic_qp_to_rtr},
     {0x504, 272, 16, MODIFY, "RTR2RTS", nic_qp_to_rts},
+    {0x505, 272, 16, MODIFY, "RTS2RTS", nic_qp_stay_in_rts},
     {0x507, 16, 16, MODIFY, "2ERR", nic_qp_to_error},
     {0x50a, 16, 16, MODIFY, "2RST", nic_qp_to_reset},
     {0x50b, 16, 272, QUERY, "QUERY_QP", nic_query_qp},
@@ -144,6 +160,7 @@ static nic_status run(nic_command *command, const command_form *form, size_t in_
         nic_poll_doorbells(); /* they belong to the state that is about to end */
         nic_forget_peers();
     }
+    command->out_bytes = out_bytes;
     nic_status status = form->run(command);
     if (status == NIC_OK)
         trap_on_unknown_bits(command);

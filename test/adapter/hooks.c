@@ -10,23 +10,22 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "request.h"
 
-/* Assembler names keep these apart from libc's declarations and fortified wrappers. */
-#define REPLACES(symbol) __asm__(symbol) __attribute__((visibility("default")))
-
-int nic_stat(const char *path, struct stat *status) REPLACES("stat");
-int nic_stat64(const char *path, struct stat *status) REPLACES("stat64");
-int nic_xstat(int version, const char *path, struct stat *status) REPLACES("__xstat");
-int nic_fstat(int fd, struct stat *status) REPLACES("fstat");
-int nic_fstat64(int fd, struct stat *status) REPLACES("fstat64");
-int nic_fxstat(int version, int fd, struct stat *status) REPLACES("__fxstat");
-int nic_open(const char *path, int flags, ...) REPLACES("open");
-int nic_open64(const char *path, int flags, ...) REPLACES("open64");
-int nic_close(int fd) REPLACES("close");
-int nic_ioctl(int fd, unsigned long request, ...) REPLACES("ioctl");
-int nic_socket(int domain, int type, int protocol) REPLACES("socket");
+int nic_stat(const char *path, struct stat *status) NIC_REPLACES("stat");
+int nic_stat64(const char *path, struct stat *status) NIC_REPLACES("stat64");
+int nic_xstat(int version, const char *path, struct stat *status) NIC_REPLACES("__xstat");
+int nic_fstat(int fd, struct stat *status) NIC_REPLACES("fstat");
+int nic_fstat64(int fd, struct stat *status) NIC_REPLACES("fstat64");
+int nic_fxstat(int version, int fd, struct stat *status) NIC_REPLACES("__fxstat");
+int nic_open(const char *path, int flags, ...) NIC_REPLACES("open");
+int nic_open64(const char *path, int flags, ...) NIC_REPLACES("open64");
+int nic_close(int fd) NIC_REPLACES("close");
+int nic_ioctl(int fd, unsigned long request, ...) NIC_REPLACES("ioctl");
+int nic_socket(int domain, int type, int protocol) NIC_REPLACES("socket");
+int nic_getpagesize(void) NIC_REPLACES("getpagesize");
 
 _Static_assert(sizeof(struct stat) == sizeof(struct stat64), "the 64 forms are the plain ones");
 
@@ -197,4 +196,9 @@ int nic_socket(int domain, int type, int protocol)
     if (nic_running() && domain == AF_NETLINK && protocol == NETLINK_RDMA)
         return fail(EPROTONOSUPPORT);
     return real(SOCKET).socket(domain, type, protocol);
+}
+
+int nic_getpagesize(void)
+{
+    return nic_running() && nic.page_bytes ? nic.page_bytes : (int)sysconf(_SC_PAGESIZE);
 }

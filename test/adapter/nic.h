@@ -8,6 +8,9 @@
 
 #define NIC_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
+/* Assembler names keep our hooks apart from libc's declarations and fortified wrappers. */
+#define NIC_REPLACES(symbol) __asm__(symbol) __attribute__((visibility("default")))
+
 enum {
     NIC_BLOCK_BYTES = 64,
     NIC_CQE_BYTES = 64,
@@ -78,6 +81,7 @@ struct nic_context {
     bool devx, has_shared_uar, has_made_qp, deaf;
     uint8_t *uar_pages;
     size_t uar_pages_used;
+    int verbs_events, devx_events; /* the kernel's ends of the event files, or -1 */
 };
 
 typedef struct nic_uar {
@@ -110,7 +114,7 @@ typedef struct nic_cq {
 typedef struct nic_path {
     bool grh;
     uint16_t lid, udp_port;
-    uint8_t gid_index, hop_limit;
+    uint8_t gid_index, hop_limit, service_level, traffic_class;
     uint8_t gid[16], mac[6];
 } nic_path;
 
@@ -169,7 +173,11 @@ typedef struct nic_qp {
     uint32_t atomic_mode, mtu, log_max_message, log_reads_served, log_reads_issued;
     uint32_t remote_qpn, send_psn, receive_psn;
     nic_path path;
-    struct nic_qp *peer; /* a cache, cleared whenever a QP changes */
+    uint16_t pkey_index;
+    uint8_t ack_timeout, retries, rnr_retries, rnr_timer, bond_port, counter_set, first_syndrome;
+    uint32_t subscriptions; /* a bit for each type of event */
+    uint64_t cookie;        /* that its events carry */
+    struct nic_qp *peer;    /* a cache, cleared whenever a QP changes */
     bool mismatch_trapped;
     nic_send_queue sq;
     uint8_t *snapshot, *second_look; /* copies of the ring, at fetch and at completion */
@@ -179,6 +187,7 @@ typedef struct nic_state {
     int adapter_count;
     nic_adapter adapters[MODEL_MAX_ADAPTERS];
     bool seeded, discard;
+    int page_bytes;
     uint64_t random, sweep;
     uint32_t serial;
     nic_object *objects[NIC_KINDS];
@@ -238,6 +247,9 @@ typedef struct nic_gid {
 uint16_t nic_lid(const nic_adapter *adapter);
 uint32_t nic_mtu_code(const nic_adapter *adapter);
 uint32_t nic_eqn(const nic_adapter *adapter);
+uint8_t nic_counter_set(const nic_adapter *adapter);
+uint16_t nic_pkey_at(const nic_adapter *adapter, uint64_t index); /* 0 if there is none */
+bool nic_is_foreign_gid(const nic_adapter *adapter, uint64_t index);
 void nic_guid(const nic_adapter *adapter, uint8_t guid[8]);
 bool nic_gid_at(const nic_adapter *adapter, uint64_t index, nic_gid *gid);
 bool nic_resolve_mac(const nic_gid *source, const uint8_t destination[16], uint8_t mac[6]);
@@ -251,8 +263,12 @@ typedef struct nic_limits {
 
 nic_limits nic_verbs_limits(const nic_adapter *adapter);
 
+/* events.c */
+void nic_refuse_request(nic_qp *responder, uint8_t syndrome);
+
 /* queue_commands.c */
 void nic_finish_qp(nic_qp *qp, nic_object *pd, nic_object *receive_cq /* or NULL */);
+void nic_count_qp(const nic_qp *qp); /* a verbs QP counts only once it has a path */
 void nic_reset_qp(nic_qp *qp);
 
 /* sanitizer.c */

@@ -116,6 +116,7 @@ int nic_open_context(nic_adapter *adapter)
     }
     nic_context *context = create_on(adapter, NIC_CONTEXT, sizeof *context);
     context->fd = fd;
+    context->verbs_events = context->devx_events = -1;
     context->uar_pages = pages;
     nic_claim_fd(fd, true);
     return fd;
@@ -145,6 +146,10 @@ void nic_close_context(nic_context *context)
     }
     counters->live_objects -= nic_running(); /* one still open at the stop is a leak too */
     nic_claim_fd(context->fd, false);
+    if (context->verbs_events >= 0)
+        close(context->verbs_events);
+    if (context->devx_events >= 0)
+        close(context->devx_events);
     munmap(context->uar_pages, uar_file_bytes());
     release(&context->object);
 }

@@ -5,7 +5,7 @@
 
 #include "nic.h"
 
-enum { ROCE_GIDS = 4, FIRST_IPV4_GID = 2 };
+enum { ROCE_GIDS = 4, FIRST_IPV4_GID = 2, FULL_MEMBER = 0x8000 };
 
 uint16_t nic_lid(const nic_adapter *adapter)
 {
@@ -23,6 +23,24 @@ uint32_t nic_mtu_code(const nic_adapter *adapter)
 uint32_t nic_eqn(const nic_adapter *adapter)
 {
     return 4 + (uint32_t)adapter->index;
+}
+
+uint8_t nic_counter_set(const nic_adapter *adapter)
+{
+    return (uint8_t)(0x21 + adapter->index);
+}
+
+uint16_t nic_pkey_at(const nic_adapter *adapter, uint64_t index)
+{
+    const uint16_t *table = adapter->profile.pkeys;
+    if (index == 0 && !table[0])
+        return 0xffff;
+    return index < MODEL_PKEYS ? table[index] : 0;
+}
+
+bool nic_is_foreign_gid(const nic_adapter *adapter, uint64_t index)
+{
+    return index < NIC_GID_TABLE_LENGTH && adapter->profile.foreign_gids >> index & 1;
 }
 
 static void mac_of(const nic_adapter *adapter, uint8_t mac[6])
@@ -126,6 +144,17 @@ static bool is_listening(const nic_qp *qp)
     return qp->state == NIC_RTR || qp->state == NIC_RTS;
 }
 
+static uint16_t pkey_of(const nic_qp *qp)
+{
+    return nic_pkey_at(qp->object.adapter, qp->pkey_index);
+}
+
+/* At least one end must be a full member. */
+static bool share_partition(const nic_qp *a, const nic_qp *b)
+{
+    return (pkey_of(a) ^ pkey_of(b)) % FULL_MEMBER == 0 && (pkey_of(a) | pkey_of(b)) & FULL_MEMBER;
+}
+
 static void trap_on_mismatch(nic_qp *qp, const nic_qp *peer)
 {
     if (qp->mismatch_trapped)
@@ -148,7 +177,7 @@ nic_qp *nic_reachable_peer(nic_qp *qp)
     nic_qp *peer = nic_find_id(NULL, NIC_QP, qp->remote_qpn);
     if (!peer || !is_listening(peer) || peer->remote_qpn != qp->object.id ||
         peer->receive_psn != qp->send_psn || !path_reaches(qp, peer->object.adapter) ||
-        !path_reaches(peer, qp->object.adapter))
+        !path_reaches(peer, qp->object.adapter) || !share_partition(qp, peer))
         return NULL;
     trap_on_mismatch(qp, peer);
     return qp->peer = peer;
@@ -158,4 +187,39 @@ void nic_forget_peers(void)
 {
     for (nic_qp *qp = nic_first(NIC_QP); qp; qp = nic_after(qp))
         qp->peer = NULL;
+}
+
+static model_wire wire_of(const nic_qp *qp)
+{
+    const nic_qp *peer = nic_find_id(NULL, NIC_QP, qp->remote_qpn);
+    return (model_wire){.peer_adapter = peer ? peer->object.adapter->index : -1,
+                        .service_level = qp->path.service_level,
+                        .traffic_class = qp->path.traffic_class,
+                        .hop_limit = qp->path.hop_limit,
+                        .ack_timeout = qp->ack_timeout,
+                        .retries = qp->retries,
+                        .rnr_retries = qp->rnr_retries,
+                        .rnr_timer = qp->rnr_timer,
+                        .bond_port = qp->bond_port,
+                        .udp_port = qp->path.udp_port,
+                        .pkey = pkey_of(qp),
+                        .mtu = 128u << qp->mtu,
+                        .reads_issued = 1u << qp->log_reads_issued,
+                        .reads_served = 1u << qp->log_reads_served,
+                        .counted = qp->counter_set == nic_counter_set(qp->object.adapter),
+                        .cq_bytes = qp->cq->entries.bytes};
+}
+
+int model_read_wires(int adapter, model_wire *wires, int most)
+{
+    int count = 0;
+    nic_lock();
+    for (const nic_qp *qp = nic_first(NIC_QP); qp && count < most; qp = nic_after(qp))
+        if (qp->object.adapter->index == adapter && qp->state == NIC_RTS) {
+            memmove(wires + 1, wires,
+                    (size_t)count++ * sizeof *wires); /* the list is newest first */
+            wires[0] = wire_of(qp);
+        }
+    nic_unlock();
+    return count;
 }

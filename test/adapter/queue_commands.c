@@ -1,11 +1,13 @@
 /* The commands that make CQs and QPs and move a QP between states (rules 2 to 5). Bits count from
  * the start of the command. */
+#include <rdma/ib_user_ioctl_verbs.h>
 #include <string.h>
 
 #include "command.h"
 
 enum { PATH_MIGRATED = 3, NO_RECEIVE_QUEUE = 3, CLOCK_FREE_RUNNING = 0, CLOCK_REAL_TIME = 2 };
 enum { OPTIONAL_READ = 2, OPTIONAL_ATOMIC = 4, OPTIONAL_WRITE = 8, ATOMICS_UP_TO_8_BYTES = 3 };
+enum { EXTENDED_QUERY_BYTES = 464 };
 
 /* Where a queue lies: its entries or ring, and its doorbell record. */
 typedef struct placement {
@@ -140,10 +142,14 @@ void nic_finish_qp(nic_qp *qp, nic_object *pd, nic_object *receive_cq)
     nic_depend(&qp->object, &qp->cq->object);
     if (receive_cq)
         nic_depend(&qp->object, receive_cq);
-    deafen_if_asked(qp->object.context);
+}
 
+void nic_count_qp(const nic_qp *qp)
+{
+    deafen_if_asked(qp->object.context);
     model_counters *counters = &qp->object.adapter->counters;
     counters->qps_created++;
+    counters->verbs_qps += qp->object.verbs;
     counters->gpu_rings += qp->ring.on_gpu;
     counters->gpu_dbrecs += qp->dbrec.on_gpu;
     counters->gpu_cqs += qp->cq->entries.on_gpu;
@@ -185,6 +191,7 @@ nic_status nic_create_qp(nic_command *command)
     qp->depth = depth;
     qp->user_index = take32(command, 0x148, 24);
     nic_finish_qp(qp, pd, receive_cq);
+    nic_count_qp(qp);
     finish_creation(command, &qp->object, &at, uar);
     return NIC_OK;
 }
@@ -210,13 +217,35 @@ static nic_status refuse_state(nic_command *command)
     return nic_refuse(command, 2, NIC_BAD_QP_STATE, "the QP is in the wrong state");
 }
 
+unsigned nic_log_max_reads(const nic_adapter *adapter)
+{
+    return (unsigned)__builtin_ctz(nic_verbs_limits(adapter).max_reads);
+}
+
+/* Without its bit in the option mask, or off a bond, the field is left and so traps. */
+static nic_status take_bond_port(nic_command *command, bool heeded)
+{
+    const model_profile *profile = &command->qp->object.adapter->profile;
+    if (!profile->bond_ports || !nic_take(command, 0x90, 1))
+        return NIC_OK;
+    const uint32_t port = take32(command, 0xc4, 4);
+    if (port > profile->bond_ports)
+        return nic_refuse(command, 5, NIC_BAD_PARAMETER, "the bond has no such port");
+    if (heeded)
+        command->qp->bond_port = (uint8_t)port;
+    return NIC_OK;
+}
+
 nic_status nic_qp_to_init(nic_command *command)
 {
     if (command->qp->state != NIC_RST)
         return refuse_state(command);
     if (take32(command, 0xd3, 2) != PATH_MIGRATED)
         return nic_refuse(command, 5, NIC_BAD_PARAMETER, "pm_state is not 3");
-    if (take32(command, 0x2a8, 8) != 1 || take32(command, 0x190, 16) != 0)
+    command->qp->pkey_index = (uint16_t)take32(command, 0x190, 16);
+    command->qp->counter_set = (uint8_t)take32(command, 0x120, 8);
+    if (take32(command, 0x2a8, 8) != 1 ||
+        !nic_pkey_at(command->qp->object.adapter, command->qp->pkey_index))
         return nic_refuse(command, 5, NIC_BAD_PARAMETER, "no such port or pkey_index");
     nic_status status = take_access(command, OPTIONAL_READ | OPTIONAL_WRITE | OPTIONAL_ATOMIC);
     if (status != NIC_OK)
@@ -225,22 +254,27 @@ nic_status nic_qp_to_init(nic_command *command)
     return NIC_OK;
 }
 
-/* Fields of the other link layer are left, and so trap as unknown bits. */
+/* Fields of another link layer or RoCE version are left, and so trap as unknown bits. */
 static void take_path(nic_command *command, nic_path *path)
 {
     *path = (nic_path){0};
     path->gid_index = (uint8_t)nic_take(command, 0x1c8, 8);
     path->hop_limit = (uint8_t)nic_take(command, 0x1d8, 8);
-    nic_take(command, 0x1e4, 8);  /* tclass */
     nic_take(command, 0x1ec, 20); /* flow_label */
     take_bytes(command, 0x200, path->gid, sizeof path->gid);
-    if (command->qp->object.adapter->profile.roce) {
-        nic_take(command, 0x28a, 6); /* dscp */
-        nic_take(command, 0x2a1, 3); /* eth_prio */
+    nic_gid source;
+    if (nic_gid_at(command->qp->object.adapter, path->gid_index, &source) &&
+        source.type == IB_UVERBS_GID_TYPE_ROCE_V2) {
+        path->traffic_class = (uint8_t)(nic_take(command, 0x28a, 6) << 2); /* dscp */
         path->udp_port = (uint16_t)nic_take(command, 0x290, 16);
+    } else {
+        path->traffic_class = (uint8_t)nic_take(command, 0x1e4, 8);
+    }
+    if (command->qp->object.adapter->profile.roce) {
+        path->service_level = (uint8_t)nic_take(command, 0x2a1, 3); /* eth_prio */
         take_bytes(command, 0x2b0, path->mac, sizeof path->mac);
     } else {
-        nic_take(command, 0x2a4, 4); /* sl */
+        path->service_level = (uint8_t)nic_take(command, 0x2a4, 4);
         path->grh = nic_take(command, 0x1a8, 1);
         path->lid = (uint16_t)nic_take(command, 0x1b0, 16);
     }
@@ -256,16 +290,19 @@ nic_status nic_qp_to_rtr(nic_command *command)
     qp->remote_qpn = take32(command, 0x168, 24);
     qp->log_reads_served = take32(command, 0x548, 3);
     qp->receive_psn = take32(command, 0x568, 24);
-    nic_take(command, 0x563, 5); /* min_rnr_nak */
+    qp->rnr_timer = (uint8_t)nic_take(command, 0x563, 5);
     take_path(command, &qp->path);
     nic_status status = take_access(command, nic_take(command, 0x9c, 3) << 1); /* opt_param_mask */
+    if (status == NIC_OK)
+        status = take_bond_port(command, !qp->object.adapter->profile.late_bond_port);
     if (status != NIC_OK)
         return status;
     if (take32(command, 0x2a8, 8) > 1)
         return nic_refuse(command, 5, NIC_BAD_PARAMETER, "no such port");
     if (qp->mtu == 0 || qp->mtu > nic_mtu_code(qp->object.adapter))
         return nic_refuse(command, 5, NIC_BAD_PARAMETER, "the MTU is 0 or above the port's");
-    if (qp->log_max_message > NIC_LOG_MAX_MESSAGE || qp->log_reads_served > NIC_LOG_MAX_READS)
+    if (qp->log_max_message > NIC_LOG_MAX_MESSAGE ||
+        qp->log_reads_served > nic_log_max_reads(qp->object.adapter))
         return nic_refuse(command, 5, NIC_OVER_LIMIT, "log_msg_max or log_rra_max is too large");
     qp->state = NIC_RTR;
     return NIC_OK;
@@ -276,19 +313,24 @@ nic_status nic_qp_to_rts(nic_command *command)
     nic_qp *qp = command->qp;
     if (qp->state != NIC_RTR)
         return refuse_state(command);
-    nic_take(command, 0x1c0, 5); /* ack_timeout */
+    qp->ack_timeout = (uint8_t)nic_take(command, 0x1c0, 5);
     nic_take(command, 0x440, 4); /* log_ack_req_freq */
-    nic_take(command, 0x44d, 3); /* retry_count */
-    nic_take(command, 0x450, 3); /* rnr_retry */
+    qp->retries = (uint8_t)nic_take(command, 0x44d, 3);
+    qp->rnr_retries = (uint8_t)nic_take(command, 0x450, 3);
     qp->log_reads_issued = take32(command, 0x448, 3);
     qp->send_psn = take32(command, 0x488, 24);
     nic_status status = take_access(command, nic_take(command, 0x9c, 3) << 1); /* opt_param_mask */
     if (status != NIC_OK)
         return status;
-    if (qp->log_reads_issued > NIC_LOG_MAX_READS)
+    if (qp->log_reads_issued > nic_log_max_reads(qp->object.adapter))
         return nic_refuse(command, 5, NIC_OVER_LIMIT, "log_sra_max is too large");
     qp->state = NIC_RTS;
     return NIC_OK;
+}
+
+nic_status nic_qp_stay_in_rts(nic_command *command)
+{
+    return command->qp->state == NIC_RTS ? take_bond_port(command, true) : refuse_state(command);
 }
 
 nic_status nic_qp_to_error(nic_command *command)
@@ -302,6 +344,7 @@ void nic_reset_qp(nic_qp *qp)
     nic_land_earlier_writes(qp, false);
     memset(&qp->sq, 0, sizeof qp->sq);
     memset(qp->cq->last_body, 0, sizeof qp->cq->last_body);
+    qp->first_syndrome = 0;
     qp->state = NIC_RST;
 }
 
@@ -319,5 +362,13 @@ nic_status nic_query_qp(nic_command *command)
     nic_reply(command, 0x168, 24, qp->remote_qpn);
     nic_reply(command, 0x660, 16, qp->sq.started); /* hw_sq_wqebb_counter */
     nic_reply(command, 0x670, 16, qp->sq.rung);    /* sw_sq_wqebb_counter */
+    nic_reply(command, 0x120, 8, qp->counter_set);
+    if (qp->object.adapter->profile.forgets_first_syndrome || !nic_take(command, 0x40, 1))
+        return NIC_OK;
+    if (command->out_bytes < EXTENDED_QUERY_BYTES)
+        return nic_refuse(command, 1, NIC_BAD_OUTPUT_LENGTH, "the extension does not fit");
+    nic_reply(command, 0x8f0, 8,
+              qp->first_syndrome ? MODEL_VENDOR_SYNDROME + qp->first_syndrome : 0);
+    nic_reply(command, 0x8f8, 8, qp->first_syndrome);
     return NIC_OK;
 }

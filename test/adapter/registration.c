@@ -133,6 +133,12 @@ static int pin_dmabuf(const nic_request *request, int fd, uint64_t offset, uint6
     return 0;
 }
 
+static bool refuses_strict_key(const nic_request *request, uint64_t access)
+{
+    return request->context->object.adapter->profile.relaxed_only_keys &&
+           !(access & IB_UVERBS_ACCESS_RELAXED_ORDERING);
+}
+
 static nic_mr *create_mr(const nic_request *request, uint64_t pd_handle, nic_span memory,
                          uint64_t iova, uint32_t access)
 {
@@ -148,7 +154,7 @@ static nic_mr *create_mr(const nic_request *request, uint64_t pd_handle, nic_spa
     mr->access = access;
     nic_adapter *adapter = mr->object.adapter;
     adapter->counters.relaxed_registrations += (access & IB_UVERBS_ACCESS_RELAXED_ORDERING) != 0;
-    if (adapter->profile.relaxed_only_keys || adapter->profile.force_relaxed_keys)
+    if (adapter->profile.force_relaxed_keys)
         mr->access |= IB_UVERBS_ACCESS_RELAXED_ORDERING;
     mr->lkey = mr->object.id << 8 | 0x5a;
     mr->rkey = mr->object.id << 8 | 0xc3;
@@ -161,6 +167,8 @@ int nic_register_mr(const nic_request *request)
     nic_input(request, UVERBS_ATTR_CORE_IN, &wanted, sizeof wanted);
     if ((wanted.start ^ wanted.hca_va) % ADAPTER_PAGE != 0)
         return EINVAL;
+    if (refuses_strict_key(request, wanted.access_flags))
+        return EOPNOTSUPP;
     nic_span memory;
     int error = pin_address(request, wanted.start, wanted.length, &memory);
     if (error)
@@ -181,6 +189,8 @@ int nic_register_dmabuf_mr(const nic_request *request)
     uint64_t iova = nic_number(request, UVERBS_ATTR_REG_DMABUF_MR_IOVA);
     if ((offset ^ iova) % ADAPTER_PAGE != 0)
         return EINVAL;
+    if (refuses_strict_key(request, nic_number(request, UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS)))
+        return EOPNOTSUPP;
     nic_span memory;
     int error = pin_dmabuf(request, (int)nic_number(request, UVERBS_ATTR_REG_DMABUF_MR_FD), offset,
                            nic_number(request, UVERBS_ATTR_REG_DMABUF_MR_LENGTH), iova, &memory);
@@ -203,7 +213,8 @@ int nic_register_umem(const nic_request *request)
     uint64_t address = nic_number(request, MLX5_IB_ATTR_DEVX_UMEM_REG_ADDR);
     uint64_t bytes = nic_number(request, MLX5_IB_ATTR_DEVX_UMEM_REG_LEN);
     uint64_t page_sizes = nic_number(request, MLX5_IB_ATTR_DEVX_UMEM_REG_PGSZ_BITMAP);
-    if (!request->context->devx || page_sizes < ADAPTER_PAGE)
+    if (!request->context->devx || page_sizes < ADAPTER_PAGE ||
+        page_sizes < (uint64_t)nic.page_bytes)
         return EINVAL;
     if (!(nic_number(request, MLX5_IB_ATTR_DEVX_UMEM_REG_ACCESS) & IB_UVERBS_ACCESS_LOCAL_WRITE))
         nic_trap(4, "the umem at 0x%" PRIx64 " is not writable", address);

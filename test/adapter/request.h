@@ -27,7 +27,6 @@ void nic_output_handle(const nic_request *request, uint16_t id, uint64_t handle)
 
 /* verbs.c */
 int nic_get_context(const nic_request *request);
-int nic_alloc_event_fd(const nic_request *request);
 int nic_query_device(const nic_request *request);
 int nic_query_port(const nic_request *request);
 int nic_query_gid(const nic_request *request);
@@ -36,6 +35,11 @@ int nic_query_eqn(const nic_request *request);
 int nic_alloc_pd(const nic_request *request);
 int nic_create_ah(const nic_request *request);
 int nic_alloc_uar(const nic_request *request);
+
+/* events.c */
+int nic_open_verbs_events(const nic_request *request);
+int nic_open_devx_events(const nic_request *request);
+int nic_subscribe(const nic_request *request);
 
 /* verbs_queues.c */
 int nic_create_verbs_cq(const nic_request *request);

@@ -57,9 +57,12 @@ static bool register_memory(rig_end *end)
                                        .access = IBV_ACCESS_LOCAL_WRITE,
                                        .pgsz_bitmap = PAGE};
     end->umem = mlx5dv_devx_umem_reg_ex(end->context, &umem);
-    end->mr = ibv_reg_mr(end->pd, end->data, RIG_DATA_BYTES,
-                         IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
-                             IBV_ACCESS_REMOTE_ATOMIC);
+    const unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
+                            IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+    end->mr = ibv_reg_mr(end->pd, end->data, RIG_DATA_BYTES, access);
+    if (!end->mr && errno == EOPNOTSUPP)
+        end->mr = ibv_reg_mr_iova2(end->pd, end->data, RIG_DATA_BYTES, (uintptr_t)end->data,
+                                   access | IBV_ACCESS_RELAXED_ORDERING);
     return end->umem && end->mr;
 }
 

@@ -62,6 +62,24 @@ void model_add_pci_device(const char *path, unsigned vendor, unsigned class_code
     link_to_device("bus/pci/devices", basename(path), path);
 }
 
+static void describe_port(const nic_adapter *adapter, const char *folder)
+{
+    const model_profile *profile = &adapter->profile;
+    char name[32], text[32];
+    for (int index = 0; index < MODEL_PKEYS; index++) {
+        snprintf(name, sizeof name, "ports/1/pkeys/%d", index);
+        snprintf(text, sizeof text, "0x%04x", nic_pkey_at(adapter, (uint64_t)index));
+        write_file(folder, name, text);
+    }
+    write_file(folder, "ports/1/rate",
+               profile->quarter_speed  ? "100 Gb/sec (4X EDR)"
+               : profile->double_speed ? "800 Gb/sec (4X XDR)"
+                                       : "400 Gb/sec (4X NDR)");
+    snprintf(text, sizeof text, "Global tclass=%d", profile->port_traffic_class);
+    if (profile->port_traffic_class)
+        write_file(folder, "tc/1/traffic_class", text);
+}
+
 void nic_sysfs_create(int adapters)
 {
     require(root_is_named ? mkdir(root, 0700) == 0 : mkdtemp(root) != NULL, root);
@@ -76,6 +94,7 @@ void nic_sysfs_create(int adapters)
         write_file(folder, "dev", "0:0"); /* with any other, a failed open waits for /dev/char */
         snprintf(folder, sizeof folder, "class/infiniband/%s", name);
         write_file(folder, "node_type", "1: CA");
+        describe_port(&nic.adapters[i], folder);
         const model_profile *profile = &nic.adapters[i].profile;
         if (profile->pci_path) {
             model_add_pci_device(profile->pci_path, 0x15b3, 0x020700, profile->numa_node);

@@ -1,7 +1,6 @@
 /* The kernel's answers about device and port, and its simple objects: PD, AH and UAR. */
 #include <errno.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "request.h"
@@ -48,15 +47,6 @@ int nic_get_context(const nic_request *request)
     return 0;
 }
 
-int nic_alloc_event_fd(const nic_request *request)
-{
-    int fd = eventfd(0, EFD_CLOEXEC);
-    if (fd < 0)
-        return errno;
-    nic_output_handle(request, UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, (uint64_t)fd);
-    return 0;
-}
-
 nic_limits nic_verbs_limits(const nic_adapter *adapter)
 {
     const model_profile *profile = &adapter->profile;
@@ -90,7 +80,7 @@ int nic_query_device(const nic_request *request)
                  .max_qp_init_rd_atom = limits.max_reads,
                  .atomic_cap = adapter_of(request)->profile.no_atomics ? 0 : ATOMIC_HCA,
                  .max_ah = INT32_MAX,
-                 .max_pkeys = 1,
+                 .max_pkeys = MODEL_PKEYS,
                  .phys_port_cnt = 1},
         .response_length = sizeof reply,
     };
@@ -111,7 +101,7 @@ int nic_query_port(const nic_request *request)
     struct ib_uverbs_query_port_resp reply = {
         .max_msg_sz = nic_verbs_limits(adapter).max_message,
         .gid_tbl_len = NIC_GID_TABLE_LENGTH,
-        .pkey_tbl_len = 1,
+        .pkey_tbl_len = profile->roce ? 1 : MODEL_PKEYS,
         .lid = nic_lid(adapter),
         .sm_lid = !profile->roce,
         .state = profile->port_down        ? PORT_DOWN
@@ -199,6 +189,8 @@ int nic_create_ah(const nic_request *request)
     if (!pd || wanted.attr.port_num != 1 ||
         !nic_gid_at(adapter_of(request), wanted.attr.grh.sgid_index, &source))
         return EINVAL;
+    if (nic_is_foreign_gid(adapter_of(request), wanted.attr.grh.sgid_index))
+        return ENODEV;
     struct mlx5_ib_create_ah_resp reply = {.response_length = sizeof reply};
     if (!nic_resolve_mac(&source, wanted.attr.grh.dgid, reply.dmac))
         return ETIMEDOUT;

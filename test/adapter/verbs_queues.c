@@ -73,9 +73,9 @@ int nic_create_verbs_qp(const nic_request *request)
                           (uint64_t)qp->depth * NIC_BLOCK_BYTES, false};
     qp->dbrec = (nic_span){wanted.db_addr, NIC_DBREC_BYTES, false};
     qp->user_index = wanted.uidx;
+    qp->cookie = nic_number(request, UVERBS_ATTR_CREATE_QP_USER_HANDLE);
     nic_finish_qp(qp, pd, receive_cq);
     nic_depend(&qp->object, &uar->object);
-    adapter->counters.verbs_qps++;
 
     if (adapter->profile.no_inline)
         cap.max_inline_data = 0;
@@ -87,12 +87,15 @@ int nic_create_verbs_qp(const nic_request *request)
     return 0;
 }
 
-/* libibverbs waits until it has seen as many events as the reply counts. */
+/* libibverbs waits until it has acknowledged as many events as the reply counts. The caller may
+ * have read any number of them, and its own count of that stands in for the kernel's. */
 static int destroy(const nic_request *request, nic_kind kind, uint16_t handle, uint16_t reply)
 {
     nic_object *object = object_at(request, kind, handle);
-    const uint64_t no_events = 0;
-    nic_output(request, reply, &no_events, sizeof no_events);
+    const bool is_qp = kind == NIC_QP && object && object->verbs;
+    const uint64_t events =
+        is_qp ? ((const struct ibv_qp *)((const nic_qp *)object)->cookie)->events_completed : 0;
+    nic_output(request, reply, &events, sizeof events);
     return object && object->verbs ? nic_destroy(object) : ENOENT;
 }
 
@@ -146,7 +149,8 @@ static const char *fault_in_values(const nic_adapter *adapter,
     const nic_limits limits = nic_verbs_limits(adapter);
     const uint32_t mask = wanted->attr_mask;
     nic_gid source;
-    if ((mask & IBV_QP_PORT && wanted->port_num != 1) || wanted->pkey_index != 0 ||
+    if ((mask & IBV_QP_PORT && wanted->port_num != 1) ||
+        !nic_pkey_at(adapter, wanted->pkey_index) ||
         (mask & IBV_QP_AV && wanted->dest.port_num != 1))
         return "no such port or pkey_index";
     if (mask & IBV_QP_PATH_MTU &&
@@ -174,6 +178,8 @@ static bool take_path(nic_qp *qp, const struct ib_uverbs_qp_dest *to)
                      .lid = to->dlid,
                      .udp_port = (uint16_t)(NIC_MIN_UDP_PORT | qp->object.id),
                      .gid_index = to->sgid_index,
+                     .service_level = to->sl,
+                     .traffic_class = to->traffic_class,
                      .hop_limit = to->hop_limit};
     memcpy(path.gid, to->dgid, sizeof path.gid);
     nic_gid source;
@@ -197,9 +203,13 @@ static void take_attributes(nic_qp *qp, const struct ib_uverbs_modify_qp *wanted
         qp->allows_atomic = wanted->qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC;
         qp->atomic_mode = STANDARD_ATOMICS;
     }
+    if (wanted->attr_mask & IBV_QP_PKEY_INDEX) {
+        qp->pkey_index = wanted->pkey_index;
+        qp->counter_set = nic_counter_set(qp->object.adapter);
+    }
     if (wanted->attr_mask & IBV_QP_AV) {
-        qp->object.adapter->counters.service_levels += wanted->dest.sl;
-        qp->object.adapter->counters.traffic_classes += wanted->dest.traffic_class;
+        nic_count_qp(qp);
+        qp->rnr_timer = wanted->min_rnr_timer;
         qp->mtu = wanted->path_mtu;
         qp->log_max_message = log_of(nic_verbs_limits(qp->object.adapter).max_message);
         qp->remote_qpn = wanted->dest_qp_num;
@@ -209,6 +219,9 @@ static void take_attributes(nic_qp *qp, const struct ib_uverbs_modify_qp *wanted
             qp->allows_read = qp->allows_atomic = false;
     }
     if (wanted->attr_mask & IBV_QP_SQ_PSN) {
+        qp->ack_timeout = wanted->timeout;
+        qp->retries = wanted->retry_cnt;
+        qp->rnr_retries = wanted->rnr_retry;
         qp->send_psn = wanted->sq_psn & LARGEST_24_BITS;
         qp->log_reads_issued = log_of(wanted->max_rd_atomic);
     }
@@ -228,6 +241,9 @@ int nic_modify_verbs_qp(const nic_request *request)
         fault = fault_in_values(qp->object.adapter, &wanted);
     if (fault)
         return refuse(29, "MODIFY_QP", fault);
+    if (wanted.attr_mask & IBV_QP_AV &&
+        nic_is_foreign_gid(qp->object.adapter, wanted.dest.sgid_index))
+        return ENODEV;
     if (wanted.attr_mask & IBV_QP_AV && !take_path(qp, &wanted.dest))
         return ETIMEDOUT;
     take_attributes(qp, &wanted);

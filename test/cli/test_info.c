@@ -81,6 +81,27 @@ static void the_json_shows_the_same(void **state)
     assert_valid_json(printed);
 }
 
+static void what_a_site_has_set_on_its_ports_is_shown(void **state)
+{
+    (void)state;
+    model_start(&(model_config){
+        .adapters = 2,
+        .profiles = {{.double_speed = true, .pkeys = {0x7fff, 0x8123}},
+                     {.roce = true,
+                      .port_traffic_class = 106,
+                      .foreign_gids = 1,
+                      .gids = STRINGS("v2 ::ffff:198.51.100.1", "v2 ::ffff:198.51.100.7")}}});
+    setenv("NVSHMEM_HCA_PE_MAPPING", "mlx5_1:1:1,mlx5_0:1:1", 1);
+    print_info(info_print_text);
+    unsetenv("NVSHMEM_HCA_PE_MAPPING");
+    for (const char *const *part =
+             STRINGS("InfiniBand, 800 Gb/s", "partition 0x8123 at index 1",
+                     "its own traffic class 106", "IPv4  (not in this network namespace)\n",
+                     "CPU rank 0    -> mlx5_1:1, GID 1", "NVSHMEM_HCA_PE_MAPPING\n");
+         *part; part++)
+        assert_contains(printed, *part);
+}
+
 static void json_keeps_any_bytes(void **state)
 {
     (void)state;
@@ -146,6 +167,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         MACHINE_TEST(the_text_shows_the_map),
         MACHINE_TEST(the_json_shows_the_same),
+        MACHINE_TEST(what_a_site_has_set_on_its_ports_is_shown),
         cmocka_unit_test(json_keeps_any_bytes),
         cmocka_unit_test(a_bare_host_is_no_failure),
         cmocka_unit_test(a_bad_setting_does_not_hide_the_rest),

@@ -20,6 +20,7 @@ static int start_clean(void **state)
 {
     (void)state;
     options = (wb_options)WB_OPTIONS_INIT;
+    wb_nccl_system_conf = "/nonexistent/nccl.conf";
     return clearenv();
 }
 
@@ -86,8 +87,8 @@ static void the_manual_matches_the_table(void **state)
                  info.name, info.value);
         assert_contains(row, start);
         assert_contains(row, info.help);
-        if (info.nccl_name)
-            assert_contains(row, info.nccl_name);
+        for (int nth = 0; wb_inherited_name(info.name, nth); nth++)
+            assert_contains(row, wb_inherited_name(info.name, nth));
     }
     assert_int_equal(rows, WB_SETTING_COUNT);
 }

@@ -44,7 +44,8 @@ static void check_counters(const scenario *test, const world_outcome *outcome)
     const uint64_t in_gpu_memory = on_gpu ? counters->qps_created : 0;
     assert_int_equal(outcome->cpu_doorbell_ranks, cpu_doorbell);
     assert_true(counters->qps_created > 0);
-    assert_int_equal(counters->relaxed_registrations, 0);
+    assert_int_equal(counters->relaxed_registrations > 0,
+                     running.variant->profile.relaxed_only_keys);
     assert_int_equal(counters->gpu_rings, in_gpu_memory);
     assert_int_equal(counters->gpu_cqs, in_gpu_memory);
     assert_int_equal(counters->gpu_dbrecs == in_gpu_memory, !on_gpu || cpu_doorbell == 0);
@@ -67,8 +68,8 @@ static void check_verbs_counters(const scenario *test, const world_outcome *outc
                                                counters->reads + counters->atomics);
     assert_int_equal(counters->verbs_wqes > outcome->at_start.verbs_wqes,
                      !(test->traits & SENDS_NOTHING));
-    assert_int_equal(counters->masked_atomics + counters->dumps + counters->relaxed_registrations,
-                     0);
+    assert_int_equal(counters->masked_atomics + counters->dumps, 0);
+    assert_int_equal(counters->relaxed_registrations > 0, profile->relaxed_only_keys);
     assert_int_equal(counters->dmabuf_registrations == 0, profile->no_dmabuf);
     assert_true(!counters->inline_writes || !profile->no_inline);
 }

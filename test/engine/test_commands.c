@@ -1,4 +1,5 @@
-/* Our DEVX commands against words made with rdma-core's accessor macros: "byte=word", others 0. */
+/* Our DEVX commands against words worked out from the drivers' mlx5_ifc.h: "byte=word", others 0.
+ */
 #include <endian.h>
 #include <stdlib.h>
 
@@ -20,12 +21,9 @@ static void assert_words(wb_command command, const char *words)
 static void create_cq(void **state)
 {
     (void)state;
-    const wb_cq_spec cq = {.cq_umem = {0x11, 0},
-                           .dbr_umem = {0x22, 0x40},
-                           .log_cq_size = 10,
-                           .uar_page = 0x33,
-                           .c_eqn = 4};
-    assert_words(wb_command_create_cq(&cq), "0=04000000 16=02120000 20=00000022 28=0a000033 "
+    const wb_cq_spec cq = {
+        .cq_umem = {0x11, 0}, .dbr_umem = {0x22, 0x40}, .uar_page = 0x33, .c_eqn = 4};
+    assert_words(wb_command_create_cq(&cq), "0=04000000 16=02120000 20=00000022 28=00000033 "
                                             "36=00000004 76=00000040 88=00000011 92=80000000");
 }
 
@@ -49,8 +47,11 @@ static void create_qp(void **state)
 static void rst2init_qp(void **state)
 {
     (void)state;
-    assert_words(wb_command_rst2init_qp(0x123, 1, true),
+    assert_words(wb_command_rst2init_qp(0x123, &(wb_path){.port = 1}, 0, true),
                  "0=05020000 8=00000123 24=00001800 84=00010000 168=0003e000");
+    assert_words(
+        wb_command_rst2init_qp(0x123, &(wb_path){.port = 2, .pkey_index = 5}, 7, false),
+        "0=05020000 8=00000123 24=00001800 36=07000000 48=00000005 84=00020000 168=0001e000");
 }
 
 static void init2rtr_qp(void **state)

@@ -188,7 +188,7 @@ static void spoil_an_opcode(world_rank *rank)
         expect_ok(wb_signal(link, nth_signal(rank, 0), WB_ADD, 1));
         sq.wqes[(queue->taken + 1) % sq.depth * WBI_WQE_BYTES + OPCODE_BYTE] = 0x7f;
         world_pause_engine(rank, false);
-        expect_link_to_fail(rank, link, "malformed work request");
+        expect_link_to_fail(rank, link, "a request is malformed (syndrome 0x02");
         send_part(rank, 1, 1, 0, 8);
     }
     world_meet(rank);

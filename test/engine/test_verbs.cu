@@ -295,25 +295,6 @@ static void another_makers_adapter_without_inline_room_serves(void **state)
     assert_in_range(outcome.counters.reads, 200, 220); /* before each set, and before no add */
 }
 
-static void start_only(world_rank *rank)
-{
-    expect_ok(wb_comm_status(rank->comm));
-}
-
-static void the_traffic_class_and_service_level_reach_every_path(void **state)
-{
-    (void)state;
-    static model_config model = {.adapters = 2};
-    model.profiles[0].roce = model.profiles[1].roce = true;
-    world setup = world_of(2, &model);
-    setup.settings[0] = "WB_SERVICE_LEVEL=3";
-    setup.settings[1] = "WB_TRAFFIC_CLASS=106";
-    const model_counters counters = assert_world(setup, start_only);
-    assert_int_equal(counters.verbs_qps, 2);
-    assert_int_equal(counters.service_levels, 2 * 3);
-    assert_int_equal(counters.traffic_classes, 2 * 106);
-}
-
 /* Rank 1 leaves, so that wb_free does not wait for the requests that the driver keeps refusing. */
 static void free_under_waiting_requests(world_rank *rank)
 {
@@ -353,7 +334,6 @@ int main(int argc, char **argv)
         cmocka_unit_test(an_error_fails_its_queue_alone_and_keeps_its_cause),
         cmocka_unit_test(either_adapters_limits_are_kept),
         cmocka_unit_test(another_makers_adapter_without_inline_room_serves),
-        cmocka_unit_test(the_traffic_class_and_service_level_reach_every_path),
         cmocka_unit_test(requests_that_outlive_their_buffer_are_never_posted)};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

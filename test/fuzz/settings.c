@@ -37,13 +37,19 @@ static wb_setting_info row(int index)
     return wb_settings_describe(&unset, index);
 }
 
+static const char *stand_in_for(const char *name, int nth)
+{
+    const char *inherited = wb_inherited_name(name, nth % 4);
+    return inherited ? inherited : name;
+}
+
 static void clear_environment(void)
 {
     for (int i = 0; i < WB_SETTING_COUNT; i++) {
         const wb_setting_info info = row(i);
         unsetenv(info.name);
-        if (info.nccl_name)
-            unsetenv(info.nccl_name);
+        for (int nth = 0; wb_inherited_name(info.name, nth); nth++)
+            unsetenv(wb_inherited_name(info.name, nth));
     }
 }
 
@@ -122,7 +128,7 @@ static void take_sources(fuzz_input *input, sources *s)
             setenv(info.name, value, 1);
             break;
         case 3:
-            setenv(info.nccl_name ? info.nccl_name : info.name, value, 1);
+            setenv(stand_in_for(info.name, line), value, 1);
             break;
         case 4:
             o->address = value;

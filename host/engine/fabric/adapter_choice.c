@@ -70,7 +70,7 @@ static wb_listed_port as_port(const struct fi_info *offer)
     struct in6_addr ip;
     wb_listed_port listed = {.port.number = 1,
                              .place = WB_NOWHERE,
-                             .gid_kind =
+                             .port.address.gid_kind =
                                  ip_of(offer, &ip) ? wb_gid_kind_of_ip(&ip) : WB_GID_KINDS - 1};
     const struct fid_nic *nic = offer->nic;
     const bool named = nic && nic->device_attr && nic->device_attr->name;
@@ -104,7 +104,8 @@ static void list_adapters(const struct fi_info *offer, const char *filter, wb_po
         const int index = index_of(list, listed.port.adapter);
         if (index == MOST_ADAPTERS || !same_provider(each, offer) ||
             !wb_name_filter_accepts(filter, listed.port.adapter, 1) ||
-            (index < list->count && list->ports[index].gid_kind <= listed.gid_kind))
+            (index < list->count &&
+             list->ports[index].port.address.gid_kind <= listed.port.address.gid_kind))
             continue;
         offers[index] = each;
         list->ports[index] = listed;
@@ -135,12 +136,12 @@ wb_status wb_choose_adapters(const wb_job *job, const struct fi_info *offer, int
     if (!list.ports)
         return wb_fail_nomem("the list of adapters");
     list_adapters(offer, job->settings.hca, &list, offers);
-    const wb_status status = list.count
-                                 ? choose_from(job, &list, offers, most, chosen)
-                                 : wb_fail(WB_ERR_UNSUPPORTED,
-                                           "WB_HCA or NCCL_IB_HCA (\"%s\") rules out every adapter "
-                                           "of libfabric's %s provider",
-                                           job->settings.hca, offer->fabric_attr->prov_name);
+    const wb_status status = list.count ? choose_from(job, &list, offers, most, chosen)
+                                        : wb_fail(WB_ERR_UNSUPPORTED,
+                                                  "%s (\"%s\") rules out every adapter "
+                                                  "of libfabric's %s provider",
+                                                  wb_settings_source(&job->settings, "WB_HCA"),
+                                                  job->settings.hca, offer->fabric_attr->prov_name);
     wb_port_list_free(&list);
     return status;
 }

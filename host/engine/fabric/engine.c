@@ -194,10 +194,13 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
                         0);
 }
 
-static const char *explain(const wb_engine *engine, int peer, int channel)
+static void explain(wb_engine *engine, int peer, int channel)
 {
     const wb_fabric *fabric = (const wb_fabric *)engine;
-    return fabric->links[fabric->proxy.first_queue[peer] + channel].provider_error;
+    const char *words =
+        peer < 0 ? NULL : fabric->links[fabric->proxy.first_queue[peer] + channel].provider_error;
+    if (words)
+        wb_extend_error(": %s", words);
 }
 
 static void stop(wb_engine *engine)

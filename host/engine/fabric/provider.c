@@ -189,13 +189,13 @@ void wb_provider_warn(const wb_provider *provider, const wb_settings *settings)
         wb_warn_once("GPU data goes through pinned memory (WB_FABRIC_RMA=0 hides this), since "
                      "libfabric %u.%u's %s provider %s",
                      FI_MAJOR(version), FI_MINOR(version), name, provider->why_no_rma);
-    const char *const ignored[] = {
-        settings->gid_index >= 0 ? "WB_GID_INDEX and NCCL_IB_GID_INDEX" : NULL,
-        settings->traffic_class ? "WB_TRAFFIC_CLASS and NCCL_IB_TC" : NULL,
-        settings->service_level ? "WB_SERVICE_LEVEL and NCCL_IB_SL" : NULL};
+    const char *const ignored[] = {settings->gid_index >= 0 ? "WB_GID_INDEX" : NULL,
+                                   settings->pkey_index > 0 ? "WB_PKEY_INDEX" : NULL,
+                                   settings->traffic_class > 0 ? "WB_TRAFFIC_CLASS" : NULL,
+                                   settings->service_level ? "WB_SERVICE_LEVEL" : NULL};
     for (size_t i = 0; i < WB_COUNT(ignored); i++)
         if (ignored[i] && !provider->in_software)
             wb_warn_once("the fabric engine ignores %s; `fi_info -e` lists the settings of "
                          "libfabric's %s provider",
-                         ignored[i], name);
+                         wb_settings_source(settings, ignored[i]), name);
 }

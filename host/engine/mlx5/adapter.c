@@ -51,16 +51,66 @@ static wb_status query_capabilities(wb_adapter *adapter)
                    : WB_OK;
 }
 
+/* A virtual function may be refused the query, and then firmware chooses the ports. */
+static uint32_t count_bond_ports(const wb_adapter *adapter)
+{
+    const wb_capabilities *caps = &adapter->caps;
+    const wb_command command = wb_command_query_lag();
+    uint32_t reply[WB_SHORT_COMMAND_BYTES / 4] = {0};
+    const bool deals = adapter->port.address.roce && caps->num_lag_ports > 1 &&
+                       (caps->init2_lag_tx_port_affinity || caps->lag_tx_port_affinity) &&
+                       wb_mlx5.mlx5dv_devx_general_cmd(adapter->context, command.words,
+                                                       command.bytes, reply, sizeof reply) == 0 &&
+                       wb_reply_has_queue_affinity(reply);
+    return deals ? caps->num_lag_ports : 0;
+}
+
+static uint32_t counter_set_of(struct ibv_qp *qp, int port)
+{
+    struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_INIT, .port_num = (uint8_t)port};
+    const int mask = IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS;
+    const wb_command command = wb_command_query_qp(qp->qp_num, false);
+    uint32_t reply[WB_QP_REPLY_BYTES / 4] = {0};
+    const bool known =
+        wb_verbs.ibv_modify_qp(qp, &attributes, mask) == 0 &&
+        wb_mlx5.mlx5dv_devx_qp_query(qp, command.words, command.bytes, reply, sizeof reply) == 0;
+    return known ? wb_reply_counter_set(reply) : 0;
+}
+
+/* Only the kernel knows the set, and tells it only by giving it to a QP of its own making. Without
+ * it, our retransmissions merely go uncounted. */
+static uint32_t find_counter_set(const wb_adapter *adapter)
+{
+    struct ibv_cq *cq = wb_verbs.ibv_create_cq(adapter->context, 1, NULL, NULL, 0);
+    if (!cq)
+        return 0;
+    struct ibv_qp_init_attr wanted = {
+        .send_cq = cq,
+        .recv_cq = cq,
+        .cap = {.max_send_wr = 1, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1},
+        .qp_type = IBV_QPT_RC};
+    struct ibv_qp *qp = wb_verbs.ibv_create_qp(adapter->domain.pd, &wanted);
+    const uint32_t set = qp ? counter_set_of(qp, adapter->port.number) : 0;
+    if (qp)
+        wb_verbs.ibv_destroy_qp(qp);
+    wb_verbs.ibv_destroy_cq(cq);
+    return set;
+}
+
 wb_status wb_adapter_open(wb_adapter *adapter, const wb_port *port)
 {
     adapter->port = *port;
     WB_TRY(open_context(adapter));
     WB_TRY(query_capabilities(adapter));
-    adapter->pd = wb_verbs.ibv_alloc_pd(adapter->context);
-    if (!adapter->pd)
+    adapter->domain.pd = wb_verbs.ibv_alloc_pd(adapter->context);
+    if (!adapter->domain.pd)
         return wb_fail_errno(errno, "cannot allocate a protection domain on %s", port->adapter);
+    adapter->domain.relaxed_only = adapter->caps.mkc_order_write_after_write_ro_only;
+    adapter->bond_ports = count_bond_ports(adapter);
+    adapter->counter_set = find_counter_set(adapter);
+    wb_events_open(&adapter->events, adapter->context, &adapter->port, true);
     struct mlx5dv_pd domain = {0};
-    struct mlx5dv_obj query = {.pd = {adapter->pd, &domain}};
+    struct mlx5dv_obj query = {.pd = {adapter->domain.pd, &domain}};
     int error = wb_mlx5.mlx5dv_init_obj(&query, MLX5DV_OBJ_PD);
     adapter->pdn = domain.pdn;
     if (!error)
@@ -70,8 +120,9 @@ wb_status wb_adapter_open(wb_adapter *adapter, const wb_port *port)
 
 void wb_adapter_close(wb_adapter *adapter)
 {
-    if (adapter->pd)
-        wb_verbs.ibv_dealloc_pd(adapter->pd);
+    wb_events_close(&adapter->events);
+    if (adapter->domain.pd)
+        wb_verbs.ibv_dealloc_pd(adapter->domain.pd);
     if (adapter->context)
         wb_verbs.ibv_close_device(adapter->context);
 }
@@ -90,7 +141,7 @@ wb_adapter_rank_info wb_adapter_rank_info_of(const wb_adapter *adapter)
 static wb_status resolve_mac(const wb_adapter *adapter, wb_path *path)
 {
     struct ibv_ah_attr attributes = wb_path_attributes(path);
-    struct ibv_ah *handle = wb_verbs.ibv_create_ah(adapter->pd, &attributes);
+    struct ibv_ah *handle = wb_verbs.ibv_create_ah(adapter->domain.pd, &attributes);
     struct mlx5dv_ah inside = {0};
     struct mlx5dv_obj query = {.ah = {handle, &inside}};
     const int error = handle ? wb_mlx5.mlx5dv_init_obj(&query, MLX5DV_OBJ_AH) : errno;

@@ -3,14 +3,19 @@
 #define WB_HOST_ENGINE_MLX5_ADAPTER_H
 
 #include "engine/mlx5/commands.h"
+#include "rdma/events.h"
 #include "rdma/port_choice.h"
+#include "rdma/registration.h"
 
 typedef struct wb_adapter {
     wb_port port;
     struct ibv_context *context;
-    struct ibv_pd *pd;
+    wb_domain domain;
     uint32_t pdn, eqn;
     wb_capabilities caps;
+    uint32_t bond_ports;  /* that QPs are dealt over; 0 where firmware or a hash spreads them */
+    uint32_t counter_set; /* the one that the port's hw_counters show */
+    wb_events events;
 } wb_adapter;
 
 /* What ranks tell each other about their adapters. */
@@ -27,7 +32,7 @@ void wb_adapter_close(wb_adapter *adapter);
 
 wb_adapter_rank_info wb_adapter_rank_info_of(const wb_adapter *adapter);
 
-/* Fills in all of `path` but udp_sport, which differs between QPs. */
+/* Fills in all of `path` but udp_sport and bond_port, which differ between QPs. */
 wb_status wb_adapter_find_path(const wb_adapter *adapter, const wb_settings *settings,
                                const wb_port_address *remote, wb_path *path);
 

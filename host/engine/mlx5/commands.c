@@ -18,21 +18,36 @@ enum {
     CQC = 0x80,       /* create_cq_in.cq_context */
     QPC = 0xc0,       /* create_qp_in.qpc, and the same in the commands that change a QP's state */
     ADS = QPC + 0xc0, /* qpc.primary_address_path */
+    QPC_EXT = 0x880,  /* query_qp_out.qpc_data_extension */
     CAP = 0x80        /* query_hca_cap_out.capability */
 };
 
 /* The headers of commands and of replies. create_qp_out.qpn lies where create_cq_out.cqn does. */
 static const field opcode = {0x0, 16}, op_mod = {0x30, 16}, qpn_in = {0x48, 24};
 static const field status = {0x0, 8}, syndrome = {0x20, 32}, cqn_or_qpn_out = {0x48, 24};
+static const field qpc_ext_in = {0x40, 1}, opt_param_mask = {0x80, 32};
 
 static const struct {
-    field dbr_umem_valid, cc, oi, dbr_umem_id, log_cq_size, uar_page, c_eqn, dbr_addr;
+    field port_select_mode, lag_state;
+} lagc = {
+    .port_select_mode = {0x55, 3},
+    .lag_state = {0x5d, 3},
+};
+
+static const struct {
+    field vendor_error_syndrome, syndrome;
+} cqe_error_syndrome = {
+    .vendor_error_syndrome = {QPC_EXT + 0x70, 8},
+    .syndrome = {QPC_EXT + 0x78, 8},
+};
+
+static const struct {
+    field dbr_umem_valid, cc, oi, dbr_umem_id, uar_page, c_eqn, dbr_addr;
 } cqc = {
     .dbr_umem_valid = {CQC + 0x6, 1},
     .cc = {CQC + 0xb, 1}, /* collapsed: every CQE overwrites entry 0 */
     .oi = {CQC + 0xe, 1}, /* ignore overrun */
     .dbr_umem_id = {CQC + 0x20, 32},
-    .log_cq_size = {CQC + 0x63, 5},
     .uar_page = {CQC + 0x68, 24},
     .c_eqn = {CQC + 0xb8, 8},
     .dbr_addr = {CQC + 0x1c0, 64}, /* an offset in the umem */
@@ -47,16 +62,19 @@ static const struct {
 };
 
 static const struct {
-    field pm_state, pd, mtu, log_msg_max, log_sq_size, ts_format, uar_page, remote_qpn, log_sra_max,
-        retry_count, rnr_retry, cqn_snd, log_rra_max, atomic_mode, rre, rwe, rae, min_rnr_nak,
-        cqn_rcv, dbr_addr, rq_type, dbr_umem_valid, dbr_umem_id;
+    field lag_tx_port_affinity, pm_state, pd, mtu, log_msg_max, log_sq_size, ts_format,
+        counter_set_id, uar_page, remote_qpn, log_sra_max, retry_count, rnr_retry, cqn_snd,
+        log_rra_max, atomic_mode, rre, rwe, rae, min_rnr_nak, cqn_rcv, dbr_addr, rq_type,
+        dbr_umem_valid, dbr_umem_id;
 } qpc = {
+    .lag_tx_port_affinity = {QPC + 0x4, 4},
     .pm_state = {QPC + 0x13, 2}, /* path migration */
     .pd = {QPC + 0x28, 24},
     .mtu = {QPC + 0x40, 3},
     .log_msg_max = {QPC + 0x43, 5},
     .log_sq_size = {QPC + 0x51, 4},
     .ts_format = {QPC + 0x58, 2},
+    .counter_set_id = {QPC + 0x60, 8},
     .uar_page = {QPC + 0x68, 24},
     .remote_qpn = {QPC + 0xa8, 24},
     .log_sra_max = {QPC + 0x388, 3}, /* reads and atomics in flight, as requester */
@@ -85,9 +103,10 @@ static const struct {
 };
 
 static const struct {
-    field grh, rlid, ack_timeout, src_addr_index, hop_limit, tclass, rgid_rip, dscp, udp_sport,
-        eth_prio, sl, vhca_port_num, rmac_47_32, rmac_31_0;
+    field pkey_index, grh, rlid, ack_timeout, src_addr_index, hop_limit, tclass, rgid_rip, dscp,
+        udp_sport, eth_prio, sl, vhca_port_num, rmac_47_32, rmac_31_0;
 } ads = {
+    .pkey_index = {ADS + 0x10, 16},
     .grh = {ADS + 0x28, 1},
     .rlid = {ADS + 0x30, 16},
     .ack_timeout = {ADS + 0x40, 5},
@@ -105,19 +124,24 @@ static const struct {
 };
 
 static const struct {
-    field log_max_qp_sz, log_max_cq_sz, log_max_ra_req_qp, log_max_ra_res_qp, log_max_msg,
-        dp_ordering_ooo_rw_rc, roce, atomic, cq_oi, dp_ordering_ooo_all_rc,
+    field log_max_qp_sz, qpc_extension, log_max_ra_req_qp, log_max_ra_res_qp, log_max_msg,
+        dp_ordering_ooo_rw_rc, init2_lag_tx_port_affinity, roce, atomic, cq_oi, qp_error_syndrome,
+        lag_tx_port_affinity, num_lag_ports, dp_ordering_ooo_all_rc,
         mkc_order_write_after_write_ro_only, sq_ts_format;
 } cmd_hca_cap = {
     .log_max_qp_sz = {CAP + 0x88, 8},
-    .log_max_cq_sz = {CAP + 0xc8, 8},
+    .qpc_extension = {CAP + 0x122, 1},
     .log_max_ra_req_qp = {CAP + 0x14a, 6},
     .log_max_ra_res_qp = {CAP + 0x15a, 6},
     .log_max_msg = {CAP + 0x1c3, 5},
     .dp_ordering_ooo_rw_rc = {CAP + 0x1ca, 1},
+    .init2_lag_tx_port_affinity = {CAP + 0x1f8, 1},
     .roce = {CAP + 0x21d, 1},
     .atomic = {CAP + 0x21e, 1},
     .cq_oi = {CAP + 0x220, 1},
+    .qp_error_syndrome = {CAP + 0x273, 1},
+    .lag_tx_port_affinity = {CAP + 0x278, 1},
+    .num_lag_ports = {CAP + 0x27c, 4},
     .dp_ordering_ooo_all_rc = {CAP + 0x334, 1},
     .mkc_order_write_after_write_ro_only = {CAP + 0x3a9, 1},
     .sq_ts_format = {CAP + 0x440, 2},
@@ -141,6 +165,8 @@ static const struct {
 /* Values of the fields above. */
 enum {
     PM_STATE_MIGRATED = 3,
+    OPTPAR_LAG_TX_AFF = 1 << 15,
+    PORT_SELECT_QUEUE_AFFINITY = 0,
     RQ_TYPE_ZERO_LEN = 3,    /* no receive queue */
     ATOMIC_MODE_IB_COMP = 1, /* InfiniBand's standard atomics only */
     ATOMIC_MODE_8B = 3,      /* also masked atomics of up to 8 bytes */
@@ -187,12 +213,18 @@ wb_command wb_command_query_hca_cap(wb_capability_page page)
     return command;
 }
 
+wb_command wb_command_query_lag(void)
+{
+    wb_command command = begin("QUERY_LAG", 0x842, 0);
+    command.bytes = WB_SHORT_COMMAND_BYTES;
+    return command;
+}
+
 wb_command wb_command_create_cq(const wb_cq_spec *spec)
 {
     wb_command command = begin("CREATE_CQ", 0x400, 0);
     set(&command, cqc.cc, 1);
     set(&command, cqc.oi, 1); /* kernels never report a consumer index */
-    set(&command, cqc.log_cq_size, spec->log_cq_size);
     set(&command, cqc.uar_page, spec->uar_page);
     set(&command, cqc.c_eqn, spec->c_eqn);
     set(&command, cqc.dbr_umem_valid, 1);
@@ -224,16 +256,25 @@ wb_command wb_command_create_qp(const wb_qp_spec *spec)
     return command;
 }
 
-wb_command wb_command_rst2init_qp(uint32_t qpn, uint32_t port, bool masked_atomics)
+wb_command wb_command_rst2init_qp(uint32_t qpn, const wb_path *path, uint32_t counter_set,
+                                  bool masked_atomics)
 {
     wb_command command = begin("RST2INIT_QP", 0x502, qpn);
     set(&command, qpc.pm_state, PM_STATE_MIGRATED);
-    set(&command, ads.vhca_port_num, port);
+    set(&command, ads.vhca_port_num, path->port);
+    set(&command, ads.pkey_index, path->pkey_index);
+    set(&command, qpc.counter_set_id, counter_set);
     set(&command, qpc.atomic_mode, masked_atomics ? ATOMIC_MODE_8B : ATOMIC_MODE_IB_COMP);
     set(&command, qpc.rre, 1);
     set(&command, qpc.rwe, 1);
     set(&command, qpc.rae, 1);
     return command;
+}
+
+static void set_bond_port(wb_command *command, uint32_t port)
+{
+    set(command, opt_param_mask, port ? OPTPAR_LAG_TX_AFF : 0);
+    set(command, qpc.lag_tx_port_affinity, port);
 }
 
 wb_command wb_command_init2rtr_qp(uint32_t qpn, uint32_t remote_qpn, const wb_path *path)
@@ -250,15 +291,19 @@ wb_command wb_command_init2rtr_qp(uint32_t qpn, uint32_t remote_qpn, const wb_pa
         set(&command, ads.hop_limit, WB_HOP_LIMIT);
         set_bytes(&command, ads.rgid_rip, path->gid);
     }
-    if (path->roce) {
+    if (path->over_udp) {
         set(&command, ads.dscp, path->traffic_class >> 2);
         set(&command, ads.udp_sport, path->udp_sport);
+    } else if (path->roce || path->routed) {
+        set(&command, ads.tclass, path->traffic_class);
+    }
+    if (path->roce) {
+        set_bond_port(&command, path->bond_port);
         set(&command, ads.eth_prio, path->service_level);
         set_bytes(&command, ads.rmac_47_32, path->rmac);
         set_bytes(&command, ads.rmac_31_0, path->rmac + 2);
     } else {
         set(&command, ads.grh, path->routed);
-        set(&command, ads.tclass, path->routed ? path->traffic_class : 0);
         set(&command, ads.rlid, path->lid);
         set(&command, ads.sl, path->service_level);
     }
@@ -275,10 +320,25 @@ wb_command wb_command_rtr2rts_qp(uint32_t qpn, uint32_t log_sra_max)
     return command;
 }
 
+wb_command wb_command_rts2rts_qp(uint32_t qpn, uint32_t bond_port)
+{
+    wb_command command = begin("RTS2RTS_QP", 0x505, qpn);
+    set_bond_port(&command, bond_port);
+    return command;
+}
+
 wb_command wb_command_2err_qp(uint32_t qpn)
 {
     wb_command command = begin("2ERR_QP", 0x507, qpn);
     command.bytes = WB_SHORT_COMMAND_BYTES;
+    return command;
+}
+
+wb_command wb_command_query_qp(uint32_t qpn, bool extended)
+{
+    wb_command command = begin("QUERY_QP", 0x50b, qpn);
+    command.bytes = WB_SHORT_COMMAND_BYTES;
+    set(&command, qpc_ext_in, extended);
     return command;
 }
 
@@ -291,8 +351,7 @@ void wb_reply_capabilities(const uint32_t *reply, wb_capability_page page, wb_ca
 {
     if (page == WB_CAPABILITIES_GENERAL) {
         *caps = (wb_capabilities){
-            .log_max_queue = at_most(get(reply, cmd_hca_cap.log_max_qp_sz),
-                                     get(reply, cmd_hca_cap.log_max_cq_sz)),
+            .log_max_qp_sz = get(reply, cmd_hca_cap.log_max_qp_sz),
             .log_max_msg = get(reply, cmd_hca_cap.log_max_msg),
             .log_max_ra_req_qp = at_most(get(reply, cmd_hca_cap.log_max_ra_req_qp), 7),
             .log_max_ra_res_qp = at_most(get(reply, cmd_hca_cap.log_max_ra_res_qp), 7),
@@ -304,6 +363,11 @@ void wb_reply_capabilities(const uint32_t *reply, wb_capability_page page, wb_ca
             .places_out_of_order = get(reply, cmd_hca_cap.dp_ordering_ooo_rw_rc) ||
                                    get(reply, cmd_hca_cap.dp_ordering_ooo_all_rc),
             .default_ts_format = get(reply, cmd_hca_cap.sq_ts_format),
+            .keeps_first_syndrome =
+                get(reply, cmd_hca_cap.qpc_extension) && get(reply, cmd_hca_cap.qp_error_syndrome),
+            .num_lag_ports = get(reply, cmd_hca_cap.num_lag_ports),
+            .init2_lag_tx_port_affinity = get(reply, cmd_hca_cap.init2_lag_tx_port_affinity),
+            .lag_tx_port_affinity = get(reply, cmd_hca_cap.lag_tx_port_affinity),
         };
     } else if (page == WB_CAPABILITIES_ATOMIC) {
         const uint32_t operations = get(reply, atomic_caps.atomic_operations);
@@ -320,6 +384,23 @@ void wb_reply_capabilities(const uint32_t *reply, wb_capability_page page, wb_ca
 uint32_t wb_reply_object_number(const uint32_t *reply)
 {
     return get(reply, cqn_or_qpn_out);
+}
+
+bool wb_reply_has_queue_affinity(const uint32_t *reply)
+{
+    return get(reply, lagc.lag_state) &&
+           get(reply, lagc.port_select_mode) == PORT_SELECT_QUEUE_AFFINITY;
+}
+
+uint32_t wb_reply_counter_set(const uint32_t *reply)
+{
+    return get(reply, qpc.counter_set_id);
+}
+
+void wb_reply_first_syndromes(const uint32_t *reply, unsigned *standard, unsigned *vendor)
+{
+    *standard = get(reply, cqe_error_syndrome.syndrome);
+    *vendor = get(reply, cqe_error_syndrome.vendor_error_syndrome);
 }
 
 wb_status wb_command_failed(const wb_command *command, const char *adapter, int error,

@@ -84,9 +84,13 @@ static wb_status connect_peer(const wb_engine *engine, int peer, const uint32_t 
     const wb_adapter_rank_info *remote = &mlx5->rank_infos[peer];
     wb_path path;
     WB_TRY(wb_adapter_find_path(&mlx5->adapter, &mlx5->job->settings, &remote->address, &path));
+    /* Counts queued peers alone: those of one rail may all have even ranks. A kernel that uses one
+     * channel to all peers, and one that uses all channels to one, then both fill a bond. */
+    const int nth_peer = mlx5->first_pair[peer] / channels;
     for (int channel = 0; channel < channels; channel++)
         WB_TRY(wb_queue_pair_connect(&mlx5->adapter, &pairs_to(mlx5, peer)[channel],
-                                     remote_qpns[channel], remote, path));
+                                     remote_qpns[channel], remote, path,
+                                     (uint32_t)(nth_peer + channel)));
     return WB_OK;
 }
 
@@ -133,8 +137,8 @@ static wb_status attach(wb_engine *engine, int buffer_index, const wb_symmetric 
                         wb_keys *keys)
 {
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
-    WB_TRY(wb_register_buffer(mlx5->adapter.pd, &mlx5->job->platform, memory->local, memory->bytes,
-                              &mlx5->regions[buffer_index]));
+    WB_TRY(wb_register_buffer(&mlx5->adapter.domain, &mlx5->job->platform, memory->local,
+                              memory->bytes, &mlx5->regions[buffer_index]));
     *keys = (wb_keys){.lkey = mlx5->regions[buffer_index]->lkey,
                       .rkey = mlx5->regions[buffer_index]->rkey};
     return WB_OK;
@@ -153,6 +157,14 @@ static wb_status cut(const wb_engine *engine, int peer, int channel)
     const mlx5_engine *mlx5 = (const mlx5_engine *)engine;
     const wb_queue_pair *pair = &pairs_to(mlx5, peer)[channel];
     return wb_adapter_modify(&mlx5->adapter, pair->qp, wb_command_2err_qp(pair->queue.sq.qpn));
+}
+
+static void explain(wb_engine *engine, int peer, int channel)
+{
+    mlx5_engine *mlx5 = (mlx5_engine *)engine;
+    if (peer >= 0)
+        wb_queue_pair_explain(&mlx5->adapter, &pairs_to(mlx5, peer)[channel]);
+    wb_events_explain(&mlx5->adapter.events, peer < 0 ? 0 : qp_number(engine, peer, channel));
 }
 
 static void stop(wb_engine *engine)
@@ -174,4 +186,5 @@ const wb_engine_ops wb_mlx5_engine = {.kind = WB_ENGINE_MLX5,
                                       .attach = attach,
                                       .detach = detach,
                                       .cut = cut,
+                                      .explain = explain,
                                       .stop = stop};

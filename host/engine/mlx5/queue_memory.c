@@ -1,5 +1,7 @@
 #include "engine/mlx5/queue_memory.h"
 
+#include <unistd.h>
+
 #include "base/error.h"
 #include "base/os.h"
 #include "platform/numa_node.h"
@@ -21,7 +23,13 @@ static void *register_umem(void *arg, const wb_registration *what)
                                           .pgsz_bitmap = WB_UMEM_PAGE,
                                           .comp_mask = dmabuf ? MLX5DV_UMEM_MASK_DMABUF : 0,
                                           .dmabuf_fd = what->dmabuf};
-    return owner->memory->umem = wb_mlx5.mlx5dv_devx_umem_reg_ex(owner->context, &request);
+    owner->memory->umem = wb_mlx5.mlx5dv_devx_umem_reg_ex(owner->context, &request);
+    if (!owner->memory->umem && errno == EINVAL && getpagesize() > WB_UMEM_PAGE) {
+        /* Linux 5.10 to 6.6 takes no page that is smaller than its own. */
+        request.pgsz_bitmap = (uint64_t)getpagesize();
+        owner->memory->umem = wb_mlx5.mlx5dv_devx_umem_reg_ex(owner->context, &request);
+    }
+    return owner->memory->umem;
 }
 
 static wb_status create_on_device(umem_owner *owner, const wb_platform *platform, size_t bytes)
@@ -37,11 +45,12 @@ static wb_status create_on_device(umem_owner *owner, const wb_platform *platform
 static wb_status create_on_host(umem_owner *owner, const wb_platform *platform, int node,
                                 size_t bytes)
 {
+    const size_t page = (size_t)getpagesize();
     void *base = NULL;
     /* The CUDA driver packs small allocations, so only large ones begin on a page. */
-    WB_TRY(wb_numa_allocate_pinned(platform, node, bytes + WB_UMEM_PAGE, &base));
+    WB_TRY(wb_numa_allocate_pinned(platform, node, bytes + page, &base));
     owner->memory->pinned = base;
-    owner->memory->base = (char *)wb_round_up((size_t)base, WB_UMEM_PAGE);
+    owner->memory->base = (char *)wb_round_up((size_t)base, page);
     if (register_umem(owner, &(wb_registration){owner->memory->base, bytes, -1, 0}))
         return WB_OK;
     return wb_fail_errno(

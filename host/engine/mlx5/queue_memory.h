@@ -6,9 +6,9 @@
 #include "engine/mlx5/adapter.h"
 #include "memory/memory.h"
 
-/* The page size that we register. With larger pages, the adapter would want every send queue at
- * offset 0 of a umem of its own. */
-#define WB_UMEM_PAGE 4096
+/* A queue's offset is a multiple of 1/64 of its umem's page. So we ask for the smallest page, and
+ * keep to offsets that a host page of 64 KiB allows too. */
+enum { WB_UMEM_PAGE = 4096, WB_UMEM_OFFSET_UNIT = 1024 };
 
 typedef struct wb_queue_memory {
     char *base;

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/os.h"
+#include "engine/syndrome.h"
 
 enum {
     /* Each QP has three cache lines: its doorbell record, its CQ's doorbell record, and the offer,
@@ -15,10 +16,11 @@ enum {
     SND_DBR_OFFSET = 4,
     CQ_DBREC_OFFSET = 64,
     OFFER_OFFSET = 128,
+    CQ_STRIDE = WB_UMEM_OFFSET_UNIT, /* a collapsed CQ has one entry */
     FIRST_UDP_PORT = 0xc000
 };
 
-/* The size of one CQ or send queue. set->queues holds all the CQs, then all the send queues, then
+/* The size of one send queue. set->queues holds all the send queues, then all the CQs, then
  * the doorbell records. With the CPU doorbell, the records in set->host_dbrecs are used instead. */
 static size_t queue_stride(uint32_t depth)
 {
@@ -39,9 +41,10 @@ static wb_status fall_back_to_cpu_doorbell(wb_queue_pairs *set, wb_doorbell door
 
 static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell doorbell)
 {
-    const size_t cq_bytes = (size_t)set->count * queue_stride(depth),
+    const size_t sq_bytes = (size_t)set->count * queue_stride(depth),
+                 cq_bytes = (size_t)set->count * CQ_STRIDE,
                  dbrec_bytes = (size_t)set->count * DBREC_STRIDE;
-    const size_t bytes = 2 * cq_bytes + dbrec_bytes;
+    const size_t bytes = sq_bytes + cq_bytes + dbrec_bytes;
     /* Kernels before Linux 6.1 register a dma-buf for data, but not for queues. */
     const wb_status on_device =
         wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, false);
@@ -57,8 +60,8 @@ static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell
     /* Each CQE starts with a counter of -1 and an invalid opcode. Zeros would say that WQE 0 has
      * succeeded. */
     if (set->queues.on_device)
-        return set->platform->ops->fill(set->platform, set->queues.base, 0xff, cq_bytes);
-    memset(set->queues.base, 0xff, cq_bytes);
+        return set->platform->ops->fill(set->platform, set->queues.base + sq_bytes, 0xff, cq_bytes);
+    memset(set->queues.base + sq_bytes, 0xff, cq_bytes);
     return WB_OK;
 }
 
@@ -68,9 +71,11 @@ static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
     const wb_uar *uar = &set->uars.all[index % set->uars.count];
     const wb_queue_memory *dbrecs = set->cpu_doorbell ? &set->host_dbrecs : &set->queues;
     const uint32_t umem = set->queues.umem->umem_id, log_size = wbi_trailing_zeros(depth);
-    const size_t cq_bytes = (size_t)set->count * queue_stride(depth);
-    const size_t cq_at = (size_t)index * queue_stride(depth), sq_at = cq_bytes + cq_at;
-    const size_t dbrec_at = (set->cpu_doorbell ? 0 : 2 * cq_bytes) + (size_t)index * DBREC_STRIDE;
+    const size_t cqs_at = (size_t)set->count * queue_stride(depth),
+                 dbrecs_at = cqs_at + (size_t)set->count * CQ_STRIDE;
+    const size_t sq_at = (size_t)index * queue_stride(depth),
+                 cq_at = cqs_at + (size_t)index * CQ_STRIDE;
+    const size_t dbrec_at = (set->cpu_doorbell ? 0 : dbrecs_at) + (size_t)index * DBREC_STRIDE;
     uint32_t *counter = (uint32_t *)(dbrecs->base + dbrec_at + SND_DBR_OFFSET);
     wb_queue_pair *pair = &set->pairs[index];
     pair->adapter_doorbell = (wbi_doorbell){counter, uar->devx->reg_addr};
@@ -82,7 +87,6 @@ static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
             (wbi_doorbell){(uint32_t *)(dbrecs->base + dbrec_at + OFFER_OFFSET), NULL};
     const wb_cq_spec cq = {.cq_umem = {umem, cq_at},
                            .dbr_umem = {dbrecs->umem->umem_id, dbrec_at + CQ_DBREC_OFFSET},
-                           .log_cq_size = log_size,
                            .uar_page = uar->devx->page_id,
                            .c_eqn = adapter->eqn};
     wb_qp_spec qp = {.wq_umem = {umem, sq_at},
@@ -92,7 +96,9 @@ static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
                      .pd = adapter->pdn,
                      .default_ts_format = adapter->caps.default_ts_format};
     WB_TRY(wb_adapter_create(adapter, wb_command_create_cq(&cq), &pair->cq, &qp.cqn));
-    return wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.sq.qpn);
+    WB_TRY(wb_adapter_create(adapter, wb_command_create_qp(&qp), &pair->qp, &pair->queue.sq.qpn));
+    wb_events_subscribe(&adapter->events, pair->qp, pair->queue.sq.qpn);
+    return WB_OK;
 }
 
 wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
@@ -101,10 +107,10 @@ wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
     const wb_adapter *adapter = set->adapter;
     if (count == 0)
         return WB_OK;
-    if (wbi_trailing_zeros(depth) > adapter->caps.log_max_queue)
+    if (wbi_trailing_zeros(depth) > adapter->caps.log_max_qp_sz)
         return wb_fail(WB_ERR_UNSUPPORTED,
                        "%s's queues hold at most %u entries; lower WB_QUEUE_DEPTH",
-                       adapter->port.adapter, 1u << adapter->caps.log_max_queue);
+                       adapter->port.adapter, 1u << adapter->caps.log_max_qp_sz);
     set->pairs = calloc((size_t)count, sizeof *set->pairs);
     if (!set->pairs)
         return wb_fail_nomem("the queue pairs");
@@ -150,7 +156,7 @@ static uint16_t udp_sport_for(const wb_capabilities *caps, uint32_t qpn, uint32_
 
 wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *pair,
                                 uint32_t remote_qpn, const wb_adapter_rank_info *remote,
-                                wb_path path)
+                                wb_path path, uint32_t turn)
 {
     const wb_capabilities *caps = &adapter->caps;
     const uint32_t qpn = pair->queue.sq.qpn;
@@ -158,8 +164,31 @@ wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *
                                      ? caps->log_max_ra_req_qp
                                      : remote->log_max_ra_res_qp;
     path.udp_sport = udp_sport_for(caps, qpn, remote_qpn);
-    WB_TRY(wb_adapter_modify(adapter, pair->qp,
-                             wb_command_rst2init_qp(qpn, path.port, caps->masked_add32)));
+    const uint32_t bond_port = adapter->bond_ports ? 1 + turn % adapter->bond_ports : 0;
+    path.bond_port = caps->init2_lag_tx_port_affinity ? (uint8_t)bond_port : 0;
+    WB_TRY(wb_adapter_modify(
+        adapter, pair->qp,
+        wb_command_rst2init_qp(qpn, &path, adapter->counter_set, caps->masked_add32)));
     WB_TRY(wb_adapter_modify(adapter, pair->qp, wb_command_init2rtr_qp(qpn, remote_qpn, &path)));
-    return wb_adapter_modify(adapter, pair->qp, wb_command_rtr2rts_qp(qpn, log_sra_max));
+    WB_TRY(wb_adapter_modify(adapter, pair->qp, wb_command_rtr2rts_qp(qpn, log_sra_max)));
+    /* Some firmware heeds the bond's port only now. If it refuses, the link works all the same. */
+    if (bond_port && caps->lag_tx_port_affinity)
+        (void)wb_adapter_modify(adapter, pair->qp, wb_command_rts2rts_qp(qpn, bond_port));
+    return WB_OK;
+}
+
+/* The WQEs behind a failed one complete as "flushed", and overwrite the cause in the CQ. */
+void wb_queue_pair_explain(const wb_adapter *adapter, const wb_queue_pair *pair)
+{
+    const wb_command command = wb_command_query_qp(pair->queue.sq.qpn, true);
+    uint32_t reply[WB_EXTENDED_QP_REPLY_BYTES / 4] = {0};
+    unsigned syndrome = 0, vendor = 0;
+    if (adapter->caps.keeps_first_syndrome &&
+        wb_mlx5.mlx5dv_devx_obj_query(pair->qp, command.words, command.bytes, reply,
+                                      sizeof reply) == 0)
+        wb_reply_first_syndromes(reply, &syndrome, &vendor);
+    if (syndrome == WB_SYNDROME_NONE || syndrome == WB_SYNDROME_FLUSHED)
+        return;
+    wb_extend_error("%s", "; its first error:");
+    wb_syndrome_append(syndrome, vendor);
 }

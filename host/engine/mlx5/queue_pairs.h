@@ -31,9 +31,12 @@ wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
                                 wb_doorbell doorbell);
 void wb_queue_pairs_destroy(wb_queue_pairs *set);
 
-/* From reset to ready-to-send. */
+/* From reset to ready-to-send. On a bond, successive values of `turn` take its ports in turn. */
 wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *pair,
                                 uint32_t remote_qpn, const wb_adapter_rank_info *remote,
-                                wb_path path);
+                                wb_path path, uint32_t turn);
+
+/* Adds the pair's first error to wb_last_error(), if it had one and firmware has kept it. */
+void wb_queue_pair_explain(const wb_adapter *adapter, const wb_queue_pair *pair);
 
 #endif

@@ -26,7 +26,8 @@ static void report(wb_proxy_queue *queue, uint32_t done)
     if (queue->syndrome) {
         index = done;
         opcode = WBI_CQE_REQUESTER_ERROR;
-        wb_store32(cqe + WBI_CQE_SYNDROME_WORD, htobe32(queue->syndrome));
+        wb_store32(cqe + WBI_CQE_SYNDROME_WORD,
+                   htobe32((uint32_t)queue->vendor_syndrome << 8 | queue->syndrome));
     }
     wb_store32(cqe + WBI_CQE_COUNTER_WORD, htobe32(index << 16 | opcode << 4));
     queue->reported = done;

@@ -18,12 +18,13 @@ typedef struct wb_proxy wb_proxy;
 #define WB_PROXY_WINDOW 512
 
 typedef struct wb_proxy_queue {
-    /* What a transport may read. It writes only `finished` and `syndrome`. */
+    /* What a transport may read. It writes only `finished` and the syndromes. */
     wb_send_queue memory;
     int peer;
     const uint32_t *cut;          /* see wb_cut_word */
     uint32_t submitted, finished; /* counts of requests; they wrap */
     wb_syndrome syndrome;         /* why the queue failed; once set, it is dead */
+    uint8_t vendor_syndrome;
 
     /* Private to the proxy, which maps requests back to WQEs: a request may be several merged WQEs,
      * or a part of one. */

@@ -9,8 +9,8 @@ static int smaller(int a, int b)
     return a < b ? a : b;
 }
 
-/* Some Mellanox firmware gives every memory key relaxed ordering, and plain verbs cannot tell
- * which. */
+/* Some Mellanox firmware gives every memory key relaxed ordering, and older kernels do not say so
+ * by refusing a strict one. */
 static bool may_relax_keys(const struct ibv_device_attr *limits)
 {
     enum { MELLANOX_OUI = 0x02c9, MELLANOX_PCI_VENDOR = 0x15b3 };
@@ -50,6 +50,25 @@ static wb_status read_limits(wb_verbs_device *device)
     return WB_OK;
 }
 
+static int try_to_make_key(const wb_domain *domain)
+{
+    uint64_t word;
+    struct ibv_mr *region =
+        wb_verbs.ibv_reg_mr_iova2(domain->pd, &word, sizeof word, (uint64_t)&word,
+                                  IBV_ACCESS_LOCAL_WRITE | wb_domain_ordering(domain));
+    return region ? wb_verbs.ibv_dereg_mr(region) : errno;
+}
+
+/* No query says that an adapter has only relaxed keys. Any other failure is left to the first real
+ * registration, which has advice for it. */
+static void learn_key_ordering(wb_verbs_device *device)
+{
+    const int error = try_to_make_key(&device->domain);
+    device->domain.relaxed_only = (error == EOPNOTSUPP || error == EINVAL || error == EREMOTEIO) &&
+                                  try_to_make_key(&(wb_domain){device->domain.pd, true}) == 0;
+    device->rank_info.relaxed_keys |= device->domain.relaxed_only;
+}
+
 wb_status wb_verbs_device_open(wb_verbs_device *device, const wb_port *port)
 {
     device->port = *port;
@@ -59,16 +78,19 @@ wb_status wb_verbs_device_open(wb_verbs_device *device, const wb_port *port)
         return wb_fail_errno(error, "cannot open %s (see /dev/infiniband's permissions)",
                              port->adapter);
     WB_TRY(read_limits(device));
-    device->pd = wb_verbs.ibv_alloc_pd(device->context);
-    return device->pd
-               ? WB_OK
-               : wb_fail_errno(errno, "cannot allocate a protection domain on %s", port->adapter);
+    wb_events_open(&device->events, device->context, &device->port, false);
+    device->domain.pd = wb_verbs.ibv_alloc_pd(device->context);
+    if (!device->domain.pd)
+        return wb_fail_errno(errno, "cannot allocate a protection domain on %s", port->adapter);
+    learn_key_ordering(device);
+    return WB_OK;
 }
 
 void wb_verbs_device_close(wb_verbs_device *device)
 {
-    if (device->pd)
-        wb_verbs.ibv_dealloc_pd(device->pd);
+    wb_events_close(&device->events);
+    if (device->domain.pd)
+        wb_verbs.ibv_dealloc_pd(device->domain.pd);
     if (device->context)
         wb_verbs.ibv_close_device(device->context);
 }

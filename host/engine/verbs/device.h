@@ -2,7 +2,8 @@
 #ifndef WB_HOST_ENGINE_VERBS_DEVICE_H
 #define WB_HOST_ENGINE_VERBS_DEVICE_H
 
-#include "rdma/port_list.h"
+#include "rdma/events.h"
+#include "rdma/registration.h"
 
 /* What ranks tell each other about their adapters. */
 typedef struct wb_verbs_rank_info {
@@ -15,7 +16,8 @@ typedef struct wb_verbs_rank_info {
 typedef struct wb_verbs_device {
     wb_port port;
     struct ibv_context *context;
-    struct ibv_pd *pd;
+    wb_domain domain;
+    wb_events events;
     wb_verbs_rank_info rank_info;
     uint8_t reads_issued;
     uint32_t max_queue; /* work requests that a send queue and its CQ both hold */

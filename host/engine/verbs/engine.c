@@ -16,12 +16,14 @@ static const char starting[] = "verbs engine";
 static wb_status register_words(wb_verbs_proxy *verbs, size_t count)
 {
     const size_t bytes = count * sizeof(uint64_t);
+    const wb_domain *domain = &verbs->device.domain;
     void *words;
     WB_TRY(wb_numa_allocate_pinned(&verbs->proxy.job->platform, verbs->proxy.numa_node, bytes,
                                    &words));
     verbs->words = words;
-    verbs->words_region = wb_verbs.ibv_reg_mr_iova2(verbs->device.pd, words, bytes, (uint64_t)words,
-                                                    IBV_ACCESS_LOCAL_WRITE);
+    verbs->words_region =
+        wb_verbs.ibv_reg_mr_iova2(domain->pd, words, bytes, (uint64_t)words,
+                                  IBV_ACCESS_LOCAL_WRITE | wb_domain_ordering(domain));
     return verbs->words_region
                ? WB_OK
                : wb_fail_errno(errno, "cannot register %zu bytes of host memory (see ulimit -l)",
@@ -123,7 +125,7 @@ static wb_status attach(wb_engine *engine, int buffer_index, const wb_symmetric 
     wb_verbs_proxy *verbs = (wb_verbs_proxy *)engine;
     /* This comes first, so that this rank counts keys like the others even if the rest fails. */
     WB_TRY(wb_proxy_attach(engine, buffer_index, memory, keys));
-    WB_TRY(wb_register_buffer(verbs->device.pd, &verbs->proxy.job->platform, memory->local,
+    WB_TRY(wb_register_buffer(&verbs->device.domain, &verbs->proxy.job->platform, memory->local,
                               memory->bytes, &verbs->regions[buffer_index]));
     keys->network_keys[0] = verbs->regions[buffer_index]->rkey;
     return WB_OK;
@@ -148,6 +150,12 @@ static wb_status cut(const wb_engine *engine, int peer, int channel)
 {
     const wb_verbs_proxy *verbs = (const wb_verbs_proxy *)engine;
     return wb_verbs_pair_cut(pair_to(verbs, peer, channel), &verbs->device);
+}
+
+static void explain(wb_engine *engine, int peer, int channel)
+{
+    wb_events_explain(&((wb_verbs_proxy *)engine)->device.events,
+                      peer < 0 ? 0 : qp_number(engine, peer, channel));
 }
 
 static void stop(wb_engine *engine)
@@ -176,4 +184,5 @@ const wb_engine_ops wb_verbs_engine = {.kind = WB_ENGINE_VERBS,
                                        .attach = attach,
                                        .detach = detach,
                                        .cut = cut,
+                                       .explain = explain,
                                        .stop = stop};

@@ -13,7 +13,7 @@ static bool create_qp(wb_verbs_pair *pair, const wb_verbs_device *device, uint32
                                               .max_recv_sge = 1,
                                               .max_inline_data = inline_bytes},
                                       .qp_type = IBV_QPT_RC};
-    pair->qp = wb_verbs.ibv_create_qp(device->pd, &wanted);
+    pair->qp = wb_verbs.ibv_create_qp(device->domain.pd, &wanted);
     pair->inlines_words = wanted.cap.max_inline_data >= sizeof(uint64_t);
     return pair->qp;
 }
@@ -59,7 +59,7 @@ static wb_status move_to(const wb_verbs_pair *pair, const wb_verbs_device *devic
     attributes->qp_state = state;
     const int error = wb_verbs.ibv_modify_qp(pair->qp, attributes, IBV_QP_STATE | mask);
     if (state == IBV_QPS_RTR && device->port.address.roce &&
-        (error == ETIMEDOUT || error == ENETUNREACH || error == EHOSTUNREACH))
+        (error == ETIMEDOUT || error == ENETUNREACH || error == EHOSTUNREACH || error == ENODEV))
         return wb_path_unresolved(&device->port, error);
     return error ? wb_fail_errno(error, "cannot move a queue pair of %s to %s",
                                  device->port.adapter, names[state])
@@ -72,6 +72,7 @@ wb_status wb_verbs_pair_connect(const wb_verbs_pair *pair, const wb_verbs_device
 {
     struct ibv_qp_attr attributes = {
         .port_num = path->port,
+        .pkey_index = path->pkey_index,
         .qp_access_flags =
             IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
         .ah_attr = wb_path_attributes(path),

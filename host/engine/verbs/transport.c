@@ -97,8 +97,10 @@ static bool take_completions(sender from)
         if (count < 0)
             return fail(from.queue, WB_SYNDROME_ADAPTER);
         for (int i = 0; i < count; i++) {
-            if (completions[i].status != IBV_WC_SUCCESS)
+            if (completions[i].status != IBV_WC_SUCCESS) {
+                from.queue->vendor_syndrome = (uint8_t)completions[i].vendor_err;
                 return fail(from.queue, syndrome_of(completions[i].status));
+            }
             from.queue->finished = (uint32_t)(completions[i].wr_id >> 32);
             from.link->completed = (uint32_t)completions[i].wr_id;
         }

@@ -275,7 +275,7 @@ static void wrong_paths_exhaust_the_retries(void **state)
         {TO_RTR, 52, 1, {0}},                          /* LID */
         {TO_RTR, 52, 1 << 23, {.grh_required = true}}, /* grh */
         {TO_RTR, 76, 0x80, {.grh_required = true}},    /* GID */
-        {TO_RTR, 56, 3 << 16, {.roce = true}},         /* GID index */
+        {TO_RTR, 56, 2 << 16, {.roce = true}},         /* GID index */
         {TO_RTR, 56, 255, {.roce = true}},             /* hop limit */
         {TO_RTR, 76, 0x80, {.roce = true}},            /* GID */
         {TO_RTR, 80, 0xc000, {.roce = true}},          /* UDP port */

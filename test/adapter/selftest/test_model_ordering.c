@@ -113,7 +113,8 @@ static void start_two_pairs(const delivery *how, uint64_t seed)
     assert_true(rig_open_pair(&c, 0, &d, 1));
     if (how->relaxed_key)
         register_again(&b, b.data, ALL_ACCESS | IBV_ACCESS_RELAXED_ORDERING);
-    assert_int_equal(model_read_counters(1).relaxed_registrations, how->relaxed_key);
+    assert_int_equal(model_read_counters(1).relaxed_registrations,
+                     how->profile.relaxed_only_keys ? 2 : how->relaxed_key);
 }
 
 static void signal_shows_before_payload_exactly_where_it_may(void **state)
