@@ -40,9 +40,11 @@ typedef struct model_profile {
     bool unordered_gpu_writes; /* payload is held back until a DUMP or READ on that adapter */
     bool no_devx;              /* the process lacks the permission */
     bool forgets_first_syndrome;
-    uint8_t bond_ports;  /* RoCE; 0 is no bond */
-    bool bond_hashes;    /* or else each QP keeps to one port */
-    bool late_bond_port; /* firmware takes a QP's port in INIT2RTR, but heeds only RTS2RTS */
+    uint8_t bond_ports;   /* RoCE; 0 is no bond */
+    bool bond_hashes;     /* or else each QP keeps to one port */
+    bool late_bond_port;  /* firmware takes a QP's port in INIT2RTR, but heeds only RTS2RTS */
+    bool early_bond_port; /* it takes the port in INIT2RTR alone */
+    uint16_t first_udp_port, last_udp_port; /* that RoCE may send from; 0 is no limit */
     uint8_t port_traffic_class;
     uint8_t foreign_gids; /* a bit for each entry that the vendor's driver will not send from */
     uint16_t pkeys[MODEL_PKEYS]; /* InfiniBand; all zero is 0xffff alone */
@@ -115,6 +117,7 @@ typedef struct model_wire {
     uint16_t udp_port, pkey;
     uint32_t mtu, reads_issued, reads_served;
     bool counted; /* in the port's hw_counters */
+    bool masked_atomics;
     uint64_t cq_bytes;
 } model_wire;
 

@@ -63,7 +63,8 @@ static void describe_general(nic_command *command, const model_profile *profile)
     nic_reply(command, 0x1a2, 1, 1);                                /* qpc_extension */
     nic_reply(command, 0x2f3, 1, !profile->forgets_first_syndrome); /* qp_error_syndrome */
     nic_reply(command, 0x278, 1, profile->roce);                    /* init2_lag_tx_port_affinity */
-    nic_reply(command, 0x2f8, 1, profile->roce);                    /* lag_tx_port_affinity */
+    nic_reply(command, 0x2f8, 1,
+              profile->roce && !profile->early_bond_port); /* lag_tx_port_affinity */
     nic_reply(command, 0x2fc, 4, profile->bond_ports ? profile->bond_ports : 2); /* num_lag_ports */
     nic_reply(command, 0x24a, 1, profile->placement == MODEL_OUT_OF_ORDER);
     nic_reply(command, 0x3b4, 1, profile->placement == MODEL_OUT_OF_ORDER_BY_SECOND_BIT);
@@ -79,11 +80,13 @@ static void describe_atomics(nic_command *command, const model_profile *profile)
 
 static void describe_roce(nic_command *command, const model_profile *profile)
 {
+    const unsigned first = profile->first_udp_port ? profile->first_udp_port : NIC_MIN_UDP_PORT,
+                   last = profile->last_udp_port ? profile->last_udp_port : 0xffff;
     nic_reply(command, 0x84, 1, 1);                      /* sw_r_roce_src_udp_port */
     nic_reply(command, 0x9e, 2, clock_formats(profile)); /* qp_ts_format */
     nic_reply(command, 0x130, 16, 4791);                 /* r_roce_dest_udp_port */
-    nic_reply(command, 0x140, 16, 0xffff);               /* r_roce_max_src_udp_port */
-    nic_reply(command, 0x150, 16, NIC_MIN_UDP_PORT);     /* r_roce_min_src_udp_port */
+    nic_reply(command, 0x140, 16, last);                 /* r_roce_max_src_udp_port */
+    nic_reply(command, 0x150, 16, first);                /* r_roce_min_src_udp_port */
 }
 
 /* Other pages read as zeros: libmlx5 asks for some of its own. */

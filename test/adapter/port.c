@@ -207,6 +207,7 @@ static model_wire wire_of(const nic_qp *qp)
                         .reads_issued = 1u << qp->log_reads_issued,
                         .reads_served = 1u << qp->log_reads_served,
                         .counted = qp->counter_set == nic_counter_set(qp->object.adapter),
+                        .masked_atomics = qp->atomic_mode > 1,
                         .cq_bytes = qp->cq->entries.bytes};
 }
 

@@ -7,15 +7,29 @@
 #include "engine/mlx5/commands.h"
 #include "support/cmocka_all.h"
 
-static void assert_words(wb_command command, const char *words)
+static void assert_command(wb_command command, size_t bytes, const char *words)
 {
     uint32_t expected[WB_COUNT(command.words)] = {0};
     for (char *at = (char *)words; *at;) {
         const unsigned long byte = strtoul(at, &at, 10);
         expected[byte / 4] = htobe32((uint32_t)strtoul(at + 1, &at, 16));
     }
-    assert_int_equal(command.bytes, 272);
+    assert_int_equal(command.bytes, bytes);
     assert_memory_equal(command.words, expected, sizeof expected);
+}
+
+static void assert_words(wb_command command, const char *words)
+{
+    assert_command(command, 272, words);
+}
+
+static void short_commands(void **state)
+{
+    (void)state;
+    assert_command(wb_command_query_hca_cap(WB_CAPABILITIES_ROCE), 16, "0=01000000 4=00000009");
+    assert_command(wb_command_query_lag(), 16, "0=08420000");
+    assert_command(wb_command_query_qp(0x123, true), 16, "0=050b0000 8=80000123");
+    assert_command(wb_command_2err_qp(0x123), 16, "0=05070000 8=00000123");
 }
 
 static void create_cq(void **state)
@@ -63,6 +77,27 @@ static void init2rtr_qp(void **state)
                  "168=00800000 172=0c000000");
 }
 
+static void init2rtr_qp_on_roce(void **state)
+{
+    (void)state;
+    const wb_path path = {.port = 1,
+                          .mtu = 3,
+                          .service_level = 5,
+                          .traffic_class = 106,
+                          .gid_index = 3,
+                          .roce = true,
+                          .over_udp = true,
+                          .gid = {[10] = 0xff, 0xff, 10, 0, 0, 2},
+                          .bond_port = 2,
+                          .udp_sport = 0xc123,
+                          .rmac = {1, 2, 3, 4, 5, 6}};
+    assert_words(
+        wb_command_init2rtr_qp(0x123, 0x456, &path),
+        "0=05030000 8=00000123 16=00008000 24=02000000 32=7e000000 44=00000456 56=000300ff "
+        "72=0000ffff 76=0a000002 80=001ac123 84=50010102 88=03040506 172=0c000000");
+    assert_words(wb_command_rts2rts_qp(0x123, 2), "0=05050000 8=00000123 16=00008000 24=02000000");
+}
+
 static void rtr2rts_qp(void **state)
 {
     (void)state;
@@ -72,8 +107,10 @@ static void rtr2rts_qp(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(create_cq),   cmocka_unit_test(create_qp),  cmocka_unit_test(rst2init_qp),
-        cmocka_unit_test(init2rtr_qp), cmocka_unit_test(rtr2rts_qp),
+        cmocka_unit_test(create_cq),      cmocka_unit_test(create_qp),
+        cmocka_unit_test(rst2init_qp),    cmocka_unit_test(init2rtr_qp),
+        cmocka_unit_test(rtr2rts_qp),     cmocka_unit_test(init2rtr_qp_on_roce),
+        cmocka_unit_test(short_commands),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -151,6 +151,28 @@ static void queue_pairs_spread_over_udp_ports(void **state)
     assert_in_range(equal_pairs, 0, 2);
 }
 
+static void udp_ports_stay_in_the_adapters_range(void **state)
+{
+    (void)state;
+    const model_profile narrow = {.roce = true, .first_udp_port = 0xf000, .last_udp_port = 0xf00f};
+    connect_ranks("mlx5", pair_of(narrow, narrow), NULL, NULL);
+    for (int i = 0; i < wire_count; i++)
+        assert_in_range(wires[i].udp_port, 0xf000, 0xf00f);
+}
+
+static void what_either_adapter_needs_or_lacks_is_heeded(void **state)
+{
+    (void)state;
+    const model_profile odd = {
+        .grh_required = true, .no_masked_atomics = true, .real_time_clock_only = true};
+    connect_ranks("mlx5", pair_of(odd, (model_profile){0}), NULL, NULL);
+    assert_every_wire(hop_limit, 255);
+    assert_every_wire(masked_atomics, false);
+    connect_ranks("mlx5", pair_of((model_profile){0}, odd), NULL, NULL);
+    assert_every_wire(hop_limit, 255);
+    assert_every_wire(masked_atomics, true);
+}
+
 static void connect_over_bonds(model_profile bond)
 {
     bond.roce = true;
@@ -162,7 +184,8 @@ static void one_channel_and_one_peer_each_fill_a_bond(void **state)
 {
     (void)state;
     for (int late = 0; late <= 1; late++) {
-        connect_over_bonds((model_profile){.bond_ports = 2, .late_bond_port = late});
+        connect_over_bonds(
+            (model_profile){.bond_ports = 2, .late_bond_port = late, .early_bond_port = !late});
         char ports[MOST_WIRES + 1] = "";
         for (int i = 0; i < wire_count; i++)
             ports[i] = (char)('0' + wires[i].bond_port);
@@ -246,6 +269,8 @@ int main(void)
         cmocka_unit_test(timers_depths_and_counters_are_as_documented),
         cmocka_unit_test(a_collapsed_cq_has_one_entry),
         cmocka_unit_test(queue_pairs_spread_over_udp_ports),
+        cmocka_unit_test(udp_ports_stay_in_the_adapters_range),
+        cmocka_unit_test(what_either_adapter_needs_or_lacks_is_heeded),
         cmocka_unit_test(one_channel_and_one_peer_each_fill_a_bond),
         cmocka_unit_test(the_first_full_membership_is_the_default_partition),
         cmocka_unit_test(partitions_that_cannot_talk_are_named),
