@@ -93,9 +93,10 @@ static bool awaits_neighbour(const wb_bootstrap *b)
 
 static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_settings *settings)
 {
-    WB_TRY(wb_rendezvous_find(options, settings, &b->rendezvous));
+    const int64_t started_ms = wb_now_ms();
+    WB_TRY(wb_rendezvous_find(options, settings, started_ms + b->timeout_ms, &b->rendezvous));
     int *rendezvous_listener = &b->listeners[WB_LISTENER_RENDEZVOUS];
-    const wb_status opened = b->rank == 0 && b->rendezvous.count
+    const wb_status opened = b->rank == 0 && b->rendezvous.addresses.count
                                  ? wb_rendezvous_open(&b->rendezvous, rendezvous_listener)
                                  : WB_OK;
     if (b->nranks == 1) {
@@ -104,9 +105,10 @@ static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_set
     }
     WB_TRY(wb_serve_start(b));
 
-    const int64_t deadline_ms = wb_now_ms() + b->timeout_ms;
+    /* The caller's all-gather has a deadline of its own. */
+    const int64_t deadline_ms = (options->allgather ? wb_now_ms() : started_ms) + b->timeout_ms;
     pthread_mutex_lock(&b->lock);
-    wb_status status = wb_bootstrap_meet(b, settings->ifname, deadline_ms);
+    wb_status status = wb_bootstrap_meet(b, settings, deadline_ms);
     const int64_t left_ms = deadline_ms - wb_now_ms();
     const int connect_ms = left_ms > SHORTEST_CONNECT_MS ? (int)left_ms : SHORTEST_CONNECT_MS;
     const int64_t connected_by = wb_now_ms() + connect_ms;

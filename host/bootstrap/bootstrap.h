@@ -32,8 +32,8 @@ const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank);
 /* Whether a rank was lost by destroying its communicator. Never blocks. */
 bool wb_bootstrap_has_left(const wb_bootstrap *bootstrap, int rank);
 
-/* An address of this rank that the others reach. `ifname` is WB_IFNAME. */
-wb_status wb_bootstrap_address(const wb_bootstrap *bootstrap, const char *ifname,
+/* An address of this rank that the others reach. */
+wb_status wb_bootstrap_address(const wb_bootstrap *bootstrap, const wb_settings *settings,
                                wb_address *address);
 
 /* The one collective: an all-gather that also agrees on an outcome. With `bytes` 0 it is a barrier.

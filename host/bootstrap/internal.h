@@ -1,6 +1,6 @@
 /* What the bootstrap's files share. It works in four parts:
  *
- *   meet.c        Ranks dial rank 0 at the rendezvous, and get everyone's address back.
+ *   meet.c        Ranks dial rank 0 at the rendezvous (join.c), and get everyone's address back.
  *   neighbours.c  Each rank keeps connections to a few neighbours, and watches them for losses.
  *   agree.c       Collective calls run over those connections, and rank 0 decides each.
  *   messages.c    A message or a descriptor takes a short connection of its own.
@@ -81,7 +81,7 @@ typedef struct wb_frame_queue {
 /* Where a rank listens. */
 typedef struct wb_contact {
     uint64_t unix_name;
-    wb_address address;      /* of the listener for messages */
+    wb_address address;      /* of the listener for messages; a wildcard means rank 0's host */
     uint32_t neighbour_port; /* in network order */
 } wb_contact;
 
@@ -91,10 +91,15 @@ typedef struct wb_join {
     wb_contact contact;
     int32_t status; /* a failure that every rank should hear of */
     char error[252];
+    /* For each address of an id, where this rank can be reached on that network. AF_UNSPEC if the
+     * address did not answer it. */
+    wb_address on_network[WB_MAX_ADDRESSES];
 } wb_join;
 
 typedef struct wb_directory {
-    wb_secret salt; /* fresh, to keep apart communicators that share a token */
+    wb_secret salt;               /* fresh, to keep apart communicators that share a token */
+    wb_address root_host;         /* as rank 0 knows itself on the network of the other hosts */
+    uint32_t all_reach_root_host; /* or else each rank keeps to the address that it dialled */
     wb_contact contacts[];
 } wb_directory;
 
@@ -181,7 +186,8 @@ struct wb_bootstrap {
     wb_frame *welcome;
     wb_directory *directory; /* in `welcome`; NULL until the ranks have met */
     wb_secret secret;        /* from the rendezvous's secret and the directory's salt */
-    wb_contact *arrivals;    /* rank 0's, while it admits */
+    wb_join *arrivals;       /* rank 0's, while it admits */
+    wb_address root_host;    /* rank 0's end of a connection from another host, if one has come */
     int64_t admit_until;
     int arrived;
     wb_outcome refusal;
@@ -257,8 +263,15 @@ void wb_serve_connection(wb_bootstrap *b, wb_connection *c);
 void wb_serve_listener(wb_bootstrap *b, wb_listener listener);
 void wb_listener_close(wb_bootstrap *b, wb_listener listener);
 
+/* listeners.c. `source` is this rank's end of its way to rank 0, and rank 0's is its rendezvous. */
+wb_status wb_listeners_open(wb_bootstrap *b, const wb_settings *settings, wb_address source);
+
+/* join.c */
+wb_status wb_meeting_join(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms);
+void wb_meeting_claim_rank_0(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms);
+
 /* meet.c */
-wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms);
+wb_status wb_bootstrap_meet(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms);
 void wb_meeting_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 void wb_meeting_on_welcome(wb_bootstrap *b, wb_frame *frame);
 void wb_meeting_on_hangup(wb_bootstrap *b, int rank);

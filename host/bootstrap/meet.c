@@ -6,39 +6,24 @@
 #include "bootstrap/internal.h"
 
 enum {
-    STRAGGLER_MS = 500, /* a doomed meeting stays open this long, so that more ranks hear why */
-    ANSWER_GRACE_MS = 1000,
-    DENIAL_MS = 2000, /* for another job to finish its meeting and give up the port */
-    LONGEST_RETRY_MS = 64,
-    TIMEOUT_SHARES = 8 /* a port that may be another program's gets timeout / this to answer */
-};
+    STRAGGLER_MS = 500
+}; /* a doomed meeting stays open this long, so that more ranks hear why */
 
-/* How this rank's attempts to join have failed so far. */
-typedef struct join_history {
-    bool hung_up_on;
-    bool denied; /* in this pass over the rendezvous's addresses */
-} join_history;
-
-/* Listens on the chosen interface, or else on the local address of `rendezvous_fd`. */
-static wb_status open_listeners(wb_bootstrap *b, const char *ifname, int rendezvous_fd)
+/* Gives the ranks on rank 0's host an address at which this rank reaches them. */
+static void place_root_host(wb_bootstrap *b)
 {
-    wb_address *address = &b->self.contact.address;
-    socklen_t bytes = sizeof *address;
-    for (wb_listener listener = WB_LISTENER_MESSAGES; listener < WB_LISTENERS; listener++)
-        wb_listener_close(b, listener);
-    if (*ifname)
-        WB_TRY(wb_address_of_interface(ifname, address));
-    if (b->rendezvous.unix_name)
-        *address = b->rendezvous.addresses[0];
-    else if ((!*ifname || b->rank == 0) && getsockname(rendezvous_fd, &address->any, &bytes))
-        return wb_fail_errno(errno, "cannot read a socket's address");
-    *wb_address_port(address) = 0;
-    wb_address for_neighbours = *address;
-    WB_TRY(wb_socket_listen(&for_neighbours, &b->listeners[WB_LISTENER_NEIGHBOURS]));
-    b->self.contact.neighbour_port = *wb_address_port(&for_neighbours);
-    WB_TRY(wb_socket_listen(address, &b->listeners[WB_LISTENER_MESSAGES]));
-    WB_TRY(wb_random(&b->self.contact.unix_name, sizeof b->self.contact.unix_name));
-    return wb_socket_listen_unix(b->self.contact.unix_name, &b->listeners[WB_LISTENER_UNIX]);
+    const bool is_there = wb_address_is_wildcard(&b->directory->contacts[b->rank].address);
+    const wb_address host = is_there || b->directory->all_reach_root_host || b->rank == 0
+                                ? b->directory->root_host
+                                : b->dialled_rendezvous;
+    for (int rank = 0; rank < b->nranks; rank++) {
+        wb_address *address = &b->directory->contacts[rank].address;
+        if (wb_address_is_wildcard(address))
+            *address = wb_address_moved(*address, &host);
+    }
+    if (b->rank != 0 && !is_there && !b->rendezvous.on_all_addresses) /* it may be forwarded */
+        b->directory->contacts[0].address =
+            wb_address_moved(b->directory->contacts[0].address, &b->dialled_rendezvous);
 }
 
 void wb_meeting_on_welcome(wb_bootstrap *b, wb_frame *frame)
@@ -49,12 +34,7 @@ void wb_meeting_on_welcome(wb_bootstrap *b, wb_frame *frame)
     b->directory = (wb_directory *)frame->payload;
     b->secret = wb_secret_mac(&b->rendezvous.secret, sizeof b->rendezvous.secret,
                               &b->directory->salt, sizeof b->directory->salt);
-    if (b->rank != 0) { /* rank 0 may have bound a wildcard */
-        wb_address *root = &b->directory->contacts[0].address;
-        const in_port_t port = *wb_address_port(root);
-        *root = b->dialled_rendezvous;
-        *wb_address_port(root) = port;
-    }
+    place_root_host(b);
     wb_neighbours_dial(b);
     for (wb_listener listener = WB_LISTENER_MESSAGES; listener < WB_LISTENERS; listener++)
         wb_serve_listener(b, listener);
@@ -78,6 +58,35 @@ static void end_meeting(wb_bootstrap *b, wb_frame *answer)
     b->arrivals = NULL;
 }
 
+/* The best of an id's addresses that every rank has reached, or -1. Ranks that reach rank 0 on one
+ * network can be expected to reach each other on it. */
+static int common_network(const wb_bootstrap *b)
+{
+    for (int network = 0; b->rendezvous.from_id && network < b->rendezvous.addresses.count;
+         network++) {
+        int rank = 1;
+        while (rank < b->nranks && b->arrivals[rank].on_network[network].any.sa_family != AF_UNSPEC)
+            rank++;
+        if (rank == b->nranks)
+            return network;
+    }
+    return -1;
+}
+
+static void fill_directory(const wb_bootstrap *b, wb_directory *directory)
+{
+    const int network = common_network(b);
+    directory->all_reach_root_host = network >= 0;
+    directory->root_host = network >= 0 ? b->rendezvous.addresses.each[network] : b->root_host;
+    for (int rank = 0; rank < b->nranks; rank++) {
+        wb_contact *contact = &directory->contacts[rank];
+        *contact = b->arrivals[rank].contact;
+        if (rank > 0 && network >= 0)
+            contact->address =
+                wb_address_moved(contact->address, &b->arrivals[rank].on_network[network]);
+    }
+}
+
 static void welcome_all(wb_bootstrap *b)
 {
     const size_t bytes = (size_t)b->nranks * sizeof(wb_contact);
@@ -85,18 +94,22 @@ static void welcome_all(wb_bootstrap *b)
     if (!frame)
         return;
     wb_directory *directory = (wb_directory *)frame->payload;
-    memcpy(directory->contacts, b->arrivals, bytes);
+    fill_directory(b, directory);
     wb_outcome_set(&b->refusal, wb_random(&directory->salt, sizeof directory->salt));
     if (b->refusal.status == WB_OK) {
+        /* Rank 0 edits a copy, since the frame may wait in a connection's queue. */
+        wb_frame *own = wb_frame_new(b, WB_FRAME_WELCOME, 0, directory, frame->header.bytes);
         end_meeting(b, frame);
-        wb_meeting_on_welcome(b, frame);
+        if (own)
+            wb_meeting_on_welcome(b, own);
+        wb_frame_drop(own);
     }
     wb_frame_drop(frame);
 }
 
 static bool is_absent(const wb_bootstrap *b, int rank)
 {
-    return b->arrivals[rank].address.any.sa_family == AF_UNSPEC;
+    return b->arrivals[rank].contact.address.any.sa_family == AF_UNSPEC;
 }
 
 static wb_status check_join(const wb_bootstrap *b, uint32_t rank, const wb_join *join)
@@ -141,8 +154,11 @@ void wb_meeting_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame
     wb_outcome_set(&b->refusal, check_join(b, frame->header.rank, &join));
     if (b->refusal.status != WB_OK)
         return;
-    b->arrivals[c->peer] = join.contact;
-    if (++b->arrived == b->nranks)
+    b->arrivals[c->peer] = join;
+    if (!b->rendezvous.unix_name &&
+        (b->root_host.any.sa_family == AF_UNSPEC || !wb_address_is_wildcard(&join.contact.address)))
+        wb_outcome_set(&b->refusal, wb_address_of_socket(c->fd, &b->root_host));
+    if (b->refusal.status == WB_OK && ++b->arrived == b->nranks)
         welcome_all(b);
 }
 
@@ -151,6 +167,19 @@ void wb_meeting_on_hangup(wb_bootstrap *b, int rank)
     if (b->arrivals)
         wb_outcome_set(&b->refusal,
                        wb_fail(WB_ERR_PEER, "rank %d closed its connection during set-up", rank));
+}
+
+/* Adds to wb_last_error() why the address itself may have kept ranks away. */
+static void suspect_the_address(const wb_rendezvous *rendezvous)
+{
+    if (!rendezvous->source)
+        return;
+    if (!wb_rendezvous_names_this_host(rendezvous))
+        wb_extend_error("; %s is not an address of rank 0's host, so unless it is forwarded there, "
+                        "set WB_ADDRESS to rank 0's host:port on every rank",
+                        rendezvous->source);
+    else if (!rendezvous->on_all_addresses && wb_address_is_loopback(rendezvous->addresses.each))
+        wb_extend_error("; no other host can reach the address in %s", rendezvous->source);
 }
 
 void wb_meeting_tick(wb_bootstrap *b)
@@ -163,11 +192,11 @@ void wb_meeting_tick(wb_bootstrap *b)
         return;
     char absent[WB_ERROR_BYTES / 2];
     wb_bootstrap_format_ranks(b, is_absent, absent, sizeof absent);
-    wb_outcome_set(
-        &b->refusal,
-        wb_fail(WB_ERR_TIMEOUT, "timed out at %s waiting for %s, which never arrived%s",
-                b->rendezvous.name, absent,
-                b->has_denied ? "; a caller had another secret, so " WB_SECRET_ADVICE : ""));
+    wb_set_error("timed out at %s waiting for %s, which never arrived%s", b->rendezvous.name,
+                 absent,
+                 b->has_denied ? "; a caller had another secret, so " WB_SECRET_ADVICE : "");
+    suspect_the_address(&b->rendezvous);
+    wb_outcome_set(&b->refusal, WB_ERR_TIMEOUT);
     wb_frame *frame = wb_frame_new(b, WB_FRAME_REFUSAL, b->refusal.status, b->refusal.sentence,
                                    strlen(b->refusal.sentence));
     end_meeting(b, frame);
@@ -175,15 +204,25 @@ void wb_meeting_tick(wb_bootstrap *b)
     wb_bootstrap_give_up(b, wb_outcome_get(&b->refusal));
 }
 
-static wb_status admit(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
+static wb_status admit(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms)
 {
     b->arrivals = calloc((size_t)b->nranks, sizeof *b->arrivals);
     if (!b->arrivals)
         return wb_fail_nomem("the ranks' addresses");
-    const wb_status status = open_listeners(b, ifname, b->listeners[WB_LISTENER_RENDEZVOUS]);
+    if (b->rendezvous.source && !wb_rendezvous_names_this_host(&b->rendezvous)) {
+        wb_set_error("rank 0 waits for ranks that dial %s", b->rendezvous.name);
+        suspect_the_address(&b->rendezvous);
+        wb_warn_once("%s", wb_last_error());
+    }
+    wb_address bound = b->rendezvous.addresses.each[0];
+    wb_status status = b->rendezvous.unix_name
+                           ? WB_OK
+                           : wb_address_of_socket(b->listeners[WB_LISTENER_RENDEZVOUS], &bound);
+    if (status == WB_OK)
+        status = wb_listeners_open(b, settings, bound);
     if (status != WB_OK)
         wb_outcome_set(&b->refusal, wb_fail(status, "rank 0: %s", wb_last_error()));
-    b->arrivals[0] = b->self.contact;
+    b->arrivals[0] = b->self;
     b->arrived = 1;
     b->admit_until = deadline_ms;
     wb_serve_listener(b, WB_LISTENER_RENDEZVOUS);
@@ -192,135 +231,16 @@ static wb_status admit(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
     return wb_outcome_get(&b->failure);
 }
 
-static void send_join(wb_bootstrap *b, wb_connection *c, const char *ifname)
-{
-    b->self.status = open_listeners(b, ifname, c->fd);
-    if (b->self.status != WB_OK)
-        snprintf(b->self.error, sizeof b->self.error, "%s", wb_last_error());
-    wb_frame *frame = wb_frame_new(b, WB_FRAME_JOIN, 0, &b->self, sizeof b->self);
-    wb_connection_send(b, c, frame);
-    wb_frame_drop(frame);
-}
-
-/* The result of one attempt to join. WB_ERR_TIMEOUT without a refusal means that it is worth trying
- * again. */
-static wb_status explain_join(wb_bootstrap *b, const wb_connection *c, join_history *history)
-{
-    const char *rendezvous = b->rendezvous.name;
-    if (b->directory || b->failure.status != WB_OK)
-        return wb_outcome_get(&b->failure);
-    if (c->reply) {
-        wb_outcome_set(&b->refusal,
-                       wb_fail((wb_status)c->reply->header.number, "%s", c->reply->payload));
-        return b->refusal.status;
-    }
-    if (c->answered && c->fd < 0)
-        return wb_fail(WB_ERR_PEER, "rank 0 closed its connection during set-up");
-    if (c->answered)
-        return wb_fail(WB_ERR_TIMEOUT, "rank 0 at %s fell silent during set-up", rendezvous);
-    if (c->error == ECONNREFUSED && b->rendezvous.from_id)
-        return wb_fail(WB_ERR_PEER,
-                       "rank 0 no longer listens at %s: the id is used up, or rank 0 gave up or "
-                       "died",
-                       rendezvous);
-    history->denied |= c->denied;
-    history->hung_up_on |= c->fd < 0 && (!c->error || c->error == ECONNRESET || c->error == EPIPE);
-    if (history->denied)
-        return wb_fail(WB_ERR_TIMEOUT,
-                       "rank 0 at %s has another secret, or is another job's: " WB_SECRET_ADVICE,
-                       rendezvous);
-    if (history->hung_up_on)
-        return wb_fail(WB_ERR_TIMEOUT,
-                       "timed out: rank 0 at %s hung up on this rank; check that WB_TOKEN is the "
-                       "same on every rank and that the port is not another job's",
-                       rendezvous);
-    if (c->fd >= 0)
-        return wb_fail(WB_ERR_TIMEOUT,
-                       "timed out: rank 0 at %s never answered; it has not arrived, cannot be "
-                       "reached, or another program has the port",
-                       rendezvous);
-    wb_set_errno_error(c->error, "timed out waiting for rank 0 to listen at %s", rendezvous);
-    return WB_ERR_TIMEOUT;
-}
-
-/* Whether the port has stayed silent for its share of the timeout. If another program has it, rank
- * 0 is at a spare port, and there must be time left to try those. */
-static bool seems_another_program(wb_bootstrap *b, const wb_connection *c, int64_t deadline_ms)
-{
-    const int share_ms = b->timeout_ms / TIMEOUT_SHARES;
-    const int64_t until = wb_now_ms() + (share_ms > ANSWER_GRACE_MS ? share_ms : ANSWER_GRACE_MS);
-    if (!b->rendezvous.spare_count || until >= deadline_ms)
-        return false;
-    while (c->fd >= 0 && !c->answered && wb_bootstrap_await_change(b, until)) {
-    }
-    return c->fd >= 0 && !c->answered;
-}
-
-static wb_status join_once(wb_bootstrap *b, const char *ifname, int64_t deadline_ms,
-                           join_history *history)
-{
-    wb_connection *c = wb_connection_dial(b, WB_ROLE_OUTBOUND, WB_LISTENER_RENDEZVOUS, -1);
-    if (!c) {
-        const bool other_family = errno == EAFNOSUPPORT;
-        const wb_status status = wb_fail_errno(errno, "cannot open a socket to rank 0");
-        return other_family ? WB_ERR_TIMEOUT : status;
-    }
-    c->held = true;
-    if (c->fd >= 0)
-        send_join(b, c, ifname);
-    if (!seems_another_program(b, c, deadline_ms)) {
-        wb_connection_await_close(b, c, deadline_ms);
-        wb_connection_say(b, c, WB_FRAME_JOIN, 0); /* asks rank 0 for the names of the absent */
-        wb_connection_await_close(b, c, deadline_ms + ANSWER_GRACE_MS);
-    }
-    const wb_status status = explain_join(b, c, history);
-    wb_connection_reset(b, c);
-    c->held = false;
-    return status;
-}
-
-static wb_status join(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
-{
-    join_history history = {0};
-    int64_t undenied_at = wb_now_ms();
-    for (int pause_ms = 1;; pause_ms += pause_ms < LONGEST_RETRY_MS ? pause_ms : 0) {
-        history.denied = false;
-        for (int i = 0; wb_rendezvous_candidate(&b->rendezvous, i, &b->dialled_rendezvous); i++) {
-            const wb_status status = join_once(b, ifname, deadline_ms, &history);
-            if (status != WB_ERR_TIMEOUT || b->refusal.status != WB_OK ||
-                wb_now_ms() >= deadline_ms + ANSWER_GRACE_MS)
-                return status;
-        }
-        if (wb_now_ms() >= deadline_ms)
-            return WB_ERR_TIMEOUT;
-        if (!history.denied)
-            undenied_at = wb_now_ms();
-        else if (wb_now_ms() - undenied_at >= DENIAL_MS)
-            return WB_ERR_MISMATCH;
-        wb_bootstrap_pause(b, pause_ms);
-    }
-}
-
-wb_status wb_bootstrap_meet(wb_bootstrap *b, const char *ifname, int64_t deadline_ms)
+wb_status wb_bootstrap_meet(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms)
 {
     if (b->rank != 0)
-        return join(b, ifname, deadline_ms);
+        return wb_meeting_join(b, settings, deadline_ms);
     if (b->listeners[WB_LISTENER_RENDEZVOUS] >= 0)
-        return admit(b, ifname, deadline_ms);
+        return admit(b, settings, deadline_ms);
 
     /* This rank 0 could not open the rendezvous, and wb_last_error() says why. Another rank 0 may
      * hold it, so try to join that one: its ranks then hear that two claim to be rank 0. */
     const wb_outcome taken = wb_outcome_of(b->rendezvous.from_id ? WB_ERR_ARG : WB_ERR_SYSTEM);
-    b->dialled_rendezvous = b->rendezvous.addresses[0];
-    (void)join_once(b, ifname, wb_now_ms() + STRAGGLER_MS, &(join_history){0});
+    wb_meeting_claim_rank_0(b, settings, wb_now_ms() + STRAGGLER_MS);
     return wb_outcome_get(b->refusal.status != WB_OK ? &b->refusal : &taken);
-}
-
-wb_status wb_bootstrap_address(const wb_bootstrap *b, const char *ifname, wb_address *address)
-{
-    *address = b->self.contact.address;
-    const bool wildcard = address->any.sa_family == AF_INET
-                              ? address->v4.sin_addr.s_addr == INADDR_ANY
-                              : IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
-    return wildcard || *ifname ? wb_address_of_interface(ifname, address) : WB_OK;
 }

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,12 +16,14 @@
 /* Returns 0, or the errno. `address` gets the port that the kernel chose. */
 static int listen_at(struct sockaddr *address, socklen_t bytes, bool reuse, int *listener)
 {
-    const int on = 1;
+    const int on = 1, off = 0;
     const int fd = wb_socket_open(address->sa_family);
     if (fd < 0)
         return errno;
     if (reuse)
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (address->sa_family == AF_INET6)
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
     if (bind(fd, address, bytes) || listen(fd, WB_MAX_RANKS) || getsockname(fd, address, &bytes)) {
         const int error = errno;
         wb_socket_close(fd);
@@ -42,6 +45,16 @@ wb_status wb_socket_listen(wb_address *address, int *listener)
     wb_address_format(address, text);
     errno = wb_set_errno_error(error, "cannot listen at %s", text);
     return WB_ERR_SYSTEM;
+}
+
+wb_status wb_socket_listen_everywhere(in_port_t port, wb_address *address, int *listener)
+{
+    *address = (wb_address){.v6 = {.sin6_family = AF_INET6, .sin6_port = port}};
+    const wb_status status = wb_socket_listen(address, listener);
+    if (status == WB_OK || errno == EADDRINUSE)
+        return status;
+    *address = (wb_address){.v4 = {.sin_family = AF_INET, .sin_port = port}}; /* there is no IPv6 */
+    return wb_socket_listen(address, listener);
 }
 
 socklen_t wb_unix_address(uint64_t name, struct sockaddr_un *address)
@@ -79,11 +92,9 @@ uint64_t wb_machine_id(void)
     return wb_hash(wb_hash(wb_kernel_id(), &namespace, sizeof namespace), &user, sizeof user);
 }
 
-wb_status wb_rendezvous_from_address(const char *text, wb_rendezvous *rendezvous)
+wb_status wb_rendezvous_resolve(wb_rendezvous *rendezvous)
 {
-    *rendezvous = (wb_rendezvous){0};
-    snprintf(rendezvous->name, sizeof rendezvous->name, "%s", text);
-
+    const char *text = rendezvous->name;
     char host[WB_SETTING_TEXT_BYTES], port[8], rest;
     const char *form = *text == '[' ? "[%255[^]]]:%5[0-9]%c" : "%255[^:]:%5[0-9]%c";
     const long number = sscanf(text, form, host, port, &rest) == 2 ? strtol(port, NULL, 10) : 0;
@@ -96,32 +107,36 @@ wb_status wb_rendezvous_from_address(const char *text, wb_rendezvous *rendezvous
     const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     struct addrinfo *found;
     const int error = getaddrinfo(host, port, &hints, &found);
+    rendezvous->is_literal =
+        *text == '[' || !host[strspn(host, "0123456789.")] || strcasecmp(host, "localhost") == 0;
+    rendezvous->unresolved =
+        !rendezvous->is_literal &&
+        (error == EAI_NONAME || error == EAI_NODATA || error == EAI_AGAIN || error == EAI_FAIL);
     if (error)
         return wb_fail(WB_ERR_ARG, "cannot resolve the address %s: %s", text, gai_strerror(error));
-    for (const struct addrinfo *each = found;
-         each && rendezvous->count < (int)WB_COUNT(rendezvous->addresses); each = each->ai_next)
-        memcpy(&rendezvous->addresses[rendezvous->count++], each->ai_addr, each->ai_addrlen);
+    wb_addresses *list = &rendezvous->addresses;
+    *list = (wb_addresses){0};
+    for (const struct addrinfo *each = found; each && list->count < WB_MAX_ADDRESSES;
+         each = each->ai_next)
+        memcpy(&list->each[list->count++], each->ai_addr, each->ai_addrlen);
     freeaddrinfo(found);
-    const bool literal = *text == '[' || !host[strspn(host, "0123456789.")];
-    rendezvous->own_name =
-        !literal && !strcasestr(host, "localhost") && wb_rendezvous_is_loopback(rendezvous);
     return WB_OK;
+}
+
+wb_status wb_rendezvous_from_address(const char *text, wb_rendezvous *rendezvous)
+{
+    *rendezvous = (wb_rendezvous){0};
+    snprintf(rendezvous->name, sizeof rendezvous->name, "%s", text);
+    return wb_rendezvous_resolve(rendezvous);
 }
 
 bool wb_rendezvous_candidate(const wb_rendezvous *rendezvous, int index, wb_address *address)
 {
-    if (index >= rendezvous->count * (1 + rendezvous->spare_count))
+    const int count = rendezvous->addresses.count;
+    if (index >= count * (1 + rendezvous->spare_count))
         return false;
-    *address = rendezvous->addresses[index % rendezvous->count];
-    if (index >= rendezvous->count)
-        *wb_address_port(address) = htons(rendezvous->spare_ports[index / rendezvous->count - 1]);
+    *address = rendezvous->addresses.each[index % count];
+    if (index >= count)
+        *wb_address_port(address) = htons(rendezvous->spare_ports[index / count - 1]);
     return true;
-}
-
-bool wb_rendezvous_is_loopback(const wb_rendezvous *rendezvous)
-{
-    const wb_address *address = rendezvous->addresses;
-    if (address->any.sa_family == AF_INET)
-        return ntohl(address->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-    return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
 }

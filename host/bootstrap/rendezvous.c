@@ -9,11 +9,16 @@
 #include "base/os.h"
 #include "bootstrap/net.h"
 
+enum { ID_ADDRESS_BYTES = 92, RESOLVE_AGAIN_MS = 250 };
+
 typedef struct id_fields {
     uint64_t checksum; /* of the rest */
     wb_secret secret;
-    wb_address address;
     int32_t pid;
+    in_port_t port;
+    uint16_t is_ipv6; /* a bit for each address */
+    uint8_t count, on_all_addresses;
+    uint8_t addresses[ID_ADDRESS_BYTES]; /* end to end, best first */
 } id_fields;
 _Static_assert(sizeof(id_fields) <= sizeof(wb_id), "an id holds its fields");
 
@@ -31,13 +36,55 @@ static uint64_t id_checksum(const wb_id *id)
     return wb_hash(0, id->opaque + sizeof(uint64_t), sizeof *id - sizeof(uint64_t));
 }
 
-static wb_status make_id(const char *ifname, wb_id *id)
+/* Takes as many as fit. */
+static void pack_addresses(const wb_addresses *list, id_fields *fields)
 {
-    id_fields fields = {.pid = getpid()};
+    size_t used = 0;
+    for (const wb_address *each = list->each; each < list->each + list->count; each++) {
+        const bool v6 = each->any.sa_family == AF_INET6;
+        const size_t bytes = v6 ? sizeof each->v6.sin6_addr : sizeof each->v4.sin_addr;
+        if (used + bytes > sizeof fields->addresses)
+            continue;
+        memcpy(fields->addresses + used, v6 ? (void *)&each->v6.sin6_addr : &each->v4.sin_addr,
+               bytes);
+        used += bytes;
+        fields->is_ipv6 |= (uint16_t)(v6 << fields->count++);
+    }
+}
+
+static void unpack_addresses(const id_fields *fields, wb_addresses *list)
+{
+    size_t used = 0;
+    for (list->count = 0; list->count < fields->count && list->count < WB_MAX_ADDRESSES;) {
+        const bool v6 = fields->is_ipv6 >> list->count & 1;
+        wb_address *each = &list->each[list->count];
+        const size_t bytes = v6 ? sizeof each->v6.sin6_addr : sizeof each->v4.sin_addr;
+        if (used + bytes > sizeof fields->addresses)
+            return;
+        each->any.sa_family = v6 ? AF_INET6 : AF_INET;
+        *wb_address_port(each) = fields->port;
+        memcpy(v6 ? (void *)&each->v6.sin6_addr : &each->v4.sin_addr, fields->addresses + used,
+               bytes);
+        used += bytes;
+        list->count++;
+    }
+}
+
+static wb_status make_id(const wb_settings *settings, wb_id *id)
+{
+    id_fields fields;
+    memset(&fields, 0, sizeof fields); /* its padding goes to other hosts too */
+    fields.pid = getpid();
     int listener;
     WB_TRY(wb_random(&fields.secret, sizeof fields.secret));
-    WB_TRY(wb_address_of_interface(ifname, &fields.address));
-    WB_TRY(wb_socket_listen(&fields.address, &listener));
+    wb_addresses offered;
+    WB_TRY(wb_addresses_of_host(settings, &offered));
+    wb_address bound = offered.each[0];
+    fields.on_all_addresses = offered.count > 1;
+    WB_TRY(fields.on_all_addresses ? wb_socket_listen_everywhere(0, &bound, &listener)
+                                   : wb_socket_listen(&bound, &listener));
+    fields.port = *wb_address_port(&bound);
+    pack_addresses(&offered, &fields);
     unused_id *entry = malloc(sizeof *entry);
     if (!entry) {
         wb_socket_stop_listening(&listener);
@@ -63,7 +110,7 @@ wb_status wb_id_create(wb_id *id)
     wb_settings settings;
     /* A bad setting is left to wb_comm_create, which can tell every rank about it. */
     (void)wb_settings_load(&options, &settings);
-    return make_id(settings.ifname, id);
+    return make_id(&settings, id);
 }
 
 static wb_status rendezvous_from_id(const wb_id *id, wb_rendezvous *rendezvous)
@@ -72,12 +119,12 @@ static wb_status rendezvous_from_id(const wb_id *id, wb_rendezvous *rendezvous)
     memcpy(&fields, id, sizeof fields);
     if (fields.checksum != id_checksum(id))
         return wb_fail(WB_ERR_ARG, "the id is damaged or did not come from wb_id_create");
-    *rendezvous = (wb_rendezvous){.addresses = {fields.address},
-                                  .count = 1,
-                                  .secret = fields.secret,
+    *rendezvous = (wb_rendezvous){.secret = fields.secret,
+                                  .on_all_addresses = fields.on_all_addresses,
                                   .from_id = true,
                                   .owner_pid = fields.pid};
-    wb_address_format(&fields.address, rendezvous->name);
+    unpack_addresses(&fields, &rendezvous->addresses);
+    wb_address_format(rendezvous->addresses.each, rendezvous->name);
     return WB_OK;
 }
 
@@ -129,12 +176,18 @@ wb_status wb_rendezvous_open(const wb_rendezvous *rendezvous, int *listener)
         return take_id_listener(rendezvous, listener);
     if (rendezvous->unix_name)
         return wb_socket_listen_unix(rendezvous->unix_name, listener);
+    const int count = rendezvous->addresses.count;
     wb_address address;
+    for (int i = 0;
+         rendezvous->on_all_addresses && wb_rendezvous_candidate(rendezvous, i, &address);
+         i += count)
+        if (wb_socket_listen_everywhere(*wb_address_port(&address), &address, listener) == WB_OK)
+            return WB_OK;
     for (int i = 0; wb_rendezvous_candidate(rendezvous, i, &address); i++) {
         if (wb_socket_listen(&address, listener) == WB_OK)
             return WB_OK;
         if (errno == EADDRINUSE) /* on to the next port */
-            i += rendezvous->count - 1 - i % rendezvous->count;
+            i += count - 1 - i % count;
     }
     return wb_fail(WB_ERR_SYSTEM, "rank 0 %s", wb_last_error());
 }
@@ -166,7 +219,7 @@ static wb_status rendezvous_from_allgather(const wb_options *options, const wb_s
     if (!all)
         return wb_fail_nomem("the allgather callback");
     if (mine.rank == 0)
-        mine.status = make_id(settings->ifname, &mine.id);
+        mine.status = make_id(settings, &mine.id);
     if (mine.status != WB_OK)
         snprintf(mine.error, sizeof mine.error, "%s", wb_last_error());
 
@@ -181,23 +234,55 @@ static wb_status rendezvous_from_allgather(const wb_options *options, const wb_s
     return status;
 }
 
-/* Debian resolves a host's own name to 127.0.1.1, which other hosts cannot reach. So rank 0 listens
- * on every address. The other ranks of its host dial a real interface, since a rank advertises the
- * address that it dialled from. */
-static wb_status leave_loopback(const wb_settings *settings, wb_rendezvous *rendezvous)
+/* A name may mean another address on each host, and Debian's own name means loopback. An address
+ * that the user spelt out is kept to, unless it is not this host's: it may be forwarded here. */
+static wb_status from_setting(const wb_settings *settings, const char *source,
+                              wb_rendezvous *rendezvous)
 {
-    const in_port_t port = *wb_address_port(rendezvous->addresses);
-    WB_TRY(wb_address_of_interface(settings->ifname, rendezvous->addresses));
-    rendezvous->count = 1;
-    if (settings->rank == 0 && !wb_rendezvous_is_loopback(rendezvous))
-        rendezvous->addresses[0] =
-            (wb_address){.v6.sin6_family = rendezvous->addresses->any.sa_family};
-    *wb_address_port(rendezvous->addresses) = port;
-    return WB_OK;
+    if (wb_rendezvous_from_address(settings->address, rendezvous) != WB_OK)
+        return wb_fail(WB_ERR_ARG, "%s: %s", source, wb_last_error());
+    rendezvous->source = source;
+    rendezvous->on_all_addresses =
+        !rendezvous->is_literal || !wb_rendezvous_names_this_host(rendezvous);
+    return wb_secret_at_address(settings, &rendezvous->secret);
+}
+
+/* A pod's name resolves only once that pod is up. */
+static wb_status from_address_or_launch(const wb_settings *settings, const char *source,
+                                        int64_t deadline_ms, wb_rendezvous *rendezvous)
+{
+    for (;; wb_sleep_us(RESOLVE_AGAIN_MS * 1000)) {
+        rendezvous->unresolved = false;
+        const wb_status status =
+            *settings->address
+                ? from_setting(settings, source, rendezvous)
+                : wb_rendezvous_from_launch(&settings->launch, settings->token, rendezvous);
+        if (status == WB_OK || !rendezvous->unresolved)
+            return status;
+        if (wb_now_ms() + RESOLVE_AGAIN_MS >= deadline_ms)
+            return wb_fail(WB_ERR_TIMEOUT, "timed out: %s", wb_last_error());
+        wb_warn_once("trying again until WB_TIMEOUT_MS: %s", wb_last_error());
+    }
+}
+
+static bool allows_only_loopback(const wb_settings *settings)
+{
+    wb_addresses allowed;
+    return *settings->ifname && wb_addresses_of_host(settings, &allowed) == WB_OK &&
+           wb_address_is_loopback(allowed.each);
+}
+
+bool wb_rendezvous_names_this_host(const wb_rendezvous *rendezvous)
+{
+    for (int i = 0; i < rendezvous->addresses.count; i++)
+        if (wb_address_is_own(&rendezvous->addresses.each[i]) ||
+            wb_address_is_wildcard(&rendezvous->addresses.each[i]))
+            return true;
+    return false;
 }
 
 wb_status wb_rendezvous_find(const wb_options *options, const wb_settings *settings,
-                             wb_rendezvous *rendezvous)
+                             int64_t deadline_ms, wb_rendezvous *rendezvous)
 {
     const bool has_address = options->address && *options->address;
     if (!!options->id + has_address + !!options->allgather > 1)
@@ -213,11 +298,8 @@ wb_status wb_rendezvous_find(const wb_options *options, const wb_settings *setti
                        "%d ranks need a way to find rank 0: set WB_ADDRESS=host:port, or one of "
                        "the options id, address and allgather",
                        settings->nranks);
-    if (*settings->address) {
-        WB_TRY(wb_rendezvous_from_address(settings->address, rendezvous));
-        WB_TRY(wb_secret_at_address(settings, &rendezvous->secret));
-    } else {
-        WB_TRY(wb_rendezvous_from_launch(&settings->launch, settings->token, rendezvous));
-    }
-    return rendezvous->own_name ? leave_loopback(settings, rendezvous) : WB_OK;
+    WB_TRY(from_address_or_launch(settings, has_address ? "wb_options.address" : "WB_ADDRESS",
+                                  deadline_ms, rendezvous));
+    rendezvous->on_all_addresses &= !allows_only_loopback(settings);
+    return WB_OK;
 }

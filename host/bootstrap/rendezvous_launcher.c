@@ -15,8 +15,9 @@ enum { FIRST_PORT = 20000, PORTS = 9000, PORT_STRIDE = 1009 };
 static void meet_on_this_host(uint64_t job, wb_rendezvous *rendezvous)
 {
     const uid_t user = geteuid();
-    *rendezvous = (wb_rendezvous){.count = 1, .unix_name = wb_hash(job, &user, sizeof user) | 1};
-    rendezvous->addresses[0].v4 =
+    *rendezvous =
+        (wb_rendezvous){.addresses.count = 1, .unix_name = wb_hash(job, &user, sizeof user) | 1};
+    rendezvous->addresses.each->v4 =
         (struct sockaddr_in){.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     struct sockaddr_un address;
     wb_unix_address(rendezvous->unix_name, &address);
@@ -40,8 +41,11 @@ static wb_status meet_across_hosts(const wb_launch *launch, const wb_launch_root
     snprintf(address, sizeof address, bare_ipv6 ? "[%s]:%d" : "%s:%d", root->host,
              next_port(root, &offset));
     if (wb_rendezvous_from_address(address, rendezvous) != WB_OK)
-        return wb_fail(WB_ERR_ARG, "%s puts rank 0 on %s, but %s; set WB_ADDRESS to its host:port",
-                       launch->name, root->host, wb_last_error());
+        return wb_fail(WB_ERR_ARG,
+                       "%s puts rank 0 on %s (%s), but %s; set WB_ADDRESS to its host:port",
+                       launch->name, root->host, root->variable, wb_last_error());
+    rendezvous->source = root->variable;
+    rendezvous->on_all_addresses = true;
     while (rendezvous->spare_count < (int)WB_COUNT(rendezvous->spare_ports))
         rendezvous->spare_ports[rendezvous->spare_count++] = next_port(root, &offset);
     return WB_OK;

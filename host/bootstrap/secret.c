@@ -5,6 +5,7 @@
 #include <nettle/hmac.h>
 #include <nettle/memops.h>
 #include <nettle/version.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -89,7 +90,11 @@ static wb_status read_key(int fd, const char *path, wb_secret *key)
 static wb_status load_key(wb_secret *key)
 {
     const char *home = getenv("HOME");
-    char path[PATH_MAX];
+    char path[PATH_MAX], texts[4096];
+    struct passwd entry, *user = NULL;
+    /* Services, and srun with --export=NONE, start with no HOME at all. */
+    if (!home && getpwuid_r(geteuid(), &entry, texts, sizeof texts, &user) == 0 && user)
+        home = user->pw_dir;
     if (!home || *home != '/' ||
         snprintf(path, sizeof path, "%s/" WB_KEY_FILE, home) >= (int)sizeof path)
         return wb_fail(WB_ERR_ARG, "has no place, since HOME is not set to a folder");

@@ -101,6 +101,7 @@ static wb_status torchrun_root(const wb_launch *launch, wb_launch_root *root)
         WB_TRY(read_number("LOCAL_WORLD_SIZE", 1, launch->nranks, &local_size));
     if (local_size == launch->nranks)
         return WB_OK;
+    root->variable = "MASTER_ADDR";
     WB_TRY(require("MASTER_ADDR"));
     if (snprintf(root->host, sizeof root->host, "%s", text_of("MASTER_ADDR")) >= WB_HOST_NAME_BYTES)
         return wb_fail(WB_ERR_ARG, "MASTER_ADDR is longer than %d bytes", WB_HOST_NAME_BYTES - 1);
@@ -170,6 +171,7 @@ static wb_status slurm_root(const wb_launch *launch, wb_launch_root *root)
     if (!wb_host_list_parse(text_of(hosts), &list))
         return wb_fail(WB_ERR_ARG, "%s is \"%.200s\", not a host list such as gpu[01-03,07]", hosts,
                        text_of(hosts));
+    root->variable = hosts;
     if (list.has_several)
         memcpy(root->host, list.first, sizeof root->host);
     return WB_OK;

@@ -20,6 +20,7 @@ typedef struct wb_launch_root {
     /* The same on all ranks, and different for other jobs on rank 0's host. */
     uint64_t job;
     char host[WB_HOST_NAME_BYTES]; /* rank 0's; empty if the whole job is on this host */
+    const char *variable;          /* that gave `host` */
     int launcher_port;             /* the launcher's own port on that host, or 0 */
 } wb_launch_root;
 

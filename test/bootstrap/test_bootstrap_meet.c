@@ -228,11 +228,12 @@ static int join_as(const bootstrap_job *job, int rank, uint32_t major)
     assert_int_equal(wb_rendezvous_from_address(settings->address, &rendezvous), WB_OK);
     assert_int_equal(wb_secret_at_address(settings, &rendezvous.secret), WB_OK);
     wb_frame_header header = {WB_FRAME_JOIN, (uint32_t)rank, 0, sizeof(wb_join)};
-    const wb_join join = {.version = {major, WB_VERSION_MINOR, WB_VERSION_PATCH},
-                          .layout = WB_LAYOUT_VERSION,
-                          .nranks = settings->nranks,
-                          .contact = {.address = rendezvous.addresses[0],
-                                      .neighbour_port = *wb_address_port(rendezvous.addresses)}};
+    const wb_join join = {
+        .version = {major, WB_VERSION_MINOR, WB_VERSION_PATCH},
+        .layout = WB_LAYOUT_VERSION,
+        .nranks = settings->nranks,
+        .contact = {.address = rendezvous.addresses.each[0],
+                    .neighbour_port = *wb_address_port(rendezvous.addresses.each)}};
     const int fd = job_connect(job->port);
     assert_true(job_prove(fd, &rendezvous.secret, 0));
     assert_int_equal(write(fd, &header, sizeof header), sizeof header);

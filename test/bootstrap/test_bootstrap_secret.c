@@ -1,6 +1,7 @@
 /* Where a job's secret comes from, and what a program that lacks it can learn or do. */
 #include <fcntl.h>
 #include <poll.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -64,7 +65,7 @@ static wb_status find_rendezvous(const char *const *entries, wb_rendezvous *rend
     wb_settings settings;
     assert_int_equal(wb_settings_load(&(wb_options)WB_OPTIONS_INIT, &settings), WB_OK);
     const wb_status status =
-        wb_rendezvous_find(&(wb_options)WB_OPTIONS_INIT, &settings, rendezvous);
+        wb_rendezvous_find(&(wb_options)WB_OPTIONS_INIT, &settings, 0, rendezvous);
     clearenv();
     return status;
 }
@@ -193,6 +194,22 @@ static void one_host_jobs_with_one_name_address_and_token_do_not_merge(void **st
     close(SHARED_PROXY);
     close(pair[0]);
     close(pair[1]);
+}
+
+/* Replaces the C library's, so that the user's real home stays untouched. */
+int getpwuid_r(uid_t uid, struct passwd *resultbuf, char *buffer, size_t buflen,
+               struct passwd **result)
+{
+    (void)uid, (void)buffer, (void)buflen;
+    *resultbuf = (struct passwd){.pw_dir = home};
+    *result = resultbuf;
+    return 0;
+}
+
+static void without_home_the_users_own_folder_serves(void **state)
+{
+    (void)state;
+    assert_int_equal(SECRET(SRUN, "HOME"), SECRET(SRUN)); /* putenv unsets a bare name */
 }
 
 static void only_a_job_that_needs_the_key_file_needs_a_home(void **state)
@@ -352,6 +369,7 @@ int main(void)
         TEST(jobs_at_one_address_have_secrets_of_their_own),
         TEST(one_host_jobs_with_one_name_address_and_token_do_not_merge),
         TEST(only_a_job_that_needs_the_key_file_needs_a_home),
+        TEST(without_home_the_users_own_folder_serves),
         TEST(a_key_file_may_be_typed_but_must_be_private_and_long),
         TEST(ranks_that_race_to_make_the_key_file_agree),
         TEST(a_rank_with_another_key_is_refused_before_its_deadline),

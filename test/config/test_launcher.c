@@ -67,7 +67,7 @@ static wb_rendezvous rendezvous_of(const char *const *entries)
 {
     wb_rendezvous rendezvous;
     assert_int_equal(load(entries), WB_OK);
-    assert_int_equal(wb_rendezvous_find(&(wb_options)WB_OPTIONS_INIT, &settings, &rendezvous),
+    assert_int_equal(wb_rendezvous_find(&(wb_options)WB_OPTIONS_INIT, &settings, 0, &rendezvous),
                      WB_OK);
     return rendezvous;
 }

@@ -118,7 +118,7 @@ static wb_bootstrap *set_scene(const scene *s)
     } else if (s->rank == 0) {
         b->arrivals = calloc(nranks, sizeof *b->arrivals);
         invariant(b->arrivals);
-        b->arrivals[b->arrived++] = b->self.contact;
+        b->arrivals[b->arrived++] = b->self;
     }
     return b;
 }
@@ -189,7 +189,7 @@ static void check_state(const wb_bootstrap *b)
         invariant(!b->entries[rank] || b->entries[rank]->header.number == b->rounds_decided);
         invariant(b->losses[rank] <= WB_LOSS_CLOSED);
         entered += b->entries[rank] != NULL;
-        arrived += b->arrivals && b->arrivals[rank].address.any.sa_family != AF_UNSPEC;
+        arrived += b->arrivals && b->arrivals[rank].contact.address.any.sa_family != AF_UNSPEC;
         has_lost |= wb_bootstrap_loss(b, rank) != NULL;
     }
     invariant(b->failure.status == WB_OK);

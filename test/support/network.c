@@ -47,7 +47,7 @@ static void enter_new_namespace(int *fd)
 /* ip is often outside a user's PATH. */
 __attribute__((format(printf, 1, 2))) static bool configure(const char *format, ...)
 {
-    char script[512];
+    char script[1024];
     va_list args;
     va_start(args, format);
     vsnprintf(script, sizeof script, format, args);
@@ -64,6 +64,16 @@ static void skip_unless_configured(bool configured)
     skip();
 }
 
+void network_configure(int host, const char *script)
+{
+    assert_int_equal(setns(host_fds[host], CLONE_NEWNET), 0);
+    const bool configured = configure("at=/proc/%d/fd; HOST0=$at/%d HOST1=$at/%d HOST2=$at/%d; %s",
+                                      getpid(), host_fds[0], host_fds[1], host_fds[2], script);
+    assert_int_equal(setns(switch_fd, CLONE_NEWNET), 0);
+    if (!configured)
+        fail_msg("%s", ip.err);
+}
+
 void network_create(void)
 {
     for (int host = 0; host < NETWORK_HOSTS; host++)
@@ -74,14 +84,12 @@ void network_create(void)
         skip_unless_configured(configure(
             "ip link add port%d up master switch type veth peer name eth0 netns /proc/%d/fd/%d",
             host, getpid(), host_fds[host]));
-        assert_int_equal(setns(host_fds[host], CLONE_NEWNET), 0);
-        const bool configured = configure(
-            "ip link set lo up; ip address add 10.0.0.%d/24 dev eth0; ip link set eth0 up; "
-            "until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done",
-            host + 1);
-        assert_int_equal(setns(switch_fd, CLONE_NEWNET), 0);
-        if (!configured)
-            fail_msg("%s", ip.err);
+        char script[256];
+        snprintf(script, sizeof script,
+                 "ip link set lo up; ip address add 10.0.0.%d/24 dev eth0; ip link set eth0 up; "
+                 "until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done",
+                 host + 1);
+        network_configure(host, script);
     }
 }
 

@@ -16,6 +16,9 @@ void network_create(void);
 /* command_start on that host. */
 void network_start(int host, command *c, const char *const *argv, const char *const *env);
 
+/* Runs a shell script on that host. In it, $HOST0 to $HOST2 name the hosts for `ip ... netns`. */
+void network_configure(int host, const char *script);
+
 /* Takes the host's port of the bridge down. Nobody is told. */
 void network_cut(int host);
 

@@ -22,18 +22,14 @@ static bool listens_at(const struct fi_info *info, const wb_address *wanted)
     if (!info->src_addr || info->src_addrlen > sizeof its)
         return false;
     memcpy(&its, info->src_addr, info->src_addrlen);
-    if (its.any.sa_family != wanted->any.sa_family)
-        return false;
-    return its.any.sa_family == AF_INET
-               ? its.v4.sin_addr.s_addr == wanted->v4.sin_addr.s_addr
-               : IN6_ARE_ADDR_EQUAL(&its.v6.sin6_addr, &wanted->v6.sin6_addr);
+    return wb_addresses_have_one_ip(&its, wanted);
 }
 
 wb_status wb_choose_interface(const wb_job *job, const struct fi_info **offer)
 {
     const char *provider = (*offer)->fabric_attr->prov_name;
     wb_address address;
-    WB_TRY(wb_bootstrap_address(job->bootstrap, job->settings.ifname, &address));
+    WB_TRY(wb_bootstrap_address(job->bootstrap, &job->settings, &address));
     for (const struct fi_info *each = *offer; each; each = each->next)
         if (same_provider(each, *offer) && listens_at(each, &address)) {
             *offer = each;
