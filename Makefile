@@ -83,8 +83,9 @@ objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 HEADERS := $(patsubst include/%,$(BUILD)/include/%,$(wildcard include/*.h include/warpbell/*.h)) \
            $(patsubst device/%,$(BUILD)/include/warpbell/%,$(wildcard device/*.h device/impl/*.h))
 CLI_SOURCES := $(wildcard host/cli/*.c host/cli/*.cu)
+HELPER_SOURCES := $(wildcard host/helper/*.c)
 UNBUILT := $(if $(filter 1,$(LIBFABRIC)),%/fabric/absent.c,$(filter-out %/absent.c,$(wildcard host/engine/fabric/*.c)))
-LIB_SOURCES := $(filter-out $(CLI_SOURCES) $(UNBUILT),$(wildcard host/*/*.c host/*/*.cu host/*/*/*.c host/*/*/*.cu))
+LIB_SOURCES := $(filter-out $(CLI_SOURCES) $(HELPER_SOURCES) $(UNBUILT),$(wildcard host/*/*.c host/*/*.cu host/*/*/*.c host/*/*/*.cu))
 EXAMPLES := $(patsubst examples/%.cu,$(BUILD)/bin/%,$(wildcard examples/*.cu))
 SHARED := $(BUILD)/lib/libwarpbell.so
 STATIC := $(BUILD)/lib/libwarpbell.a
@@ -137,6 +138,19 @@ $(call objects,$(filter %.cu,$(LIB_SOURCES) $(CLI_SOURCES))): $(BUILD)/obj/host/
 	@mkdir -p $(@D); echo "CC   $<"
 	@$(CC) -x c $(C_FLAGS) $(PUBLIC) $(PRIVATE) $(foreach image,$(filter %.fatbin,$^),-DWB_IMAGE_FILE='"$(image)"') \
 	    -MMD -MP -c $< -o $@
+
+# The proxy's helper process: a program of its own, embedded in the library.
+ifeq ($(CUDA),1)
+$(BUILD)/obj/helper: $(call objects,$(HELPER_SOURCES) $(wildcard host/base/*.c) host/memory/loan.c \
+        $(addprefix host/platform/,copy_list.c cuda_driver.c cuda_memory.c))
+	@echo "LINK $@"
+	@$(LINK) -s $^ -ldl -o $@
+
+$(call objects,host/platform/helper_process.c): $(BUILD)/obj/helper
+$(call objects,host/platform/helper_process.c): private PRIVATE += -DWB_HELPER_FILE='"$(BUILD)/obj/helper"'
+else
+UNTIDIED += $(HELPER_SOURCES)
+endif
 
 # Libraries in lib/ see the public headers and their own alone.
 $(BUILD)/obj/lib/moe/%.c.o: private PRIVATE = -iquote lib/moe

@@ -295,7 +295,8 @@ static void *run_thread(void *options)
 
 int main(void)
 {
-    /* Before CUDA starts, so that no thread's stream queues behind another's waiting kernel. */
+    /* Before CUDA starts, so that no thread's launch is held up by another's waiting kernel. */
+    setenv("CUDA_MODULE_LOADING", "EAGER", 0);
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     wb_options alone = WB_OPTIONS_INIT, options[THREAD_RANKS];
     wb_comm *comm = join(&alone);

@@ -157,6 +157,8 @@ static void *run_thread(void *options)
 
 int main(void)
 {
+    /* Before CUDA starts, so that no thread's launch is held up by the other's waiting kernel. */
+    setenv("CUDA_MODULE_LOADING", "EAGER", 0);
     wb_options first = WB_OPTIONS_INIT;
     wb_comm *comm = join(&first);
     if (wb_comm_nranks(comm) > 1) { /* a launcher started several of us */

@@ -188,7 +188,9 @@ static check_report run_two_threads(const char *setting)
 
 void check_alone(check_results *results)
 {
-    setenv("WB_IFNAME", "lo", 1); /* wb_id_create takes no options */
+    setenv("WB_IFNAME", "lo", 1);              /* wb_id_create takes no options */
+    setenv("CUDA_MODULE_LOADING", "EAGER", 0); /* the two ranks share a GPU's context */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 1);
     *results = (check_results){1, {run_two_threads(NULL)}};
     const check_pair *pairs = results->reports[0].pairs;
     if (pairs && pairs[1].route == WB_ROUTE_MAPPED)

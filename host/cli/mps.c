@@ -48,16 +48,6 @@ static bool await_control(pid_t pid, const char *purpose)
     return how == 0;
 }
 
-/* With the few that a client of MPS gets, the proxy's copies queue behind the kernel that waits
- * for them. With 32 each, MPS has too few for a fourth process. */
-static bool ask_for_hardware_queues(void)
-{
-    const bool asked = setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 0) == 0;
-    if (!asked)
-        complain("cannot set CUDA_DEVICE_MAX_CONNECTIONS: %s", strerror(errno));
-    return asked;
-}
-
 bool mps_start(mps_daemon *mps)
 {
     /* The daemon's sockets go in the folder, and a socket's path is short. */
@@ -79,7 +69,7 @@ bool mps_start(mps_daemon *mps)
         return false;
     }
     mps->may_be_running = true;
-    return await_control(control, "start") && ask_for_hardware_queues();
+    return await_control(control, "start");
 }
 
 static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *place)

@@ -10,12 +10,19 @@
 
 #define MAX_BUFFER_BYTES (((size_t)1 << (64 - WBI_EXTENT_SHIFT)) - 1)
 
+static void release_memory(const wb_comm *comm, int index, wb_symmetric *memory)
+{
+    if (comm->engine && comm->engine->helper)
+        wb_helper_forget(comm->engine->helper, index);
+    wb_symmetric_release(memory);
+}
+
 void wb_buffer_empty(wb_comm *comm, int index)
 {
     wb_context_remove_buffer(&comm->context, index);
     if (comm->engine)
         comm->engine->ops->detach(comm->engine, index);
-    wb_symmetric_release(&comm->buffers[index].memory);
+    release_memory(comm, index, &comm->buffers[index].memory);
     comm->buffers[index].live = false;
 }
 
@@ -44,6 +51,8 @@ wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
 {
     request.platform = &comm->job.platform;
     request.map_queued_peers = comm->engine && comm->engine->ops->maps_queued_peers;
+    request.helper = comm->engine ? comm->engine->helper : NULL;
+    request.helper_tag = index;
     wb_symmetric memory;
     wb_status status = wb_symmetric_create(&comm->job, &request, &memory);
     const wb_loan loan = memory.loan;
@@ -59,7 +68,7 @@ wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
         if (status != WB_OK)
             wb_buffer_empty(comm, index);
     } else {
-        wb_symmetric_release(&memory);
+        release_memory(comm, index, &memory);
     }
     if (status == WB_OK || !lent_to_peers)
         return status;

@@ -74,7 +74,8 @@ static inline wb_status wb_comm_check_process(const char *call, const wb_comm *c
     } while (0)
 
 /* buffers.c. wb_buffer_fill makes the buffer at a given index, collectively, and sets the request's
- * `platform` and `map_queued_peers` itself. wb_buffer_empty undoes it on this rank alone. */
+ * `platform`, `map_queued_peers` and helper itself. wb_buffer_empty undoes it on this rank alone.
+ */
 wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request);
 void wb_buffer_empty(wb_comm *comm, int index);
 wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf);

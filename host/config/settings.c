@@ -77,6 +77,8 @@ static const setting table[] = {
      .help = "What consumes the queues"},
     {"WB_DOORBELL", FIELD(doorbell, WORD), .initial = WB_DOORBELL_AUTO, .words = doorbells,
      .help = "Who rings the adapter's doorbell"},
+    {"WB_HELPER", FIELD(helper, WORD), .initial = 1, .words = switches,
+     .help = "Let a process of its own make the proxy's GPU copies"},
     {"WB_FABRIC_RMA", FIELD(fabric_rma, WORD), .initial = 1, .words = switches,
      .help = "Let libfabric reach the buffers; 0 sends all data through pinned memory"},
     {"WB_HCA", FIELD(hca, TEXT),

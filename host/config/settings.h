@@ -8,7 +8,7 @@
 #include "config/launcher.h"
 
 #define WB_SETTING_TEXT_BYTES 256
-#define WB_SETTING_COUNT 24
+#define WB_SETTING_COUNT 25
 
 typedef enum wb_doorbell { WB_DOORBELL_AUTO, WB_DOORBELL_GPU, WB_DOORBELL_CPU } wb_doorbell;
 typedef enum wb_engine_kind {
@@ -29,13 +29,14 @@ typedef enum wb_origin {
 } wb_origin;
 
 typedef struct wb_settings {
-    int rank, nranks;                         /* 0 of 1 when neither is given */
-    int device;                               /* an ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
-    int p2p;                                  /* 0 queues every peer but self */
-    int mnnvl;                                /* 0 maps no peer on another machine */
-    int engine;                               /* wb_engine_kind */
-    int doorbell;                             /* wb_doorbell */
-    int fabric_rma;                           /* 0 sends all data through pinned memory */
+    int rank, nranks; /* 0 of 1 when neither is given */
+    int device;       /* an ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
+    int p2p;          /* 0 queues every peer but self */
+    int mnnvl;        /* 0 maps no peer on another machine */
+    int engine;       /* wb_engine_kind */
+    int doorbell;     /* wb_doorbell */
+    int helper;       /* 0 makes the proxy's copies in the program's context */
+    int fabric_rma;   /* 0 sends all data through pinned memory */
     int gid_index, pkey_index, traffic_class; /* -1: choose */
     int service_level;
     int channels, queue_depth;

@@ -28,6 +28,7 @@ typedef struct wb_engine {
     /* Whether to start this engine again with `cpu_doorbells` if the probe fails. It must be the
      * same on every rank. */
     bool cpu_doorbells_may_help;
+    wb_helper *helper; /* that makes its copies and so must have the buffers, or NULL */
     char summary[256]; /* what it runs on, for people to read */
 } wb_engine;
 

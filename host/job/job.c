@@ -1,6 +1,7 @@
 #include "job/job.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include <warpbell/impl/primitives.h>
 
@@ -166,6 +167,29 @@ static void warn_of_time_slicing(const wb_job *job)
                      pair[0], pair[1]);
 }
 
+/* Threads on one GPU share a context. So whatever waits there for one rank's kernel keeps another's
+ * from starting, and the first may be waiting for the second. */
+static void warn_of_shared_context(const wb_job *job)
+{
+    enum { STREAMS_OF_A_RANK = 3, USUAL_CONNECTIONS = 8, MOST_CONNECTIONS = 32 };
+    const wb_facts *mine = &job->cluster.facts[job->rank];
+    int sharers = 0;
+    for (const wb_facts *each = job->cluster.facts; each < job->cluster.facts + job->nranks; each++)
+        sharers += each->is_gpu && each->process == mine->process &&
+                   memcmp(each->gpu.uuid, mine->gpu.uuid, sizeof mine->gpu.uuid) == 0;
+    if (sharers < 2)
+        return;
+    const char *chosen = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    const long connections = chosen && *chosen ? strtol(chosen, NULL, 10) : USUAL_CONNECTIONS;
+    const bool too_few =
+        connections < MOST_CONNECTIONS && connections < (long)sharers * STREAMS_OF_A_RANK;
+    if (job->platform.loads_lazily || too_few)
+        wb_warn_once("ranks are threads on one GPU, where one's waiting kernel can keep another's "
+                     "from starting; before CUDA starts, set%s%s",
+                     job->platform.loads_lazily ? " CUDA_MODULE_LOADING=EAGER" : "",
+                     too_few ? " CUDA_DEVICE_MAX_CONNECTIONS=32" : "");
+}
+
 static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
 {
     job->platform = wb_cpu_platform();
@@ -189,6 +213,7 @@ static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on
     WB_TRY(exchange_reach(job));
     job->platform.uses_fabric_handles = wb_maps_across_machines(&job->cluster, job->rank);
     warn_of_time_slicing(job);
+    warn_of_shared_context(job);
     return WB_OK;
 }
 

@@ -97,6 +97,15 @@ static wb_status fetch_descriptors(const wb_job *job, int peer, wb_memory_name n
     return count ? WB_OK : wb_fail(WB_ERR_PEER, "its owner has let go of it");
 }
 
+static void close_descriptors(wb_piece *pieces, int count)
+{
+    for (int i = 0; i < count; i++) {
+        if (pieces[i].fd >= 0)
+            close(pieces[i].fd);
+        pieces[i].fd = -1;
+    }
+}
+
 wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
                          wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory)
 {
@@ -122,14 +131,59 @@ wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int pee
         status = platform->ops->grant(platform, &(*memory)->mapping);
     }
     pthread_mutex_unlock(&registry_lock);
-    for (int i = 0; i < count; i++)
-        if (pieces[i].fd >= 0)
-            close(pieces[i].fd);
+    close_descriptors(pieces, count);
     if (status == WB_OK)
         return WB_OK;
     wb_memory_close(*memory);
     *memory = NULL;
     return wb_fail(status, "cannot map rank %d's memory: %s", peer, wb_last_error());
+}
+
+wb_status wb_memory_export(const wb_platform *platform, const wb_memory *memory, wb_pieces *pieces)
+{
+    *pieces = (wb_pieces){0};
+    for (size_t at = 0; at < memory->mapping.bytes; at += pieces->each[pieces->count++].bytes) {
+        wb_piece *grown = realloc(pieces->each, ((size_t)pieces->count + 1) * sizeof *grown);
+        if (!grown)
+            return wb_fail_nomem("the memory's pieces");
+        pieces->each = grown;
+        const wb_status status =
+            platform->ops->export_piece(platform, &memory->mapping, at, &grown[pieces->count]);
+        if (status != WB_OK)
+            return wb_fail(status, "the memory cannot be shared with other processes: %s",
+                           wb_last_error());
+    }
+    return WB_OK;
+}
+
+void wb_pieces_release(wb_pieces *pieces)
+{
+    close_descriptors(pieces->each, pieces->count);
+    free(pieces->each);
+}
+
+wb_status wb_memory_share_own(const wb_memory *memory, wb_helper *helper, int tag)
+{
+    wb_platform on_this_host = *helper->platform;
+    on_this_host.uses_fabric_handles = false;
+    wb_pieces pieces;
+    wb_status status = wb_memory_export(&on_this_host, memory, &pieces);
+    if (status == WB_OK)
+        status = wb_helper_share(helper, tag, &memory->mapping, pieces.each, pieces.count);
+    wb_pieces_release(&pieces);
+    return status;
+}
+
+wb_status wb_memory_share_peers(const wb_memory *memory, wb_helper *helper, int tag,
+                                const wb_job *job, int peer, wb_piece *pieces, int count)
+{
+    if (memory->name.process == wb_process_id())
+        return wb_memory_share_own(memory, helper, tag);
+    wb_status status = fetch_descriptors(job, peer, memory->name, pieces, count);
+    if (status == WB_OK)
+        status = wb_helper_share(helper, tag, &memory->mapping, pieces, count);
+    close_descriptors(pieces, count);
+    return status;
 }
 
 void wb_memory_hold(wb_memory *memory)

@@ -5,6 +5,7 @@
 #define WB_HOST_MEMORY_MEMORY_H
 
 #include "job/job.h"
+#include "platform/helper.h"
 
 /* Names memory to other ranks. Once its owners have let go, the same addresses get a new name, so
  * a mapping that a peer still holds is never taken for the new memory. */
@@ -33,6 +34,21 @@ void wb_memory_release(wb_memory *memory); /* or NULL */
  * fetched from it through the bootstrap, under wb_piece_key. */
 wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,
                          wb_memory_name name, wb_piece *pieces, int count, wb_memory **memory);
+
+/* The pieces of memory that this process owns. Release them whatever the outcome. */
+typedef struct wb_pieces {
+    wb_piece *each;
+    int count;
+} wb_pieces;
+
+wb_status wb_memory_export(const wb_platform *platform, const wb_memory *memory, wb_pieces *pieces);
+void wb_pieces_release(wb_pieces *pieces);
+
+/* Let the helper's process map memory that this process owns, or that wb_memory_open has given. */
+wb_status wb_memory_share_own(const wb_memory *memory, wb_helper *helper, int tag);
+wb_status wb_memory_share_peers(const wb_memory *memory, wb_helper *helper, int tag,
+                                const wb_job *job, int peer, wb_piece *pieces, int count);
+
 void wb_memory_hold(wb_memory *memory);  /* keeps it mapped until one more close */
 void wb_memory_close(wb_memory *memory); /* or NULL */
 

@@ -21,7 +21,8 @@ typedef struct exchange {
     const wb_symmetric_request *request;
     wb_symmetric *symmetric;
     offer mine, *offers;
-    wb_piece *my_pieces, *all_pieces;
+    wb_pieces my_pieces;
+    wb_piece *all_pieces;
 } exchange;
 
 static bool maps(const exchange *x, int peer)
@@ -38,25 +39,31 @@ static bool other_processes_map(const exchange *x)
     return false;
 }
 
-static wb_status export_pieces(exchange *x, const wb_mapping *mapping)
+static wb_status offer_pieces(exchange *x, const wb_memory *memory)
 {
-    const wb_platform *platform = x->request->platform;
-    for (size_t at = 0; at < mapping->bytes;) {
-        wb_piece *grown = realloc(x->my_pieces, (x->mine.pieces + 1) * sizeof *grown);
-        if (!grown)
-            return wb_fail_nomem("the memory's pieces");
-        x->my_pieces = grown;
-        wb_piece *piece = &grown[x->mine.pieces];
-        const wb_status status = platform->ops->export_piece(platform, mapping, at, piece);
-        if (status != WB_OK)
-            return wb_fail(status, "the memory cannot be shared with other processes: %s",
-                           wb_last_error());
-        const uint64_t key = wb_piece_key(x->mine.name, (int)x->mine.pieces++);
-        if (piece->kind == WB_PIECE_FD)
-            WB_TRY(wb_bootstrap_offer_fd(x->job->bootstrap, key, piece->fd));
-        at += piece->bytes;
-    }
+    WB_TRY(wb_memory_export(x->request->platform, memory, &x->my_pieces));
+    x->mine.pieces = (uint64_t)x->my_pieces.count;
+    for (int i = 0; i < x->my_pieces.count; i++)
+        if (x->my_pieces.each[i].kind == WB_PIECE_FD)
+            WB_TRY(wb_bootstrap_offer_fd(x->job->bootstrap, wb_piece_key(x->mine.name, i),
+                                         x->my_pieces.each[i].fd));
     return WB_OK;
+}
+
+static bool helper_maps(const exchange *x, int rank)
+{
+    const wb_helper *helper = x->request->helper;
+    return helper && helper->has_process && !x->symmetric->beyond_helper &&
+           (rank == x->job->rank || (maps(x, rank) && wb_job_queues(x->job, rank)));
+}
+
+/* The engine can do without the helper's process, so only a peer's absence is a failure. */
+static wb_status note_helpers_outcome(const exchange *x, wb_status status)
+{
+    if (status == WB_OK || status == WB_ERR_PEER || status == WB_ERR_TIMEOUT)
+        return status;
+    x->symmetric->beyond_helper = strdup(wb_last_error());
+    return x->symmetric->beyond_helper ? WB_OK : status;
 }
 
 static bool is_near(const wb_job *job, int peer)
@@ -70,9 +77,10 @@ static wb_status lend(const exchange *x)
     for (int peer = 0; peer < x->job->nranks; peer++)
         if (maps(x, peer))
             *(is_near(x->job, peer) ? &near_peers : &far_peers) = true;
+    const int leases = 2 * x->job->nranks; /* the ranks', and then their helpers' */
     int fd;
-    WB_TRY(wb_loan_open(x->request->borrowed, x->request->bytes, near_peers ? x->job->nranks : 0,
-                        far_peers, &fd, &x->symmetric->loan));
+    WB_TRY(wb_loan_open(x->request->borrowed, x->request->bytes, near_peers ? leases : 0, far_peers,
+                        &fd, &x->symmetric->loan));
     return near_peers ? wb_bootstrap_offer_fd(x->job->bootstrap,
                                               wb_piece_key(x->mine.name, LEASE_PIECE), fd)
                       : WB_OK;
@@ -86,6 +94,11 @@ static wb_status take_lease(const exchange *x, int peer)
                                              wb_job_step_timeout_ms(x->job));
     if (status == WB_OK) {
         status = wb_lease_take(fd, x->job->rank, &x->symmetric->copies[peer].lease);
+        /* The helper may outlive a killed rank by a moment. */
+        if (status == WB_OK && helper_maps(x, peer))
+            status = note_helpers_outcome(x, wb_helper_take_lease(x->request->helper,
+                                                                  x->request->helper_tag, fd,
+                                                                  x->job->nranks + x->job->rank));
         close(fd);
     }
     return status ? wb_fail(status, "cannot map rank %d's memory: %s", peer, wb_last_error())
@@ -107,7 +120,12 @@ static wb_status make_own_copy(exchange *x)
                       (uint64_t)(own->mapped - mapping->base), 0};
     if (request->borrowed)
         WB_TRY(lend(x));
-    return other_processes_map(x) ? export_pieces(x, mapping) : WB_OK;
+    if (other_processes_map(x))
+        WB_TRY(offer_pieces(x, own->memory));
+    if (!helper_maps(x, x->job->rank))
+        return WB_OK;
+    return note_helpers_outcome(
+        x, wb_memory_share_own(own->memory, request->helper, request->helper_tag));
 }
 
 static wb_status check_sizes(const exchange *x)
@@ -130,8 +148,8 @@ static wb_status gather_pieces(exchange *x, size_t longest)
         return wb_job_agree(x->job, x->request->what, wb_fail_nomem("the peers' pieces"), NULL,
                             NULL, bytes);
     wb_piece *padded = x->all_pieces + nranks * longest;
-    if (x->my_pieces)
-        memcpy(padded, x->my_pieces, x->mine.pieces * sizeof *padded);
+    if (x->my_pieces.each)
+        memcpy(padded, x->my_pieces.each, x->mine.pieces * sizeof *padded);
     return wb_job_agree(x->job, x->request->what, WB_OK, padded, x->all_pieces, bytes);
 }
 
@@ -145,10 +163,14 @@ static wb_status map_peers(const exchange *x, size_t longest)
             continue;
         if (x->request->borrowed && is_near(x->job, peer))
             WB_TRY(take_lease(x, peer));
-        WB_TRY(wb_memory_open(x->job, x->request->platform, peer, theirs->name,
-                              longest ? x->all_pieces + (size_t)peer * longest : NULL,
+        wb_piece *pieces = longest ? x->all_pieces + (size_t)peer * longest : NULL;
+        WB_TRY(wb_memory_open(x->job, x->request->platform, peer, theirs->name, pieces,
                               (int)theirs->pieces, &copy->memory));
         copy->mapped = copy->memory->mapping.base + theirs->offset;
+        if (helper_maps(x, peer))
+            WB_TRY(note_helpers_outcome(
+                x, wb_memory_share_peers(copy->memory, x->request->helper, x->request->helper_tag,
+                                         x->job, peer, pieces, (int)theirs->pieces)));
     }
     return WB_OK;
 }
@@ -185,10 +207,7 @@ wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
     if (status == WB_OK && has_lists)
         status = share(&x);
     wb_bootstrap_withdraw_fds(job->bootstrap);
-    for (size_t i = 0; x.my_pieces && i < mine.pieces; i++)
-        if (x.my_pieces[i].fd >= 0)
-            close(x.my_pieces[i].fd);
-    free(x.my_pieces);
+    wb_pieces_release(&x.my_pieces);
     free(x.all_pieces);
     free(x.offers);
     return status;
@@ -204,5 +223,6 @@ void wb_symmetric_release(wb_symmetric *symmetric)
     if (symmetric->loan)
         wb_loan_recall(symmetric->loan);
     free(symmetric->copies);
+    free(symmetric->beyond_helper);
     *symmetric = (wb_symmetric){0};
 }

@@ -22,6 +22,8 @@ typedef struct wb_symmetric {
     int rank, nranks;
     wb_loan loan; /* if it is borrowed */
     bool borrowed;
+    /* Why the helper's process cannot reach some copy, or NULL. */
+    char *beyond_helper;
     bool offered; /* all ranks have heard of it, so peers may map it even if creation failed */
 } wb_symmetric;
 
@@ -33,6 +35,10 @@ typedef struct wb_symmetric_request {
     size_t bytes;
     char *borrowed;        /* the caller's memory, or NULL to allocate */
     bool map_queued_peers; /* mapped peers' copies are always mapped */
+    /* If it has a process, that maps this rank's copy and the queued peers' that this rank maps.
+     * The caller has it forget the tag before the release. */
+    wb_helper *helper;
+    int helper_tag;
 } wb_symmetric_request;
 
 /* Collective. Release it whatever the outcome. */

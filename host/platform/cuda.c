@@ -11,11 +11,9 @@
 
 static wb_status identify(int device, wb_gpu_identity *gpu)
 {
-    CUuuid uuid;
     *gpu = (wb_gpu_identity){0};
-    WB_TRY(WB_CUDA_CALL(cuDeviceGetUuid, &uuid, device));
+    WB_TRY(wb_cuda_uuid(device, gpu->uuid));
     WB_TRY(WB_CUDA_CALL(cuDeviceGetPCIBusId, gpu->pci, sizeof gpu->pci, device));
-    memcpy(gpu->uuid, uuid.bytes, sizeof gpu->uuid);
     for (char *c = gpu->pci; *c; c++)
         *c = (char)tolower(*c);
     return WB_OK;
@@ -183,6 +181,9 @@ wb_status wb_cuda_platform_open(int device, int local_rank, wb_platform *platfor
     WB_TRY(WB_CUDA_CALL(cuDevicePrimaryCtxRetain, &context, gpu.device));
     gpu.context = context;
     gpu.under_mps = wb_cuda_attribute(gpu.device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
+    CUmoduleLoadingMode loading;
+    gpu.loads_lazily = wb_cuda.cuModuleGetLoadingMode(&loading) == CUDA_SUCCESS &&
+                       loading == CU_MODULE_LAZY_LOADING;
     enter(&gpu);
     const wb_status status = wb_cuda_stream_create(&stream);
     gpu.nvlink_domain =

@@ -3,6 +3,7 @@
 #include "platform/cuda_driver.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "base/os.h"
 
@@ -45,6 +46,14 @@ wb_status wb_cuda_check(CUresult result, const char *call)
     wb_cuda.cuGetErrorString(result, &text);
     return wb_fail(result == CUDA_ERROR_OUT_OF_MEMORY ? WB_ERR_NOMEM : WB_ERR_SYSTEM,
                    "%s failed: %s (%s)", call, text ? text : "unknown error", name ? name : "?");
+}
+
+wb_status wb_cuda_uuid(int device, unsigned char uuid[16])
+{
+    CUuuid found;
+    WB_TRY(WB_CUDA_CALL(cuDeviceGetUuid, &found, device));
+    memcpy(uuid, found.bytes, sizeof found.bytes);
+    return WB_OK;
 }
 
 int wb_cuda_attribute(int device, CUdevice_attribute which)

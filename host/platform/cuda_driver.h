@@ -7,6 +7,11 @@
 #include "base/error.h"
 #include "base/library.h"
 
+/* Only this version tells the instances of a MIG GPU apart. CUDA 13 makes it the default. */
+#ifndef cuDeviceGetUuid
+#define cuDeviceGetUuid cuDeviceGetUuid_v2
+#endif
+
 /* clang-format off */
 #define WB_CUDA_FUNCTIONS(F) \
     F(cuInit) \
@@ -24,6 +29,8 @@
     F(cuDevicePrimaryCtxRetain) \
     F(cuDevicePrimaryCtxRelease) \
     F(cuCtxGetDevice) \
+    F(cuCtxSetLimit) \
+    F(cuModuleGetLoadingMode) \
     F(cuCtxPushCurrent) \
     F(cuCtxPopCurrent) \
     F(cuCtxGetStreamPriorityRange) \
@@ -32,9 +39,9 @@
     F(cuStreamDestroy) \
     F(cuStreamQuery) \
     F(cuStreamSynchronize) \
-    F(cuStreamWriteValue32) \
     F(cuStreamBatchMemOp) \
     F(cuMemcpyAsync) \
+    F(cuMemcpy2DAsync) \
     F(cuMemsetD8Async) \
     F(cuMemGetAllocationGranularity) \
     F(cuMemCreate) \
@@ -85,6 +92,8 @@ extern wb_cuda_driver wb_cuda;
 /* Fills wb_cuda and initialises the driver, once. WB_ERR_UNSUPPORTED: no driver or no GPU;
  * WB_ERR_SYSTEM: there is a driver, and it is broken. */
 wb_status wb_cuda_load(void);
+
+wb_status wb_cuda_uuid(int device, unsigned char uuid[16]);
 
 wb_status wb_cuda_check(CUresult result, const char *call);
 #define WB_CUDA_CALL(function, ...) wb_cuda_check(wb_cuda.function(__VA_ARGS__), #function)

@@ -44,3 +44,13 @@ wb_status wb_numa_allocate_pinned(const wb_platform *platform, int node, size_t 
     numa_free_nodemask(wanted);
     return status;
 }
+
+void wb_numa_place(int node, void *pages, size_t bytes)
+{
+    if (!exists(node))
+        return;
+    struct bitmask *wanted = numa_allocate_nodemask();
+    numa_bitmask_setbit(wanted, (unsigned)node);
+    mbind(pages, bytes, MPOL_PREFERRED, wanted->maskp, wanted->size + 1, 0);
+    numa_free_nodemask(wanted);
+}

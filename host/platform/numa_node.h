@@ -12,4 +12,7 @@ void wb_numa_bind_thread(int node);
 wb_status wb_numa_allocate_pinned(const wb_platform *platform, int node, size_t bytes,
                                   void **memory);
 
+/* Has the pages of a shared mapping made on `node`, whichever process first touches them. */
+void wb_numa_place(int node, void *pages, size_t bytes);
+
 #endif

@@ -93,6 +93,7 @@ struct wb_platform {
     /* The job has such peers, so memory is shared by CUDA's fabric handles. */
     bool uses_fabric_handles;
     bool under_mps;
+    bool loads_lazily; /* a kernel's first launch then waits for running kernels */
     void *context, *stream;
 };
 

@@ -12,7 +12,8 @@ typedef struct wb_poller {
     int numa_node;            /* or -1 */
     bool (*sweep)(void *arg); /* true if anything moved */
     void *arg;
-    atomic_uint *asleep; /* a word for wb_poller_wake, perhaps in shared memory; or NULL */
+    atomic_uint *asleep;  /* a word for wb_poller_wake, perhaps in shared memory; or NULL */
+    bool is_always_woken; /* for all its work, so it sleeps instead of napping */
 
     pthread_t thread;
     pthread_mutex_t sweeping;
@@ -21,7 +22,7 @@ typedef struct wb_poller {
     bool running;
 } wb_poller;
 
-/* Set the fields from `platform` to `asleep`, and zero the rest. */
+/* Set the fields from `platform` to `is_always_woken`, and zero the rest. */
 wb_status wb_poller_start(wb_poller *poller, const char *name);
 void wb_poller_stop(wb_poller *poller); /* also if it never started */
 

@@ -24,9 +24,9 @@ inline double seconds_of(clockid_t clock)
 inline double idle_proxy_percent(const world_rank *rank)
 {
     usleep(20000);
-    const double cpu = seconds_of(proxy_cpu_clock(rank)), wall = seconds_of(CLOCK_MONOTONIC);
+    const double cpu = proxy_cpu_seconds(rank), wall = seconds_of(CLOCK_MONOTONIC);
     usleep(500000);
-    return 100 * (seconds_of(proxy_cpu_clock(rank)) - cpu) / (seconds_of(CLOCK_MONOTONIC) - wall);
+    return 100 * (proxy_cpu_seconds(rank) - cpu) / (seconds_of(CLOCK_MONOTONIC) - wall);
 }
 
 inline void finish_stream()

@@ -143,17 +143,19 @@ static void check_long_puts(world_rank *rank)
 static void measure_idling(world_rank *rank, uint64_t *nanoseconds)
 {
     printf("%-52s %9.1f\n", "idle proxy, % of a core", idle_proxy_percent(rank));
-    std::vector<double> delays;
-    for (int i = 0; i < 100; i++) {
-        usleep(5000 + 37 * i);
-        put_and_flush<<<1, 1, 0, cudaStreamPerThread>>>(wb_comm_ctx(rank->comm), rank->buffer, 8, 1,
-                                                        nanoseconds);
-        finish_stream();
-        delays.push_back(double(*nanoseconds) / 1e3);
+    for (int idle_ms : {5, 20}) {
+        std::vector<double> delays;
+        for (int i = 0; i < 100; i++) {
+            usleep(1000 * idle_ms + 37 * i);
+            put_and_flush<<<1, 1, 0, cudaStreamPerThread>>>(wb_comm_ctx(rank->comm), rank->buffer,
+                                                            8, 1, nanoseconds);
+            finish_stream();
+            delays.push_back(double(*nanoseconds) / 1e3);
+        }
+        printf(
+            "put and flush after %2d to %2d ms idle, microseconds    %9.0f, longest of 100: %.0f\n",
+            idle_ms, idle_ms + 4, median(delays), *std::max_element(delays.begin(), delays.end()));
     }
-
-    printf("%-52s %9.0f, longest of 100: %.0f\n", "put and flush to a sleeping proxy, microseconds",
-           median(delays), *std::max_element(delays.begin(), delays.end()));
 }
 
 static void measure(world_rank *rank)

@@ -279,20 +279,6 @@ static void mps_lasts_as_long_as_the_job(void **state)
     assert_mps_is_gone();
 }
 
-static void mps_ranks_get_eight_hardware_queues_unless_the_user_chose(void **state)
-{
-    (void)state;
-    const char *const script = "echo queues=${CUDA_DEVICE_MAX_CONNECTIONS-unset}";
-    const char *const *unset = STRINGS(fake_path, "CUDA_DEVICE_MAX_CONNECTIONS");
-    const char *const *chosen = STRINGS(fake_path, "CUDA_DEVICE_MAX_CONNECTIONS=4");
-    assert_int_equal(command_run(&job, MPS_RANK(script), unset, DEADLINE_MS), 0);
-    assert_string_equal(printed("queues="), "8");
-    assert_int_equal(command_run(&job, MPS_RANK(script), chosen, DEADLINE_MS), 0);
-    assert_string_equal(printed("queues="), "4");
-    assert_int_equal(command_run(&job, TWO_RANKS(script), unset, DEADLINE_MS), 0);
-    assert_string_equal(printed("queues="), "unset");
-}
-
 static void ctrl_c_while_mps_starts_is_not_lost(void **state)
 {
     (void)state;
@@ -337,7 +323,6 @@ int main(void)
         cmocka_unit_test(rank_0_reads_the_terminal_and_ctrl_c_ends_the_job),
         cmocka_unit_test(killing_the_launcher_leaves_nothing),
         cmocka_unit_test(mps_lasts_as_long_as_the_job),
-        cmocka_unit_test(mps_ranks_get_eight_hardware_queues_unless_the_user_chose),
         cmocka_unit_test(ctrl_c_while_mps_starts_is_not_lost),
         cmocka_unit_test(no_rank_starts_without_mps),
     };

@@ -74,7 +74,7 @@ static void check_verbs_counters(const scenario *test, const world_outcome *outc
     assert_true(!counters->inline_writes || !profile->no_inline);
 }
 
-/* Making a stream may wait for another rank's kernel, and hold up the proxies meanwhile. */
+/* Making a stream may wait for the kernel of another rank in this process. */
 static void make_streams_and_run(world_rank *rank)
 {
     kernels_report(rank);

@@ -3,6 +3,7 @@
 #include "support/cmocka_all.h"
 
 static wb_platform platform;
+static wb_helper helper;
 static wb_copy_batch batch;
 
 static int open_batch(void **state)
@@ -10,13 +11,15 @@ static int open_batch(void **state)
     (void)state;
     batch = (wb_copy_batch){0};
     return wb_platform_open(WB_DEVICE_CPU, 0, &platform) ||
-           wb_copy_batch_open(&batch, &platform, false);
+           wb_helper_open(&helper, &platform, -1, 1, false) ||
+           wb_copy_batch_open(&batch, &helper, 0, false);
 }
 
 static int close_batch(void **state)
 {
     (void)state;
     wb_copy_batch_close(&batch);
+    wb_helper_close(&helper);
     platform.ops->close(&platform);
     return 0;
 }

@@ -39,9 +39,24 @@ uint64_t proxy_discarded_writes(world_rank *rank)
     return count;
 }
 
-clockid_t proxy_cpu_clock(const world_rank *rank)
+static double seconds_on(clockid_t clock)
 {
-    clockid_t clock = 0;
-    expect(pthread_getcpuclockid(proxy_of(rank)->poller.thread, &clock) == 0);
-    return clock;
+    struct timespec time;
+    expect(clock_gettime(clock, &time) == 0);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+double proxy_cpu_seconds(const world_rank *rank)
+{
+    const pid_t helper = proxy_helper_pid(rank);
+    clockid_t of_thread = 0, of_helper = 0;
+    expect(pthread_getcpuclockid(proxy_of(rank)->poller.thread, &of_thread) == 0);
+    expect(!helper || clock_getcpuclockid(helper, &of_helper) == 0);
+    return seconds_on(of_thread) + (helper ? seconds_on(of_helper) : 0);
+}
+
+pid_t proxy_helper_pid(const world_rank *rank)
+{
+    const wb_helper *helper = &proxy_of(rank)->helper;
+    return helper->has_process ? helper->process.pid : 0;
 }

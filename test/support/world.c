@@ -318,9 +318,10 @@ world_outcome world_run(const world *setup, void (*rank_main)(world_rank *rank))
     world_outcome outcome = {0};
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     setenv("WB_IFNAME", "lo", 1);
-    /* Or streams would wait for each other. MPS has few to give a process. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", setup->processes ? "8" : "32", 0);
-    setenv("CUDA_MODULE_LOADING", "EAGER", 0); /* a lazy load would wait for spinning kernels */
+    if (!setup->processes && setup->nranks > 1) { /* as wb_comm_create tells threads on one GPU */
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+        setenv("CUDA_MODULE_LOADING", "EAGER", 0);
+    }
     alarm(HANG_SECONDS);
     if (setup->model) {
         model_start(setup->model);

@@ -40,7 +40,7 @@ static uint32_t add_to_batch(const copier *self, wb_copy_batch *batch, const wb_
             batch, (wb_store){target, request->value, request->bytes}, queue->cut);
     char *to = request->kind == WB_REQUEST_WRITE ? target : request->local;
     const char *from = request->kind == WB_REQUEST_WRITE ? request->local : target;
-    if (wb_platform_is_gpu(batch->platform))
+    if (wb_platform_is_gpu(&self->proxy.job->platform))
         return (batch == self->batches ? wb_copy_batch_relay : wb_copy_batch_copy)(batch, to, from,
                                                                                    request->bytes);
     return wb_copy_batch_copy(batch, to, from,
@@ -113,31 +113,39 @@ static wb_status check_reach(const wb_cluster *cluster)
 
 static wb_status open_batch(copier *self, const wb_job *job, bool relays)
 {
-    wb_copy_batch *batch = &self->batches[self->batch_count++];
+    wb_copy_batch *batch = &self->batches[self->batch_count];
     batch->aborted = &job->control->aborted;
-    return wb_copy_batch_open(batch, &job->platform, relays);
+    return wb_copy_batch_open(batch, &self->proxy.helper, self->batch_count++, relays);
+}
+
+static bool is_on_other_gpu(const wb_job *job, int peer)
+{
+    return wb_platform_is_gpu(&job->platform) && /* then all ranks are */
+           memcmp(job->cluster.facts[peer].gpu.uuid, job->platform.gpu.uuid,
+                  sizeof job->platform.gpu.uuid) != 0;
 }
 
 static wb_status open_locally(copier *self, const wb_job *job)
 {
-    const bool on_gpu = wb_platform_is_gpu(&job->platform); /* then all ranks are */
     self->proxy.numa_node = wb_gpu_numa_node(&job->platform.gpu);
     self->proxy.engine.link_flags = WBI_LINK_MASKED_ADD;
     WB_TRY(wb_proxy_open(&self->proxy, job, &wb_copy_engine, &transport));
+    int elsewhere = 0;
+    for (int peer = 0; peer < job->nranks; peer++)
+        elsewhere += wb_job_queues(job, peer) && is_on_other_gpu(job, peer);
     self->links = calloc((size_t)self->proxy.queue_count + 1, sizeof *self->links);
-    self->batches =
-        calloc(on_gpu ? (size_t)wb_job_queued_peers(job) + 1 : 1, sizeof *self->batches);
+    self->batches = calloc((size_t)elsewhere + 1, sizeof *self->batches);
     if (!self->links || !self->batches)
         return wb_fail_nomem("the proxy's streams");
-    WB_TRY(open_batch(self, job, on_gpu));
+    WB_TRY(wb_proxy_open_helper(&self->proxy, elsewhere + 1));
+    WB_TRY(open_batch(self, job,
+                      wb_platform_is_gpu(&job->platform) && elsewhere < wb_job_queued_peers(job)));
     for (int i = 0; i < self->proxy.queue_count; i++) {
         const int peer = self->proxy.queues[i].peer;
-        const bool elsewhere =
-            on_gpu && memcmp(job->cluster.facts[peer].gpu.uuid, job->platform.gpu.uuid,
-                             sizeof job->platform.gpu.uuid) != 0;
-        if (elsewhere && i == self->proxy.first_queue[peer])
+        if (is_on_other_gpu(job, peer) && i == self->proxy.first_queue[peer])
             WB_TRY(open_batch(self, job, false));
-        self->links[i].batch = &self->batches[elsewhere ? self->batch_count - 1 : 0];
+        self->links[i].batch =
+            &self->batches[is_on_other_gpu(job, peer) ? self->batch_count - 1 : 0];
     }
     return WB_OK;
 }

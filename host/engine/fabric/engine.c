@@ -6,7 +6,6 @@
 #include "engine/fabric/adapter_choice.h"
 #include "engine/fabric/fabric.h"
 #include "engine/fabric/pool_sizes.h"
-#include "platform/numa_node.h"
 
 static const char starting[] = "fabric engine";
 
@@ -33,11 +32,11 @@ static int at_most(size_t wanted, size_t most)
     return (int)(wanted < most ? wanted : most);
 }
 
-static wb_status open_eager_msg_memory(wb_fabric *fabric, const wb_job *job, size_t bytes)
+static wb_status open_eager_msg_memory(wb_fabric *fabric, size_t bytes)
 {
     const wb_endpoint *first = &fabric->endpoints[0];
-    WB_TRY(wb_numa_allocate_pinned(&job->platform, fabric->proxy.numa_node,
-                                   bytes + WB_READ_BACK_BYTES, &fabric->eager_msg_memory));
+    WB_TRY(wb_helper_allocate(&fabric->proxy.helper, bytes + WB_READ_BACK_BYTES,
+                              &fabric->eager_msg_memory));
     fabric->read_back_sink = (char *)fabric->eager_msg_memory + bytes;
     if (!wb_endpoint_has_mode(first, FI_MR_LOCAL))
         return WB_OK;
@@ -67,7 +66,7 @@ static wb_status open_pools(wb_fabric *fabric, const wb_job *job)
                                             [WB_FABRIC_OP_RMA] = at_most(MOST_RMA, sends / 2)};
     const size_t bytes =
         (size_t)(counts[WB_FABRIC_OP_RECEIVE] + 2 * eager_msgs) * WB_EAGER_MSG_BYTES;
-    WB_TRY(open_eager_msg_memory(fabric, job, bytes));
+    WB_TRY(open_eager_msg_memory(fabric, bytes));
     char *memory = fabric->eager_msg_memory;
     for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++) {
         const bool has_memory = kind != WB_FABRIC_OP_RMA;
@@ -132,9 +131,10 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
     fabric->links = calloc((size_t)fabric->proxy.queue_count + 1, sizeof *fabric->links);
     if (!fabric->rank_infos || !fabric->links)
         return wb_fail_nomem("the fabric engine's links");
+    WB_TRY(wb_proxy_open_helper(&fabric->proxy, 2));
     WB_TRY(open_pools(fabric, job));
-    WB_TRY(wb_copy_batch_open(&fabric->outbound_batch, &job->platform, false));
-    WB_TRY(wb_copy_batch_open(&fabric->inbound_batch, &job->platform, false));
+    WB_TRY(wb_copy_batch_open(&fabric->outbound_batch, &fabric->proxy.helper, 0, false));
+    WB_TRY(wb_copy_batch_open(&fabric->inbound_batch, &fabric->proxy.helper, 1, false));
     snprintf(mine->provider, sizeof mine->provider, "%s", info->fabric_attr->prov_name);
     wb_describe_adapter(info, mine->adapter, sizeof mine->adapter);
     mine->protocol = info->ep_attr->protocol;
@@ -214,8 +214,6 @@ static void stop(wb_engine *engine)
         wb_endpoint_close(&fabric->endpoints[adapter]);
     for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++)
         wb_fabric_op_pool_close(&fabric->pools[kind]);
-    if (fabric->eager_msg_memory)
-        fabric->proxy.job->platform.ops->free_pinned(fabric->eager_msg_memory);
     for (int i = 0; fabric->links && i < fabric->proxy.queue_count; i++) {
         for (int place = 0; place < WB_EAGER_MSG_WINDOW; place++)
             free(fabric->links[i].early[place].memory);

@@ -14,27 +14,21 @@ enum {
     STAGINGS_PER_STEP = 16
 };
 
-wb_status wb_copy_batch_open(wb_copy_batch *batch, const wb_platform *platform, bool relays)
+wb_status wb_copy_batch_open(wb_copy_batch *batch, wb_helper *helper, int stream, bool relays)
 {
-    batch->platform = platform;
+    batch->stream = (wb_copy_stream){.helper = helper, .index = stream};
     batch->number = 1;
-    WB_TRY(wb_copy_stream_open(&batch->stream, platform));
-    WB_TRY(platform->ops->allocate_pinned(sizeof *batch->marks, (void **)&batch->marks));
+    WB_TRY(wb_helper_allocate(helper, sizeof *batch->marks, (void **)&batch->marks));
     if (!relays)
         return WB_OK;
-    WB_TRY(platform->ops->allocate_pinned(STAGING_BYTES, (void **)&batch->staging));
-    return wb_kernel_copy_open(&batch->kernel_copy, platform, &batch->stream);
+    WB_TRY(wb_helper_allocate(helper, STAGING_BYTES, (void **)&batch->staging));
+    return wb_kernel_copy_open(&batch->kernel_copy, &batch->stream);
 }
 
 void wb_copy_batch_close(wb_copy_batch *batch)
 {
-    if (!batch->platform)
-        return;
     wb_copy_batch_drain(batch);
-    wb_copy_stream_close(&batch->stream);
     wb_kernel_copy_close(&batch->kernel_copy);
-    batch->platform->ops->free_pinned(batch->staging);
-    batch->platform->ops->free_pinned(batch->marks);
 }
 
 bool wb_copy_batch_has_finished(const wb_copy_batch *batch, uint32_t number)
@@ -104,7 +98,7 @@ uint32_t wb_copy_batch_relay(wb_copy_batch *batch, void *to, const void *from, u
         batch->long_relays.count == WB_COPY_LIST_LENGTH)
         return 0;
     wb_copy_list_add(&batch->long_relays, to, from, bytes);
-    wb_kernel_copy_launch(&batch->kernel_copy, to, from, bytes);
+    wb_kernel_copy_order(&batch->kernel_copy, to, from, bytes);
     return bytes;
 }
 

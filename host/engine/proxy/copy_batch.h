@@ -32,7 +32,6 @@ typedef struct wb_copy_batch_word {
 } wb_copy_batch_word;
 
 typedef struct wb_copy_batch {
-    const wb_platform *platform;
     /* The rank's abort flag, or NULL. Once it is set no word is stored, since the sources of the
      * copies before that word may have been reused. */
     const uint32_t *aborted;
@@ -69,8 +68,8 @@ typedef struct wb_tally {
     wb_milestone of_awaited, of_later;
 } wb_tally;
 
-/* `batch` must be zeroed but for `aborted`. Close it whatever the outcome. */
-wb_status wb_copy_batch_open(wb_copy_batch *batch, const wb_platform *platform, bool relays);
+/* `batch` must be zeroed but for `aborted`. Close it whatever the outcome, before the helper. */
+wb_status wb_copy_batch_open(wb_copy_batch *batch, wb_helper *helper, int stream, bool relays);
 void wb_copy_batch_close(wb_copy_batch *batch);
 
 /* These add to the batch that is being gathered, batch->number, and return the bytes taken; 0 means

@@ -219,6 +219,14 @@ wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops 
     return job->settings.chaos < 0 ? WB_OK : start_chaos(proxy, (uint64_t)job->settings.chaos);
 }
 
+wb_status wb_proxy_open_helper(wb_proxy *proxy, int streams)
+{
+    const wb_job *job = proxy->job;
+    proxy->engine.helper = &proxy->helper;
+    return wb_helper_open(&proxy->helper, &job->platform, proxy->numa_node, streams,
+                          job->settings.helper && wb_job_queued_peers(job));
+}
+
 wb_status wb_proxy_run(wb_proxy *proxy)
 {
     proxy->poller = (wb_poller){.platform = &proxy->job->platform,
@@ -231,6 +239,7 @@ wb_status wb_proxy_run(wb_proxy *proxy)
 
 void wb_proxy_close(wb_proxy *proxy)
 {
+    wb_helper_close(&proxy->helper);
     if (proxy->pinned)
         proxy->job->platform.ops->free_pinned(proxy->pinned);
     free(proxy->chaos);
@@ -251,10 +260,15 @@ wb_status wb_proxy_attach(wb_engine *engine, int buffer_index, const wb_symmetri
     wb_proxy_buffer *buffer = &proxy->buffers[buffer_index];
     wb_poller_pause(&proxy->poller);
     *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)buffer_index) + WBI_MAX_BUFFERS};
+    wb_status status = WB_OK;
+    if (memory->beyond_helper) {
+        wb_set_error("its helper process cannot map a buffer: %s", memory->beyond_helper);
+        status = wb_helper_do_without(&proxy->helper);
+    }
     wb_poller_resume(&proxy->poller);
     /* Every rank attaches the same buffers in the same order, so all derive the same key. */
     *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key};
-    return WB_OK;
+    return status;
 }
 
 void wb_proxy_detach(wb_engine *engine, int buffer_index)

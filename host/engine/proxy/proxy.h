@@ -67,6 +67,7 @@ struct wb_proxy {
     int numa_node; /* of its thread and queues */
     wb_poller poller;
     atomic_uint *asleep; /* lets peers wake the thread (wb_poller_wake); or NULL */
+    wb_helper helper;    /* only after wb_proxy_open_helper */
     void *pinned;
     wb_proxy_queue *queues; /* by peer, then channel, for queued peers only */
     int queue_count, first_in_sweep;
@@ -92,6 +93,8 @@ bool wb_proxy_has_given_up(const wb_proxy *proxy, const wb_proxy_queue *queue);
  * WBI_LINK_INLINE_PUTS to the flags. Close the proxy whatever the outcome, after wb_poller_stop. */
 wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
                         const wb_transport *transport);
+/* For a transport that makes copy batches, with a stream for each. */
+wb_status wb_proxy_open_helper(wb_proxy *proxy, int streams);
 /* Starts the thread. The transport may be called from here on. */
 wb_status wb_proxy_run(wb_proxy *proxy);
 void wb_proxy_close(wb_proxy *proxy);

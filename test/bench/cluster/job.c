@@ -65,7 +65,6 @@ job job_join(void)
     job self = {.device = open_cpu()};
     wb_options from_launcher = WB_OPTIONS_INIT;
 #ifdef WB_CUDA
-    setenv("CUDA_MODULE_LOADING", "EAGER", 0); /* a lazy load would wait for spinning kernels */
     must(wb_comm_create(&from_launcher, &self.comm));
     if (wb_comm_device(self.comm) != WB_DEVICE_CPU)
         self.device = open_gpu(wb_comm_device(self.comm));
