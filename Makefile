@@ -9,6 +9,8 @@
 # make test-hardware  the conformance suite on this host's ConnectX adapters
 # make bench      the benchmarks, beside GPUNetIO and NVSHMEM (GPU)
 # make check-footprint  the registers and stack of a put with signal
+# make check-ptx  the scope of each fence, and non-coherent loads
+# make check-soft-roce  the verbs and fabric engines on the kernel's soft-RoCE, in an emulated guest
 # make check-compilers  the device layer under NVRTC, and for sm_100
 # make check-install  ping-pong against an install from the archive; CHECK_INSTALL_CUDA=1 uses nvcc
 # make test-python  the Python tests and MoE examples, under torchrun
@@ -29,7 +31,8 @@
 BUILD ?= build
 NVCC ?= $(or $(shell command -v nvcc),$(wildcard $(CUDA_HOME)/bin/nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(NVCC),1,0)
-CUDA_ARCHS ?= 80 90
+CUDA_ARCHS ?= 80 90 $(filter 100 120,$(subst sm_,,$(if $(NVCC),$(shell $(NVCC) --list-gpu-code 2>/dev/null))))
+CUDA_ARCHS := $(CUDA_ARCHS)
 HAS_LIBFABRIC := $(shell $(CC) $(CPPFLAGS) -E -include rdma/fabric.h -xc /dev/null >/dev/null 2>&1 && echo 1)
 LIBFABRIC ?= $(if $(HAS_LIBFABRIC)$(filter setup,$(MAKECMDGOALS)),1,0)
 CFLAGS ?= -O2 -g
@@ -194,7 +197,7 @@ run: all
 include host/package/rules.mk
 include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk test/package/rules.mk test/compilers/rules.mk
 include test/python/rules.mk
-include test/frameworks/rules.mk
+include test/frameworks/rules.mk test/ptx/rules.mk test/driver/rules.mk test/soft_roce/rules.mk
 
 FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)
 # clang-tidy reads the .cu files as C, which leaves out those that are CUDA alone.

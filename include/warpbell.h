@@ -123,6 +123,8 @@ WB_EXPORT wb_status wb_reclaim(const void *ptr, size_t bytes, int timeout_ms);
 
 /* This rank's copy; NULL unless `buf` is a live buffer of `comm`. */
 WB_EXPORT void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf);
+/* A mapped peer's copy, as this rank's kernels address it; NULL for any other peer. */
+WB_EXPORT void *wb_buffer_peer_ptr(const wb_comm *comm, wb_buffer buf, int peer);
 
 /* Its size, and a number that is the same on every rank and that no other live buffer has. Both are
  * 0 unless `buf` is a live buffer of `comm`. */

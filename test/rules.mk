@@ -60,7 +60,7 @@ endif
 
 $(BUILD)/test/peer_nvshmem: test/bench/peers/nvshmem.cu test/bench/sampling.h
 	@mkdir -p $(@D); echo "CU   $<"
-	@$(NVCC) -O3 -std=c++20 -rdc=true -arch=sm_$(lastword $(CUDA_ARCHS)) -Itest -isystem $(NVSHMEM_HOME)/include $< \
+	@$(NVCC) -O3 -std=c++20 -rdc=true $(GENCODE) -Itest -isystem $(NVSHMEM_HOME)/include $< \
 	    -L$(NVSHMEM_HOME)/lib -lnvshmem_device -l:libnvshmem_host.so.3 \
 	    -Xlinker --enable-new-dtags,-rpath,$(NVSHMEM_HOME)/lib -o $@
 

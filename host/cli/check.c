@@ -60,9 +60,11 @@ static wb_status check_job(wb_comm *comm, check_report *report)
 {
     wb_job *job = &comm->job;
     check_rank *mine = &report->ranks[job->rank];
-    if (!report->setting)
+    if (!report->setting) {
         check_prerequisites(&job->settings, &job->platform,
                             job->cluster.facts[job->rank].local_rank, mine->findings);
+        check_communicator(comm, mine->findings);
+    }
     snprintf(mine->device, sizeof mine->device, "%s%s",
              wb_platform_is_gpu(&job->platform) ? "GPU " : "CPU", job->platform.gpu.pci);
     snprintf(mine->summary, sizeof mine->summary, "%s", comm->engine ? comm->engine->summary : "");

@@ -12,6 +12,8 @@ typedef enum check_verdict { CHECK_SKIPPED, CHECK_PASS, CHECK_FAIL } check_verdi
 /* In the order of the trials: one that fails may leave the later ones skipped. */
 typedef enum check_item {
     CHECK_DRIVER,
+    CHECK_NVLINK,
+    CHECK_HELPER,
     CHECK_PORT,
     CHECK_GID,
     CHECK_MEMLOCK,
@@ -72,6 +74,9 @@ enum { CHECK_ANY_LOCAL_RANK = -1 };
  * CHECK_ANY_LOCAL_RANK each that they might give. */
 void check_prerequisites(const wb_settings *settings, const wb_platform *platform, int local_rank,
                          check_finding findings[CHECK_ITEMS]);
+
+/* Adds what only a communicator shows. */
+void check_communicator(const wb_comm *comm, check_finding findings[CHECK_ITEMS]);
 
 /* Collective. Sets report->pairs on rank 0; a pair that fails is no failure of the call. */
 wb_status check_pairs(wb_comm *comm, check_report *report);

@@ -289,6 +289,7 @@ static void try_all(const wb_settings *of_host, const wb_platform *platform, int
     }
     platform->ops->enter(platform);
     try_driver(settings, platform, &findings[CHECK_DRIVER]);
+    skip_from(findings, CHECK_NVLINK, "needs a communicator of GPU ranks");
     wb_port port;
     bool mlx5;
     if (try_port(settings, platform->gpu.pci, local_rank, findings, &port, &mlx5)) {
@@ -314,6 +315,24 @@ static int count_local_ranks(const wb_settings *settings)
     const int count = wb_port_list_read(settings, false, &ports) == WB_OK ? ports.count : 0;
     wb_port_list_free(&ports);
     return count;
+}
+
+void check_communicator(const wb_comm *comm, check_finding findings[CHECK_ITEMS])
+{
+    const wb_job *job = &comm->job;
+    const wb_helper *helper = comm->engine ? comm->engine->helper : NULL;
+    if (!wb_platform_is_gpu(&job->platform))
+        return;
+    find(&findings[CHECK_NVLINK], *job->lost_nvlink ? CHECK_FAIL : CHECK_PASS, "%s",
+         *job->lost_nvlink ? job->lost_nvlink
+                           : "nothing keeps GPUs from using the links that they have");
+    if (!helper || !job->settings.helper || !wb_job_queued_peers(job))
+        find(&findings[CHECK_HELPER], CHECK_SKIPPED, "this rank uses none");
+    else if (helper->has_process)
+        find(&findings[CHECK_HELPER], CHECK_PASS, "it makes the proxy's copies");
+    else
+        find(&findings[CHECK_HELPER], CHECK_FAIL,
+             "there is none, so CUDA calls can stall the proxy; the start-up warning says why");
 }
 
 void check_prerequisites(const wb_settings *settings, const wb_platform *platform, int local_rank,

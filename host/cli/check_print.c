@@ -9,6 +9,8 @@ static const struct {
     const char *key, *title;
 } items[CHECK_ITEMS] = {
     [CHECK_DRIVER] = {"cuda_driver", "CUDA driver"},
+    [CHECK_NVLINK] = {"nvlink", "GPU peers"},
+    [CHECK_HELPER] = {"helper", "proxy helper"},
     [CHECK_PORT] = {"port", "port state"},
     [CHECK_GID] = {"gid", "GID"},
     [CHECK_MEMLOCK] = {"memlock", "memlock limit"},

@@ -229,6 +229,13 @@ void *wb_buffer_ptr(const wb_comm *comm, wb_buffer buf)
     return index ? comm->buffers[index].memory.local : NULL;
 }
 
+void *wb_buffer_peer_ptr(const wb_comm *comm, wb_buffer buf, int peer)
+{
+    const int index = wb_buffer_number(comm, buf);
+    const bool mapped = index && wb_comm_route(comm, peer) == WB_ROUTE_MAPPED;
+    return mapped ? comm->buffers[index].memory.copies[peer].mapped : NULL;
+}
+
 size_t wb_buffer_bytes(const wb_comm *comm, wb_buffer buf)
 {
     const int index = wb_buffer_number(comm, buf);

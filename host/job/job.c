@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/os.h"
+#include "job/nvlink.h"
 
 enum {
     SHORTEST_STEP_TIMEOUT_MS = 60000,
@@ -107,8 +108,10 @@ static wb_status exchange_facts(wb_job *job, bool at_address)
     const wb_settings *settings = &job->settings;
     const uint64_t machine = wb_machine_id();
     wb_facts mine = {.process = wb_process_id(),
+                     .kernel = wb_kernel_id(),
                      .machine = machine,
                      .host = wb_hash_text(machine, settings->host_id),
+                     .label = wb_hash_text(0, settings->host_id),
                      .launch_mark = at_address ? wb_launch_mark(&settings->launch) : 0,
                      .p2p = settings->p2p,
                      .engine = settings->engine,
@@ -131,7 +134,8 @@ static wb_status exchange_facts(wb_job *job, bool at_address)
     mine.is_gpu = wb_platform_is_gpu(&job->platform);
     mine.under_mps = job->platform.under_mps;
     mine.gpu = job->platform.gpu;
-    mine.nvlink_domain = job->platform.nvlink_domain;
+    if (settings->mnnvl && job->platform.nvlink_domain)
+        mine.nvlink_domain = wb_hash_text(job->platform.nvlink_domain, settings->host_id);
     return wb_job_agree(job, creating, opened, &mine, all, sizeof mine);
 }
 
@@ -211,7 +215,7 @@ static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on
     WB_TRY(wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap));
     WB_TRY(exchange_facts(job, !options->id && !options->allgather && *job->settings.address));
     WB_TRY(exchange_reach(job));
-    job->platform.uses_fabric_handles = wb_maps_across_machines(&job->cluster, job->rank);
+    WB_TRY(wb_nvlink_settle(job, creating));
     warn_of_time_slicing(job);
     warn_of_shared_context(job);
     return WB_OK;

@@ -6,6 +6,7 @@
 
 #include <warpbell/impl/layout.h>
 
+#include "base/error.h"
 #include "bootstrap/bootstrap.h"
 #include "job/routes.h"
 
@@ -21,7 +22,8 @@ typedef struct wb_job {
     wb_bootstrap *bootstrap;
     wb_platform platform;
     wb_cluster cluster;
-    const wbi_control *control; /* set once there is a routing context; outlives the engine */
+    char lost_nvlink[WB_ERROR_BYTES]; /* why GPUs that NVLink may join are queued, or "" */
+    const wbi_control *control;       /* set once there is a routing context; outlives the engine */
     /* A buffer was freed while some rank's failed link had unfinished requests, which may yet
      * arrive. */
     bool has_stragglers;

@@ -7,9 +7,11 @@
 /* What each rank tells all others about itself. */
 typedef struct wb_facts {
     uint64_t process;
+    uint64_t kernel;        /* equal on one host, also in different containers */
     uint64_t machine;       /* equal where descriptors can be passed */
     uint64_t host;          /* the machine and WB_HOST_ID */
-    uint64_t nvlink_domain; /* as in wb_platform */
+    uint64_t label;         /* WB_HOST_ID alone */
+    uint64_t nvlink_domain; /* wb_platform's and WB_HOST_ID; 0 if it is not used */
     uint64_t launch_mark;   /* from wb_launch_mark */
     int32_t p2p, engine, channels;
     int32_t is_gpu, under_mps;

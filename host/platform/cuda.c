@@ -186,8 +186,8 @@ wb_status wb_cuda_platform_open(int device, int local_rank, wb_platform *platfor
                        loading == CU_MODULE_LAZY_LOADING;
     enter(&gpu);
     const wb_status status = wb_cuda_stream_create(&stream);
-    gpu.nvlink_domain =
-        wb_cuda_has_fabric_handles(gpu.device) ? wb_nvml_nvlink_domain(&gpu.gpu) : 0;
+    if (wb_cuda_attribute(gpu.device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED))
+        gpu.nvlink_domain = wb_nvml_nvlink_domain(&gpu.gpu);
     leave(&gpu);
     gpu.stream = stream;
     if (status == WB_OK)

@@ -33,15 +33,6 @@ static wb_status create(int device, bool fabric_handle, size_t *bytes,
     return WB_CUDA_CALL(cuMemCreate, handle, *bytes, &properties, 0);
 }
 
-bool wb_cuda_has_fabric_handles(int device)
-{
-    size_t bytes = 1;
-    CUmemGenericAllocationHandle handle;
-    return wb_cuda_attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) &&
-           create(device, true, &bytes, &handle) == WB_OK &&
-           wb_cuda.cuMemRelease(handle) == CUDA_SUCCESS;
-}
-
 void wb_cuda_unmap(const wb_mapping *mapping)
 {
     if (mapping->kind == WB_MAPPING_IPC) {
@@ -157,8 +148,8 @@ wb_status wb_cuda_export_piece(const wb_platform *platform, const wb_mapping *ma
         return status;
     }
     if (platform->uses_fabric_handles)
-        return wb_fail(WB_ERR_UNSUPPORTED,
-                       "cudaMalloc's memory cannot be mapped from another host; use wb_alloc");
+        return wb_fail(WB_ERR_UNSUPPORTED, "cudaMalloc's memory cannot be mapped from another "
+                                           "host; use wb_alloc, or set WB_MNNVL=0");
     if (wb_cuda.cuIpcGetMemHandle((CUipcMemHandle *)piece->handle, base) != CUDA_SUCCESS)
         return wb_fail(WB_ERR_UNSUPPORTED,
                        "it has no IPC handle, as with cudaMallocAsync; use cudaMalloc or wb_alloc");

@@ -12,7 +12,4 @@ wb_status wb_cuda_import(const wb_piece *pieces, int count, wb_mapping *mapping)
 wb_status wb_cuda_grant(const wb_platform *platform, const wb_mapping *mapping);
 void wb_cuda_unmap(const wb_mapping *mapping);
 
-/* Whether this process may make fabric handles, which needs an IMEX channel. */
-bool wb_cuda_has_fabric_handles(int device);
-
 #endif

@@ -58,7 +58,9 @@ wb_reach wb_nvml_reach(const wb_gpu_identity *from, const wb_gpu_identity *to)
     if (strcmp(from->pci, to->pci) == 0) /* two MIG slices of one GPU */
         return WB_REACH_NONE;
     void *a = find(from), *b = find(to);
-    if (!a || !b || !supports(a, b, P2P_WRITE))
+    if (!a || !b)
+        return a ? WB_REACH_DENIED : WB_REACH_UNKNOWN;
+    if (!supports(a, b, P2P_WRITE))
         return WB_REACH_NONE;
     return supports(a, b, P2P_ATOMICS) ? WB_REACH_ATOMIC : WB_REACH_COPY;
 }

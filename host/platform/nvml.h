@@ -4,7 +4,6 @@
 
 #include "platform/platform.h"
 
-/* WB_REACH_NONE also where the library is absent. */
 wb_reach wb_nvml_reach(const wb_gpu_identity *from, const wb_gpu_identity *to);
 
 /* Names the GPU's multi-host NVLink domain; 0 if it is in none. */

@@ -6,8 +6,15 @@
 
 typedef struct wb_platform wb_platform;
 
-/* What one rank can do to another's memory. */
-typedef enum wb_reach { WB_REACH_NONE, WB_REACH_COPY, WB_REACH_ATOMIC } wb_reach;
+/* What one rank can do to another's memory. The first two are nothing too, for a cause with a cure.
+ */
+typedef enum wb_reach {
+    WB_REACH_DENIED,  /* the process may not open the other GPU */
+    WB_REACH_UNKNOWN, /* CUDA does not show that GPU, and there is no NVML to ask */
+    WB_REACH_NONE,
+    WB_REACH_COPY,
+    WB_REACH_ATOMIC
+} wb_reach;
 
 /* Where a rank's buffers lie. A coherent GPU has a link to the CPU (NVLink-C2C) beside PCIe. */
 typedef enum wb_memory_kind {

@@ -10,6 +10,11 @@
 #include "rings/combine.h"
 #include "rings/dispatch.h"
 
+#ifdef __CUDACC__
+#include <cuda.h>
+#include <dlfcn.h>
+#endif
+
 WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
 {
     switch (step) {
@@ -122,24 +127,42 @@ template <int step = 0> static const void *kernel_for(const moe_launcher *launch
     return (const void *)moe_kernel<(moe_step)step, step != MOE_COMBINE_IN_PLACE>;
 }
 
-/* Runs `work` on `device`, and leaves the caller's current device as it was. */
+/* The runtime can neither tell that a thread has no context nor leave it so: cudaSetDevice would
+ * make one on GPU 0. */
+struct context_calls {
+    decltype(&cuCtxGetDevice) get_device;
+    decltype(&cuCtxGetCurrent) get;
+    decltype(&cuCtxSetCurrent) set;
+};
+
+static const context_calls &contexts()
+{
+    static void *const driver =
+        dlopen("libcuda.so.1", RTLD_NOW); /* the communicator has loaded it */
+    static const context_calls calls = {(decltype(calls.get_device))dlsym(driver, "cuCtxGetDevice"),
+                                        (decltype(calls.get))dlsym(driver, "cuCtxGetCurrent"),
+                                        (decltype(calls.set))dlsym(driver, "cuCtxSetCurrent")};
+    return calls;
+}
+
+/* Runs `work` on `device`, and leaves the caller's current context as it was. */
 template <class Work> static wb_status on_device(int device, const char *what, Work work)
 {
-    int callers = device;
-    cudaError_t error = cudaGetDevice(&callers);
-    if (error == cudaSuccess && callers != device)
-        error = cudaSetDevice(device);
+    CUdevice current;
+    CUcontext callers = nullptr;
+    const bool switches = contexts().get_device(&current) != CUDA_SUCCESS || current != device;
+    if (switches)
+        contexts().get(&callers);
+    cudaError_t error = switches ? cudaSetDevice(device) : cudaSuccess;
     if (error == cudaSuccess)
         error = work();
-    if (callers != device)
-        cudaSetDevice(callers);
+    if (switches)
+        contexts().set(callers);
     return error == cudaSuccess
                ? WB_OK
                : wb_error(WB_ERR_SYSTEM, "cannot %s: %s", what, cudaGetErrorString(error));
 }
-#endif
 
-#ifdef __CUDACC__
 /* Loads the kernels, and lets them have all the shared memory that a block can. */
 static cudaError_t load_kernels(moe_launcher *launcher, size_t shared_bytes)
 {
@@ -265,7 +288,8 @@ bool moe_is_capturing(const moe_launcher *launcher, void *stream)
 #ifdef __CUDACC__
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     if (launcher->device != WB_DEVICE_CPU)
-        cudaStreamIsCapturing((cudaStream_t)stream, &status);
+        on_device(launcher->device, "ask whether a stream is capturing",
+                  [&] { return cudaStreamIsCapturing((cudaStream_t)stream, &status); });
     return status != cudaStreamCaptureStatusNone;
 #else
     (void)launcher, (void)stream;

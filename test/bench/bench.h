@@ -79,13 +79,14 @@ inline void print_row(const char *work, double ours, double theirs, const char *
 }
 
 /* The process's exit status. */
-inline int run_benchmark(const world &setup, void (*rank_main)(world_rank *),
+inline int run_benchmark(world setup, void (*rank_main)(world_rank *),
                          world_outcome *outcome = nullptr)
 {
     if (setup.gpu && !world_has_gpu()) {
         printf("Skipped: this benchmark needs a GPU.\n");
         exit(0);
     }
+    setup.one_gpu = true;
     const world_outcome result = world_run(&setup, rank_main);
     if (outcome)
         *outcome = result;

@@ -181,7 +181,8 @@ static void to_cuda(char *memory)
 static void map_pieces(CUmemAllocationHandleType type, CUdeviceptr base, size_t bytes)
 {
     CUmemAllocationProp properties = {
-        CU_MEM_ALLOCATION_TYPE_PINNED, type, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+        CU_MEM_ALLOCATION_TYPE_PINNED, type, {CU_MEM_LOCATION_TYPE_DEVICE}};
+    expect(cudaGetDevice(&properties.location.id) == cudaSuccess);
     properties.allocFlags.gpuDirectRDMACapable = 1;
     const CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     for (size_t at = 0; at < bytes; at += 2 * MIB) {
@@ -196,7 +197,6 @@ static void map_pieces(CUmemAllocationHandleType type, CUdeviceptr base, size_t 
 template <CUmemAllocationHandleType type> static char *from_pieces(size_t bytes)
 {
     CUdeviceptr base;
-    cudaSetDevice(0);
     expect(DRIVER(cuMemAddressReserve)(&base, bytes, 0, 0, 0) == CUDA_SUCCESS);
     map_pieces(type, base, bytes);
     return (char *)base;

@@ -158,6 +158,11 @@ static const char *text_of(const findings *found)
     return *found->text ? found->text : "the ranks ended without a result";
 }
 
+static const char *verdict_on(const findings *found, bool passed)
+{
+    return !found->started ? "DID NOT START" : passed ? "passed" : "FAILED A SCENARIO";
+}
+
 /* Another maker's adapter has only the verbs engine to pass, and a ConnectX has both. */
 int hardware_main(bool model, const char *pattern)
 {
@@ -174,10 +179,17 @@ int hardware_main(bool model, const char *pattern)
     const bool mlx5_passed = mlx5.started && mlx5_passes(&mlx5, gpu, model, pattern);
     if (!mlx5.started)
         printf("\nThe mlx5 engine DID NOT START: %s\n", text_of(&mlx5));
-    printf("\nThe verbs engine %s: %s\n",
-           !verbs.started ? "DID NOT START"
-           : verbs_passed ? "passed"
-                          : "FAILED A SCENARIO",
-           text_of(&verbs));
+    printf("\nThe verbs engine %s: %s\n", verdict_on(&verbs, verbs_passed), text_of(&verbs));
     return !verbs_passed || (!mlx5_passed && !mlx5.no_port);
+}
+
+int hardware_fabric_main(const char *pattern)
+{
+    const variant on = {"hardware", "fabric", .gigabytes = true};
+    pass which = {&on, world_has_gpu(), false, ""};
+    snprintf(which.name, sizeof which.name, "%s/hardware/fabric", which.gpu ? "gpu" : "cpu");
+    const findings fabric = look("fabric", which.gpu, false);
+    const bool passed = fabric.started && pass_succeeds(which, pattern ? pattern : "*");
+    printf("\nThe fabric engine %s: %s\n", verdict_on(&fabric, passed), text_of(&fabric));
+    return !passed;
 }

@@ -1,5 +1,6 @@
 /* conformance [VARIANT-PATTERN [SCENARIO-PATTERN]]   every scenario on every variant
  * conformance --hardware [SCENARIO-PATTERN]          the same on this host's adapters
+ * conformance --hardware-fabric [SCENARIO-PATTERN]   the same with libfabric's provider for them
  * conformance --list [VARIANT-PATTERN]               the variants, and which move gigabytes
  *
  * Variants are named like cpu/copy/processes; patterns are the shell's. */
@@ -20,6 +21,8 @@ int main(int argc, char **argv)
         const bool model = argc > 2 && strcmp(argv[2], "--on-the-model") == 0;
         return hardware_main(model, argv[2 + model]);
     }
+    if (argc > 1 && strcmp(argv[1], "--hardware-fabric") == 0)
+        return hardware_fabric_main(argv[2]);
     const bool listing = argc > 1 && strcmp(argv[1], "--list") == 0;
     argc -= listing;
     argv += listing;

@@ -44,5 +44,6 @@ bool pass_succeeds(pass which, const char *pattern);
 /* `conformance --hardware`. With `model`, the same on the model adapter. `pattern` may be NULL.
  * Returns the exit status. */
 int hardware_main(bool model, const char *pattern);
+int hardware_fabric_main(const char *pattern);
 
 #endif

@@ -134,10 +134,10 @@ static void puts_gets_and_adds_arrive_while_no_sm_is_free(void **state)
     (void)state;
     skip_unless_gpu();
 #ifdef __CUDACC__
-    assert_world_on_gpu({.nranks = 2, .engine = "copy", .buffer_bytes = END},
+    assert_world_on_gpu({.nranks = 2, .one_gpu = true, .engine = "copy", .buffer_bytes = END},
                         exchange_on_a_full_gpu);
 #ifdef WB_LIBFABRIC
-    assert_world_on_gpu({.nranks = 2, .engine = "fabric", .buffer_bytes = END},
+    assert_world_on_gpu({.nranks = 2, .one_gpu = true, .engine = "fabric", .buffer_bytes = END},
                         exchange_on_a_full_gpu);
 #endif
 #endif

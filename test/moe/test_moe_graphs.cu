@@ -6,6 +6,9 @@
 #include "support/worlds.h"
 
 #ifdef __CUDACC__
+#include <dlfcn.h>
+#include <thread>
+
 #define expect_cuda(call) expect((call) == cudaSuccess)
 
 constexpr int GRAPHS = 4, MAX_TOKENS = 32, REPLAYS = 40;
@@ -101,6 +104,26 @@ static void replay_among_eager_calls(world_rank *rank)
     moe_close(&self);
 }
 
+/* On a host of several GPUs, the context that a call left behind would be a new one on GPU 0. */
+static void call_from_a_thread_without_a_context(world_rank *rank)
+{
+    moe_rank self;
+    moe_open(&self, rank, moe_config_of(12, 4, 1032, MAX_TOKENS), 1);
+    moe_load(self.exchanges, batch_for(3, 0));
+    const auto get_context =
+        (int (*)(void **))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent");
+    void *left_behind = &self;
+    wb_status dispatched, combined;
+    std::thread([&] {
+        dispatched = moe_dispatch(self.exchanges, WB_MOE_BOTH);
+        combined = moe_combine(self.exchanges, WB_MOE_BOTH);
+        get_context(&left_behind);
+    }).join();
+    expect(dispatched == WB_OK && combined == WB_OK && !left_behind);
+    moe_check_combined(self.exchanges);
+    moe_close(&self);
+}
+
 static void send_eagerly_and_replay_the_receive(world_rank *rank)
 {
     moe_rank self;
@@ -163,11 +186,21 @@ static void graphs_replay_in_any_order_among_eager_calls_and_bulk_traffic(void *
 #endif
 }
 
+static void calls_leave_a_thread_without_a_context_so(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+#ifdef __CUDACC__
+    assert_world_on_gpu({.nranks = 2}, call_from_a_thread_without_a_context);
+#endif
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(graphs_replay_in_any_order_among_eager_calls_and_bulk_traffic),
         cmocka_unit_test(a_graph_may_receive_eager_sends),
+        cmocka_unit_test(calls_leave_a_thread_without_a_context_so),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -14,15 +14,18 @@
 #include "base/os.h"
 #include "comm/comm.h"
 #include "engine/proxy/proxy.h"
-#include "platform/cuda_memory.h"
 #include "support/address_handles.h"
 #include "support/boundary.h"
 
+#ifdef WB_CUDA
+#include "platform/cuda_driver.h"
+#endif
+
 enum { HANG_SECONDS = 240 };
 #ifdef __SANITIZE_THREAD__ /* which makes the longest scenarios ten times as long */
-enum { DEADLINE_MS = 80000 };
+enum { USUAL_DEADLINE_MS = 80000 };
 #else
-enum { DEADLINE_MS = 20000 };
+enum { USUAL_DEADLINE_MS = 20000 };
 #endif
 
 /* Shared with forked ranks. */
@@ -50,6 +53,12 @@ typedef struct rank_state {
 
 static shared_state *shared;
 static _Thread_local rank_state *current;
+
+static int deadline_ms(void)
+{
+    const char *chosen = getenv("TEST_DEADLINE_MS"); /* for an emulated machine */
+    return chosen ? (int)strtol(chosen, NULL, 10) : USUAL_DEADLINE_MS;
+}
 
 /* Every rank's, because the first to notice is often not the cause. */
 static void record(const char *failure)
@@ -90,7 +99,7 @@ bool world_keep_waiting(int64_t *started_ms)
     if (!*started_ms)
         *started_ms = wb_now_ms();
     wb_sleep_us(200);
-    return wb_now_ms() - *started_ms < DEADLINE_MS && !shared->failure_bytes;
+    return wb_now_ms() - *started_ms < deadline_ms() && !shared->failure_bytes;
 }
 
 void world_meet(world_rank *rank)
@@ -126,9 +135,13 @@ bool world_has_cpu_doorbell(const world_rank *rank)
 bool world_use_fabric_handles(world_rank *rank)
 {
     wb_platform *platform = &rank->comm->job.platform;
-#ifdef WB_CUDA
-    platform->uses_fabric_handles = wb_cuda_has_fabric_handles(platform->device);
-#endif
+    wb_mapping trial;
+    platform->uses_fabric_handles = true;
+    wb_comm_enter(rank->comm);
+    platform->uses_fabric_handles = platform->ops->allocate(platform, 1, &trial) == WB_OK;
+    if (platform->uses_fabric_handles)
+        platform->ops->unmap(&trial);
+    wb_comm_leave(rank->comm);
     return platform->uses_fabric_handles;
 }
 
@@ -164,7 +177,7 @@ bool world_step_proxy(world_rank *rank)
 void world_drain(world_rank *rank)
 {
     wb_comm_enter(rank->comm);
-    const wb_status status = wb_context_drain(&rank->comm->context, DEADLINE_MS);
+    const wb_status status = wb_context_drain(&rank->comm->context, deadline_ms());
     wb_comm_leave(rank->comm);
     expect_ok(status);
 }
@@ -188,6 +201,23 @@ uint32_t world_posted_slots(world_rank *rank, int peer, int channel)
     return (uint32_t)(read_cursor(rank, peer, channel) >> 32) - WBI_FIRST_INDEX;
 }
 
+/* Ranks take the GPUs in turn. Each makes its own current, as a program does with cudaSetDevice. */
+static int take_gpu(const world_rank *rank)
+{
+    int device = 0;
+#ifdef WB_CUDA
+    int count;
+    CUcontext context;
+    expect_ok(wb_cuda_load());
+    expect_ok(WB_CUDA_CALL(cuDeviceGetCount, &count));
+    device = rank->setup->one_gpu ? 0 : rank->rank % count;
+    expect_ok(WB_CUDA_CALL(cuDevicePrimaryCtxRetain, &context, device));
+    expect_ok(WB_CUDA_CALL(cuCtxPushCurrent, context));
+#endif
+    (void)rank;
+    return device;
+}
+
 static void prepare_options(rank_state *state)
 {
     world_rank *rank = &state->rank;
@@ -200,10 +230,10 @@ static void prepare_options(rank_state *state)
     rank->options = (wb_options)WB_OPTIONS_INIT;
     rank->options.rank = rank->rank;
     rank->options.nranks = rank->nranks;
-    rank->options.device = setup->gpu ? 0 : WB_DEVICE_CPU;
+    rank->options.device = setup->gpu ? take_gpu(rank) : WB_DEVICE_CPU;
     rank->options.channels = setup->channels;
     rank->options.queue_depth = setup->queue_depth;
-    rank->options.timeout_ms = DEADLINE_MS;
+    rank->options.timeout_ms = deadline_ms();
     rank->options.id = &shared->id;
     rank->options.settings = rank->settings;
 

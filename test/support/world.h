@@ -20,6 +20,7 @@ typedef struct world_rank world_rank;
 typedef struct world {
     int nranks;
     bool gpu;
+    bool one_gpu;   /* otherwise ranks spread over all that there are */
     bool processes; /* forked, so a GPU world's caller must not have used CUDA */
     /* The function then makes its own communicator from rank->options, and may leave it to us. */
     bool bare;

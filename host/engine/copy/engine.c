@@ -108,7 +108,9 @@ static wb_status check_reach(const wb_cluster *cluster)
     return wb_fail(WB_ERR_UNSUPPORTED, "ranks %d and %d %s", pair[0], pair[1],
                    a->machine != b->machine ? "are on different hosts"
                    : a->is_gpu != b->is_gpu ? "are a GPU rank and a CPU rank"
-                                            : "have GPUs without peer access");
+                   : wb_mutual_reach(cluster, pair[0], pair[1]) == WB_REACH_NONE
+                       ? "have GPUs without peer access"
+                       : "cannot see each other's GPUs");
 }
 
 static wb_status open_batch(copier *self, const wb_job *job, bool relays)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,11 +48,10 @@ class Buffer(NormalMode):
             raise ArgumentError("a Buffer needs a `group` or a `comm`")
         has_normal_mode = not low_latency_mode or num_nvl_bytes > 0
         maps = allow_nvlink_for_low_latency_mode or not low_latency_mode
-        self._member = Member(
-            self.group,
-            channels=0 if has_normal_mode else 1,
-            settings={} if maps else {"WB_P2P": 0},
-        )
+        settings = {} if maps else {"WB_P2P": 0}
+        if not (allow_mnnvl or use_fabric or os.environ.get("WB_MNNVL", "").strip()):
+            settings["WB_MNNVL"] = 0
+        self._member = Member(self.group, channels=0 if has_normal_mode else 1, settings=settings)
         self.communicator = self._member.communicator
         self.rank, self.group_size = self.communicator.rank, self.communicator.nranks
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
