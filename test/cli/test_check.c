@@ -188,13 +188,15 @@ static bool passes_alone(void)
     return passed;
 }
 
+enum { ADAPTER_ITEMS = CHECK_ITEMS - CHECK_PORT }; /* the others are skipped on CPU ranks */
+
 static void a_sound_adapter_passes(void **state)
 {
     (void)state;
     start_model((model_profile){.roce = true, .no_peermem = true});
     if (!passes_alone())
         fail_msg("%s", printed);
-    assert_int_equal(count_of(printed, " pass     ranks 0-1: "), CHECK_ITEMS - 1);
+    assert_int_equal(count_of(printed, " pass     ranks 0-1: "), ADAPTER_ITEMS);
     assert_int_equal(count_of(printed, "registers as a dma-buf"), 2);
     assert_int_equal(count_of(printed, "link-local"), 0);
     assert_contains(printed, "rank 1: CPU, mlx5 engine: mlx5_0 port 1 (RoCE");
@@ -218,7 +220,7 @@ static void a_step_down_still_fails(void **state)
 static void assert_stepped_down(bool passed, const char *reason, const char *pairs)
 {
     assert_false(passed);
-    assert_int_equal(count_of(printed, " pass     ranks 0-1: "), CHECK_ITEMS - 1);
+    assert_int_equal(count_of(printed, " pass     ranks 0-1: "), ADAPTER_ITEMS);
     assert_contains(printed, "fail: the job stepped down: the mlx5 engine cannot start: ");
     assert_contains(printed, reason);
     assert_int_equal(count_of(printed, pairs), 2);

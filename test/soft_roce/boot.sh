@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs checks.sh in an emulated guest with Debian's kernel, which has soft-RoCE (rdma_rxe). The guest
 # has no network device, and needs neither KVM nor a module on this host.
-# Needs Debian on x86-64, with qemu-system-x86 and busybox-static. Usage: boot.sh BUILD
+# Needs Debian on x86-64, with qemu-system-x86 and busybox-static. Usage: boot.sh BUILD [SCRIPT]
 set -euo pipefail
 build=$(realpath "$1") here=$(realpath "$(dirname "$0")")
 guest=$build/guest libs=/usr/lib/x86_64-linux-gnu
@@ -25,9 +25,10 @@ cp "$(command -v busybox)" "$root/bin"
 cp "$(command -v ip)" "$(command -v rdma)" "$build"/bin/{warpbell,moe} "$build/test/conformance" "$root/tree/bin"
 cp -a "$build"/lib/*.so* "$root/tree/lib"
 cp "$here/init.sh" "$root/init"
-cp "$here/checks.sh" "$root"
+cp "${2:-$here/checks.sh}" "$root/checks.sh"
 echo "driver rxe" >"$root/etc/libibverbs.d/rxe.driver"
 printf '%s\n' 'root:x:0:0::/tmp:/bin/sh' 'user:x:1000:1000::/tmp:/bin/sh' >"$root/etc/passwd"
+echo '127.0.0.1 localhost' >"$root/etc/hosts"
 
 # These libraries are opened at run time, so ldd does not name them.
 cp -L $libs/{libibverbs,libmlx5,libfabric,libgcc_s}.so.1 "$root/$libs"

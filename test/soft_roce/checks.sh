@@ -8,7 +8,7 @@ expect() {
     words=$1
     shift
     echo "== $*"
-    if ! "$@" >/tmp/output 2>&1 || ! grep -E "$words" /tmp/output; then
+    if ! timeout 240 "$@" >/tmp/output 2>&1 || ! grep -E "$words" /tmp/output; then
         cat /tmp/output
         echo "== FAILED, or did not say: $words"
         exit 1
@@ -32,3 +32,7 @@ expect 'The fabric engine passed: .*verbs' conformance --hardware-fabric "$scena
 # A second port that is up but has no address must not be dealt to a rank.
 /tree/bin/ip address del 192.0.2.2/24 dev veth1
 expect 'rank 1: CPU, fabric engine: .*rxe0' warpbell check
+
+# Where localhost does not resolve, libfabric has only datagrams to offer, which are refused.
+rm /etc/hosts
+expect 'no provider of reliable messages' sh -c '! warpbell check'

@@ -73,6 +73,9 @@ static const struct fi_info *first_offer(const struct fi_info *offer, bool softw
         const char *fabric = offer->fabric_attr->name;
         if (fabric && strcmp(fabric, "efa-direct") == 0) /* its messages are one packet at most */
             continue;
+        /* libfabric offers this when ofi_rxm cannot start, and jobs on it stand still. */
+        if (strcmp(offer->fabric_attr->prov_name, "verbs;ofi_rxd") == 0)
+            continue;
         if (is_in_software(offer) == software &&
             (!software || user_names_provider() || is_one_of(offer, "=tcp")))
             return offer;
