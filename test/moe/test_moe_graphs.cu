@@ -7,7 +7,7 @@
 
 #ifdef __CUDACC__
 #include <dlfcn.h>
-#include <thread>
+#include <pthread.h>
 
 #define expect_cuda(call) expect((call) == cudaSuccess)
 
@@ -104,22 +104,27 @@ static void replay_among_eager_calls(world_rank *rank)
     moe_close(&self);
 }
 
+static void *exchange_and_give_context(void *exchange)
+{
+    const auto get_context =
+        (int (*)(void **))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent");
+    void *context = exchange;
+    if (moe_dispatch((moe_exchange *)exchange, WB_MOE_BOTH) == WB_OK &&
+        moe_combine((moe_exchange *)exchange, WB_MOE_BOTH) == WB_OK)
+        get_context(&context);
+    return context;
+}
+
 /* On a host of several GPUs, the context that a call left behind would be a new one on GPU 0. */
 static void call_from_a_thread_without_a_context(world_rank *rank)
 {
     moe_rank self;
+    pthread_t thread;
+    void *left_behind;
     moe_open(&self, rank, moe_config_of(12, 4, 1032, MAX_TOKENS), 1);
     moe_load(self.exchanges, batch_for(3, 0));
-    const auto get_context =
-        (int (*)(void **))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent");
-    void *left_behind = &self;
-    wb_status dispatched, combined;
-    std::thread([&] {
-        dispatched = moe_dispatch(self.exchanges, WB_MOE_BOTH);
-        combined = moe_combine(self.exchanges, WB_MOE_BOTH);
-        get_context(&left_behind);
-    }).join();
-    expect(dispatched == WB_OK && combined == WB_OK && !left_behind);
+    expect(pthread_create(&thread, NULL, exchange_and_give_context, self.exchanges) == 0);
+    expect(pthread_join(thread, &left_behind) == 0 && !left_behind);
     moe_check_combined(self.exchanges);
     moe_close(&self);
 }
