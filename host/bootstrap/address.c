@@ -111,14 +111,10 @@ wb_status wb_addresses_of_host(const wb_settings *settings, wb_addresses *list)
     if (getifaddrs(&interfaces))
         return wb_fail_errno(errno, "cannot list the network interfaces");
     *list = (wb_addresses){0};
-    const char *best = NULL;
-    bool several_interfaces = false;
-    for (int merit = BEST_MERIT; merit >= (best ? LOCAL_NETWORK : LOOPBACK); merit--)
+    for (int merit = BEST_MERIT; merit >= (list->count ? LOCAL_NETWORK : LOOPBACK); merit--)
         for (const struct ifaddrs *each = interfaces; each; each = each->ifa_next) {
             if (merit_of(each, settings->ifname) != merit || list->count == WB_MAX_ADDRESSES)
                 continue;
-            best = best ? best : each->ifa_name;
-            several_interfaces |= strcmp(best, each->ifa_name) != 0;
             memcpy(&list->each[list->count++], each->ifa_addr,
                    wb_address_bytes((wb_address *)each->ifa_addr));
         }
@@ -126,7 +122,7 @@ wb_status wb_addresses_of_host(const wb_settings *settings, wb_addresses *list)
     if (!list->count)
         return wb_fail(WB_ERR_ARG, "no running network interface matches %s=\"%s\"",
                        wb_settings_source(settings, "WB_IFNAME"), settings->ifname);
-    if (!several_interfaces && (*settings->ifname || wb_address_is_loopback(list->each)))
+    if (wb_address_is_loopback(list->each))
         list->count = 1;
     return WB_OK;
 }

@@ -116,13 +116,16 @@ static wb_status join_once(wb_bootstrap *b, const wb_settings *settings, int64_t
 }
 
 /* An id's socket listens from the start, so a refusal is final. But an address that this host has
- * too, as with a container bridge, refuses on its own account. */
+ * too, as with a container bridge, refuses on its own account, and so may a firewall while the true
+ * path is only slow. */
 static bool is_gone(const wb_trial *trials, int count)
 {
     bool refused_elsewhere = false, all_refused = true;
     for (int i = 0; i < count; i++) {
         refused_elsewhere |=
             trials[i].error == ECONNREFUSED && !wb_address_is_own(&trials[i].target);
+        if (trials[i].error == ETIMEDOUT)
+            return false;
         all_refused &= trials[i].error == ECONNREFUSED;
     }
     return refused_elsewhere || all_refused;
@@ -185,6 +188,12 @@ static wb_status try_each_place(wb_bootstrap *b, const wb_settings *settings, in
     }
     if (b->rendezvous.source)
         wb_extend_error("; the address is from %s", b->rendezvous.source);
+    if (b->rendezvous.addresses.count == 1 && b->rendezvous.source && !b->rendezvous.is_literal &&
+        !b->rendezvous.unix_name) {
+        char address[WB_SETTING_TEXT_BYTES];
+        wb_address_format(&trials->target, address);
+        wb_extend_error("; tried %s", address);
+    }
     return b->rendezvous.addresses.count > 1 ? list_trials(b, trials, WB_ERR_TIMEOUT)
                                              : WB_ERR_TIMEOUT;
 }

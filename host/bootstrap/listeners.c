@@ -9,11 +9,9 @@ static bool is_listed(const wb_addresses *list, const wb_address *address)
     return false;
 }
 
-/* An id's networks are all open to a rank whose filter allows them. Otherwise it decides alone. */
-static void obey_filter(const wb_bootstrap *b, const wb_addresses *allowed, wb_address *address)
+static void obey_filter(const wb_addresses *allowed, wb_address *address)
 {
-    if (address->any.sa_family != AF_UNSPEC &&
-        !(b->rendezvous.from_id && is_listed(allowed, address)))
+    if (address->any.sa_family != AF_UNSPEC && !is_listed(allowed, address))
         *address = allowed->each[0];
 }
 
@@ -46,14 +44,14 @@ wb_status wb_listeners_open(wb_bootstrap *b, const wb_settings *settings, wb_add
     if (*settings->ifname)
         WB_TRY(wb_addresses_of_host(settings, &allowed));
     contact->address = source;
-    if (b->rank != 0 && *settings->ifname && !b->rendezvous.unix_name) {
-        obey_filter(b, &allowed, &contact->address);
-        for (int network = 0; network < WB_MAX_ADDRESSES; network++)
-            obey_filter(b, &allowed, &b->self.on_network[network]);
-    } else if (b->rank != 0 && b->rendezvous.on_all_addresses &&
-               wb_address_is_own(&b->dialled_rendezvous)) {
+    if (b->rank != 0 && b->rendezvous.on_all_addresses &&
+        wb_address_is_own(&b->dialled_rendezvous)) {
         /* Any of this host's addresses reaches rank 0, so `source` says nothing of other hosts. */
         contact->address = (wb_address){.any.sa_family = AF_INET};
+    } else if (b->rank != 0 && *settings->ifname && !b->rendezvous.unix_name) {
+        obey_filter(&allowed, &contact->address);
+        for (int network = 0; network < WB_MAX_ADDRESSES; network++)
+            obey_filter(&allowed, &b->self.on_network[network]);
     }
     const bool everywhere =
         wb_address_is_wildcard(&contact->address) || is_on_several_networks(&b->self);
@@ -73,6 +71,6 @@ wb_status wb_bootstrap_address(const wb_bootstrap *b, const wb_settings *setting
         return WB_OK;
     wb_addresses allowed;
     WB_TRY(wb_addresses_of_host(settings, &allowed));
-    obey_filter(b, &allowed, address);
+    obey_filter(&allowed, address);
     return WB_OK;
 }

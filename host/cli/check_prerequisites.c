@@ -323,9 +323,18 @@ void check_communicator(const wb_comm *comm, check_finding findings[CHECK_ITEMS]
     const wb_helper *helper = comm->engine ? comm->engine->helper : NULL;
     if (!wb_platform_is_gpu(&job->platform))
         return;
-    find(&findings[CHECK_NVLINK], *job->lost_nvlink ? CHECK_FAIL : CHECK_PASS, "%s",
-         *job->lost_nvlink ? job->lost_nvlink
-                           : "nothing keeps GPUs from using the links that they have");
+    bool has_other_gpu = false;
+    for (int peer = 0; peer < job->nranks; peer++)
+        has_other_gpu |= job->cluster.facts[peer].is_gpu &&
+                         memcmp(job->cluster.facts[peer].gpu.uuid, job->platform.gpu.uuid,
+                                sizeof job->platform.gpu.uuid) != 0;
+    if (!has_other_gpu)
+        find(&findings[CHECK_NVLINK], CHECK_SKIPPED,
+             "no rank has another GPU; start the check as the job is started");
+    else
+        find(&findings[CHECK_NVLINK], *job->lost_nvlink ? CHECK_FAIL : CHECK_PASS, "%s",
+             *job->lost_nvlink ? job->lost_nvlink
+                               : "nothing keeps these ranks' GPUs from using their links");
     if (!helper || !job->settings.helper || !wb_job_queued_peers(job))
         find(&findings[CHECK_HELPER], CHECK_SKIPPED, "this rank uses none");
     else if (helper->has_process)

@@ -67,6 +67,8 @@ wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
         status = exchange_keys(comm, index, request.what);
         if (status != WB_OK)
             wb_buffer_empty(comm, index);
+    } else if (comm->buffers[index].live) { /* a refused call has no index of its own */
+        wb_symmetric_release(&memory);
     } else {
         release_memory(comm, index, &memory);
     }

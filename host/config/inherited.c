@@ -50,8 +50,11 @@ static const struct {
     {"NCCL_IB_ROCE_VERSION_NUM", "2", "WB_GID_INDEX"},
     {"NCCL_IB_ROUTABLE_FLID_GID_INDEX", "1", "WB_GID_INDEX"},
     {"NCCL_IB_DISABLE", "0", "WB_ENGINE"},
+    {"NCCL_P2P_DISABLE", "0", "WB_P2P"},
+    {"NCCL_SOCKET_FAMILY", "AF_INET", "WB_ADDRESS"},
     {"NCCL_MNNVL_CLIQUE_ID", "-1", "WB_HOST_ID"},
     {"NCCL_MNNVL_UUID", "-1", "WB_HOST_ID"},
+    {"NVSHMEM_BOOTSTRAP_UID_SOCK_FAMILY", "AF_INET", "WB_ADDRESS"},
     {"NVSHMEM_IB_ADDR_FAMILY", "AF_INET", "WB_GID_INDEX"},
     {"NVSHMEM_IB_ADDR_RANGE", "::/0", "WB_GID_INDEX"},
     {"NVSHMEM_IB_ROCE_VERSION_NUM", "2", "WB_GID_INDEX"},
@@ -92,14 +95,18 @@ static bool deals_to_local_ranks(const wb_nccl_variable *conf)
     return look_up("NVSHMEM_ENABLE_NIC_PE_MAPPING", conf, &enabled) && is_true(enabled.value);
 }
 
-/* False if the value leaves the choice to us. What cannot be translated stays, to be refused. */
+/* False if the value leaves the choice to us. What cannot be translated stays, for the warning. */
 static bool translate(syntax from, const wb_nccl_variable *conf, wb_inherited *found)
 {
     const wb_inherited given = *found;
     char *end;
     const long long number = strtoll(given.value, &end, 0);
-    const bool excludes = *given.value == '^', is_number = !*end;
+    const bool excludes = *given.value == '^',
+               is_number = end != given.value && (from == C_NUMBER || from == OFF_IF_ZERO || !*end);
     const char *names = given.value + strspn(given.value, "^=");
+    if (is_number && *end)
+        wb_warn_once("%s is \"%s\", of which only the number counts, as with NCCL", given.source,
+                     given.value);
     if (from == C_NUMBER && is_number)
         snprintf(found->value, sizeof found->value, "%lld", number);
     else if (from == OFF_IF_ZERO && is_number)

@@ -1,6 +1,7 @@
 #include "config/nccl_conf.h"
 
 #include <limits.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +23,7 @@ static char *skip_prefix(char *text, const char *prefix)
 /* People write these files as they write shell scripts: with `export`, quotes and comments. */
 static bool split(char *line, char **name, char **value)
 {
-    *name = skip_prefix(skip_prefix(line, BYTE_ORDER_MARK), "export ");
+    *name = skip_prefix(skip_prefix(skip_prefix(line, BYTE_ORDER_MARK), "export "), "export\t");
     char *equals = strchr(*name, '=');
     if (!equals || **name == '#')
         return false;
@@ -77,8 +78,10 @@ static wb_status read_file(const char *path, bool named, wb_nccl_variable ***end
                          path);
             break;
         }
-        if (split(line, &name, &value))
-            status = append(end, name, value, path);
+        /* Old Macs end lines with a carriage return alone. */
+        for (char *rest = line, *part; status == WB_OK && (part = strsep(&rest, "\r"));)
+            if (split(part, &name, &value))
+                status = append(end, name, value, path);
     }
     if (ferror(file))
         warn_of(path, errno);
@@ -87,18 +90,31 @@ static wb_status read_file(const char *path, bool named, wb_nccl_variable ***end
     return status;
 }
 
+static wb_status read_in_home(const char *home, wb_nccl_variable ***end)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/.nccl.conf", home);
+    return read_file(path, false, end);
+}
+
+/* NCCL takes the home folder from the user's entry, whatever HOME says. People expect HOME. */
+static wb_status read_users_files(wb_nccl_variable ***end)
+{
+    const char *home = getenv("HOME");
+    char texts[4096];
+    struct passwd entry, *user = NULL;
+    getpwuid_r(getuid(), &entry, texts, sizeof texts, &user);
+    if (user)
+        WB_TRY(read_in_home(user->pw_dir, end));
+    return home && !(user && strcmp(home, user->pw_dir) == 0) ? read_in_home(home, end) : WB_OK;
+}
+
 wb_status wb_nccl_conf_read(wb_nccl_variable **list)
 {
     wb_nccl_variable **end = list;
     *list = NULL;
-    const char *named = getenv("NCCL_CONF_FILE"), *home = getenv("HOME");
-    if (named && *named) {
-        WB_TRY(read_file(named, true, &end));
-    } else if (home) {
-        char path[PATH_MAX];
-        snprintf(path, sizeof path, "%s/.nccl.conf", home);
-        WB_TRY(read_file(path, false, &end));
-    }
+    const char *named = getenv("NCCL_CONF_FILE");
+    WB_TRY(named && *named ? read_file(named, true, &end) : read_users_files(&end));
     return read_file(wb_nccl_system_conf, false, &end);
 }
 

@@ -377,6 +377,12 @@ static wb_status load_one(const setting *s, const wb_options *options, const wb_
     span given;
     const wb_origin origin = look_up(s, options, conf, &inherited, &given);
     name_source(s, origin, &inherited, source);
+    if (origin == WB_ORIGIN_INHERITED && !parse(s, given, origin, field)) {
+        (void)reject(s, given, source);
+        wb_warn_once("%s, so it is not followed", wb_last_error());
+        name_source(s, WB_ORIGIN_DEFAULT, &inherited, source);
+        return WB_OK;
+    }
     if (origin != WB_ORIGIN_DEFAULT && !parse(s, given, origin, field)) {
         settings->can_meet &= !s->needed_to_meet;
         return reject(s, given, source);

@@ -158,8 +158,9 @@ static bool serve_request(void)
     int fd;
     if (!receive(&request, &fd))
         return false;
-    if (request.kind == WB_HELPER_FORGET && shared->failed)
-        finish_work(); /* the rank has stopped waiting for it */
+    /* Another buffer's copies may be using this one's mapping, if both lie in one allocation. */
+    if (request.kind == WB_HELPER_FORGET)
+        finish_work();
     return answer(ranges_serve(&request, fd, device));
 }
 

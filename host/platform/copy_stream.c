@@ -106,7 +106,8 @@ void wb_copy_stream_watch(wb_copy_stream *stream)
     if (!stream->failed)
         check(stream, wb_helper_status(helper));
 #ifdef WB_CUDA
-    if (helper->own_streams && ++stream->polls % POLLS_PER_ERROR_CHECK == 0) {
+    if (!helper->has_process && helper->own_streams &&
+        ++stream->polls % POLLS_PER_ERROR_CHECK == 0) {
         const CUresult result = wb_cuda.cuStreamQuery(helper->own_streams[stream->index]);
         if (result != CUDA_ERROR_NOT_READY)
             check(stream, wb_cuda_check(result, "a copy"));

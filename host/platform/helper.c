@@ -98,7 +98,7 @@ static void leave_own_context(wb_helper *helper)
     }
     for (wb_host_block *block = helper->host_blocks; block; block = block->next)
         if (block->registered)
-            wb_cuda.cuMemHostUnregister(block->shared.base);
+            block->registered = wb_cuda.cuMemHostUnregister(block->shared.base) != CUDA_SUCCESS;
 #endif
     free((void *)helper->own_streams);
     helper->own_streams = NULL;
@@ -129,17 +129,19 @@ wb_status wb_helper_open(wb_helper *helper, const wb_platform *platform, int num
     return use_own_context(helper);
 }
 
-/* The process has made all its stores when it ends, so each stream keeps its order. */
-wb_status wb_helper_do_without(wb_helper *helper)
+wb_status wb_helper_prepare_own_context(wb_helper *helper)
 {
-    const wb_outcome reason = wb_outcome_of(WB_ERR_SYSTEM);
     WB_TRY(wb_helper_status(helper));
-    const wb_status prepared = use_own_context(helper);
-    if (prepared != WB_OK) {
+    const wb_status status = use_own_context(helper);
+    if (status != WB_OK)
         leave_own_context(helper);
-        return prepared;
-    }
-    (void)wb_outcome_get(&reason);
+    return status;
+}
+
+/* The process has made all its stores when it ends, so each stream keeps its order. */
+wb_status wb_helper_do_without(wb_helper *helper, const char *reason)
+{
+    wb_set_error("its helper process cannot map a buffer: %s", reason);
     warn_of_stalls();
     end_process(helper);
     if (!helper->process.ended_well)

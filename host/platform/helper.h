@@ -42,9 +42,11 @@ wb_status wb_helper_take_lease(wb_helper *helper, int tag, int fd, int number);
 /* When it returns, no process of this rank has the tag's memory but the rank's own. */
 void wb_helper_forget(wb_helper *helper, int tag);
 
-/* Lets the process finish its work and end, and goes on in the rank's own context. Nobody may use
- * the streams meanwhile. It warns, with wb_last_error() as the reason. */
-wb_status wb_helper_do_without(wb_helper *helper);
+/* Two steps to going on in the rank's own context. The first may wait for kernels, so the streams
+ * must be served meanwhile. The second lets the process finish its work and end, and nobody may use
+ * the streams during it. */
+wb_status wb_helper_prepare_own_context(wb_helper *helper);
+wb_status wb_helper_do_without(wb_helper *helper, const char *reason);
 
 /* Fails once the process has failed or died. */
 wb_status wb_helper_status(const wb_helper *helper);

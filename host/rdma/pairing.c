@@ -44,6 +44,21 @@ static bool is_allowed(const pairing *p, const wb_listed_port *listed)
     return listed->verdict != WB_PORT_FILTERED && (listed->mlx5 || !p->mlx5_only);
 }
 
+static bool is_usable(const pairing *p, const wb_listed_port *listed)
+{
+    return is_allowed(p, listed) && listed->verdict == WB_PORT_USABLE;
+}
+
+/* A pod may see adapters on which it has no address. Those serve only if there is no other. */
+static bool is_worth_choosing(const pairing *p, const wb_listed_port *listed)
+{
+    for (int port = 0; listed->port.foreign_gid && port < p->list->count; port++)
+        if (is_usable(p, &p->list->ports[port]) && !p->list->ports[port].port.foreign_gid &&
+            p->list->ports[port].port.address.gid_kind <= listed->port.address.gid_kind)
+            return false;
+    return is_usable(p, listed);
+}
+
 /* Opens to choice the usable ports with this kind of GID, and no others. Returns the fastest one's
  * rate, or -1 if there is none. */
 static int open_gid_kind(pairing *p, wb_gid_kind gid_kind)
@@ -51,8 +66,8 @@ static int open_gid_kind(pairing *p, wb_gid_kind gid_kind)
     int fastest = -1;
     for (int port = 0; port < p->list->count; port++) {
         const wb_listed_port *listed = &p->list->ports[port];
-        p->uses[port].open_to_choice = is_allowed(p, listed) && listed->verdict == WB_PORT_USABLE &&
-                                       listed->port.address.gid_kind == gid_kind;
+        p->uses[port].open_to_choice =
+            is_worth_choosing(p, listed) && listed->port.address.gid_kind == gid_kind;
         if (p->uses[port].open_to_choice && listed->megabits > fastest)
             fastest = listed->megabits;
     }

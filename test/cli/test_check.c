@@ -268,7 +268,7 @@ static void host_doorbells_that_were_asked_for_pass(void **state)
     assert_contains(printed, "host threads ring");
 }
 
-/* `verdicts` has a letter for each item: pass, fail or skipped. */
+/* `verdicts` has a letter for each item that needs no communicator: pass, fail or skipped. */
 static void assert_findings(const wb_platform *platform, const char *verdicts, const char *cure)
 {
     check_finding findings[CHECK_ITEMS];
@@ -276,9 +276,12 @@ static void assert_findings(const wb_platform *platform, const char *verdicts, c
     assert_int_equal(wb_settings_load(&(wb_options)WB_OPTIONS_INIT, &settings), WB_OK);
     check_prerequisites(&settings, platform, 0, findings);
     for (int item = 0; item < CHECK_ITEMS; item++) {
-        if ("spf"[findings[item].verdict] != verdicts[item])
+        const int wanted = item >= CHECK_PORT     ? verdicts[1 + item - CHECK_PORT]
+                           : item == CHECK_DRIVER ? *verdicts
+                                                  : 's';
+        if ("spf"[findings[item].verdict] != wanted)
             fail_msg("item %d of %s: %s", item, verdicts, findings[item].detail);
-        if (verdicts[item] == 'f')
+        if (wanted == 'f')
             assert_contains(findings[item].detail, cure);
     }
 }

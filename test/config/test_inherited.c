@@ -1,6 +1,7 @@
 /* The variables and files with which a site has set up NCCL or NVSHMEM. */
 #include "support/cmocka_all.h"
 
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -14,6 +15,17 @@
 static char home[] = "/tmp/warpbell-home-XXXXXX";
 static char users_file[64], systems_file[64], named_file[64];
 static wb_settings settings;
+
+static char *home_of_entry;
+
+/* Keeps the real user's file out. */
+int getpwuid_r(uid_t uid, struct passwd *entry, char *texts, size_t bytes, struct passwd **found)
+{
+    (void)uid, (void)texts, (void)bytes;
+    *entry = (struct passwd){.pw_dir = home_of_entry};
+    *found = home_of_entry ? entry : NULL;
+    return 0;
+}
 
 static int make_home(void **state)
 {
@@ -30,6 +42,7 @@ static int make_home(void **state)
 static int start_clean(void **state)
 {
     (void)state;
+    home_of_entry = NULL;
     unlink(users_file);
     unlink(systems_file);
     unlink(named_file);
@@ -101,6 +114,7 @@ static void a_file_may_be_typed_like_a_shell_script(void **state)
     (void)state;
     static const char *const spellings[] = {
         "NCCL_IB_HCA==mlx5_1,mlx5_2\nNCCL_IB_TC=106",
+        "NCCL_IB_HCA==mlx5_1,mlx5_2\rNCCL_IB_TC=106\r",
         "\xef\xbb\xbfNCCL_IB_HCA==mlx5_1,mlx5_2\r\n\r\nNCCL_IB_TC=0x6a\r\n",
         "# NCCL_IB_TC=1\n  #NCCL_IB_TC=2\n[site]\nexport NCCL_IB_HCA=\"=mlx5_1,mlx5_2\"\n"
         "\tNCCL_IB_TC = 106  # lossless\n",
@@ -113,13 +127,29 @@ static void a_file_may_be_typed_like_a_shell_script(void **state)
     }
 }
 
-static void a_bad_value_names_its_file(void **state)
+static void a_bad_value_gets_a_warning_that_names_its_file(void **state)
 {
     (void)state;
-    write_file(users_file, "NCCL_IB_TC=lossless\n");
-    assert_int_equal(wb_settings_load(&(wb_options)WB_OPTIONS_INIT, &settings), WB_ERR_ARG);
-    assert_contains(wb_last_error(),
-                    "/.nccl.conf is \"lossless\"; it must be auto, -1 or a number");
+    write_file(users_file, "NCCL_IB_TC=lossless\nexport\tNCCL_IB_GID_INDEX=3;\n");
+    const char *warnings = load();
+    assert_contains(warnings, "/.nccl.conf is \"lossless\"; it must be auto, -1 or a number");
+    assert_contains(warnings, "is \"3;\", of which only the number counts");
+    assert_int_equal(settings.traffic_class, -1);
+    assert_int_equal(settings.gid_index, 3);
+    assert_string_equal(load(), "");
+}
+
+static void the_users_entry_names_the_home_folder_first(void **state)
+{
+    (void)state;
+    write_file(users_file, "NCCL_IB_TC=104\n");
+    home_of_entry = home;
+    unsetenv("HOME");
+    load();
+    assert_int_equal(settings.traffic_class, 104);
+    setenv("HOME", "/nonexistent", 1);
+    load();
+    assert_int_equal(settings.traffic_class, 104);
 }
 
 static void a_file_that_cannot_be_used_gets_one_warning(void **state)
@@ -233,7 +263,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(files_count_in_nccls_order),
         TEST(a_file_may_be_typed_like_a_shell_script),
-        TEST(a_bad_value_names_its_file),
+        TEST(a_bad_value_gets_a_warning_that_names_its_file),
+        TEST(the_users_entry_names_the_home_folder_first),
         TEST(a_file_that_cannot_be_used_gets_one_warning),
         TEST(nvshmems_variables_outrank_nccls),
         TEST(nvshmems_lists_hold_whole_names_and_may_be_dealt_to_local_ranks),

@@ -187,8 +187,9 @@ static void nccl_variables_fill_the_gaps(void **state)
     assert_listed("WB_TRAFFIC_CLASS", "106", "NCCL_IB_TC");
     assert_listed("WB_GID_INDEX", "auto", "default");
     assert_listed("WB_IFNAME", "lo", "environment");
-    setenv("NCCL_IB_SL", "16", 1);
-    assert_refused("NCCL_IB_SL is \"16\"; it must be a number from 0 to 15", true);
+    setenv("NCCL_IB_SL", "16", 1); /* gets a warning */
+    assert_int_equal(wb_settings_load(&(wb_options)WB_OPTIONS_INIT, &settings), WB_OK);
+    assert_int_equal(settings.service_level, 0);
 }
 
 static void bad_values_list_the_good_ones(void **state)

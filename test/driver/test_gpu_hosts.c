@@ -175,12 +175,14 @@ static void exchange_with_all(world_rank *rank, wb_buffer buffer)
                        BYTES);
         expect(memcmp(data, wanted, BYTES) == 0);
     }
+    expect_ok(wb_comm_flush(rank->comm));
     expect_ok(wb_free(rank->comm, buffer));
 }
 
 static void exchange_in_both_memories(world_rank *rank, const cluster *where)
 {
     wb_buffer buffer;
+    expect_error(wb_alloc(rank->comm, 0, &buffer), WB_ERR_ARG, "0 bytes"); /* must do no harm */
     expect_ok(wb_alloc(rank->comm, END, &buffer));
     exchange_with_all(rank, buffer);
     CUdeviceptr tensor = 0;

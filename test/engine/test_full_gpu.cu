@@ -5,6 +5,8 @@
 #include "support/worlds.h"
 
 #ifdef __CUDACC__
+#include <initializer_list>
+
 #define expect_cuda(call) expect((call) == cudaSuccess)
 
 constexpr size_t SHORT = 7167, LONG = (5 << 20) + 24, PIECES = 40, WORDS = LONG / 8;
@@ -113,6 +115,8 @@ static void exchange_on_a_full_gpu(world_rank *rank)
 {
     if (rank->rank == 0) {
         int lowest, highest;
+        cudaFuncAttributes loaded; /* a first launch would wait for the running kernel */
+        expect_cuda(cudaFuncGetAttributes(&loaded, hog));
         expect_cuda(cudaDeviceGetAttribute(&crowd.blocks, cudaDevAttrMultiProcessorCount, 0));
         crowd.blocks *= 32;
         expect_cuda(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
@@ -134,12 +138,14 @@ static void puts_gets_and_adds_arrive_while_no_sm_is_free(void **state)
     (void)state;
     skip_unless_gpu();
 #ifdef __CUDACC__
-    assert_world_on_gpu({.nranks = 2, .one_gpu = true, .engine = "copy", .buffer_bytes = END},
-                        exchange_on_a_full_gpu);
-#ifdef WB_LIBFABRIC
-    assert_world_on_gpu({.nranks = 2, .one_gpu = true, .engine = "fabric", .buffer_bytes = END},
-                        exchange_on_a_full_gpu);
-#endif
+    for (const bool processes : {false, true}) /* the second have CUDA's own defaults */
+        for (const char *engine : {"copy", HAS_LIBFABRIC ? "fabric" : "copy"})
+            assert_world_on_gpu({.nranks = 2,
+                                 .one_gpu = true,
+                                 .processes = processes,
+                                 .engine = engine,
+                                 .buffer_bytes = END},
+                                exchange_on_a_full_gpu);
 #endif
 }
 

@@ -26,7 +26,7 @@ done
 
 find device lib/moe host -name '*.h' -o -name '*.cu' | grep -v '/primitives_\|/fences.h' | LC_ALL=C sort | xargs awk '
     /^[A-Za-z].*\(/ { name = $0; sub(/\(.*/, "", name); sub(/.*[ *]/, "", name); next }
-    match($0, /wbi_fence_[a-z_]*\(|wb_(acquire|release)_(rank|system)\(|wbi_load_(fixed|stale)[a-z_0-9]*\(|__ldg\(/) {
+    match($0, /wbi_fence_[a-z_]*\(|wb_(acquire|release)_(rank|system)\(|wbi_load_(fixed|stale)[a-z_0-9]*\(|__ldg\(|__threadfence[a-z_]*\(|"(fence|membar)\.[a-z_.]*./) {
         print FILENAME, name, substr($0, RSTART, RLENGTH - 1)
     }' >"$build/ptx/places.txt"
 compare places.txt

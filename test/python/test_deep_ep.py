@@ -280,3 +280,25 @@ def test_graphs_replay_hooks_and_events(buffer, device):
         batch.check_sums(out)
     rows, _, handle, _, _ = batch.dispatch()
     batch.check_sums(batch.combine(rows, handle)[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variable", "wanted"),
+    [
+        ({}, "", 0),
+        ({"allow_mnnvl": True}, "", None),
+        ({"use_fabric": True}, "", None),
+        ({}, "1", None),
+    ],
+)
+def test_nvlink_between_hosts_has_to_be_allowed(group, monkeypatch, arguments, variable, wanted):
+    given, create = {}, warpbell.Communicator.__init__
+
+    def spy(self, *places, **options):
+        given.update(options["settings"])
+        create(self, *places, **options)
+
+    monkeypatch.setenv("WB_MNNVL", variable)
+    monkeypatch.setattr(warpbell.Communicator, "__init__", spy)
+    deep_ep.Buffer(group, low_latency_mode=True, **arguments).destroy()
+    assert given.get("WB_MNNVL") == wanted

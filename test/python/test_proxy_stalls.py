@@ -40,7 +40,14 @@ def test_a_ring_turns_during_each_call(group, device, engine, memory):
         outbox, inbox = (buffer.tensor(torch.float32, (WORDS,), at) for at in (OUTBOX, INBOX))
         following, previous = (comm.rank + 1) % comm.nranks, (comm.rank - 1) % comm.nranks
         operator = UNUSED_OPERATORS.pop()
-        calls = [lambda: None, lambda: operator(inbox), torch.cuda.empty_cache, inbox.cpu, load_module, make_streams]
+        calls = [
+            lambda: None,
+            lambda: operator(inbox),
+            torch.cuda.empty_cache,
+            inbox.cpu,
+            load_module,
+            make_streams,
+        ]
         for turn, call in enumerate(calls, 1):
             torch.empty(1 << 26, device=device)  # leaves something in the cache
             outbox.fill_(10 * turn + comm.rank)

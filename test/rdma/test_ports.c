@@ -171,6 +171,16 @@ static void a_host_lands_on_one_gid_kind(void **state)
     assert_string_equal(gpu_map(NULL), "02345689");
 }
 
+static void a_pod_takes_the_adapters_on_which_it_has_an_address(void **state)
+{
+    (void)state;
+    m = (machine){
+        .config = {
+            .adapters = 3,
+            .profiles = {{.roce = true, .foreign_gids = 0xff}, {.roce = true}, {.roce = true}}}};
+    assert_string_equal(rank_map("", 4), "1212");
+}
+
 static void a_faster_port_takes_only_its_share(void **state)
 {
     (void)state;
@@ -302,6 +312,7 @@ int main(void)
         MACHINE_TEST(without_a_tree_ranks_take_turns),
         MACHINE_TEST(two_adapters_beat_two_ports_of_one),
         MACHINE_TEST(a_host_lands_on_one_gid_kind),
+        MACHINE_TEST(a_pod_takes_the_adapters_on_which_it_has_an_address),
         MACHINE_TEST(a_faster_port_takes_only_its_share),
         MACHINE_TEST(filters_follow_nccl),
         MACHINE_TEST(other_makers_serve_only_when_allowed),

@@ -188,6 +188,29 @@ static void each_host_may_spell_master_addr_in_its_own_way(void **state)
     }
 }
 
+static void a_filter_leaves_the_choice_among_what_it_allows(void **state)
+{
+    (void)state;
+    create_network();
+    add_dead_ends("ib0", "192.168.7.$1/24");
+    start_ranks("launcher", EVERYWHERE(NETWORK_FIRST_HOST), "NCCL_SOCKET_IFNAME=^docker0,lo");
+    assert_ranks_exit_with(0);
+    network_configure(0, "ip address flush dev eth0; ip address add 10.50.0.1/32 dev eth0; "
+                         "ip address add " NETWORK_FIRST_HOST "/24 dev eth0");
+    start_ranks("id", EVERYWHERE(""), "NCCL_SOCKET_IFNAME=eth0");
+    assert_ranks_exit_with(0);
+}
+
+static void a_name_that_resolves_amiss_is_shown_with_its_address(void **state)
+{
+    (void)state;
+    create_network();
+    publish("leader", "127.0.1.1", 9);
+    start_ranks("launcher", EVERYWHERE("leader"), "WB_TIMEOUT_MS=600");
+    assert_ranks_exit_with(1);
+    assert_contains(ranks[3].err, "; tried 127.0.1.1:");
+}
+
 static void a_name_may_come_to_resolve_and_may_move(void **state)
 {
     (void)state;
@@ -252,6 +275,8 @@ int main(int argc, char **argv)
                                        TEST(an_id_takes_a_network_that_all_hosts_share),
                                        TEST(a_rank_that_reaches_no_address_lists_them),
                                        TEST(each_host_may_spell_master_addr_in_its_own_way),
+                                       TEST(a_filter_leaves_the_choice_among_what_it_allows),
+                                       TEST(a_name_that_resolves_amiss_is_shown_with_its_address),
                                        TEST(a_name_may_come_to_resolve_and_may_move),
                                        TEST(a_name_that_never_resolves_is_named_with_its_variable),
                                        TEST(a_master_addr_on_another_host_is_named),

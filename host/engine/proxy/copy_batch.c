@@ -278,4 +278,6 @@ void wb_copy_batch_drain(wb_copy_batch *batch)
     while (batch->marks && !is_idle(batch))
         if (!wb_copy_batch_advance(batch))
             sched_yield();
+    if (batch->stream.failed && batch->long_relays.count)
+        wb_kernel_copy_await(&batch->kernel_copy);
 }

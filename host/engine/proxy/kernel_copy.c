@@ -151,3 +151,13 @@ wb_kernel_copy_outcome wb_kernel_copy_poll(wb_kernel_copy *copy)
     }
     return WB_KERNEL_COPY_RUNNING;
 }
+
+void wb_kernel_copy_await(wb_kernel_copy *copy)
+{
+    while (!copy->has_failed && !have_ended(copy, copy->ordered))
+        wb_sleep_us(100);
+#ifdef WB_CUDA
+    if (copy->has_failed)
+        wb_cuda.cuStreamSynchronize(copy->kernels);
+#endif
+}

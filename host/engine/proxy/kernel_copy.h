@@ -29,7 +29,7 @@ typedef struct wb_kernel_copy {
     atomic_uint asleep;
     void *kernels; /* its CUstream */
     uint32_t launched, marked;
-    bool has_failed;
+    atomic_bool has_failed;
 } wb_kernel_copy;
 
 typedef enum wb_kernel_copy_outcome {
@@ -50,5 +50,8 @@ void wb_kernel_copy_order(wb_kernel_copy *copy, void *to, const void *from, uint
 
 /* The outcome of all orders since the last DONE or CALLED_OFF. Calls them off if overdue. */
 wb_kernel_copy_outcome wb_kernel_copy_poll(wb_kernel_copy *copy);
+
+/* Waits for every kernel that was ordered. With a failed side stream none can be called off. */
+void wb_kernel_copy_await(wb_kernel_copy *copy);
 
 #endif

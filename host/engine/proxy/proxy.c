@@ -258,13 +258,12 @@ wb_status wb_proxy_attach(wb_engine *engine, int buffer_index, const wb_symmetri
 {
     wb_proxy *proxy = (wb_proxy *)engine;
     wb_proxy_buffer *buffer = &proxy->buffers[buffer_index];
+    wb_status status =
+        memory->beyond_helper ? wb_helper_prepare_own_context(&proxy->helper) : WB_OK;
     wb_poller_pause(&proxy->poller);
     *buffer = (wb_proxy_buffer){memory, (buffer->key | (uint32_t)buffer_index) + WBI_MAX_BUFFERS};
-    wb_status status = WB_OK;
-    if (memory->beyond_helper) {
-        wb_set_error("its helper process cannot map a buffer: %s", memory->beyond_helper);
-        status = wb_helper_do_without(&proxy->helper);
-    }
+    if (memory->beyond_helper && status == WB_OK)
+        status = wb_helper_do_without(&proxy->helper, memory->beyond_helper);
     wb_poller_resume(&proxy->poller);
     /* Every rank attaches the same buffers in the same order, so all derive the same key. */
     *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key};
