@@ -17,7 +17,7 @@
 # make check-frameworks  the DeepEP adapters of vLLM, SGLang, Megatron-Core and torchtitan
 # make check-wheel  two ranks from a wheel and from `pip install git+file://`
 # make check-memcheck  the GPU tests and examples under compute-sanitizer
-# make check-model  the Spin models of the queue and of the MoE rings
+# make check-model  the Spin models of the queue, the MoE rings and a regroup
 # make fuzz       the libFuzzer targets, FUZZ_SECONDS each
 # make lint       the direction of includes, clang-format and clang-tidy
 # make lint-python  ruff and mypy

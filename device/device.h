@@ -10,6 +10,7 @@
 #define WARPBELL_DEVICE_H
 
 #include "device_types.h"
+#include "impl/atomic.h"
 #include "impl/barrier.h"
 #include "impl/bulk_copy.h"
 #include "impl/packets.h"

@@ -51,12 +51,15 @@ typedef struct wb_options {
     /* For libraries on top of this one: unless it is NULL, wb_comm_create fails on every rank with
      * WB_ERR_ARG and this sentence. */
     const char *refusal;
+
+    int max_ranks; /* room for ranks that are added later; 0 means nranks */
+    int reserved;
 } wb_options;
 
 /* clang-format off */
 #define WB_OPTIONS_INIT \
     {sizeof(wb_options), WB_LAYOUT_VERSION, WB_RANK_AUTO, 0, WB_DEVICE_AUTO, \
-     0, 0, 0, 0, 0, 0, 0, 0, 0}
+     0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 /* clang-format on */
 
 #define WB_ALL_RANKS (-1) /* as wb_team_create's count */
@@ -88,12 +91,47 @@ WB_EXPORT wb_status wb_comm_flush(wb_comm *comm);
  * that use the communicator must have ended. In a forked child it does nothing. */
 WB_EXPORT wb_status wb_comm_destroy(wb_comm *comm);
 
+/* Connects the links to these peers, which must each name this rank in a call of their own. Only
+ * WB_CONNECT=rail leaves any to connect. After WB_ERR_TIMEOUT it may be called again. */
+WB_EXPORT wb_status wb_comm_connect(wb_comm *comm, const int *peers, int count);
+WB_EXPORT bool wb_comm_connected(const wb_comm *comm, int peer); /* true for a mapped peer too */
+
+/* Local. Makes an id with which one newcomer can join. The newcomer's wb_comm_create takes it, and
+ * is local, as are its calls that make buffers, teams and wb_moes until its wb_comm_regroup. */
+WB_EXPORT wb_status wb_comm_invite(wb_comm *comm, wb_id *id);
+/* Local. Takes an invitation back, if it is still open. */
+WB_EXPORT wb_status wb_comm_uninvite(wb_comm *comm, const wb_id *id);
+/* Local. How many of the newcomers that this rank has invited are waiting in wb_comm_regroup. */
+WB_EXPORT int wb_comm_applicants(wb_comm *comm);
+
+/* For all living ranks and the newcomers, while no kernel or other thread uses the communicator or
+ * its buffers. Leaves out the lost ranks, and those that do not come within WB_TIMEOUT_MS, and
+ * admits all the newcomers or none. Collective calls then work again, and handles and graphs stay
+ * valid. If wb_comm_epoch has not risen, the ranks have not regrouped. */
+WB_EXPORT wb_status wb_comm_regroup(wb_comm *comm, int newcomers);
+WB_EXPORT int wb_comm_epoch(const wb_comm *comm); /* regroups so far; -1 until admitted */
+
+/* For libraries that keep something of their peers in a buffer. The follower is called in each
+ * regroup, maybe several times, and once when the buffer goes. Only WB_REGROUP_LINKED is
+ * collective: it may make collective calls that create no buffer, and must fail on all ranks or on
+ * none. */
+typedef enum wb_regroup_step {
+    WB_REGROUP_ENTERED,  /* the links still work, and other ranks may be waiting for this one */
+    WB_REGROUP_UNLINKED, /* no peer is mapped or connected */
+    WB_REGROUP_LINKED,   /* the new ranks are */
+    WB_REGROUP_FREED
+} wb_regroup_step;
+typedef wb_status (*wb_regroup_fn)(void *arg, wb_regroup_step step);
+WB_EXPORT wb_status wb_buffer_follow_regroups(wb_comm *comm, wb_buffer buf, wb_regroup_fn follower,
+                                              void *arg);
+
 /* NULL in a forked child, where the calls that return a status fail with WB_ERR_ARG. */
 WB_EXPORT wb_ctx wb_comm_ctx(const wb_comm *comm);
 WB_EXPORT int wb_comm_rank(const wb_comm *comm);
 WB_EXPORT int wb_comm_nranks(const wb_comm *comm);
+WB_EXPORT int wb_comm_max_ranks(const wb_comm *comm);
 WB_EXPORT int wb_comm_device(const wb_comm *comm);               /* an ordinal or WB_DEVICE_CPU */
-WB_EXPORT wb_route wb_comm_route(const wb_comm *comm, int peer); /* NONE: no such rank */
+WB_EXPORT wb_route wb_comm_route(const wb_comm *comm, int peer); /* NONE: not in the job */
 WB_EXPORT const char *wb_comm_engine(const wb_comm *comm);       /* "none" if all are mapped */
 
 /* False once a rank has died, aborted or left, or its host has fallen silent; a stopped rank lives.

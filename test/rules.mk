@@ -40,8 +40,8 @@ test: tests
 
 # What waits out timeouts or starts many ranks is left to `make test`.
 SLOW_TESTS := $(call program_of,$(wildcard test/system/test_*.c*)) \
-    $(addprefix $(BUILD)/test/test_,startup loss check bootstrap_stop) \
-    $(addprefix $(BUILD)/test/test_moe_,bench sequences layouts rings relays sizes stalls)
+    $(addprefix $(BUILD)/test/test_,startup loss check bootstrap_stop regroup links) \
+    $(addprefix $(BUILD)/test/test_moe_,bench sequences layouts rings relays rails sizes stalls)
 
 test-quick: tests
 	@VARIANTS='cpu/@(mapped/threads|copy/threads|mlx5/infiniband/*|verbs/infiniband|fabric/threads)' \

@@ -45,9 +45,9 @@ WB_DEVICE_FN wb_status wbi_judge_send(wb_link link, wbi_fault fault)
     return wbi_finish(link, WBI_OP_BARRIER, fault, 0, 0, WB_THREAD);
 }
 
-WB_DEVICE_FN wb_ref wbi_team_signal(wb_team team, wb_ctx ctx, int rank, uint32_t half)
+WB_DEVICE_FN wb_ref wbi_team_signal(wb_team team, wb_ctx ctx, int rank, uint32_t which)
 {
-    return wb_at((wb_buffer)team, WBI_TEAM_SIGNAL_OFFSET(wb_nranks(ctx), rank) + half);
+    return wb_at((wb_buffer)team, WBI_TEAM_SIGNAL_OFFSET(wbi_max_ranks(ctx), rank) + which);
 }
 
 WB_DEVICE_FN uint32_t wbi_team_link_count(const wbi_team_state *state)

@@ -27,7 +27,7 @@ WB_DEVICE_FN bool wbi_is_settled(wb_link link)
 
 WB_DEVICE_FN uint32_t *wbi_cut_word_of(wb_link link)
 {
-    return wbi_cut_words(link.ctx->control, wb_nranks((wb_ctx)link.ctx)) +
+    return wbi_cut_words(link.ctx->control, wbi_max_ranks((wb_ctx)link.ctx)) +
            (link.route - WBI_ROUTE_FIRST_PEER);
 }
 

@@ -108,6 +108,8 @@ WB_DEVICE_FN wb_status wb_flush_all(wb_ctx ctx, wb_scope scope)
     WBI_NO_UNROLL
     for (uint32_t i = wbi_scope_lane(scope); i < links && !timed_out; i += wbi_scope_lanes(scope)) {
         const wb_link link = wb_link_to(ctx, (int)(i / channels), (int)(i % channels));
+        if (!wbi_link_exists(link))
+            continue;
         const wb_status flushed = wbi_finish(link, WBI_OP_FLUSH_ALL,
                                              wbi_flush_unless_mapped(link, &spin), 0, 0, WB_THREAD);
         timed_out = flushed == WB_ERR_TIMEOUT;

@@ -8,8 +8,8 @@
  * header and routes above it, so a link finds both by arithmetic, without a load.
  *
  *   low addresses  +--------------------------+
- *                  | windows of the last peer |  wbi_window, WBI_MAX_BUFFERS for each peer,
- *                  | ...                      |  by buffer index
+ *                  | windows of the last peer |  wbi_window, WBI_MAX_BUFFERS for each peer and
+ *                  | ...                      |  adapter, by buffer index
  *                  | windows of peer 0        |
  *        wb_ctx -> +--------------------------+
  *                  | header                   |  wbi_ctx_header
@@ -23,6 +23,7 @@
  *                  | ready bits               |  for each route, a bit for each slot (queue.h)
  *   high addresses +--------------------------+
  *
+ * The tables have room for max_ranks, so nothing moves when a rank is added.
  * A queue's ring, dbrec, UAR and CQE belong to the engine. Its route points to them.
  *
  * THE CONTROL BLOCK is pinned host memory, so that the host can use it without a CUDA call.
@@ -33,21 +34,19 @@
  *                     | cut words   |  a uint32_t for each peer and channel (cut.h)
  *                     +-------------+
  *
- * A SIGNAL is 32 bytes of a buffer. GPU and adapter atomics are not atomic against each other, so
- * each has a word of its own, and the signal's value is their sum.
+ * A SIGNAL is 32 bytes of a buffer. The atomics of a GPU and of two adapters are not atomic against
+ * each other, so each has a word of its own, and the signal's value is their sum.
  *
  *   0              8              16             24             32
  *   +--------------+--------------+--------------+--------------+
- *   | mapped word  | engine word  | taken word   | unused       |
+ *   | mapped word  | engine word  | taken word   | second word  |
  *   +--------------+--------------+--------------+--------------+
  *
- * A TEAM is a buffer. Member r writes only signal r, in every member's copy (barrier.h).
+ * A TEAM is a buffer. Member r writes only pair r of signals, in every member's copy (barrier.h).
  *
- *   +----------------+------------------------------+----------+-----+-------------------+
- *   | wbi_team_state | members: room for nranks ids | signal 0 | ... | signal nranks - 1 |
- *   +----------------+------------------------------+----------+-----+-------------------+
- *
- * Each half of such a signal is a mapped word and an engine word of its own. */
+ *   +----------------+-----------------------------+--------+-----+--------------------+
+ *   | wbi_team_state | members: room for max_ranks | pair 0 | ... | pair max_ranks - 1 |
+ *   +----------------+-----------------------------+--------+-----+--------------------+ */
 #ifndef WARPBELL_IMPL_LAYOUT_H
 #define WARPBELL_IMPL_LAYOUT_H
 
@@ -56,14 +55,21 @@
 #define WBI_ALIGNED(bytes) __attribute__((aligned(bytes)))
 
 #define WBI_MAX_BUFFERS 1024
+#define WBI_MAX_ADAPTERS 2 /* a signal has a word for each */
 #define WBI_MAX_QUEUE_DEPTH 32768
 
 /* Deadlines count ticks of 2^20 ns, about a millisecond, so that 32 bits hold them. */
 #define WBI_TICK_SHIFT 20
 
 /* Byte offsets in a signal. Mapped senders update the first word, and queued senders the second.
- * The third is how much of the value stream-ordered waits have consumed. */
-enum { WBI_SIGNAL_MAPPED_WORD = 0, WBI_SIGNAL_ENGINE_WORD = 8, WBI_SIGNAL_TAKEN_WORD = 16 };
+ * The third is how much of the value stream-ordered waits have consumed. The last takes the adds
+ * that come through a rank's second adapter. */
+enum {
+    WBI_SIGNAL_MAPPED_WORD = 0,
+    WBI_SIGNAL_ENGINE_WORD = 8,
+    WBI_SIGNAL_TAKEN_WORD = 16,
+    WBI_SIGNAL_SECOND_WORD = 24
+};
 
 /* Buffer 0 is the communicator's own scratch buffer. The other values are byte offsets in it. */
 enum {
@@ -108,7 +114,8 @@ typedef enum wbi_cause {
     WBI_CAUSE_ABORTED,
     WBI_CAUSE_PACKETS,
     WBI_CAUSE_BARRIER_ABANDONED,
-    WBI_CAUSE_PUTS_ABANDONED
+    WBI_CAUSE_PUTS_ABANDONED,
+    WBI_CAUSE_NOT_CONNECTED
 } wbi_cause;
 
 /* A status with its reason; 0 is success. Bits 0-7 hold the wb_status, 8-15 the wbi_cause, and
@@ -144,7 +151,7 @@ WB_DEVICE_FN const uint32_t *wbi_lost_words(const wbi_control *control)
 /* Values of a cut word. */
 enum { WBI_CUT_NONE, WBI_CUT_WANTED, WBI_CUT_MADE };
 
-#define wbi_cut_words(control, nranks) ((uint32_t *)((control) + 1) + (nranks))
+#define wbi_cut_words(control, max_ranks) ((uint32_t *)((control) + 1) + (max_ranks))
 
 /* A link's copy of the control block, in the rank's memory. A GPU's reads of one host word queue up
  * behind each other, a microsecond or two apiece. So one of the link's waiters at a time refreshes
@@ -175,18 +182,19 @@ typedef struct wbi_control_cache {
 /* The flags in wb_link.bits. Bits 8-15 hold the communicator's tag, and those from
  * WBI_LINK_PEER_SHIFT up hold the peer. */
 enum {
-    WBI_LINK_MAPPED = 1,                /* the peer is reached by loads and stores */
-    WBI_LINK_QUEUED = 2,                /* the peer is reached through a send queue */
-    WBI_LINK_CPU_DOORBELL = 4,          /* a host thread watches the dbrec; kernels skip the UAR */
-    WBI_LINK_STRONG_ORDER = 8,          /* keys are relaxed, so ordered WQEs must ask for order */
-    WBI_LINK_FLUSH_ARRIVALS = 16,       /* a GPU before Hopper: see wbi_flush_arrivals */
-    WBI_LINK_MASKED_ADD = 32,           /* the engine has a 32-bit add */
-    WBI_LINK_INLINE_PUTS = 64,          /* a put of one word carries it in the WQE */
-    WBI_LINK_FOREIGN_LAYOUT = 128,      /* the kernel was built for another WB_LAYOUT_VERSION */
-    WBI_LINK_UNORDERED_WRITES = 1 << 16 /* adaptive routing: a WRITE may pass earlier ones */
+    WBI_LINK_MAPPED = 1,                 /* the peer is reached by loads and stores */
+    WBI_LINK_QUEUED = 2,                 /* the peer is reached through a send queue */
+    WBI_LINK_CPU_DOORBELL = 4,           /* a host thread watches the dbrec; kernels skip the UAR */
+    WBI_LINK_STRONG_ORDER = 8,           /* keys are relaxed, so ordered WQEs must ask for order */
+    WBI_LINK_FLUSH_ARRIVALS = 16,        /* a GPU before Hopper: see wbi_flush_arrivals */
+    WBI_LINK_MASKED_ADD = 32,            /* the engine has a 32-bit add */
+    WBI_LINK_INLINE_PUTS = 64,           /* a put of one word carries it in the WQE */
+    WBI_LINK_FOREIGN_LAYOUT = 128,       /* the kernel was built for another WB_LAYOUT_VERSION */
+    WBI_LINK_UNORDERED_WRITES = 1 << 16, /* adaptive routing: a WRITE may pass earlier ones */
+    WBI_LINK_SECOND_ADAPTER = 1 << 17 /* with the peer above it, this numbers the link's windows */
 };
 
-#define WBI_LINK_PEER_SHIFT 17
+#define WBI_LINK_PEER_SHIFT 18
 
 /* Links and refs carry their communicator's tag, from 1 to 254, and bad ones carry these. So one
  * comparison of tags refuses a bad ref, a bad link, or a ref of another communicator. */
@@ -239,12 +247,14 @@ typedef struct WBI_ALIGNED(16) wbi_window {
  * second value also keeps stream puts from being sent. */
 enum { WBI_CLAIMED = 1, WBI_CLAIMED_AND_STREAM_FAILED };
 
-/* What a wb_ctx points to. It is frozen, and so are the places of the windows and the routes. */
+/* What a wb_ctx points to. It is frozen, and so are the places of the routes and of the first row
+ * of windows. `nranks` changes only while no kernel runs. */
 typedef struct WBI_ALIGNED(128) wbi_ctx_header {
     uint32_t layout;
     int32_t rank, nranks, channels;
     wbi_control *control;
     uint32_t failure_claimed; /* in device memory, because PCIe may have no atomics */
+    int32_t max_ranks;
 } wbi_ctx_header;
 
 /* What a wb_buffer points to. The handle's top 16 bits repeat the generation, which tells a freed
@@ -267,12 +277,12 @@ typedef struct wbi_team_state {
     uint32_t tolerates_loss;
 } wbi_team_state;
 
-/* Byte offsets of the halves of a member's signal: the last round at which it arrived, and the last
- * that it abandoned. */
-enum { WBI_TEAM_ARRIVED = 0, WBI_TEAM_ABANDONED = 16 };
+/* Byte offsets of a member's two signals: the last round at which it arrived, and the last that it
+ * abandoned. */
+enum { WBI_TEAM_ARRIVED = 0, WBI_TEAM_ABANDONED = WB_SIGNAL_BYTES };
 
 #define wbi_team_members(state) ((const int32_t *)((state) + 1))
-#define WBI_TEAM_SIGNAL_OFFSET(nranks, rank) \
-    (((size_t)(nranks) / 8 + 2 + (size_t)(rank)) * WB_SIGNAL_BYTES)
+#define WBI_TEAM_SIGNAL_OFFSET(max_ranks, rank) \
+    (((size_t)(max_ranks) / 8 + 2 + 2 * (size_t)(rank)) * WB_SIGNAL_BYTES)
 
 #endif

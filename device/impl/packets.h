@@ -4,9 +4,9 @@
  * round. The data is there once the flag shows, with no fence. Two packets are stored as a pair.
  * The bytes of a queued write land in any order, so a queued peer gets a plain put with a signal.
  *
- *                  0                16               32
- *   mapped inbox   | lap mark       | pair 0         | pair 1 ...
- *   queued inbox   | signal: the round               | plain data ...
+ *                  0                       32
+ *   mapped inbox   | signal: the lap mark  | pair 0 | pair 1 ...
+ *   queued inbox   | signal: the round     | plain data ...
  *
  * A flag holds 31 bits of the round, so it is unique only within a lap of 2^31 rounds. A pair that
  * only shorter messages have followed could still hold the same flag from an earlier lap. So after
@@ -31,7 +31,7 @@ WB_DEVICE_FN uint32_t wbi_packet_flag(uint64_t round)
  * compute it between a packet's load and its store, where it adds latency. */
 WB_DEVICE_FN char *wbi_packets_in(char *inbox)
 {
-    return (char *)wbi_opaque64((uint64_t)inbox + sizeof(wbi_pair));
+    return (char *)wbi_opaque64((uint64_t)inbox + WB_SIGNAL_BYTES);
 }
 
 /* An empty message still has one pair, to carry its flag. */

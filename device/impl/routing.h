@@ -33,6 +33,11 @@ WB_DEVICE_FN int wb_channels(wb_ctx ctx)
     return wbi_shape_of(ctx).channels;
 }
 
+WB_DEVICE_FN int wbi_max_ranks(wb_ctx ctx)
+{
+    return (int)wbi_load_stale32((const uint32_t *)&((const wbi_ctx_header *)ctx)->max_ranks);
+}
+
 WB_DEVICE_FN wbi_route_entry *wbi_route_of(wb_link link)
 {
     return (wbi_route_entry *)wbi_element(link.ctx + 1, link.route, sizeof(wbi_route_entry));
@@ -47,6 +52,13 @@ WB_DEVICE_FN void wbi_fail_link(wb_link link, wbi_fault fault)
 WB_DEVICE_FN uint32_t wbi_link_peer(wb_link link)
 {
     return link.bits >> WBI_LINK_PEER_SHIFT;
+}
+
+/* False for a rank that is not in the job or not connected, and true for a link that has failed. */
+WB_DEVICE_FN bool wbi_link_exists(wb_link link)
+{
+    return link.bits & WBI_LINK_FOREIGN_LAYOUT ||
+           wbi_load_stale32(&wbi_route_of(link)->link_bits) & (WBI_LINK_MAPPED | WBI_LINK_QUEUED);
 }
 
 WB_DEVICE_FN wb_link wbi_link_at(wbi_ctx_header *ctx, uint32_t route, uint32_t peer)
@@ -170,15 +182,17 @@ WB_DEVICE_FN bool wbi_ref_usable(wb_link link, wb_ref ref, uint64_t bytes, uint3
            ((uint64_t)ref.local & (alignment - 1)) == 0;
 }
 
-WB_DEVICE_FN wbi_window *wbi_window_address(wbi_ctx_header *ctx, uint32_t peer,
+/* `row` is peer * WBI_MAX_ADAPTERS + adapter. */
+WB_DEVICE_FN wbi_window *wbi_window_address(wbi_ctx_header *ctx, uint32_t row,
                                             uint32_t buffer_index)
 {
-    return (wbi_window *)ctx - (peer + 1) * WBI_MAX_BUFFERS + buffer_index;
+    return (wbi_window *)ctx - (row + 1) * WBI_MAX_BUFFERS + buffer_index;
 }
 
 WB_DEVICE_FN const wbi_window *wbi_window_for(wb_link link, wb_ref ref)
 {
-    return wbi_window_address(link.ctx, wbi_link_peer(link), wbi_ref_buffer_index(ref));
+    return wbi_window_address(link.ctx, link.bits >> (WBI_LINK_PEER_SHIFT - 1),
+                              wbi_ref_buffer_index(ref));
 }
 
 WB_DEVICE_FN char *wbi_mapped_address(wb_link link, wb_ref ref)

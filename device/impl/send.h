@@ -200,7 +200,9 @@ WB_DEVICE_FN wb_status wbi_send(wb_link link, wbi_operation operation, wbi_trans
 
     if (usable && link.bits & WBI_LINK_QUEUED) {
         if (word_bytes == WB_SIGNAL_BYTES)
-            word.ref.local += WBI_SIGNAL_ENGINE_WORD;
+            word.ref.local += word.op == WBI_WORD_ADD64 && link.bits & WBI_LINK_SECOND_ADAPTER
+                                  ? WBI_SIGNAL_SECOND_WORD
+                                  : WBI_SIGNAL_ENGINE_WORD;
         if (wbi_scope_lane(scope) == 0)
             fault = wbi_queued_send(link, transfer, word, scope);
         if (scope == WB_THREAD) /* a lone thread has nobody to meet, and this saves jumps */
@@ -272,16 +274,6 @@ WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value)
 WB_DEVICE_FN wb_status wb_put64(wb_link link, wb_ref dst, uint64_t value)
 {
     return wbi_send_word(link, WBI_OP_PUT_WORD, WBI_WORD_SET64, dst, value, 8);
-}
-
-WB_DEVICE_FN wb_status wb_add32(wb_link link, wb_ref dst, uint32_t value)
-{
-    return wbi_send_word(link, WBI_OP_ADD, WBI_WORD_ADD32, dst, value, 4);
-}
-
-WB_DEVICE_FN wb_status wb_add64(wb_link link, wb_ref dst, uint64_t value)
-{
-    return wbi_send_word(link, WBI_OP_ADD, WBI_WORD_ADD64, dst, value, 8);
 }
 
 WB_DEVICE_FN wb_status wb_signal(wb_link link, wb_ref sig, wb_signal_op op, uint64_t value)

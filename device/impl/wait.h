@@ -7,11 +7,11 @@
 /* The extra time that wbi_flush_arrivals gets after a wait has failed. */
 #define WBI_ARRIVALS_GRACE_TICKS 64
 
-/* The sum of the mapped word and the engine word (layout.h). */
+/* The sum of the words that senders update (layout.h). */
 WB_DEVICE_FN uint64_t wbi_signal_value(wb_ref sig)
 {
     const wbi_pair words = wbi_load_pair(sig.local);
-    return words.low + words.high;
+    return words.low + words.high + wb_load64(sig.local + WBI_SIGNAL_SECOND_WORD);
 }
 
 /* The fast path of a wait: a bounded number of polls, with no clock or check in the loop. A warp's

@@ -65,7 +65,7 @@ void wb_bootstrap_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bo
 void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection *source)
 {
     if (frame->header.number != b->rounds_decided || frame->header.bytes < sizeof(verdict) ||
-        b->rounds_over || (b->rank == 0 && source))
+        b->rounds_over || (b->rank == b->arbiter && source))
         return;
     b->rounds_decided++;
     wb_bootstrap_flood(b, frame, source);
@@ -98,32 +98,35 @@ static const entry *entry_of(const wb_bootstrap *b, int rank)
 
 static bool is_missing(const wb_bootstrap *b, int rank)
 {
-    return !b->entries[rank];
+    return !b->entries[rank] && wb_bootstrap_has(b, rank);
 }
 
 static wb_status judge(const wb_bootstrap *b, const entry *latest)
 {
     if (latest->stance == WITHDRAWN)
         return wb_fail(WB_ERR_TIMEOUT, "%s", latest->data);
-    if (b->entered < b->nranks) {
+    if (b->entered < b->members) {
         char missing[WB_ERROR_BYTES / 2];
         wb_bootstrap_format_ranks(b, is_missing, missing, sizeof missing);
         return wb_fail(WB_ERR_TIMEOUT, "%s timed out after %d ms waiting for %s", latest->what,
                        latest->timeout_ms, missing);
     }
     for (int rank = 0; rank < b->nranks; rank++)
-        if (entry_of(b, rank)->status != WB_OK)
+        if (b->entries[rank] && entry_of(b, rank)->status != WB_OK)
             return wb_fail((wb_status)entry_of(b, rank)->status, "rank %d: %s", rank,
                            entry_of(b, rank)->data);
-    const entry *first = entry_of(b, 0);
-    for (int rank = 1; rank < b->nranks; rank++) {
+    const entry *first = entry_of(b, b->arbiter);
+    for (int rank = b->arbiter + 1; rank < b->nranks; rank++) {
+        if (!b->entries[rank])
+            continue;
         const entry *other = entry_of(b, rank);
         if (strcmp(other->what, first->what) != 0)
-            return wb_fail(WB_ERR_MISMATCH, "rank %d called %s, but rank 0 called %s", rank,
-                           other->what, first->what);
+            return wb_fail(WB_ERR_MISMATCH, "rank %d called %s, but rank %d called %s", rank,
+                           other->what, b->arbiter, first->what);
         if (other->bytes != first->bytes)
-            return wb_fail(WB_ERR_MISMATCH, "%s: rank %d brought %zu bytes, but rank 0 brought %zu",
-                           first->what, rank, (size_t)other->bytes, (size_t)first->bytes);
+            return wb_fail(WB_ERR_MISMATCH,
+                           "%s: rank %d brought %zu bytes, but rank %d brought %zu", first->what,
+                           rank, (size_t)other->bytes, b->arbiter, (size_t)first->bytes);
     }
     return WB_OK;
 }
@@ -142,8 +145,10 @@ static void decide(wb_bootstrap *b, const entry *latest)
     if (status != WB_OK)
         memcpy(decided->data, wb_last_error(), bytes);
     for (int rank = 0; rank < b->nranks; rank++) {
-        if (status == WB_OK)
+        if (status == WB_OK && b->entries[rank])
             memcpy(decided->data + each * (size_t)rank, entry_of(b, rank)->data, each);
+        else if (status == WB_OK)
+            memset(decided->data + each * (size_t)rank, 0, each);
         wb_frame_drop(b->entries[rank]);
         b->entries[rank] = NULL;
     }
@@ -158,7 +163,7 @@ static wb_connection *next_hop(const wb_bootstrap *b)
 {
     wb_connection *best = NULL;
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_NEIGHBOUR, &c);) {
-        if (c->peer == 0)
+        if (c->peer == b->arbiter)
             return c;
         if (c->peer > (best ? best->peer : b->rank))
             best = c;
@@ -168,7 +173,7 @@ static wb_connection *next_hop(const wb_bootstrap *b)
 
 void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame)
 {
-    if (b->rank != 0) {
+    if (b->rank != b->arbiter) {
         wb_connection *hop = next_hop(b);
         if (hop)
             wb_connection_send(b, hop, frame);
@@ -176,7 +181,7 @@ void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame)
     }
     const entry *latest = (const entry *)frame->payload;
     if (b->rounds_over || frame->header.number != b->rounds_decided ||
-        frame->header.bytes < sizeof *latest ||
+        !wb_bootstrap_has(b, (int)frame->header.rank) || frame->header.bytes < sizeof *latest ||
         (latest->status == WB_OK && frame->header.bytes - sizeof *latest != latest->bytes))
         return;
     if (latest->stance == WITHDRAWN) {
@@ -193,7 +198,7 @@ void wb_rounds_on_entry(wb_bootstrap *b, wb_frame *frame)
 
 static bool can_decide(const wb_bootstrap *b)
 {
-    return !b->rounds_over && (b->entered == b->nranks || b->overdue_rank >= 0);
+    return !b->rounds_over && (b->entered == b->members || b->overdue_rank >= 0);
 }
 
 /* Call this only when all that has arrived is read. If rank 0 was stopped, a withdrawal may be
@@ -201,7 +206,7 @@ static bool can_decide(const wb_bootstrap *b)
 void wb_rounds_settle(wb_bootstrap *b)
 {
     if (can_decide(b))
-        decide(b, entry_of(b, b->overdue_rank >= 0 ? b->overdue_rank : 0));
+        decide(b, entry_of(b, b->overdue_rank >= 0 ? b->overdue_rank : b->arbiter));
 }
 
 /* Closes the previous detour first, so that they do not pile up at a stopped rank 0. */
@@ -210,7 +215,7 @@ static void send_detour(wb_bootstrap *b, wb_frame *frame)
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_OUTBOUND, &c);)
         if (c->is_detour)
             wb_connection_reset(b, c);
-    wb_connection *call = wb_connection_dial(b, WB_ROLE_OUTBOUND, WB_LISTENER_MESSAGES, 0);
+    wb_connection *call = wb_connection_dial(b, WB_ROLE_OUTBOUND, WB_LISTENER_MESSAGES, b->arbiter);
     if (!call)
         return;
     call->is_detour = true;
@@ -234,8 +239,8 @@ static void submit(wb_bootstrap *b, uint64_t round, const entry *head, const voi
         wb_rounds_settle(b);
     else if (can_decide(b))
         eventfd_write(b->wakeup, 1);
-    const wb_connection *hop = detour && b->rank != 0 ? next_hop(b) : NULL;
-    if (hop && hop->peer != 0)
+    const wb_connection *hop = detour && b->rank != b->arbiter ? next_hop(b) : NULL;
+    if (hop && hop->peer != b->arbiter)
         send_detour(b, frame);
     wb_frame_drop(frame);
 }
@@ -270,7 +275,10 @@ static bool catch_up(wb_bootstrap *b, int64_t deadline_ms)
 {
     while (must_wait(b) && b->rounds_decided < b->rounds_entered) {
         const uint64_t round = b->rounds_decided;
-        withdraw(b, round, "a collective call timed out waiting for rank 0");
+        char sentence[64];
+        snprintf(sentence, sizeof sentence, "a collective call timed out waiting for rank %d",
+                 b->arbiter);
+        withdraw(b, round, sentence);
         while (must_wait(b) && b->rounds_decided == round)
             if (!wb_bootstrap_await_change(b, deadline_ms))
                 return false;
@@ -304,8 +312,8 @@ static wb_status fail_alone(wb_bootstrap *b, const entry *head)
 {
     const wb_outcome own = wb_outcome_of(
         b->culprit >= 0 ? wb_bootstrap_fail_lost(b, head->what, b->culprit)
-                        : wb_fail(WB_ERR_TIMEOUT, "%s timed out after %d ms waiting for rank 0",
-                                  head->what, head->timeout_ms));
+                        : wb_fail(WB_ERR_TIMEOUT, "%s timed out after %d ms waiting for rank %d",
+                                  head->what, head->timeout_ms, b->arbiter));
     const uint64_t round = b->rounds_entered++;
     if (b->culprit < 0)
         withdraw(b, round, own.sentence);
@@ -324,8 +332,8 @@ static wb_status read_verdict(wb_bootstrap *b, const entry *head, void *all, siz
     if (status != WB_OK)
         wb_set_error("%s", decided->data);
     else if (gathered != bytes)
-        status = wb_fail(WB_ERR_MISMATCH, "%s: rank 0 gathered %zu bytes, but %zu were expected",
-                         head->what, gathered, bytes);
+        status = wb_fail(WB_ERR_MISMATCH, "%s: rank %d gathered %zu bytes, but %zu were expected",
+                         head->what, b->arbiter, gathered, bytes);
     else if (bytes)
         memcpy(all, decided->data, bytes);
     wb_frame_drop(frame);

@@ -45,20 +45,31 @@ void wb_bootstrap_pause(wb_bootstrap *b, int milliseconds)
     }
 }
 
-static wb_bootstrap *allocate(const wb_options *options, const wb_settings *settings)
+wb_status wb_bootstrap_new(const wb_settings *settings, wb_loss_handler on_loss, void *arg,
+                           wb_bootstrap **bootstrap)
 {
+    const size_t room = (size_t)wb_settings_max_ranks(settings);
     wb_bootstrap *b = malloc(sizeof *b);
-    atomic_uchar *losses = calloc((size_t)settings->nranks, sizeof *losses);
-    wb_frame **entries = calloc((size_t)settings->nranks, sizeof *entries);
-    if (!b || !losses || !entries) {
+    atomic_uchar *losses = calloc(room, sizeof *losses);
+    wb_frame **entries = calloc(room, sizeof *entries);
+    uint32_t *roll = calloc(room, sizeof *roll + sizeof(bool));
+    if (!b || !losses || !entries || !roll) {
         free(b);
         free(losses);
         free(entries);
-        return NULL;
+        free(roll);
+        return wb_fail_nomem("the bootstrap");
     }
     *b = (wb_bootstrap){
         .rank = settings->rank,
         .nranks = settings->nranks,
+        .max_ranks = (int)room,
+        .members = settings->nranks,
+        .settled_nranks = settings->nranks,
+        .on_loss = on_loss,
+        .on_loss_arg = arg,
+        .roll = roll,
+        .is_newcomer = (bool *)(roll + room),
         .timeout_ms = settings->timeout_ms,
         .heartbeat_ms = settings->heartbeat_ms,
         .owner = getpid(),
@@ -67,7 +78,7 @@ static wb_bootstrap *allocate(const wb_options *options, const wb_settings *sett
         .reserve = -1,
         .listeners = {-1, -1, -1, -1},
         .self = {.version = {WB_VERSION_MAJOR, WB_VERSION_MINOR, WB_VERSION_PATCH},
-                 .layout = options->layout,
+                 .layout = WB_LAYOUT_VERSION,
                  .nranks = settings->nranks},
         .losses = losses,
         .culprit = -1,
@@ -80,7 +91,33 @@ static wb_bootstrap *allocate(const wb_options *options, const wb_settings *sett
     pthread_cond_init(&b->changed, &monotonic);
     pthread_condattr_destroy(&monotonic);
     pthread_mutex_init(&b->lock, NULL);
-    return b;
+    *bootstrap = b;
+    return WB_OK;
+}
+
+int wb_bootstrap_nranks(const wb_bootstrap *bootstrap)
+{
+    return bootstrap->nranks;
+}
+
+bool wb_bootstrap_has(const wb_bootstrap *bootstrap, int rank)
+{
+    return rank < bootstrap->nranks && atomic_load(&bootstrap->losses[rank]) != WB_LOSS_ABSENT;
+}
+
+int wb_bootstrap_lowest(const wb_bootstrap *bootstrap)
+{
+    return bootstrap->arbiter;
+}
+
+static void stand_outside(wb_bootstrap *b, const wb_id *invitation)
+{
+    b->outside = true;
+    b->invitation = *invitation;
+    b->arbiter = b->rank;
+    b->members = 1;
+    for (int rank = 0; rank < b->nranks; rank++)
+        b->losses[rank] = rank == b->rank ? WB_LOSS_NONE : WB_LOSS_ABSENT;
 }
 
 static bool awaits_neighbour(const wb_bootstrap *b)
@@ -95,6 +132,10 @@ static wb_status set_up(wb_bootstrap *b, const wb_options *options, const wb_set
 {
     const int64_t started_ms = wb_now_ms();
     WB_TRY(wb_rendezvous_find(options, settings, started_ms + b->timeout_ms, &b->rendezvous));
+    if (b->rendezvous.is_invitation && options->id) {
+        stand_outside(b, options->id);
+        return WB_OK;
+    }
     int *rendezvous_listener = &b->listeners[WB_LISTENER_RENDEZVOUS];
     const wb_status opened = b->rank == 0 && b->rendezvous.addresses.count
                                  ? wb_rendezvous_open(&b->rendezvous, rendezvous_listener)
@@ -135,12 +176,9 @@ wb_status wb_bootstrap_create(const wb_options *options, const wb_settings *sett
     if (settings->rank < 0 || settings->rank >= settings->nranks)
         return wb_fail(WB_ERR_ARG, "there is no rank %d among %d", settings->rank,
                        settings->nranks);
-    wb_bootstrap *b = allocate(options, settings);
-    if (!b)
-        return wb_fail_nomem("the bootstrap");
-    b->on_loss = on_loss;
-    b->on_loss_arg = arg;
-    *bootstrap = b; /* on_loss may want it before this call returns */
+    WB_TRY(wb_bootstrap_new(settings, on_loss, arg, bootstrap)); /* on_loss may want it at once */
+    wb_bootstrap *b = *bootstrap;
+    b->self.layout = options->layout;
     const wb_status status = set_up(b, options, settings);
     if (status != WB_OK) {
         wb_bootstrap_destroy(b);
@@ -193,5 +231,6 @@ void wb_bootstrap_destroy(wb_bootstrap *bootstrap)
     free(b->entries);
     free(b->arrivals);
     free(b->losses);
+    free(b->roll);
     free(b);
 }

@@ -8,13 +8,18 @@
 
 typedef struct wb_bootstrap wb_bootstrap;
 
+/* Message tags from here up are the library's own. Ballots take 2^18 of them. */
+#define WB_FIRST_PRIVATE_TAG 0x80000000u
+#define WB_FIRST_BALLOT_TAG 0xa0000000u
+
 /* Runs on the bootstrap's thread, once for each other rank that died, aborted or left, or whose
  * host fell silent, and before any call fails because of it. A rank that is only stopped is not
  * lost. Must not call back into the bootstrap. */
 typedef void (*wb_loss_handler)(void *arg, int rank);
 
 /* Collective, within settings->timeout_ms. Finds rank 0 by options->id, options->allgather or
- * settings->address; a job of one rank needs none of them and opens no network socket. */
+ * settings->address; a job of one rank needs none of them and opens no network socket.
+ * If the id is an invitation, it is local, and gives a bootstrap of this rank alone (epoch.h). */
 wb_status wb_bootstrap_create(const wb_options *options, const wb_settings *settings,
                               wb_loss_handler on_loss, void *arg, wb_bootstrap **bootstrap);
 
@@ -29,6 +34,12 @@ void wb_bootstrap_abort(wb_bootstrap *bootstrap);
  * Never blocks. */
 const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank);
 
+/* The ranks of a bootstrap are fixed, and lost ones still count. After a regroup some numbers below
+ * nranks may be absent. The lowest rank decides the collective calls. */
+int wb_bootstrap_nranks(const wb_bootstrap *bootstrap);
+bool wb_bootstrap_has(const wb_bootstrap *bootstrap, int rank);
+int wb_bootstrap_lowest(const wb_bootstrap *bootstrap);
+
 /* Whether a rank was lost by destroying its communicator. Never blocks. */
 bool wb_bootstrap_has_left(const wb_bootstrap *bootstrap, int rank);
 
@@ -37,6 +48,7 @@ wb_status wb_bootstrap_address(const wb_bootstrap *bootstrap, const wb_settings 
                                wb_address *address);
 
 /* The one collective: an all-gather that also agrees on an outcome. With `bytes` 0 it is a barrier.
+ * Absent ranks' bytes are zero.
  *
  * If any rank passes a failure as `status`, every rank returns the lowest such rank's status, with
  * "rank N: " and that rank's wb_last_error(); `mine` and `all` are then not touched, and may be

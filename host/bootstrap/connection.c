@@ -213,6 +213,8 @@ static size_t largest_payload(const wb_bootstrap *b, uint32_t type)
         return wb_rounds_largest_entry(b);
     case WB_FRAME_VERDICT:
         return wb_rounds_largest_verdict();
+    case WB_FRAME_ROLL:
+        return (size_t)b->nranks * sizeof *b->roll;
     case WB_FRAME_MESSAGE:
         return WB_MAX_MESSAGE_BYTES;
     case WB_FRAME_FETCH:

@@ -5,6 +5,8 @@
  *   agree.c       Collective calls run over those connections, and rank 0 decides each.
  *   messages.c    A message or a descriptor takes a short connection of its own.
  *
+ * epoch.h tells how a job moves on to other ranks. After that, "rank 0" means the lowest rank.
+ *
  * One lock guards all the state, and the functions declared here are called with it held. No socket
  * call ever blocks, so any thread may write to a connection; only the bootstrap's thread reads. */
 #ifndef WB_HOST_BOOTSTRAP_INTERNAL_H
@@ -15,7 +17,7 @@
 
 #include "base/error.h"
 #include "base/os.h"
-#include "bootstrap/bootstrap.h"
+#include "bootstrap/epoch.h"
 #include "bootstrap/net.h"
 #include "bootstrap/sockets.h"
 
@@ -45,6 +47,7 @@ typedef enum wb_frame_type {
     WB_FRAME_ENTRY,   /* number: the round */
     WB_FRAME_VERDICT, /* number: the round */
     WB_FRAME_ROUNDS_OVER,
+    WB_FRAME_ROLL,    /* wb_bootstrap.roll */
     WB_FRAME_MESSAGE, /* number: the tag */
     WB_FRAME_COMMIT,  /* the sender confirms its message, which may now be received */
     WB_FRAME_FETCH,   /* number: the key; the bootstrap's secret */
@@ -158,12 +161,16 @@ typedef enum wb_loss_reason {
     WB_LOSS_UNREACHABLE,
     WB_LOSS_LEFT,
     WB_LOSS_ABORTED,
+    WB_LOSS_GIVEN_UP,
     WB_LOSS_SILENT,
-    WB_LOSS_CLOSED
+    WB_LOSS_CLOSED,
+    WB_LOSS_ABSENT /* it never was a rank of this bootstrap */
 } wb_loss_reason;
 
 struct wb_bootstrap {
     int rank, nranks, timeout_ms, heartbeat_ms;
+    int max_ranks;        /* the length of the arrays */
+    int arbiter, members; /* the lowest rank, and how many are not absent */
     wb_loss_handler on_loss;
     void *on_loss_arg;
     pthread_mutex_t lock;
@@ -176,7 +183,7 @@ struct wb_bootstrap {
     pid_t owner;     /* the process that has the thread */
     int epoll, wakeup, listeners[WB_LISTENERS];
     int reserve; /* a spare descriptor, closed to make room when the process has run out */
-    bool armed[WB_LISTENERS];
+    bool armed[WB_LISTENERS], listens_everywhere;
     wb_connection *connections;
     int64_t awake_ms; /* a clock that skips the time this process was stopped or starved */
 
@@ -207,9 +214,18 @@ struct wb_bootstrap {
 
     wb_frame_queue mailbox;
     struct wb_offer *offers;
+
+    uint32_t *roll; /* for each rank, a count that is odd while it is in a roll call */
+    bool roll_has_news, expelled, unsettled, ballot_is_open, outside;
+    bool *is_newcomer;
+    int settled_nranks; /* nranks without the newcomers */
+    uint32_t ballots;
+    wb_id invitation; /* while it is outside */
 };
 
-/* bootstrap.c */
+/* bootstrap.c. The first makes one with no sockets and no thread, and needs no lock. */
+wb_status wb_bootstrap_new(const wb_settings *settings, wb_loss_handler on_loss, void *arg,
+                           wb_bootstrap **bootstrap);
 void wb_bootstrap_give_up(wb_bootstrap *b, wb_status status);
 bool wb_bootstrap_await_change(wb_bootstrap *b,
                                int64_t deadline_ms); /* false, at once, if it has passed */
@@ -266,12 +282,15 @@ void wb_listener_close(wb_bootstrap *b, wb_listener listener);
 /* listeners.c. `source` is this rank's end of its way to rank 0, and rank 0's is its rendezvous. */
 wb_status wb_listeners_open(wb_bootstrap *b, const wb_settings *settings, wb_address source);
 
+wb_status wb_listeners_open_at(wb_bootstrap *b, wb_address address, bool everywhere);
+
 /* join.c */
 wb_status wb_meeting_join(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms);
 void wb_meeting_claim_rank_0(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms);
 
 /* meet.c */
 wb_status wb_bootstrap_meet(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms);
+wb_status wb_meeting_open(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms);
 void wb_meeting_on_join(wb_bootstrap *b, wb_connection *c, const wb_frame *frame);
 void wb_meeting_on_welcome(wb_bootstrap *b, wb_frame *frame);
 void wb_meeting_on_hangup(wb_bootstrap *b, int rank);
@@ -295,6 +314,11 @@ void wb_rounds_settle(wb_bootstrap *b);
 void wb_rounds_end(wb_bootstrap *b);
 void wb_bootstrap_format_ranks(const wb_bootstrap *b, bool (*listed)(const wb_bootstrap *, int),
                                char *text, size_t capacity);
+
+/* roll_call.c */
+void wb_roll_on_news(wb_bootstrap *b, const wb_frame *frame);
+void wb_roll_tell(wb_bootstrap *b, wb_connection *c); /* all neighbours if `c` is NULL */
+wb_status wb_bootstrap_check_standing(const wb_bootstrap *b);
 
 /* messages.c */
 void wb_messages_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame);

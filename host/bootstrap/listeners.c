@@ -53,8 +53,16 @@ wb_status wb_listeners_open(wb_bootstrap *b, const wb_settings *settings, wb_add
         for (int network = 0; network < WB_MAX_ADDRESSES; network++)
             obey_filter(&allowed, &b->self.on_network[network]);
     }
-    const bool everywhere =
-        wb_address_is_wildcard(&contact->address) || is_on_several_networks(&b->self);
+    return wb_listeners_open_at(b, contact->address,
+                                wb_address_is_wildcard(&contact->address) ||
+                                    is_on_several_networks(&b->self));
+}
+
+wb_status wb_listeners_open_at(wb_bootstrap *b, wb_address address, bool everywhere)
+{
+    wb_contact *contact = &b->self.contact;
+    contact->address = address;
+    b->listens_everywhere = everywhere;
     in_port_t neighbour_port;
     WB_TRY(listen_for(b, WB_LISTENER_NEIGHBOURS, everywhere, &neighbour_port));
     contact->neighbour_port = neighbour_port;

@@ -204,7 +204,7 @@ void wb_meeting_tick(wb_bootstrap *b)
     wb_bootstrap_give_up(b, wb_outcome_get(&b->refusal));
 }
 
-static wb_status admit(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms)
+wb_status wb_meeting_open(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms)
 {
     b->arrivals = calloc((size_t)b->nranks, sizeof *b->arrivals);
     if (!b->arrivals)
@@ -226,6 +226,12 @@ static wb_status admit(wb_bootstrap *b, const wb_settings *settings, int64_t dea
     b->arrived = 1;
     b->admit_until = deadline_ms;
     wb_serve_listener(b, WB_LISTENER_RENDEZVOUS);
+    return WB_OK;
+}
+
+static wb_status admit(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms)
+{
+    WB_TRY(wb_meeting_open(b, settings, deadline_ms));
     while (!b->directory && b->failure.status == WB_OK)
         wb_bootstrap_await_change(b, INT64_MAX); /* wb_meeting_tick ends it */
     return wb_outcome_get(&b->failure);

@@ -22,6 +22,9 @@ static wb_status check_peer(const wb_bootstrap *b, const char *what, int peer)
     if (peer < 0 || peer >= b->nranks)
         return wb_fail(WB_ERR_ARG, "%s: there is no rank %d among %d", what, peer, b->nranks);
     WB_TRY(wb_outcome_get(&b->failure));
+    if (b->unsettled && !b->ballot_is_open &&
+        b->culprit >= 0) /* the peer may have given up the step */
+        return wb_bootstrap_fail_lost(b, what, b->culprit);
     return wb_bootstrap_loss(b, peer) ? wb_bootstrap_fail_lost(b, what, peer) : WB_OK;
 }
 
@@ -123,6 +126,12 @@ void wb_messages_on_message(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
 {
     if (c->role != WB_ROLE_INBOUND || c->message)
         return;
+    /* A rank that runs on after it was given up on must not take part in a ballot. */
+    if (frame->header.number >> 18 == WB_FIRST_BALLOT_TAG >> 18 &&
+        wb_bootstrap_loss(b, (int)frame->header.rank)) {
+        wb_connection_reset(b, c);
+        return;
+    }
     frame->uncommitted = true;
     c->peer = (int)frame->header.rank;
     c->message = wb_frame_keep(frame);

@@ -19,10 +19,12 @@ enum {
 const char *wb_bootstrap_loss(const wb_bootstrap *bootstrap, int rank)
 {
     static const char *const reasons[] = {
-        [WB_LOSS_EXPELLED_US] = "gave up on this rank, whose host had not answered in time",
+        [WB_LOSS_EXPELLED_US] = "gave up on this rank, which had not answered in time",
         [WB_LOSS_UNREACHABLE] = "is gone or cannot be reached",
         [WB_LOSS_LEFT] = "destroyed its communicator",
         [WB_LOSS_ABORTED] = "aborted",
+        [WB_LOSS_GIVEN_UP] = "did not come to a regroup in time",
+        [WB_LOSS_ABSENT] = "is not in the job",
         [WB_LOSS_SILENT] = "fell silent",
         [WB_LOSS_CLOSED] = "closed its connection",
     };
@@ -76,6 +78,7 @@ static void record_loss(wb_bootstrap *b, int rank, wb_loss_reason reason)
  * so as not to report their closed connections as deaths. */
 static void accept_expulsion(wb_bootstrap *b)
 {
+    b->expelled = true;
     for (wb_listener listener = 0; listener < WB_LISTENERS; listener++)
         wb_listener_close(b, listener);
     for (wb_connection *c = b->connections; c; c = c->next)
@@ -109,13 +112,13 @@ void wb_bootstrap_lose(wb_bootstrap *b, int rank, wb_loss_reason reason)
             wb_connection_reset(b, c);
     /* A host that is gone neither commits a message nor closes its connection. */
     for (wb_connection *c = NULL; wb_next_open(b, WB_ROLE_INBOUND, &c);)
-        if (c->peer == rank && reason == WB_LOSS_SILENT)
+        if (c->peer == rank && (reason == WB_LOSS_SILENT || reason == WB_LOSS_GIVEN_UP))
             wb_connection_reset(b, c);
     if (reason != WB_LOSS_UNREACHABLE)
         b->repair_at = b->awake_ms + REPAIR_DELAY_MS;
     else if (b->repair_at && b->awake_ms >= b->repair_at)
         repair_ring(b); /* the repair found another gap */
-    if (rank == 0 || b->rank == 0)
+    if (rank == b->arbiter || b->rank == b->arbiter)
         wb_rounds_end(b);
 }
 
@@ -126,10 +129,11 @@ static void greet(wb_bootstrap *b, wb_connection *c)
     if (b->last_verdict)
         wb_connection_send(b, c, b->last_verdict);
     for (int rank = 0; b->culprit >= 0 && rank < b->nranks; rank++)
-        if (b->losses[rank] && rank != b->rank)
+        if (b->losses[rank] && rank != b->rank && wb_bootstrap_has(b, rank))
             tell_loss(b, c, rank);
     if (b->rounds_over)
         wb_connection_say(b, c, WB_FRAME_ROUNDS_OVER, 0);
+    wb_roll_tell(b, c);
 }
 
 static bool dial_neighbour(wb_bootstrap *b, int peer, int redials)
@@ -148,13 +152,22 @@ static bool dial_neighbour(wb_bootstrap *b, int peer, int redials)
     return true;
 }
 
+/* The rank that is so many of this bootstrap's ranks further round the ring. */
+static int rank_at(const wb_bootstrap *b, int distance)
+{
+    int rank = b->rank;
+    while (distance)
+        distance -= wb_bootstrap_has(b, rank = (rank + 1) % b->nranks);
+    return rank;
+}
+
 void wb_neighbours_dial(wb_bootstrap *b)
 {
-    for (int distance = 1; distance < b->nranks; distance *= 2) {
-        const int peer = (b->rank + distance) % b->nranks, back = b->nranks - distance;
+    for (int distance = 1; distance < b->members; distance *= 2) {
+        const int peer = rank_at(b, distance), back = b->members - distance;
         /* If two ranks would dial each other, only one does. A rank always dials the neighbours
          * that lead towards rank 0, so that it can send entries without waiting to be dialled. */
-        const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank && peer != 0;
+        const bool peer_dials = (back & (back - 1)) == 0 && peer < b->rank && peer != b->arbiter;
         if (!peer_dials && !dial_neighbour(b, peer, 0))
             wb_bootstrap_give_up(b, wb_fail_errno(errno, "cannot open a socket to rank %d", peer));
     }

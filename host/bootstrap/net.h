@@ -16,7 +16,7 @@ typedef struct wb_rendezvous {
     uint64_t unix_name; /* unless 0, ranks meet at this Unix socket, then listen on loopback */
     wb_secret secret;
     uint64_t job; /* not secret; tells apart jobs that chose the same port by chance */
-    bool from_id;
+    bool from_id, is_invitation;
     /* Ranks on rank 0's host listen on all its addresses, since other hosts may know it by any. */
     bool on_all_addresses;
     bool is_literal;    /* an IP address, or localhost: it means the same on every host */
@@ -48,6 +48,11 @@ wb_status wb_secret_at_address(const wb_settings *settings, wb_secret *secret);
 /* Waits, until `deadline_ms`, for a name that does not resolve yet. */
 wb_status wb_rendezvous_find(const wb_options *options, const wb_settings *settings,
                              int64_t deadline_ms, wb_rendezvous *rendezvous);
+
+/* An id that is an invitation. It offers `address`, or with NULL all that the settings allow. */
+wb_status wb_rendezvous_invite(const wb_settings *settings, const wb_address *address, wb_id *id);
+wb_status wb_rendezvous_from_id(const wb_id *id, wb_rendezvous *rendezvous);
+bool wb_allows_only_loopback(const wb_settings *settings);
 
 /* For rank 0: takes over the id's listener, or binds the address. */
 wb_status wb_rendezvous_open(const wb_rendezvous *rendezvous, int *listener);

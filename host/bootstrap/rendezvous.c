@@ -18,6 +18,7 @@ typedef struct id_fields {
     in_port_t port;
     uint16_t is_ipv6; /* a bit for each address */
     uint8_t count, on_all_addresses;
+    uint16_t max_ranks;                  /* of the job, in an invitation; otherwise 0 */
     uint8_t addresses[ID_ADDRESS_BYTES]; /* end to end, best first */
 } id_fields;
 _Static_assert(sizeof(id_fields) <= sizeof(wb_id), "an id holds its fields");
@@ -70,21 +71,20 @@ static void unpack_addresses(const id_fields *fields, wb_addresses *list)
     }
 }
 
-static wb_status make_id(const wb_settings *settings, wb_id *id)
+static wb_status make_id_at(const wb_addresses *offered, int max_ranks, wb_id *id)
 {
     id_fields fields;
     memset(&fields, 0, sizeof fields); /* its padding goes to other hosts too */
     fields.pid = getpid();
     int listener;
     WB_TRY(wb_random(&fields.secret, sizeof fields.secret));
-    wb_addresses offered;
-    WB_TRY(wb_addresses_of_host(settings, &offered));
-    wb_address bound = offered.each[0];
-    fields.on_all_addresses = offered.count > 1;
+    wb_address bound = offered->each[0];
+    fields.on_all_addresses = offered->count > 1;
+    fields.max_ranks = (uint16_t)max_ranks;
     WB_TRY(fields.on_all_addresses ? wb_socket_listen_everywhere(0, &bound, &listener)
                                    : wb_socket_listen(&bound, &listener));
     fields.port = *wb_address_port(&bound);
-    pack_addresses(&offered, &fields);
+    pack_addresses(offered, &fields);
     unused_id *entry = malloc(sizeof *entry);
     if (!entry) {
         wb_socket_stop_listening(&listener);
@@ -102,6 +102,32 @@ static wb_status make_id(const wb_settings *settings, wb_id *id)
     return WB_OK;
 }
 
+static wb_status make_id(const wb_settings *settings, wb_id *id)
+{
+    wb_addresses offered;
+    WB_TRY(wb_addresses_of_host(settings, &offered));
+    return make_id_at(&offered, 0, id);
+}
+
+wb_status wb_rendezvous_invite(const wb_settings *settings, const wb_address *address, wb_id *id)
+{
+    wb_addresses offered = {.count = 1};
+    if (address) {
+        offered.each[0] = *address;
+        *wb_address_port(offered.each) = 0;
+    } else {
+        WB_TRY(wb_addresses_of_host(settings, &offered));
+    }
+    return make_id_at(&offered, wb_settings_max_ranks(settings), id);
+}
+
+int wb_invitation_max_ranks(const wb_id *id)
+{
+    id_fields fields;
+    memcpy(&fields, id, sizeof fields);
+    return fields.checksum == id_checksum(id) ? fields.max_ranks : 0;
+}
+
 wb_status wb_id_create(wb_id *id)
 {
     if (!id)
@@ -113,7 +139,7 @@ wb_status wb_id_create(wb_id *id)
     return make_id(&settings, id);
 }
 
-static wb_status rendezvous_from_id(const wb_id *id, wb_rendezvous *rendezvous)
+wb_status wb_rendezvous_from_id(const wb_id *id, wb_rendezvous *rendezvous)
 {
     id_fields fields;
     memcpy(&fields, id, sizeof fields);
@@ -122,6 +148,7 @@ static wb_status rendezvous_from_id(const wb_id *id, wb_rendezvous *rendezvous)
     *rendezvous = (wb_rendezvous){.secret = fields.secret,
                                   .on_all_addresses = fields.on_all_addresses,
                                   .from_id = true,
+                                  .is_invitation = fields.max_ranks != 0,
                                   .owner_pid = fields.pid};
     unpack_addresses(&fields, &rendezvous->addresses);
     wb_address_format(rendezvous->addresses.each, rendezvous->name);
@@ -164,7 +191,7 @@ wb_status wb_id_destroy(const wb_id *id)
     if (!id)
         return wb_fail(WB_ERR_ARG, "wb_id_destroy: id is NULL");
     wb_rendezvous rendezvous = {0};
-    WB_TRY(rendezvous_from_id(id, &rendezvous));
+    WB_TRY(wb_rendezvous_from_id(id, &rendezvous));
     int listener = claim_listener(&rendezvous);
     wb_socket_stop_listening(&listener);
     return WB_OK;
@@ -208,7 +235,7 @@ static wb_status read_announcements(const announcement *all, int nranks, wb_rend
                            all[rank].rank, rank);
     if (all->status != WB_OK)
         return wb_fail((wb_status)all->status, "rank 0: %.*s", (int)sizeof all->error, all->error);
-    return rendezvous_from_id(&all->id, rendezvous);
+    return wb_rendezvous_from_id(&all->id, rendezvous);
 }
 
 static wb_status rendezvous_from_allgather(const wb_options *options, const wb_settings *settings,
@@ -265,7 +292,7 @@ static wb_status from_address_or_launch(const wb_settings *settings, const char 
     }
 }
 
-static bool allows_only_loopback(const wb_settings *settings)
+bool wb_allows_only_loopback(const wb_settings *settings)
 {
     wb_addresses allowed;
     return *settings->ifname && wb_addresses_of_host(settings, &allowed) == WB_OK &&
@@ -288,7 +315,7 @@ wb_status wb_rendezvous_find(const wb_options *options, const wb_settings *setti
     if (!!options->id + has_address + !!options->allgather > 1)
         return wb_fail(WB_ERR_ARG, "set only one of the options id, address and allgather");
     if (options->id)
-        return rendezvous_from_id(options->id, rendezvous);
+        return wb_rendezvous_from_id(options->id, rendezvous);
     if (settings->nranks == 1)
         return WB_OK;
     if (options->allgather)
@@ -300,6 +327,6 @@ wb_status wb_rendezvous_find(const wb_options *options, const wb_settings *setti
                        settings->nranks);
     WB_TRY(from_address_or_launch(settings, has_address ? "wb_options.address" : "WB_ADDRESS",
                                   deadline_ms, rendezvous));
-    rendezvous->on_all_addresses &= !allows_only_loopback(settings);
+    rendezvous->on_all_addresses &= !wb_allows_only_loopback(settings);
     return WB_OK;
 }

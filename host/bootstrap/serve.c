@@ -68,6 +68,9 @@ static void on_frame(wb_bootstrap *b, wb_connection *c, wb_frame *frame)
     case WB_FRAME_ROUNDS_OVER:
         wb_rounds_end(b);
         break;
+    case WB_FRAME_ROLL:
+        wb_roll_on_news(b, frame);
+        break;
     case WB_FRAME_MESSAGE:
         wb_messages_on_message(b, c, frame);
         return;
@@ -260,6 +263,8 @@ static void *serve(void *arg)
         /* After SIGCONT, epoll_wait fails with EINTR and nothing has been read yet. */
         if (count >= 0)
             wb_rounds_settle(b);
+        if (b->roll_has_news)
+            wb_roll_tell(b, NULL);
         if (b->failure.status != WB_OK && !b->leaving)
             start_leaving(b);
         const int64_t elapsed = wb_now_ms() - ticked_at;

@@ -1,4 +1,4 @@
-/* Verifies and times every ordered pair of ranks, and brings the outcomes to rank 0. */
+/* Verifies and times every ordered pair of connected ranks, and brings the outcomes to rank 0. */
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +14,7 @@ enum { SENDING, RECEIVING, ROLES };
 typedef struct outcome {
     check_figures figures;
     bool failed[ROLES];
+    bool is_connected;
 } outcome;
 
 typedef struct tester {
@@ -110,7 +111,9 @@ static wb_status test_all(const tester *t)
     for (int step = 0; step < 2 * check_rounds(job->nranks); step++) {
         const int peer = check_partner(job->nranks, step / 2, job->rank);
         const int role = (job->rank < peer) == (step % 2 == 0) ? SENDING : RECEIVING;
-        if (peer != job->rank && (role == SENDING ? send_to : receive_from)(t, peer) != WB_OK) {
+        t->outcomes[peer].is_connected = wb_comm_connected(t->comm, peer);
+        if (peer != job->rank && t->outcomes[peer].is_connected &&
+            (role == SENDING ? send_to : receive_from)(t, peer) != WB_OK) {
             t->outcomes[peer].failed[role] = true;
             snprintf(t->sentences[peer][role], WB_ERROR_BYTES, "%s", wb_last_error());
             wb_comm_clear_status(t->comm);
@@ -165,7 +168,9 @@ static wb_status collect_outcomes(const tester *t, int rank, check_pair *pairs)
                                  (size_t)n * sizeof *t->outcomes, timeout_ms));
     for (int peer = 0; peer < n; peer++) {
         check_pair *ends[ROLES] = {&pairs[rank * n + peer], &pairs[peer * n + rank]};
-        ends[SENDING]->route = wb_choose_route(&job->cluster, rank, peer);
+        ends[SENDING]->route = t->outcomes[peer].is_connected
+                                   ? wb_choose_route(&job->cluster, rank, peer)
+                                   : WB_ROUTE_NONE;
         ends[SENDING]->caveat = caveat_of(&job->cluster.facts[rank], &job->cluster.facts[peer]);
         ends[SENDING]->figures = t->outcomes[peer].figures;
         for (int role = 0; role < ROLES; role++) {

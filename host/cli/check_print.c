@@ -50,6 +50,12 @@ static bool has_pairs(const check_report *report)
     return report->pairs && !*report->problem;
 }
 
+/* WB_CONNECT=rail leaves some pairs without a link. */
+static bool was_tried(const check_report *report, int from, int peer)
+{
+    return peer != from && report->pairs[from * report->nranks + peer].route != WB_ROUTE_NONE;
+}
+
 static const char *route_name(const check_pair *pair)
 {
     return pair->route == WB_ROUTE_MAPPED ? "mapped" : "queued";
@@ -120,7 +126,7 @@ static bool print_pairs(const check_report *report, const char *step_down, FILE 
     fputs("  from   to  route         data        round trip     bandwidth\n", to);
     for (int from = 0; from < report->nranks; from++)
         for (int peer = 0; peer < report->nranks; peer++)
-            if (peer != from) {
+            if (was_tried(report, from, peer)) {
                 print_pair(report, from, peer, to);
                 caveats |= report->pairs[from * report->nranks + peer].caveat != NULL;
             }
@@ -197,7 +203,7 @@ static void write_report(json_writer *json, const check_report *report, const ch
     json_begin_array(json, "pairs");
     for (int from = 0; has_pairs(report) && from < report->nranks; from++)
         for (int peer = 0; peer < report->nranks; peer++)
-            if (peer != from)
+            if (was_tried(report, from, peer))
                 write_pair(json, report, from, peer);
     json_end_array(json);
     json_end_object(json);

@@ -1,6 +1,7 @@
 /* `warpbell info`. */
 #include "cli/info.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/name_filter.h"
@@ -9,7 +10,7 @@
 
 static const char usage[] = "usage: warpbell info [--json]\n";
 static const char help[] =
-    "\nLists this host's GPUs, RDMA ports and GIDs, the port each GPU would use, and the "
+    "\nLists this host's GPUs, RDMA ports and GIDs, the ports each GPU would use, and the "
     "settings.\n\n"
     "  --json  print one JSON object\n";
 
@@ -61,6 +62,21 @@ static wb_status find_port(const host_info *info, bool mlx5, const char *pci, in
                    wb_settings_source(&of_rank, "WB_HCA"), local_rank, of_rank.hca + 1);
 }
 
+/* The choice changes verdicts, so it gets a copy of the list. */
+static void find_second_port(const host_info *info, bool mlx5, int local_rank, info_gpu *gpu)
+{
+    const wb_listed_port *ports = info->ports.ports;
+    const size_t bytes = (size_t)info->ports.count * sizeof *ports;
+    wb_port_list copy = {info->ports.count, malloc(bytes)};
+    if (copy.ports && gpu->port && !info->settings.hca_by_local_rank) {
+        memcpy(copy.ports, ports, bytes);
+        const wb_listed_port *second = wb_second_port_for(
+            &copy, &info->settings, mlx5, gpu->pci, local_rank, copy.ports + (gpu->port - ports));
+        gpu->second = second ? ports + (second - copy.ports) : NULL;
+    }
+    free(copy.ports);
+}
+
 void info_gather(host_info *info)
 {
     memset(info, 0, sizeof *info);
@@ -73,8 +89,10 @@ void info_gather(host_info *info)
     if ((mlx5 && !note(wb_mlx5_load(), info->port_problem)) ||
         !note(find_port(info, mlx5, "", 0, &info->cpu_port), info->port_problem))
         return;
-    for (int i = 0; i < info->gpu_count; i++)
+    for (int i = 0; i < info->gpu_count; i++) {
         note(find_port(info, mlx5, info->gpus[i].pci, i, &info->gpus[i].port), info->port_problem);
+        find_second_port(info, mlx5, i, &info->gpus[i]);
+    }
 }
 
 void info_free(host_info *info)

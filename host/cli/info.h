@@ -13,7 +13,8 @@ typedef struct info_gpu {
     const char *name; /* NULL likewise */
     char pci[16];
     wb_place place;
-    const wb_listed_port *port; /* NULL if none is usable */
+    const wb_listed_port *port;   /* NULL if none is usable */
+    const wb_listed_port *second; /* NULL unless the odd channels take another */
 } info_gpu;
 
 typedef struct host_info {

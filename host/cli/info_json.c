@@ -42,6 +42,7 @@ static void write_gpu(json_writer *json, const info_gpu *gpu, const wb_port_list
                         wb_distance_name(wb_distance_between(&gpu->place, &list->ports[i].place)));
     json_end_object(json);
     write_choice(json, "uses", gpu->port);
+    write_choice(json, "also_uses", gpu->second);
     json_end_object(json);
 }
 

@@ -132,8 +132,10 @@ void info_print_text(const host_info *info, FILE *to)
         print_distances(info, &info->gpus[i], to);
 
     print_heading(to, "Pairing", info->port_problem);
-    for (const info_gpu *gpu = info->gpus; gpu < info->gpus + info->gpu_count; gpu++)
+    for (const info_gpu *gpu = info->gpus; gpu < info->gpus + info->gpu_count; gpu++) {
         print_pair(gpu->pci, &gpu->place, gpu->port, to);
+        print_pair("and", &gpu->place, gpu->second, to);
+    }
     print_pair("CPU rank 0", &WB_NOWHERE, info->cpu_port, to);
     print_settings(info, to);
 }

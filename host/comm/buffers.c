@@ -1,5 +1,5 @@
-/* Symmetric buffers. Each has an index in the context's table, the same on every rank. A handle
- * holds the address of that entry and a generation, which tells it from earlier buffers there. */
+/* Symmetric buffers. Each has an index, the same on every rank. A handle holds the address of its
+ * entry in the context and a generation, which tells it from earlier buffers there. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,11 +19,22 @@ static void release_memory(const wb_comm *comm, int index, wb_symmetric *memory)
 
 void wb_buffer_empty(wb_comm *comm, int index)
 {
-    wb_context_remove_buffer(&comm->context, index);
+    wb_buffer_state *buffer = &comm->buffers[index];
+    if (buffer->follower)
+        (void)buffer->follower(buffer->follower_arg, WB_REGROUP_FREED);
+    wb_context_remove_buffer(&comm->context, buffer->slot);
     if (comm->engine)
         comm->engine->ops->detach(comm->engine, index);
-    release_memory(comm, index, &comm->buffers[index].memory);
-    comm->buffers[index].live = false;
+    release_memory(comm, index, &buffer->memory);
+    free(buffer->team);
+    comm->slots[buffer->slot].taken = false;
+    *buffer = (wb_buffer_state){0};
+}
+
+wb_buffer wb_buffer_handle(const wb_comm *comm, int index)
+{
+    const wb_buffer_state *buffer = &comm->buffers[index];
+    return wb_context_buffer_handle(&comm->context, buffer->slot, buffer->generation);
 }
 
 static wb_status exchange_keys(wb_comm *comm, int index, const char *what)
@@ -39,20 +50,50 @@ static wb_status exchange_keys(wb_comm *comm, int index, const char *what)
         for (int rank = 0; keys && rank < job->nranks; rank++)
             memcpy(filled->memory.copies[rank].network_keys, keys[rank].network_keys,
                    sizeof mine.network_keys);
-        status =
-            wb_context_add_buffer(&comm->context, index, filled->generation, &filled->memory, keys);
+        status = wb_context_add_buffer(&comm->context, index, wb_buffer_handle(comm, index),
+                                       &filled->memory, keys);
         status = wb_job_agree(job, what, status, NULL, NULL, 0);
     }
     free(keys);
     return status;
 }
 
-wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
+static wb_symmetric_request for_engine(wb_comm *comm, int index, wb_symmetric_request request)
 {
     request.platform = &comm->job.platform;
     request.map_queued_peers = comm->engine && comm->engine->ops->maps_queued_peers;
     request.helper = comm->engine ? comm->engine->helper : NULL;
     request.helper_tag = index;
+    return request;
+}
+
+wb_status wb_buffer_share_anew(wb_comm *comm, int index, const char *what)
+{
+    wb_symmetric *memory = &comm->buffers[index].memory;
+    const wb_symmetric_request request =
+        for_engine(comm, index,
+                   (wb_symmetric_request){.what = what,
+                                          .bytes = memory->bytes,
+                                          .borrowed = memory->borrowed ? memory->local : NULL});
+    WB_TRY(wb_symmetric_share(&comm->job, &request, memory));
+    return exchange_keys(comm, index, what);
+}
+
+/* Round-robin, so that a stale handle is recognised for as long as possible. There are as many
+ * slots as indices, so one is free. */
+static uint16_t take_slot(wb_comm *comm, int index)
+{
+    int slot = WBI_SCRATCH_BUFFER;
+    while (index != WBI_SCRATCH_BUFFER && (slot == WBI_SCRATCH_BUFFER || comm->slots[slot].taken))
+        slot = comm->last_slot = (comm->last_slot + 1) % WBI_MAX_BUFFERS;
+    comm->slots[slot] =
+        (wb_buffer_slot){(uint16_t)index, (uint16_t)(comm->slots[slot].generation + 1), true};
+    return (uint16_t)slot;
+}
+
+wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
+{
+    request = for_engine(comm, index, request);
     wb_symmetric memory;
     wb_status status = wb_symmetric_create(&comm->job, &request, &memory);
     const wb_loan loan = memory.loan;
@@ -60,10 +101,11 @@ wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
     if (!memory.offered)
         wb_loan_clear_far_peers(loan);
     if (status == WB_OK) {
-        comm->buffers[index] =
-            (wb_buffer_state){.memory = memory,
-                              .generation = (uint16_t)(comm->buffers[index].generation + 1),
-                              .live = true};
+        const uint16_t slot = take_slot(comm, index);
+        comm->buffers[index] = (wb_buffer_state){.memory = memory,
+                                                 .slot = slot,
+                                                 .generation = comm->slots[slot].generation,
+                                                 .live = true};
         status = exchange_keys(comm, index, request.what);
         if (status != WB_OK)
             wb_buffer_empty(comm, index);
@@ -81,7 +123,7 @@ wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request)
     return wb_outcome_get(&failure);
 }
 
-/* Indices are taken round-robin, so that a stale handle is recognised for as long as possible. */
+/* Round-robin, so that a late request for a freed buffer finds no other in its place. */
 static wb_status find_free_index(const wb_comm *comm, int *index)
 {
     for (int step = 1; step <= WBI_MAX_BUFFERS; step++) {
@@ -96,12 +138,11 @@ static wb_status find_free_index(const wb_comm *comm, int *index)
 int wb_buffer_index(const wb_comm *comm, wb_buffer buf)
 {
     const uint64_t address = (uint64_t)buf & (((uint64_t)1 << WBI_GENERATION_SHIFT) - 1);
-    const uint64_t index = (address - (uint64_t)comm->context.buffers) / sizeof(wbi_buffer_entry);
-    if (index == WBI_SCRATCH_BUFFER || index >= WBI_MAX_BUFFERS || !comm->buffers[index].live)
+    const uint64_t slot = (address - (uint64_t)comm->context.buffers) / sizeof(wbi_buffer_entry);
+    if (slot == WBI_SCRATCH_BUFFER || slot >= WBI_MAX_BUFFERS || !comm->slots[slot].taken)
         return -1;
-    const uint16_t generation = comm->buffers[index].generation;
-    return buf == wb_context_buffer_handle(&comm->context, (int)index, generation) ? (int)index
-                                                                                   : -1;
+    const int index = comm->slots[slot].index;
+    return buf == wb_buffer_handle(comm, index) ? index : -1;
 }
 
 static wb_status check_request(const wb_symmetric_request *request, const wb_buffer *buf)
@@ -128,7 +169,8 @@ wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffe
     wb_comm_leave(comm);
     if (status == WB_OK && buf) {
         comm->last_buffer_index = index;
-        *buf = wb_context_buffer_handle(&comm->context, index, comm->buffers[index].generation);
+        comm->buffers[index].serial = ++comm->last_serial;
+        *buf = wb_buffer_handle(comm, index);
     }
     return status;
 }
@@ -164,8 +206,8 @@ static wb_status agree_on_index(wb_job *job, int index, const char *what)
     status = wb_job_meet(job, what, status, &index, indices, sizeof index);
     for (int rank = 1; status == WB_OK && indices && rank < job->nranks; rank++)
         if (indices[rank] != indices[0])
-            status =
-                wb_fail(WB_ERR_MISMATCH, "%s: ranks 0 and %d gave different handles", what, rank);
+            status = wb_fail(WB_ERR_MISMATCH, "%s: ranks %d and %d gave different handles", what,
+                             wb_bootstrap_lowest(job->bootstrap), rank);
     free(indices);
     return status;
 }
@@ -175,15 +217,8 @@ static wb_status agree_on_index(wb_job *job, int index, const char *what)
 static wb_status drain_everywhere(wb_comm *comm, const char *what)
 {
     wb_job *job = &comm->job;
-    bool *unfinished = calloc((size_t)job->nranks, sizeof *unfinished);
-    wb_status status = unfinished ? wb_context_drain(&comm->context, job->timeout_ms)
-                                  : wb_fail_nomem("the list of ranks");
-    status = wb_job_agree(job, what, status, &comm->context.left_unfinished, unfinished,
-                          sizeof *unfinished);
-    for (int rank = 0; status == WB_OK && unfinished && rank < job->nranks; rank++)
-        job->has_stragglers |= unfinished[rank];
-    free(unfinished);
-    return status;
+    const wb_status drained = wb_context_drain(&comm->context, job->timeout_ms);
+    return wb_job_any(job, what, drained, comm->context.left_unfinished, &job->has_stragglers);
 }
 
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
@@ -201,7 +236,7 @@ wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
     if (status == WB_OK) {
         const wb_loan loan = comm->buffers[index].memory.loan;
         const uint32_t number =
-            (uint32_t)(comm->buffers[index].generation * WBI_MAX_BUFFERS + index);
+            (uint32_t)((uint16_t)comm->buffers[index].serial * WBI_MAX_BUFFERS + index);
         wb_buffer_empty(comm, index);
         if (loan)
             status = wb_reclaim_await_unmapping(&comm->job, what, loan, number);
@@ -236,6 +271,19 @@ void *wb_buffer_peer_ptr(const wb_comm *comm, wb_buffer buf, int peer)
     const int index = wb_buffer_number(comm, buf);
     const bool mapped = index && wb_comm_route(comm, peer) == WB_ROUTE_MAPPED;
     return mapped ? comm->buffers[index].memory.copies[peer].mapped : NULL;
+}
+
+wb_status wb_buffer_follow_regroups(wb_comm *comm, wb_buffer buf, wb_regroup_fn follower, void *arg)
+{
+    WB_REQUIRE(comm);
+    WB_REQUIRE(follower);
+    const int index = wb_buffer_index(comm, buf);
+    if (index < 0 || comm->buffers[index].follower)
+        return wb_fail(WB_ERR_ARG, "%s: `buf` is no live buffer, or has a follower already",
+                       __func__);
+    comm->buffers[index].follower = follower;
+    comm->buffers[index].follower_arg = arg;
+    return WB_OK;
 }
 
 size_t wb_buffer_bytes(const wb_comm *comm, wb_buffer buf)

@@ -36,6 +36,12 @@ static wb_status adopt_options(const wb_options *given, wb_options *options)
                            wb_version());
     memcpy(options, given, given->size < sizeof *options ? given->size : sizeof *options);
     options->size = sizeof *options;
+    /* A newcomer needs to know only its own number. */
+    const int room = options->id ? wb_invitation_max_ranks(options->id) : 0;
+    if (room && !options->max_ranks)
+        options->max_ranks = room;
+    if (room && (!options->nranks || options->nranks <= options->rank))
+        options->nranks = options->max_ranks;
     return WB_OK;
 }
 
@@ -58,6 +64,7 @@ static wb_status start(wb_comm *comm, bool needs_gpu)
     WB_TRY(wb_job_agree(job, "wb_comm_create", prepare(comm, needs_gpu), NULL, NULL, 0));
     WB_TRY(wb_routes_start(comm));
     wb_loss_watch_serve_cuts(comm);
+    comm->epoch = wb_bootstrap_is_outside(job->bootstrap) ? -1 : 0;
     comm->started = true;
     return WB_OK;
 }
@@ -68,12 +75,18 @@ static void release(wb_comm *comm)
     /* Leave the job before freeing anything. Freeing GPU memory may wait for peers' kernels, and
      * those stop waiting for this rank only once they hear that it has left. */
     wb_job_leave(&comm->job);
+    wb_invitations_withdraw(&comm->invitations, NULL);
     wb_comm_enter(comm);
     wb_routes_stop(comm);
+    for (int index = 0; index < WBI_MAX_BUFFERS; index++)
+        if (comm->buffers[index].live)
+            wb_buffer_empty(comm, index);
     wb_context_close(&comm->context);
     wb_comm_leave(comm);
     wb_job_close(&comm->job);
     sem_destroy(&comm->watch.news);
+    pthread_mutex_destroy(&comm->bootstrap_lock);
+    free(comm->watch.told);
     free(comm);
 }
 
@@ -91,6 +104,7 @@ wb_status wb_comm_create(const wb_options *options, wb_comm **comm)
     if (!made)
         return wb_fail_nomem("a communicator");
     sem_init(&made->watch.news, 0, 0);
+    pthread_mutex_init(&made->bootstrap_lock, NULL);
     wb_status status = wb_job_join(&made->job, &adopted, wb_loss_watch_notify, made);
     if (status == WB_OK) {
         wb_comm_enter(made);
@@ -159,6 +173,16 @@ int wb_comm_rank(const wb_comm *comm)
 int wb_comm_nranks(const wb_comm *comm)
 {
     return comm ? comm->job.nranks : 0;
+}
+
+int wb_comm_max_ranks(const wb_comm *comm)
+{
+    return comm ? comm->job.max_ranks : 0;
+}
+
+int wb_comm_epoch(const wb_comm *comm)
+{
+    return comm ? comm->epoch : -1;
 }
 
 int wb_comm_device(const wb_comm *comm)

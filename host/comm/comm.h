@@ -13,10 +13,21 @@
 
 typedef struct wb_buffer_state {
     wb_symmetric memory;
-    uint16_t generation;
+    /* Its handle names this entry of the context. That is local, since a newcomer hands out handles
+     * before it learns the job's indices. */
+    uint16_t slot, generation;
+    uint64_t serial; /* rises with each buffer; the same on every rank */
     bool live;
-    bool holds_own_team; /* it is a team, and this rank is a member */
+    bool is_exposed;           /* to a rank that is out of the job, and may still run */
+    struct wb_team_list *team; /* if it is one (teams.c) */
+    wb_regroup_fn follower;
+    void *follower_arg;
 } wb_buffer_state;
+
+typedef struct wb_buffer_slot {
+    uint16_t index, generation;
+    bool taken;
+} wb_buffer_slot;
 
 /* The thread that tells kernels of lost ranks, and stops the adapter's queues that kernels have
  * given up on (see loss.c). The bootstrap's thread cannot do this: a CUDA call may block, and that
@@ -37,10 +48,15 @@ struct wb_comm {
     char step_downs[WB_ERROR_BYTES]; /* why each preferred engine did not start, or "" */
     wb_loss_watch watch;
     wb_buffer_state buffers[WBI_MAX_BUFFERS];
-    int last_buffer_index;
-    bool started;   /* wb_comm_create has returned it */
-    bool inherited; /* this process is a forked child of the one that made it */
-    wb_comm *next;  /* in fork.c's list */
+    wb_buffer_slot slots[WBI_MAX_BUFFERS];
+    int last_buffer_index, last_slot;
+    uint64_t last_serial;
+    wb_invitation *invitations;
+    int epoch;                      /* -1 until a newcomer is admitted */
+    pthread_mutex_t bootstrap_lock; /* a regroup replaces job.bootstrap, and any thread may abort */
+    bool started;                   /* wb_comm_create has returned it */
+    bool inherited;                 /* this process is a forked child of the one that made it */
+    wb_comm *next;                  /* in fork.c's list */
 };
 
 /* Every public call that may use the CUDA driver runs between these two, which make the rank's CUDA
@@ -78,6 +94,8 @@ static inline wb_status wb_comm_check_process(const char *call, const wb_comm *c
  */
 wb_status wb_buffer_fill(wb_comm *comm, int index, wb_symmetric_request request);
 void wb_buffer_empty(wb_comm *comm, int index);
+wb_status wb_buffer_share_anew(wb_comm *comm, int index, const char *what); /* for a regroup */
+wb_buffer wb_buffer_handle(const wb_comm *comm, int index);
 wb_status wb_buffer_create(wb_comm *comm, wb_symmetric_request request, wb_buffer *buf);
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what);
 int wb_buffer_index(const wb_comm *comm, wb_buffer buf); /* -1 unless it is live and the user's */
@@ -94,7 +112,19 @@ void wb_fork_unguard(wb_comm *comm);
 
 /* connect.c. Collective: starts the first engine that works on all ranks, and writes routes. */
 wb_status wb_routes_start(wb_comm *comm);
-void wb_routes_stop(wb_comm *comm);
+void wb_routes_stop(wb_comm *comm); /* frees the scratch buffer, and leaves the others */
+
+/* links.c. Makes and connects the links that the table wants, when an engine has just started. All
+ * ranks call it, and must agree on the result before anyone posts. */
+wb_status wb_links_connect_wanted(wb_comm *comm);
+/* Collective, in a regroup: the links from wb_comm_connect. As there, they are not probed, so one
+ * that leads nowhere fails only those who use it. */
+wb_status wb_links_connect_again(wb_comm *comm, const char *what);
+
+/* inventory.c. Collective: gives the newcomers' buffers the indices of those that they pair up
+ * with, and lists the buffers' indices in the order in which they were made. */
+wb_status wb_inventory_match(wb_comm *comm, const char *what, int order[WBI_MAX_BUFFERS],
+                             int *count);
 
 /* status.c. These set wb_last_error(). The first is wb_comm_status without "rank N: " in front; the
  * second gives only the cause, without the call and the link. */
@@ -105,6 +135,7 @@ void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure);
 void wb_loss_watch_notify(void *comm, int rank);
 wb_status wb_loss_watch_start(wb_comm *comm);
 void wb_loss_watch_serve_cuts(wb_comm *comm); /* once the engine is chosen */
+void wb_loss_watch_tell_again(wb_comm *comm); /* after routes were written afresh */
 void wb_loss_watch_stop(wb_comm *comm);
 
 #endif

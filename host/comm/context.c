@@ -31,14 +31,14 @@ static uint8_t next_tag(void)
 
 wb_status wb_context_open(wb_context *context, wb_job *job)
 {
-    const size_t nranks = (size_t)job->nranks, channels = (size_t)job->settings.channels;
+    const size_t max_ranks = (size_t)job->max_ranks, channels = (size_t)job->settings.channels;
     const size_t ready_bytes = wb_round_up((size_t)job->settings.queue_depth / 8, 128);
     *context = (wb_context){.job = job,
                             .tag = next_tag(),
-                            .route_count = WBI_ROUTE_FIRST_PEER + nranks * channels,
+                            .route_count = WBI_ROUTE_FIRST_PEER + max_ranks * channels,
                             .ready_bytes = ready_bytes};
     const size_t route_bytes = context->route_count * sizeof(wbi_route_entry);
-    const size_t header_at = nranks * WBI_MAX_BUFFERS * sizeof(wbi_window);
+    const size_t header_at = max_ranks * WBI_MAX_ADAPTERS * WBI_MAX_BUFFERS * sizeof(wbi_window);
     const size_t buffers_at = wb_round_up(header_at + sizeof(wbi_ctx_header) + route_bytes, 128);
     const size_t ready_at = buffers_at + WBI_MAX_BUFFERS * sizeof(wbi_buffer_entry);
 
@@ -48,7 +48,7 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
     memset(context->route_copies, 0, route_bytes);
     void *control;
     WB_TRY(job->platform.ops->allocate_pinned(
-        sizeof(wbi_control) + nranks * (1 + channels) * sizeof(uint32_t), &control));
+        sizeof(wbi_control) + max_ranks * (1 + channels) * sizeof(uint32_t), &control));
     job->control = context->control = control;
 
     wb_context_set_timeouts(context, job->settings.timeout_ms, job->settings.link_timeout_ms);
@@ -61,7 +61,8 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
     context->buffers = (wbi_buffer_entry *)(base + buffers_at);
     context->ready_bits = base + ready_at;
     const wbi_ctx_header header = {WB_LAYOUT_VERSION,      job->rank,        job->nranks,
-                                   job->settings.channels, context->control, 0};
+                                   job->settings.channels, context->control, 0,
+                                   job->max_ranks};
     return copy(context, context->header, &header, sizeof header);
 }
 
@@ -78,6 +79,7 @@ static void give_queue(wb_context *context, size_t index, const wb_engine *engin
 {
     wbi_route_entry *route = &context->route_copies[index];
     route->link_bits |= WBI_LINK_QUEUED | engine->link_flags;
+    route->link_bits |= wb_engine_adapter_of(engine, channel) ? WBI_LINK_SECOND_ADAPTER : 0;
     const wb_send_queue memory = engine->ops->queue(engine, peer, channel);
     route->ready = (uint64_t *)(context->ready_bits + index * context->ready_bytes);
     route->sq = memory.sq;
@@ -92,6 +94,23 @@ static uint32_t *peer_lost_word(const wb_context *context, int peer)
     return &context->routes[wb_context_route(context, peer, 0)].peer_lost;
 }
 
+static void describe_route(wb_context *context, const wb_engine *engine, int peer, int channel)
+{
+    const size_t index = wb_context_route(context, peer, channel);
+    const wb_link_state state = context->job->links[peer].state;
+    wbi_route_entry *route = &context->route_copies[index];
+    route->control_cache.lost_on_host = wbi_lost_words(context->control) + peer;
+    route->control_cache.peer_lost = peer_lost_word(context, peer);
+    route->peer_lost = state == WB_LINKS_NONE;
+    if (state == WB_LINKS_MAPPED)
+        route->link_bits |= WBI_LINK_MAPPED;
+    else if (state == WB_LINKS_CONNECTED && engine)
+        give_queue(context, index, engine, peer, channel);
+    else
+        route->fault = state == WB_LINKS_NONE ? WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PEER_LOST)
+                                              : WBI_FAULT(WB_ERR_ARG, WBI_CAUSE_NOT_CONNECTED);
+}
+
 wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch)
 {
     const wb_platform *platform = &context->job->platform;
@@ -102,56 +121,73 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
                                                      .scratch = scratch,
                                                      .control_cache.control = context->control};
     }
-    for (int peer = 0; peer < context->job->nranks; peer++)
-        for (int channel = 0; channel < context->job->settings.channels; channel++) {
-            const size_t index = wb_context_route(context, peer, channel);
-            wbi_route_entry *route = &context->route_copies[index];
-            route->control_cache.lost_on_host = wbi_lost_words(context->control) + peer;
-            route->control_cache.peer_lost = peer_lost_word(context, peer);
-            if (engine && wb_job_queues(context->job, peer))
-                give_queue(context, index, engine, peer, channel);
-            else
-                route->link_bits |= WBI_LINK_MAPPED;
-        }
+    for (int peer = 0; peer < context->job->max_ranks; peer++)
+        for (int channel = 0; channel < context->job->settings.channels; channel++)
+            describe_route(context, engine, peer, channel);
     if (arrivals)
         give_queue(context, WBI_ROUTE_LOOPBACK, engine, context->job->rank, 0);
     WB_TRY(platform->ops->fill(platform, context->ready_bits, 0,
                                context->route_count * context->ready_bytes));
+    WB_TRY(copy(context, &context->header->nranks, &context->job->nranks, sizeof(int32_t)));
     return copy(context, context->routes, context->route_copies,
                 context->route_count * sizeof(wbi_route_entry));
 }
 
-wb_status wb_context_add_buffer(wb_context *context, int buffer_index, uint16_t generation,
+/* A kernel heeds nothing of a route that has a fault, so that is cleared last. */
+wb_status wb_context_connect(wb_context *context, const wb_engine *engine, int peer)
+{
+    for (int channel = 0; channel < context->job->settings.channels; channel++) {
+        const size_t index = wb_context_route(context, peer, channel);
+        wbi_route_entry *route = &context->route_copies[index];
+        give_queue(context, index, engine, peer, channel);
+        WB_TRY(copy(context, &context->routes[index], route, sizeof *route));
+        route->fault = 0;
+        WB_TRY(copy(context, &context->routes[index].fault, &route->fault, sizeof route->fault));
+    }
+    return WB_OK;
+}
+
+static wbi_buffer_entry *entry_of(wb_buffer handle)
+{
+    return (wbi_buffer_entry *)((uint64_t)handle & (((uint64_t)1 << WBI_GENERATION_SHIFT) - 1));
+}
+
+wb_status wb_context_add_buffer(wb_context *context, int buffer_index, wb_buffer handle,
                                 const wb_symmetric *memory, const wb_keys *keys)
 {
     const wb_job *job = context->job;
     for (int peer = 0; peer < job->nranks; peer++) {
         const wb_copy_of *theirs = &memory->copies[peer];
-        const uint64_t address =
-            wb_job_queues(job, peer) ? theirs->address : (uint64_t)theirs->mapped;
-        const wbi_window window = {address - (uint64_t)memory->local, htobe32(keys[peer].rkey),
-                                   htobe32(keys[job->rank].lkey)};
-        WB_TRY(copy(context,
-                    wbi_window_address(context->header, (uint32_t)peer, (uint32_t)buffer_index),
-                    &window, sizeof window));
+        const bool queued = wb_job_queues(job, peer);
+        const uint64_t address = queued ? theirs->address : (uint64_t)theirs->mapped;
+        for (int adapter = 0; adapter < (queued ? WBI_MAX_ADAPTERS : 1); adapter++) {
+            const wbi_window window = {address - (uint64_t)memory->local,
+                                       htobe32(keys[peer].rkey[adapter]),
+                                       htobe32(keys[job->rank].lkey[adapter])};
+            WB_TRY(copy(context,
+                        wbi_window_address(context->header,
+                                           (uint32_t)(peer * WBI_MAX_ADAPTERS + adapter),
+                                           (uint32_t)buffer_index),
+                        &window, sizeof window));
+        }
     }
-    const wbi_buffer_entry entry = {memory->local,
-                                    (uint64_t)memory->bytes << WBI_EXTENT_SHIFT |
-                                        (uint64_t)buffer_index << 8 | context->tag,
-                                    (uint32_t)WB_LAYOUT_VERSION << 16 | generation};
-    return copy(context, &context->buffers[buffer_index], &entry, sizeof entry);
+    const wbi_buffer_entry entry = {
+        memory->local,
+        (uint64_t)memory->bytes << WBI_EXTENT_SHIFT | (uint64_t)buffer_index << 8 | context->tag,
+        (uint32_t)WB_LAYOUT_VERSION << 16 | (uint32_t)((uint64_t)handle >> WBI_GENERATION_SHIFT)};
+    return copy(context, entry_of(handle), &entry, sizeof entry);
 }
 
-wb_status wb_context_remove_buffer(wb_context *context, int buffer_index)
+wb_status wb_context_remove_buffer(wb_context *context, int slot)
 {
     const uint32_t free_stamp = 0;
-    return copy(context, &context->buffers[buffer_index].stamp, &free_stamp, sizeof free_stamp);
+    return copy(context, &context->buffers[slot].stamp, &free_stamp, sizeof free_stamp);
 }
 
-wb_buffer wb_context_buffer_handle(const wb_context *context, int buffer_index, uint16_t generation)
+wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t generation)
 {
-    return (wb_buffer)((uint64_t)&context->buffers[buffer_index] | (uint64_t)generation
-                                                                       << WBI_GENERATION_SHIFT);
+    return (wb_buffer)((uint64_t)&context->buffers[slot] | (uint64_t)generation
+                                                               << WBI_GENERATION_SHIFT);
 }
 
 /* Rounds up: a deadline is never early. */

@@ -24,15 +24,18 @@ typedef struct wb_context {
 wb_status wb_context_open(wb_context *context, wb_job *job);
 void wb_context_close(wb_context *context);
 
-/* Writes every route, with fresh queues. `engine` is NULL if all peers are mapped. */
+/* Writes the number of ranks and every route, as the table of links has them and with fresh queues.
+ * `engine` is NULL if all peers are mapped. */
 wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch);
 
+/* Writes one peer's routes, which were not connected. Kernels may be running. */
+wb_status wb_context_connect(wb_context *context, const wb_engine *engine, int peer);
+
 /* `keys` has an entry for each rank. */
-wb_status wb_context_add_buffer(wb_context *context, int buffer_index, uint16_t generation,
+wb_status wb_context_add_buffer(wb_context *context, int buffer_index, wb_buffer handle,
                                 const wb_symmetric *memory, const wb_keys *keys);
-wb_status wb_context_remove_buffer(wb_context *context, int buffer_index);
-wb_buffer wb_context_buffer_handle(const wb_context *context, int buffer_index,
-                                   uint16_t generation);
+wb_status wb_context_remove_buffer(wb_context *context, int slot);
+wb_buffer wb_context_buffer_handle(const wb_context *context, int slot, uint16_t generation);
 
 void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeout_ms);
 

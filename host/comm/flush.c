@@ -19,7 +19,7 @@ static wb_status find_given_up(const wb_comm *comm, bool *all_flushed)
     bool named_living = false;
     *all_flushed = true;
     for (int peer = 0; peer < job->nranks; peer++)
-        for (int channel = 0; wb_job_queues(job, peer) && channel < job->settings.channels &&
+        for (int channel = 0; wb_job_is_connected(job, peer) && channel < job->settings.channels &&
                               !wb_bootstrap_has_left(job->bootstrap, peer);
              channel++) {
             wb_queue_state state;

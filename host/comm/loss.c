@@ -75,7 +75,7 @@ static void *watch_for_losses(void *arg)
     wb_loss_watch *watch = &comm->watch;
     wb_platform_adopt_thread(&comm->job.platform);
     while (!watch->stopping) {
-        for (int rank = 0; rank < comm->job.nranks; rank++)
+        for (int rank = 0; rank < comm->job.max_ranks; rank++)
             if (has_untold_loss(comm, rank))
                 tell_kernels(comm, rank);
         if (wb_load32(&comm->context.control->host_makes_cuts)) {
@@ -92,7 +92,9 @@ static void *watch_for_losses(void *arg)
 wb_status wb_loss_watch_start(wb_comm *comm)
 {
     wb_loss_watch *watch = &comm->watch;
-    watch->told = calloc((size_t)comm->job.nranks, sizeof *watch->told);
+    if (!watch->told)
+        watch->told = calloc((size_t)comm->job.max_ranks, sizeof *watch->told);
+    watch->stopping = false;
     if (!watch->told)
         return wb_fail_nomem("the list of ranks");
     watch->control = comm->context.control;
@@ -117,14 +119,23 @@ void wb_loss_watch_stop(wb_comm *comm)
         sem_post(&watch->news);
         pthread_join(watch->thread, NULL);
     }
-    free(watch->told);
+    watch->running = false;
+}
+
+void wb_loss_watch_tell_again(wb_comm *comm)
+{
+    for (int rank = 0; rank < comm->job.max_ranks; rank++)
+        comm->watch.told[rank] = false;
+    sem_post(&comm->watch.news);
 }
 
 wb_status wb_comm_abort(wb_comm *comm)
 {
     WB_REQUIRE(comm);
     wb_store32(&comm->context.control->aborted, 1);
+    pthread_mutex_lock(&comm->bootstrap_lock);
     wb_bootstrap_abort(comm->job.bootstrap);
+    pthread_mutex_unlock(&comm->bootstrap_lock);
     wb_comm_enter(comm);
     wb_context_abort(&comm->context);
     wb_comm_leave(comm);

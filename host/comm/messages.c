@@ -1,4 +1,6 @@
 /* The public barrier, all-gather, send and receive of the host, which run over the bootstrap. */
+#include <string.h>
+
 #include "base/error.h"
 #include "comm/comm.h"
 
@@ -18,7 +20,11 @@ wb_status wb_comm_allgather(wb_comm *comm, const void *mine, void *all, size_t b
     const wb_status status = bytes && !(mine && all)
                                  ? wb_fail(WB_ERR_ARG, "wb_comm_allgather: `mine` or `all` is NULL")
                                  : WB_OK;
-    return wb_job_meet(&comm->job, __func__, status, mine, all, bytes);
+    WB_TRY(wb_job_meet(&comm->job, __func__, status, mine, all, bytes));
+    for (int rank = 0; all && rank < comm->job.nranks; rank++)
+        if (!wb_job_has(&comm->job, rank))
+            memset((char *)all + (size_t)rank * bytes, 0, bytes);
+    return WB_OK;
 }
 
 static wb_status check_message(const char *call, const wb_comm *comm, int peer, int tag,

@@ -14,6 +14,11 @@ WB_DEVICE_FN wb_probe_area *area_at(wb_probe_args args, int area)
     return (wb_probe_area *)wb_local(wb_at(args.scratch, WB_PROBE_OFFSET(area)));
 }
 
+WB_DEVICE_FN bool reaches(wb_probe_args args, int peer)
+{
+    return wbi_link_exists(wb_link_to(args.ctx, peer, 0));
+}
+
 WB_DEVICE_FN void send_to_all(wb_probe_args args, int lane, int lanes)
 {
     const int rank = wb_rank(args.ctx), channels = wb_channels(args.ctx);
@@ -24,17 +29,19 @@ WB_DEVICE_FN void send_to_all(wb_probe_args args, int lane, int lanes)
     wb_scope_sync(WB_BLOCK);
     wb_status status = WB_OK;
     for (int i = lane; i < links && !status; i += lanes)
-        status = wb_put_signal(
-            wb_link_to(args.ctx, i / channels, i), wb_at(args.scratch, theirs + PAYLOAD_AT),
-            wb_at(args.scratch, WB_PROBE_OFFSET(0) + PAYLOAD_AT), PAYLOAD_WORDS * 8,
-            wb_at(args.scratch, theirs), WB_ADD, 1, WB_THREAD);
+        if (reaches(args, i / channels))
+            status = wb_put_signal(
+                wb_link_to(args.ctx, i / channels, i), wb_at(args.scratch, theirs + PAYLOAD_AT),
+                wb_at(args.scratch, WB_PROBE_OFFSET(0) + PAYLOAD_AT), PAYLOAD_WORDS * 8,
+                wb_at(args.scratch, theirs), WB_ADD, 1, WB_THREAD);
     /* The lane that flushes a peer's channel 0 below also sends the set, so the flush covers it. */
     for (int i = lane; i < links && !status; i += lanes)
-        if (i % channels == 0)
+        if (i % channels == 0 && reaches(args, i / channels))
             status = wb_signal(wb_link_to(args.ctx, i / channels, 0),
                                wb_at(args.scratch, theirs + SET_AT), WB_SET, 1);
     for (int i = lane; i < links && !status; i += lanes)
-        status = wb_flush(wb_link_to(args.ctx, i / channels, i), WB_THREAD);
+        if (reaches(args, i / channels))
+            status = wb_flush(wb_link_to(args.ctx, i / channels, i), WB_THREAD);
 }
 
 WB_DEVICE_FN void check_all(wb_probe_args args, int lane, int lanes)
@@ -42,6 +49,8 @@ WB_DEVICE_FN void check_all(wb_probe_args args, int lane, int lanes)
     for (int sender = lane; sender < wb_nranks(args.ctx); sender += lanes) {
         const wb_link link = wb_link_to(args.ctx, sender, 0);
         const size_t area = WB_PROBE_OFFSET(1 + sender);
+        if (!reaches(args, sender))
+            continue;
         if (wb_wait(link, wb_at(args.scratch, area + SET_AT), 1, NULL, WB_THREAD) ||
             wb_wait(link, wb_at(args.scratch, area), (uint64_t)wb_channels(args.ctx), NULL,
                     WB_THREAD))

@@ -17,7 +17,7 @@ enum {
 static bool is_far_mapper(const wb_job *job, int peer)
 {
     const wb_facts *facts = job->cluster.facts;
-    return !wb_job_queues(job, peer) && facts[peer].machine != facts[job->rank].machine;
+    return wb_job_maps(job, peer) && facts[peer].machine != facts[job->rank].machine;
 }
 
 typedef struct roll_call {
@@ -35,7 +35,7 @@ static roll_call call_roll(wb_job *job, bool far_only, uint32_t number, int time
         /* A stopped peer may use up the time, but the others must still hear from us. */
         const int64_t left_ms = deadline_ms - wb_now_ms();
         const int least_ms = timeout_ms < GRACE_MS ? timeout_ms : GRACE_MS;
-        if (peer != job->rank && (!far_only || is_far_mapper(job, peer)))
+        if (peer != job->rank && wb_job_has(job, peer) && (!far_only || is_far_mapper(job, peer)))
             wb_bootstrap_send(job->bootstrap, peer, tag, NULL, 0,
                               left_ms > least_ms ? (int)left_ms : least_ms);
     }

@@ -45,7 +45,8 @@ static wb_status report_links(const wb_comm *comm, FILE *to)
     int idle = 0;
     for (int peer = 0; peer < comm->job.nranks; peer++)
         for (int channel = 0;
-             wb_job_queues(&comm->job, peer) && channel < comm->job.settings.channels; channel++)
+             wb_job_is_connected(&comm->job, peer) && channel < comm->job.settings.channels;
+             channel++)
             WB_TRY(report_link(comm, peer, channel, to, &idle));
     if (idle)
         fprintf(to, "  %d queues have never been used\n", idle);
@@ -58,11 +59,14 @@ wb_status wb_comm_report(wb_comm *comm, FILE *to)
     WB_REQUIRE(to);
     const wb_job *job = &comm->job;
     const int queued = wb_job_queued_peers(job);
+    int mapped = 0;
+    for (int rank = 0; rank < job->nranks; rank++)
+        mapped += wb_job_maps(job, rank);
     const sigset_t held = wb_hold_write_signals();
     flockfile(to);
     fprintf(to, "Warpbell rank %d of %d: %d mapped, %d queued; engine %s%s%s\n", job->rank,
-            job->nranks, job->nranks - queued, queued, wb_comm_engine(comm),
-            comm->engine ? ", " : "", comm->engine ? comm->engine->summary : "");
+            job->nranks, mapped, queued, wb_comm_engine(comm), comm->engine ? ", " : "",
+            comm->engine ? comm->engine->summary : "");
     if (wb_comm_describe_failure(comm) != WB_OK)
         fprintf(to, "  first failure: %s\n", wb_last_error());
     for (int rank = 0; rank < job->nranks; rank++)

@@ -38,16 +38,21 @@ static void describe_link(const wb_comm *comm, uint32_t route, char *text, size_
         snprintf(text, size, "%s", route == WBI_ROUTE_ANY_PEER ? " for any peer" : "");
         return;
     }
-    const bool queued = wb_comm_route(comm, index / channels) == WB_ROUTE_QUEUED;
+    const wb_route way = wb_comm_route(comm, index / channels);
+    const bool queued = way == WB_ROUTE_QUEUED;
     snprintf(text, size, " with rank %d on channel %d (%s%s)", index / channels, index % channels,
-             queued ? "queued, " : "mapped", queued ? wb_comm_engine(comm) : "");
+             queued                   ? "queued, "
+             : way == WB_ROUTE_MAPPED ? "mapped"
+                                      : "absent",
+             queued ? wb_comm_engine(comm) : "");
 }
 
 static void ask_engine(const wb_comm *comm, const wbi_failure *failure)
 {
     const int index = (int)failure->route - WBI_ROUTE_FIRST_PEER;
     const int channels = comm->job.settings.channels, peer = index / channels;
-    const bool queued = index >= 0 && peer < comm->job.nranks && wb_job_queues(&comm->job, peer);
+    const bool queued =
+        index >= 0 && peer < comm->job.nranks && wb_job_is_connected(&comm->job, peer);
     if (comm->engine && comm->engine->ops->explain)
         comm->engine->ops->explain(comm->engine, queued ? peer : -1, index % channels);
 }
@@ -85,6 +90,10 @@ void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
     case WBI_CAUSE_PUTS_ABANDONED:
         wb_set_error("the link failed: an earlier stream put or barrier gave up on its puts, or "
                      "withheld one after a failed stream wait or barrier");
+        break;
+    case WBI_CAUSE_NOT_CONNECTED:
+        wb_set_error(
+            "the link is not connected (WB_CONNECT=rail): both ranks must call wb_comm_connect");
         break;
     case WBI_CAUSE_DEADLINE:
         wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");

@@ -7,26 +7,25 @@
 #include <warpbell/trace.h>
 
 #include "base/error.h"
+#include "base/os.h"
 #include "comm/comm.h"
 
-static int position_on_host(const wb_cluster *cluster, int rank)
-{
-    int position = 0;
-    for (int earlier = 0; earlier < rank; earlier++)
-        position += cluster->facts[earlier].host == cluster->facts[rank].host;
-    return position;
-}
+/* The ranks that were asked for, there or not, so that a regroup can list the members anew. */
+typedef struct wb_team_list {
+    bool has_own_rank;
+    bool listed[]; /* max_ranks of them */
+} wb_team_list;
 
 static int list_ranks(const wb_comm *comm, bool by_rail, int *ranks, int capacity)
 {
     if (!comm)
         return 0;
     const wb_cluster *cluster = &comm->job.cluster;
-    const int rail = position_on_host(cluster, comm->job.rank);
+    const wb_facts *mine = &cluster->facts[comm->job.rank];
     int count = 0;
     for (int rank = 0; rank < cluster->nranks; rank++) {
-        if (by_rail ? position_on_host(cluster, rank) != rail
-                    : cluster->facts[rank].host != cluster->facts[comm->job.rank].host)
+        const wb_facts *its = &cluster->facts[rank];
+        if (its->absent || (by_rail ? its->rail != mine->rail : its->host != mine->host))
             continue;
         if (ranks && count < capacity)
             ranks[count] = rank;
@@ -45,71 +44,102 @@ int wb_comm_rail_ranks(const wb_comm *comm, int *ranks, int capacity)
     return list_ranks(comm, true, ranks, capacity);
 }
 
-/* Checks `ranks` and writes them, sorted, after `state`. That array first serves as a flag for each
- * rank. The size stays 0 unless this rank is a member. */
-static wb_status read_members(const wb_job *job, const int *ranks, int count, wbi_team_state *state)
+static wb_status read_list(const wb_job *job, const int *ranks, int count, wb_team_list *list)
 {
-    int32_t *members = (int32_t *)(state + 1);
     if (count < WB_ALL_RANKS || (count > 0 && !ranks))
         return wb_fail(WB_ERR_ARG,
                        "wb_team_create: needs a list of ranks, or the count WB_ALL_RANKS");
+    memset(list->listed, count == WB_ALL_RANKS, (size_t)job->max_ranks);
     for (int i = 0; i < count; i++) {
-        if (ranks[i] < 0 || ranks[i] >= job->nranks)
+        if (ranks[i] < 0 || ranks[i] >= job->max_ranks)
             return wb_fail(WB_ERR_ARG, "wb_team_create: %d is not a rank from 0 to %d", ranks[i],
-                           job->nranks - 1);
-        if (members[ranks[i]]++)
+                           job->max_ranks - 1);
+        if (list->listed[ranks[i]])
             return wb_fail(WB_ERR_ARG, "wb_team_create: rank %d is listed twice", ranks[i]);
+        list->listed[ranks[i]] = true;
     }
-    const bool all = count == WB_ALL_RANKS, joins = all || members[job->rank];
-    for (int rank = 0; joins && rank < job->nranks; rank++)
-        if (all || members[rank])
-            members[state->size++] = rank;
+    list->has_own_rank = list->listed[job->rank];
     return WB_OK;
 }
 
-static uint64_t fingerprint(const wbi_team_state *state)
+/* A rank that is not in its own list has no members. */
+static bool is_member(const wb_job *job, const wb_team_list *list, int rank)
 {
-    uint64_t hash = 0;
-    for (int i = 0; i < state->size; i++)
-        hash = (hash + (uint64_t)wbi_team_members(state)[i] + 1) * 0x9e3779b97f4a7c15u ^ hash >> 32;
-    return hash;
+    return list->has_own_rank && list->listed[rank] && wb_job_has(job, rank);
 }
 
-static wb_status compare_with_members(const wb_job *job, const wbi_team_state *state,
-                                      const uint64_t *all)
+static uint64_t fingerprint(const wb_job *job, const wb_team_list *list)
 {
-    for (int i = 0; i < state->size; i++)
-        if (all[wbi_team_members(state)[i]] != all[job->rank])
-            return wb_fail(WB_ERR_MISMATCH,
-                           "wb_team_create: its team has rank %d, which gave another list",
-                           wbi_team_members(state)[i]);
-    return WB_OK;
+    return list->has_own_rank ? wb_hash(1, list->listed, (size_t)job->max_ranks) : 0;
 }
 
-static wb_status create(wb_comm *comm, wbi_team_state *state, uint64_t *all, wb_team *team)
+/* Collective. The outcome of the comparison is local, in `*differs`. */
+static wb_status compare_with_members(wb_job *job, const char *what, wb_status status,
+                                      const wb_team_list *list, wb_status *differs)
+{
+    uint64_t *all = calloc((size_t)job->nranks, sizeof *all);
+    const uint64_t mine = status == WB_OK ? fingerprint(job, list) : 0;
+    status =
+        wb_job_meet(job, what, all ? status : wb_fail_nomem("a team"), &mine, all, sizeof mine);
+    *differs = WB_OK;
+    for (int rank = 0; status == WB_OK && all && !*differs && rank < job->nranks; rank++)
+        if (is_member(job, list, rank) && all[rank] != mine)
+            *differs = wb_fail(WB_ERR_MISMATCH, "%s: its team has rank %d, which gave another list",
+                               what, rank);
+    free(all);
+    return status;
+}
+
+/* All members then start at round 0. */
+static wb_status write_state(const wb_comm *comm, const wb_buffer_state *buffer)
+{
+    const wb_job *job = &comm->job;
+    const wb_platform *platform = &job->platform;
+    const wbi_team_state *old = (const wbi_team_state *)buffer->memory.local;
+    wbi_team_state *state = calloc(1, buffer->memory.bytes);
+    if (!state)
+        return wb_fail_nomem("a team");
+    state->ctx = wb_comm_ctx(comm);
+    for (int rank = 0; rank < job->nranks; rank++)
+        if (is_member(job, buffer->team, rank))
+            ((int32_t *)(state + 1))[state->size++] = rank;
+    wb_status status = platform->ops->copy(platform, &state->tolerates_loss, &old->tolerates_loss,
+                                           sizeof old->tolerates_loss);
+    if (status == WB_OK)
+        status = platform->ops->copy(platform, buffer->memory.local, state, buffer->memory.bytes);
+    free(state);
+    return status;
+}
+
+wb_status wb_team_renew(wb_comm *comm, const char *what, int index)
+{
+    const wb_buffer_state *buffer = &comm->buffers[index];
+    wb_status differs;
+    WB_TRY(compare_with_members(&comm->job, what, WB_OK, buffer->team, &differs));
+    return wb_job_agree(&comm->job, what, differs ? differs : write_state(comm, buffer), NULL, NULL,
+                        0);
+}
+
+/* The buffer takes `*list` over, once there is one. */
+static wb_status create(wb_comm *comm, wb_status status, wb_team_list **list, wb_team *team)
 {
     wb_job *job = &comm->job;
-    const uint64_t mine = fingerprint(state);
-    WB_TRY(wb_job_meet(job, "wb_team_create", WB_OK, &mine, all, sizeof mine));
-    const wb_symmetric_request request = {.what = "wb_team_create",
-                                          .status = compare_with_members(job, state, all),
-                                          .bytes =
-                                              WBI_TEAM_SIGNAL_OFFSET(job->nranks, job->nranks)};
+    wb_symmetric_request request = {
+        .what = "wb_team_create", .bytes = WBI_TEAM_SIGNAL_OFFSET(job->max_ranks, job->max_ranks)};
     wb_buffer buffer;
+    WB_TRY(compare_with_members(job, request.what, status, *list, &request.status));
     WB_TRY(wb_buffer_create(comm, request, &buffer));
-    state->ctx = wb_comm_ctx(comm);
-    wb_comm_enter(comm);
-    wb_status status =
-        job->platform.ops->copy(&job->platform, wb_buffer_ptr(comm, buffer), state,
-                                sizeof *state + (size_t)state->size * sizeof(int32_t));
-    status = wb_job_agree(job, request.what, status, NULL, NULL, 0);
     const int index = wb_buffer_index(comm, buffer);
-    if (status == WB_OK)
-        comm->buffers[index].holds_own_team = state->size > 0;
-    else
+    comm->buffers[index].team = *list;
+    *list = NULL;
+    wb_comm_enter(comm);
+    status =
+        wb_job_agree(job, request.what, write_state(comm, &comm->buffers[index]), NULL, NULL, 0);
+    if (status != WB_OK)
         wb_buffer_empty(comm, index);
+    else if (team)
+        *team = (wb_team)buffer;
     wb_comm_leave(comm);
-    *team = status == WB_OK ? (wb_team)buffer : NULL;
     return status;
 }
 
@@ -117,20 +147,14 @@ wb_status wb_team_create(wb_comm *comm, const int *ranks, int count, wb_team *te
 {
     WB_TRACE_CALL();
     WB_REQUIRE(comm);
-    const size_t nranks = (size_t)comm->job.nranks;
-    wbi_team_state *state = calloc(1, sizeof *state + nranks * sizeof(int32_t));
-    uint64_t *all = calloc(nranks, sizeof *all);
+    wb_team_list *list = calloc(1, sizeof *list + (size_t)comm->job.max_ranks);
     if (team)
         *team = NULL;
-    wb_status status = !team            ? wb_fail(WB_ERR_ARG, "wb_team_create: `team` is NULL")
-                       : !state || !all ? wb_fail_nomem("a team")
-                                        : read_members(&comm->job, ranks, count, state);
-    if (status == WB_OK)
-        status = create(comm, state, all, team);
-    else
-        status = wb_job_meet(&comm->job, __func__, status, NULL, NULL, sizeof *all);
-    free(state);
-    free(all);
+    wb_status status = !team   ? wb_fail(WB_ERR_ARG, "wb_team_create: `team` is NULL")
+                       : !list ? wb_fail_nomem("a team")
+                               : read_list(&comm->job, ranks, count, list);
+    status = create(comm, status, &list, team);
+    free(list);
     return status;
 }
 
@@ -139,7 +163,7 @@ wb_status wb_team_check(const wb_comm *comm, const char *call, wb_team team)
     const int index = wb_buffer_index(comm, (wb_buffer)team);
     if (index < 0)
         return wb_fail(WB_ERR_ARG, "%s: `team` is not a live team of this communicator", call);
-    if (!comm->buffers[index].holds_own_team)
+    if (!comm->buffers[index].team || !comm->buffers[index].team->has_own_rank)
         return wb_fail(WB_ERR_ARG, "%s: `team` is a plain buffer, or this rank is not in the team",
                        call);
     return WB_OK;

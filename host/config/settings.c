@@ -43,6 +43,7 @@ static const word engines[] =
      {"copy", WB_ENGINE_COPY}, {"fabric", WB_ENGINE_FABRIC}, {0}};
 static const word doorbells[] =
     {{"auto", WB_DOORBELL_AUTO}, {"gpu", WB_DOORBELL_GPU}, {"cpu", WB_DOORBELL_CPU}, {0}};
+static const word policies[] = {{"all", WB_CONNECT_ALL}, {"rail", WB_CONNECT_RAIL}, {0}};
 static const word automatic[] = {{"auto", -1}, {"-1", -1}, {0}};
 static const word no_chaos[] = {{"off", -1}, {0}};
 static const word log_levels[] =
@@ -73,6 +74,8 @@ static const setting table[] = {
      .help = "Map the peers within reach; 0 queues every peer but self"},
     {"WB_MNNVL", FIELD(mnnvl, WORD), .initial = 1, .words = switches,
      .help = "Map peers on other hosts of an NVLink domain"},
+    {"WB_CONNECT", FIELD(connect, WORD), .initial = WB_CONNECT_ALL, .words = policies,
+     .help = "Which queued peers are connected from the start"},
     {"WB_ENGINE", FIELD(engine, WORD), .initial = WB_ENGINE_AUTO, .words = engines,
      .help = "What consumes the queues"},
     {"WB_DOORBELL", FIELD(doorbell, WORD), .initial = WB_DOORBELL_AUTO, .words = doorbells,
@@ -83,6 +86,8 @@ static const setting table[] = {
      .help = "Let libfabric reach the buffers; 0 sends all data through pinned memory"},
     {"WB_HCA", FIELD(hca, TEXT),
      .help = "Which RDMA adapters and ports to use"},
+    {"WB_ADAPTERS", FIELD(adapters, NUMBER), RANGE(1, 2), .initial = -1, .words = automatic,
+     .help = "How many adapters a rank uses under mlx5 and verbs"},
     {"WB_GID_INDEX", FIELD(gid_index, NUMBER), RANGE(0, 255), .initial = -1, .words = automatic,
      .help = "Which of the port's GIDs to send from"},
     {"WB_PKEY_INDEX", FIELD(pkey_index, NUMBER), RANGE(0, 65535), .initial = -1, .words = automatic,

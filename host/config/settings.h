@@ -8,7 +8,7 @@
 #include "config/launcher.h"
 
 #define WB_SETTING_TEXT_BYTES 256
-#define WB_SETTING_COUNT 25
+#define WB_SETTING_COUNT 27
 
 typedef enum wb_doorbell { WB_DOORBELL_AUTO, WB_DOORBELL_GPU, WB_DOORBELL_CPU } wb_doorbell;
 typedef enum wb_engine_kind {
@@ -18,6 +18,8 @@ typedef enum wb_engine_kind {
     WB_ENGINE_COPY,
     WB_ENGINE_FABRIC
 } wb_engine_kind;
+
+typedef enum wb_connect_policy { WB_CONNECT_ALL, WB_CONNECT_RAIL } wb_connect_policy;
 
 typedef enum wb_origin {
     WB_ORIGIN_DEFAULT,
@@ -30,6 +32,9 @@ typedef enum wb_origin {
 
 typedef struct wb_settings {
     int rank, nranks; /* 0 of 1 when neither is given */
+    int max_ranks;    /* 0 means nranks */
+    int connect;      /* wb_connect_policy */
+    int adapters;     /* the most that a rank uses under mlx5 and verbs; -1: choose */
     int device;       /* an ordinal, WB_DEVICE_AUTO or WB_DEVICE_CPU */
     int p2p;          /* 0 queues every peer but self */
     int mnnvl;        /* 0 maps no peer on another machine */
@@ -94,5 +99,10 @@ typedef struct wb_setting_info {
 wb_setting_info wb_settings_describe(const wb_settings *settings, int index);
 
 const char *wb_engine_name(wb_engine_kind kind);
+
+static inline int wb_settings_max_ranks(const wb_settings *settings)
+{
+    return settings->max_ranks > settings->nranks ? settings->max_ranks : settings->nranks;
+}
 
 #endif

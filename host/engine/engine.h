@@ -6,9 +6,9 @@
  * settings.c, and list it in `attempts` in comm/connect.c. Unless hardware reads the WQEs itself,
  * build it on proxy/proxy.h, which leaves only the moving of data to you.
  *
- * The communicator calls `start`, then `attach` for its scratch buffer and `queue` for each link,
- * and probes the links with real puts. After that it calls `attach` and `detach` as buffers come
- * and go, and at last `stop`. */
+ * The communicator calls `start`, makes the links that its table wants (comm/links.c), calls
+ * `attach` for its scratch buffer, and probes the links with real puts. After that links are added
+ * and buffers come and go, until `stop`. A regroup stops the engine and starts another. */
 #ifndef WB_HOST_ENGINE_ENGINE_H
 #define WB_HOST_ENGINE_ENGINE_H
 
@@ -25,11 +25,13 @@ typedef struct wb_engine {
      * WBI_LINK_QUEUED. With WBI_LINK_FLUSH_ARRIVALS, the engine also needs a queue to this rank
      * itself, on channel 0. */
     uint32_t link_flags;
+    bool tried_two_adapters; /* on this rank, so that one may serve after a failure */
+    bool has_two_adapters;   /* odd channels take the second; the same on every rank */
     /* Whether to start this engine again with `cpu_doorbells` if the probe fails. It must be the
      * same on every rank. */
     bool cpu_doorbells_may_help;
     wb_helper *helper; /* that makes its copies and so must have the buffers, or NULL */
-    char summary[256]; /* what it runs on, for people to read */
+    char summary[384]; /* what it runs on, for people to read */
 } wb_engine;
 
 /* One send queue, at the addresses by which kernels reach it. At first the doorbell record is zero
@@ -42,7 +44,7 @@ typedef struct wb_send_queue {
 
 /* One rank's keys for its copy of a buffer. The communicator sends them to every rank. */
 typedef struct wb_keys {
-    uint32_t lkey, rkey;
+    uint32_t lkey[WBI_MAX_ADAPTERS], rkey[WBI_MAX_ADAPTERS];
     /* For a transport's own use, one for each adapter. Peers find them in their wb_copy_of this
      * rank. */
     uint64_t network_keys[WB_MAX_RANK_ADAPTERS];
@@ -53,8 +55,7 @@ struct wb_engine_ops {
     /* Whether each rank must map its queued peers' buffers too, in wb_copy_of.mapped. */
     bool maps_queued_peers;
 
-    /* Makes and connects every queue of this rank; wb_job_queues says which peers need them. When
-     * it returns WB_OK, any rank may post at once.
+    /* Opens the rank's adapters, learns of the other ranks' and starts the engine's threads.
      *
      * Every rank calls it, even one without queued peers, and it must fail on all or on none: pass
      * each local result through wb_job_agree. After a failure the next engine is tried, unless the
@@ -65,7 +66,15 @@ struct wb_engine_ops {
      * cpu_doorbells_may_help can ignore it. */
     wb_status (*start)(wb_job *job, bool cpu_doorbells, wb_engine **engine);
 
-    /* The queue that `start` made for a peer and channel. It must stay in place until `stop`. */
+    /* Makes the queues to these peers, wb_engine_channels to each, once for each peer. This and the
+     * next three must not communicate, and other links stay in use meanwhile. */
+    wb_status (*create_links)(wb_engine *engine, const int *peers, int count);
+    /* What the far end must know of one queue, and the step that takes the far ends' numbers. Both
+     * are NULL if queues are ready once both ends have made them. */
+    uint32_t (*link_number)(const wb_engine *engine, int peer, int channel);
+    wb_status (*connect_links)(wb_engine *engine, int peer, const uint32_t *numbers);
+
+    /* The queue that was made for a peer and channel. It must stay in place until `stop`. */
     wb_send_queue (*queue)(const wb_engine *engine, int peer, int channel);
 
     /* Makes this rank's copy of a buffer a valid source and target, and returns its keys. WQEs will
@@ -95,11 +104,36 @@ struct wb_engine_ops {
     void (*stop)(wb_engine *engine);
 };
 
+static inline int wb_engine_channels(const wb_job *job, int peer)
+{
+    return peer == job->rank ? 1 : job->settings.channels;
+}
+
+static inline int wb_engine_adapter_of(const wb_engine *engine, int channel)
+{
+    return engine->has_two_adapters ? channel % 2 : 0;
+}
+
+/* WBI_LINK_FLUSH_ARRIVALS if this rank's GPU may see an adapter's writes out of order, and so needs
+ * a queue to itself to flush them. Otherwise 0. */
+static inline uint32_t wb_arrival_flags(const wb_job *job)
+{
+    return wb_job_queued_peers(job) && !job->platform.ops->orders_adapter_writes(&job->platform)
+               ? WBI_LINK_FLUSH_ARRIVALS
+               : 0;
+}
+
+/* The most queues that a rank can come to have. */
+static inline int wb_engine_most_queues(const wb_job *job)
+{
+    return wb_job_queued_peers(job) * job->settings.channels + (wb_arrival_flags(job) != 0);
+}
+
 /* A link's cut word. It is WBI_CUT_NONE until kernels give up on the link's puts. They may then
  * reuse the sources, so a signal sent after that could announce wrong data. */
 static inline uint32_t *wb_cut_word(const wb_job *job, int peer, int channel)
 {
-    return wbi_cut_words(job->control, job->nranks) + (ptrdiff_t)peer * job->settings.channels +
+    return wbi_cut_words(job->control, job->max_ranks) + (ptrdiff_t)peer * job->settings.channels +
            channel;
 }
 

@@ -12,7 +12,8 @@
 enum {
     SHORTEST_STEP_TIMEOUT_MS = 60000,
     /* How long a rank with a bad setting looks for the others, to tell them. */
-    BAD_NEWS_TIMEOUT_MS = 3000
+    BAD_NEWS_TIMEOUT_MS = 3000,
+    UNSEATED = -1
 };
 
 static const char creating[] = "wb_comm_create";
@@ -38,6 +39,11 @@ static wb_status agree_within(wb_job *job, const char *what, wb_status status, c
 {
     const wb_status agreed =
         wb_bootstrap_agree(job->bootstrap, what, status, mine, all, bytes, timeout_ms);
+    const char *lowest =
+        all ? (char *)all + (size_t)wb_bootstrap_lowest(job->bootstrap) * bytes : NULL;
+    for (int rank = 0; agreed == WB_OK && lowest && rank < job->nranks; rank++)
+        if (!wb_bootstrap_has(job->bootstrap, rank))
+            memcpy((char *)all + (size_t)rank * bytes, lowest, bytes);
     return agreed != WB_OK ? agreed : status;
 }
 
@@ -51,6 +57,17 @@ wb_status wb_job_agree(wb_job *job, const char *what, wb_status status, const vo
                        size_t bytes)
 {
     return agree_within(job, what, status, mine, all, bytes, wb_job_step_timeout_ms(job));
+}
+
+wb_status wb_job_any(wb_job *job, const char *what, wb_status status, bool mine, bool *any)
+{
+    bool *all = calloc((size_t)job->nranks, sizeof *all);
+    status = wb_job_agree(job, what, all ? status : wb_fail_nomem("the list of ranks"), &mine, all,
+                          sizeof mine);
+    for (int rank = 0; status == WB_OK && all && rank < job->nranks; rank++)
+        *any |= all[rank];
+    free(all);
+    return status;
 }
 
 int wb_job_queued_peers(const wb_job *job)
@@ -101,6 +118,54 @@ static wb_status check_marks(const wb_job *job)
     return WB_OK;
 }
 
+static wb_status gather_facts(wb_job *job, const char *what, wb_status status, wb_facts mine)
+{
+    wb_facts *all = job->cluster.facts;
+    WB_TRY(wb_job_agree(job, what, status, &mine, all, sizeof mine));
+    for (int rank = 0; rank < job->nranks; rank++)
+        if (!wb_bootstrap_has(job->bootstrap, rank))
+            all[rank] = (wb_facts){.absent = true};
+    return wb_check_agreement(&job->cluster);
+}
+
+/* The lowest number that none of the ranks beside `rank` has: on its host if `on_rail`, and
+ * otherwise on its machine. */
+static int32_t free_position(const wb_cluster *cluster, int rank, bool on_rail)
+{
+    const wb_facts *its = &cluster->facts[rank];
+    for (int32_t position = 0;; position++) {
+        bool taken = false;
+        for (const wb_facts *each = cluster->facts;
+             each < cluster->facts + cluster->nranks && !taken; each++)
+            taken = !each->absent &&
+                    (on_rail ? each->host == its->host && each->rail == position
+                             : each->machine == its->machine && each->local_rank == position);
+        if (!taken)
+            return position;
+    }
+}
+
+/* Ranks keep their positions, so a replacement takes those that were left. */
+static void seat_unseated(wb_cluster *cluster)
+{
+    for (int rank = 0; rank < cluster->nranks; rank++)
+        if (cluster->facts[rank].rail == UNSEATED) {
+            cluster->facts[rank].local_rank = free_position(cluster, rank, false);
+            cluster->facts[rank].rail = free_position(cluster, rank, true);
+        }
+}
+
+static wb_facts with_own_gpu(const wb_job *job, wb_facts mine)
+{
+    const wb_platform *platform = &job->platform;
+    mine.is_gpu = wb_platform_is_gpu(platform);
+    mine.under_mps = platform->under_mps;
+    mine.gpu = platform->gpu;
+    if (job->settings.mnnvl && platform->nvlink_domain)
+        mine.nvlink_domain = wb_hash_text(platform->nvlink_domain, job->settings.host_id);
+    return mine;
+}
+
 /* Gathers every rank's wb_facts, in two rounds. A rank's GPU may depend on how many ranks of its
  * machine come before it, so the facts about GPUs follow in the second. */
 static wb_status exchange_facts(wb_job *job, bool at_address)
@@ -115,50 +180,52 @@ static wb_status exchange_facts(wb_job *job, bool at_address)
                      .launch_mark = at_address ? wb_launch_mark(&settings->launch) : 0,
                      .p2p = settings->p2p,
                      .engine = settings->engine,
-                     .channels = settings->channels};
-    wb_facts *all = job->cluster.facts = calloc((size_t)job->nranks, sizeof *all);
-    if (!all)
+                     .channels = settings->channels,
+                     .connect = settings->connect,
+                     .max_ranks = job->max_ranks};
+    wb_facts *all = job->cluster.facts = calloc((size_t)job->max_ranks, sizeof *all);
+    job->links = calloc((size_t)job->max_ranks, sizeof *job->links);
+    if (!all || !job->links)
         return wb_job_agree(job, creating, wb_fail_nomem("the ranks' facts"), NULL, NULL,
                             sizeof mine);
-    WB_TRY(wb_job_agree(job, creating, WB_OK, &mine, all, sizeof mine));
+    WB_TRY(gather_facts(job, creating, WB_OK, mine));
     WB_TRY(check_marks(job));
-    WB_TRY(wb_check_agreement(&job->cluster));
 
-    for (int rank = 0; rank < job->rank; rank++)
+    for (int rank = 0; rank < job->rank; rank++) {
         mine.local_rank += all[rank].machine == machine;
+        mine.rail += all[rank].host == mine.host;
+    }
     const wb_launch *launch = &settings->launch;
     const int seat =
         launch->launcher && launch->local_rank >= 0 ? launch->local_rank : mine.local_rank;
-    wb_settings_for_local_rank(&job->settings, seat);
+    if (!wb_bootstrap_is_outside(job->bootstrap))
+        wb_settings_for_local_rank(&job->settings, seat);
     const wb_status opened = wb_platform_open(settings->device, seat, &job->platform);
-    mine.is_gpu = wb_platform_is_gpu(&job->platform);
-    mine.under_mps = job->platform.under_mps;
-    mine.gpu = job->platform.gpu;
-    if (settings->mnnvl && job->platform.nvlink_domain)
-        mine.nvlink_domain = wb_hash_text(job->platform.nvlink_domain, settings->host_id);
-    return wb_job_agree(job, creating, opened, &mine, all, sizeof mine);
+    return gather_facts(job, creating, opened, with_own_gpu(job, mine));
 }
 
 /* Gathers the table of who can map whose memory: a row for each rank, and a column for each rank of
  * its machine. This rank builds its own row in a spare one at the end. */
-static wb_status exchange_reach(wb_job *job)
+static wb_status exchange_reach(wb_job *job, const char *what)
 {
     wb_cluster *cluster = &job->cluster;
     const wb_facts *mine = &cluster->facts[job->rank];
+    cluster->width = 0;
     for (int rank = 0; rank < job->nranks; rank++)
         if (cluster->facts[rank].local_rank >= cluster->width)
             cluster->width = cluster->facts[rank].local_rank + 1;
     const size_t width = (size_t)cluster->width;
+    free(cluster->reach);
     cluster->reach = calloc((size_t)job->nranks + 1, width);
     if (!cluster->reach)
-        return wb_job_agree(job, creating, wb_fail_nomem("the routes"), NULL, NULL, width);
+        return wb_job_agree(job, what, wb_fail_nomem("the routes"), NULL, NULL, width);
     uint8_t *row = cluster->reach + (size_t)job->nranks * width;
     for (int rank = 0; rank < job->nranks; rank++) {
         const wb_facts *peer = &cluster->facts[rank];
         if (peer->machine == mine->machine && peer->is_gpu == mine->is_gpu)
             row[peer->local_rank] = (uint8_t)job->platform.ops->reach(&job->platform, &peer->gpu);
     }
-    return wb_job_agree(job, creating, WB_OK, row, cluster->reach, width);
+    return wb_job_agree(job, what, WB_OK, row, cluster->reach, width);
 }
 
 static void warn_of_time_slicing(const wb_job *job)
@@ -194,6 +261,45 @@ static void warn_of_shared_context(const wb_job *job)
                      too_few ? " CUDA_DEVICE_MAX_CONNECTIONS=32" : "");
 }
 
+static wb_status find_routes(wb_job *job, const char *what)
+{
+    WB_TRY(exchange_reach(job, what));
+    WB_TRY(wb_nvlink_settle(job, what));
+    wb_links_plan(&job->cluster, job->rank, job->links);
+    warn_of_time_slicing(job);
+    warn_of_shared_context(job);
+    return WB_OK;
+}
+
+static wb_status learn_anew(wb_job *job, const char *what)
+{
+    wb_facts mine = with_own_gpu(job, job->cluster.facts[job->rank]);
+    const bool is_new = wb_bootstrap_is_newcomer(job->bootstrap, job->rank);
+    if (is_new)
+        mine.local_rank = mine.rail = UNSEATED;
+    for (int rank = 0; rank < wb_bootstrap_nranks(job->bootstrap); rank++) {
+        if (rank >= job->nranks)
+            job->cluster.facts[rank] = (wb_facts){.absent = true};
+        job->links[rank].asked_for &= wb_bootstrap_has(job->bootstrap, rank) &&
+                                      !wb_bootstrap_is_newcomer(job->bootstrap, rank);
+    }
+    job->nranks = job->cluster.nranks = wb_bootstrap_nranks(job->bootstrap);
+    WB_TRY(gather_facts(job, what, WB_OK, mine));
+    seat_unseated(&job->cluster);
+    if (is_new)
+        wb_settings_for_local_rank(&job->settings, job->cluster.facts[job->rank].local_rank);
+    return find_routes(job, what);
+}
+
+wb_status wb_job_learn_anew(wb_job *job, const char *what)
+{
+    const wb_status status = learn_anew(job, what);
+    /* The facts and the table of reach may no longer fit each other. */
+    for (int rank = 0; status != WB_OK && rank < job->nranks; rank++)
+        job->cluster.facts[rank].absent = rank != job->rank;
+    return status;
+}
+
 static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
 {
     job->platform = wb_cpu_platform();
@@ -206,19 +312,22 @@ static wb_status join(wb_job *job, const wb_options *options, wb_loss_handler on
                     "the program was compiled for layout version %u, but "
                     "libwarpbell %s has layout version %d: rebuild it with this library's headers",
                     options->layout, wb_version(), WB_LAYOUT_VERSION);
+    if (loaded == WB_OK && options->max_ranks &&
+        (options->max_ranks < job->settings.nranks || options->max_ranks > WB_MAX_RANKS))
+        loaded = wb_fail(WB_ERR_ARG, "max_ranks is %d; it must be 0, or from nranks (%d) to %d",
+                         options->max_ranks, job->settings.nranks, WB_MAX_RANKS);
     if (loaded != WB_OK)
         return spread_bad_settings(job, options, loaded, on_loss, arg);
+    job->settings.max_ranks = options->max_ranks;
     job->rank = job->settings.rank;
     job->nranks = job->cluster.nranks = job->settings.nranks;
+    job->max_ranks = wb_settings_max_ranks(&job->settings);
+    job->most_adapters = WBI_MAX_ADAPTERS;
     job->timeout_ms = job->settings.timeout_ms;
     job->has_link_timeout = job->settings.has_link_timeout;
     WB_TRY(wb_bootstrap_create(options, &job->settings, on_loss, arg, &job->bootstrap));
     WB_TRY(exchange_facts(job, !options->id && !options->allgather && *job->settings.address));
-    WB_TRY(exchange_reach(job));
-    WB_TRY(wb_nvlink_settle(job, creating));
-    warn_of_time_slicing(job);
-    warn_of_shared_context(job);
-    return WB_OK;
+    return find_routes(job, creating);
 }
 
 wb_status wb_job_join(wb_job *job, const wb_options *options, wb_loss_handler on_loss, void *arg)
@@ -245,4 +354,5 @@ void wb_job_close(wb_job *job)
     job->platform.ops->close(&job->platform);
     free(job->cluster.facts);
     free(job->cluster.reach);
+    free(job->links);
 }

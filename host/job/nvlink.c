@@ -22,7 +22,7 @@ static wb_status map_far_peers(const wb_job *job, const trial *trials)
     const wb_platform *platform = &job->platform;
     const wb_facts *facts = job->cluster.facts;
     for (int peer = 0; peer < job->nranks; peer++) {
-        if (facts[peer].machine == facts[job->rank].machine || wb_job_queues(job, peer) ||
+        if (facts[peer].machine == facts[job->rank].machine || !wb_job_maps(job, peer) ||
             trials[peer].failed)
             continue;
         wb_mapping mapping;
@@ -126,6 +126,8 @@ static void find_obstacle_within_a_host(wb_job *job)
 
 wb_status wb_nvlink_settle(wb_job *job, const char *what)
 {
+    *job->lost_nvlink = '\0';
+    job->platform.uses_fabric_handles = false;
     if (any_maps_across_machines(&job->cluster))
         WB_TRY(try_across_machines(job, what));
     find_obstacle_within_a_host(job);

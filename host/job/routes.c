@@ -23,12 +23,15 @@ wb_reach wb_mutual_reach(const wb_cluster *cluster, int a, int b)
 wb_route wb_choose_route(const wb_cluster *cluster, int a, int b)
 {
     const wb_facts *first = &cluster->facts[a], *second = &cluster->facts[b];
+    if (first->absent || second->absent)
+        return WB_ROUTE_NONE;
+    if (a == b)
+        return WB_ROUTE_MAPPED;
     const bool within_reach =
         first->machine == second->machine
             ? first->host == second->host && wb_mutual_reach(cluster, a, b) == WB_REACH_ATOMIC
             : first->nvlink_domain && first->nvlink_domain == second->nvlink_domain;
-    return a == b || (first->p2p && second->p2p && within_reach) ? WB_ROUTE_MAPPED
-                                                                 : WB_ROUTE_QUEUED;
+    return first->p2p && second->p2p && within_reach ? WB_ROUTE_MAPPED : WB_ROUTE_QUEUED;
 }
 
 bool wb_maps_across_machines(const wb_cluster *cluster, int rank)
@@ -52,17 +55,30 @@ bool wb_find_queued_pair(const wb_cluster *cluster, wb_reach reach, int pair[2])
 
 wb_status wb_check_agreement(const wb_cluster *cluster)
 {
-    const wb_facts *first = &cluster->facts[0];
-    for (int rank = 1; rank < cluster->nranks; rank++) {
+    int lowest = 0;
+    while (cluster->facts[lowest].absent)
+        lowest++;
+    const wb_facts *first = &cluster->facts[lowest];
+    for (int rank = lowest + 1; rank < cluster->nranks; rank++) {
         const wb_facts *other = &cluster->facts[rank];
+        if (other->absent)
+            continue;
         if (other->channels != first->channels)
             return wb_fail(
                 WB_ERR_MISMATCH,
-                "ranks disagree on channels (WB_CHANNELS): rank 0 has %d, rank %d has %d",
+                "ranks disagree on channels (WB_CHANNELS): rank %d has %d, rank %d has %d", lowest,
                 first->channels, rank, other->channels);
+        if (other->max_ranks != first->max_ranks)
+            return wb_fail(WB_ERR_MISMATCH,
+                           "ranks disagree on max_ranks: rank %d has %d, rank %d has %d", lowest,
+                           first->max_ranks, rank, other->max_ranks);
+        if (other->connect != first->connect)
+            return wb_fail(WB_ERR_MISMATCH,
+                           "ranks disagree on WB_CONNECT: only one of ranks %d and %d has rail",
+                           lowest, rank);
         if (other->engine != first->engine)
             return wb_fail(WB_ERR_MISMATCH,
-                           "ranks disagree on WB_ENGINE: rank 0 has %s, rank %d has %s",
+                           "ranks disagree on WB_ENGINE: rank %d has %s, rank %d has %s", lowest,
                            wb_engine_name(first->engine), rank, wb_engine_name(other->engine));
     }
     return WB_OK;

@@ -13,9 +13,11 @@ typedef struct wb_facts {
     uint64_t label;         /* WB_HOST_ID alone */
     uint64_t nvlink_domain; /* wb_platform's and WB_HOST_ID; 0 if it is not used */
     uint64_t launch_mark;   /* from wb_launch_mark */
-    int32_t p2p, engine, channels;
+    int32_t p2p, engine, channels, connect, max_ranks;
+    int32_t absent; /* no rank has this number at present, and the other facts mean nothing */
     int32_t is_gpu, under_mps;
     int32_t local_rank; /* among the ranks of this machine */
+    int32_t rail;       /* its position on its host */
     wb_gpu_identity gpu;
 } wb_facts;
 
@@ -30,6 +32,7 @@ typedef struct wb_cluster {
 /* What `a` and `b` can both do to each other's memory, if they are on one machine. */
 wb_reach wb_mutual_reach(const wb_cluster *cluster, int a, int b);
 
+/* WB_ROUTE_NONE if either is absent. */
 wb_route wb_choose_route(const wb_cluster *cluster, int a, int b);
 
 /* Finds the first pair of ranks that is queued and whose reach is at most `reach`. */

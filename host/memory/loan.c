@@ -123,6 +123,16 @@ void wb_loan_recall(wb_loan loan)
     pthread_mutex_unlock(&lock);
 }
 
+/* The other calls find the newest entry of a number first. */
+void wb_loan_inherit(wb_loan loan, wb_loan earlier)
+{
+    pthread_mutex_lock(&lock);
+    for (loan_entry *entry = loans; entry; entry = entry->next)
+        if (entry->loan == earlier)
+            entry->loan = loan;
+    pthread_mutex_unlock(&lock);
+}
+
 bool wb_loan_is_out(wb_loan loan)
 {
     pthread_mutex_lock(&lock);

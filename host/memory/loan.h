@@ -20,6 +20,7 @@ wb_status wb_loan_open(const char *ptr, size_t bytes, int leases, bool far_peers
                        wb_loan *loan);
 void wb_loan_clear_far_peers(wb_loan loan);
 void wb_loan_recall(wb_loan loan); /* the owner has no buffer on the memory any more */
+void wb_loan_inherit(wb_loan loan, wb_loan earlier); /* it is then out while either is */
 bool wb_loan_is_out(wb_loan loan);
 
 wb_status wb_lease_take(int fd, int number, void **lease); /* a number below `leases` */

@@ -77,6 +77,19 @@ wb_status wb_memory_borrow(const wb_platform *platform, char *ptr, size_t bytes,
     return own(platform, mapping, memory);
 }
 
+wb_status wb_memory_renew(const wb_platform *platform, wb_memory *memory)
+{
+    pthread_mutex_lock(&registry_lock);
+    const bool is_shared = memory->holders > 1;
+    if (!is_shared)
+        memory->name.serial = ++last_serial;
+    pthread_mutex_unlock(&registry_lock);
+    if (is_shared)
+        return wb_fail(WB_ERR_UNSUPPORTED,
+                       "another buffer or rank of this process uses its memory");
+    return platform->ops->renew(platform, &memory->mapping);
+}
+
 static wb_memory *find_named(wb_memory_name name, int device)
 {
     for (wb_memory *memory = registry; memory; memory = memory->next)

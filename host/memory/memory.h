@@ -30,6 +30,10 @@ wb_status wb_memory_borrow(const wb_platform *platform, char *ptr, size_t bytes,
                            wb_memory **memory);
 void wb_memory_release(wb_memory *memory); /* or NULL */
 
+/* Takes memory from wb_memory_create away from the processes that still map it, and gives it a new
+ * name. WB_ERR_UNSUPPORTED if another buffer or rank of this process has it too. */
+wb_status wb_memory_renew(const wb_platform *platform, wb_memory *memory);
+
 /* For a rank that maps a peer's memory. If the owner is another process, each piece's descriptor is
  * fetched from it through the bootstrap, under wb_piece_key. */
 wb_status wb_memory_open(const wb_job *job, const wb_platform *platform, int peer,

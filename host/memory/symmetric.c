@@ -27,7 +27,8 @@ typedef struct exchange {
 
 static bool maps(const exchange *x, int peer)
 {
-    return peer != x->job->rank && (x->request->map_queued_peers || !wb_job_queues(x->job, peer));
+    return peer != x->job->rank && (wb_job_maps(x->job, peer) ||
+                                    (x->request->map_queued_peers && wb_job_queues(x->job, peer)));
 }
 
 static bool other_processes_map(const exchange *x)
@@ -78,9 +79,11 @@ static wb_status lend(const exchange *x)
         if (maps(x, peer))
             *(is_near(x->job, peer) ? &near_peers : &far_peers) = true;
     const int leases = 2 * x->job->nranks; /* the ranks', and then their helpers' */
+    const wb_loan earlier = x->symmetric->loan;
     int fd;
     WB_TRY(wb_loan_open(x->request->borrowed, x->request->bytes, near_peers ? leases : 0, far_peers,
                         &fd, &x->symmetric->loan));
+    wb_loan_inherit(x->symmetric->loan, earlier);
     return near_peers ? wb_bootstrap_offer_fd(x->job->bootstrap,
                                               wb_piece_key(x->mine.name, LEASE_PIECE), fd)
                       : WB_OK;
@@ -109,11 +112,11 @@ static wb_status make_own_copy(exchange *x)
 {
     const wb_symmetric_request *request = x->request;
     wb_copy_of *own = &x->symmetric->copies[x->job->rank];
-    if (request->borrowed)
-        WB_TRY(
-            wb_memory_borrow(request->platform, request->borrowed, request->bytes, &own->memory));
-    else
-        WB_TRY(wb_memory_create(request->platform, request->bytes, &own->memory));
+    if (!own->memory)
+        WB_TRY(request->borrowed
+                   ? wb_memory_borrow(request->platform, request->borrowed, request->bytes,
+                                      &own->memory)
+                   : wb_memory_create(request->platform, request->bytes, &own->memory));
     const wb_mapping *mapping = &own->memory->mapping;
     x->symmetric->local = own->mapped = request->borrowed ? request->borrowed : mapping->base;
     x->mine = (offer){request->bytes, (uint64_t)own->mapped, own->memory->name,
@@ -130,12 +133,14 @@ static wb_status make_own_copy(exchange *x)
 
 static wb_status check_sizes(const exchange *x)
 {
+    const int lowest = wb_bootstrap_lowest(x->job->bootstrap);
     for (int rank = 1; rank < x->job->nranks; rank++)
         if (x->offers[rank].bytes != x->offers[0].bytes)
             return wb_fail(WB_ERR_MISMATCH,
-                           "%s needs one size on every rank: rank 0 gave %" PRIu64
+                           "%s needs one size on every rank: rank %d gave %" PRIu64
                            " bytes, rank %d gave %" PRIu64,
-                           x->request->what, x->offers[0].bytes, rank, x->offers[rank].bytes);
+                           x->request->what, lowest, x->offers[0].bytes, rank,
+                           x->offers[rank].bytes);
     return WB_OK;
 }
 
@@ -189,13 +194,18 @@ static wb_status share(exchange *x)
 wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
                               wb_symmetric *symmetric)
 {
-    const size_t nranks = (size_t)job->nranks;
     *symmetric = (wb_symmetric){.bytes = request->bytes,
-                                .copies = calloc(nranks, sizeof(wb_copy_of)),
+                                .copies = calloc((size_t)job->max_ranks, sizeof(wb_copy_of)),
                                 .rank = job->rank,
-                                .nranks = job->nranks,
+                                .nranks = job->max_ranks,
                                 .borrowed = request->borrowed != NULL};
-    exchange x = {job, request, symmetric, .offers = calloc(nranks, sizeof(offer))};
+    return wb_symmetric_share(job, request, symmetric);
+}
+
+wb_status wb_symmetric_share(wb_job *job, const wb_symmetric_request *request,
+                             wb_symmetric *symmetric)
+{
+    exchange x = {job, request, symmetric, .offers = calloc((size_t)job->nranks, sizeof(offer))};
     const bool has_lists = x.offers && symmetric->copies;
     wb_status status = request->status;
     if (status == WB_OK)
@@ -213,16 +223,25 @@ wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
     return status;
 }
 
-void wb_symmetric_release(wb_symmetric *symmetric)
+void wb_symmetric_unshare(wb_symmetric *symmetric)
 {
-    for (int rank = 0; symmetric->copies && rank < symmetric->nranks; rank++) {
-        (rank == symmetric->rank ? wb_memory_release
-                                 : wb_memory_close)(symmetric->copies[rank].memory);
-        wb_lease_drop(symmetric->copies[rank].lease);
-    }
+    for (int rank = 0; symmetric->copies && rank < symmetric->nranks; rank++)
+        if (rank != symmetric->rank) {
+            wb_memory_close(symmetric->copies[rank].memory);
+            wb_lease_drop(symmetric->copies[rank].lease);
+            symmetric->copies[rank] = (wb_copy_of){0};
+        }
     if (symmetric->loan)
         wb_loan_recall(symmetric->loan);
-    free(symmetric->copies);
     free(symmetric->beyond_helper);
+    symmetric->beyond_helper = NULL;
+}
+
+void wb_symmetric_release(wb_symmetric *symmetric)
+{
+    if (symmetric->copies)
+        wb_memory_release(symmetric->copies[symmetric->rank].memory);
+    wb_symmetric_unshare(symmetric);
+    free(symmetric->copies);
     *symmetric = (wb_symmetric){0};
 }

@@ -18,7 +18,7 @@ typedef struct wb_copy_of {
 typedef struct wb_symmetric {
     size_t bytes;
     char *local;
-    wb_copy_of *copies; /* one a rank */
+    wb_copy_of *copies; /* one a rank, up to max_ranks */
     int rank, nranks;
     wb_loan loan; /* if it is borrowed */
     bool borrowed;
@@ -44,6 +44,11 @@ typedef struct wb_symmetric_request {
 /* Collective. Release it whatever the outcome. */
 wb_status wb_symmetric_create(wb_job *job, const wb_symmetric_request *request,
                               wb_symmetric *symmetric);
+/* For a regroup. The first lets go of the peers' copies, and the second, which is collective, finds
+ * those of the ranks that there are now. */
+void wb_symmetric_unshare(wb_symmetric *symmetric);
+wb_status wb_symmetric_share(wb_job *job, const wb_symmetric_request *request,
+                             wb_symmetric *symmetric);
 void wb_symmetric_release(wb_symmetric *symmetric);
 
 #endif

@@ -192,6 +192,21 @@ static void unmap(const wb_mapping *mapping)
     pthread_mutex_unlock(&shared_lock);
 }
 
+static wb_status renew(const wb_platform *platform, wb_mapping *mapping)
+{
+    wb_mapping fresh;
+    WB_TRY(allocate(platform, mapping->bytes, &fresh));
+    memcpy(fresh.base, mapping->base, mapping->bytes);
+    pthread_mutex_lock(&shared_lock);
+    const bool moved = mmap(mapping->base, mapping->bytes, PROT_READ | PROT_WRITE,
+                            MAP_SHARED | MAP_FIXED, fresh.fd, 0) != MAP_FAILED &&
+                       dup3(fresh.fd, mapping->fd, O_CLOEXEC) >= 0;
+    const wb_status status = moved ? WB_OK : wb_fail_errno(errno, "cannot move shared memory");
+    pthread_mutex_unlock(&shared_lock);
+    unmap(&fresh);
+    return status;
+}
+
 static wb_status allocate_pinned(size_t bytes, void **memory)
 {
     const size_t page = (size_t)getpagesize();
@@ -259,6 +274,7 @@ wb_platform_ops wb_cpu_platform_ops = {
     .leave = keep_context,
     .reach = reach,
     .allocate = allocate,
+    .renew = renew,
     .borrow = borrow,
     .export_piece = export_piece,
     .import = import,

@@ -140,6 +140,7 @@ wb_platform_ops wb_cuda_platform_ops = {
     .leave = leave,
     .reach = reach,
     .allocate = wb_cuda_allocate,
+    .renew = wb_cuda_renew,
     .borrow = wb_cuda_borrow,
     .export_piece = wb_cuda_export_piece,
     .import = wb_cuda_import,

@@ -70,6 +70,26 @@ wb_status wb_cuda_allocate(const wb_platform *platform, size_t bytes, wb_mapping
     return status;
 }
 
+static wb_status move_into(const wb_platform *platform, const wb_mapping *mapping,
+                           const wb_mapping *fresh)
+{
+    CUmemGenericAllocationHandle handle;
+    WB_TRY(platform->ops->copy(platform, fresh->base, mapping->base, mapping->bytes));
+    WB_TRY(WB_CUDA_CALL(cuMemRetainAllocationHandle, &handle, fresh->base));
+    wb_cuda.cuMemUnmap((CUdeviceptr)mapping->base, mapping->bytes);
+    WB_TRY(map_and_release((CUdeviceptr)mapping->base, mapping->bytes, handle));
+    return wb_cuda_grant(platform, mapping);
+}
+
+wb_status wb_cuda_renew(const wb_platform *platform, wb_mapping *mapping)
+{
+    wb_mapping fresh;
+    WB_TRY(wb_cuda_allocate(platform, mapping->bytes, &fresh));
+    const wb_status status = move_into(platform, mapping, &fresh);
+    wb_cuda_unmap(&fresh);
+    return status;
+}
+
 static unsigned pointer_attribute(const char *ptr, CUpointer_attribute which)
 {
     unsigned value = 0;

@@ -5,6 +5,7 @@
 #include "platform/platform.h"
 
 wb_status wb_cuda_allocate(const wb_platform *platform, size_t bytes, wb_mapping *mapping);
+wb_status wb_cuda_renew(const wb_platform *platform, wb_mapping *mapping);
 wb_status wb_cuda_borrow(const wb_platform *platform, char *ptr, size_t bytes, wb_mapping *mapping);
 wb_status wb_cuda_export_piece(const wb_platform *platform, const wb_mapping *mapping, size_t at,
                                wb_piece *piece);

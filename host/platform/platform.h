@@ -60,6 +60,9 @@ typedef struct wb_platform_ops {
 
     /* Zeroed memory that other processes and adapters can reach. Rounds the size up. */
     wb_status (*allocate)(const wb_platform *platform, size_t bytes, wb_mapping *mapping);
+    /* Moves memory from `allocate`, with its contents, to new pages at the same address. Other
+     * processes' mappings keep the old ones. */
+    wb_status (*renew)(const wb_platform *platform, wb_mapping *mapping);
     /* Describes the caller's own allocations that contain a range, whole. Unmapping the result does
      * nothing. */
     wb_status (*borrow)(const wb_platform *platform, char *ptr, size_t bytes, wb_mapping *mapping);

@@ -114,6 +114,61 @@ wb_status wb_port_choose(const wb_job *job, bool mlx5_only, wb_port *port)
     return status;
 }
 
+static const wb_listed_port *any_as_near(const wb_port_list *list, const wb_place *gpu,
+                                         const wb_listed_port *first)
+{
+    for (const wb_listed_port *each = list->ports; each < list->ports + list->count; each++)
+        if (each != first && each->verdict == WB_PORT_USABLE &&
+            each->port.address.gid_kind == first->port.address.gid_kind &&
+            wb_distance_between(gpu, &each->place) == wb_distance_between(gpu, &first->place))
+            return each;
+    return NULL;
+}
+
+/* Unasked, a GPU takes only a port that no other has, and only where the PCI tree is known. */
+const wb_listed_port *wb_second_port_for(wb_port_list *list, const wb_settings *settings,
+                                         bool mlx5_only, const char *pci, int local_rank,
+                                         const wb_listed_port *first)
+{
+    const wb_place gpu = wb_place_of_pci(pci);
+    const bool asked = settings->adapters == 2;
+    if (settings->adapters == 1 || settings->channels == 1 ||
+        (!asked && wb_distance_between(&gpu, &first->place) == WB_DISTANCE_UNKNOWN))
+        return NULL;
+    for (wb_listed_port *each = list->ports; each < list->ports + list->count; each++)
+        if ((mlx5_only && !each->mlx5) || each->port.foreign_gid > first->port.foreign_gid ||
+            (!asked && each->megabits < first->megabits))
+            each->verdict = WB_PORT_FILTERED;
+    const wb_listed_port *shared = asked ? any_as_near(list, &gpu, first) : NULL,
+                         *ports[WBI_MAX_ADAPTERS] = {first};
+    int count = 1;
+    (void)wb_ports_beside(list, pci, local_rank, WBI_MAX_ADAPTERS, ports, &count);
+    return count > 1 && ports[1] != first ? ports[1] : shared;
+}
+
+int wb_port_choose_second(const wb_job *job, bool mlx5_only, wb_port ports[WBI_MAX_ADAPTERS])
+{
+    const wb_facts *facts = &job->cluster.facts[job->rank];
+    const char *pci = facts->is_gpu ? facts->gpu.pci : "";
+    /* Before Hopper a wait would have to flush each adapter's writes. */
+    if (job->most_adapters == 1 || (!facts->is_gpu && job->settings.adapters != 2) ||
+        !job->platform.ops->orders_adapter_writes(&job->platform))
+        return 1;
+    wb_port_list list;
+    const wb_listed_port *first = NULL, *second = NULL;
+    if (wb_port_list_read(&job->settings, false, &list) == WB_OK &&
+        wb_port_for(&list, mlx5_only, pci, facts->local_rank, &first) == WB_OK)
+        second =
+            wb_second_port_for(&list, &job->settings, mlx5_only, pci, facts->local_rank, first);
+    if (second) {
+        log_choice(job->rank, pci, second);
+        ports[second < first] = first->port;
+        ports[second > first] = second->port;
+    }
+    wb_port_list_free(&list);
+    return second ? 2 : 1;
+}
+
 const char *wb_port_text(const wb_port *port, char text[WB_PORT_TEXT_BYTES])
 {
     snprintf(text, WB_PORT_TEXT_BYTES, "%s port %d (%s, GID %d, MTU %d)", port->adapter,

@@ -9,6 +9,16 @@
  * adapter will do. */
 wb_status wb_port_choose(const wb_job *job, bool mlx5_only, wb_port *port);
 
+/* Adds a second port to ports[0] if the rank should use two, and returns how many there are. They
+ * come in the list's order, so that ranks pair the ports of one network. */
+int wb_port_choose_second(const wb_job *job, bool mlx5_only, wb_port ports[WBI_MAX_ADAPTERS]);
+
+/* The port of `list` that WB_ADAPTERS gives the GPU beside `first`, or NULL. It changes verdicts.
+ */
+const wb_listed_port *wb_second_port_for(wb_port_list *list, const wb_settings *settings,
+                                         bool mlx5_only, const char *pci, int local_rank,
+                                         const wb_listed_port *first);
+
 /* The port of `list` for the GPU at `pci`. `local_rank` decides where sysfs shows no such GPU, as
  * for a CPU rank's "". */
 wb_status wb_port_for(const wb_port_list *list, bool mlx5_only, const char *pci, int local_rank,

@@ -61,3 +61,10 @@ wb_status wb_register_buffer(const wb_domain *domain, const wb_platform *platfor
     *mr = object;
     return status;
 }
+
+void wb_deregister(struct ibv_mr **region)
+{
+    if (*region)
+        wb_verbs.ibv_dereg_mr(*region);
+    *region = NULL;
+}

@@ -36,4 +36,6 @@ static inline unsigned wb_domain_ordering(const wb_domain *domain)
 wb_status wb_register_buffer(const wb_domain *domain, const wb_platform *platform, char *address,
                              size_t bytes, struct ibv_mr **mr);
 
+void wb_deregister(struct ibv_mr **region); /* unless it is NULL, which it then becomes */
+
 #endif

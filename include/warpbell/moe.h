@@ -1,9 +1,9 @@
 /* Mixture-of-experts dispatch and combine, for decode, prefill and training: link -lwarpbell_moe
  * -lwarpbell. docs/moe.md has the layouts and the rules.
  *
- * R is the number of ranks, L = experts / R, T = max_tokens, H = hidden, K = top_k, and M the rows
- * of recv_x. Expert e lives on rank e / L. Arrays are in the rank's own memory (the GPU's, for a
- * GPU rank) and need no registration. */
+ * R is the communicator's max_ranks, L = experts / R, T = max_tokens, H = hidden, K = top_k, and M
+ * the rows of recv_x. Expert e lives on rank e / L. Arrays are in the rank's own memory (the GPU's,
+ * for a GPU rank) and need no registration. */
 #ifndef WARPBELL_MOE_H
 #define WARPBELL_MOE_H
 

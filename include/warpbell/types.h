@@ -28,7 +28,7 @@ typedef __INT64_TYPE__ int64_t;
 #define WB_VERSION_PATCH 2
 
 /* Rises whenever the memory behind the handles changes shape: kernels inline that shape. */
-#define WB_LAYOUT_VERSION 3
+#define WB_LAYOUT_VERSION 4
 
 #define WB_MAX_RANKS 16384
 #define WB_MAX_CHANNELS 256
@@ -37,7 +37,7 @@ typedef __INT64_TYPE__ int64_t;
 #define WB_ANY_PEER (-1)
 
 /* The size of an inbox for flagged packets that carry up to `bytes`. A multiple of 32. */
-#define WB_INBOX_BYTES(bytes) (WB_SIGNAL_BYTES + ((size_t)(bytes) + 15) / 16 * 32)
+#define WB_INBOX_BYTES(bytes) (WB_SIGNAL_BYTES + ((size_t)(bytes) + 15 + !(bytes)) / 16 * 32)
 
 #ifdef __CUDACC_RTC__
 #define WB_EXPORT

@@ -62,6 +62,7 @@ typedef enum moe_step {
     /* common/upkeep.h */
     MOE_FIND_PEERS,
     MOE_MASK_RANK,
+    MOE_TAKE_LEAVE,
     MOE_END_EPOCH,
     MOE_BEGIN_EPOCH,
     MOE_STEPS
@@ -77,9 +78,10 @@ typedef struct moe_call {
     char *base;
     uint32_t rank;
     bool shrinks, traps;
-    bool relays, one_node; /* the same on every rank, and in every call */
-    uint8_t phases;        /* of wb_moe_phases */
-    uint64_t owner;        /* tells this wb_moe's handles from those of any other */
+    bool has_queues;                  /* its kernels are those that can reach queued ranks */
+    bool relays, has_boxes, one_node; /* the same on every rank, and in every call */
+    uint8_t phases;                   /* of wb_moe_phases */
+    uint64_t owner;                   /* tells this wb_moe's handles from those of any other */
     moe_report *report;
     uint64_t timeout_ns;
     int64_t *wait_ns;

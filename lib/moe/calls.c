@@ -179,6 +179,8 @@ wb_status wb_moe_combine(wb_moe *moe, const wb_moe_combine_args *args, wb_moe_ph
     MOE_TRY(moe_require(moe, __func__));
     moe_call call;
     MOE_TRY(moe_prepare_combine(moe, args, phases, &call));
+    if (!moe_sums_on_relays(&call))
+        MOE_TRY(moe_connect_off_rail(moe));
     return run(moe, MOE_COMBINE, phases, &call,
                moe_combines_in_place(&call)     ? combine_in_place
                : moe_combines_in_inboxes(&call) ? combine_in_inboxes

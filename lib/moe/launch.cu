@@ -55,6 +55,9 @@ WB_DEVICE_FN void run_step(moe_step step, const moe_call *call, moe_block block)
     case MOE_MASK_RANK:
         moe_mask_by_choice(call, block);
         break;
+    case MOE_TAKE_LEAVE:
+        moe_take_leave(call, block);
+        break;
     case MOE_END_EPOCH:
         moe_end_epoch(call, block);
         break;
@@ -295,4 +298,18 @@ bool moe_is_capturing(const moe_launcher *launcher, void *stream)
     (void)launcher, (void)stream;
     return false;
 #endif
+}
+
+int moe_set_capture_mode(const moe_launcher *launcher, int mode)
+{
+#ifdef __CUDACC__
+    static_assert(MOE_RELAXED_CAPTURE == cudaStreamCaptureModeRelaxed, "");
+    cudaStreamCaptureMode swapped = (cudaStreamCaptureMode)mode;
+    if (launcher->device != WB_DEVICE_CPU)
+        on_device(launcher->device, "set the capture mode",
+                  [&] { return cudaThreadExchangeStreamCaptureMode(&swapped); });
+    mode = swapped;
+#endif
+    (void)launcher;
+    return mode;
 }

@@ -48,6 +48,11 @@ wb_status moe_wait_for(const moe_launcher *launcher, void *stream);
 
 bool moe_is_capturing(const moe_launcher *launcher, void *stream);
 
+/* Sets this thread's cudaStreamCaptureMode, and returns the old one. When it is relaxed, the thread
+ * may allocate and wait while it captures a graph. */
+#define MOE_RELAXED_CAPTURE 2
+int moe_set_capture_mode(const moe_launcher *launcher, int mode);
+
 #ifdef __cplusplus
 }
 #endif

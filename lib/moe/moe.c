@@ -1,7 +1,6 @@
 /* Creating and destroying a wb_moe. */
 #include "moe.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -14,7 +13,8 @@ wb_status moe_gather_votes(wb_comm *comm, const char *what, wb_status status, mo
     const int nranks = wb_comm_nranks(comm);
     mine.status = status;
     snprintf(mine.error, sizeof mine.error, "%s", status ? wb_last_error() : "");
-    *all = calloc((size_t)nranks, sizeof mine); /* if NULL, the all-gather fails on all */
+    *all = calloc((size_t)wb_comm_max_ranks(comm),
+                  sizeof mine); /* if NULL, the all-gather fails on all */
     MOE_TRY(wb_comm_allgather(comm, &mine, *all, sizeof mine));
     for (int rank = 0; *all && rank < nranks; rank++)
         if ((*all)[rank].status != WB_OK)
@@ -42,73 +42,20 @@ static wb_status prepare(wb_moe *moe, const wb_moe_config *given)
     wb_moe_config *config = &moe->config;
     moe_plan *plan = &moe->call.plan;
     MOE_TRY(moe_adopt("wb_moe_config", given, config, sizeof *config));
-    MOE_TRY(moe_make_plan(config, wb_comm_nranks(moe->comm), plan));
+    MOE_TRY(moe_make_plan(config, wb_comm_max_ranks(moe->comm), plan));
     moe->call.shrinks = config->shrink;
     const wb_moe_dispatch_args plain = {.size = sizeof plain};
     moe->handle_bytes = wb_moe_handle_bytes_for(moe, &plain);
     moe_launcher *launcher = &moe->launcher;
     launcher->device = wb_comm_device(moe->comm);
-    for (int peer = 0; peer < wb_comm_nranks(moe->comm); peer++)
-        launcher->any_queued |= wb_comm_route(moe->comm, peer) == WB_ROUTE_QUEUED;
     return moe_launcher_open(launcher, plan->nranks);
-}
-
-static wb_status compare_shapes(const moe_vote *all, int nranks)
-{
-    for (const moe_vote *other = all + 1; other < all + nranks; other++)
-        if (memcmp(other, all, offsetof(moe_vote, small_tokens)) != 0)
-            return wb_error(
-                WB_ERR_MISMATCH,
-                "wb_moe_create: rank 0 has %d experts, top_k %d, hidden %d and max_tokens "
-                "%d, but rank %td has %d, %d, %d and %d",
-                all->experts, all->top_k, all->hidden, all->max_tokens, other - all, other->experts,
-                other->top_k, other->hidden, other->max_tokens);
-    for (const moe_vote *other = all + 1; other < all + nranks; other++)
-        if (other->small_tokens != all->small_tokens || other->ring_bytes != all->ring_bytes)
-            return wb_error(WB_ERR_MISMATCH,
-                            "wb_moe_create: rank 0 has small_tokens %" PRId64
-                            " and ring_bytes %" PRIu64 ", but rank %td has %" PRId64
-                            " and %" PRIu64,
-                            all->small_tokens, all->ring_bytes, other - all, other->small_tokens,
-                            other->ring_bytes);
-    return WB_OK;
-}
-
-/* Ranks on one GPU wait for each other, so by default all their kernels must fit it at once. */
-static void limit_sms(moe_launcher *launcher, int max_sms, const moe_vote *all, int nranks)
-{
-    unsigned sharers = 0;
-    for (int rank = 0; rank < nranks; rank++)
-        sharers += memcmp(all[rank].gpu_uuid, launcher->gpu_uuid, sizeof all->gpu_uuid) == 0;
-    const unsigned most = max_sms ? (unsigned)max_sms : launcher->sms / (sharers ? sharers : 1);
-    if (most < launcher->sms)
-        launcher->sms = most ? most : 1;
-}
-
-static wb_status agree_on_config(wb_moe *moe, const wb_moe_config *given)
-{
-    const int nranks = wb_comm_nranks(moe->comm);
-    wb_status status = prepare(moe, given);
-    const wb_moe_config config = moe->config;
-    moe_vote *all, mine = {.experts = config.experts,
-                           .top_k = config.top_k,
-                           .hidden = config.hidden,
-                           .max_tokens = config.max_tokens,
-                           .small_tokens = config.small_tokens,
-                           .ring_bytes = config.ring_bytes};
-    memcpy(mine.gpu_uuid, moe->launcher.gpu_uuid, sizeof mine.gpu_uuid);
-    status = moe_gather_votes(moe->comm, "wb_moe_create", status, mine, &all);
-    if (status == WB_OK && all && (status = compare_shapes(all, nranks)) == WB_OK)
-        limit_sms(&moe->launcher, config.max_sms, all, nranks);
-    free(all);
-    return status;
 }
 
 static wb_status start(wb_moe *moe, const wb_moe_config *config)
 {
     wb_comm *comm = moe->comm;
     moe_call *call = &moe->call;
-    MOE_TRY(agree_on_config(moe, config));
+    MOE_TRY(moe_agree_on_config(moe, "wb_moe_create", prepare(moe, config)));
     MOE_TRY(wb_alloc(comm, call->plan.bytes, &call->buffer));
     call->ctx = wb_comm_ctx(comm);
     call->base = wb_buffer_ptr(comm, call->buffer);
@@ -116,17 +63,20 @@ static wb_status start(wb_moe *moe, const wb_moe_config *config)
     call->owner = (uint64_t)call->buffer ^ wb_clock_ns(); /* a later buffer may get this handle */
     call->report = moe->launcher.report;
     call->by_ranks = moe_divisor_for(call->plan.nranks);
-    wb_status status = moe_seat_ranks(moe);
+    wb_status status = wb_comm_epoch(comm) < 0 ? WB_OK : moe_meet_ranks(moe, "wb_moe_create");
     if (status == WB_OK)
-        status = moe_run_to_end(moe, MOE_FIND_PEERS, call, MOE_OWN_STREAM);
-    status = moe_agree(comm, "wb_moe_create", status);
-    if (status != WB_OK)
+        status = wb_buffer_follow_regroups(comm, call->buffer, moe_follow_regroup, moe);
+    if (status == WB_OK)
+        moe->holders++;
+    else
         wb_free(comm, call->buffer);
     return status;
 }
 
-static void release(wb_moe *moe)
+void moe_let_go(wb_moe *moe)
 {
+    if (--moe->holders)
+        return;
     moe_launcher_close(&moe->launcher);
     free(moe);
 }
@@ -145,12 +95,13 @@ wb_status wb_moe_create(wb_comm *comm, const wb_moe_config *config, wb_moe **moe
     if (!made)
         return moe_agree(comm, __func__, wb_error(WB_ERR_NOMEM, "out of host memory"));
     made->comm = comm;
+    made->holders = 1;
     made->process = getpid();
     const wb_status status = start(made, config);
     if (status == WB_OK)
         *moe = made;
     else
-        release(made);
+        moe_let_go(made);
     return status;
 }
 
@@ -166,7 +117,7 @@ wb_status wb_moe_destroy(wb_moe *moe)
 void wb_moe_abandon(wb_moe *moe)
 {
     if (moe && moe->process == getpid()) /* a forked child must not call CUDA */
-        release(moe);
+        moe_let_go(moe);
 }
 
 size_t wb_moe_handle_bytes(const wb_moe *moe)

@@ -17,6 +17,11 @@ struct wb_moe {
      * first, or NULL once received. */
     const void *unreceived[2][2];
     bool received_unseen[2]; /* a lone receive of that kind has been captured */
+    /* The caller, and the buffer, which goes on following regroups after wb_moe_abandon. */
+    int holders;
+    bool has_met;       /* the other ranks, so it may be used */
+    bool has_kind;      /* call.relays, has_boxes and one_node are fixed, by this rank or for it */
+    bool has_all_links; /* despite its boxes, since a combine has needed them */
 };
 
 /* Up to this bound a relay's extra hop costs more than the copies that it saves. */
@@ -34,7 +39,11 @@ static inline wb_status moe_require(const wb_moe *moe, const char *call)
 {
     if (!moe)
         return wb_error(WB_ERR_ARG, "%s: `moe` is NULL", call);
-    return wb_comm_ctx(moe->comm) ? WB_OK : wb_comm_status(moe->comm);
+    if (!wb_comm_ctx(moe->comm))
+        return wb_comm_status(moe->comm);
+    return moe->has_met ? WB_OK
+                        : wb_error(WB_ERR_ARG,
+                                   "%s: this rank has yet to be admitted by wb_comm_regroup", call);
 }
 
 /* Copies a struct that begins with its size, and may come from an older or newer header. */
@@ -46,8 +55,33 @@ wb_status moe_make_plan(const wb_moe_config *config, int nranks, moe_plan *plan)
 /* `top_k` is the call's. */
 moe_handle_plan moe_plan_handle(const moe_plan *plan, const moe_outline *shape, uint32_t top_k);
 
-/* Collective. Finds the nodes, writes the seats into the buffer and decides on relays. */
-wb_status moe_seat_ranks(wb_moe *moe);
+/* Collective. Finds the nodes, and writes the seats into the buffer. */
+typedef struct moe_nodes {
+    bool is_one; /* all ranks map each other, and none is absent */
+    bool suit_relays;
+    moe_seat *seats; /* for the caller to free whatever the outcome */
+} moe_nodes;
+
+wb_status moe_seat_ranks(wb_moe *moe, moe_nodes *nodes);
+
+/* Collective. Compares the ranks' configs. One that has yet to meet others takes its share of the
+ * GPU, and the kind of kernels that those have who did. */
+wb_status moe_agree_on_config(wb_moe *moe, const char *what, wb_status status);
+
+/* Collective. Connects to the ranks that there are now, and finds their memory. */
+wb_status moe_meet_ranks(wb_moe *moe, const char *what);
+
+/* Collective, unless there is nothing to do: connects the ranks that have used boxes so far. */
+wb_status moe_connect_off_rail(wb_moe *moe);
+
+/* A wb_regroup_fn. */
+wb_status moe_follow_regroup(void *moe, wb_regroup_step step);
+void moe_let_go(wb_moe *moe);
+
+static inline bool moe_has_rank(const wb_moe *moe, int rank)
+{
+    return wb_comm_route(moe->comm, rank) != WB_ROUTE_NONE;
+}
 
 /* These check a call's arguments, and make them into `call`. */
 wb_status moe_prepare_dispatch(const wb_moe *moe, const wb_moe_dispatch_args *args,
@@ -72,12 +106,16 @@ static inline bool moe_combines_in_place(const moe_call *call)
            !moe_carries_weights(call);
 }
 
+static inline bool moe_sums_on_relays(const moe_call *call)
+{
+    return call->relays && call->combine.sum == WB_MOE_EARLY &&
+           (call->shape.max_tokens > MOE_MOST_TOKENS_WITHOUT_RELAYS || !moe_is_small(call));
+}
+
 /* Whether a combine goes through the inboxes, and so has halves. */
 static inline bool moe_combines_in_inboxes(const moe_call *call)
 {
-    const bool sums_on_relays = call->relays && call->combine.sum == WB_MOE_EARLY &&
-                                call->shape.max_tokens > MOE_MOST_TOKENS_WITHOUT_RELAYS;
-    return moe_is_small(call) && !sums_on_relays && !moe_combines_in_place(call);
+    return moe_is_small(call) && !moe_sums_on_relays(call) && !moe_combines_in_place(call);
 }
 
 static inline uint64_t moe_pieces(uint64_t total, uint64_t piece)
@@ -105,10 +143,12 @@ typedef struct moe_vote {
     char gpu_uuid[16];
     char error[212];
     uint64_t next_exchange;
+    bool has_met, relays, has_boxes, has_all_links, one_node;
 } moe_vote;
 
 /* Collective. Fails on all ranks, with the sentence of the first whose `status` is a failure.
- * `*all` gets every rank's vote, for the caller to free whatever the outcome. */
+ * `*all` gets every rank's vote, with zeros for an absent one, for the caller to free whatever the
+ * outcome. */
 wb_status moe_gather_votes(wb_comm *comm, const char *what, wb_status status, moe_vote mine,
                            moe_vote **all);
 

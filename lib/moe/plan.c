@@ -164,6 +164,8 @@ static moe_plan lay_out(const wb_moe_config *config, uint64_t ranks, uint64_t sm
     plan.combine_inbox_at = append_rows(end, (2 * places + plan.spare_rows) * plan.place_bytes);
     plan.combine_outbox_at = append(end, (uint64_t)2 * plan.pool_rows * plan.place_bytes);
     plan.seats_at = append(end, ranks * sizeof(moe_seat));
+    plan.box_letter_bytes = moe_letter_bytes(WB_MOE_MAX_EXPERTS / plan.nranks);
+    plan.boxes_at = append(end, 2 * ranks * (sizeof(moe_peer) + 2 * plan.box_letter_bytes));
     plan.flows_at = append(end, ranks * sizeof(moe_flow));
     plan.marks_at = append(end, MOE_MARK_SETS * ranks * plan.most_cells * sizeof(moe_mark));
     plan.tallies_at = append(end, plan.tally_words * sizeof(uint32_t));

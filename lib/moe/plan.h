@@ -14,6 +14,7 @@
  *
  *   for rings/:
  *     seats               which ranks make up each node
+ *     boxes               2 R: what ranks without a link to each other say; see common/boxes.h
  *     flows               what the running kernel does with each rank
  *     marks               3 sets x R x a moe_mark for each cell of a ring
  *     tallies             the counts from which a dispatch works out its positions
@@ -94,6 +95,7 @@ typedef struct moe_letter {
     /* For rings/. */
     uint32_t holder;     /* the rank in whose memory the receiver finds the tokens */
     uint32_t readers[2]; /* a bit for each position on its node that has the same holder */
+    uint64_t digest;     /* in a box: of the rest, with the counts */
 } moe_letter;
 
 WB_DEVICE_FN uint32_t moe_letter_bytes(uint32_t local_experts)
@@ -120,6 +122,7 @@ typedef struct moe_state {
     uint64_t finished_blocks; /* the running send's shares, and above bit 32 its cautious blocks */
     uint64_t failures, traps; /* counts, which pick the one thread that reports or traps */
     uint64_t done[MOE_SLOTS]; /* the exchange + 1 in which we last finished reading peers' memory */
+    uint64_t has_all_links;   /* 1 once boxes are no longer needed; the host writes it */
     uint64_t started, set_up; /* MOE_WHOLE and 1 for each kernel of rings/ that has tasks */
     moe_header sending;       /* our last dispatch through the rings */
     moe_pass pass;
@@ -147,12 +150,13 @@ typedef struct __attribute__((aligned(WB_SIGNAL_BYTES))) moe_peer {
     uint64_t stamps[2];     /* of its last combine on each side */
     uint64_t fenced_off[2]; /* 1 once the places that it may write on that side are out of use */
     char signals[MOE_SLOTS][WB_SIGNAL_BYTES]; /* a queued rank sets them to its stamps */
-    uint64_t left[MOE_SLOTS]; /* whether we have dropped its tokens; see rings/cells.h */
-    uint64_t refusals;        /* a bit for each position on its node that it has masked */
-    uint64_t holder;          /* the rank that gets our running dispatch's tokens for it */
-    uint64_t heard, heard_at; /* in a pass: its heartbeat, and by our clock when that was new */
-    moe_offer offers[2];      /* of its last combine in place on each side */
-    uint64_t has_read[2];     /* the round + 1 in which it last finished reading our offer */
+    uint64_t left[MOE_SLOTS];   /* whether we have dropped its tokens; see rings/cells.h */
+    uint64_t refusals;          /* a bit for each position on its node that it has masked */
+    uint64_t holder;            /* the rank that gets our running dispatch's tokens for it */
+    uint64_t heard, heard_at;   /* in a pass: its heartbeat, and by our clock when that was new */
+    moe_offer offers[2];        /* of its last combine in place on each side */
+    uint64_t has_read[2];       /* the round + 1 in which it last finished reading our offer */
+    const struct moe_peer *box; /* with its words for us, at its relay; or NULL */
 } moe_peer;
 
 #define MOE_HAS_MOVED_PLACES 1u
@@ -185,6 +189,14 @@ typedef struct moe_seat {
     uint32_t node, size, position;
     uint32_t listed; /* the entry of that list with this seat's index */
 } moe_seat;
+
+/* Whether two ranks can do without a link, since neither is the other's relay. There are not enough
+ * boxes for nodes of very different sizes. */
+WB_DEVICE_FN bool moe_suit_boxes(moe_seat a, moe_seat b)
+{
+    return a.node != b.node && a.size <= 2 * b.size && b.size <= 2 * a.size &&
+           a.position % b.size != b.position && b.position % a.size != a.position;
+}
 
 /* The state of one cell of a ring. See rings/cells.h. */
 typedef struct moe_mark {
@@ -247,7 +259,7 @@ typedef struct moe_plan {
      * and 0 if the caller masked it. */
     uint64_t mask_at, peers_at, dispatch_inbox_at, dispatch_outbox_at;
     uint64_t moves_at, combine_inbox_at, combine_outbox_at;
-    uint64_t seats_at, flows_at, marks_at, tallies_at, count_handle_at;
+    uint64_t seats_at, boxes_at, box_letter_bytes, flows_at, marks_at, tallies_at, count_handle_at;
     uint64_t stage_at, stage_bytes, rings_out_at, rings_in_at, ring_bytes;
     uint64_t bytes;
 } moe_plan;

@@ -19,7 +19,7 @@ static wb_status describe_ranks(const wb_moe *moe, const uint32_t *listed)
     char ranks[512];
     size_t used = 0;
     bool any_missing = false;
-    for (int rank = 0; rank < (int)moe->call.plan.nranks; rank++) {
+    for (int rank = 0; rank < wb_comm_nranks(moe->comm); rank++) {
         if (!wb_load32(&listed[rank]))
             continue;
         any_missing |= wb_load32(&moe_missing_ranks(moe->call.report)[rank]) != 0;
@@ -77,7 +77,7 @@ wb_status wb_moe_mask_rank(wb_moe *moe, int rank, void *stream)
 {
     WB_TRACE_CALL();
     MOE_TRY(moe_require(moe, __func__));
-    if (wb_comm_route(moe->comm, rank) == WB_ROUTE_NONE)
+    if (rank < 0 || rank >= (int)moe->call.plan.nranks)
         return wb_error(WB_ERR_ARG, "wb_moe_mask_rank: %d is not a rank from 0 to %u", rank,
                         moe->call.plan.nranks - 1);
     moe_call call = moe->call;
@@ -100,7 +100,8 @@ static wb_status end_epoch(wb_moe *moe, void *stream)
                    : WB_OK;
 }
 
-/* An even number, so that it begins a round, and above all that any rank has used. */
+/* An even number, so that it begins a round, and above all that any rank has used. One that is gone
+ * may have sent us two more exchanges than we have. */
 static wb_status agree_on_epoch(wb_moe *moe, void *stream, uint64_t *epoch)
 {
     wb_status status = end_epoch(moe, stream);
@@ -109,9 +110,24 @@ static wb_status agree_on_epoch(wb_moe *moe, void *stream, uint64_t *epoch)
     uint64_t highest = 0;
     for (uint32_t rank = 0; all && rank < moe->call.plan.nranks; rank++)
         highest = all[rank].next_exchange > highest ? all[rank].next_exchange : highest;
-    *epoch = highest / 2 * 2 + 2;
+    *epoch = highest / 2 * 2 + 4;
     free(all);
     return status;
+}
+
+/* `words` are the mask's from before. An absent rank stays masked, and by choice if it was. */
+static wb_status unmask_those_there(wb_moe *moe, uint32_t *words, void *stream)
+{
+    const int nranks = (int)moe->call.plan.nranks;
+    for (int rank = 0; rank < nranks; rank++) {
+        const bool by_choice =
+            rank >= wb_comm_nranks(moe->comm) || (words[rank] && !words[nranks + rank]);
+        words[rank] = !moe_has_rank(moe, rank);
+        words[nranks + rank] = words[rank] && !by_choice;
+    }
+    memset(moe->call.report, 0, sizeof *moe->call.report + (size_t)nranks * sizeof *words);
+    return moe_copy(&moe->launcher, wb_moe_mask(moe), words, 2 * (size_t)nranks * sizeof *words,
+                    stream);
 }
 
 wb_status wb_moe_reset(wb_moe *moe, void *stream)
@@ -121,9 +137,15 @@ wb_status wb_moe_reset(wb_moe *moe, void *stream)
     moe_call call = moe->call;
     MOE_TRY(agree_on_epoch(moe, stream, &call.new_epoch));
     memset(moe->unreceived, 0, sizeof moe->unreceived);
+    const size_t bytes = 2 * (size_t)call.plan.nranks * sizeof(uint32_t);
+    uint32_t *words = malloc(bytes);
+    wb_status status = words ? moe_copy(&moe->launcher, words, wb_moe_mask(moe), bytes, stream)
+                             : wb_error(WB_ERR_NOMEM, "out of host memory");
+    if (status == WB_OK)
+        status = moe_run_to_end(moe, MOE_BEGIN_EPOCH, &call, stream);
     /* If this fails, some rank may still be in the old epoch, and all stay masked. */
-    MOE_TRY(moe_agree(moe->comm, __func__, moe_run_to_end(moe, MOE_BEGIN_EPOCH, &call, stream)));
-    const size_t bytes = call.plan.nranks * sizeof(uint32_t);
-    memset(call.report, 0, sizeof *call.report + bytes);
-    return moe_copy(&moe->launcher, wb_moe_mask(moe), NULL, 2 * bytes, stream);
+    if ((status = moe_agree(moe->comm, __func__, status)) == WB_OK && words)
+        status = unmask_those_there(moe, words, stream);
+    free(words);
+    return status;
 }

@@ -112,6 +112,7 @@ void model_start(const model_config *config)
     nic.seeded = config->seed != 0;
     nic.random = config->seed;
     nic.discard = config->discard;
+    nic.sources_may_change = config->sources_may_change;
     nic.page_bytes = config->page_bytes;
     for (int i = 0; i < config->adapters; i++) {
         nic.adapters[i].index = i;

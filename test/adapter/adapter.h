@@ -55,6 +55,8 @@ typedef struct model_profile {
     bool no_atomics, no_inline;
     bool other_maker; /* in the vendor id alone */
 
+    uint8_t network; /* adapters reach each other only if this is equal */
+
     uint16_t forwarding_lid; /* InfiniBand; if not 0: in GID 1, and all that other subnets reach */
 
     const char *pci_path; /* as for model_add_pci_device; NULL: sysfs has no PCI tree for it */
@@ -72,8 +74,9 @@ typedef struct model_profile {
 typedef struct model_config {
     int adapters; /* named mlx5_0, mlx5_1, ..., one port each */
     model_profile profiles[MODEL_MAX_ADAPTERS];
-    uint64_t seed;  /* 0: execute at once and in order; else delay and reorder all that may be */
-    bool discard;   /* check and complete WQEs, but move no data */
+    uint64_t seed; /* 0: execute at once and in order; else delay and reorder all that may be */
+    bool discard;  /* check and complete WQEs, but move no data */
+    bool sources_may_change; /* without a trap, as those of puts to a lost rank do */
     int page_bytes; /* if not 0, of a kernel that registers no smaller page; getpagesize gives it */
 } model_config;
 
@@ -99,6 +102,7 @@ typedef struct model_counters {
     uint64_t completions;
     uint64_t gpu_rings, gpu_dbrecs, gpu_cqs; /* QPs created with that part in GPU memory */
     uint64_t dmabuf_registrations, plain_registrations; /* MRs and umems */
+    uint64_t umem_bytes;                                /* of all that were ever registered */
     uint64_t relaxed_registrations;                     /* MRs that asked for relaxed ordering */
     uint64_t live_objects; /* contexts, PDs, MRs, AHs, UARs, umems, CQs and QPs */
     uint64_t calls;        /* requests of the kind that model_fail_call() can fail */

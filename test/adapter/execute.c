@@ -156,7 +156,7 @@ static void admit(nic_qp *qp, const nic_wqe *wqe, const resolved *at, bool is_va
         return;
     for (unsigned i = 0; i < wqe->segment_count; i++) /* an adapter sees its own writes */
         nic_flush_overlapping(adapter, at->local[i]);
-    if (next->due > nic.sweep)
+    if (next->due > nic.sweep && !nic.sources_may_change)
         sample_source(next, wqe, at);
 }
 

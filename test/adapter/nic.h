@@ -186,7 +186,7 @@ typedef struct nic_qp {
 typedef struct nic_state {
     int adapter_count;
     nic_adapter adapters[MODEL_MAX_ADAPTERS];
-    bool seeded, discard;
+    bool seeded, sources_may_change, discard;
     int page_bytes;
     uint64_t random, sweep;
     uint32_t serial;

@@ -123,8 +123,8 @@ static bool path_reaches(const nic_qp *qp, const nic_adapter *to)
     nic_gid source;
     bool gid_is_right = nic_gid_at(from, path->gid_index, &source) &&
                         answers_to(to, &source, path->gid) && path->hop_limit > 0;
-    if (from->profile.roce != to->profile.roce || to->profile.port_down ||
-        to->profile.port_unmanaged)
+    if (from->profile.roce != to->profile.roce || from->profile.network != to->profile.network ||
+        to->profile.port_down || to->profile.port_unmanaged)
         return false;
     if (!from->profile.roce) {
         bool routed = (uint16_t)subnet_of(from) != (uint16_t)subnet_of(to);

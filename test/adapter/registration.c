@@ -233,6 +233,7 @@ int nic_register_umem(const nic_request *request)
     umem->memory = memory;
     umem->offset_unit = (UINT64_C(1) << (63 - __builtin_clzll(page_sizes))) / 64;
     model_counters *counters = &umem->object.adapter->counters;
+    counters->umem_bytes += bytes;
     counters->dmabuf_registrations += is_dmabuf;
     counters->plain_registrations += !is_dmabuf;
     nic_output_handle(request, MLX5_IB_ATTR_DEVX_UMEM_REG_HANDLE, umem->object.handle);

@@ -99,6 +99,9 @@ static void under_a_launcher_rank_0_prints(void **state)
     assert_script(0, ON_CPU " $0 run -n 3 sh -c '" TWO_HOSTS " exec $0 check --json' $0");
     assert_int_equal(count_of(run.out, "\"verified\": true"), 6);
     assert_valid_json(run.out);
+    assert_script(0, ON_CPU " $0 run -n 3 sh -c '" TWO_HOSTS " WB_CONNECT=rail exec $0 check' $0");
+    assert_int_equal(count_of(run.out, "queued, copy   verified"), 2);
+    assert_int_equal(count_of(run.out, "verified"), 4);
 }
 
 static void without_a_communicator_each_rank_prints(void **state)
@@ -201,6 +204,19 @@ static void a_sound_adapter_passes(void **state)
     assert_int_equal(count_of(printed, "link-local"), 0);
     assert_contains(printed, "rank 1: CPU, mlx5 engine: mlx5_0 port 1 (RoCE");
     assert_int_equal(count_of(printed, "queued, mlx5   verified"), 2);
+}
+
+static void both_of_two_adapters_are_named(void **state)
+{
+    (void)state;
+    setenv("WB_DEVICE", "cpu", 1);
+    setenv("WB_ADAPTERS", "2", 1);
+    model_start(&(model_config){.adapters = 2});
+    boundary_install(false, false);
+    const bool passed = passes_alone();
+    unsetenv("WB_ADAPTERS");
+    assert_true(passed);
+    assert_int_equal(count_of(printed, "MTU 4096) and mlx5_1 port 1 ("), 2);
 }
 
 static void a_step_down_still_fails(void **state)
@@ -521,6 +537,7 @@ int main(void)
         cmocka_unit_test(it_runs_on_a_gpu),
         cmocka_unit_test(every_pair_meets_once),
         MODEL_TEST(a_sound_adapter_passes),
+        MODEL_TEST(both_of_two_adapters_are_named),
         MODEL_TEST(a_step_down_still_fails),
         MODEL_TEST(ignored_doorbells_fail),
         MODEL_TEST(a_refused_queue_fails),

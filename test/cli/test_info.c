@@ -66,6 +66,7 @@ static void the_text_shows_the_map(void **state)
              "WB_SERVICE_LEVEL    3                     NCCL_IB_SL\n");
          *part; part++)
         assert_contains(printed, *part);
+    assert_null(strstr(printed, "  and  ")); /* the other near adapter is a neighbour's */
     assert_int_equal(model_read_counters(-1).live_objects, 0);
 }
 
@@ -79,6 +80,30 @@ static void the_json_shows_the_same(void **state)
     assert_contains(printed, "\"skipped\": \"down\"");
     assert_contains(printed, "\"gid\": \"::ffff:192.0.2.5\"");
     assert_valid_json(printed);
+}
+
+static void a_gpu_with_two_near_adapters_uses_both(void **state)
+{
+    (void)state;
+    static machine m;
+    for (int gpu = 0; gpu < 2; gpu++) {
+        add_gpu(&m, 0x10 * (gpu + 1), 0, gpu);
+        for (int slot = 1; slot <= 2 - gpu; slot++)
+            add_adapter(&m, 0x10 * (gpu + 1), slot, gpu);
+    }
+    machine_start(&m);
+    print_info(info_print_text);
+    assert_contains(printed, "0000:13:00.0  -> mlx5_0:1, GID 0, distance: same switch\n"
+                             "  and           -> mlx5_1:1, GID 0, distance: same switch\n"
+                             "  0000:23:00.0  -> mlx5_2:1, GID 0, distance: same switch\n"
+                             "  CPU rank 0");
+    print_info(info_print_json);
+    assert_contains(printed, "\"also_uses\": {\n        \"adapter\": \"mlx5_1\"");
+    assert_contains(printed, "\"also_uses\": null");
+    setenv("WB_ADAPTERS", "1", 1);
+    print_info(info_print_text);
+    unsetenv("WB_ADAPTERS");
+    assert_null(strstr(printed, "  and  "));
 }
 
 static void what_a_site_has_set_on_its_ports_is_shown(void **state)
@@ -167,6 +192,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         MACHINE_TEST(the_text_shows_the_map),
         MACHINE_TEST(the_json_shows_the_same),
+        MACHINE_TEST(a_gpu_with_two_near_adapters_uses_both),
         MACHINE_TEST(what_a_site_has_set_on_its_ports_is_shown),
         cmocka_unit_test(json_keeps_any_bytes),
         cmocka_unit_test(a_bare_host_is_no_failure),

@@ -263,8 +263,7 @@ static void a_queue_that_stays_full_fails_its_link_alone(world_rank *rank)
 KERNEL(spoil_key)
 {
     const wb_link link = wb_link_to(k.ctx, 1, 0);
-    wbi_window_address(link.ctx, 1, wbi_ref_buffer_index(wb_at((wb_buffer)k.values[0], 0)))->rkey ^=
-        0x00550000;
+    ((wbi_window *)wbi_window_for(link, wb_at((wb_buffer)k.values[0], 0)))->rkey ^= 0x00550000;
 }
 
 enum { NOTICED_BY_WAIT, NOTICED_BY_FLUSH, NOTICED_BY_FULL_QUEUE };

@@ -78,6 +78,7 @@ static void check_verbs_counters(const scenario *test, const world_outcome *outc
 static void make_streams_and_run(world_rank *rank)
 {
     kernels_report(rank);
+    expect(world_has_two_adapters(rank) == running.variant->two_adapters);
     world_meet(rank);
     ((const scenario *)rank->setup->arg)->run(rank);
 }
@@ -87,10 +88,11 @@ static void run_scenario(void **state)
     const scenario *test = *state;
     const variant *on = running.variant;
     model_config model = {
-        .adapters = test->nranks,
+        .adapters = test->nranks * (1 + on->two_adapters),
         .seed = on->in_order ? 0 : (uint64_t)(on - variants) * 2 + running.cpu_doorbells};
     for (int adapter = 0; adapter < model.adapters; adapter++) {
         model.profiles[adapter] = on->profile;
+        model.profiles[adapter].network = on->two_adapters && adapter % 2;
         if (adapter % 2 && on->odd_ranks_mtu)
             model.profiles[adapter].mtu = on->odd_ranks_mtu;
         if (adapter % 2 && on->odd_ranks_placement)
@@ -102,6 +104,7 @@ static void run_scenario(void **state)
                          .engine = on->engine,
                          .hosts = test->hosts,
                          .model = on->model ? &model : NULL,
+                         .two_adapters = on->two_adapters,
                          .queue_depth = test->queue_depth,
                          .unmappable_doorbells = on->unmappable_doorbells,
                          .buffer_bytes = test->buffer_bytes,

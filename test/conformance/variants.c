@@ -41,6 +41,7 @@ const variant variants[] = {
     {MODEL("unordered-gpu-writes"), .profile.unordered_gpu_writes = true},
     {MODEL("host-queues"), .profile = {.no_umem_dmabuf = true, .no_peermem = true},
      .host_queues = true},
+    {MODEL("two-adapters"), .two_adapters = true},
     {VERBS("infiniband"), .in_order = true},
     {VERBS("other-maker"), .profile.other_maker = true},
     {VERBS("unequal-mtus"), .only = SOME, .profile.roce = true, .odd_ranks_mtu = 1024,
@@ -65,6 +66,7 @@ const variant variants[] = {
     {VERBS("adaptive-other-maker"), .only = ORDER,
      .profile = {.placement = MODEL_OUT_OF_ORDER, .other_maker = true}, .cpu_only = true},
     {VERBS("unordered-gpu-writes"), .profile.unordered_gpu_writes = true},
+    {VERBS("two-adapters"), .two_adapters = true},
     {VERBS("chaos"), .setting = "WB_CHAOS=7"},
     {0},
 };

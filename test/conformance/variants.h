@@ -15,6 +15,7 @@ typedef struct variant {
 
     bool picky; /* on the provider of that name */
     bool model;
+    bool two_adapters;
     bool host_queues; /* the profile leaves no way to put queues in GPU memory */
     bool in_order;    /* the model neither delays nor reorders */
     model_profile profile;

@@ -89,7 +89,7 @@ static void free_behind_a_failed_link(world_rank *rank)
     const wb_transport *real = ((wb_proxy *)rank->comm->engine)->transport;
     void *const inbox = words_of(rank, INBOX);
     if (rank->rank == 0)
-        without_progress = (wb_transport){real->submit, real->progress, NULL};
+        without_progress = (wb_transport){.submit = real->submit, .progress = real->progress};
     fill_outbox(rank);
     time_out_in_the_middle_of_a_write(rank, &without_progress);
     expect_ok(wb_free(rank->comm, rank->buffer));

@@ -63,7 +63,7 @@ static void add_behind_a_slow_put(world_rank *rank)
     world_pause_engine(rank, true);
     if (rank->rank == 0) {
         fill_outbox(rank);
-        without_poll = (wb_transport){real->submit, real->progress, NULL};
+        without_poll = (wb_transport){.submit = real->submit, .progress = real->progress};
         proxy_of(rank)->transport = &without_poll;
         expect_ok(wb_put_signal(link, ref_at(rank, INBOX), ref_at(rank, OUTBOX), PUT_BYTES,
                                 nth_signal(rank, 0), WB_ADD, 1, WB_THREAD));

@@ -73,8 +73,8 @@ static void progress_unless_stalled(wb_proxy *proxy, wb_proxy_queue *queue)
 
 static void post_to_a_reluctant_transport(world_rank *rank)
 {
-    static const wb_transport reluctant = {submit_reluctantly, progress_unless_stalled,
-                                           poll_plainly};
+    static const wb_transport reluctant = {
+        .submit = submit_reluctantly, .progress = progress_unless_stalled, .poll = poll_plainly};
     if (rank->rank == 0) {
         const wb_link link = link_to(rank, 1, 0);
         fill_outbox(rank);
@@ -111,7 +111,8 @@ KERNEL(flush_the_stalled_peer)
 
 static void pass_a_stalled_peer(world_rank *rank)
 {
-    static const wb_transport stalled = {submit_plainly, progress_unless_stalled, poll_plainly};
+    static const wb_transport stalled = {
+        .submit = submit_plainly, .progress = progress_unless_stalled, .poll = poll_plainly};
     fill_outbox(rank);
     world_meet(rank);
     if (rank->rank != 0)
@@ -146,7 +147,8 @@ static uint32_t submit_a_byte(wb_proxy *proxy, wb_proxy_queue *queue, const wb_r
 static void reuse_a_buffer_index_behind_a_stalled_put(world_rank *rank)
 {
     enum { TAKEN = WB_PROXY_WINDOW - 1 };
-    static const wb_transport bytewise = {submit_a_byte, progress_unless_stalled, poll_plainly};
+    static const wb_transport bytewise = {
+        .submit = submit_a_byte, .progress = progress_unless_stalled, .poll = poll_plainly};
     if (rank->rank == 0) {
         const wb_link link = link_to(rank, STALLED, 0);
         const int buffer_index = wb_buffer_index(rank->comm, rank->buffer);
@@ -270,7 +272,8 @@ static bool sweeps_are_naps_apart(void)
 
 static void idle_and_then_wait_for_a_stalled_peer(world_rank *rank)
 {
-    static const wb_transport counting = {submit_plainly, progress_unless_stalled, count_sweep};
+    static const wb_transport counting = {
+        .submit = submit_plainly, .progress = progress_unless_stalled, .poll = count_sweep};
     if (rank->rank == 0) {
         stalling = true;
         put_in_between(rank, &counting);

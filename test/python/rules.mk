@@ -10,6 +10,8 @@ test-python: all
 	@$(TORCHRUN) -m pytest -q -rs
 	@$(TORCHRUN) examples/moe_layer.py
 	@$(TORCHRUN) examples/moe_train.py
+	@PYTHONPATH=lib/python OMP_NUM_THREADS=1 \
+	    timeout 300 $(BUILD)/bin/warpbell run -n 3 python examples/elastic_server.py
 
 lint-python:
 	@ruff check

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Searches every state of queue.pml and rings.pml, then requires Spin to find each planted fault.
+# Searches every state of queue.pml, rings.pml and epoch.pml, then requires Spin to find each planted fault.
 # Usage: check.sh BUILD_DIRECTORY
 set -eu
 
@@ -28,7 +28,7 @@ search() {
     spin "$@" -a "$model"
     # Nearly every step touches shared state, so partial order reduction would gain nothing.
     ${CC:-cc} "$optimisation" -w -DSAFETY -DNOREDUCE -DMEMLIM=1200 pan.c -o pan
-    ./pan -n -w23 >log 2>&1 || fail "the verifier did not run to its end"
+    ./pan -n -w23 ${ignored:-} >log 2>&1 || fail "the verifier did not run to its end"
 }
 
 fail() {
@@ -54,7 +54,9 @@ holds() {
 breaks() {
     fault=$1 property=$2
     shift 2
+    [ "$property" = progress ] || ignored=-E # a deadlock would end the search
     search "$model.$fault" -O0 "-DFAULT_$fault" "$@"
+    ignored=
     [ "$property" = progress ] && report='invalid end state (at' || report="assertion violated $property "
     grep -q "$report" log || fail "Spin did not report $property"
     echo "ok   $fault breaks $property"
@@ -89,3 +91,15 @@ breaks DELIVERS_BEFORE_STAGING progress -DDEPTH=1
 breaks PUTS_WITHOUT_CREDIT cells_hold_what_was_marked -DTWINS=2
 breaks PUTS_WITHOUT_CREDIT cells_hold_what_was_marked -DCOMBINE -DTWINS=2
 breaks RELAY_CREDITS_ALONE cells_hold_what_was_marked -DTWINS=2
+
+model=epoch.pml
+holds two_deaths -DLOSSES=2
+holds a_death_beside_the_inviter -DINVITER=1
+holds a_rank_that_runs_on -DSLEEPERS
+
+breaks HAS_NO_HEIR progress
+breaks HEIR_GATHERS_ANEW all_act_on_one_result
+breaks ACTS_AT_ONCE all_act_on_one_result
+breaks SENDS_ACTS_UPWARDS progress
+breaks ENDS_ON_WHAT_IT_SAW_ITSELF progress
+breaks HEEDS_A_LOST_RANK all_act_on_one_result -DSLEEPERS

@@ -1,4 +1,4 @@
-# The Spin models of the queue and of the MoE rings. They need spin and a C compiler, and nothing of the library.
+# The Spin models of the queue, the MoE rings and a regroup. They need spin and a C compiler, and nothing of the library.
 
 .PHONY: check-model
 

@@ -75,6 +75,7 @@ static wb_status fill(const wb_platform *platform, void *to, int byte, size_t by
 
 static wb_status export_to_model(const wb_platform *platform, void *pages, size_t bytes, int *fd)
 {
+    close(model_export_dmabuf(pages, bytes)); /* it is GPU memory, even if the export fails */
     WB_TRY(admit("export_dmabuf", WB_ERR_SYSTEM));
     if (wb_platform_is_gpu(platform)) {
         WB_TRY(real.export_dmabuf(platform, pages, bytes, fd));

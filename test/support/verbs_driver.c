@@ -53,7 +53,7 @@ static wb_verbs_proxy *engine_of(const world_rank *rank)
 
 void verbs_driver_watch(world_rank *rank)
 {
-    struct ibv_context_ops *ops = &engine_of(rank)->device.context->ops;
+    struct ibv_context_ops *ops = &engine_of(rank)->devices->context->ops;
     if (ops->post_send != post_send)
         real = *ops;
     ops->post_send = post_send;

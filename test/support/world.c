@@ -132,6 +132,11 @@ bool world_has_cpu_doorbell(const world_rank *rank)
     return rank->comm->engine && rank->comm->engine->link_flags & WBI_LINK_CPU_DOORBELL;
 }
 
+bool world_has_two_adapters(const world_rank *rank)
+{
+    return rank->comm->engine && rank->comm->engine->has_two_adapters;
+}
+
 bool world_use_fabric_handles(world_rank *rank)
 {
     wb_platform *platform = &rank->comm->job.platform;
@@ -154,6 +159,12 @@ void world_copy(world_rank *rank, void *to, const void *from, size_t bytes)
     expect_ok(status);
 }
 
+static int adapter_of(const world_rank *rank, int nth)
+{
+    return (rank->setup->two_adapters ? 2 * rank->rank + nth : rank->rank) %
+           rank->setup->model->adapters;
+}
+
 void world_pause_engine(world_rank *rank, bool paused)
 {
     rank_state *state = (rank_state *)rank;
@@ -162,7 +173,8 @@ void world_pause_engine(world_rank *rank, bool paused)
     state->engine_paused = paused;
     wb_engine *engine = rank->comm->engine;
     if (engine->ops == &wb_mlx5_engine && rank->setup->model)
-        model_pause(rank->rank % rank->setup->model->adapters, paused);
+        for (int nth = 0; nth <= rank->setup->two_adapters; nth++)
+            model_pause(adapter_of(rank, nth), paused);
     else
         (paused ? wb_poller_pause : wb_poller_resume)(&((wb_proxy *)engine)->poller);
 }
@@ -231,6 +243,7 @@ static void prepare_options(rank_state *state)
     rank->options.rank = rank->rank;
     rank->options.nranks = rank->nranks;
     rank->options.device = setup->gpu ? take_gpu(rank) : WB_DEVICE_CPU;
+    rank->options.max_ranks = setup->max_ranks;
     rank->options.channels = setup->channels;
     rank->options.queue_depth = setup->queue_depth;
     rank->options.timeout_ms = deadline_ms();
@@ -248,9 +261,11 @@ static void prepare_options(rank_state *state)
         world_add_setting(rank, state->texts[1]);
     }
     if (setup->model && setup->model->adapters) {
-        snprintf(state->texts[2], sizeof state->texts[2], "WB_HCA==mlx5_%d",
-                 rank->rank % setup->model->adapters);
+        snprintf(state->texts[2], sizeof state->texts[2], "WB_HCA==mlx5_%d,mlx5_%d",
+                 adapter_of(rank, 0), adapter_of(rank, 1));
         world_add_setting(rank, state->texts[2]);
+        if (setup->two_adapters) /* the model's adapters are not near any GPU */
+            world_add_setting(rank, "WB_ADAPTERS=2");
     }
     for (int i = 0; i < WORLD_MAX_SETTINGS && setup->settings[i]; i++)
         world_add_setting(rank, setup->settings[i]);
@@ -258,8 +273,9 @@ static void prepare_options(rank_state *state)
 
 static bool nothing_is_stranded(const world_rank *rank)
 {
-    const model_stranded stranded = model_find_stranded(rank->rank % rank->setup->model->adapters);
-    return !stranded.unrung && !stranded.unsignalled;
+    const model_stranded first = model_find_stranded(adapter_of(rank, 0)),
+                         second = model_find_stranded(adapter_of(rank, 1));
+    return !first.unrung && !first.unsignalled && !second.unrung && !second.unsignalled;
 }
 
 static void *run_rank(void *arg)

@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-#define WORLD_MAX_RANKS 16
+#define WORLD_MAX_RANKS 64
 #define WORLD_MAX_SETTINGS 4
 
 typedef struct world_rank world_rank;
@@ -28,7 +28,8 @@ typedef struct world {
     const char *engine;
     const char *hosts;         /* a letter for each rank */
     const model_config *model; /* rank r uses adapter r modulo their number */
-    int channels, queue_depth;
+    bool two_adapters;         /* it uses 2r and 2r + 1 instead */
+    int channels, queue_depth, max_ranks;
     unsigned unmappable_doorbells; /* a bit for each rank whose GPU may not map them */
     size_t buffer_bytes;           /* of the buffer that every rank starts with */
     const char *settings[WORLD_MAX_SETTINGS];
@@ -72,6 +73,8 @@ void world_add_setting(world_rank *rank, const char *setting);
 
 /* Whether a host thread stands between this rank's kernels and its queues' consumer. */
 bool world_has_cpu_doorbell(const world_rank *rank);
+
+bool world_has_two_adapters(const world_rank *rank);
 
 /* From now on, as if peers were on other hosts. False if the driver does not allow it. */
 bool world_use_fabric_handles(world_rank *rank);

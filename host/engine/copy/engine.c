@@ -22,7 +22,7 @@ typedef struct copier {
     /* batches[0] serves the peers on this rank's GPU, or all peers of a CPU rank. Each peer on
      * another GPU has its own. */
     wb_copy_batch *batches;
-    int batch_count;
+    int batch_count, *batch_of_peer;
 } copier;
 
 static copy_link *link_of(const copier *self, const wb_proxy_queue *queue)
@@ -97,7 +97,17 @@ static bool end_sweep(wb_proxy *proxy)
     return wb_handover_answer(&self->handover, own) || moved;
 }
 
-static const wb_transport transport = {submit, progress, end_sweep};
+static wb_status open_queues(wb_proxy *proxy, int first)
+{
+    copier *self = (copier *)proxy;
+    for (int i = first; i < proxy->queue_count; i++) {
+        self->links[i].batch = &self->batches[self->batch_of_peer[proxy->queues[i].peer]];
+        wb_handover_open_link(&self->handover, i);
+    }
+    return WB_OK;
+}
+
+static const wb_transport transport = {submit, progress, end_sweep, open_queues};
 
 static wb_status check_reach(const wb_cluster *cluster)
 {
@@ -135,20 +145,19 @@ static wb_status open_locally(copier *self, const wb_job *job)
     int elsewhere = 0;
     for (int peer = 0; peer < job->nranks; peer++)
         elsewhere += wb_job_queues(job, peer) && is_on_other_gpu(job, peer);
-    self->links = calloc((size_t)self->proxy.queue_count + 1, sizeof *self->links);
+    self->links = calloc((size_t)self->proxy.most_queues + 1, sizeof *self->links);
+    self->batch_of_peer = calloc((size_t)job->nranks, sizeof *self->batch_of_peer);
     self->batches = calloc((size_t)elsewhere + 1, sizeof *self->batches);
-    if (!self->links || !self->batches)
+    if (!self->links || !self->batches || !self->batch_of_peer)
         return wb_fail_nomem("the proxy's streams");
     WB_TRY(wb_proxy_open_helper(&self->proxy, elsewhere + 1));
     WB_TRY(open_batch(self, job,
                       wb_platform_is_gpu(&job->platform) && elsewhere < wb_job_queued_peers(job)));
-    for (int i = 0; i < self->proxy.queue_count; i++) {
-        const int peer = self->proxy.queues[i].peer;
-        if (is_on_other_gpu(job, peer) && i == self->proxy.first_queue[peer])
+    for (int peer = 0; peer < job->nranks; peer++)
+        if (wb_job_queues(job, peer) && is_on_other_gpu(job, peer)) {
+            self->batch_of_peer[peer] = self->batch_count;
             WB_TRY(open_batch(self, job, false));
-        self->links[i].batch =
-            &self->batches[is_on_other_gpu(job, peer) ? self->batch_count - 1 : 0];
-    }
+        }
     return WB_OK;
 }
 
@@ -184,6 +193,7 @@ static void stop(wb_engine *engine)
     wb_handover_close(&self->handover);
     wb_proxy_close(&self->proxy);
     free(self->batches);
+    free(self->batch_of_peer);
     free(self->links);
     free(self);
 }
@@ -191,6 +201,7 @@ static void stop(wb_engine *engine)
 const wb_engine_ops wb_copy_engine = {.kind = WB_ENGINE_COPY,
                                       .maps_queued_peers = true,
                                       .start = start,
+                                      .create_links = wb_proxy_create_links,
                                       .queue = wb_proxy_send_queue,
                                       .attach = wb_proxy_attach,
                                       .detach = detach,

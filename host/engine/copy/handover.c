@@ -39,24 +39,22 @@ typedef struct wb_handover_link {
     wb_tally stored;
 } wb_handover_link;
 
-static void find_rings(wb_handover *handover, const wb_job *job)
+void wb_handover_open_link(wb_handover *handover, int index)
 {
-    const wb_proxy *proxy = handover->proxy;
+    const wb_job *job = handover->proxy->job;
+    const wb_proxy_queue *queue = &handover->proxy->queues[index];
     const int channels = job->settings.channels;
-    mailbox *ours = (mailbox *)handover->mailboxes.local;
-    for (int i = 0; i < proxy->queue_count; i++) {
-        const int peer = proxy->queues[i].peer, channel = i - proxy->first_queue[peer];
-        mailbox *theirs = (mailbox *)handover->mailboxes.copies[peer].mapped;
-        handover->links[i].peer_asleep = &theirs->asleep;
-        handover->links[i].outgoing = &theirs->rings[job->rank * channels + channel];
-        handover->links[i].incoming = &ours->rings[peer * channels + channel];
-    }
+    mailbox *ours = (mailbox *)handover->mailboxes.local,
+            *theirs = (mailbox *)handover->mailboxes.copies[queue->peer].mapped;
+    handover->links[index].peer_asleep = &theirs->asleep;
+    handover->links[index].outgoing = &theirs->rings[job->rank * channels + queue->channel];
+    handover->links[index].incoming = &ours->rings[queue->peer * channels + queue->channel];
 }
 
 wb_status wb_handover_open(wb_handover *handover, wb_proxy *proxy, wb_job *job)
 {
     handover->proxy = proxy;
-    handover->links = calloc((size_t)proxy->queue_count + 1, sizeof *handover->links);
+    handover->links = calloc((size_t)proxy->most_queues + 1, sizeof *handover->links);
     const wb_platform host = wb_cpu_platform();
     const size_t rings = (size_t)job->nranks * (size_t)job->settings.channels;
     const wb_symmetric_request request = {
@@ -66,8 +64,6 @@ wb_status wb_handover_open(wb_handover *handover, wb_proxy *proxy, wb_job *job)
         .bytes = sizeof(mailbox) + rings * sizeof(word_ring),
         .map_queued_peers = true};
     WB_TRY(wb_symmetric_create(job, &request, &handover->mailboxes));
-    if (handover->links)
-        find_rings(handover, job);
     proxy->asleep = &((mailbox *)handover->mailboxes.local)->asleep;
     return WB_OK;
 }

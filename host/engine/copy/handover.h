@@ -20,6 +20,7 @@ typedef struct wb_handover {
 
 /* Collective, before wb_proxy_run. `handover` is zeroed. Close it whatever the outcome. */
 wb_status wb_handover_open(wb_handover *handover, wb_proxy *proxy, wb_job *job);
+void wb_handover_open_link(wb_handover *handover, int index); /* of a new queue */
 void wb_handover_close(wb_handover *handover);
 
 /* Whether the request must be handed over: an add, or a set that could pass one. */

@@ -25,12 +25,47 @@ static bool end_sweep(wb_proxy *proxy)
     return moved;
 }
 
-static const wb_transport transport = {wb_fabric_submit, wb_fabric_progress, end_sweep};
-
 static int at_most(size_t wanted, size_t most)
 {
     return (int)(wanted < most ? wanted : most);
 }
+
+static wb_status connect_peer(wb_fabric *fabric, int peer)
+{
+    const wb_job *job = fabric->proxy.job;
+    const wb_fabric_rank_info *ours = &fabric->rank_infos[job->rank],
+                              *theirs = &fabric->rank_infos[peer];
+    if (strcmp(ours->provider, theirs->provider) != 0 || ours->protocol != theirs->protocol ||
+        ours->address_format != theirs->address_format)
+        return wb_fail(
+            WB_ERR_MISMATCH,
+            "libfabric's %s provider on %s cannot talk to rank %d's %s on %s: give all ranks "
+            "the same libfabric, FI_PROVIDER and kind of address, or name the adapters in WB_HCA",
+            ours->provider, ours->adapter, peer, theirs->provider, theirs->adapter);
+    wb_fabric_link link = {.peer = peer,
+                           .adapters = at_most((size_t)ours->adapters, (size_t)theirs->adapters)};
+    for (int adapter = 0; adapter < link.adapters; adapter++)
+        WB_TRY(wb_endpoint_add_peer(&fabric->endpoints[adapter], theirs->names[adapter],
+                                    &link.addresses[adapter]));
+    for (; link.channel < job->settings.channels; link.channel++) {
+        link.next_adapter = (peer + link.channel) % link.adapters;
+        fabric->links[fabric->proxy.first_queue[peer] + link.channel] = link;
+    }
+    return WB_OK;
+}
+
+static wb_status open_queues(wb_proxy *proxy, int first)
+{
+    wb_fabric *fabric = (wb_fabric *)proxy;
+    for (int i = first; i < proxy->queue_count; i++)
+        if (proxy->queues[i].channel == 0)
+            WB_TRY(connect_peer(fabric, proxy->queues[i].peer));
+    wb_provider_warn(&fabric->endpoints[0].provider, &proxy->job->settings);
+    return WB_OK;
+}
+
+static const wb_transport transport = {wb_fabric_submit, wb_fabric_progress, end_sweep,
+                                       open_queues};
 
 static wb_status open_eager_msg_memory(wb_fabric *fabric, size_t bytes)
 {
@@ -128,7 +163,7 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
     WB_TRY(wb_proxy_open(&fabric->proxy, job, &wb_fabric_engine, &transport));
     summarise(fabric);
     fabric->rank_infos = calloc((size_t)job->nranks, sizeof *fabric->rank_infos);
-    fabric->links = calloc((size_t)fabric->proxy.queue_count + 1, sizeof *fabric->links);
+    fabric->links = calloc((size_t)fabric->proxy.most_queues + 1, sizeof *fabric->links);
     if (!fabric->rank_infos || !fabric->links)
         return wb_fail_nomem("the fabric engine's links");
     WB_TRY(wb_proxy_open_helper(&fabric->proxy, 2));
@@ -145,40 +180,6 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
     return wb_random(&mine->secret, sizeof mine->secret);
 }
 
-static wb_status connect_peer(wb_fabric *fabric, int peer)
-{
-    const wb_job *job = fabric->proxy.job;
-    const wb_fabric_rank_info *ours = &fabric->rank_infos[job->rank],
-                              *theirs = &fabric->rank_infos[peer];
-    if (strcmp(ours->provider, theirs->provider) != 0 || ours->protocol != theirs->protocol ||
-        ours->address_format != theirs->address_format)
-        return wb_fail(
-            WB_ERR_MISMATCH,
-            "libfabric's %s provider on %s cannot talk to rank %d's %s on %s: give all ranks "
-            "the same libfabric, FI_PROVIDER and kind of address, or name the adapters in WB_HCA",
-            ours->provider, ours->adapter, peer, theirs->provider, theirs->adapter);
-    wb_fabric_link link = {.peer = peer,
-                           .adapters = at_most((size_t)ours->adapters, (size_t)theirs->adapters)};
-    for (int adapter = 0; adapter < link.adapters; adapter++)
-        WB_TRY(wb_endpoint_add_peer(&fabric->endpoints[adapter], theirs->names[adapter],
-                                    &link.addresses[adapter]));
-    for (; link.channel < job->settings.channels; link.channel++) {
-        link.next_adapter = (peer + link.channel) % link.adapters;
-        fabric->links[fabric->proxy.first_queue[peer] + link.channel] = link;
-    }
-    return WB_OK;
-}
-
-static wb_status connect_and_run(wb_fabric *fabric, const wb_job *job)
-{
-    for (int peer = 0; peer < job->nranks; peer++)
-        if (wb_job_queues(job, peer))
-            WB_TRY(connect_peer(fabric, peer));
-    if (wb_job_queued_peers(job))
-        wb_provider_warn(&fabric->endpoints[0].provider, &job->settings);
-    return wb_proxy_run(&fabric->proxy);
-}
-
 static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
 {
     (void)cpu_doorbells;
@@ -190,7 +191,7 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
     fabric->proxy.engine.ops = &wb_fabric_engine;
     const wb_status opened = open_locally(fabric, job, &mine);
     WB_TRY(wb_job_agree(job, starting, opened, &mine, fabric->rank_infos, sizeof mine));
-    return wb_job_agree(job, starting, opened ? opened : connect_and_run(fabric, job), NULL, NULL,
+    return wb_job_agree(job, starting, opened ? opened : wb_proxy_run(&fabric->proxy), NULL, NULL,
                         0);
 }
 
@@ -227,6 +228,7 @@ static void stop(wb_engine *engine)
 
 const wb_engine_ops wb_fabric_engine = {.kind = WB_ENGINE_FABRIC,
                                         .start = start,
+                                        .create_links = wb_proxy_create_links,
                                         .queue = wb_proxy_send_queue,
                                         .attach = wb_fabric_attach,
                                         .detach = wb_fabric_detach,

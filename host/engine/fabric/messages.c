@@ -115,7 +115,7 @@ static void post_receives(wb_fabric *fabric)
     }
 }
 
-/* NULL unless the message is from a queued peer of this job. */
+/* NULL unless the message is from a peer to which this rank has links. */
 static wb_fabric_link *link_of(const wb_fabric *fabric, const wb_message_header *header)
 {
     const wb_job *job = fabric->proxy.job;
@@ -123,7 +123,7 @@ static wb_fabric_link *link_of(const wb_fabric *fabric, const wb_message_header 
                    *shown = header->secret.words;
     if ((ours[0] ^ shown[0]) | (ours[1] ^ shown[1]) || header->sender >= (uint32_t)job->nranks ||
         header->channel >= (uint32_t)job->settings.channels ||
-        !wb_job_queues(job, (int)header->sender))
+        fabric->proxy.first_queue[header->sender] < 0)
         return NULL;
     return &fabric->links[(uint32_t)fabric->proxy.first_queue[header->sender] + header->channel];
 }

@@ -2,11 +2,11 @@
 
 #include <warpbell/impl/queue.h>
 
-static bool ring_for_kernels(void *arg)
+static bool ring_chunk(wb_queue_chunk *chunk)
 {
-    wb_queue_pairs *set = arg;
     bool rang = false;
-    for (wb_queue_pair *pair = set->pairs; pair < set->pairs + set->count; pair++) {
+    for (wb_queue_pair *pair = chunk->pairs; pair < chunk->pairs + chunk->count && pair->cut;
+         pair++) {
         const uint32_t offered = wbi_big_endian(wb_load32(pair->queue.doorbell.dbrec));
         /* Check the cut word here too: when a stopped process resumes, this thread may run before
          * the one that cuts the queue pair. */
@@ -21,11 +21,21 @@ static bool ring_for_kernels(void *arg)
     return rang;
 }
 
-wb_status wb_cpu_doorbell_start(wb_poller *poller, wb_queue_pairs *set)
+static bool ring_for_kernels(void *arg)
 {
-    *poller = (wb_poller){.platform = set->platform,
-                          .numa_node = set->adapter->port.numa_node,
+    wb_queue_pairs *sets = arg;
+    bool rang = false;
+    for (int adapter = 0; adapter < WBI_MAX_ADAPTERS; adapter++)
+        for (wb_queue_chunk *chunk = sets[adapter].chunks; chunk; chunk = chunk->next)
+            rang |= ring_chunk(chunk);
+    return rang;
+}
+
+wb_status wb_cpu_doorbell_start(wb_poller *poller, wb_queue_pairs sets[WBI_MAX_ADAPTERS])
+{
+    *poller = (wb_poller){.platform = sets->platform,
+                          .numa_node = sets->adapter->port.numa_node,
                           .sweep = ring_for_kernels,
-                          .arg = set};
+                          .arg = sets};
     return wb_poller_start(poller, "wb-doorbell");
 }

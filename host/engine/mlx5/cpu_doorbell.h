@@ -8,6 +8,6 @@
 #include "platform/poller.h"
 
 /* `poller` is zeroed; stop it before the queue pairs go. */
-wb_status wb_cpu_doorbell_start(wb_poller *poller, wb_queue_pairs *set);
+wb_status wb_cpu_doorbell_start(wb_poller *poller, wb_queue_pairs sets[WBI_MAX_ADAPTERS]);
 
 #endif

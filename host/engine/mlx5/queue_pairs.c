@@ -20,8 +20,8 @@ enum {
     FIRST_UDP_PORT = 0xc000
 };
 
-/* The size of one send queue. set->queues holds all the send queues, then all the CQs, then
- * the doorbell records. With the CPU doorbell, the records in set->host_dbrecs are used instead. */
+/* The size of one send queue. A chunk's memory holds all the send queues, then all the CQs, then
+ * the doorbell records. With the CPU doorbell, the records in its host_dbrecs are used instead. */
 static size_t queue_stride(uint32_t depth)
 {
     return wb_round_up((size_t)depth * WBI_WQE_BYTES, WB_UMEM_PAGE);
@@ -39,49 +39,61 @@ static wb_status fall_back_to_cpu_doorbell(wb_queue_pairs *set, wb_doorbell door
     return WB_OK;
 }
 
-static wb_status prepare_memory(wb_queue_pairs *set, uint32_t depth, wb_doorbell doorbell)
+size_t wb_queue_pair_bytes(uint32_t depth)
 {
-    const size_t sq_bytes = (size_t)set->count * queue_stride(depth),
-                 cq_bytes = (size_t)set->count * CQ_STRIDE,
-                 dbrec_bytes = (size_t)set->count * DBREC_STRIDE;
-    const size_t bytes = sq_bytes + cq_bytes + dbrec_bytes;
-    /* Kernels before Linux 6.1 register a dma-buf for data, but not for queues. */
-    const wb_status on_device =
-        wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, false);
-    if (on_device != WB_OK) {
-        WB_TRY(fall_back_to_cpu_doorbell(
-            set, doorbell,
-            wb_fail(on_device, "queues cannot be in GPU memory: %s", wb_last_error())));
-        WB_TRY(wb_queue_memory_create(&set->queues, set->adapter, set->platform, bytes, true));
-    }
-    if (set->cpu_doorbell)
-        WB_TRY(wb_queue_memory_create(&set->host_dbrecs, set->adapter, set->platform, dbrec_bytes,
-                                      true));
-    /* Each CQE starts with a counter of -1 and an invalid opcode. Zeros would say that WQE 0 has
-     * succeeded. */
-    if (set->queues.on_device)
-        return set->platform->ops->fill(set->platform, set->queues.base + sq_bytes, 0xff, cq_bytes);
-    memset(set->queues.base + sq_bytes, 0xff, cq_bytes);
+    return queue_stride(depth) + CQ_STRIDE + DBREC_STRIDE;
+}
+
+/* Kernels before Linux 6.1 register a dma-buf for data, but not for queues. */
+static wb_status find_place(wb_queue_pairs *set, wb_doorbell doorbell)
+{
+    wb_queue_memory trial;
+    const wb_status status =
+        wb_queue_memory_create(&trial, set->adapter, set->platform, WB_UMEM_PAGE, false);
+    set->on_host = status != WB_OK;
+    if (set->on_host)
+        return fall_back_to_cpu_doorbell(
+            set, doorbell, wb_fail(status, "queues cannot be in GPU memory: %s", wb_last_error()));
+    set->as_dmabuf = trial.as_dmabuf;
+    wb_queue_memory_destroy(&trial, set->platform);
     return WB_OK;
 }
 
-static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
+static wb_status prepare_memory(const wb_queue_pairs *set, wb_queue_chunk *chunk)
 {
+    const size_t count = (size_t)chunk->count;
+    WB_TRY(wb_queue_memory_create(&chunk->queues, set->adapter, set->platform,
+                                  count * wb_queue_pair_bytes(set->depth), set->on_host));
+    if (set->cpu_doorbell)
+        WB_TRY(wb_queue_memory_create(&chunk->host_dbrecs, set->adapter, set->platform,
+                                      count * DBREC_STRIDE, true));
+    /* Each CQE starts with a counter of -1 and an invalid opcode. Zeros would say that WQE 0 has
+     * succeeded. */
+    char *cqs = chunk->queues.base + count * queue_stride(set->depth);
+    if (chunk->queues.on_device)
+        return set->platform->ops->fill(set->platform, cqs, 0xff, count * CQ_STRIDE);
+    memset(cqs, 0xff, count * CQ_STRIDE);
+    return WB_OK;
+}
+
+static wb_status create_pair(wb_queue_pairs *set, wb_queue_chunk *chunk, int index)
+{
+    const uint32_t depth = set->depth;
     const wb_adapter *adapter = set->adapter;
-    const wb_uar *uar = &set->uars.all[index % set->uars.count];
-    const wb_queue_memory *dbrecs = set->cpu_doorbell ? &set->host_dbrecs : &set->queues;
-    const uint32_t umem = set->queues.umem->umem_id, log_size = wbi_trailing_zeros(depth);
-    const size_t cqs_at = (size_t)set->count * queue_stride(depth),
-                 dbrecs_at = cqs_at + (size_t)set->count * CQ_STRIDE;
+    const wb_uar *uar = &set->uars.all[set->count++ % set->uars.count];
+    const wb_queue_memory *dbrecs = set->cpu_doorbell ? &chunk->host_dbrecs : &chunk->queues;
+    const uint32_t umem = chunk->queues.umem->umem_id, log_size = wbi_trailing_zeros(depth);
+    const size_t cqs_at = (size_t)chunk->count * queue_stride(depth),
+                 dbrecs_at = cqs_at + (size_t)chunk->count * CQ_STRIDE;
     const size_t sq_at = (size_t)index * queue_stride(depth),
                  cq_at = cqs_at + (size_t)index * CQ_STRIDE;
     const size_t dbrec_at = (set->cpu_doorbell ? 0 : dbrecs_at) + (size_t)index * DBREC_STRIDE;
     uint32_t *counter = (uint32_t *)(dbrecs->base + dbrec_at + SND_DBR_OFFSET);
-    wb_queue_pair *pair = &set->pairs[index];
+    wb_queue_pair *pair = &chunk->pairs[index];
     pair->adapter_doorbell = (wbi_doorbell){counter, uar->devx->reg_addr};
-    pair->queue = (wb_send_queue){.sq = {.wqes = set->queues.base + sq_at, .depth = depth},
+    pair->queue = (wb_send_queue){.sq = {.wqes = chunk->queues.base + sq_at, .depth = depth},
                                   .doorbell = {counter, uar->for_kernels},
-                                  .cqe = set->queues.base + cq_at};
+                                  .cqe = chunk->queues.base + cq_at};
     if (set->cpu_doorbell)
         pair->queue.doorbell =
             (wbi_doorbell){(uint32_t *)(dbrecs->base + dbrec_at + OFFER_OFFSET), NULL};
@@ -101,45 +113,53 @@ static wb_status create_pair(wb_queue_pairs *set, int index, uint32_t depth)
     return WB_OK;
 }
 
-wb_status wb_queue_pairs_create(wb_queue_pairs *set, int count, uint32_t depth,
-                                wb_doorbell doorbell)
+wb_status wb_queue_pairs_open(wb_queue_pairs *set, int most, wb_doorbell doorbell)
 {
     const wb_adapter *adapter = set->adapter;
-    if (count == 0)
+    if (most == 0)
         return WB_OK;
-    if (wbi_trailing_zeros(depth) > adapter->caps.log_max_qp_sz)
+    if (wbi_trailing_zeros(set->depth) > adapter->caps.log_max_qp_sz)
         return wb_fail(WB_ERR_UNSUPPORTED,
                        "%s's queues hold at most %u entries; lower WB_QUEUE_DEPTH",
                        adapter->port.adapter, 1u << adapter->caps.log_max_qp_sz);
-    set->pairs = calloc((size_t)count, sizeof *set->pairs);
-    if (!set->pairs)
-        return wb_fail_nomem("the queue pairs");
-    set->count = count;
     set->cpu_doorbell = doorbell == WB_DOORBELL_CPU;
-    WB_TRY(wb_uars_allocate(&set->uars, adapter, count));
+    WB_TRY(wb_uars_allocate(&set->uars, adapter, most));
     if (!set->cpu_doorbell)
         WB_TRY(fall_back_to_cpu_doorbell(set, doorbell, wb_uars_map(&set->uars, set->platform)));
-    WB_TRY(prepare_memory(set, depth, doorbell));
+    return find_place(set, doorbell);
+}
+
+wb_status wb_queue_pairs_add(wb_queue_pairs *set, int count)
+{
+    wb_queue_chunk *chunk = calloc(1, sizeof *chunk + (size_t)count * sizeof *chunk->pairs);
+    if (!chunk)
+        return wb_fail_nomem("the queue pairs");
+    chunk->next = set->chunks;
+    chunk->count = count;
+    set->chunks = chunk;
+    WB_TRY(prepare_memory(set, chunk));
     for (int index = 0; index < count; index++)
-        WB_TRY(create_pair(set, index, depth));
+        WB_TRY(create_pair(set, chunk, index));
     return WB_OK;
 }
 
 void wb_queue_pairs_destroy(wb_queue_pairs *set)
 {
-    for (int index = 0; index < set->count; index++) {
-        const wb_queue_pair *pair = &set->pairs[index];
-        if (pair->qp) {
-            wb_adapter_modify(set->adapter, pair->qp, wb_command_2err_qp(pair->queue.sq.qpn));
-            wb_mlx5.mlx5dv_devx_obj_destroy(pair->qp);
+    for (wb_queue_chunk *chunk; (chunk = set->chunks); free(chunk)) {
+        set->chunks = chunk->next;
+        for (const wb_queue_pair *pair = chunk->pairs; pair < chunk->pairs + chunk->count; pair++) {
+            if (pair->qp) {
+                wb_adapter_modify(set->adapter, pair->qp, wb_command_2err_qp(pair->queue.sq.qpn));
+                wb_mlx5.mlx5dv_devx_obj_destroy(pair->qp);
+            }
+            if (pair->cq)
+                wb_mlx5.mlx5dv_devx_obj_destroy(pair->cq);
         }
-        if (pair->cq)
-            wb_mlx5.mlx5dv_devx_obj_destroy(pair->cq);
+        wb_queue_memory_destroy(&chunk->queues, set->platform);
+        wb_queue_memory_destroy(&chunk->host_dbrecs, set->platform);
     }
     wb_uars_free(&set->uars, set->platform);
-    wb_queue_memory_destroy(&set->queues, set->platform);
-    wb_queue_memory_destroy(&set->host_dbrecs, set->platform);
-    free(set->pairs);
+    set->uars.count = 0;
 }
 
 /* Differs between QPs, so that switches spread them over their equal paths. */

@@ -1,6 +1,7 @@
 #include "engine/proxy/proxy.h"
 
 #include <endian.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,6 +17,12 @@ enum {
     REQUEST_COST_BYTES = 4096, /* what a request counts for, beside its bytes */
     PREFETCHED_WQES = 8
 };
+
+/* Holds the queues that were made at one time. */
+typedef struct wb_proxy_memory {
+    struct wb_proxy_memory *next;
+    void *pinned;
+} wb_proxy_memory;
 
 /* Writes the queue's CQE: the WQEs below `done` have completed. If the queue has a syndrome, WQE
  * `done` has failed. */
@@ -156,14 +163,12 @@ static bool serve(wb_proxy *proxy, wb_proxy_queue *queue)
 
 static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
 {
-    proxy->chaos = calloc((size_t)proxy->queue_count + 1, sizeof *proxy->chaos);
+    proxy->chaos = calloc((size_t)proxy->most_queues + 1, sizeof *proxy->chaos);
     if (!proxy->chaos)
         return wb_fail_nomem("WB_CHAOS");
-    for (int i = 0; i < proxy->queue_count; i++) {
+    for (int i = 0; i < proxy->most_queues; i++)
         proxy->chaos[i].random =
             (seed * WB_MAX_RANKS + (uint64_t)proxy->job->rank) << 20 ^ (uint64_t)i;
-        proxy->queues[i].chaos = &proxy->chaos[i];
-    }
     /* Make kernels post the forms with the weakest guarantees: a 32-bit add whose carry may leave
      * its word, and one-word puts that can be reordered like any other. */
     proxy->engine.link_flags &= ~(uint32_t)(WBI_LINK_MASKED_ADD | WBI_LINK_INLINE_PUTS);
@@ -185,38 +190,60 @@ static bool sweep(void *arg)
 wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
                         const wb_transport *transport)
 {
-    const uint32_t depth = (uint32_t)job->settings.queue_depth;
-    const bool loopback = proxy->engine.link_flags & WBI_LINK_FLUSH_ARRIVALS;
-    const size_t count =
-        (size_t)wb_job_queued_peers(job) * (size_t)job->settings.channels + loopback;
-    const size_t stride = DBREC_BYTES + WBI_CQE_BYTES + depth * WBI_WQE_BYTES;
-    proxy->engine = (wb_engine){.ops = ops,
-                                .link_flags = WBI_LINK_CPU_DOORBELL | WBI_LINK_INLINE_PUTS |
-                                              proxy->engine.link_flags,
-                                .summary = "a proxy thread"};
+    proxy->engine.ops = ops;
+    proxy->engine.link_flags |= WBI_LINK_CPU_DOORBELL | WBI_LINK_INLINE_PUTS;
+    snprintf(proxy->engine.summary, sizeof proxy->engine.summary, "a proxy thread");
     proxy->job = job;
     proxy->transport = transport;
-    proxy->queues = calloc(count + 1, sizeof *proxy->queues);
+    proxy->most_queues = wb_engine_most_queues(job);
+    proxy->queues = calloc((size_t)proxy->most_queues + 1, sizeof *proxy->queues);
     proxy->first_queue = calloc((size_t)job->nranks, sizeof *proxy->first_queue);
     if (!proxy->queues || !proxy->first_queue)
         return wb_fail_nomem("the proxy's queues");
-    WB_TRY(wb_numa_allocate_pinned(&job->platform, proxy->numa_node, count * stride + 1,
-                                   &proxy->pinned));
-
-    for (int peer = 0; peer < job->nranks; peer++) {
-        proxy->first_queue[peer] = proxy->queue_count;
-        const int channels =
-            wb_job_queues(job, peer) ? job->settings.channels : loopback && peer == job->rank;
-        for (int channel = 0; channel < channels; channel++) {
-            char *dbrec = (char *)proxy->pinned + (size_t)proxy->queue_count * stride;
-            char *cqe = memset(dbrec + DBREC_BYTES, 0xff, WBI_CQE_BYTES);
-            proxy->queues[proxy->queue_count++] = (wb_proxy_queue){
-                .memory = {{cqe + WBI_CQE_BYTES, 0, depth}, {(uint32_t *)dbrec, NULL}, cqe},
-                .peer = peer,
-                .cut = wb_cut_word(job, peer, channel)};
-        }
-    }
+    for (int peer = 0; peer < job->nranks; peer++)
+        proxy->first_queue[peer] = -1;
     return job->settings.chaos < 0 ? WB_OK : start_chaos(proxy, (uint64_t)job->settings.chaos);
+}
+
+static void add_queue(wb_proxy *proxy, int peer, int channel, char *dbrec)
+{
+    const int index = proxy->queue_count++;
+    char *cqe = memset(dbrec + DBREC_BYTES, 0xff, WBI_CQE_BYTES);
+    proxy->queues[index] = (wb_proxy_queue){
+        .memory = {{cqe + WBI_CQE_BYTES, 0, (uint32_t)proxy->job->settings.queue_depth},
+                   {(uint32_t *)dbrec, NULL},
+                   cqe},
+        .peer = peer,
+        .channel = channel,
+        .cut = wb_cut_word(proxy->job, peer, channel),
+        .chaos = proxy->chaos ? &proxy->chaos[index] : NULL};
+}
+
+wb_status wb_proxy_create_links(wb_engine *engine, const int *peers, int count)
+{
+    wb_proxy *proxy = (wb_proxy *)engine;
+    const wb_job *job = proxy->job;
+    const size_t stride =
+        DBREC_BYTES + WBI_CQE_BYTES + (size_t)job->settings.queue_depth * WBI_WQE_BYTES;
+    wb_proxy_memory *memory = calloc(1, sizeof *memory);
+    if (!memory)
+        return wb_fail_nomem("the proxy's queues");
+    memory->next = proxy->memory;
+    proxy->memory = memory;
+    WB_TRY(wb_numa_allocate_pinned(&job->platform, proxy->numa_node,
+                                   (size_t)count * (size_t)job->settings.channels * stride,
+                                   &memory->pinned));
+    wb_poller_pause(&proxy->poller);
+    const int first = proxy->queue_count;
+    for (int i = 0; i < count; i++) {
+        proxy->first_queue[peers[i]] = proxy->queue_count;
+        for (int channel = 0; channel < wb_engine_channels(job, peers[i]); channel++)
+            add_queue(proxy, peers[i], channel,
+                      (char *)memory->pinned + (size_t)(proxy->queue_count - first) * stride);
+    }
+    const wb_status status = proxy->transport->open_queues(proxy, first);
+    wb_poller_resume(&proxy->poller);
+    return status;
 }
 
 wb_status wb_proxy_open_helper(wb_proxy *proxy, int streams)
@@ -240,8 +267,10 @@ wb_status wb_proxy_run(wb_proxy *proxy)
 void wb_proxy_close(wb_proxy *proxy)
 {
     wb_helper_close(&proxy->helper);
-    if (proxy->pinned)
-        proxy->job->platform.ops->free_pinned(proxy->pinned);
+    for (wb_proxy_memory *memory; (memory = proxy->memory); free(memory)) {
+        proxy->memory = memory->next;
+        proxy->job->platform.ops->free_pinned(memory->pinned);
+    }
     free(proxy->chaos);
     free(proxy->first_queue);
     free(proxy->queues);
@@ -266,7 +295,7 @@ wb_status wb_proxy_attach(wb_engine *engine, int buffer_index, const wb_symmetri
         status = wb_helper_do_without(&proxy->helper, memory->beyond_helper);
     wb_poller_resume(&proxy->poller);
     /* Every rank attaches the same buffers in the same order, so all derive the same key. */
-    *keys = (wb_keys){.lkey = buffer->key, .rkey = buffer->key};
+    *keys = (wb_keys){.lkey = {buffer->key, buffer->key}, .rkey = {buffer->key, buffer->key}};
     return status;
 }
 

@@ -3,7 +3,7 @@
  * CQEs. The queues, their doorbell records and their CQEs are in pinned host memory.
  *
  * To add a transport, write a wb_transport and an engine whose state begins with a wb_proxy. The
- * engine's `start` calls wb_proxy_open, connects to its peers and calls wb_proxy_run. Its `stop`
+ * engine's `start` calls wb_proxy_open, learns of its peers and calls wb_proxy_run. Its `stop`
  * calls wb_poller_stop, frees what is its own and calls wb_proxy_close. engine/verbs/ is a short
  * example. */
 #ifndef WB_HOST_ENGINE_PROXY_PROXY_H
@@ -20,7 +20,7 @@ typedef struct wb_proxy wb_proxy;
 typedef struct wb_proxy_queue {
     /* What a transport may read. It writes only `finished` and the syndromes. */
     wb_send_queue memory;
-    int peer;
+    int peer, channel;
     const uint32_t *cut;          /* see wb_cut_word */
     uint32_t submitted, finished; /* counts of requests; they wrap */
     wb_syndrome syndrome;         /* why the queue failed; once set, it is dead */
@@ -57,6 +57,10 @@ typedef struct wb_transport {
      * of each sweep. Returns true if anything moved, which keeps the proxy from napping. May be
      * NULL. */
     bool (*poll)(wb_proxy *proxy);
+    /* Prepares for the queues from index `first` on, which are new. It runs on another thread while
+     * the proxy is paused. After a failure nobody posts to those queues, but they are still swept.
+     */
+    wb_status (*open_queues)(wb_proxy *proxy, int first);
 } wb_transport;
 
 /* The first member of a proxy engine's state. */
@@ -68,10 +72,10 @@ struct wb_proxy {
     wb_poller poller;
     atomic_uint *asleep; /* lets peers wake the thread (wb_poller_wake); or NULL */
     wb_helper helper;    /* only after wb_proxy_open_helper */
-    void *pinned;
-    wb_proxy_queue *queues; /* by peer, then channel, for queued peers only */
-    int queue_count, first_in_sweep;
-    int *first_queue; /* each peer's first index in `queues` */
+    struct wb_proxy_memory *memory;
+    wb_proxy_queue *queues; /* a peer's lie together, by channel */
+    int queue_count, most_queues, first_in_sweep;
+    int *first_queue; /* each peer's first index in `queues`, or -1 */
     wb_chaos *chaos;  /* one a queue, or NULL */
     wb_proxy_buffer buffers[WBI_MAX_BUFFERS];
 };
@@ -88,8 +92,7 @@ static inline int wb_proxy_nth_in_sweep(const wb_proxy *proxy, int nth)
  * source and before it sends a word behind it, or else have the engine's `cut` stop its adapter. */
 bool wb_proxy_has_given_up(const wb_proxy *proxy, const wb_proxy_queue *queue);
 
-/* Makes the queues. `proxy` must be zeroed but for numa_node and engine.link_flags. With
- * WBI_LINK_FLUSH_ARRIVALS there is one more queue, to this rank. It adds WBI_LINK_CPU_DOORBELL and
+/* `proxy` must be zeroed but for numa_node and engine.link_flags. It adds WBI_LINK_CPU_DOORBELL and
  * WBI_LINK_INLINE_PUTS to the flags. Close the proxy whatever the outcome, after wb_poller_stop. */
 wb_status wb_proxy_open(wb_proxy *proxy, const wb_job *job, const wb_engine_ops *ops,
                         const wb_transport *transport);
@@ -99,10 +102,11 @@ wb_status wb_proxy_open_helper(wb_proxy *proxy, int streams);
 wb_status wb_proxy_run(wb_proxy *proxy);
 void wb_proxy_close(wb_proxy *proxy);
 
-/* The engine operations `queue`, `attach` and `detach`. An engine that registers memory wraps the
- * last two. Its `attach` must call wb_proxy_attach even if the rest fails, because all ranks derive
- * a buffer's key by counting these calls. After wb_proxy_detach nothing more is submitted for the
- * buffer, but the transport must deal with the requests that it already holds. */
+/* The engine operations `create_links`, `queue`, `attach` and `detach`. An engine that registers
+ * memory wraps the last two. Its `attach` must call wb_proxy_attach even if the rest fails, because
+ * all ranks derive a buffer's key by counting these calls. After wb_proxy_detach nothing more is
+ * submitted for the buffer, but the transport must deal with the requests that it already holds. */
+wb_status wb_proxy_create_links(wb_engine *engine, const int *peers, int count);
 wb_send_queue wb_proxy_send_queue(const wb_engine *engine, int peer, int channel);
 wb_status wb_proxy_attach(wb_engine *engine, int buffer_index, const wb_symmetric *memory,
                           wb_keys *keys);

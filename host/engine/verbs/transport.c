@@ -31,7 +31,12 @@ static uint32_t smaller(uint32_t a, uint32_t b)
     return a < b ? a : b;
 }
 
-static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
+static const wb_verbs_rank_info *far_adapter(sender from)
+{
+    return &from.verbs->rank_infos[from.queue->peer].on[from.link->adapter];
+}
+
+uint32_t wb_verbs_submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request)
 {
     const sender from = sender_of(proxy, queue);
     if (from.link->accepted - queue->finished == from.verbs->ring_size)
@@ -40,8 +45,8 @@ static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
     from.link->requests[at] = *request;
     if (request->kind == WB_REQUEST_SET)
         from.link->words[at] = request->value;
-    const uint32_t longest = smaller(from.verbs->device.rank_info.max_message,
-                                     from.verbs->rank_infos[queue->peer].max_message);
+    const uint32_t longest = smaller(from.verbs->devices[from.link->adapter].rank_info.max_message,
+                                     far_adapter(from)->max_message);
     return from.link->requests[at].bytes = smaller(request->bytes, longest);
 }
 
@@ -113,18 +118,17 @@ static const wb_copy_of *peers_copy(sender from, int buffer_index)
     return &from.verbs->proxy.buffers[buffer_index].memory->copies[from.queue->peer];
 }
 
-static void aim(struct ibv_send_wr *work, enum ibv_wr_opcode opcode, const wb_copy_of *copy,
-                uint64_t offset)
+static void aim(sender from, struct ibv_send_wr *work, enum ibv_wr_opcode opcode,
+                const wb_copy_of *copy, uint64_t offset)
 {
     work->opcode = opcode;
     work->wr.rdma.remote_addr = copy->address + offset;
-    work->wr.rdma.rkey = (uint32_t)copy->network_keys[0];
+    work->wr.rdma.rkey = (uint32_t)copy->network_keys[from.link->adapter];
 }
 
 static struct ibv_sge word_at(sender from, uint32_t index, uint32_t bytes)
 {
-    return (struct ibv_sge){(uint64_t)&from.link->words[index], bytes,
-                            from.verbs->words_region->lkey};
+    return (struct ibv_sge){(uint64_t)&from.link->words[index], bytes, from.link->words_key};
 }
 
 static struct ibv_sge sink_of(sender from)
@@ -135,10 +139,11 @@ static struct ibv_sge sink_of(sender from)
 static void describe_transfer(sender from, const wb_request *request, struct ibv_send_wr *work,
                               wb_verbs_position *at)
 {
-    aim(work, request->kind == WB_REQUEST_READ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
+    aim(from, work, request->kind == WB_REQUEST_READ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
         peers_copy(from, request->remote_buffer), request->remote_offset);
-    *work->sg_list = (struct ibv_sge){(uint64_t)request->local, request->bytes,
-                                      from.verbs->regions[request->local_buffer]->lkey};
+    *work->sg_list =
+        (struct ibv_sge){(uint64_t)request->local, request->bytes,
+                         from.verbs->regions[from.link->adapter][request->local_buffer]->lkey};
     at->writes_unconfirmed |= request->kind == WB_REQUEST_WRITE;
     at->requests++;
 }
@@ -149,10 +154,10 @@ static void describe_transfer(sender from, const wb_request *request, struct ibv
 static void describe_word(sender from, const wb_request *request, struct ibv_send_wr *work,
                           wb_verbs_position *at)
 {
-    const bool may_pass =
-        request->kind == WB_REQUEST_SET || from.verbs->rank_infos[from.queue->peer].relaxed_keys;
+    const bool may_pass = request->kind == WB_REQUEST_SET || far_adapter(from)->relaxed_keys;
     if (may_pass && at->writes_unconfirmed) {
-        aim(work, IBV_WR_RDMA_READ, peers_copy(from, WBI_SCRATCH_BUFFER), WBI_SCRATCH_CONSTANT);
+        aim(from, work, IBV_WR_RDMA_READ, peers_copy(from, WBI_SCRATCH_BUFFER),
+            WBI_SCRATCH_CONSTANT);
         *work->sg_list = sink_of(from);
         at->writes_unconfirmed = false;
         return;
@@ -160,14 +165,14 @@ static void describe_word(sender from, const wb_request *request, struct ibv_sen
     const wb_copy_of *copy = peers_copy(from, request->remote_buffer);
     work->send_flags = may_pass ? IBV_SEND_FENCE : 0;
     if (request->kind == WB_REQUEST_SET) {
-        aim(work, IBV_WR_RDMA_WRITE, copy, request->remote_offset);
+        aim(from, work, IBV_WR_RDMA_WRITE, copy, request->remote_offset);
         work->send_flags |= from.link->pair.inlines_words ? IBV_SEND_INLINE : 0;
         *work->sg_list = word_at(from, at->requests & (from.verbs->ring_size - 1), request->bytes);
         at->writes_unconfirmed = true;
     } else {
         work->opcode = IBV_WR_ATOMIC_FETCH_AND_ADD;
         work->wr.atomic.remote_addr = copy->address + request->remote_offset;
-        work->wr.atomic.rkey = (uint32_t)copy->network_keys[0];
+        work->wr.atomic.rkey = (uint32_t)copy->network_keys[from.link->adapter];
         work->wr.atomic.compare_add = request->value;
         *work->sg_list = sink_of(from);
     }
@@ -242,12 +247,10 @@ static bool post_chain(sender from)
 
 /* Checks the cut word too: when a stopped process resumes, this thread may run before the one that
  * cuts the queue pair. */
-static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
+void wb_verbs_progress(wb_proxy *proxy, wb_proxy_queue *queue)
 {
     const sender from = sender_of(proxy, queue);
     for (bool more = take_completions(from);
          more && from.link->posted.requests != from.link->accepted && !wb_load32(queue->cut);)
         more = post_chain(from);
 }
-
-const wb_transport wb_verbs_transport = {.submit = submit, .progress = progress};

@@ -14,25 +14,36 @@ typedef struct wb_verbs_position {
 /* What carries one of the proxy's queues. */
 typedef struct wb_verbs_link {
     wb_verbs_pair pair;
+    int adapter;
     wb_request *requests; /* a ring of the unfinished requests */
     /* Registered memory: the value of each SET in `requests`, and then a sink for results that
      * nobody reads. */
     uint64_t *words;
+    uint32_t words_key;
     uint32_t accepted;
     wb_verbs_position posted;
     uint32_t completed; /* work requests */
 } wb_verbs_link;
 
+/* What ranks tell each other at start-up. */
+typedef struct wb_verbs_adapters {
+    wb_verbs_rank_info on[WBI_MAX_ADAPTERS];
+    int32_t count;
+} wb_verbs_adapters;
+
 typedef struct wb_verbs_proxy {
     wb_proxy proxy;
-    wb_verbs_device device;
-    wb_verbs_rank_info *rank_infos; /* every rank's */
-    wb_verbs_link *links;           /* one for each of the proxy's queues */
-    uint32_t ring_size;             /* of each link; a power of two */
-    uint64_t *words;
-    struct ibv_mr *words_region, *regions[WBI_MAX_BUFFERS];
+    wb_verbs_device devices[WBI_MAX_ADAPTERS];
+    int device_count;
+    wb_verbs_adapters *rank_infos; /* every rank's */
+    wb_verbs_link *links;          /* one for each of the proxy's queues */
+    uint32_t ring_size;            /* of each link; a power of two */
+    struct wb_verbs_words *words;
+    struct ibv_mr *regions[WBI_MAX_ADAPTERS][WBI_MAX_BUFFERS];
 } wb_verbs_proxy;
 
-extern const wb_transport wb_verbs_transport;
+/* A wb_transport's operations. */
+uint32_t wb_verbs_submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request);
+void wb_verbs_progress(wb_proxy *proxy, wb_proxy_queue *queue);
 
 #endif

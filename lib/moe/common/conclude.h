@@ -5,19 +5,13 @@
 #ifndef WB_MOE_CONCLUDE_H
 #define WB_MOE_CONCLUDE_H
 
+#include "common/boxes.h"
 #include "common/handles.h"
 #include "common/rows.h"
 
 WB_DEVICE_FN moe_digests *moe_digests_of(const moe_call *call, uint32_t token)
 {
     return (moe_digests *)moe_in_handle(call, call->in_handle.digests_at) + token;
-}
-
-/* One to one, so that a change to any single value shows in a digest. */
-WB_DEVICE_FN uint64_t moe_scramble(uint64_t word)
-{
-    word *= 0x9e3779b97f4a7c15u;
-    return word ^ word >> 29;
 }
 
 WB_DEVICE_FN uint64_t moe_digest_weights(const moe_call *call, uint32_t token)

@@ -25,7 +25,8 @@
  * MOE_WHOLE. So counter / MOE_WHOLE counts whole kernels, in whatever order their blocks run.
  *
  * To a mapped rank, a block stores the rows and adds its share to `arrivals` there. To a queued
- * rank it puts the rows from an outbox, and the block that ends last sets one signal.
+ * rank it puts the rows from an outbox, and the block that ends last sets one signal. boxes.h is
+ * about ranks that have no link to each other.
  *
  * A wait that passes its deadline *masks* the rank until the next reset. Two rules keep a masked
  * rank harmless, wherever it has stopped:
@@ -83,7 +84,7 @@ WB_DEVICE_FN uint64_t moe_stamp_for(const moe_call *call, uint32_t rank, uint64_
 /* Where `sender`'s message lies in any rank's buffer. */
 WB_DEVICE_FN uint64_t moe_message_at(const moe_plan *plan, moe_turn turn, uint32_t sender)
 {
-    return plan->dispatch_inbox_at + (turn.side * plan->nranks + sender) * plan->message_bytes;
+    return moe_message_on(plan, turn.side, sender);
 }
 
 /* One copy of a dispatch's tokens serves all queued ranks, and the mapped ones that pull. */

@@ -64,11 +64,46 @@ WB_DEVICE_FN wb_ref moe_arrival_signal(const moe_call *call, uint32_t sender, ui
                  MOE_PEER_FIELD(call->plan, sender, signals) + slot * WB_SIGNAL_BYTES);
 }
 
-/* Sets a word in that rank's buffer. A failure is ignored here: the next wait for the rank meets
- * it. */
+/* Whether we say all that we have to say to `rank` through a box (boxes.h). Once false, it stays so
+ * until a regroup. */
+WB_DEVICE_FN bool moe_is_boxed(const moe_call *call, uint32_t rank)
+{
+    return call->has_boxes && moe_peer_of(call, rank)->box &&
+           !wb_load64(&moe_state_of(call)->has_all_links);
+}
+
+/* The rank on `reader`'s node that has `writer`'s position, and so keeps the box between them. */
+WB_DEVICE_FN uint32_t moe_box_keeper(const moe_call *call, uint32_t writer, uint32_t reader)
+{
+    const moe_seat *seat = moe_seat_of(call, reader);
+    return moe_rank_at(call, seat->node, moe_seat_of(call, writer)->position % seat->size);
+}
+
+/* A keeper has two boxes for each rank of the writer's node. */
+WB_DEVICE_FN uint64_t moe_box_at(const moe_call *call, uint32_t writer, uint32_t reader)
+{
+    const moe_seat *from = moe_seat_of(call, writer), *to = moe_seat_of(call, reader);
+    const uint32_t box = 2 * from->node + from->position / to->size * to->size + to->position;
+    return call->plan.boxes_at + box * (sizeof(moe_peer) + 2 * call->plan.box_letter_bytes);
+}
+
+MOE_RARE_FN void moe_put_into_box(const moe_call *call, uint32_t rank, uint64_t field,
+                                  uint64_t value)
+{
+    const uint32_t keeper = moe_box_keeper(call, call->rank, rank);
+    if (wb_alive(call->ctx, (int)keeper))
+        wb_put64(moe_link(call, keeper),
+                 wb_at(call->buffer, moe_box_at(call, call->rank, rank) + field), value);
+}
+
+/* Sets one of our words in that rank's moe_peer, at `offset` in its buffer. A failure is ignored
+ * here: the next wait for the rank meets it. */
 MOE_RARE_FN void moe_put_word(const moe_call *call, uint32_t rank, uint64_t offset, uint64_t value)
 {
-    if (wb_alive(call->ctx, (int)rank))
+    if (MOE_SELDOM(moe_is_boxed(call, rank)))
+        moe_put_into_box(call, rank, offset - MOE_PEER_FIELD(call->plan, call->rank, mapped),
+                         value);
+    else if (wb_alive(call->ctx, (int)rank))
         wb_put64(moe_link(call, rank), wb_at(call->buffer, offset), value);
 }
 
@@ -89,7 +124,7 @@ MOE_RARE_FN void moe_tell(const moe_call *call, uint32_t rank)
     MOE_ROLLED
     for (uint32_t far = 0; far < call->plan.nranks; far++)
         if (!moe_peer_of(call, far)->mapped && !moe_is_masked(call, far) &&
-            wb_alive(call->ctx, (int)far))
+            !moe_is_boxed(call, far) && wb_alive(call->ctx, (int)far))
             wb_add64(moe_link(call, far), refusals, (uint64_t)1 << seat->position);
 }
 

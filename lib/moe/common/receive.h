@@ -50,7 +50,8 @@ WB_DEVICE_FN bool moe_has_arrived(const moe_call *call, moe_block block, uint32_
     uint64_t arrivals = wb_load64(&peer->arrivals[turn.slot]);
     const bool queued = block.any_queued && !peer->mapped;
     MOE_ROLLED
-    for (uint32_t polls = call->wait_ns ? 1 : MOE_EAGER_POLLS;
+    for (uint32_t polls = call->wait_ns || (queued && moe_is_boxed(call, rank)) ? 1
+                                                                                : MOE_EAGER_POLLS;
          arrivals < wanted && !masked && polls; polls--)
         arrivals =
             queued ? moe_settle_arrival(

@@ -4,11 +4,28 @@
 
 #include "common/peers.h"
 
+WB_DEVICE_FN const moe_peer *moe_find_box(const moe_call *call, uint32_t rank)
+{
+    if (!moe_suit_boxes(*moe_seat_of(call, rank), *moe_seat_of(call, call->rank)))
+        return NULL;
+    return (const moe_peer *)wb_peer_ptr(moe_link(call, moe_box_keeper(call, rank, call->rank)),
+                                         wb_at(call->buffer, moe_box_at(call, rank, call->rank)));
+}
+
+/* Masks the ranks that are not there. One that never was counts as the caller's choice. Kernels
+ * without queues take every rank for mapped, and may read a masked one's words, so they get ours.
+ */
 WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
 {
-    FOR_THREADS (rank, call->plan.nranks, block)
-        moe_peer_of(call, rank)->mapped =
-            (char *)wb_peer_ptr(moe_link(call, rank), wb_at(call->buffer, 0));
+    FOR_THREADS (rank, call->plan.nranks, block) {
+        char *mapped = (char *)wb_peer_ptr(moe_link(call, rank), wb_at(call->buffer, 0));
+        moe_peer_of(call, rank)->mapped = mapped || call->has_queues ? mapped : call->base;
+        moe_peer_of(call, rank)->box = mapped || !call->has_boxes ? NULL : moe_find_box(call, rank);
+        if (!wb_alive(call->ctx, (int)rank) && !moe_is_masked(call, rank)) {
+            *moe_given_up_of(call, rank) = (int)rank < wb_nranks(call->ctx);
+            *moe_mask_of(call, rank) = 1;
+        }
+    }
     /* CUDA waits for the whole GPU before the first kernel that can print, as moe_fail can. So this
      * one is the first, and no exchange. */
     wb_scope_sync(WB_BLOCK);
@@ -22,6 +39,26 @@ WB_DEVICE_FN void moe_mask_by_choice(const moe_call *call, moe_block block)
         return;
     wb_store32(moe_given_up_of(call, call->masked_rank), 0);
     wb_store32(moe_mask_of(call, call->masked_rank), 1);
+}
+
+#define MOE_LEAVE_FLUSH_NS 100000000u
+
+/* Tells the ranks that no further exchange will come before the next epoch, so that those who have
+ * begun one do not wait out their deadlines. It masks none, and the word follows all our puts: so
+ * they can still finish the exchanges that we have. */
+WB_DEVICE_FN void moe_take_leave(const moe_call *call, moe_block block)
+{
+    FOR_THREADS (rank, call->plan.nranks, block) {
+        const int carrier =
+            (int)(moe_is_boxed(call, rank) ? moe_box_keeper(call, call->rank, rank) : rank);
+        bool flushed = rank != call->rank && wb_alive(call->ctx, carrier);
+        for (int channel = 0; flushed && channel < wb_channels(call->ctx); channel++)
+            flushed = wb_flush_within(wb_link_to(call->ctx, carrier, channel), MOE_LEAVE_FLUSH_NS,
+                                      WB_THREAD) == WB_OK;
+        if (flushed)
+            moe_put_word(call, rank, MOE_PEER_FIELD(call->plan, call->rank, masked_us),
+                         moe_state_of(call)->epoch + 1);
+    }
 }
 
 /* Rows carry no number, and puts are not ordered among themselves. So an old one that has not

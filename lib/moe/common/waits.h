@@ -3,7 +3,7 @@
 #ifndef WB_MOE_WAITS_H
 #define WB_MOE_WAITS_H
 
-#include "common/peers.h"
+#include "common/boxes.h"
 
 #define MOE_RESTARTS 2 /* how often a deadline may start anew for a rank that is itself waiting */
 
@@ -69,10 +69,17 @@ WB_DEVICE_FN uint64_t moe_time_waited(const moe_call *call, uint32_t rank, moe_w
 WB_DEVICE_FN bool moe_keep_waiting(const moe_call *call, uint32_t rank, uint32_t slot,
                                    moe_wait *wait, uint64_t *signal)
 {
+    const bool has_box = call->has_boxes && moe_peer_of(call, rank)->box,
+               has_keeper = MOE_SELDOM(has_box) && moe_collect_words(call, rank, slot);
     const uint64_t waited = moe_time_waited(call, rank, wait);
     wb_pause(0, waited > 1000000);
     const bool hopeless = waited > call->timeout_ns || wb_load32(moe_mask_of(call, rank)) ||
                           moe_has_masked_us(call, rank);
+    if (MOE_SELDOM(has_box) &&
+        moe_is_boxed(call, rank)) /* the link to ourselves tells of an abort */
+        return wb_test(moe_link(call, call->rank), moe_arrival_signal(call, rank, slot), signal) ==
+                   WB_OK &&
+               has_keeper && wb_alive(call->ctx, (int)rank) && !hopeless;
     return wb_test(moe_link(call, rank), moe_arrival_signal(call, rank, slot), signal) == WB_OK &&
            !hopeless;
 }
@@ -134,6 +141,11 @@ WB_DEVICE_FN uint64_t moe_read_signal(const moe_call *call, wb_ref signal)
     return seen;
 }
 
+WB_DEVICE_FN uint64_t moe_message_on(const moe_plan *plan, uint32_t side, uint32_t sender)
+{
+    return plan->dispatch_inbox_at + (side * plan->nranks + sender) * plan->message_bytes;
+}
+
 /* Waits for the rank's arrival, or masks it. */
 WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32_t slot,
                                      uint64_t wanted, bool beats)
@@ -141,6 +153,12 @@ WB_DEVICE_FN bool moe_decide_arrival(const moe_call *call, uint32_t rank, uint32
     for (moe_wait wait = moe_begin_wait(call, rank, beats);;) {
         uint64_t signal = 0;
         const bool patient = moe_keep_waiting(call, rank, slot, &wait, &signal);
+        if (MOE_SELDOM(call->has_boxes) && moe_peer_of(call, rank)->box) {
+            const uint64_t boxed = moe_collect_stamp(
+                call, rank, slot, wanted / MOE_WHOLE - 1,
+                (moe_letter *)(call->base + moe_message_on(&call->plan, slot % 2, rank)));
+            signal = boxed > signal ? boxed : signal;
+        }
         const uint64_t arrivals = moe_settle_arrival(
             call, rank, slot, wanted, wb_load64(&moe_peer_of(call, rank)->arrivals[slot]), signal,
             !patient);

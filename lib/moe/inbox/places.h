@@ -75,9 +75,11 @@ MOE_RARE_FN void moe_fence_off(const moe_call *call, moe_block block, moe_turn t
 }
 
 /* The same for each rank whose answer in moe_rank_words() has not come. However we combine a small
- * batch, a masked rank may have disagreed, and gone through the inboxes. */
+ * batch, a masked rank may have disagreed, and gone through the inboxes. That takes all links. */
 MOE_RARE_FN void moe_fence_off_absent(const moe_call *call, moe_block block, moe_turn turn)
 {
+    if (call->has_boxes && !moe_block_any(wb_load64(&moe_state_of(call)->has_all_links)))
+        return;
     MOE_ROLLED
     for (uint32_t sender = 0; moe_is_small(call) && sender < call->plan.nranks; sender++)
         if (moe_rank_words(block)[sender] <= MOE_MISSING)

@@ -41,6 +41,22 @@ WB_DEVICE_FN void moe_name_holders(const moe_call *call, moe_block block, moe_tu
     }
 }
 
+/* A letter in a box is its own signal, so the rest of the send skips that rank. */
+MOE_RARE_FN void moe_box_letter(const moe_call *call, moe_block block, moe_turn turn, uint32_t rank)
+{
+    const uint32_t keeper = moe_box_keeper(call, call->rank, rank);
+    const moe_transfer put = moe_letter_put(call, block, turn, rank);
+    moe_letter *letter = (moe_letter *)(call->base + put.from);
+    letter->digest = moe_copy_letter(letter, letter, put.bytes);
+    moe_rank_words(block)[rank] = MOE_SKIPPED;
+    const uint64_t to = moe_box_at(call, call->rank, rank) + sizeof(moe_peer) +
+                        turn.side * call->plan.box_letter_bytes;
+    if (wb_put(moe_link(call, keeper), wb_at(call->buffer, to), wb_at(call->buffer, put.from),
+               put.bytes, WB_THREAD) != WB_OK ||
+        (block.scratch->cautious && !moe_await_flush(call, keeper, 0)))
+        moe_give_up(call, rank);
+}
+
 WB_DEVICE_FN void moe_announce(const moe_call *call, moe_block block)
 {
     const wb_moe_dispatch_args *args = &call->dispatch;
@@ -81,7 +97,9 @@ WB_DEVICE_FN void moe_announce(const moe_call *call, moe_block block)
         moe_plan_pass(call, turn, call->chunking.chunks, 0, false);
     }
     FOR_THREADS (rank, block.any_queued ? call->plan.nranks : 0, block)
-        if (moe_awaits_signal(call, block, rank))
+        if (moe_awaits_signal(call, block, rank) && MOE_SELDOM(moe_is_boxed(call, rank)))
+            moe_box_letter(call, block, turn, rank);
+        else if (moe_awaits_signal(call, block, rank))
             moe_put(call, moe_letter_put(call, block, turn, rank));
     if (moe_end_block(call, block, turn, 0))
         moe_signal_all_queued(call, block, turn, moe_stamp(turn), cautious);

@@ -77,6 +77,12 @@ WB_DEVICE_FN void moe_exchange_stamps(const moe_call *call, moe_block block, moe
     const uint32_t mode = MOE_STAMP_RINGS | moe_combine_mode(call);
     const uint64_t stamp = moe_stamp(turn) | moe_combine_stamp_of(call) | mode |
                            call->handle->flaws | MOE_STAMP_RELAYED;
+    FOR_THREADS (rank, block.any_queued && call->has_boxes ? call->plan.nranks : 0, block)
+        if (moe_awaits_signal(call, block, rank) && moe_is_boxed(call, rank)) {
+            moe_put_into_box(call, rank, offsetof(moe_peer, stamps) + 8 * turn.side,
+                             moe_stamp_for(call, rank, stamp));
+            moe_rank_words(block)[rank] = MOE_SKIPPED; /* it gets no signal */
+        }
     if (moe_end_block(call, block, turn, stamp))
         moe_signal_all_queued(call, block, turn, stamp, false);
     wb_scope_sync(WB_BLOCK);

@@ -16,14 +16,15 @@ WB_DEVICE_FN bool moe_are_estranged(const moe_call *call, uint32_t a, uint32_t b
            1;
 }
 
-/* The rank with our own position, or the next one that takes part. */
+/* The rank with our own position, or the next one that takes part and has a link to us. */
 WB_DEVICE_FN uint32_t moe_pick_relay(const moe_call *call, moe_block block, moe_seat seat)
 {
     MOE_ROLLED
     for (uint32_t later = 0; later < seat.size; later++) {
         const uint32_t position = (moe_seat_of(call, call->rank)->position + later) % seat.size,
                        rank = moe_rank_at(call, seat.node, position);
-        if (moe_rank_words(block)[rank] == MOE_QUEUED && wb_alive(call->ctx, (int)rank))
+        if (moe_rank_words(block)[rank] == MOE_QUEUED && wb_alive(call->ctx, (int)rank) &&
+            !moe_is_boxed(call, rank))
             return rank;
     }
     return MOE_NOBODY;
@@ -70,7 +71,7 @@ WB_DEVICE_FN uint64_t moe_readers_with(const moe_call *call, uint32_t rank, bool
 
 /* The relay that may sum the rows of `rank`'s node in a combine, after moe_begin_send; or
  * MOE_NOBODY. Only the dispatch's relay knows our tokens, and it waits for all whom it served. So
- * after any mask among those, each rank there sends its rows by itself. */
+ * after any mask among those, each rank there sends its rows by itself, if it has a link. */
 WB_DEVICE_FN uint32_t moe_summing_relay(const moe_call *call, moe_block block, moe_seat seat)
 {
     uint32_t relay = MOE_NOBODY;
@@ -80,8 +81,9 @@ WB_DEVICE_FN uint32_t moe_summing_relay(const moe_call *call, moe_block block, m
                        its = moe_account_of(call, rank)->relay;
         if (its == MOE_NOBODY)
             continue;
-        if (moe_rank_words(block)[rank] == MOE_SKIPPED || !wb_alive(call->ctx, (int)rank) ||
-            moe_are_estranged(call, rank, its))
+        const bool is_out = moe_rank_words(block)[rank] == MOE_SKIPPED ||
+                            !wb_alive(call->ctx, (int)rank) || moe_are_estranged(call, rank, its);
+        if (is_out && !moe_is_boxed(call, rank))
             return MOE_NOBODY;
         relay = its;
     }

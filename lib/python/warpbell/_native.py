@@ -15,6 +15,7 @@ _PACKAGE = Path(__file__).resolve().parent
 HOME = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parents[2] / "build"
 
 RANK_AUTO, DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU, ALL_RANKS = -1, -1, -2, -3, -1
+ID_BYTES = 128
 MOE_SEND, MOE_RECEIVE, MOE_BOTH = 1, 2, 3
 MOE_BF16, MOE_FP8, MOE_FP8_POW2, MOE_FP8_UE8M0, MOE_OPAQUE = range(5)
 MOE_PADDED, MOE_BY_EXPERT, MOE_BY_RANK = range(3)
@@ -32,12 +33,13 @@ class Options(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint32, "size layout"),
         *_fields(c_int, "rank nranks device channels queue_depth timeout_ms"),
-        ("id", c_void_p),
+        ("id", c_char_p),
         ("address", c_char_p),
         ("allgather", AllgatherFunction),
         ("allgather_arg", c_void_p),
         ("settings", POINTER(c_char_p)),
         ("refusal", c_char_p),
+        *_fields(c_int, "max_ranks reserved"),
     )
 
 
@@ -182,6 +184,10 @@ _declare(
         "wb_comm_set_timeouts": [_ANY, c_int, c_int],
         "wb_comm_report": [_ANY, _ANY],
         "wb_comm_abort": [_ANY],
+        "wb_comm_connect": [_ANY, _INTS, c_int],
+        "wb_comm_invite": [_ANY, c_char_p],
+        "wb_comm_uninvite": [_ANY, c_char_p],
+        "wb_comm_regroup": [_ANY, c_int],
     },
 )
 _declare(
@@ -191,13 +197,16 @@ _declare(
         "wb_reclaim": [_ANY, c_size_t, c_int],
         "wb_comm_rank": [_ANY],
         "wb_comm_nranks": [_ANY],
+        "wb_comm_max_ranks": [_ANY],
+        "wb_comm_epoch": [_ANY],
+        "wb_comm_applicants": [_ANY],
         "wb_comm_device": [_ANY],
         "wb_comm_route": [_ANY, c_int],
         "wb_comm_host_ranks": [_ANY, _INTS, c_int],
         "wb_comm_rail_ranks": [_ANY, _INTS, c_int],
     },
 )
-_declare(lib, c_bool, {"wb_comm_alive": [_ANY, c_int]})
+_declare(lib, c_bool, {"wb_comm_alive": [_ANY, c_int], "wb_comm_connected": [_ANY, c_int]})
 _declare(lib, c_void_p, {"wb_comm_ctx": [_ANY], "wb_buffer_ptr": [_ANY, _ANY]})
 _declare(lib, c_char_p, {"wb_comm_engine": [_ANY], "wb_last_error": [], "wb_version": []})
 _declare(lib, None, {"wb_comm_destroy": [_ANY]})

@@ -107,6 +107,13 @@ def _device_number(device: Any) -> int:
     return as_int(int(number), "the device")
 
 
+def _as_id(invitation: bytes) -> bytes:
+    invitation = memoryview(invitation).tobytes()
+    if len(invitation) != _native.ID_BYTES:
+        raise ArgumentError(f"an invitation has {_native.ID_BYTES} bytes, not {len(invitation)}")
+    return invitation
+
+
 def _reason(error: Exception) -> bytes:
     return str(error).replace("\0", "?").encode(errors="replace")
 
@@ -168,6 +175,8 @@ class Communicator:
 
     `group` is a torch.distributed process group of any backend, or an mpi4py communicator.
     `device` is an ordinal, "cuda:N", "cpu" or a torch.device. `settings` beat the environment.
+    `max_ranks` leaves room for more ranks. A newcomer gives its `invitation` and its `rank` in
+    place of a group, and its calls are local until its `regroup`.
     """
 
     def __init__(
@@ -179,6 +188,9 @@ class Communicator:
         queue_depth: int = 0,
         timeout_ms: int = 0,
         settings: Mapping[str, object] | None = None,
+        max_ranks: int = 0,
+        invitation: bytes | None = None,
+        rank: int | None = None,
     ) -> None:
         options = _native.Options(
             size=ctypes.sizeof(_native.Options),
@@ -194,6 +206,11 @@ class Communicator:
             options.device = _device_number(device)
             options.channels = as_int(channels, "channels")
             options.queue_depth = as_int(queue_depth, "queue_depth")
+            options.max_ranks = as_int(max_ranks, "max_ranks")
+            if group is not None and (invitation is not None or rank is not None):
+                raise ArgumentError("a newcomer gives `invitation` and `rank`, and no group")
+            options.id = None if invitation is None else _as_id(invitation)
+            options.rank = _native.RANK_AUTO if rank is None else as_int(rank, "rank")
         except Exception as error:
             options.refusal = _reason(error)
             with contextlib.suppress(Error):
@@ -202,11 +219,17 @@ class Communicator:
         self._resources: _Resources | None = _Resources(_create(options, lines, group))
         self._lingering = weakref.ref(self._resources)  # tensors keep them after close()
         self.rank: int = lib.wb_comm_rank(self._held())
-        self.nranks: int = lib.wb_comm_nranks(self._held())
-        self.engine: str = lib.wb_comm_engine(self._held()).decode()
+        self.max_ranks: int = lib.wb_comm_max_ranks(self._held())
+        self._learn_the_job()
         number = lib.wb_comm_device(self._held())
         self.device: int | None = None if number == _native.DEVICE_CPU else number
         """The GPU's ordinal; None on a CPU rank."""
+
+    def _learn_the_job(self) -> None:
+        self.nranks: int = lib.wb_comm_nranks(self._held())
+        self.engine: str = lib.wb_comm_engine(self._held()).decode()
+        self.epoch: int = lib.wb_comm_epoch(self._held())
+        """The regroups so far; -1 on a newcomer until it is admitted."""
 
     def _open(self) -> _Resources:
         resources = self._resources
@@ -303,6 +326,8 @@ class Communicator:
 
     def route(self, peer: int) -> Literal["mapped", "queued"]:
         route = lib.wb_comm_route(self._held(), as_int(peer, "the peer"))
+        if not route and 0 <= peer < self.nranks:
+            raise PeerError(f"rank {peer} is not in the job")
         if not route:
             raise ArgumentError(
                 f"the peer is {peer}; it must be a rank from 0 to {self.nranks - 1}"
@@ -311,6 +336,39 @@ class Communicator:
 
     def alive(self, peer: int) -> bool:
         return bool(lib.wb_comm_alive(self._held(), as_int(peer, "the peer")))
+
+    def connect(self, peers: Sequence[int]) -> None:
+        """Each of the peers must name this rank too. Only WB_CONNECT=rail leaves any to connect."""
+        listed = [as_int(peer, "a peer") for peer in peers]
+        lib.wb_comm_connect(self._held(), (ctypes.c_int * len(listed))(*listed), len(listed))
+
+    def connected(self, peer: int) -> bool:
+        return bool(lib.wb_comm_connected(self._held(), as_int(peer, "the peer")))
+
+    def invite(self) -> bytes:
+        """Local. A secret with which one newcomer can join."""
+        invitation = ctypes.create_string_buffer(_native.ID_BYTES)
+        lib.wb_comm_invite(self._held(), invitation)
+        return invitation.raw
+
+    def uninvite(self, invitation: bytes) -> None:
+        lib.wb_comm_uninvite(self._held(), _as_id(invitation))
+
+    def applicants(self) -> int:
+        """Local. How many of this rank's invited newcomers are waiting in `regroup`."""
+        count: int = lib.wb_comm_applicants(self._held())
+        return count
+
+    def regroup(self, newcomers: int = 0) -> None:
+        """For all living ranks and the newcomers. Waits for this GPU's work, leaves out the lost
+        ranks and admits the newcomers. If it raises, `epoch` tells whether the others regrouped."""
+        newcomers = as_int(newcomers, "newcomers")
+        if self.device is not None:
+            synchronize(self.device)
+        try:
+            lib.wb_comm_regroup(self._held(), newcomers)
+        finally:
+            self._learn_the_job()
 
     def _ranks(self, query: Any) -> list[int]:
         ranks = (ctypes.c_int * self.nranks)()
@@ -397,7 +455,8 @@ class Communicator:
         lib.wb_comm_barrier(self._for_collective())
 
     def allgather(self, mine: bytes | bytearray | memoryview) -> list[bytes]:
-        """Collective, with the same length on every rank."""
+        """Collective, with the same length on every rank. A rank that is not in the job gives
+        zeros."""
         with self._refusing():
             mine = memoryview(mine).tobytes()
             size = len(mine)

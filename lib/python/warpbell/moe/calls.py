@@ -77,7 +77,7 @@ class Calls(NativeMoe):
     def __init__(self, member: Member, **numbers: int) -> None:
         super().__init__(member.communicator, member.device, **numbers)
         self._member: Member = weakref.proxy(member)  # a cycle would delay freeing the memory
-        self._ranks, self._hidden = member.communicator.nranks, numbers["hidden"]
+        self._ranks, self._hidden = member.communicator.max_ranks, numbers["hidden"]
         member.moes.append(self)
 
     def _arguments(self, options: Options) -> dict[str, int]:

@@ -49,7 +49,10 @@ class Dispatched(NamedTuple):
 
 class Exchange:
     """Dispatch and combine among a group, with autograd. Making one is collective, and allocates
-    all of its memory. `hidden`, `top_k` and `max_tokens` are the most that a call will use."""
+    all of its memory. `hidden`, `top_k` and `max_tokens` are the most that a call will use.
+
+    The experts are dealt to `max_ranks` ranks. That, `invitation` and `rank` are a Communicator's.
+    """
 
     def __init__(
         self,
@@ -62,8 +65,11 @@ class Exchange:
         max_sms: int = 0,
         shrink: bool = False,
         timeout_seconds: float = 100.0,
+        max_ranks: int = 0,
+        invitation: bytes | None = None,
+        rank: int | None = None,
     ) -> None:
-        self._member = Member(group)
+        self._member = Member(group, max_ranks=max_ranks, invitation=invitation, rank=rank)
         self._calls = Calls(
             self._member,
             experts=experts,
@@ -76,7 +82,7 @@ class Exchange:
         self.communicator, self.device = self._member.communicator, self._member.device
         self.experts, self.max_tokens = experts, max_tokens
         self.timeout_seconds = timeout_seconds
-        self._ranks = self.communicator.nranks
+        self._ranks = self.communicator.max_ranks
         with torch.inference_mode(False):
             self._anchor = torch.empty(0, device=self.device, requires_grad=True)
         self._number = next(_numbers)
@@ -151,6 +157,14 @@ class Exchange:
     def reset(self) -> None:
         """Collective. Forgets errors and unmasks all ranks. Earlier routes are then refused."""
         self._member.reset()
+
+    def masked_ranks(self) -> set[int]:
+        """Waits for the current stream. It has the ranks that are not in the job too."""
+        return self._member.masked_ranks()
+
+    def regroup(self, newcomers: int = 0) -> None:
+        """Communicator.regroup, which also resets. Captured graphs stay valid."""
+        self.communicator.regroup(newcomers)
 
     def close(self) -> None:
         """Local. Waits for this GPU's work."""

@@ -36,13 +36,19 @@ class Member:
         self.device = torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
         self.streams = Streams(self.device)
         self.moes: list[NativeMoe] = []
-        self._refused_call: tuple[type[Error], str] | None = None
+        self._refusal: tuple[int, type[Error], str] | None = None  # with its epoch
         self._link_timeout_ms = _DEFAULT_LINK_TIMEOUT_MS
         self._last_timeout = (1.0, 1_000_000)  # in seconds and in microseconds
         # One that is just dropped must not lose its memory under running kernels either.
         self._finish = weakref.finalize(
             self, _wait_for_kernels, self.device, os.getpid(), self.communicator
         )
+
+    @property
+    def _refused_call(self) -> tuple[type[Error], str] | None:
+        """The error for which a call was left out. A regroup resets, and so ends it."""
+        refusal = self._refusal
+        return refusal[1:] if refusal and refusal[0] == self.communicator.epoch else None
 
     def close(self) -> None:
         """Local. Waits for this GPU's work."""
@@ -75,7 +81,7 @@ class Member:
 
     def raise_earlier_errors(self) -> None:
         """Once any kernel has met an error. Copies nothing."""
-        if self._refused_call or not self.moes:
+        if self._refusal or not self.moes:
             self.open_moes()
             self._raise_if_out_of_step()
         try:
@@ -83,7 +89,7 @@ class Member:
                 if not moe.is_well():
                     moe.poll()
         except Error as error:
-            self._refused_call = type(error), str(error)
+            self._refusal = self.communicator.epoch, type(error), str(error)
             raise
 
     def _raise_if_out_of_step(self) -> None:
@@ -92,14 +98,14 @@ class Member:
             kind, sentence = self._refused_call
             raise kind(
                 f"{sentence}; to go on, call low_latency_clean_mask_buffer on all ranks of a "
-                "Buffer, and otherwise reset"
+                "Buffer, and otherwise reset or regroup"
             )
 
     def reset(self) -> None:
         """Collective, so every rank must live. Drops the exchanges in flight, and their errors."""
         for moe in self.open_moes():
             self.streams.run(moe.reset)
-        self._refused_call = None
+        self._refusal = None
 
     def lost_ranks(self) -> set[int]:
         comm = self.communicator

@@ -58,7 +58,7 @@ class NativeMoe:
         self._moe: _Moe | None = _Moe(made.value or 0, comm)
         self._state = self._moe.resources.state
         self.device = device
-        mask = comm._export(self.query(moe_lib.wb_moe_mask), 4 * comm.nranks)
+        mask = comm._export(self.query(moe_lib.wb_moe_mask), 4 * comm.max_ranks)
         self.mask = torch.utils.dlpack.from_dlpack(mask).view(torch.int32)
 
     def close(self) -> None:

@@ -154,7 +154,9 @@ def _(
         x.new_empty(rows, x.size(1)),
         topk_weights.new_empty((rows, top_k) if by_rank else (rows,)),
         topk_idx.new_empty((rows, top_k) if by_rank else (0,)),
-        x.new_empty(given.experts // OWNERS[number]._member.communicator.nranks, dtype=torch.int32),
+        x.new_empty(
+            given.experts // OWNERS[number]._member.communicator.max_ranks, dtype=torch.int32
+        ),
         x.new_empty(handle_bytes, dtype=torch.uint8),
     )
 
