@@ -24,7 +24,7 @@
 enum { RANKS = 4, EXPERTS = 8, TOP_K = 3, HIDDEN = 64, SMALL = 20, LARGE = 60 };
 enum { MOST_ROWS = RANKS * LARGE * TOP_K, HANDLE_BYTES = 1 << 16 };
 enum { DESCRIPTORS, THREADS, MAPPINGS, HEAP_BYTES, ADAPTER_OBJECTS, HOLDINGS };
-enum { HEAP_SLACK = 16384 };
+enum { HEAP_SLACK = 16384, HANG_SECONDS = 240 };
 
 typedef struct seat {
     atomic_int lives, invited; /* the life that runs, and the last that has an invitation */
@@ -302,6 +302,7 @@ static void reap(job *shared)
     int64_t recovery_us = 10000;
     await_whole_batches(shared);
     while (shared->kills < runs.count) {
+        alarm(HANG_SECONDS); /* a world's own would end a long run */
         doom_one(shared, &random, 3000);
         const int64_t began_us = wb_now_us();
         const bool strikes_again = draw(&random, 2);
