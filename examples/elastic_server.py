@@ -77,26 +77,24 @@ def serve(invitation: bytes | None) -> None:
         return layer(exchange, x, ids)
 
     step = captured(run) if x.is_cuda else run
-    replacement, steps = None, 0
+    replacement, steps, served_at = None, 0, 0.0
     while comm.epoch < 2 or steps < STEPS_WHEN_WHOLE_AGAIN:
         serve_one_batch(exchange, step, x, ids)
-        steps += 1
-        began = time.monotonic()
+        if comm.rank == VICTIM + 1 and comm.epoch and not steps:
+            event = "took a replacement" if comm.epoch == 2 else f"left out rank {VICTIM}"
+            print(f"The ranks {event}, {time.monotonic() - served_at:.3f} s between two batches.")
+            if comm.epoch == 1:
+                replacement = start_rank(comm.invite())
+        steps, served_at = steps + 1, time.monotonic()
         try:
             newcomers = sum(count[0] for count in comm.allgather(bytes([comm.applicants()])))
         except warpbell.PeerError:
             newcomers = None
         if (comm.epoch, comm.rank, steps) == (0, VICTIM, LAST_STEP_OF_VICTIM):
             os.kill(os.getpid(), signal.SIGKILL)
-        if newcomers == 0:
-            continue
-        exchange.regroup(newcomers or 0)
-        steps = 0
-        if comm.rank == VICTIM + 1:
-            event = "took a replacement" if newcomers else f"left out rank {VICTIM}"
-            print(f"The ranks {event} in {time.monotonic() - began:.3f} s.", flush=True)
-            if not newcomers:
-                replacement = start_rank(comm.invite())
+        if newcomers != 0:
+            exchange.regroup(newcomers or 0)
+            steps = 0
 
     if exchange.masked_ranks():
         raise SystemExit("FAILED: a rank is still masked")

@@ -122,11 +122,11 @@ typedef struct moe_state {
     uint64_t finished_blocks; /* the running send's shares, and above bit 32 its cautious blocks */
     uint64_t failures, traps; /* counts, which pick the one thread that reports or traps */
     uint64_t done[MOE_SLOTS]; /* the exchange + 1 in which we last finished reading peers' memory */
-    uint64_t has_all_links;   /* 1 once boxes are no longer needed; the host writes it */
     uint64_t started, set_up; /* MOE_WHOLE and 1 for each kernel of rings/ that has tasks */
     moe_header sending;       /* our last dispatch through the rings */
     moe_pass pass;
     uint64_t claims[2][MOE_MOST_PARTS]; /* for each kind; see inbox/parts.h */
+    uint64_t has_all_links;             /* 1 once boxes are no longer needed; the host writes it */
 } moe_state;
 
 /* Where a rank's rows for us lie, if we read them in place. */

@@ -378,9 +378,9 @@ int main(int argc, char **argv)
         cmocka_unit_test(ranks_on_the_model_adapter_come_and_go),
         cmocka_unit_test(ranks_on_fabric_come_and_go),
     };
-    /* malloc counts the free blocks in its threads' caches as in use. */
+    /* malloc counts its arenas, and the free blocks in its threads' caches, as in use. */
     if (!getenv("GLIBC_TUNABLES") &&
-        setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0", 1) == 0)
+        setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1", 1) == 0)
         execv("/proc/self/exe", argv);
     if (argc > 3)
         cmocka_set_test_filter(argv[--argc]);
