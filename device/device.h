@@ -10,9 +10,10 @@
 #define WARPBELL_DEVICE_H
 
 #include "device_types.h"
-#include "impl/atomic.h"
 #include "impl/barrier.h"
 #include "impl/bulk_copy.h"
+#include "impl/fetch.h"
+#include "impl/list.h"
 #include "impl/packets.h"
 
 /* NOLINTBEGIN(readability-redundant-declaration): this is the list that users read. */
@@ -53,10 +54,28 @@ WB_DEVICE_FN wb_status wb_signal(wb_link link, wb_ref sig, wb_signal_op op, uint
 WB_DEVICE_FN wb_status wb_put32(wb_link link, wb_ref dst, uint32_t value);
 WB_DEVICE_FN wb_status wb_put64(wb_link link, wb_ref dst, uint64_t value);
 
+/* A list of puts, and with the second call a signal, for about the price of one. The list may lie
+ * in any memory of the caller's, and is free on return. One bad entry refuses all. */
+WB_DEVICE_FN wb_status wb_put_many(wb_link link, wb_ref dst, wb_ref src,
+                                   const wb_put_entry *entries, uint32_t count, wb_scope scope);
+WB_DEVICE_FN wb_status wb_put_many_signal(wb_link link, wb_ref dst, wb_ref src,
+                                          const wb_put_entry *entries, uint32_t count, wb_ref sig,
+                                          wb_signal_op op, uint64_t value, wb_scope scope);
+
 /* These also land after the link's earlier puts. They are atomic only among senders on one route.
  * wb_add32 may change all the aligned 8 bytes around its word, so keep nothing else there. */
 WB_DEVICE_FN wb_status wb_add32(wb_link link, wb_ref dst, uint32_t value);
 WB_DEVICE_FN wb_status wb_add64(wb_link link, wb_ref dst, uint64_t value);
+
+/* Atomic against each other on any mix of routes, and against nothing else. They land after the
+ * link's earlier puts. The old value is at `result`, in this rank's copy, after a flush. For both
+ * sizes that is an aligned uint64_t. */
+WB_DEVICE_FN wb_status wb_fetch_add32(wb_link link, wb_ref word, uint32_t value, wb_ref result);
+WB_DEVICE_FN wb_status wb_fetch_add64(wb_link link, wb_ref word, uint64_t value, wb_ref result);
+WB_DEVICE_FN wb_status wb_fetch_compare_swap32(wb_link link, wb_ref word, uint32_t expected,
+                                               uint32_t value, wb_ref result);
+WB_DEVICE_FN wb_status wb_fetch_compare_swap64(wb_link link, wb_ref word, uint64_t expected,
+                                               uint64_t value, wb_ref result);
 
 /* The caller sees every put that came before the value it is given. `seen` may be NULL. On a failed
  * link wb_test still sets `seen`, but returns the failure, so that a polling loop can end. */

@@ -25,6 +25,13 @@ typedef struct wb_ref {
     uint64_t extent; /* the bytes from here to the buffer's end, its index and its tag */
 } wb_ref;
 
+/* One put of wb_put_many. Its offsets count from the call's two refs. */
+typedef struct wb_put_entry {
+    size_t dst_offset, src_offset, bytes;
+} wb_put_entry;
+
+#define WB_MAX_ENTRY_BYTES ((size_t)1 << 30)
+
 /* The way to one peer on one channel, from wb_link_to. Its fields are private. */
 typedef struct wb_link {
     struct wbi_ctx_header *ctx;

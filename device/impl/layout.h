@@ -17,6 +17,7 @@
  *                  | 3 special routes         |  wbi_route_entry; a peer's is number
  *                  | routes of peer 0         |  WBI_ROUTE_FIRST_PEER + peer * channels + channel
  *                  | ...                      |
+ *                  | an atomics route a peer  |  how fetch.h reaches a mapped peer's engine
  *                  +--------------------------+
  *     wb_buffer -> | buffer entries           |  wbi_buffer_entry, WBI_MAX_BUFFERS of them
  *                  +--------------------------+
@@ -95,7 +96,10 @@ typedef enum wbi_operation {
     WBI_OP_BARRIER,
     WBI_OP_PUT_PACKETS,
     WBI_OP_WAIT_PACKETS,
-    WBI_OP_PUT_BULK
+    WBI_OP_PUT_BULK,
+    WBI_OP_PUT_MANY,
+    WBI_OP_FETCH_ADD,
+    WBI_OP_FETCH_COMPARE_SWAP
 } wbi_operation;
 
 typedef enum wbi_cause {
@@ -115,7 +119,9 @@ typedef enum wbi_cause {
     WBI_CAUSE_PACKETS,
     WBI_CAUSE_BARRIER_ABANDONED,
     WBI_CAUSE_PUTS_ABANDONED,
-    WBI_CAUSE_NOT_CONNECTED
+    WBI_CAUSE_NOT_CONNECTED,
+    WBI_CAUSE_ATOMICS_NOT_CONNECTED,
+    WBI_CAUSE_LIST_ENTRY
 } wbi_cause;
 
 /* A status with its reason; 0 is success. Bits 0-7 hold the wb_status, 8-15 the wbi_cause, and
@@ -187,7 +193,7 @@ enum {
     WBI_LINK_CPU_DOORBELL = 4,           /* a host thread watches the dbrec; kernels skip the UAR */
     WBI_LINK_STRONG_ORDER = 8,           /* keys are relaxed, so ordered WQEs must ask for order */
     WBI_LINK_FLUSH_ARRIVALS = 16,        /* a GPU before Hopper: see wbi_flush_arrivals */
-    WBI_LINK_MASKED_ADD = 32,            /* the engine has a 32-bit add */
+    WBI_LINK_MASKED_ATOMICS = 32,        /* the engine has 32-bit atomics */
     WBI_LINK_INLINE_PUTS = 64,           /* a put of one word carries it in the WQE */
     WBI_LINK_FOREIGN_LAYOUT = 128,       /* the kernel was built for another WB_LAYOUT_VERSION */
     WBI_LINK_UNORDERED_WRITES = 1 << 16, /* adaptive routing: a WRITE may pass earlier ones */
@@ -229,15 +235,25 @@ typedef struct WBI_ALIGNED(128) wbi_route_entry {
     /* Kernels change `fault` and the fields from here on. Mapped links use no cursor or `known`. */
     wbi_control_cache control_cache;
     uint32_t peer_lost;               /* what wb_alive reads; used on channel 0 only */
+    uint32_t big_endian_results;      /* of 64-bit atomics; it never changes */
     WBI_ALIGNED(128) uint64_t cursor; /* next << 32 | pending */
     WBI_ALIGNED(128) uint64_t known;  /* an index, and the WBI_KNOWN_ bits above it */
 } wbi_route_entry;
 
 /* Route numbers. The special routes serve a peer that does not exist, waits on WB_ANY_PEER, and the
- * queue to this rank itself that wbi_flush_arrivals uses. */
+ * queue to this rank itself, for wbi_flush_arrivals and for fetching atomics. */
 enum { WBI_ROUTE_NO_PEER, WBI_ROUTE_ANY_PEER, WBI_ROUTE_LOOPBACK, WBI_ROUTE_FIRST_PEER };
 
-/* How one peer's copy of one buffer is reached. */
+/* The route of fetching atomics to a mapped peer. It is mapped too if the job has no engine. */
+WB_DEVICE_FN uint32_t wbi_atomics_route(int rank, int max_ranks, int channels, int peer)
+{
+    return (uint32_t)(peer == rank ? (int)WBI_ROUTE_LOOPBACK
+                                   : WBI_ROUTE_FIRST_PEER + max_ranks * channels + peer);
+}
+
+/* How one peer's copy of one buffer is reached. A queued peer has a window for each adapter. A
+ * mapped peer's first is for loads and stores. Its second is for the first adapter, so its atomics
+ * route has WBI_LINK_SECOND_ADAPTER. */
 typedef struct WBI_ALIGNED(16) wbi_window {
     uint64_t delta;      /* added to a local address, gives the pointer or the WQE's address */
     uint32_t rkey, lkey; /* big-endian; lkey is for our own copy */

@@ -9,8 +9,10 @@
 #include "layout.h"
 
 #ifdef __CUDA_ARCH__
+#define WBI_UNROLL _Pragma("unroll")
 #define WBI_NO_UNROLL _Pragma("unroll 1")
 #else
+#define WBI_UNROLL
 #define WBI_NO_UNROLL
 #endif
 
@@ -39,5 +41,10 @@ typedef struct wbi_tally {
 #else
 #include "primitives_cpu.h"
 #endif
+
+WB_DEVICE_FN bool wb_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    return wbi_compare_swap64(word, expected, value) == expected;
+}
 
 #endif

@@ -118,10 +118,26 @@ WB_DEVICE_FN uint32_t wbi_rank_compare_swap(uint32_t *word, uint32_t expected, u
     return expected;
 }
 
-WB_DEVICE_FN bool wb_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value)
+WB_DEVICE_FN uint32_t wbi_fetch_add32(void *word, uint32_t value)
 {
-    return __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL,
-                                       __ATOMIC_ACQUIRE);
+    return __atomic_fetch_add((uint32_t *)word, value, __ATOMIC_ACQ_REL);
+}
+
+WB_DEVICE_FN uint64_t wbi_fetch_add64(void *word, uint64_t value)
+{
+    return wb_rank_fetch_add((uint64_t *)word, value);
+}
+
+WB_DEVICE_FN uint32_t wbi_compare_swap32(void *word, uint32_t expected, uint32_t value)
+{
+    return wbi_rank_compare_swap((uint32_t *)word, expected, value);
+}
+
+WB_DEVICE_FN uint64_t wbi_compare_swap64(void *word, uint64_t expected, uint64_t value)
+{
+    __atomic_compare_exchange_n((uint64_t *)word, &expected, value, false, __ATOMIC_ACQ_REL,
+                                __ATOMIC_ACQUIRE);
+    return expected;
 }
 
 WB_DEVICE_FN void wbi_load_fixed(void *to, const void *from, uint32_t bytes)

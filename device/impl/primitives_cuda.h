@@ -99,9 +99,25 @@ WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
     asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-WB_DEVICE_FN bool wb_compare_swap64(uint64_t *word, uint64_t expected, uint64_t value)
+/* These four return what the word held. */
+WB_DEVICE_FN uint32_t wbi_fetch_add32(void *word, uint32_t value)
 {
-    return atomicCAS_system((unsigned long long *)word, expected, value) == expected;
+    return atomicAdd_system((unsigned *)word, value);
+}
+
+WB_DEVICE_FN uint64_t wbi_fetch_add64(void *word, uint64_t value)
+{
+    return atomicAdd_system((unsigned long long *)word, value);
+}
+
+WB_DEVICE_FN uint32_t wbi_compare_swap32(void *word, uint32_t expected, uint32_t value)
+{
+    return atomicCAS_system((unsigned *)word, expected, value);
+}
+
+WB_DEVICE_FN uint64_t wbi_compare_swap64(void *word, uint64_t expected, uint64_t value)
+{
+    return atomicCAS_system((unsigned long long *)word, expected, value);
 }
 
 WB_DEVICE_FN void wbi_store_doorbell(uint64_t *doorbell, uint64_t value)

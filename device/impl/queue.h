@@ -114,6 +114,7 @@
 #include "deadline.h"
 
 #define WBI_SEGMENT_SLOTS 128u
+#define WBI_MOST_POST_SLOTS 64u /* and no more than the ring has */
 
 /* Tells a head that has yet to reach a post from one that has passed it. A post with room has
  *     index + count - known <= depth,
@@ -239,8 +240,9 @@ WB_DEVICE_FN void wbi_post_reload(wb_link link, wbi_post *post)
     wbi_post_find_doorbell(post);
 }
 
-/* Step 1. Takes one or two slots for this lane; wbi_queue_ensure_room must follow. With
- * `may_coalesce`, the lanes of the warp that are here for the same queue make one post. */
+/* Step 1. Takes `count` slots for this lane; wbi_queue_ensure_room must follow. With
+ * `may_coalesce` they are one or two, and the lanes of the warp that are here for the same queue
+ * make one post. */
 WB_DEVICE_FN wbi_reservation wbi_queue_reserve(wb_link link, uint32_t count, bool may_coalesce,
                                                wbi_post *post)
 {
@@ -415,8 +417,8 @@ WB_DEVICE_FN bool wbi_queue_ring_run(wb_link link, wbi_post *post, bool save_reg
     return true;
 }
 
-/* A post has at most 64 slots, so its bits lie in one word or two. On a ring of fewer than 64 slots
- * this may also flip bits past the ring's end, which no run includes. */
+/* A post has at most WBI_MOST_POST_SLOTS, so its bits lie in one word or two. On a ring of fewer
+ * than 64 slots this may also flip bits past the ring's end, which no run includes. */
 WB_DEVICE_FN void wbi_queue_flip_ready_bits(const wbi_post *post)
 {
     const uint32_t slot = post->index & (post->sq.depth - 1);

@@ -97,7 +97,7 @@ WB_DEVICE_FN void wbi_queued_word(wb_link link, wbi_wqe_slot slot, wbi_keyed_add
         return;
     }
     const wbi_keyed_address sink = wbi_local_address(link, wbi_scratch_ref(link, WBI_SCRATCH_SINK));
-    if (word.op == WBI_WORD_ADD32 && link.bits & WBI_LINK_MASKED_ADD) {
+    if (word.op == WBI_WORD_ADD32 && link.bits & WBI_LINK_MASKED_ATOMICS) {
         wbi_wqe_masked_add32(slot, target, (uint32_t)word.value, sink);
         return;
     }
@@ -177,6 +177,20 @@ WB_DEVICE_FN wbi_fault wbi_queued_send(wb_link link, wbi_transfer transfer, wbi_
     return wbi_queued_part(link, transfer, word, scope == WB_THREAD, false);
 }
 
+/* An engine without 32-bit atomics works on a word's aligned 8 bytes, so the buffer must hold the
+ * rest of those. */
+WB_DEVICE_FN uint32_t wbi_bytes_to_boundary(wb_ref word)
+{
+    return 8 - ((uint32_t)(uint64_t)word.local & 4);
+}
+
+/* The offset of the word that a queued link updates in a signal (layout.h). */
+WB_DEVICE_FN uint32_t wbi_queued_signal_word(wb_link link, wbi_word_op op)
+{
+    return op == WBI_WORD_ADD64 && link.bits & WBI_LINK_SECOND_ADAPTER ? WBI_SIGNAL_SECOND_WORD
+                                                                       : WBI_SIGNAL_ENGINE_WORD;
+}
+
 /* Sends a transfer (unless its opcode is 0) and then a word (unless its op is WBI_WORD_NONE), or
  * refuses both. `word_bytes` is the size and alignment that the word's ref must have. */
 WB_DEVICE_FN wb_status wbi_send(wb_link link, wbi_operation operation, wbi_transfer transfer,
@@ -187,7 +201,7 @@ WB_DEVICE_FN wb_status wbi_send(wb_link link, wbi_operation operation, wbi_trans
     const bool local_ok =
         !transfer.opcode || wbi_ref_usable(link, transfer.local, transfer.bytes, 1);
     const uint32_t word_span =
-        word.op == WBI_WORD_ADD32 ? 8 - ((uint32_t)(uint64_t)word.ref.local & 4) : word_bytes;
+        word.op == WBI_WORD_ADD32 ? wbi_bytes_to_boundary(word.ref) : word_bytes;
     const bool word_ok =
         !word_bytes || (word.op && wbi_ref_usable(link, word.ref, word_span, word_bytes));
     const bool usable = remote_ok && local_ok && word_ok;
@@ -200,9 +214,7 @@ WB_DEVICE_FN wb_status wbi_send(wb_link link, wbi_operation operation, wbi_trans
 
     if (usable && link.bits & WBI_LINK_QUEUED) {
         if (word_bytes == WB_SIGNAL_BYTES)
-            word.ref.local += word.op == WBI_WORD_ADD64 && link.bits & WBI_LINK_SECOND_ADAPTER
-                                  ? WBI_SIGNAL_SECOND_WORD
-                                  : WBI_SIGNAL_ENGINE_WORD;
+            word.ref.local += wbi_queued_signal_word(link, word.op);
         if (wbi_scope_lane(scope) == 0)
             fault = wbi_queued_send(link, transfer, word, scope);
         if (scope == WB_THREAD) /* a lone thread has nobody to meet, and this saves jumps */

@@ -11,9 +11,12 @@
 enum {
     WBI_WQE_WRITE = 0x08,
     WBI_WQE_READ = 0x10,
+    WBI_WQE_COMPARE_SWAP = 0x11,
     WBI_WQE_FETCH_ADD = 0x12,
     WBI_WQE_DUMP = 0x23,
-    WBI_WQE_MASKED_ADD32 = 0x08000015 /* with its modifier */
+    /* With their modifiers. Their results are big-endian on every adapter. */
+    WBI_WQE_MASKED_COMPARE_SWAP32 = 0x08000014,
+    WBI_WQE_MASKED_ADD32 = 0x08000015
 };
 
 enum { WBI_WQE_SIGNALLED = 0x08, WBI_WQE_AFTER_READS = 0x40, WBI_WQE_STRONG_ORDER = 0x60 };
@@ -105,6 +108,27 @@ WB_DEVICE_FN void wbi_wqe_masked_add32(wbi_wqe_slot slot, wbi_keyed_address remo
     wbi_wqe_remote(slot.block, remote);
     wbi_wqe_segment(slot.block, 2, wbi_big_endian(value), 0, 0, 0);
     wbi_wqe_data(slot.block, 3, sink, 4);
+}
+
+WB_DEVICE_FN void wbi_wqe_compare_swap(wbi_wqe_slot slot, wbi_keyed_address remote,
+                                       uint64_t expected, uint64_t value, wbi_keyed_address result)
+{
+    wbi_wqe_control(slot, WBI_WQE_COMPARE_SWAP, 4);
+    wbi_wqe_remote(slot.block, remote);
+    wbi_wqe_segment(slot.block, 2, wbi_big_endian_high(value), wbi_big_endian_low(value),
+                    wbi_big_endian_high(expected), wbi_big_endian_low(expected));
+    wbi_wqe_data(slot.block, 3, result, 8);
+}
+
+/* The masks say which bits to write and which to compare: all of them. */
+WB_DEVICE_FN void wbi_wqe_masked_compare_swap32(wbi_wqe_slot slot, wbi_keyed_address remote,
+                                                uint32_t expected, uint32_t value,
+                                                wbi_keyed_address result)
+{
+    wbi_wqe_control(slot, WBI_WQE_MASKED_COMPARE_SWAP32, 4);
+    wbi_wqe_remote(slot.block, remote);
+    wbi_wqe_segment(slot.block, 2, wbi_big_endian(value), wbi_big_endian(expected), ~0u, ~0u);
+    wbi_wqe_data(slot.block, 3, result, 4);
 }
 
 /* Makes the adapter read one byte of local memory, and nothing else. */

@@ -335,7 +335,7 @@ void check_communicator(const wb_comm *comm, check_finding findings[CHECK_ITEMS]
         find(&findings[CHECK_NVLINK], *job->lost_nvlink ? CHECK_FAIL : CHECK_PASS, "%s",
              *job->lost_nvlink ? job->lost_nvlink
                                : "nothing keeps these ranks' GPUs from using their links");
-    if (!helper || !job->settings.helper || !wb_job_queued_peers(job))
+    if (!helper || !job->settings.helper)
         find(&findings[CHECK_HELPER], CHECK_SKIPPED, "this rank uses none");
     else if (helper->has_process)
         find(&findings[CHECK_HELPER], CHECK_PASS, "it makes the proxy's copies");

@@ -29,7 +29,7 @@ void wb_routes_stop(wb_comm *comm)
 
 static wb_status connect_with(wb_comm *comm, attempt how)
 {
-    wb_links_plan(&comm->job.cluster, comm->job.rank, comm->job.links);
+    wb_links_plan(&comm->job.cluster, comm->job.rank, how.engine != NULL, comm->job.links);
     if (how.engine) {
         char what[32];
         snprintf(what, sizeof what, "%s engine", wb_engine_name(how.engine->kind));

@@ -35,7 +35,7 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
     const size_t ready_bytes = wb_round_up((size_t)job->settings.queue_depth / 8, 128);
     *context = (wb_context){.job = job,
                             .tag = next_tag(),
-                            .route_count = WBI_ROUTE_FIRST_PEER + max_ranks * channels,
+                            .route_count = WBI_ROUTE_FIRST_PEER + max_ranks * (channels + 1),
                             .ready_bytes = ready_bytes};
     const size_t route_bytes = context->route_count * sizeof(wbi_route_entry);
     const size_t header_at = max_ranks * WBI_MAX_ADAPTERS * WBI_MAX_BUFFERS * sizeof(wbi_window);
@@ -85,6 +85,7 @@ static void give_queue(wb_context *context, size_t index, const wb_engine *engin
     route->sq = memory.sq;
     route->doorbell = memory.doorbell;
     route->cqe = memory.cqe;
+    route->big_endian_results = engine->big_endian_results;
     route->cursor = (uint64_t)WBI_FIRST_INDEX << 32;
     route->known = WBI_KNOWN_FLUSHED | WBI_FIRST_INDEX;
 }
@@ -94,21 +95,47 @@ static uint32_t *peer_lost_word(const wb_context *context, int peer)
     return &context->routes[wb_context_route(context, peer, 0)].peer_lost;
 }
 
+static void watch_for_loss(const wb_context *context, wbi_route_entry *route, int peer)
+{
+    route->control_cache.lost_on_host = wbi_lost_words(context->control) + peer;
+    route->control_cache.peer_lost = peer_lost_word(context, peer);
+}
+
 static void describe_route(wb_context *context, const wb_engine *engine, int peer, int channel)
 {
     const size_t index = wb_context_route(context, peer, channel);
-    const wb_link_state state = context->job->links[peer].state;
+    const wb_peer_links links = context->job->links[peer];
     wbi_route_entry *route = &context->route_copies[index];
-    route->control_cache.lost_on_host = wbi_lost_words(context->control) + peer;
-    route->control_cache.peer_lost = peer_lost_word(context, peer);
-    route->peer_lost = state == WB_LINKS_NONE;
-    if (state == WB_LINKS_MAPPED)
+    watch_for_loss(context, route, peer);
+    route->peer_lost = links.state == WB_LINKS_NONE;
+    if (links.state == WB_LINKS_NONE)
+        route->fault = WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PEER_LOST);
+    else if (links.mapped)
         route->link_bits |= WBI_LINK_MAPPED;
-    else if (state == WB_LINKS_CONNECTED && engine)
+    else if (links.state == WB_LINKS_CONNECTED && engine)
         give_queue(context, index, engine, peer, channel);
     else
-        route->fault = state == WB_LINKS_NONE ? WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PEER_LOST)
-                                              : WBI_FAULT(WB_ERR_ARG, WBI_CAUSE_NOT_CONNECTED);
+        route->fault = WBI_FAULT(WB_ERR_ARG, WBI_CAUSE_NOT_CONNECTED);
+}
+
+static size_t atomics_route(const wb_context *context, int peer)
+{
+    const wb_job *job = context->job;
+    return wbi_atomics_route(job->rank, job->max_ranks, job->settings.channels, peer);
+}
+
+static void describe_atomics_route(wb_context *context, const wb_engine *engine, int peer)
+{
+    const size_t index = atomics_route(context, peer);
+    wbi_route_entry *route = &context->route_copies[index];
+    watch_for_loss(context, route, peer);
+    route->link_bits |= WBI_LINK_SECOND_ADAPTER;
+    if (!engine)
+        route->link_bits |= WBI_LINK_MAPPED;
+    else if (context->job->links[peer].state == WB_LINKS_CONNECTED)
+        give_queue(context, index, engine, peer, 0);
+    else
+        route->fault = WBI_FAULT(WB_ERR_ARG, WBI_CAUSE_ATOMICS_NOT_CONNECTED);
 }
 
 wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, char *scratch)
@@ -121,11 +148,12 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
                                                      .scratch = scratch,
                                                      .control_cache.control = context->control};
     }
-    for (int peer = 0; peer < context->job->max_ranks; peer++)
+    for (int peer = 0; peer < context->job->max_ranks; peer++) {
         for (int channel = 0; channel < context->job->settings.channels; channel++)
             describe_route(context, engine, peer, channel);
-    if (arrivals)
-        give_queue(context, WBI_ROUTE_LOOPBACK, engine, context->job->rank, 0);
+        if (context->job->links[peer].mapped)
+            describe_atomics_route(context, engine, peer);
+    }
     WB_TRY(platform->ops->fill(platform, context->ready_bits, 0,
                                context->route_count * context->ready_bytes));
     WB_TRY(copy(context, &context->header->nranks, &context->job->nranks, sizeof(int32_t)));
@@ -136,8 +164,10 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
 /* A kernel heeds nothing of a route that has a fault, so that is cleared last. */
 wb_status wb_context_connect(wb_context *context, const wb_engine *engine, int peer)
 {
-    for (int channel = 0; channel < context->job->settings.channels; channel++) {
-        const size_t index = wb_context_route(context, peer, channel);
+    for (int channel = 0; channel < wb_engine_channels(context->job, peer); channel++) {
+        const size_t index = context->job->links[peer].mapped
+                                 ? atomics_route(context, peer)
+                                 : wb_context_route(context, peer, channel);
         wbi_route_entry *route = &context->route_copies[index];
         give_queue(context, index, engine, peer, channel);
         WB_TRY(copy(context, &context->routes[index], route, sizeof *route));
@@ -156,21 +186,21 @@ wb_status wb_context_add_buffer(wb_context *context, int buffer_index, wb_buffer
                                 const wb_symmetric *memory, const wb_keys *keys)
 {
     const wb_job *job = context->job;
-    for (int peer = 0; peer < job->nranks; peer++) {
-        const wb_copy_of *theirs = &memory->copies[peer];
-        const bool queued = wb_job_queues(job, peer);
-        const uint64_t address = queued ? theirs->address : (uint64_t)theirs->mapped;
-        for (int adapter = 0; adapter < (queued ? WBI_MAX_ADAPTERS : 1); adapter++) {
+    for (int peer = 0; peer < job->nranks; peer++)
+        for (int row = 0; row < WBI_MAX_ADAPTERS; row++) {
+            const wb_copy_of *theirs = &memory->copies[peer];
+            const bool queued = wb_job_queues(job, peer);
+            const int adapter = queued ? row : 0;
+            const uint64_t address = queued || row ? theirs->address : (uint64_t)theirs->mapped;
             const wbi_window window = {address - (uint64_t)memory->local,
                                        htobe32(keys[peer].rkey[adapter]),
                                        htobe32(keys[job->rank].lkey[adapter])};
-            WB_TRY(copy(context,
-                        wbi_window_address(context->header,
-                                           (uint32_t)(peer * WBI_MAX_ADAPTERS + adapter),
-                                           (uint32_t)buffer_index),
-                        &window, sizeof window));
+            WB_TRY(
+                copy(context,
+                     wbi_window_address(context->header, (uint32_t)(peer * WBI_MAX_ADAPTERS + row),
+                                        (uint32_t)buffer_index),
+                     &window, sizeof window));
         }
-    }
     const wbi_buffer_entry entry = {
         memory->local,
         (uint64_t)memory->bytes << WBI_EXTENT_SHIFT | (uint64_t)buffer_index << 8 | context->tag,
@@ -227,12 +257,27 @@ void wb_context_abort(wb_context *context)
                 WBI_FAULT(WB_ERR_ABORTED, WBI_CAUSE_ABORTED));
 }
 
+typedef struct route_end {
+    int peer, channel;
+} route_end;
+
+/* Of a route that has a queue. */
+static route_end end_of(const wb_context *context, size_t index)
+{
+    const wb_job *job = context->job;
+    const int channels = job->settings.channels, link = (int)index - WBI_ROUTE_FIRST_PEER;
+    if (index == WBI_ROUTE_LOOPBACK)
+        return (route_end){job->rank, 0};
+    return link < job->max_ranks * channels ? (route_end){link / channels, link % channels}
+                                            : (route_end){link - job->max_ranks * channels, 0};
+}
+
 /* Whether the route's requests up to index `last` have completed, are under way or have failed. */
 static wb_status read_progress(const wb_context *context, size_t index, uint32_t last,
                                wb_queue_state *state)
 {
     const wbi_route_entry *route = &context->route_copies[index];
-    const int peer = ((int)index - WBI_ROUTE_FIRST_PEER) / context->job->settings.channels;
+    const int peer = end_of(context, index).peer;
     uint64_t cursor;
     uint32_t word;
     wbi_fault fault;
@@ -269,7 +314,6 @@ wb_status wb_context_read_queue(const wb_context *context, size_t index, wb_queu
 /* A link that has failed may never complete, so that counts as drained. */
 static wb_status drain_route(wb_context *context, size_t index, int64_t deadline_ms)
 {
-    const int channels = context->job->settings.channels, link = (int)index - WBI_ROUTE_FIRST_PEER;
     uint32_t next;
     WB_TRY(read_next(context, index, &next));
     for (;; wb_sleep_us(100)) {
@@ -282,14 +326,14 @@ static wb_status drain_route(wb_context *context, size_t index, int64_t deadline
         if (wb_now_ms() >= deadline_ms)
             return wb_fail(WB_ERR_TIMEOUT,
                            "timed out waiting for the puts to rank %d on channel %d",
-                           link / channels, link % channels);
+                           end_of(context, index).peer, end_of(context, index).channel);
     }
 }
 
 wb_status wb_context_drain(wb_context *context, int timeout_ms)
 {
     const int64_t deadline_ms = wb_now_ms() + timeout_ms;
-    for (size_t i = WBI_ROUTE_FIRST_PEER; i < context->route_count; i++)
+    for (size_t i = WBI_ROUTE_LOOPBACK; i < context->route_count; i++)
         if (context->route_copies[i].link_bits & WBI_LINK_QUEUED)
             WB_TRY(drain_route(context, i, deadline_ms));
     return WB_OK;

@@ -1,4 +1,4 @@
-/* Takes queued peers' links through the states of job/links.h. All peers take each step before any
+/* Takes peers' queues through the states of job/links.h. All peers take each step before any
  * takes the next, so the time does not add up over them. A step that times out can be repeated. */
 #include <stdlib.h>
 
@@ -51,10 +51,10 @@ static wb_status create(batch *self)
     return status;
 }
 
-static size_t numbers_bytes(const batch *self)
+static size_t numbers_bytes(const batch *self, int peer)
 {
     return self->comm->engine->ops->link_number
-               ? (size_t)self->comm->job.settings.channels * sizeof(uint32_t)
+               ? (size_t)wb_engine_channels(&self->comm->job, peer) * sizeof(uint32_t)
                : 0;
 }
 
@@ -62,10 +62,10 @@ static wb_status offer(batch *self, int peer)
 {
     const wb_engine *engine = self->comm->engine;
     uint32_t numbers[WB_MAX_CHANNELS];
-    for (size_t channel = 0; channel < numbers_bytes(self) / sizeof *numbers; channel++)
+    for (size_t channel = 0; channel < numbers_bytes(self, peer) / sizeof *numbers; channel++)
         numbers[channel] = engine->ops->link_number(engine, peer, (int)channel);
-    return numbers_bytes(self)
-               ? tell(self, peer, WB_TAG_QUEUE_NUMBERS, numbers, numbers_bytes(self))
+    return numbers_bytes(self, peer)
+               ? tell(self, peer, WB_TAG_QUEUE_NUMBERS, numbers, numbers_bytes(self, peer))
                : WB_OK;
 }
 
@@ -75,9 +75,9 @@ static wb_status join(batch *self, int peer)
     wb_job *job = &self->comm->job;
     uint32_t numbers[WB_MAX_CHANNELS];
     wb_outcome joined = {0};
-    if (numbers_bytes(self)) {
+    if (numbers_bytes(self, peer)) {
         WB_TRY(wb_bootstrap_recv(job->bootstrap, peer, WB_TAG_QUEUE_NUMBERS, numbers,
-                                 numbers_bytes(self), time_left(self)));
+                                 numbers_bytes(self, peer), time_left(self)));
         wb_outcome_set(&joined, engine->ops->connect_links(engine, peer, numbers));
     }
     if (self->confirms)
@@ -103,6 +103,13 @@ static wb_status finish(batch *self, int peer)
     return wb_outcome_get(&theirs);
 }
 
+/* Some networks do not lead from a host back to itself. Programs without fetching atomics lose
+ * nothing there, so they must start. */
+static void do_without_atomics(int peer)
+{
+    wb_log(WB_LOG_INFO, "fetching atomics cannot reach rank %d: %s", peer, wb_last_error());
+}
+
 /* One peer's failure does not stop the others, or they would wait for this rank's messages. */
 static void advance(batch *self, wb_link_state from, wb_status (*step)(batch *self, int peer))
 {
@@ -113,6 +120,8 @@ static void advance(batch *self, wb_link_state from, wb_status (*step)(batch *se
         const wb_status status = step(self, *peer);
         if (status == WB_OK)
             links[*peer].state = from + 1;
+        else if (links[*peer].mapped && links[*peer].state == WB_LINKS_BROKEN)
+            do_without_atomics(*peer);
         else
             wb_outcome_set(&self->outcome, wb_fail(status, "cannot connect to rank %d: %s", *peer,
                                                    wb_last_error()));
@@ -130,11 +139,17 @@ static wb_status connect_all(batch *self)
 static wb_status connect_loopback(const wb_comm *comm)
 {
     wb_engine *engine = comm->engine;
-    if (!(engine->link_flags & WBI_LINK_FLUSH_ARRIVALS))
-        return WB_OK;
-    WB_TRY(engine->ops->create_links(engine, &comm->job.rank, 1));
-    const uint32_t number = engine->ops->link_number(engine, comm->job.rank, 0);
-    return engine->ops->connect_links(engine, comm->job.rank, &number);
+    const int rank = comm->job.rank;
+    wb_status status = WB_OK;
+    if (engine->ops->link_number) {
+        const uint32_t number = engine->ops->link_number(engine, rank, 0);
+        status = engine->ops->connect_links(engine, rank, &number);
+    }
+    comm->job.links[rank].state = status ? WB_LINKS_BROKEN : WB_LINKS_CONNECTED;
+    if (status == WB_OK || engine->link_flags & WBI_LINK_FLUSH_ARRIVALS)
+        return status;
+    do_without_atomics(rank);
+    return WB_OK;
 }
 
 /* Ranks agree before they send numbers, so none waits for those of a rank that has no queues. */
@@ -167,7 +182,7 @@ static wb_status check_peers(const wb_comm *comm, const int *peers, int count)
         const wb_link_state state = comm->job.links[peers[i]].state;
         if (state == WB_LINKS_NONE)
             return wb_fail(WB_ERR_PEER, "rank %d is not in the job", peers[i]);
-        if (state == WB_LINKS_BROKEN)
+        if (state == WB_LINKS_BROKEN && !comm->job.links[peers[i]].mapped)
             return wb_fail(WB_ERR_PEER,
                            "connecting to rank %d has failed before; only a regroup starts afresh",
                            peers[i]);

@@ -60,9 +60,8 @@ static void note_departures(regroup *self, const wb_bootstrap *successor)
         const bool stays =
             wb_bootstrap_has(successor, rank) && wb_bootstrap_is_newcomer(successor, rank) ==
                                                      wb_bootstrap_is_newcomer(job->bootstrap, rank);
-        const wb_link_state state = job->links[rank].state;
-        if (stays || rank == job->rank || state == WB_LINKS_NONE ||
-            (state != WB_LINKS_MAPPED && !queued_peers_map))
+        if (stays || rank == job->rank || job->links[rank].state == WB_LINKS_NONE ||
+            (!job->links[rank].mapped && !queued_peers_map))
             continue;
         self->was_mapped = true;
         if (wb_bootstrap_may_still_run(job->bootstrap, rank))
@@ -96,7 +95,8 @@ static wb_status take_down(wb_comm *comm)
     wbi_control *control = comm->context.control;
     wb_routes_stop(comm);
     for (int rank = 0; rank < job->max_ranks; rank++) {
-        job->links[rank].state = rank == job->rank ? WB_LINKS_MAPPED : WB_LINKS_NONE;
+        job->links[rank].mapped = rank == job->rank;
+        job->links[rank].state = rank == job->rank ? WB_LINKS_NEEDLESS : WB_LINKS_NONE;
         wb_store32((uint32_t *)wbi_lost_words(control) + rank,
                    !wb_bootstrap_has(job->bootstrap, rank));
         for (int channel = 0; channel < job->settings.channels; channel++)

@@ -27,6 +27,9 @@ static const char *operation_name(uint32_t operation)
         [WBI_OP_PUT_PACKETS] = "wb_put_packets",
         [WBI_OP_WAIT_PACKETS] = "wb_wait_packets",
         [WBI_OP_PUT_BULK] = "wb_put_bulk",
+        [WBI_OP_PUT_MANY] = "wb_put_many",
+        [WBI_OP_FETCH_ADD] = "wb_fetch_add32/64",
+        [WBI_OP_FETCH_COMPARE_SWAP] = "wb_fetch_compare_swap32/64",
     };
     return operation < WB_COUNT(names) ? names[operation] : "a call";
 }
@@ -73,7 +76,8 @@ void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
                      failure->wanted, failure->seen);
         break;
     case WBI_CAUSE_ALIGNMENT:
-        wb_set_error("a signal or an inbox must be aligned to 32 bytes, and a word to its size");
+        wb_set_error("a signal or an inbox must be aligned to 32 bytes, a result to 8, and a word "
+                     "to its size");
         break;
     case WBI_CAUSE_SIGNAL_OP:
         wb_set_error("the signal's op is neither WB_SET nor WB_ADD");
@@ -94,6 +98,19 @@ void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
     case WBI_CAUSE_NOT_CONNECTED:
         wb_set_error(
             "the link is not connected (WB_CONNECT=rail): both ranks must call wb_comm_connect");
+        break;
+    case WBI_CAUSE_ATOMICS_NOT_CONNECTED:
+        wb_set_error("this job's fetching atomics go through the %s engine, which has no queue to "
+                     "that rank: %s",
+                     wb_comm_engine(comm),
+                     comm->job.links[peer].state == WB_LINKS_BROKEN
+                         ? "connecting it failed, and WB_LOG=info shows why"
+                         : "with WB_CONNECT=rail, both ranks must call wb_comm_connect");
+        break;
+    case WBI_CAUSE_LIST_ENTRY:
+        wb_set_error("entry %" PRIu64 ", of %" PRIu64 " bytes, %s", failure->wanted, failure->seen,
+                     failure->seen > WB_MAX_ENTRY_BYTES ? "is over WB_MAX_ENTRY_BYTES (1 GiB)"
+                                                        : "reaches past the end of a buffer");
         break;
     case WBI_CAUSE_DEADLINE:
         wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");

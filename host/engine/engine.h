@@ -1,6 +1,7 @@
 /* The interface of an engine. Kernels reach a queued peer by writing WQEs (work requests in mlx5's
  * format) into a send queue, one for each peer and channel. The engine owns those queues, carries
- * out their WQEs and reports in their CQEs. A job has one engine, the same on every rank.
+ * out their WQEs and reports in their CQEs. A mapped peer, and so the rank itself, has a single
+ * queue, for fetching atomics. A job has one engine, the same on every rank.
  *
  * To add one, fill in a wb_engine_ops, give it a wb_engine_kind and a name in config/settings.h and
  * settings.c, and list it in `attempts` in comm/connect.c. Unless hardware reads the WQEs itself,
@@ -22,9 +23,9 @@ typedef struct wb_engine_ops wb_engine_ops;
 typedef struct wb_engine {
     const wb_engine_ops *ops;
     /* The WBI_LINK_ flags (impl/layout.h) that tell kernels how to post. The communicator adds
-     * WBI_LINK_QUEUED. With WBI_LINK_FLUSH_ARRIVALS, the engine also needs a queue to this rank
-     * itself, on channel 0. */
+     * WBI_LINK_QUEUED. */
     uint32_t link_flags;
+    bool big_endian_results; /* of 64-bit atomics on the first adapter */
     bool tried_two_adapters; /* on this rank, so that one may serve after a failure */
     bool has_two_adapters;   /* odd channels take the second; the same on every rank */
     /* Whether to start this engine again with `cpu_doorbells` if the probe fails. It must be the
@@ -106,7 +107,7 @@ struct wb_engine_ops {
 
 static inline int wb_engine_channels(const wb_job *job, int peer)
 {
-    return peer == job->rank ? 1 : job->settings.channels;
+    return wb_job_maps(job, peer) ? 1 : job->settings.channels;
 }
 
 static inline int wb_engine_adapter_of(const wb_engine *engine, int channel)
@@ -114,19 +115,17 @@ static inline int wb_engine_adapter_of(const wb_engine *engine, int channel)
     return engine->has_two_adapters ? channel % 2 : 0;
 }
 
-/* WBI_LINK_FLUSH_ARRIVALS if this rank's GPU may see an adapter's writes out of order, and so needs
- * a queue to itself to flush them. Otherwise 0. */
+/* WBI_LINK_FLUSH_ARRIVALS if this rank's GPU may see an adapter's writes out of order, and so must
+ * flush them through its queue to itself. Otherwise 0. */
 static inline uint32_t wb_arrival_flags(const wb_job *job)
 {
-    return wb_job_queued_peers(job) && !job->platform.ops->orders_adapter_writes(&job->platform)
-               ? WBI_LINK_FLUSH_ARRIVALS
-               : 0;
+    return !job->platform.ops->orders_adapter_writes(&job->platform) ? WBI_LINK_FLUSH_ARRIVALS : 0;
 }
 
 /* The most queues that a rank can come to have. */
 static inline int wb_engine_most_queues(const wb_job *job)
 {
-    return wb_job_queued_peers(job) * job->settings.channels + (wb_arrival_flags(job) != 0);
+    return job->nranks + wb_job_queued_peers(job) * (job->settings.channels - 1);
 }
 
 /* A link's cut word. It is WBI_CUT_NONE until kernels give up on the link's puts. They may then

@@ -265,7 +265,7 @@ static wb_status find_routes(wb_job *job, const char *what)
 {
     WB_TRY(exchange_reach(job, what));
     WB_TRY(wb_nvlink_settle(job, what));
-    wb_links_plan(&job->cluster, job->rank, job->links);
+    wb_links_plan(&job->cluster, job->rank, false, job->links);
     warn_of_time_slicing(job);
     warn_of_shared_context(job);
     return WB_OK;

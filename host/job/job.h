@@ -74,9 +74,10 @@ static inline bool wb_job_queues(const wb_job *job, int peer)
     return wb_choose_route(&job->cluster, job->rank, peer) == WB_ROUTE_QUEUED;
 }
 
+/* Whether the peer is queued, and has its queues. */
 static inline bool wb_job_is_connected(const wb_job *job, int peer)
 {
-    return job->links[peer].state == WB_LINKS_CONNECTED;
+    return job->links[peer].state == WB_LINKS_CONNECTED && !job->links[peer].mapped;
 }
 
 int wb_job_queued_peers(const wb_job *job);

@@ -19,6 +19,12 @@ extern "C" __global__ void every_call(wb_ctx ctx, wb_buffer buffer, wb_team team
     sum += wb_put64(link, dst, 1);
     sum += wb_add32(link, dst, 1);
     sum += wb_add64(link, dst, 1);
+    sum += wb_put_many(link, dst, src, (const wb_put_entry *)word, (uint32_t)bytes, scope);
+    sum += wb_put_many_signal(link, dst, src, (const wb_put_entry *)shared, 9, sig, op, 1, scope);
+    sum += wb_fetch_add32(link, dst, 1, src);
+    sum += wb_fetch_add64(link, dst, 1, src);
+    sum += wb_fetch_compare_swap32(link, dst, 0, 1, src);
+    sum += wb_fetch_compare_swap64(link, dst, 0, 1, src);
     sum += wb_test(link, sig, word);
     sum += wb_wait(link, sig, 1, NULL, scope);
     sum += wb_put_packets(link, dst, src, bytes, 1, scope);

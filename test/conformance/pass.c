@@ -11,7 +11,7 @@
 #include "conformance/variants.h"
 #include "support/worlds.h"
 
-#define MAX_SCENARIOS 64
+#define MAX_SCENARIOS 96
 
 #if defined(__SANITIZE_THREAD__)
 #define SHADOW_MEMORY true /* gigabytes would take tens of gigabytes */
@@ -144,7 +144,8 @@ static int run_group(const char *pattern)
 {
     static const scenario *const lists[] = {
         transfer_scenarios,    order_scenarios,   queue_scenarios,     failure_scenarios,
-        get_and_add_scenarios, barrier_scenarios, fast_path_scenarios, coalesced_scenarios};
+        get_and_add_scenarios, barrier_scenarios, fast_path_scenarios, coalesced_scenarios,
+        fetch_scenarios,       list_scenarios};
     struct CMUnitTest tests[MAX_SCENARIOS + 1] = {
         {.name = running.name, .test_func = skip_variant}};
     size_t count = 0;

@@ -37,7 +37,7 @@ typedef struct scenario {
 
 extern const scenario transfer_scenarios[], order_scenarios[], queue_scenarios[],
     failure_scenarios[], get_and_add_scenarios[], barrier_scenarios[], fast_path_scenarios[],
-    coalesced_scenarios[];
+    coalesced_scenarios[], fetch_scenarios[], list_scenarios[];
 
 /* Buffers begin with signals; data starts at DATA. */
 #define SIGNAL(nth) ((size_t)(nth)*WB_SIGNAL_BYTES)

@@ -49,12 +49,18 @@ static wb_syndrome transfer(uint32_t opcode, wbi_keyed_address remote, wbi_keyed
 
 static wb_syndrome word(wb_request_kind kind, int64_t offset, uint32_t bytes)
 {
+    const wbi_keyed_address sink = {0, htobe32(WBI_MAX_BUFFERS + WBI_SCRATCH_BUFFER)},
+                            result = kind == WB_REQUEST_ADD ? sink : near(8);
     if (kind == WB_REQUEST_SET)
         wbi_wqe_inline_write(slot, far(offset), 0x1122334455667788, bytes);
+    else if (kind == WB_REQUEST_COMPARE_SWAP && bytes == 8)
+        wbi_wqe_compare_swap(slot, far(offset), 0x0102, 0x1122334455667788, result);
+    else if (kind == WB_REQUEST_COMPARE_SWAP)
+        wbi_wqe_masked_compare_swap32(slot, far(offset), 0x0102, 0x55667788, result);
     else if (bytes == 8)
-        wbi_wqe_fetch_add(slot, far(offset), 0x1122334455667788, near(0));
+        wbi_wqe_fetch_add(slot, far(offset), 0x1122334455667788, result);
     else
-        wbi_wqe_masked_add32(slot, far(offset), 0x55667788, near(0));
+        wbi_wqe_masked_add32(slot, far(offset), 0x55667788, result);
     return decode();
 }
 
@@ -90,12 +96,14 @@ static void transfers_stay_inside_both_buffers(void **state)
 static void words_are_aligned_and_inside_the_buffer(void **state)
 {
     (void)state;
-    for (wb_request_kind kind = WB_REQUEST_SET; kind <= WB_REQUEST_ADD; kind++) {
+    for (wb_request_kind kind = WB_REQUEST_SET; kind <= WB_REQUEST_COMPARE_SWAP; kind++) {
         for (uint32_t bytes = 4; bytes <= 8; bytes += 4) {
             assert_int_equal(word(kind, BYTES - bytes, bytes), WB_SYNDROME_NONE);
             assert_int_equal(request.kind, kind);
             assert_int_equal(request.bytes, bytes);
             assert_int_equal(request.value, bytes == 4 ? 0x55667788 : 0x1122334455667788);
+            assert_int_equal(request.expected, kind == WB_REQUEST_COMPARE_SWAP ? 0x0102 : 0);
+            assert_ptr_equal(request.local, wb_request_kind_fetches(kind) ? local + 8 : NULL);
             assert_int_equal(word(kind, bytes / 2, bytes), WB_SYNDROME_REMOTE_INVALID_REQUEST);
             assert_int_equal(word(kind, BYTES, bytes), WB_SYNDROME_REMOTE_ACCESS);
             assert_int_equal(word(kind, -8, bytes), WB_SYNDROME_REMOTE_ACCESS);
@@ -138,6 +146,15 @@ static void malformed_blocks_are_refused(void **state)
     assert_int_equal(word(WB_REQUEST_ADD, 0, 4), WB_SYNDROME_NONE);
     wbi_wqe_segment(block, 2, 1, 1, 0, 0); /* a carry boundary */
     assert_int_equal(decode(), WB_SYNDROME_BAD_WQE);
+    assert_int_equal(word(WB_REQUEST_COMPARE_SWAP, 0, 4), WB_SYNDROME_NONE);
+    wbi_wqe_segment(block, 2, 1, 1, ~0u, 0); /* compares no bit */
+    assert_int_equal(decode(), WB_SYNDROME_BAD_WQE);
+
+    assert_int_equal(word(WB_REQUEST_FETCH_ADD, 0, 8), WB_SYNDROME_NONE);
+    wbi_wqe_data(block, 3, near(BYTES), 8);
+    assert_int_equal(decode(), WB_SYNDROME_LOCAL_PROTECTION);
+    wbi_wqe_data(block, 3, near(0), 16);
+    assert_int_equal(decode(), WB_SYNDROME_LOCAL_LENGTH);
 }
 
 static void a_dump_reads_the_scratch_buffer_on_the_queue_to_self_alone(void **state)

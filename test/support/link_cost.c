@@ -27,9 +27,10 @@ link_cost link_cost_of(int nranks, int ranks_of_a_host, bool rail_only)
                            .local_rank = rank % ranks_of_a_host,
                            .rail = rank % ranks_of_a_host};
         }
-        wb_links_plan(&cluster, nranks - 1, table);
+        wb_links_plan(&cluster, nranks - 1, true, table);
         for (int peer = 0; peer < nranks; peer++)
-            cost.qps += table[peer].state == WB_LINKS_WANTED ? settings.channels : 0;
+            if (table[peer].state == WB_LINKS_WANTED)
+                cost.qps += table[peer].mapped ? 1 : settings.channels;
     }
     cost.bytes = (size_t)cost.qps * wb_queue_pair_bytes((uint32_t)settings.queue_depth);
     free(cluster.facts);

@@ -1,4 +1,4 @@
-/* The copy engine: the proxy copies straight into mappings of its peers' buffers, and hands adds
+/* The copy engine: the proxy copies straight into mappings of its peers' buffers, and hands atomics
  * over to their proxies. One host only. */
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +13,7 @@ enum { LONGEST_COPY_ON_CPU = 1 << 20 };
 typedef struct copy_link {
     wb_copy_batch *batch;
     wb_tally moved;
+    bool is_for_atomics; /* its peer is mapped, so the batch is not made for copies to it */
 } copy_link;
 
 typedef struct copier {
@@ -66,6 +67,10 @@ static uint32_t submit(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request 
         return request->bytes;
     if (wb_handover_is_for(&self->handover, queue, request))
         return wb_handover_submit(&self->handover, queue, request);
+    if (link->is_for_atomics) {
+        queue->syndrome = WB_SYNDROME_BAD_WQE;
+        return 0;
+    }
     const uint32_t taken = add_to_batch(self, link->batch, queue, request);
     if (taken)
         wb_tally_joins_batch(&link->moved, link->batch);
@@ -79,7 +84,7 @@ static void progress(wb_proxy *proxy, wb_proxy_queue *queue)
     if (has_failed(link, queue))
         return;
     wb_tally_advance(&link->moved, link->batch, queue->submitted);
-    wb_handover_progress(&self->handover, queue, link->moved.finished);
+    wb_handover_progress(&self->handover, queue, link->moved.finished, self->batches);
 }
 
 static bool end_sweep(wb_proxy *proxy)
@@ -102,6 +107,7 @@ static wb_status open_queues(wb_proxy *proxy, int first)
     copier *self = (copier *)proxy;
     for (int i = first; i < proxy->queue_count; i++) {
         self->links[i].batch = &self->batches[self->batch_of_peer[proxy->queues[i].peer]];
+        self->links[i].is_for_atomics = wb_job_maps(proxy->job, proxy->queues[i].peer);
         wb_handover_open_link(&self->handover, i);
     }
     return WB_OK;
@@ -140,7 +146,7 @@ static bool is_on_other_gpu(const wb_job *job, int peer)
 static wb_status open_locally(copier *self, const wb_job *job)
 {
     self->proxy.numa_node = wb_gpu_numa_node(&job->platform.gpu);
-    self->proxy.engine.link_flags = WBI_LINK_MASKED_ADD;
+    self->proxy.engine.link_flags = WBI_LINK_MASKED_ATOMICS;
     WB_TRY(wb_proxy_open(&self->proxy, job, &wb_copy_engine, &transport));
     int elsewhere = 0;
     for (int peer = 0; peer < job->nranks; peer++)

@@ -9,15 +9,23 @@
 enum { CACHE_LINE = 64 };
 
 typedef struct handed_word {
-    uint64_t offset, value;
+    uint64_t offset, value, expected;
     uint32_t key;
-    uint16_t bytes, adds;
+    uint16_t bytes, kind;
 } handed_word;
+
+/* What the sender remembers of a word that it has handed over. */
+typedef struct sent_word {
+    uint32_t number; /* in the queue */
+    uint32_t result_key;
+    uint64_t result_offset;
+} sent_word;
 
 typedef struct word_ring {
     _Alignas(CACHE_LINE) uint32_t published; /* written by the sender */
-    _Alignas(CACHE_LINE) uint32_t landed;    /* written by the target, as is `failed` */
+    _Alignas(CACHE_LINE) uint32_t landed;    /* written by the target, as are the next two */
     uint32_t failed;
+    uint64_t old_values[WB_HANDOVER_RING_WORDS];
     _Alignas(CACHE_LINE) handed_word words[WB_HANDOVER_RING_WORDS];
 } word_ring;
 
@@ -31,8 +39,9 @@ typedef struct wb_handover_link {
     atomic_uint *peer_asleep;
 
     word_ring *outgoing;
-    uint32_t written, published, landed;
-    uint32_t requests[WB_HANDOVER_RING_WORDS]; /* each word's number in the queue */
+    uint32_t written, published, answered;
+    wb_tally landed; /* of the answered words, which land with their results */
+    sent_word sent[WB_HANDOVER_RING_WORDS];
 
     word_ring *incoming;
     uint32_t taken;
@@ -83,21 +92,23 @@ bool wb_handover_is_for(const wb_handover *handover, const wb_proxy_queue *queue
                         const wb_request *request)
 {
     const wb_handover_link *link = link_of(handover, queue);
-    return request->kind == WB_REQUEST_ADD ||
-           (request->kind == WB_REQUEST_SET && link->landed != link->written);
+    return request->kind >= WB_REQUEST_ADD ||
+           (request->kind == WB_REQUEST_SET && link->landed.finished != link->written);
 }
 
 uint32_t wb_handover_submit(wb_handover *handover, const wb_proxy_queue *queue,
                             const wb_request *request)
 {
     wb_handover_link *link = link_of(handover, queue);
-    if (link->written - link->landed == WB_HANDOVER_RING_WORDS)
+    if (link->written - link->landed.finished == WB_HANDOVER_RING_WORDS)
         return 0;
     const uint32_t at = link->written++ % WB_HANDOVER_RING_WORDS;
-    link->requests[at] = queue->submitted;
+    const char *local = handover->proxy->buffers[request->local_buffer].memory->local;
+    link->sent[at] = (sent_word){queue->submitted, request->local_key,
+                                 (uint64_t)request->local - (uint64_t)local};
     link->outgoing->words[at] =
-        (handed_word){request->remote_offset, request->value, request->remote_key,
-                      (uint16_t)request->bytes, request->kind == WB_REQUEST_ADD};
+        (handed_word){request->remote_offset, request->value,           request->expected,
+                      request->remote_key,    (uint16_t)request->bytes, (uint16_t)request->kind};
     return request->bytes;
 }
 
@@ -105,10 +116,31 @@ uint32_t wb_handover_submit(wb_handover *handover, const wb_proxy_queue *queue,
 static bool is_due(const wb_handover_link *link, uint32_t word, uint32_t moved)
 {
     return word != link->written &&
-           (int32_t)(moved - link->requests[word % WB_HANDOVER_RING_WORDS]) > 0;
+           (int32_t)(moved - link->sent[word % WB_HANDOVER_RING_WORDS].number) > 0;
 }
 
-void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t moved)
+/* False if the next answer's result cannot be stored now. */
+static bool take_answer(const wb_proxy *proxy, wb_proxy_queue *queue, wb_handover_link *link,
+                        wb_copy_batch *batch)
+{
+    const uint32_t at = link->answered % WB_HANDOVER_RING_WORDS;
+    const handed_word *word = &link->outgoing->words[at];
+    const sent_word *sent = &link->sent[at];
+    if (!wb_request_kind_fetches(word->kind))
+        return true;
+    const wb_symmetric *memory =
+        wb_proxy_buffer_holding(proxy->buffers, sent->result_key, sent->result_offset, word->bytes);
+    if (!memory || batch->stream.failed)
+        queue->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
+    if (!memory || !wb_copy_batch_set_result(batch, memory->local + sent->result_offset,
+                                             link->outgoing->old_values[at], word->bytes))
+        return false;
+    wb_tally_joins_batch(&link->landed, batch);
+    return true;
+}
+
+void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t moved,
+                          wb_copy_batch *batch)
 {
     wb_handover_link *link = link_of(handover, queue);
     if (is_due(link, link->published, moved) && !wb_proxy_has_given_up(handover->proxy, queue)) {
@@ -117,28 +149,36 @@ void wb_handover_progress(wb_handover *handover, wb_proxy_queue *queue, uint32_t
         wb_store32(&link->outgoing->published, link->published);
         wb_poller_wake(link->peer_asleep);
     }
-    if (link->landed != link->published) {
+    if (link->answered != link->published) {
+        const uint32_t answers = wb_load32(&link->outgoing->landed);
         if (wb_load32(&link->outgoing->failed))
             queue->syndrome = WB_SYNDROME_REMOTE_OPERATION;
-        link->landed = wb_load32(&link->outgoing->landed);
+        while (link->answered != answers && !queue->syndrome &&
+               take_answer(handover->proxy, queue, link, batch))
+            link->answered++;
     }
-    queue->finished = is_due(link, link->landed, moved)
-                          ? link->requests[link->landed % WB_HANDOVER_RING_WORDS]
+    wb_tally_advance(&link->landed, batch, link->answered);
+    queue->finished = is_due(link, link->landed.finished, moved)
+                          ? link->sent[link->landed.finished % WB_HANDOVER_RING_WORDS].number
                           : moved;
 }
 
-/* Returns false if the batch has no room. A word for a freed buffer is dropped and does not fail
- * the link: once a rank is lost, the survivors free buffers without waiting for each other, and a
- * put to such a buffer does not fail either. */
+/* Returns false if the batch has no room. A word for a freed buffer is dropped, and fails the link
+ * only if its old value is wanted. Once a rank is lost, the survivors free buffers without waiting
+ * for each other, and a put to such a buffer does not fail either. */
 static bool add_to_batch(const wb_proxy *proxy, wb_handover_link *link, wb_copy_batch *batch)
 {
-    const handed_word word = link->incoming->words[link->taken % WB_HANDOVER_RING_WORDS];
+    const uint32_t at = link->taken % WB_HANDOVER_RING_WORDS;
+    const handed_word word = link->incoming->words[at];
     const wb_symmetric *memory =
         wb_proxy_buffer_holding(proxy->buffers, word.key, word.offset, word.bytes);
+    if (!memory && wb_request_kind_fetches(word.kind))
+        wb_store32(&link->incoming->failed, 1);
     if (!memory)
         return true;
     if (!wb_copy_batch_update(
-            batch, (wb_store){memory->local + word.offset, word.value, word.bytes}, word.adds))
+            batch, (wb_store){memory->local + word.offset, word.value, word.bytes},
+            (wb_update){word.kind, word.expected, &link->incoming->old_values[at]}))
         return false;
     wb_tally_joins_batch(&link->stored, batch);
     return true;

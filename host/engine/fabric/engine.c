@@ -47,7 +47,7 @@ static wb_status connect_peer(wb_fabric *fabric, int peer)
     for (int adapter = 0; adapter < link.adapters; adapter++)
         WB_TRY(wb_endpoint_add_peer(&fabric->endpoints[adapter], theirs->names[adapter],
                                     &link.addresses[adapter]));
-    for (; link.channel < job->settings.channels; link.channel++) {
+    for (; link.channel < wb_engine_channels(job, peer); link.channel++) {
         link.next_adapter = (peer + link.channel) % link.adapters;
         fabric->links[fabric->proxy.first_queue[peer] + link.channel] = link;
     }
@@ -154,7 +154,7 @@ static wb_status open_locally(wb_fabric *fabric, const wb_job *job, wb_fabric_ra
     const wb_provider *provider = &fabric->endpoints[0].provider;
     const struct fi_info *info = provider->info;
     fabric->proxy.numa_node = provider->numa_node;
-    fabric->proxy.engine.link_flags = WBI_LINK_MASKED_ADD;
+    fabric->proxy.engine.link_flags = WBI_LINK_MASKED_ATOMICS;
     /* A coherent GPU claims order, but has none between PCIe, which libfabric uses, and its link to
      * the CPU. */
     fabric->orders_rma = job->platform.ops->orders_adapter_writes(&job->platform) &&

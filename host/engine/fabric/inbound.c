@@ -1,6 +1,6 @@
 /* The peers' eager messages: put back in order, checked against our buffers, run and answered. So
- * only this proxy applies the peers' sets and adds to this rank's words, and its adds need not be
- * atomic. */
+ * only this proxy applies the peers' sets and atomics to this rank's words, and a read and a store
+ * make an atomic. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -44,11 +44,11 @@ void wb_fabric_on_eager_msg(wb_fabric *fabric, wb_fabric_link *link, const char 
 static wb_syndrome check_record(const wb_fabric_op *op, const wb_record *record)
 {
     const uint32_t left = op->bytes - op->cursor;
-    if (left < sizeof *record || record->kind > WB_REQUEST_ADD || record->bytes == 0 ||
+    if (left < sizeof *record || record->kind > WB_REQUEST_COMPARE_SWAP || record->bytes == 0 ||
         record->bytes > WB_EAGER_MSG_BYTES || wb_record_span(record) > left ||
         op->bytes + op->reply_bytes + wb_record_reply_span(record) > WB_EAGER_MSG_BYTES)
         return WB_SYNDROME_REMOTE_INVALID_REQUEST;
-    const bool word = record->kind == WB_REQUEST_SET || record->kind == WB_REQUEST_ADD;
+    const bool word = record->kind >= WB_REQUEST_SET;
     return word && ((record->bytes != 4 && record->bytes != 8) || record->offset % record->bytes)
                ? WB_SYNDROME_REMOTE_INVALID_REQUEST
                : WB_SYNDROME_NONE;
@@ -59,11 +59,14 @@ static bool add_to_batch(wb_copy_batch *batch, const wb_fabric_op *op, const wb_
 {
     if (record->kind == WB_REQUEST_WRITE)
         return wb_copy_batch_copy(batch, place, record + 1, record->bytes);
+    char *reply = op->memory + op->bytes + op->reply_bytes;
     if (record->kind == WB_REQUEST_READ)
-        return wb_copy_batch_copy(batch, op->memory + op->bytes + op->reply_bytes, place,
-                                  record->bytes);
+        return wb_copy_batch_copy(batch, reply, place, record->bytes);
+    const wb_fetch_operands *operands = (const wb_fetch_operands *)(record + 1);
     return wb_copy_batch_update(batch, (wb_store){place, record->value, record->bytes},
-                                record->kind == WB_REQUEST_ADD);
+                                (wb_update){(wb_request_kind)record->kind,
+                                            wb_record_fetches(record) ? operands->expected : 0,
+                                            (uint64_t *)reply});
 }
 
 /* False if the copy batch has to be asked again. */

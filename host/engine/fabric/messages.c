@@ -122,8 +122,8 @@ static wb_fabric_link *link_of(const wb_fabric *fabric, const wb_message_header 
     const uint64_t *ours = fabric->rank_infos[job->rank].secret.words,
                    *shown = header->secret.words;
     if ((ours[0] ^ shown[0]) | (ours[1] ^ shown[1]) || header->sender >= (uint32_t)job->nranks ||
-        header->channel >= (uint32_t)job->settings.channels ||
-        fabric->proxy.first_queue[header->sender] < 0)
+        fabric->proxy.first_queue[header->sender] < 0 ||
+        header->channel >= (uint32_t)wb_engine_channels(job, (int)header->sender))
         return NULL;
     return &fabric->links[(uint32_t)fabric->proxy.first_queue[header->sender] + header->channel];
 }

@@ -180,7 +180,10 @@ static wb_fabric_op *eager_msg_with_room(wb_fabric *fabric, wb_fabric_link *link
 static uint32_t submit_record(wb_fabric *fabric, wb_fabric_link *link, const wb_request *request,
                               uint32_t number)
 {
-    wb_fabric_op *eager_msg = eager_msg_with_room(fabric, link, request->bytes, number);
+    const uint32_t operand_bytes =
+        wb_request_kind_fetches(request->kind) ? sizeof(wb_fetch_operands) : 0;
+    wb_fabric_op *eager_msg =
+        eager_msg_with_room(fabric, link, request->bytes + operand_bytes, number);
     if (!eager_msg)
         return 0;
     const wb_proxy_buffer *buffers = fabric->proxy.buffers,
@@ -189,11 +192,14 @@ static uint32_t submit_record(wb_fabric *fabric, wb_fabric_link *link, const wb_
     *record = (wb_record){.kind = request->kind,
                           .bytes = smaller(request->bytes, (size_t)room_in(fabric, eager_msg)),
                           .key = buffers[request->remote_buffer].key,
+                          .local_key = local->key,
                           .offset = request->remote_offset,
                           .value = request->value};
-    if (request->kind == WB_REQUEST_READ) {
-        record->local_key = local->key;
-        record->value = (uint64_t)(request->local - local->memory->local);
+    const uint64_t local_offset = (uint64_t)request->local - (uint64_t)local->memory->local;
+    if (operand_bytes) {
+        *(wb_fetch_operands *)(record + 1) = (wb_fetch_operands){request->expected, local_offset};
+    } else if (request->kind == WB_REQUEST_READ) {
+        record->value = local_offset;
     } else if (request->kind == WB_REQUEST_WRITE) {
         if (!wb_copy_batch_copy(&fabric->outbound_batch, record + 1, request->local, record->bytes))
             return 0;
@@ -246,24 +252,38 @@ void wb_fabric_on_reply(wb_fabric_link *link, const char *message, uint32_t byte
     eager_msg->stage = bytes == sizeof *header ? WB_STAGE_DONE : WB_STAGE_ANSWERED;
 }
 
-static void land_reads(wb_fabric *fabric, wb_fabric_op *eager_msg)
+/* Copies a record's part of the reply to its destination. False if that cannot be done now. */
+static bool land(wb_fabric *fabric, wb_fabric_op *eager_msg, const wb_record *record)
+{
+    const char *data = eager_msg->memory + eager_msg->bytes + eager_msg->reply_cursor;
+    const uint64_t offset = wb_record_fetches(record)
+                                ? ((const wb_fetch_operands *)(record + 1))->result_offset
+                                : record->value;
+    const wb_symmetric *memory =
+        wb_proxy_buffer_holding(fabric->proxy.buffers, record->local_key, offset, record->bytes);
+    if (!memory) {
+        eager_msg->link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
+        return false;
+    }
+    wb_copy_batch *batch = &fabric->outbound_batch;
+    char *to = memory->local + offset;
+    if (!(wb_record_fetches(record)
+              ? wb_copy_batch_set_result(batch, to, *(const uint64_t *)data, record->bytes)
+              : wb_copy_batch_copy(batch, to, data, record->bytes)))
+        return false;
+    wb_fabric_op_joins_batch(eager_msg, batch);
+    return true;
+}
+
+static void land_reply(wb_fabric *fabric, wb_fabric_op *eager_msg)
 {
     while (eager_msg->cursor < eager_msg->bytes) {
         const wb_record *record = (const wb_record *)(eager_msg->memory + eager_msg->cursor);
         /* What a flush has read is of no use to anyone. */
-        if (record->kind == WB_REQUEST_READ &&
-            record->local_key % WBI_MAX_BUFFERS != WBI_SCRATCH_BUFFER) {
-            const wb_symmetric *memory = wb_proxy_buffer_holding(
-                fabric->proxy.buffers, record->local_key, record->value, record->bytes);
-            if (!memory)
-                eager_msg->link->syndrome = WB_SYNDROME_LOCAL_PROTECTION;
-            if (!memory ||
-                !wb_copy_batch_copy(&fabric->outbound_batch, memory->local + record->value,
-                                    eager_msg->memory + eager_msg->bytes + eager_msg->reply_cursor,
-                                    record->bytes))
-                return;
-            wb_fabric_op_joins_batch(eager_msg, &fabric->outbound_batch);
-        }
+        if (wb_record_reply_span(record) &&
+            record->local_key % WBI_MAX_BUFFERS != WBI_SCRATCH_BUFFER &&
+            !land(fabric, eager_msg, record))
+            return;
         eager_msg->cursor += wb_record_span(record);
         eager_msg->reply_cursor += wb_record_reply_span(record);
     }
@@ -305,7 +325,7 @@ static bool send_and_land(wb_fabric *fabric, wb_fabric_link *link)
                        wb_fabric_send(fabric, op, op->memory, op->bytes);
             moved |= may_send;
         } else if (op->stage == WB_STAGE_ANSWERED) {
-            land_reads(fabric, op);
+            land_reply(fabric, op);
             moved = true;
         }
     return moved;

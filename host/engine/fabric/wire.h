@@ -15,7 +15,7 @@ enum {
 
 typedef enum wb_message_kind {
     WB_MESSAGE_EAGER = 1, /* records follow */
-    WB_MESSAGE_REPLY,     /* the eager message has landed; what its READs asked for follows */
+    WB_MESSAGE_REPLY,     /* the eager message has landed; what it fetches follows */
     WB_MESSAGE_NUDGE      /* stay awake: RMA is coming, which needs the target's progress */
 } wb_message_kind;
 
@@ -26,14 +26,24 @@ typedef struct wb_message_header {
     uint16_t kind, syndrome;
 } wb_message_header;
 
-/* A WRITE's data follows its record. Here and in replies, data is padded to 8 bytes. */
+/* A WRITE's data follows its record, and so does a wb_fetch_operands. Here and in replies, data is
+ * padded to 8 bytes. */
 typedef struct wb_record {
     uint32_t kind, bytes; /* as in wb_request */
     uint32_t key;
-    uint32_t local_key; /* a READ's destination, for the sender's own use */
+    uint32_t local_key; /* a READ's or a result's destination, for the sender's own use */
     uint64_t offset;
     uint64_t value; /* a word's; a READ's offset in its destination */
 } wb_record;
+
+typedef struct wb_fetch_operands {
+    uint64_t expected, result_offset;
+} wb_fetch_operands;
+
+static inline bool wb_record_fetches(const wb_record *record)
+{
+    return wb_request_kind_fetches((wb_request_kind)record->kind);
+}
 
 static inline uint32_t wb_padded(uint32_t bytes)
 {
@@ -43,13 +53,16 @@ static inline uint32_t wb_padded(uint32_t bytes)
 /* The bytes that a record takes in its eager message, and in the reply. */
 static inline uint32_t wb_record_span(const wb_record *record)
 {
-    return (uint32_t)sizeof *record +
-           (record->kind == WB_REQUEST_WRITE ? wb_padded(record->bytes) : 0);
+    return (uint32_t)sizeof *record + (record->kind == WB_REQUEST_WRITE ? wb_padded(record->bytes)
+                                       : wb_record_fetches(record)
+                                           ? (uint32_t)sizeof(wb_fetch_operands)
+                                           : 0);
 }
 
 static inline uint32_t wb_record_reply_span(const wb_record *record)
 {
-    return record->kind == WB_REQUEST_READ ? wb_padded(record->bytes) : 0;
+    return record->kind == WB_REQUEST_READ || wb_record_fetches(record) ? wb_padded(record->bytes)
+                                                                        : 0;
 }
 
 #endif

@@ -43,7 +43,7 @@ static wb_status query_capabilities(wb_adapter *adapter)
         WB_TRY(query_page(adapter, WB_CAPABILITIES_ATOMIC));
     if (caps->roce)
         WB_TRY(query_page(adapter, WB_CAPABILITIES_ROCE));
-    const char *missing = !caps->fetch_add64       ? "64-bit atomic add"
+    const char *missing = !caps->plain_atomics     ? "64-bit atomics"
                           : !caps->cq_oi           ? "completion queues that ignore overrun"
                           : caps->log_max_msg < 30 ? "messages of 1 GiB"
                                                    : NULL;
@@ -134,7 +134,7 @@ wb_adapter_rank_info wb_adapter_rank_info_of(const wb_adapter *adapter)
                                   .relaxed_only_keys =
                                       adapter->caps.mkc_order_write_after_write_ro_only,
                                   .places_out_of_order = adapter->caps.places_out_of_order,
-                                  .masked_add32 = adapter->caps.masked_add32};
+                                  .masked_atomics = adapter->caps.masked_atomics};
 }
 
 /* The kernel resolves the next hop when an address handle is made. */

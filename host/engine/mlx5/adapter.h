@@ -22,7 +22,7 @@ typedef struct wb_adapter {
 typedef struct wb_adapter_rank_info {
     wb_port_address address;
     uint8_t log_max_ra_res_qp;
-    bool relaxed_only_keys, places_out_of_order, masked_add32;
+    bool relaxed_only_keys, places_out_of_order, masked_atomics;
     bool allows_cpu_doorbell;
 } wb_adapter_rank_info;
 

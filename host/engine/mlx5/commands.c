@@ -148,8 +148,9 @@ static const struct {
 };
 
 static const struct {
-    field atomic_operations, atomic_size_qp;
+    field atomic_req_8B_endianness_mode, atomic_operations, atomic_size_qp;
 } atomic_caps = {
+    .atomic_req_8B_endianness_mode = {CAP + 0x40, 2},
     .atomic_operations = {CAP + 0x90, 16},
     .atomic_size_qp = {CAP + 0xb0, 16},
 };
@@ -167,11 +168,12 @@ enum {
     PM_STATE_MIGRATED = 3,
     OPTPAR_LAG_TX_AFF = 1 << 15,
     PORT_SELECT_QUEUE_AFFINITY = 0,
-    RQ_TYPE_ZERO_LEN = 3,    /* no receive queue */
-    ATOMIC_MODE_IB_COMP = 1, /* InfiniBand's standard atomics only */
-    ATOMIC_MODE_8B = 3,      /* also masked atomics of up to 8 bytes */
-    ATOMIC_OPS_FETCH_ADD = 2,
-    ATOMIC_OPS_EXTENDED_FETCH_ADD = 8 /* the masked add */
+    RQ_TYPE_ZERO_LEN = 3,     /* no receive queue */
+    ATOMIC_MODE_IB_COMP = 1,  /* InfiniBand's standard atomics only */
+    ATOMIC_MODE_8B = 3,       /* also masked atomics of up to 8 bytes */
+    ATOMIC_OPS_PLAIN = 1 | 2, /* compare-and-swap, and add */
+    ATOMIC_OPS_MASKED = 4 | 8,
+    ATOMIC_REQ_MODE_HOST_ENDIANNESS = 1
 };
 
 static void set_bytes(wb_command *command, field where, const void *bytes)
@@ -372,8 +374,10 @@ void wb_reply_capabilities(const uint32_t *reply, wb_capability_page page, wb_ca
     } else if (page == WB_CAPABILITIES_ATOMIC) {
         const uint32_t operations = get(reply, atomic_caps.atomic_operations);
         const uint32_t sizes = get(reply, atomic_caps.atomic_size_qp);
-        caps->fetch_add64 = operations & ATOMIC_OPS_FETCH_ADD && sizes & 8;
-        caps->masked_add32 = operations & ATOMIC_OPS_EXTENDED_FETCH_ADD && sizes & 4;
+        caps->plain_atomics = (operations & ATOMIC_OPS_PLAIN) == ATOMIC_OPS_PLAIN && sizes & 8;
+        caps->masked_atomics = (operations & ATOMIC_OPS_MASKED) == ATOMIC_OPS_MASKED && sizes & 4;
+        caps->big_endian_results = get(reply, atomic_caps.atomic_req_8B_endianness_mode) !=
+                                   ATOMIC_REQ_MODE_HOST_ENDIANNESS;
     } else {
         caps->default_ts_format = get(reply, roce_cap.qp_ts_format);
         caps->r_roce_min_src_udp_port = get(reply, roce_cap.r_roce_min_src_udp_port);

@@ -52,7 +52,8 @@ typedef struct wb_capabilities {
     bool default_ts_format; /* the clock is not only free-running, so QPs must not ask for that */
     /* A dp_ordering_ooo bit is set. Firmware and the network decide whether data is reordered. */
     bool places_out_of_order;
-    bool fetch_add64, masked_add32;
+    bool plain_atomics, masked_atomics; /* of 64 bits, and of 32 */
+    bool big_endian_results;            /* of the 64-bit atomics that it sends */
     bool keeps_first_syndrome;
     /* A bond's ports, and whether a QP can be given one on its way to RTR, and once in RTS. */
     uint32_t num_lag_ports;

@@ -72,7 +72,7 @@ static wb_status open_locally(mlx5_engine *mlx5, wb_doorbell doorbell)
 /* What one adapter needs or lacks holds for all links. */
 static void heed(wb_engine *engine, const wb_adapter_rank_info *theirs)
 {
-    engine->link_flags &= theirs->masked_add32 ? ~0u : ~(uint32_t)WBI_LINK_MASKED_ADD;
+    engine->link_flags &= theirs->masked_atomics ? ~0u : ~(uint32_t)WBI_LINK_MASKED_ATOMICS;
     engine->link_flags |= theirs->relaxed_only_keys ? WBI_LINK_STRONG_ORDER : 0;
     engine->link_flags |= theirs->places_out_of_order ? WBI_LINK_UNORDERED_WRITES : 0;
     engine->cpu_doorbells_may_help |= theirs->allows_cpu_doorbell;
@@ -111,7 +111,8 @@ static wb_status start(wb_job *job, bool cpu_doorbells, wb_engine **engine)
         mine.on[mine.adapters].allows_cpu_doorbell = automatic && !mlx5->queue_pairs->cpu_doorbell;
     }
     WB_TRY(wb_job_agree(job, starting, opened, &mine, mlx5->rank_infos, sizeof mine));
-    mlx5->engine.link_flags |= WBI_LINK_MASKED_ADD;
+    mlx5->engine.link_flags |= WBI_LINK_MASKED_ATOMICS;
+    mlx5->engine.big_endian_results = mlx5->adapters->caps.big_endian_results;
     mlx5->engine.has_two_adapters = true;
     for (int rank = 0; mlx5->rank_infos && rank < job->nranks; rank++) {
         const rank_info *theirs = &mlx5->rank_infos[rank];
@@ -134,6 +135,8 @@ static wb_status create_on(mlx5_engine *mlx5, int adapter, const int *peers, int
         for (int channel = adapter; channel < wb_engine_channels(job, peers[i]);
              channel += mlx5->adapter_count)
             queues++;
+    if (!queues)
+        return WB_OK;
     WB_TRY(wb_queue_pairs_add(&mlx5->queue_pairs[adapter], queues));
     wb_queue_pair *next = mlx5->queue_pairs[adapter].chunks->pairs;
     for (int i = 0; i < count; i++)
@@ -171,8 +174,10 @@ static wb_status connect_links(wb_engine *engine, int peer, const uint32_t *remo
     mlx5_engine *mlx5 = (mlx5_engine *)engine;
     /* Counts queued peers alone: those of one rail may all have even ranks. A kernel that uses one
      * channel to all peers, and one that uses all channels to one, then both fill a bond. */
-    const uint32_t nth_peer = mlx5->connected_peers++;
-    for (int nth = 0; nth < mlx5->adapter_count; nth++) {
+    const uint32_t nth_peer = mlx5->connected_peers;
+    mlx5->connected_peers += wb_job_queues(mlx5->job, peer);
+    for (int nth = 0; nth < mlx5->adapter_count && nth < wb_engine_channels(mlx5->job, peer);
+         nth++) {
         const wb_adapter *adapter = &mlx5->adapters[nth];
         const wb_adapter_rank_info *remote = &mlx5->rank_infos[peer].on[nth];
         wb_path path;

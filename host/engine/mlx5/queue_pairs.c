@@ -188,7 +188,7 @@ wb_status wb_queue_pair_connect(const wb_adapter *adapter, const wb_queue_pair *
     path.bond_port = caps->init2_lag_tx_port_affinity ? (uint8_t)bond_port : 0;
     WB_TRY(wb_adapter_modify(
         adapter, pair->qp,
-        wb_command_rst2init_qp(qpn, &path, adapter->counter_set, caps->masked_add32)));
+        wb_command_rst2init_qp(qpn, &path, adapter->counter_set, caps->masked_atomics)));
     WB_TRY(wb_adapter_modify(adapter, pair->qp, wb_command_init2rtr_qp(qpn, remote_qpn, &path)));
     WB_TRY(wb_adapter_modify(adapter, pair->qp, wb_command_rtr2rts_qp(qpn, log_sra_max)));
     /* Some firmware heeds the bond's port only now. If it refuses, the link works all the same. */

@@ -108,25 +108,31 @@ static bool overlap(const wb_store *a, const wb_store *b)
            (char *)b->word < (char *)a->word + a->bytes;
 }
 
-uint32_t wb_copy_batch_update(wb_copy_batch *batch, wb_store store, bool adds)
+uint32_t wb_copy_batch_update(wb_copy_batch *batch, wb_store store, wb_update update)
 {
     if (!is_gathering(batch) || batch->word_count == WB_COPY_LIST_LENGTH)
         return 0;
-    int follows = adds ? (int)batch->word_count - 1 : -1;
+    int follows = update.kind != WB_REQUEST_SET ? (int)batch->word_count - 1 : -1;
     while (follows >= 0 && !overlap(&batch->stores[follows], &store))
         follows--;
     if (follows >= 0 && batch->stores[follows].bytes != store.bytes)
-        /* An add cannot follow an update of another size here, so it reads the word in the next
+        /* An atomic cannot follow an update of another size here, so it reads the word in the next
          * batch. */
         return 0;
-    batch->words[batch->word_count] = (wb_copy_batch_word){adds, follows, NULL};
+    batch->words[batch->word_count] = (wb_copy_batch_word){update, follows, NULL};
     batch->stores[batch->word_count++] = store;
     return store.bytes;
 }
 
+uint32_t wb_copy_batch_set_result(wb_copy_batch *batch, void *to, uint64_t old, uint32_t bytes)
+{
+    return wb_copy_batch_update(batch, (wb_store){to, wb_result_form(old, bytes), bytes},
+                                (wb_update){.kind = WB_REQUEST_SET});
+}
+
 uint32_t wb_copy_batch_set_unless_cut(wb_copy_batch *batch, wb_store store, const uint32_t *cut)
 {
-    const uint32_t taken = wb_copy_batch_update(batch, store, false);
+    const uint32_t taken = wb_copy_batch_update(batch, store, (wb_update){.kind = WB_REQUEST_SET});
     if (taken)
         batch->words[batch->word_count - 1].cut = cut;
     return taken;
@@ -179,19 +185,36 @@ static void stage_long_relays(wb_copy_batch *batch)
     mark_step(batch);
 }
 
+/* Turns the nth store's operand into the word's new value. False if that needs no store. Storing an
+ * old value again could undo a plain store, such as the one by which a lock's holder frees it. */
+static bool work_out(wb_copy_batch *batch, size_t nth)
+{
+    const wb_copy_batch_word word = batch->words[nth];
+    wb_store *store = &batch->stores[nth];
+    if (word.update.kind == WB_REQUEST_SET)
+        return true;
+    const uint64_t mask = store->bytes == 4 ? UINT32_MAX : UINT64_MAX,
+                   old = mask & (word.follows < 0 ? batch->marks->old_values[nth]
+                                                  : batch->stores[word.follows].value);
+    if (word.update.kind != WB_REQUEST_COMPARE_SWAP)
+        store->value = mask & (store->value + old);
+    else if (old != word.update.expected)
+        store->value = old;
+    if (wb_request_kind_fetches(word.update.kind))
+        *word.update.old = old;
+    return store->value != old;
+}
+
 static void store_words(wb_copy_batch *batch)
 {
     if (has_aborted(batch))
         batch->word_count = 0;
-    for (size_t i = 0; i < batch->word_count; i++) {
-        const wb_copy_batch_word word = batch->words[i];
-        if (word.adds)
-            batch->stores[i].value +=
-                word.follows < 0 ? batch->marks->old_values[i] : batch->stores[word.follows].value;
-    }
+    bool changes[WB_COPY_LIST_LENGTH];
+    for (size_t i = 0; i < batch->word_count; i++)
+        changes[i] = work_out(batch, i);
     size_t kept = 0;
     for (size_t i = 0; i < batch->word_count; i++)
-        if (!batch->words[i].cut || !wb_load32(batch->words[i].cut))
+        if (changes[i] && (!batch->words[i].cut || !wb_load32(batch->words[i].cut)))
             batch->stores[kept++] = batch->stores[i];
     batch->stores[kept] = (wb_store){&batch->marks->last_finished, batch->number++, 4};
     wb_copy_stream_store(&batch->stream, batch->stores, kept + 1);
@@ -210,7 +233,7 @@ static bool words_await_sources(const wb_copy_batch *batch)
     return false;
 }
 
-/* Old values are read after the copies, since an add may follow a put to the same word. */
+/* Old values are read after the copies, since an atomic may follow a put to the same word. */
 static void start_batch(wb_copy_batch *batch)
 {
     read_sources(batch);
@@ -218,7 +241,7 @@ static void start_batch(wb_copy_batch *batch)
         mark_step(batch);
     start_second_legs(batch);
     for (size_t i = 0; i < batch->word_count; i++)
-        if (batch->words[i].adds && batch->words[i].follows < 0)
+        if (batch->words[i].update.kind != WB_REQUEST_SET && batch->words[i].follows < 0)
             wb_copy_list_add(&batch->copies, &batch->marks->old_values[i], batch->stores[i].word,
                              batch->stores[i].bytes);
     if (batch->copies.count) {

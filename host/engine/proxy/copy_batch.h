@@ -1,6 +1,6 @@
 /* Gathers copies and word updates into numbered batches, and gives each batch to a copy stream in a
  * few driver calls. A word lands after everything that was added before it. The GPU's copy engines
- * cannot add, so an add is a read and then a store: the caller must keep others from updating the
+ * have no atomics, so one is a read and then a store: the caller must keep others from updating the
  * word in between.
  *
  * A relay is a copy within one GPU. The driver would use a kernel for it, which may never get an
@@ -10,9 +10,10 @@
 #define WB_HOST_ENGINE_PROXY_COPY_BATCH_H
 
 #include "engine/proxy/kernel_copy.h"
+#include "engine/proxy/request.h"
 
 /* What the stream writes to pinned memory, so that the host sees its progress without a driver
- * call: the last batch and step that it has finished, and the words that adds have read. */
+ * call: the last batch and step that it has finished, and the words that atomics have read. */
 typedef struct wb_copy_batch_marks {
     uint32_t last_finished, step;
     uint64_t old_values[WB_COPY_LIST_LENGTH];
@@ -25,8 +26,15 @@ typedef enum wb_copy_batch_phase {
     WB_COPY_BATCH_FETCHING,   /* its words wait for old values, or for sources to be read */
 } wb_copy_batch_phase;
 
+/* How a store's value changes its word. */
+typedef struct wb_update {
+    wb_request_kind kind; /* a SET or an atomic */
+    uint64_t expected;
+    uint64_t *old; /* host memory, where one that fetches leaves the old value */
+} wb_update;
+
 typedef struct wb_copy_batch_word {
-    bool adds;
+    wb_update update;
     int follows;         /* the batch's previous update of this word, or -1 */
     const uint32_t *cut; /* or NULL */
 } wb_copy_batch_word;
@@ -73,10 +81,13 @@ wb_status wb_copy_batch_open(wb_copy_batch *batch, wb_helper *helper, int stream
 void wb_copy_batch_close(wb_copy_batch *batch);
 
 /* These add to the batch that is being gathered, batch->number, and return the bytes taken; 0 means
- * "not now". An update stores store.value, or adds it with `adds`. */
+ * "not now". */
 uint32_t wb_copy_batch_copy(wb_copy_batch *batch, void *to, const void *from, uint32_t bytes);
 uint32_t wb_copy_batch_relay(wb_copy_batch *batch, void *to, const void *from, uint32_t bytes);
-uint32_t wb_copy_batch_update(wb_copy_batch *batch, wb_store store, bool adds);
+uint32_t wb_copy_batch_update(wb_copy_batch *batch, wb_store store, wb_update update);
+
+/* Stores what an atomic has fetched, for the kernel that posted it. */
+uint32_t wb_copy_batch_set_result(wb_copy_batch *batch, void *to, uint64_t old, uint32_t bytes);
 
 /* Stores a word, such as a signal, that announces the copies before it. The word is dropped if
  * `*cut` is set once those copies have read their sources, since the sources may have been

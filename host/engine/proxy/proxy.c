@@ -171,7 +171,7 @@ static wb_status start_chaos(wb_proxy *proxy, uint64_t seed)
             (seed * WB_MAX_RANKS + (uint64_t)proxy->job->rank) << 20 ^ (uint64_t)i;
     /* Make kernels post the forms with the weakest guarantees: a 32-bit add whose carry may leave
      * its word, and one-word puts that can be reordered like any other. */
-    proxy->engine.link_flags &= ~(uint32_t)(WBI_LINK_MASKED_ADD | WBI_LINK_INLINE_PUTS);
+    proxy->engine.link_flags &= ~(uint32_t)(WBI_LINK_MASKED_ATOMICS | WBI_LINK_INLINE_PUTS);
     return WB_OK;
 }
 
@@ -251,7 +251,7 @@ wb_status wb_proxy_open_helper(wb_proxy *proxy, int streams)
     const wb_job *job = proxy->job;
     proxy->engine.helper = &proxy->helper;
     return wb_helper_open(&proxy->helper, &job->platform, proxy->numa_node, streams,
-                          job->settings.helper && wb_job_queued_peers(job));
+                          job->settings.helper);
 }
 
 wb_status wb_proxy_run(wb_proxy *proxy)

@@ -39,17 +39,17 @@ typedef struct wb_proxy_queue {
 /* A transport moves the data. Its operations run on the proxy's thread and must never block. Any
  * other thread that touches their state calls wb_poller_pause first.
  *
- * Within one queue, a word (SET or ADD) must land after all earlier WRITEs and words, and a flush
- * (wb_request_is_flush) may finish only when all earlier requests have landed. Other WRITEs and
- * READs may run in any order. To fail a queue, set its syndrome: the proxy reports that to kernels
- * and serves the queue no more. */
+ * Within one queue, a word (a SET or an atomic) must land after all earlier WRITEs and words, and a
+ * flush (wb_request_is_flush) may finish only when all earlier requests have landed. Other WRITEs
+ * and READs may run in any order. To fail a queue, set its syndrome: the proxy reports that to
+ * kernels and serves the queue no more. */
 typedef struct wb_transport {
     /* Accepts the first bytes of a request, or all of them, and returns how many. The proxy counts
      * them as request number queue->submitted, and offers the rest later. 0 means "not now". A word
      * must be taken whole. `request` is valid only during the call. */
     uint32_t (*submit)(wb_proxy *proxy, wb_proxy_queue *queue, const wb_request *request);
     /* Pushes the queue's accepted requests on, and raises queue->finished over those that are done,
-     * in the order of submission. Kernels may then reuse a WRITE's source and use a READ's data.
+     * in the order of submission. Kernels may then reuse a WRITE's source and use what was fetched.
      * The proxy calls it after the queue's submissions in each sweep, but only while some request
      * is unfinished. */
     void (*progress)(wb_proxy *proxy, wb_proxy_queue *queue);

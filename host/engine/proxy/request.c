@@ -20,11 +20,18 @@ typedef struct wqe_block {
             uint32_t bytes;
             unsigned char payload[12];
         } inlined;
-        uint64_t addend;
+        struct {
+            uint64_t value, expected;
+        } plain;
         struct {
             uint32_t addend, boundaries;
-        } masked;
+        } masked_add;
+        struct {
+            uint32_t value, expected;
+            uint64_t masks;
+        } masked_swap;
     };
+    data_segment result; /* of an atomic */
 } wqe_block;
 
 static const wb_symmetric *find_buffer(const wb_proxy_buffer *buffers, uint32_t key,
@@ -39,8 +46,8 @@ static bool fits(const wb_symmetric *memory, uint64_t offset, uint32_t bytes)
     return offset <= memory->bytes && bytes <= memory->bytes - offset;
 }
 
-static wb_syndrome decode_transfer(data_segment data, const wb_proxy_buffer *buffers,
-                                   wb_request *request)
+static wb_syndrome decode_local(data_segment data, const wb_proxy_buffer *buffers,
+                                wb_request *request)
 {
     request->bytes = be32toh(data.bytes);
     request->local = (char *)be64toh(data.address);
@@ -51,6 +58,33 @@ static wb_syndrome decode_transfer(data_segment data, const wb_proxy_buffer *buf
                    fits(memory, (uint64_t)request->local - (uint64_t)memory->local, request->bytes)
                ? WB_SYNDROME_NONE
                : WB_SYNDROME_LOCAL_PROTECTION;
+}
+
+/* An add whose result goes to the scratch buffer's sink need not fetch it. */
+static wb_syndrome decode_atomic(const wqe_block *block, uint32_t opcode,
+                                 const wb_proxy_buffer *buffers, wb_request *request)
+{
+    const bool to_sink = be32toh(block->result.key) % WBI_MAX_BUFFERS == WBI_SCRATCH_BUFFER;
+    const wb_request_kind add = to_sink ? WB_REQUEST_ADD : WB_REQUEST_FETCH_ADD;
+    if (opcode == WBI_WQE_FETCH_ADD)
+        *request = (wb_request){add, 8, .value = be64toh(block->plain.value)};
+    else if (opcode == WBI_WQE_COMPARE_SWAP)
+        *request = (wb_request){WB_REQUEST_COMPARE_SWAP, 8, .value = be64toh(block->plain.value),
+                                .expected = be64toh(block->plain.expected)};
+    else if (opcode == WBI_WQE_MASKED_ADD32 && !block->masked_add.boundaries)
+        *request = (wb_request){add, 4, .value = be32toh(block->masked_add.addend)};
+    else if (opcode == WBI_WQE_MASKED_COMPARE_SWAP32 && block->masked_swap.masks == UINT64_MAX)
+        *request =
+            (wb_request){WB_REQUEST_COMPARE_SWAP, 4, .value = be32toh(block->masked_swap.value),
+                         .expected = be32toh(block->masked_swap.expected)};
+    else
+        return WB_SYNDROME_BAD_WQE;
+    if (request->kind == WB_REQUEST_ADD)
+        return WB_SYNDROME_NONE;
+    if (be32toh(block->result.bytes) != request->bytes ||
+        be64toh(block->result.address) % request->bytes)
+        return WB_SYNDROME_LOCAL_LENGTH;
+    return decode_local(block->result, buffers, request);
 }
 
 static wb_syndrome decode_operands(const wqe_block *block, const wb_proxy_buffer *buffers,
@@ -68,19 +102,9 @@ static wb_syndrome decode_operands(const wqe_block *block, const wb_proxy_buffer
     if ((opcode == WBI_WQE_WRITE || opcode == WBI_WQE_READ) && segments == 3) {
         *request =
             (wb_request){.kind = opcode == WBI_WQE_READ ? WB_REQUEST_READ : WB_REQUEST_WRITE};
-        return decode_transfer(block->data, buffers, request);
+        return decode_local(block->data, buffers, request);
     }
-    if (opcode == WBI_WQE_FETCH_ADD && segments == 4) {
-        *request =
-            (wb_request){.kind = WB_REQUEST_ADD, .bytes = 8, .value = be64toh(block->addend)};
-        return WB_SYNDROME_NONE;
-    }
-    if (opcode == WBI_WQE_MASKED_ADD32 && segments == 4 && !block->masked.boundaries) {
-        *request = (wb_request){
-            .kind = WB_REQUEST_ADD, .bytes = 4, .value = be32toh(block->masked.addend)};
-        return WB_SYNDROME_NONE;
-    }
-    return WB_SYNDROME_BAD_WQE;
+    return segments == 4 ? decode_atomic(block, opcode, buffers, request) : WB_SYNDROME_BAD_WQE;
 }
 
 /* A DUMP asks the adapter to read this rank's scratch buffer, which a READ from itself does too. */
@@ -121,9 +145,9 @@ wb_syndrome wb_request_decode(const char *wqe, uint32_t index, const wb_proxy_bu
     request->remote_offset = be64toh(block.remote_address) - memory->copies[peer].address;
     if (!fits(memory, request->remote_offset, request->bytes))
         return WB_SYNDROME_REMOTE_ACCESS;
-    const bool word = request->kind == WB_REQUEST_SET || request->kind == WB_REQUEST_ADD;
-    return word && request->remote_offset % request->bytes ? WB_SYNDROME_REMOTE_INVALID_REQUEST
-                                                           : WB_SYNDROME_NONE;
+    return !wb_request_is_transfer(request) && request->remote_offset % request->bytes
+               ? WB_SYNDROME_REMOTE_INVALID_REQUEST
+               : WB_SYNDROME_NONE;
 }
 
 const wb_symmetric *wb_proxy_buffer_holding(const wb_proxy_buffer *buffers, uint32_t key,

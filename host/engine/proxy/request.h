@@ -2,6 +2,8 @@
 #ifndef WB_HOST_ENGINE_PROXY_REQUEST_H
 #define WB_HOST_ENGINE_PROXY_REQUEST_H
 
+#include <endian.h>
+
 #include "engine/engine.h"
 #include "engine/syndrome.h"
 
@@ -9,7 +11,10 @@ typedef enum wb_request_kind {
     WB_REQUEST_WRITE,
     WB_REQUEST_READ,
     WB_REQUEST_SET, /* an aligned word of 4 or 8 bytes, stored whole */
-    WB_REQUEST_ADD  /* likewise; the old value is not returned */
+    WB_REQUEST_ADD, /* likewise; the old value is not returned */
+    /* These two put the old value at `local`, in the form that wb_result_form gives. */
+    WB_REQUEST_FETCH_ADD,
+    WB_REQUEST_COMPARE_SWAP
 } wb_request_kind;
 
 typedef struct wb_request {
@@ -17,8 +22,8 @@ typedef struct wb_request {
     uint32_t bytes;
     int remote_buffer, local_buffer;
     uint64_t remote_offset;
-    char *local;                    /* WRITE and READ */
-    uint64_t value;                 /* SET and ADD */
+    char *local;                    /* all but SET and ADD */
+    uint64_t value, expected;       /* of a word; the second is COMPARE_SWAP's */
     uint32_t remote_key, local_key; /* the buffers' keys when it was decoded */
 } wb_request;
 
@@ -45,6 +50,17 @@ bool wb_request_merge(wb_request *request, const wb_request *next);
 static inline bool wb_request_is_transfer(const wb_request *request)
 {
     return request->kind == WB_REQUEST_WRITE || request->kind == WB_REQUEST_READ;
+}
+
+static inline bool wb_request_kind_fetches(wb_request_kind kind)
+{
+    return kind == WB_REQUEST_FETCH_ADD || kind == WB_REQUEST_COMPARE_SWAP;
+}
+
+/* What to store for an old value. Kernels expect a 32-bit one as an adapter writes it. */
+static inline uint64_t wb_result_form(uint64_t old, uint32_t bytes)
+{
+    return bytes == 4 ? htobe32((uint32_t)old) : old;
 }
 
 static inline bool wb_request_is_flush(const wb_request *request)

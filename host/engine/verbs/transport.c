@@ -136,21 +136,25 @@ static struct ibv_sge sink_of(sender from)
     return word_at(from, from.verbs->ring_size, sizeof(uint64_t));
 }
 
+static struct ibv_sge local_end(sender from, const wb_request *request)
+{
+    return (struct ibv_sge){(uint64_t)request->local, request->bytes,
+                            from.verbs->regions[from.link->adapter][request->local_buffer]->lkey};
+}
+
 static void describe_transfer(sender from, const wb_request *request, struct ibv_send_wr *work,
                               wb_verbs_position *at)
 {
     aim(from, work, request->kind == WB_REQUEST_READ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
         peers_copy(from, request->remote_buffer), request->remote_offset);
-    *work->sg_list =
-        (struct ibv_sge){(uint64_t)request->local, request->bytes,
-                         from.verbs->regions[from.link->adapter][request->local_buffer]->lkey};
+    *work->sg_list = local_end(from, request);
     at->writes_unconfirmed |= request->kind == WB_REQUEST_WRITE;
     at->requests++;
 }
 
-/* A set may pass earlier writes under adaptive routing, and an add with relaxed keys. Plain verbs
- * can neither detect these nor ask for strong order. But a READ passes no write, and a fence holds
- * the word back until the READ is answered. */
+/* A set may pass earlier writes under adaptive routing, and an atomic with relaxed keys. Plain
+ * verbs can neither detect these nor ask for strong order. But a READ passes no write, and a fence
+ * holds the word back until the READ is answered. */
 static void describe_word(sender from, const wb_request *request, struct ibv_send_wr *work,
                           wb_verbs_position *at)
 {
@@ -170,11 +174,14 @@ static void describe_word(sender from, const wb_request *request, struct ibv_sen
         *work->sg_list = word_at(from, at->requests & (from.verbs->ring_size - 1), request->bytes);
         at->writes_unconfirmed = true;
     } else {
-        work->opcode = IBV_WR_ATOMIC_FETCH_AND_ADD;
+        const bool compares = request->kind == WB_REQUEST_COMPARE_SWAP;
+        work->opcode = compares ? IBV_WR_ATOMIC_CMP_AND_SWP : IBV_WR_ATOMIC_FETCH_AND_ADD;
         work->wr.atomic.remote_addr = copy->address + request->remote_offset;
         work->wr.atomic.rkey = (uint32_t)copy->network_keys[from.link->adapter];
-        work->wr.atomic.compare_add = request->value;
-        *work->sg_list = sink_of(from);
+        work->wr.atomic.compare_add = compares ? request->expected : request->value;
+        work->wr.atomic.swap = compares ? request->value : 0;
+        *work->sg_list =
+            wb_request_kind_fetches(request->kind) ? local_end(from, request) : sink_of(from);
     }
     at->requests++;
 }
@@ -183,8 +190,8 @@ static wb_syndrome objection_to(const wb_proxy *proxy, const wb_request *request
 {
     if (!wb_request_buffers_live(request, proxy->buffers))
         return WB_SYNDROME_REMOTE_ACCESS;
-    /* Kernels post no 32-bit add on links without WBI_LINK_MASKED_ADD. */
-    return request->kind == WB_REQUEST_ADD && request->bytes != sizeof(uint64_t)
+    /* Kernels post no 32-bit atomic on links without WBI_LINK_MASKED_ATOMICS. */
+    return request->kind >= WB_REQUEST_ADD && request->bytes != sizeof(uint64_t)
                ? WB_SYNDROME_BAD_WQE
                : WB_SYNDROME_NONE;
 }
