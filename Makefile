@@ -24,6 +24,7 @@
 #
 # CUDA=0 builds for CPU ranks alone. CUDA_ARCHS="80 90" names the GPUs to compile for.
 # LIBFABRIC=0 leaves out the fabric engine, as the lack of its headers does.
+# CLANG= leaves out the bitcode for Triton, as the lack of clang does.
 # NVTX=0 leaves out the profiler ranges, as the lack of a toolkit does.
 # SANITIZE=address,undefined or SANITIZE=thread instruments a CUDA=0 build.
 # QUICK_TEST_KERNELS=1 hardly optimises the tests' kernels, for a machine with no GPU to run them.
@@ -194,7 +195,7 @@ run: all
 	$(BUILD)/bin/pingpong
 	WB_P2P=0 $(BUILD)/bin/pingpong
 
-include host/package/rules.mk
+include host/package/rules.mk lib/triton/rules.mk
 include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk test/package/rules.mk test/compilers/rules.mk
 include test/python/rules.mk
 include test/frameworks/rules.mk test/ptx/rules.mk test/driver/rules.mk test/soft_roce/rules.mk

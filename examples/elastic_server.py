@@ -57,6 +57,9 @@ def serve_one_batch(
 
 @torch.inference_mode()
 def serve(invitation: bytes | None) -> None:
+    if torch.cuda.is_available():
+        rank = VICTIM if invitation else int(os.environ["WB_RANK"])
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     exchange = Exchange(
         None,
         experts=EXPERTS,

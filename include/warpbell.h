@@ -62,7 +62,10 @@ typedef struct wb_options {
      0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 /* clang-format on */
 
-#define WB_ALL_RANKS (-1) /* as wb_team_create's count */
+/* As wb_team_create's count: all ranks, this host's or this rail's, also after a regroup. */
+#define WB_ALL_RANKS (-1)
+#define WB_HOST_RANKS (-2)
+#define WB_RAIL_RANKS (-3)
 
 /* The host's form of a wb_ref. */
 typedef struct wb_location {

@@ -102,17 +102,32 @@ WB_DEVICE_FN void wb_atomic_add64(void *word, uint64_t value)
 /* These four return what the word held. */
 WB_DEVICE_FN uint32_t wbi_fetch_add32(void *word, uint32_t value)
 {
-    return atomicAdd_system((unsigned *)word, value);
+    uint32_t old;
+    asm volatile("atom.relaxed.sys.global.add.u32 %0, [%1], %2;"
+                 : "=r"(old)
+                 : "l"(word), "r"(value)
+                 : "memory");
+    return old;
 }
 
 WB_DEVICE_FN uint64_t wbi_fetch_add64(void *word, uint64_t value)
 {
-    return atomicAdd_system((unsigned long long *)word, value);
+    uint64_t old;
+    asm volatile("atom.relaxed.sys.global.add.u64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(word), "l"(value)
+                 : "memory");
+    return old;
 }
 
 WB_DEVICE_FN uint32_t wbi_compare_swap32(void *word, uint32_t expected, uint32_t value)
 {
-    return atomicCAS_system((unsigned *)word, expected, value);
+    uint32_t old;
+    asm volatile("atom.relaxed.sys.global.cas.b32 %0, [%1], %2, %3;"
+                 : "=r"(old)
+                 : "l"(word), "r"(expected), "r"(value)
+                 : "memory");
+    return old;
 }
 
 WB_DEVICE_FN uint64_t wbi_compare_swap64(void *word, uint64_t expected, uint64_t value)

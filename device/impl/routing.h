@@ -54,11 +54,16 @@ WB_DEVICE_FN uint32_t wbi_link_peer(wb_link link)
     return link.bits >> WBI_LINK_PEER_SHIFT;
 }
 
-/* False for a rank that is not in the job or not connected, and true for a link that has failed. */
+/* False for a rank that is not in the job or not connected, and true for a link that has failed.
+ * While the host connects a route, that has its flags before it loses its fault. */
 WB_DEVICE_FN bool wbi_link_exists(wb_link link)
 {
-    return link.bits & WBI_LINK_FOREIGN_LAYOUT ||
-           wbi_load_stale32(&wbi_route_of(link)->link_bits) & (WBI_LINK_MAPPED | WBI_LINK_QUEUED);
+    if (link.bits & (WBI_LINK_MAPPED | WBI_LINK_QUEUED | WBI_LINK_FOREIGN_LAYOUT))
+        return true;
+    const wbi_route_entry *route = wbi_route_of(link);
+    const wbi_fault fault = wb_load32(&route->fault);
+    return wbi_load_stale32(&route->link_bits) & (WBI_LINK_MAPPED | WBI_LINK_QUEUED) && fault &&
+           WBI_FAULT_CAUSE(fault) != WBI_CAUSE_NOT_CONNECTED;
 }
 
 WB_DEVICE_FN wb_link wbi_link_at(wbi_ctx_header *ctx, uint32_t route, uint32_t peer)

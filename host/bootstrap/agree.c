@@ -77,7 +77,7 @@ void wb_rounds_on_verdict(wb_bootstrap *b, wb_frame *frame, const wb_connection 
         wb_outcome_set(&b->out_of_step,
                        wb_fail(WB_ERR_MISMATCH,
                                "a collective call timed out here but succeeded on other ranks, so "
-                               "they are out of step; make a new communicator"));
+                               "they are out of step; regroup, or make a new communicator"));
     pthread_cond_broadcast(&b->changed);
 }
 

@@ -78,6 +78,8 @@ static wb_status call(wb_bootstrap *b, const char *what, int peer, wb_frame *req
             return *fd >= 0 ? WB_OK : wb_fail_errno(EMFILE, "%s from rank %d", what, peer);
         }
         WB_TRY(check_peer(b, what, peer));
+        if (fd && c->reply && b->culprit >= 0) /* at any loss, a peer takes its offers back */
+            return wb_bootstrap_fail_lost(b, what, b->culprit);
         if (wb_now_ms() >= deadline_ms) {
             wb_set_error("%s: rank %d did not %s within %d ms", what, peer,
                          fd && c->reply ? "offer it" : "answer", timeout_ms);

@@ -6,7 +6,7 @@
 
 #include "bootstrap/invitation.h"
 
-enum { RECOUNT_MS = 20, BALLOT_GRACE_MS = 2000 };
+enum { RECOUNT_MS = 20, ANSWER_GRACE_MS = 1000, BALLOT_GRACE_MS = 2000 };
 
 typedef enum standing { ABSENT, SETTLED, NEWCOMER } standing;
 
@@ -38,7 +38,7 @@ typedef struct succession {
     wb_outcome *refusal;
     int wanted;
     int most_applicants; /* that one rank brings */
-    int ballot_ms;
+    int ballot_ms, answer_ms;
     bool *voted;
     roster *list;
 } succession;
@@ -229,22 +229,32 @@ static int fill_roster(const succession *s, const char *votes, size_t bytes)
     return own;
 }
 
-/* A newcomer that does not hear is a lost rank of the successor. */
+static bool answer(const succession *s, wb_bootstrap *door)
+{
+    mask_secret(door, s->list);
+    wb_status status = wb_bootstrap_send(door, WB_INVITEE, WB_TAG_ANSWER, s->refusal,
+                                         sizeof *s->refusal, s->answer_ms);
+    if (status == WB_OK && s->refusal->status == WB_OK)
+        status = wb_bootstrap_send(door, WB_INVITEE, WB_TAG_ROSTER, s->list, roster_bytes(s->b),
+                                   s->answer_ms);
+    mask_secret(door, s->list);
+    return status == WB_OK;
+}
+
+/* A newcomer that does not hear is a lost rank of the successor. It may have stopped long ago, and
+ * the steps that follow would wait minutes for it. */
 static void answer_applicants(const succession *s, int count)
 {
     for (wb_invitation **link = s->invitations; *link && count;) {
-        wb_bootstrap *door = (*link)->door;
         if (!(*link)->has_applied) {
             link = &(*link)->next;
             continue;
         }
-        mask_secret(door, s->list);
-        if (wb_bootstrap_send(door, WB_INVITEE, WB_TAG_ANSWER, s->refusal, sizeof *s->refusal,
-                              s->ballot_ms) == WB_OK &&
-            s->refusal->status == WB_OK)
-            (void)wb_bootstrap_send(door, WB_INVITEE, WB_TAG_ROSTER, s->list, roster_bytes(s->b),
-                                    s->ballot_ms);
-        mask_secret(door, s->list);
+        if (!answer(s, (*link)->door) && s->refusal->status == WB_OK && s->next->directory) {
+            pthread_mutex_lock(&s->next->lock);
+            wb_bootstrap_lose(s->next, (*link)->application.rank, WB_LOSS_GIVEN_UP);
+            pthread_mutex_unlock(&s->next->lock);
+        }
         wb_invitation_end(link);
         count--;
     }
@@ -311,6 +321,7 @@ wb_status wb_bootstrap_succeed(wb_bootstrap *b, const wb_settings *settings, wb_
                     .wanted = newcomers,
                     .ballot_ms =
                         timeout_ms < INT32_MAX / 4 ? 2 * timeout_ms + BALLOT_GRACE_MS : timeout_ms,
+                    .answer_ms = timeout_ms / 2 + ANSWER_GRACE_MS,
                     .voted = calloc((size_t)b->nranks, sizeof(bool)),
                     .list = malloc(roster_bytes(b))};
     const wb_outcome outcome = wb_outcome_of(succeed(&s, settings, timeout_ms));

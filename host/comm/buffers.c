@@ -86,8 +86,9 @@ static uint16_t take_slot(wb_comm *comm, int index)
     int slot = WBI_SCRATCH_BUFFER;
     while (index != WBI_SCRATCH_BUFFER && (slot == WBI_SCRATCH_BUFFER || comm->slots[slot].taken))
         slot = comm->last_slot = (comm->last_slot + 1) % WBI_MAX_BUFFERS;
-    comm->slots[slot] =
-        (wb_buffer_slot){(uint16_t)index, (uint16_t)(comm->slots[slot].generation + 1), true};
+    /* Handles stay below 2^63, since bindings pass them as signed integers. */
+    const int generation = (comm->slots[slot].generation + 1) & INT16_MAX;
+    comm->slots[slot] = (wb_buffer_slot){(uint16_t)index, (uint16_t)generation, true};
     return (uint16_t)slot;
 }
 
@@ -221,11 +222,13 @@ static wb_status drain_everywhere(wb_comm *comm, const char *what)
     return wb_job_any(job, what, drained, comm->context.left_unfinished, &job->has_stragglers);
 }
 
+/* After a loss this is local. So it is after a regroup that has failed, perhaps because some ranks
+ * had freed a buffer and others not. */
 wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
 {
     const int index = wb_buffer_index(comm, buf);
     wb_comm_enter(comm);
-    wb_status status = agree_on_index(&comm->job, index, what);
+    wb_status status = comm->is_unlinked ? WB_ERR_PEER : agree_on_index(&comm->job, index, what);
     /* A put still on its way to a freed buffer would fail its whole link. */
     if (status == WB_OK && comm->engine)
         status = drain_everywhere(comm, what);
@@ -239,7 +242,8 @@ wb_status wb_buffer_destroy(wb_comm *comm, wb_buffer buf, const char *what)
             (uint32_t)((uint16_t)comm->buffers[index].serial * WBI_MAX_BUFFERS + index);
         wb_buffer_empty(comm, index);
         if (loan)
-            status = wb_reclaim_await_unmapping(&comm->job, what, loan, number);
+            status = comm->is_unlinked ? wb_reclaim_await_loans(&loan, 1)
+                                       : wb_reclaim_await_unmapping(&comm->job, what, loan, number);
     }
     wb_comm_leave(comm);
     return status;

@@ -54,6 +54,8 @@ struct wb_comm {
     wb_invitation *invitations;
     int epoch;                      /* -1 until a newcomer is admitted */
     pthread_mutex_t bootstrap_lock; /* a regroup replaces job.bootstrap, and any thread may abort */
+    bool is_in_follower;            /* of a regroup; it asks for its links anew in each */
+    bool is_unlinked;               /* the last regroup has left no peer within reach */
     bool started;                   /* wb_comm_create has returned it */
     bool inherited;                 /* this process is a forked child of the one that made it */
     wb_comm *next;                  /* in fork.c's list */

@@ -99,7 +99,8 @@ static wb_status finish(batch *self, int peer)
                    theirs.status ? WB_OK : wb_context_connect(&comm->context, comm->engine, peer));
     if (theirs.status != WB_OK)
         comm->job.links[peer].state = WB_LINKS_BROKEN;
-    comm->job.links[peer].asked_for = theirs.status == WB_OK;
+    if (!comm->is_in_follower)
+        comm->job.links[peer].asked_for = theirs.status == WB_OK;
     return wb_outcome_get(&theirs);
 }
 
@@ -180,7 +181,7 @@ static wb_status check_peers(const wb_comm *comm, const int *peers, int count)
             return wb_fail(WB_ERR_ARG, "%d is not a rank from 0 to %d", peers[i],
                            comm->job.nranks - 1);
         const wb_link_state state = comm->job.links[peers[i]].state;
-        if (state == WB_LINKS_NONE)
+        if (state == WB_LINKS_NONE && !wb_bootstrap_is_outside(comm->job.bootstrap))
             return wb_fail(WB_ERR_PEER, "rank %d is not in the job", peers[i]);
         if (state == WB_LINKS_BROKEN && !comm->job.links[peers[i]].mapped)
             return wb_fail(WB_ERR_PEER,
@@ -205,15 +206,13 @@ static wb_status connect_listed(wb_comm *comm, const int *peers, int count, int 
 }
 
 /* A call that timed out may have connected one end alone, so both must have asked. */
-static int list_asked_for(wb_job *job, const uint8_t *bits, size_t bytes, int *peers)
+static int list_asked_for(const wb_job *job, const uint8_t *bits, size_t bytes, int *peers)
 {
     int count = 0;
-    for (int peer = 0; peer < job->nranks; peer++) {
-        job->links[peer].asked_for &=
-            bits[(size_t)peer * bytes + (size_t)job->rank / 8] >> job->rank % 8 & 1;
-        if (job->links[peer].asked_for)
+    for (int peer = 0; peer < job->nranks; peer++)
+        if (job->links[peer].asked_for && wb_job_has(job, peer) &&
+            bits[(size_t)peer * bytes + (size_t)job->rank / 8] >> job->rank % 8 & 1)
             peers[count++] = peer;
-    }
     return count;
 }
 
@@ -243,6 +242,10 @@ wb_status wb_comm_connect(wb_comm *comm, const int *peers, int count)
     WB_TRACE_CALL();
     WB_REQUIRE(comm);
     wb_status status = check_peers(comm, peers, count);
+    /* A newcomer's admission connects them. */
+    const bool is_outside = wb_bootstrap_is_outside(comm->job.bootstrap);
+    for (int i = 0; status == WB_OK && is_outside && i < count; i++)
+        comm->job.links[peers[i]].asked_for = true;
     if (status == WB_OK && comm->engine) {
         wb_comm_enter(comm);
         status = connect_listed(comm, peers, count, comm->job.timeout_ms);

@@ -14,7 +14,7 @@
 #include "comm/comm.h"
 #include "comm/teams.h"
 
-enum { LEASE_GRACE_MS = 2000 };
+enum { LETTING_GO_MS = 2000 };
 
 static const char regrouping[] = "wb_comm_regroup";
 
@@ -53,7 +53,7 @@ int wb_comm_applicants(wb_comm *comm)
 
 static void note_departures(regroup *self, const wb_bootstrap *successor)
 {
-    const wb_comm *comm = self->comm;
+    wb_comm *comm = self->comm;
     const wb_job *job = &comm->job;
     const bool queued_peers_map = comm->engine && comm->engine->ops->maps_queued_peers;
     for (int rank = 0; rank < job->nranks; rank++) {
@@ -67,6 +67,9 @@ static void note_departures(regroup *self, const wb_bootstrap *successor)
         if (wb_bootstrap_may_still_run(job->bootstrap, rank))
             self->may_still_run = rank;
     }
+    for (int index = 0; self->was_mapped && self->may_still_run >= 0 && index < WBI_MAX_BUFFERS;
+         index++)
+        comm->buffers[index].is_exposed = comm->buffers[index].live;
 }
 
 static void move_to(wb_comm *comm, wb_bootstrap *successor)
@@ -115,42 +118,50 @@ static wb_status take_down(wb_comm *comm)
 }
 
 /* A rank that was given up on may wake, and store through its old mappings. So our own memory moves
- * to new pages. The caller's cannot move, so the rank must have let go of that. */
-static wb_status shut_out_of(const regroup *self, const wb_symmetric *memory)
+ * to new pages. Fails if it is still open to such a rank. */
+static wb_status move_away(const regroup *self, const wb_buffer_state *buffer, int64_t deadline_ms)
 {
     const wb_platform *platform = &self->comm->job.platform;
-    if (!memory->borrowed) {
-        if (!self->was_mapped && (self->had_fabric_handles || !platform->uses_fabric_handles))
-            return WB_OK;
-        const wb_status status = wb_memory_renew(platform, memory->copies[memory->rank].memory);
-        return self->may_still_run < 0 ? WB_OK : status;
-    }
+    const wb_symmetric *memory = &buffer->memory;
+    if (!self->was_mapped && !buffer->is_exposed &&
+        (self->had_fabric_handles || !platform->uses_fabric_handles))
+        return WB_OK;
+    wb_status status;
+    while ((status = wb_memory_renew(platform, memory->copies[memory->rank].memory)) != WB_OK &&
+           buffer->is_exposed && wb_now_ms() < deadline_ms)
+        wb_sleep_us(1000); /* a thread of this process may be about to let go of it */
+    return buffer->is_exposed ? status : WB_OK;
+}
+
+/* The caller's memory cannot move, so the rank must have let go of it. */
+static wb_status get_back(const regroup *self, const wb_symmetric *memory, int64_t deadline_ms)
+{
     if (self->may_still_run < 0)
         wb_loan_clear_far_peers(memory->loan);
-    const int64_t deadline_ms = wb_now_ms() + (self->admitting ? LEASE_GRACE_MS : 0);
     for (; wb_loan_is_out(memory->loan); wb_sleep_us(1000))
         if (wb_now_ms() >= deadline_ms)
             return wb_fail(WB_ERR_PEER, "it is registered memory");
     return WB_OK;
 }
 
-/* A buffer that stays open to such a rank keeps newcomers out, whose data it could overwrite. */
+/* A buffer that stays open to such a rank keeps newcomers out, whose data it could overwrite. If it
+ * has a follower it stops the whole regroup, since that would take its places into use again. */
 static wb_status shut_out(regroup *self, const int *order, int count)
 {
     wb_outcome open = {0};
+    const int64_t grace_ends_ms = wb_now_ms() + LETTING_GO_MS;
     for (int i = 0; i < count; i++) {
         wb_buffer_state *buffer = &self->comm->buffers[order[i]];
-        if (!buffer->memory.borrowed && buffer->is_exposed && !self->was_mapped)
-            buffer->is_exposed =
-                wb_memory_renew(&self->comm->job.platform,
-                                buffer->memory.copies[buffer->memory.rank].memory) != WB_OK;
-        else
-            buffer->is_exposed = shut_out_of(self, &buffer->memory) != WB_OK;
-        if (buffer->is_exposed)
+        const bool must_close = self->admitting || buffer->follower;
+        const int64_t deadline_ms = must_close ? grace_ends_ms : 0;
+        buffer->is_exposed =
+            (buffer->memory.borrowed ? get_back(self, &buffer->memory, deadline_ms)
+                                     : move_away(self, buffer, deadline_ms)) != WB_OK;
+        if (buffer->is_exposed && must_close)
             wb_outcome_set(&open, WB_ERR_PEER);
     }
     self->was_mapped = false;
-    if (open.status == WB_OK || !self->admitting)
+    if (open.status == WB_OK)
         return WB_OK;
     return wb_fail(WB_ERR_PEER,
                    "a rank that is out of the job may still write to a buffer that cannot be "
@@ -178,9 +189,12 @@ static wb_status build_up(regroup *self, wb_status taken_down)
         if (comm->buffers[order[i]].team)
             WB_TRY(wb_team_renew(comm, regrouping, order[i]));
     }
-    for (int i = 0; i < count; i++)
-        WB_TRY(tell_followers(comm, order[i], WB_REGROUP_LINKED));
-    return WB_OK;
+    wb_status status = WB_OK;
+    comm->is_in_follower = true;
+    for (int i = 0; i < count && status == WB_OK; i++)
+        status = tell_followers(comm, order[i], WB_REGROUP_LINKED);
+    comm->is_in_follower = false;
+    return status;
 }
 
 typedef struct verdict {
@@ -220,10 +234,10 @@ static int count_newcomers(const wb_bootstrap *bootstrap)
 static wb_status find_successor(regroup *self, wb_bootstrap **successor)
 {
     wb_job *job = &self->comm->job;
-    if (wb_bootstrap_is_outside(job->bootstrap))
-        return wb_bootstrap_apply(job->bootstrap, &job->settings, job->timeout_ms, successor);
     const int newcomers = self->newcomers;
     self->newcomers = 0;
+    if (wb_bootstrap_is_outside(job->bootstrap))
+        return wb_bootstrap_apply(job->bootstrap, &job->settings, job->timeout_ms, successor);
     return wb_bootstrap_succeed(job->bootstrap, &job->settings, &self->comm->invitations, newcomers,
                                 job->timeout_ms, successor, &self->refusal);
 }
@@ -273,7 +287,8 @@ static wb_status regroup_ranks(regroup *self)
     (void)wb_comm_flush(comm);
     bool is_out;
     const wb_outcome outcome = wb_outcome_of(go_round(self, &is_out));
-    if (outcome.status != WB_OK) {
+    comm->is_unlinked = outcome.status != WB_OK;
+    if (comm->is_unlinked) {
         wb_loss_watch_stop(comm);
         (void)take_down(comm);
     }

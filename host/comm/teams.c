@@ -2,7 +2,6 @@
 #include "comm/teams.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include <warpbell/trace.h>
 
@@ -12,20 +11,24 @@
 
 /* The ranks that were asked for, there or not, so that a regroup can list the members anew. */
 typedef struct wb_team_list {
+    int count; /* as wb_team_create got it */
     bool has_own_rank;
     bool listed[]; /* max_ranks of them */
 } wb_team_list;
 
+static bool is_beside(const wb_job *job, bool by_rail, int rank)
+{
+    const wb_facts *mine = &job->cluster.facts[job->rank], *its = &job->cluster.facts[rank];
+    return rank < job->nranks && !its->absent &&
+           (by_rail ? its->rail == mine->rail : its->host == mine->host);
+}
+
+/* A newcomer lists none. If it listed itself alone, it could make a team of that unawares. */
 static int list_ranks(const wb_comm *comm, bool by_rail, int *ranks, int capacity)
 {
-    if (!comm)
-        return 0;
-    const wb_cluster *cluster = &comm->job.cluster;
-    const wb_facts *mine = &cluster->facts[comm->job.rank];
     int count = 0;
-    for (int rank = 0; rank < cluster->nranks; rank++) {
-        const wb_facts *its = &cluster->facts[rank];
-        if (its->absent || (by_rail ? its->rail != mine->rail : its->host != mine->host))
+    for (int rank = 0; comm && comm->epoch >= 0 && rank < comm->job.nranks; rank++) {
+        if (!is_beside(&comm->job, by_rail, rank))
             continue;
         if (ranks && count < capacity)
             ranks[count] = rank;
@@ -44,12 +47,20 @@ int wb_comm_rail_ranks(const wb_comm *comm, int *ranks, int capacity)
     return list_ranks(comm, true, ranks, capacity);
 }
 
+static void list_anew(const wb_job *job, wb_team_list *list)
+{
+    for (int rank = 0; list->count < 0 && rank < job->max_ranks; rank++)
+        list->listed[rank] =
+            list->count == WB_ALL_RANKS || is_beside(job, list->count == WB_RAIL_RANKS, rank);
+}
+
 static wb_status read_list(const wb_job *job, const int *ranks, int count, wb_team_list *list)
 {
-    if (count < WB_ALL_RANKS || (count > 0 && !ranks))
-        return wb_fail(WB_ERR_ARG,
-                       "wb_team_create: needs a list of ranks, or the count WB_ALL_RANKS");
-    memset(list->listed, count == WB_ALL_RANKS, (size_t)job->max_ranks);
+    if (count < WB_RAIL_RANKS || (count > 0 && !ranks))
+        return wb_fail(WB_ERR_ARG, "wb_team_create: needs a list of ranks, or the count "
+                                   "WB_ALL_RANKS, WB_HOST_RANKS or WB_RAIL_RANKS");
+    list->count = count;
+    list_anew(job, list);
     for (int i = 0; i < count; i++) {
         if (ranks[i] < 0 || ranks[i] >= job->max_ranks)
             return wb_fail(WB_ERR_ARG, "wb_team_create: %d is not a rank from 0 to %d", ranks[i],
@@ -115,6 +126,7 @@ wb_status wb_team_renew(wb_comm *comm, const char *what, int index)
 {
     const wb_buffer_state *buffer = &comm->buffers[index];
     wb_status differs;
+    list_anew(&comm->job, buffer->team);
     WB_TRY(compare_with_members(&comm->job, what, WB_OK, buffer->team, &differs));
     return wb_job_agree(&comm->job, what, differs ? differs : write_state(comm, buffer), NULL, NULL,
                         0);

@@ -8,12 +8,12 @@
 #include "base/error.h"
 #include "base/os.h"
 #include "job/nvlink.h"
+#include "job/seats.h"
 
 enum {
     SHORTEST_STEP_TIMEOUT_MS = 60000,
     /* How long a rank with a bad setting looks for the others, to tell them. */
-    BAD_NEWS_TIMEOUT_MS = 3000,
-    UNSEATED = -1
+    BAD_NEWS_TIMEOUT_MS = 3000
 };
 
 static const char creating[] = "wb_comm_create";
@@ -128,33 +128,6 @@ static wb_status gather_facts(wb_job *job, const char *what, wb_status status, w
     return wb_check_agreement(&job->cluster);
 }
 
-/* The lowest number that none of the ranks beside `rank` has: on its host if `on_rail`, and
- * otherwise on its machine. */
-static int32_t free_position(const wb_cluster *cluster, int rank, bool on_rail)
-{
-    const wb_facts *its = &cluster->facts[rank];
-    for (int32_t position = 0;; position++) {
-        bool taken = false;
-        for (const wb_facts *each = cluster->facts;
-             each < cluster->facts + cluster->nranks && !taken; each++)
-            taken = !each->absent &&
-                    (on_rail ? each->host == its->host && each->rail == position
-                             : each->machine == its->machine && each->local_rank == position);
-        if (!taken)
-            return position;
-    }
-}
-
-/* Ranks keep their positions, so a replacement takes those that were left. */
-static void seat_unseated(wb_cluster *cluster)
-{
-    for (int rank = 0; rank < cluster->nranks; rank++)
-        if (cluster->facts[rank].rail == UNSEATED) {
-            cluster->facts[rank].local_rank = free_position(cluster, rank, false);
-            cluster->facts[rank].rail = free_position(cluster, rank, true);
-        }
-}
-
 static wb_facts with_own_gpu(const wb_job *job, wb_facts mine)
 {
     const wb_platform *platform = &job->platform;
@@ -185,7 +158,8 @@ static wb_status exchange_facts(wb_job *job, bool at_address)
                      .max_ranks = job->max_ranks};
     wb_facts *all = job->cluster.facts = calloc((size_t)job->max_ranks, sizeof *all);
     job->links = calloc((size_t)job->max_ranks, sizeof *job->links);
-    if (!all || !job->links)
+    job->seats = calloc((size_t)job->max_ranks, sizeof *job->seats);
+    if (!all || !job->links || !job->seats)
         return wb_job_agree(job, creating, wb_fail_nomem("the ranks' facts"), NULL, NULL,
                             sizeof mine);
     WB_TRY(gather_facts(job, creating, WB_OK, mine));
@@ -196,9 +170,12 @@ static wb_status exchange_facts(wb_job *job, bool at_address)
         mine.rail += all[rank].host == mine.host;
     }
     const wb_launch *launch = &settings->launch;
-    const int seat =
-        launch->launcher && launch->local_rank >= 0 ? launch->local_rank : mine.local_rank;
-    if (!wb_bootstrap_is_outside(job->bootstrap))
+    /* A newcomer learns its seat when it is admitted, and may have its parent's variables. */
+    const bool is_outside = wb_bootstrap_is_outside(job->bootstrap);
+    const bool is_launched =
+        launch->launcher && launch->local_rank >= 0 && (!is_outside || launch->rank == job->rank);
+    const int seat = is_launched ? launch->local_rank : is_outside ? WB_UNSEATED : mine.local_rank;
+    if (!is_outside)
         wb_settings_for_local_rank(&job->settings, seat);
     const wb_status opened = wb_platform_open(settings->device, seat, &job->platform);
     return gather_facts(job, creating, opened, with_own_gpu(job, mine));
@@ -276,16 +253,14 @@ static wb_status learn_anew(wb_job *job, const char *what)
     wb_facts mine = with_own_gpu(job, job->cluster.facts[job->rank]);
     const bool is_new = wb_bootstrap_is_newcomer(job->bootstrap, job->rank);
     if (is_new)
-        mine.local_rank = mine.rail = UNSEATED;
-    for (int rank = 0; rank < wb_bootstrap_nranks(job->bootstrap); rank++) {
-        if (rank >= job->nranks)
-            job->cluster.facts[rank] = (wb_facts){.absent = true};
-        job->links[rank].asked_for &= wb_bootstrap_has(job->bootstrap, rank) &&
-                                      !wb_bootstrap_is_newcomer(job->bootstrap, rank);
-    }
+        mine.local_rank = mine.rail = WB_UNSEATED;
+    else
+        wb_seats_remember(job);
+    for (int rank = job->nranks; rank < wb_bootstrap_nranks(job->bootstrap); rank++)
+        job->cluster.facts[rank] = (wb_facts){.absent = true};
     job->nranks = job->cluster.nranks = wb_bootstrap_nranks(job->bootstrap);
     WB_TRY(gather_facts(job, what, WB_OK, mine));
-    seat_unseated(&job->cluster);
+    WB_TRY(wb_seats_find(job, what));
     if (is_new)
         wb_settings_for_local_rank(&job->settings, job->cluster.facts[job->rank].local_rank);
     return find_routes(job, what);
@@ -355,4 +330,5 @@ void wb_job_close(wb_job *job)
     free(job->cluster.facts);
     free(job->cluster.reach);
     free(job->links);
+    free(job->seats);
 }

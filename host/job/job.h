@@ -25,7 +25,8 @@ typedef struct wb_job {
     wb_platform platform;
     wb_cluster cluster;
     wb_peer_links *links;
-    int most_adapters; /* that an engine may use; lowered when a second does not work */
+    struct wb_seat *seats; /* see seats.h */
+    int most_adapters;     /* that an engine may use; lowered when a second does not work */
     char lost_nvlink[WB_ERROR_BYTES]; /* why GPUs that NVLink may join are queued, or "" */
     const wbi_control *control;       /* set once there is a routing context; outlives the engine */
     /* A buffer was freed while some rank's failed link had unfinished requests, which may yet

@@ -2,6 +2,7 @@
 #ifdef WB_CUDA
 
 #include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "platform/cuda_driver.h"
@@ -163,8 +164,15 @@ static wb_status choose_device(int wanted, int local_rank, CUdevice *device)
     WB_TRY(WB_CUDA_CALL(cuDeviceGetCount, &count));
     if (wanted >= count || count == 0)
         return wb_fail(WB_ERR_ARG, "there is no GPU %d: this process sees %d", wanted, count);
-    if (wanted != WB_DEVICE_AUTO || wb_cuda.cuCtxGetDevice(device) != CUDA_SUCCESS)
-        WB_TRY(WB_CUDA_CALL(cuDeviceGet, device, wanted >= 0 ? wanted : local_rank % count));
+    if (wanted != WB_DEVICE_AUTO || wb_cuda.cuCtxGetDevice(device) != CUDA_SUCCESS) {
+        if (wanted < 0 && local_rank < 0 && count > 1)
+            return wb_fail(
+                WB_ERR_ARG,
+                "a newcomer cannot tell which of %d GPUs is free; name one by the option "
+                "`device` or by WB_DEVICE",
+                count);
+        WB_TRY(WB_CUDA_CALL(cuDeviceGet, device, wanted >= 0 ? wanted : abs(local_rank) % count));
+    }
     const int major = wb_cuda_attribute(*device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     if (major < 8)
         return wb_fail(WB_ERR_UNSUPPORTED, "GPU %d has compute capability %d.x; Warpbell needs 8.0",

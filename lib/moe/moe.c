@@ -78,6 +78,7 @@ void moe_let_go(wb_moe *moe)
     if (--moe->holders)
         return;
     moe_launcher_close(&moe->launcher);
+    free(moe->former_nodes);
     free(moe);
 }
 

@@ -19,6 +19,8 @@ struct wb_moe {
     bool received_unseen[2]; /* a lone receive of that kind has been captured */
     /* The caller, and the buffer, which goes on following regroups after wb_moe_abandon. */
     int holders;
+    int32_t
+        *former_nodes;  /* for each rank, 1 + the first rank of its last node; 0 if it had none */
     bool has_met;       /* the other ranks, so it may be used */
     bool has_kind;      /* call.relays, has_boxes and one_node are fixed, by this rank or for it */
     bool has_all_links; /* despite its boxes, since a combine has needed them */

@@ -187,16 +187,9 @@ enum {
 #define MOE_LARGEST_NODE 64
 typedef struct moe_seat {
     uint32_t node, size, position;
-    uint32_t listed; /* the entry of that list with this seat's index */
+    uint16_t listed;   /* the entry of that list with this seat's index */
+    uint16_t is_boxed; /* it and this rank can do without a link (common/boxes.h) */
 } moe_seat;
-
-/* Whether two ranks can do without a link, since neither is the other's relay. There are not enough
- * boxes for nodes of very different sizes. */
-WB_DEVICE_FN bool moe_suit_boxes(moe_seat a, moe_seat b)
-{
-    return a.node != b.node && a.size <= 2 * b.size && b.size <= 2 * a.size &&
-           a.position % b.size != b.position && b.position % a.size != a.position;
-}
 
 /* The state of one cell of a ring. See rings/cells.h. */
 typedef struct moe_mark {

@@ -135,8 +135,7 @@ static wb_status connect_queued(const wb_moe *moe, const moe_seat *seats)
     if (!peers)
         return wb_error(WB_ERR_NOMEM, "out of host memory");
     for (int rank = 0; rank < (int)moe->call.plan.nranks; rank++)
-        if (wb_comm_route(moe->comm, rank) == WB_ROUTE_QUEUED &&
-            !(seats && moe_suit_boxes(seats[rank], seats[moe->call.rank])))
+        if (wb_comm_route(moe->comm, rank) == WB_ROUTE_QUEUED && !(seats && seats[rank].is_boxed))
             peers[count++] = rank;
     const wb_status status = wb_comm_connect(moe->comm, peers, count);
     free(peers);

@@ -19,14 +19,16 @@ static wb_status describe_ranks(const wb_moe *moe, const uint32_t *listed)
     char ranks[512];
     size_t used = 0;
     bool any_missing = false;
-    for (int rank = 0; rank < wb_comm_nranks(moe->comm); rank++) {
+    for (int rank = 0; rank < (int)moe->call.plan.nranks; rank++) {
         if (!wb_load32(&listed[rank]))
             continue;
         any_missing |= wb_load32(&moe_missing_ranks(moe->call.report)[rank]) != 0;
         if (used < sizeof ranks)
             used += (size_t)snprintf(ranks + used, sizeof ranks - used, "%srank %d (%s)",
                                      used ? ", " : "", rank,
-                                     wb_comm_alive(moe->comm, rank) ? "late" : "lost");
+                                     rank >= wb_comm_nranks(moe->comm) ? "not yet added"
+                                     : wb_comm_alive(moe->comm, rank)  ? "late"
+                                                                       : "lost");
     }
     return used ? wb_error(WB_ERR_PEER, MOE_MASKED_RANKS "%s%s", ranks,
                            any_missing ? MOE_LACKING_TOKENS : "")
@@ -120,8 +122,7 @@ static wb_status unmask_those_there(wb_moe *moe, uint32_t *words, void *stream)
 {
     const int nranks = (int)moe->call.plan.nranks;
     for (int rank = 0; rank < nranks; rank++) {
-        const bool by_choice =
-            rank >= wb_comm_nranks(moe->comm) || (words[rank] && !words[nranks + rank]);
+        const bool by_choice = words[rank] && !words[nranks + rank];
         words[rank] = !moe_has_rank(moe, rank);
         words[nranks + rank] = words[rank] && !by_choice;
     }

@@ -26,7 +26,7 @@ class NativeBuild(BuildHookInterface[BuilderConfig]):
         build = Path("build" if editable else self.scratch.name)
         targets = [build / "bin/warpbell", *(build / "lib" / name for name in LIBRARIES)]
         try:
-            subprocess.run(["make", f"BUILD={build}", *map(str, targets)], cwd=ROOT, check=True)
+            subprocess.run(["make", f"BUILD={build}", "bitcode", *map(str, targets)], cwd=ROOT, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise RuntimeError(
                 "Warpbell's native build failed. It needs make, a C compiler, and the headers of "
@@ -35,6 +35,7 @@ class NativeBuild(BuildHookInterface[BuilderConfig]):
         if editable:
             return
         files = {build / "bin/warpbell": "bin/warpbell", build / "include": "include"}
+        files |= {path: f"lib/{path.name}" for path in build.glob("lib/*.bc")}  # if there is clang
         for name in LIBRARIES:
             # A wheel holds no symbolic links, so the linker's name is a script.
             script = build / name

@@ -47,6 +47,14 @@ python_host() {
     cp -r "$here/../../lib/python/warpbell/." "$package"
     ln -sr "$build/lib" "$build/include" "$package/native"
     PYTHONPATH=$build/python python3 "$here/python_host.py"
+    echo
+    if ! command -v nvidia-cuda-mps-control >/dev/null ||
+        ! PYTHONPATH=$build/python python3 -c 'import cupy, warpbell.triton' 2>/dev/null; then
+        echo "Skipped: Triton's round trip needs MPS, CuPy and warpbell.triton."
+        return
+    fi
+    printf 'A round trip in Triton, microseconds.\n%-40s %10s %10s %8s\n' "" Triton CUDA ratio
+    PYTHONPATH=$build/python "$build/bin/warpbell" run -n 2 --mps python3 "$here/triton_round_trip.py"
 }
 
 {

@@ -54,6 +54,11 @@ static wb_status outlive_the_victim(job_rank *self)
         JOB_CHECK(self->losses[rank] == (rank == victim));
     JOB_CHECK(wb_bootstrap_send(self->bootstrap, victim, 0, NULL, 0, JOB_PATIENCE_MS) ==
               WB_ERR_PEER);
+    /* A survivor that has given up the step offers nothing, and must not be waited for. */
+    const int neighbour = (victim + 1) % self->nranks;
+    int fd;
+    JOB_CHECK(self->rank == neighbour || wb_bootstrap_fetch_fd(self->bootstrap, neighbour, 1, &fd,
+                                                               JOB_PATIENCE_MS) == WB_ERR_PEER);
 
     for (int peer = 0; peer < self->nranks; peer++)
         if (peer != victim)

@@ -26,6 +26,20 @@ KERNEL(greet)
     CHECK_OK(wb_flush_all(k.ctx, WB_THREAD));
 }
 
+KERNEL(flush_until_told)
+{
+    while (!wb_load32(&k.report->go) && !kernel_has_failed(k))
+        CHECK_OK(wb_flush_all(k.ctx, WB_THREAD));
+}
+
+/* values: the peer, and the status wanted. */
+KERNEL(draw_a_ticket)
+{
+    const wb_link link = wb_link_to(k.ctx, (int)k.values[0], 1);
+    CHECK(wb_fetch_add64(link, signal_at(k, 8), 1, signal_at(k, 9)) == (wb_status)k.values[1]);
+    CHECK_OK(wb_flush(link, WB_THREAD));
+}
+
 KERNEL(fail_to_reach)
 {
     const wb_link link = wb_link_to(k.ctx, (int)k.values[0], 1);
@@ -38,6 +52,7 @@ KERNEL(fail_to_reach)
 static void connect_across_rails(world_rank *rank)
 {
     const int mate = rank->rank ^ 2, far = rank->rank ^ 3, some[] = {far, mate, rank->rank, far};
+    const int near = rank->rank ^ 1;
     kernels_report(rank);
     world_meet(rank);
     expect(wb_comm_connected(rank->comm, mate) && wb_comm_connected(rank->comm, rank->rank ^ 1));
@@ -58,15 +73,25 @@ static void connect_across_rails(world_rank *rank)
         expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
     }
     world_meet(rank);
+    if (!rank->setup->gpu) /* a GPU's ranks share a context, in which CUDA calls wait for kernels */
+        START(rank, flush_until_told, 1, 1, 0);
     expect_ok(wb_comm_connect(rank->comm, some, 4));
+    wb_store32(&kernels_report(rank)->go, 1);
+    kernels_finish(rank);
     expect_ok(wb_comm_connect(rank->comm, some, 1)); /* needs no answer now */
     world_meet(rank);
     RUN(rank, greet, 1, 1, (uint64_t)far, 1);
+    RUN(rank, draw_a_ticket, 1, 1, (uint64_t)rank->rank, WB_OK);
+    RUN(rank, draw_a_ticket, 1, 1, (uint64_t)near, WB_ERR_ARG);
+    expect_error(wb_comm_status(rank->comm), WB_ERR_ARG, "both ranks must call wb_comm_connect");
+    world_meet(rank);
+    expect_ok(wb_comm_connect(rank->comm, &near, 1));
     world_meet(rank);
     expect_ok(wb_comm_regroup(rank->comm, 0));
     expect(wb_comm_connected(rank->comm, far));
     world_meet(rank);
     RUN(rank, greet, 1, 1, (uint64_t)far, 2);
+    RUN(rank, draw_a_ticket, 1, 1, (uint64_t)near, WB_OK);
     world_meet(rank);
     expect_ok(wb_free(rank->comm, rank->buffer));
 }
@@ -135,9 +160,9 @@ static void a_rank_of_1024_on_the_rail_stays_within_520_qps_and_40_mib(void **st
     const link_cost rail = link_cost_of(1024, 8, true), all = link_cost_of(1024, 8, false);
     print_message("             rail: %d QPs, %.1f MiB; all: %d QPs, %.1f MiB\n", rail.qps,
                   (double)rail.bytes / (1 << 20), all.qps, (double)all.bytes / (1 << 20));
-    assert_int_equal(rail.qps, 127 * 4);
+    assert_int_equal(rail.qps, 127 * 4 + 1);
     assert_in_range(rail.bytes, 1, 40 << 20);
-    assert_int_equal(all.qps, 1016 * 4);
+    assert_int_equal(all.qps, 1016 * 4 + 8);
 }
 
 static void count_queue_memory(world_rank *rank)

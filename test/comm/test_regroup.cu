@@ -1,9 +1,11 @@
 /* Ranks leave, are given up on, and join. A world's last rank stays out at first, as the newcomer.
  */
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "support/other_secret.h"
 #include "support/resources.h"
 #include "support/stopping.h"
 #include "support/worlds.h"
@@ -207,32 +209,98 @@ static void a_job_grows_to_max_ranks(void **state)
     run_world(first_queued_peer, grow, true);
 }
 
-enum { OTHER_SIZE, TAKEN_NUMBER, OTHER_CHANNELS, DIES, WITHDRAWN, FORGED, MISFITS };
+KERNEL(meet_on_host_and_rail)
+{
+    CHECK_OK(wb_barrier((wb_team)k.values[0], WB_THREAD));
+    CHECK_OK(wb_barrier((wb_team)k.values[1], WB_THREAD));
+}
+
+static void start_on_the_rail(world_rank *rank, wb_team teams[2])
+{
+    const int far = rank->rank ^ 3;
+    expect_ok(wb_comm_create(&rank->options, &rank->comm));
+    expect_ok(wb_team_create(rank->comm, NULL, WB_HOST_RANKS, &teams[0]));
+    expect_ok(wb_team_create(rank->comm, NULL, WB_RAIL_RANKS, &teams[1]));
+    expect_ok(wb_comm_connect(rank->comm, &far, 1));
+}
+
+/* Host "b" goes, and rank 3 comes back before rank 2. */
+static void come_back_in_another_order(world_rank *rank)
+{
+    wb_team teams[2];
+    int rail[ROOM];
+    start_on_the_rail(rank, teams);
+    world_meet(rank);
+    if (rank->rank >= 2) {
+        wb_comm_destroy(rank->comm);
+        expect_eventually(wb_load32(&board->is_invited) == 4u - (uint32_t)rank->rank);
+        rank->options.id = &board->invitation;
+        start_on_the_rail(rank, teams);
+        expect(wb_comm_host_ranks(rank->comm, rail, ROOM) == 0);
+        expect_ok(wb_comm_regroup(rank->comm, 1));
+    } else {
+        expect_eventually(!wb_comm_alive(rank->comm, 2) && !wb_comm_alive(rank->comm, 3));
+        expect_ok(wb_comm_regroup(rank->comm, 0));
+    }
+    for (int epoch; (epoch = wb_comm_epoch(rank->comm)) < 3;) {
+        if (rank->rank == 0) {
+            expect_ok(wb_comm_invite(rank->comm, &board->invitation));
+            wb_store32(&board->is_invited, (uint32_t)epoch);
+        }
+        expect_ok(wb_comm_regroup(rank->comm, 1));
+    }
+    expect(wb_comm_rail_ranks(rank->comm, rail, ROOM) == 2 && rail[0] == rank->rank % 2 &&
+           rail[1] == rank->rank % 2 + 2);
+    expect(wb_comm_connected(rank->comm, rank->rank ^ 3));
+    RUN(rank, meet_on_host_and_rail, 1, 1, (uint64_t)teams[0], (uint64_t)teams[1]);
+    expect_ok(wb_comm_barrier(rank->comm));
+}
+
+static void replacements_get_their_predecessors_rails_teams_and_links(void **state)
+{
+    (void)state;
+    const world setup = {.engine = "copy", .hosts = "aabb", .settings = {"WB_CONNECT=rail"}};
+    run_world(setup, come_back_in_another_order, false);
+}
+
+enum { OTHER_SIZE, TAKEN_NUMBER, OTHER_CHANNELS, DIES, WITHDRAWN, FORGED, STOPS, MISFITS };
+
+static void *stop_once_it_has_applied(void *unused)
+{
+    while (!wb_load32(&board->has_gone))
+        usleep(1000);
+    wb_store32(&board->process, (uint32_t)getpid());
+    wake_up_in_any_case();
+    raise(SIGSTOP);
+    return unused;
+}
 
 static void be_a_misfit(world_rank *rank, uint32_t how, const char *words)
 {
     if (how == OTHER_CHANNELS)
         rank->options.channels = 3;
-    if (how == FORGED) { /* the job's own id is no invitation */
+    if (how == FORGED) {
         expect_eventually(wb_load32(&board->is_invited));
-        rank->options.max_ranks = ROOM;
-        rank->options.timeout_ms = 300;
-        expect(wb_comm_create(&rank->options, &rank->comm) != WB_OK);
-        return;
+        change_secret(&board->invitation);
     }
     knock_as(rank, how == TAKEN_NUMBER ? 1 : RANKS, how == OTHER_SIZE ? 2 * BYTES : BYTES);
     if (how == DIES)
         go(rank);
-    expect_ok(wb_comm_set_timeouts(rank->comm, how == WITHDRAWN ? 300 : 0, 0));
+    pthread_t stopper;
+    if (how == STOPS)
+        expect(pthread_create(&stopper, NULL, stop_once_it_has_applied, NULL) == 0);
+    const bool is_ignored = how == WITHDRAWN || how == FORGED;
+    expect_ok(wb_comm_set_timeouts(rank->comm, is_ignored ? 300 : how == STOPS ? 3000 : 0, 0));
     expect(wb_comm_regroup(rank->comm, 1) != WB_OK && wb_comm_epoch(rank->comm) == -1);
-    expect_words(how == WITHDRAWN ? "did not admit this rank" : words);
+    expect_words(is_ignored ? "did not admit this rank" : how == STOPS ? "" : words);
 }
 
 static void refuse_a_misfit(world_rank *rank)
 {
     const uint32_t how = board->victim;
-    const char *const words[MISFITS] = {"of 131072 bytes", "that number is taken", "WB_CHANNELS",
-                                        "only 0 of 1",     "only 0 invitations",   "only 0 of 1"};
+    const char *const words[MISFITS] = {"of 131072 bytes",   "that number is taken", "WB_CHANNELS",
+                                        "only 0 of 1",       "only 0 invitations",   "only 0 of 1",
+                                        "lost on its way in"};
     if (rank->rank == NEWCOMER) {
         be_a_misfit(rank, how, words[how]);
         return;
@@ -244,14 +312,21 @@ static void refuse_a_misfit(world_rank *rank)
             expect_ok(wb_comm_uninvite(rank->comm, &board->invitation));
         wb_store32(&board->is_invited, 1);
     }
+    if (rank->rank == 0 && how == STOPS) {
+        expect_eventually(wb_comm_applicants(rank->comm) == 1);
+        wb_store32(&board->has_gone, 1);
+        expect_eventually(wb_load32(&board->process) && is_stopped((pid_t)board->process));
+    }
     expect_ok(wb_comm_barrier(rank->comm));
     expect_ok(wb_comm_set_timeouts(rank->comm, how >= DIES ? 1000 : 0, 0));
     expect_error(wb_comm_regroup(rank->comm, 1),
-                 how == WITHDRAWN ? WB_ERR_PEER
-                 : how >= DIES    ? WB_ERR_TIMEOUT
-                                  : WB_ERR_MISMATCH,
+                 how == WITHDRAWN || how == STOPS ? WB_ERR_PEER
+                 : how >= DIES                    ? WB_ERR_TIMEOUT
+                                                  : WB_ERR_MISMATCH,
                  words[how]);
     expect_words("the other ranks have regrouped");
+    if (rank->rank == 0 && how == STOPS)
+        kill((pid_t)board->process, SIGCONT);
     expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
     expect(wb_comm_epoch(rank->comm) == 1 && wb_comm_nranks(rank->comm) == RANKS);
     work_together(rank, team, 7);
@@ -318,6 +393,84 @@ static void a_rank_that_was_given_up_on_is_shut_out_and_told_so(void **state)
         run_world(queued, shut_out_a_sleeper, false);
 }
 
+static wb_status follow(void *arg, wb_regroup_step step)
+{
+    (void)arg;
+    (void)step;
+    return WB_OK;
+}
+
+/* Ranks are threads, so rank 0's mappings keep the others' memory from moving. It stays away from
+ * the first regroup, and rank 2 leaves before the second. */
+static void keep_memory_from_moving(world_rank *rank)
+{
+    if (rank->rank == NEWCOMER) {
+        knock_as(rank, 0, BYTES);
+        expect_error(wb_comm_regroup(rank->comm, 1), WB_ERR_PEER, "end that rank first");
+        return;
+    }
+    found_the_job(rank);
+    if (rank->rank == 0) {
+        expect_eventually(wb_load32(&board->has_woken));
+        go(rank);
+        return;
+    }
+    expect_ok(wb_comm_set_timeouts(rank->comm, 1000, 0));
+    expect_ok(wb_comm_regroup(rank->comm, 0));
+    expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
+    expect_ok(wb_comm_barrier(rank->comm));
+    if (rank->rank == 2) {
+        wb_comm_destroy(rank->comm);
+        rank->comm = NULL;
+        return;
+    }
+    expect_eventually(!wb_comm_alive(rank->comm, 2));
+    invite(rank);
+    expect_error(wb_comm_regroup(rank->comm, 1), WB_ERR_PEER, "no newcomer was admitted");
+    expect_ok(wb_buffer_follow_regroups(rank->comm, rank->buffer, follow, NULL));
+    expect_error(wb_comm_regroup(rank->comm, 0), WB_ERR_PEER, "end that rank first");
+    expect(wb_comm_epoch(rank->comm) == 2);
+    wb_store32(&board->has_woken, 1);
+    expect_eventually(wb_load32(&board->has_gone));
+    expect_ok(wb_comm_regroup(rank->comm, 0));
+}
+
+static void memory_that_a_sleeper_can_write_is_not_taken_into_new_use(void **state)
+{
+    (void)state;
+    const world threads = {0};
+    run_world(threads, keep_memory_from_moving, false);
+}
+
+static void free_before_and_after(world_rank *rank)
+{
+    wb_buffer extra;
+    if (rank->rank == NEWCOMER)
+        return;
+    const wb_team team = found_the_job(rank);
+    expect_ok(wb_alloc(rank->comm, 64, &extra));
+    expect_ok(wb_comm_barrier(rank->comm));
+    if (rank->rank == 0) {
+        wb_comm_destroy(rank->comm);
+        rank->comm = NULL;
+        return;
+    }
+    if (rank->rank == 1)
+        expect_ok(wb_free(rank->comm, extra));
+    expect_error(wb_comm_regroup(rank->comm, 0), WB_ERR_MISMATCH, "buffers, teams and wb_moes");
+    if (rank->rank == 2)
+        expect_ok(wb_free(rank->comm, extra));
+    expect_ok(wb_comm_regroup(rank->comm, 0));
+    work_together(rank, team, 6);
+}
+
+static void survivors_that_have_freed_other_buffers_can_catch_up(void **state)
+{
+    (void)state;
+    const world threads = {0};
+    run_world(threads, free_before_and_after, false);
+}
+
 static void regroup_alone(world_rank *rank)
 {
     if (rank->rank == NEWCOMER)
@@ -363,6 +516,9 @@ int main(int argc, char **argv)
         leak_checked_test(a_job_grows_to_max_ranks),
         cmocka_unit_test(a_newcomer_that_differs_dies_or_has_no_invitation_leaves_the_job_working),
         cmocka_unit_test(a_rank_that_was_given_up_on_is_shut_out_and_told_so),
+        leak_checked_test(replacements_get_their_predecessors_rails_teams_and_links),
+        leak_checked_test(memory_that_a_sleeper_can_write_is_not_taken_into_new_use),
+        leak_checked_test(survivors_that_have_freed_other_buffers_can_catch_up),
         leak_checked_test(a_minority_gives_up_on_nobody),
         cmocka_unit_test(max_ranks_must_hold_the_ranks),
     };

@@ -279,6 +279,30 @@ static void the_suites_spread_their_ranks_over_the_gpus(void **state)
                  expect_own_gpu);
 }
 
+static void knock_without_a_device(world_rank *rank)
+{
+    wb_id invitation;
+    wb_comm *newcomer;
+    rank->options.max_ranks = 2;
+    rank->options.device = WB_DEVICE_GPU;
+    expect_ok(wb_comm_create(&rank->options, &rank->comm));
+    expect_ok(wb_comm_invite(rank->comm, &invitation));
+    wb_options options = rank->options;
+    options.id = &invitation;
+    options.rank = 1;
+    expect_error(wb_comm_create(&options, &newcomer), WB_ERR_ARG, "which of 8 GPUs");
+    options.device = 5;
+    expect_ok(wb_comm_create(&options, &newcomer));
+    expect(wb_comm_device(newcomer) == 5);
+    expect_ok(wb_comm_destroy(newcomer));
+}
+
+static void a_newcomer_does_not_guess_its_gpu(void **state)
+{
+    (void)state;
+    assert_world((world){.nranks = 1, .processes = true, .bare = true}, knock_without_a_device);
+}
+
 /* Once loaded by their paths, they are what the library finds by name. */
 static int load_stand_ins(void **state)
 {
@@ -300,10 +324,11 @@ static int load_stand_ins(void **state)
 
 int main(void)
 {
-    struct CMUnitTest tests[WB_COUNT(clusters) + 1] = {
+    struct CMUnitTest tests[WB_COUNT(clusters) + 2] = {
+        cmocka_unit_test(a_newcomer_does_not_guess_its_gpu),
         cmocka_unit_test(the_suites_spread_their_ranks_over_the_gpus)};
     for (size_t i = 0; i < WB_COUNT(clusters); i++)
-        tests[i + 1] =
+        tests[i + 2] =
             (struct CMUnitTest){clusters[i].name, run_cluster, NULL, NULL, (void *)&clusters[i]};
     return cmocka_run_group_tests(tests, load_stand_ins, NULL);
 }

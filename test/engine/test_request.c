@@ -199,8 +199,9 @@ static void only_a_transfer_that_continues_another_at_both_ends_is_merged(void *
 {
     (void)state;
     for (wb_request_kind kind = WB_REQUEST_WRITE; kind <= WB_REQUEST_ADD; kind++) {
-        const wb_request first = {kind, 8, BUFFER_INDEX, BUFFER_INDEX, 64, local, 0, KEY, KEY};
-        const wb_request next = {kind, 8, BUFFER_INDEX, BUFFER_INDEX, 72, local + 8, 0, KEY, KEY};
+        const wb_request first = {kind, 8, BUFFER_INDEX, BUFFER_INDEX, 64, local, 0, 0, KEY, KEY};
+        const wb_request next = {kind, 8, BUFFER_INDEX, BUFFER_INDEX, 72, local + 8,
+                                 0,    0, KEY,          KEY};
         wb_request others[] = {next, next, next, next, next, next, next, first};
         others[0].kind ^= 1;
         others[1].remote_buffer++;

@@ -9,13 +9,19 @@
 
 enum { LOCAL_EXPERTS = 2, TOP_K = 4, HIDDEN = 136, SMALL = 24, LARGE = 100 };
 
-static inline void open_with(moe_rank *self, world_rank *rank, bool shrink)
+static inline wb_moe_config small_rings_config(const world_rank *rank, bool shrink)
 {
     wb_moe_config config = moe_config_of(LOCAL_EXPERTS * rank->nranks, TOP_K, HIDDEN, LARGE);
     config.small_tokens = SMALL;
     config.ring_bytes = 50000;
     config.max_sms = 4;
     config.shrink = shrink;
+    return config;
+}
+
+static inline void open_with(moe_rank *self, world_rank *rank, bool shrink)
+{
+    const wb_moe_config config = small_rings_config(rank, shrink);
     moe_open_for_rows(self, rank, config, 2, moe_rows_for_mixes(&config, rank->nranks, LARGE));
 }
 

@@ -125,7 +125,16 @@ static void mask_across_rails(world_rank *rank)
     moe_close(&self);
 }
 
-/* Rank 3 is lost. Rank 0 then needs a link to another relay, which the regroup connects. */
+static void leave(moe_rank *self)
+{
+    moe_release_arrays(self);
+    wb_moe_abandon(self->moe);
+    wb_comm_destroy(self->rank->comm);
+    self->rank->comm = NULL;
+}
+
+/* Rank 3 is lost. Rank 0 then needs links to other relays, which the regroup connects. The others
+ * stay on their rails. */
 static void lose_a_relay(world_rank *rank)
 {
     moe_rank self;
@@ -134,20 +143,49 @@ static void lose_a_relay(world_rank *rank)
     moe_round_trip(self.exchanges, batch);
     world_meet(rank);
     if (rank->rank == 3) {
-        expect_ok(wb_comm_abort(rank->comm));
+        leave(&self);
+        return;
+    }
+    expect_eventually(!wb_comm_alive(rank->comm, 3));
+    expect(links_of(rank) == 1);
+    expect_ok(wb_comm_regroup(rank->comm, 0));
+    expect(links_of(rank) == (rank->rank == 0 || rank->rank > 3 ? 2 : 1));
+    batch.masked = 1 << 3;
+    for (batch.seed = 2; batch.seed < 5; batch.seed++)
+        moe_round_trip(self.exchanges, batch);
+    expect_ok(wb_moe_poll(self.moe));
+    expect_ok(wb_comm_barrier(rank->comm));
+    leave(&self);
+}
+
+/* Rank 3 comes back as a newcomer, and the links that stood in for it go. */
+static wb_id invitation;
+static uint32_t is_invited;
+
+static void replace_a_relay(world_rank *rank)
+{
+    const wb_moe_config config = small_rings_config(rank, true);
+    wb_moe *moe;
+    expect_ok(wb_moe_create(rank->comm, &config, &moe));
+    world_meet(rank);
+    if (rank->rank == 3) {
+        wb_moe_abandon(moe);
+        wb_comm_destroy(rank->comm);
+        expect_eventually(wb_load32(&is_invited));
+        rank->options.id = &invitation;
+        expect_ok(wb_comm_create(&rank->options, &rank->comm));
+        expect_ok(wb_moe_create(rank->comm, &config, &moe));
     } else {
         expect_eventually(!wb_comm_alive(rank->comm, 3));
-        expect(rank->rank != 0 || !wb_comm_connected(rank->comm, 4));
         expect_ok(wb_comm_regroup(rank->comm, 0));
-        expect(rank->rank != 0 || wb_comm_connected(rank->comm, 4));
-        batch.masked = 1 << 3;
-        for (batch.seed = 2; batch.seed < 5; batch.seed++)
-            moe_round_trip(self.exchanges, batch);
-        expect_ok(wb_moe_poll(self.moe));
     }
-    world_meet(rank);
-    moe_release_arrays(&self);
-    wb_moe_abandon(self.moe);
+    if (rank->rank == 0) {
+        expect_ok(wb_comm_invite(rank->comm, &invitation));
+        wb_store32(&is_invited, 1);
+    }
+    expect_ok(wb_comm_regroup(rank->comm, 1));
+    expect(links_of(rank) == 1);
+    expect_ok(wb_moe_destroy(moe));
 }
 
 static void masks_cross_rails_and_a_regroup_replaces_a_relay(void **state)
@@ -157,6 +195,7 @@ static void masks_cross_rails_and_a_regroup_replaces_a_relay(void **state)
         .nranks = 6, .engine = "copy", .hosts = "aaabbb", .settings = {"WB_CONNECT=rail"}};
     assert_world_everywhere(setup, mask_across_rails);
     assert_world(setup, lose_a_relay);
+    assert_world(setup, replace_a_relay);
 }
 
 int main(int argc, char **argv)

@@ -14,11 +14,22 @@ compare() {
     grep -v '^#' "$here/$1" | diff -u --label "$here/$1" --label found - "$build/ptx/$1" || status=1
 }
 
+compare_instructions() {
+    awk '/\.entry/ { name = $3; gsub(/^of_|\(.*/, "", name) }
+         $1 ~ /^(fence|membar|red|atom|ld|st)\./ && $1 !~ /\.param/ { sub(/;/, "", $1); print name, $1 }' \
+        "$build/ptx/kernel.ptx" | LC_ALL=C sort >"$build/ptx/instructions.txt"
+    grep -v '^#' $here/instructions.txt | LC_ALL=C sort |
+        diff -u --label $here/instructions.txt --label "found under $1" - "$build/ptx/instructions.txt" || status=1
+}
+
 compile $here/primitives.cu
-awk '/\.entry/ { name = $3; gsub(/^of_|\(.*/, "", name) }
-     $1 ~ /^(fence|membar|red|atom|ld|st)\./ && $1 !~ /\.param/ { sub(/;/, "", $1); print name, $1 }' \
-    "$build/ptx/kernel.ptx" >"$build/ptx/instructions.txt"
-compare instructions.txt
+compare_instructions nvcc
+if [ -n "$TRITON_CLANG" ]; then
+    $TRITON_CLANG -S $here/primitives.cu -o "$build/ptx/kernel.ptx"
+    compare_instructions "clang, as for Triton"
+else
+    echo "Skipped the fences of Triton's bitcode: there is no clang."
+fi
 
 for fence in $(grep -rhow 'wbi_fence_[a-z_]*' device | sort -u); do
     grep -q "^$fence " $here/instructions.txt || { echo "$here/primitives.cu lacks $fence"; status=1; }

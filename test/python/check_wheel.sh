@@ -25,7 +25,8 @@ exchange_after_installing() {
     local folder
     folder=$(PYTHONPATH=$with_torch "$1/bin/python" -m warpbell.deep_ep)
     PYTHONPATH=$folder:$with_torch "$1/bin/python" -c 'from deep_ep.utils import EventHandle'
-    echo "From the $1: two ranks exchanged data, and deep_ep is ours."
+    PYTHONPATH=$with_torch "$1/bin/python" -c 'import warpbell.triton'
+    echo "From the $1: two ranks exchanged data, deep_ep is ours, and Triton's bitcode is there."
 }
 
 exchange_after_installing repository "git+file://$root" &

@@ -174,13 +174,45 @@ def test_tensors_keep_their_memory(group, device):
         comm.barrier()
 
 
+def test_a_mapped_peers_copy_is_a_tensor(group, finish):
+    with warpbell.Communicator(group) as comm:
+        buffer, peer = comm.alloc(64), (comm.rank + 1) % comm.nranks
+        theirs = buffer.tensor(torch.int32, (2,), 8, peer=peer)
+        theirs.fill_(peer + 1)
+        finish()
+        comm.barrier()
+        assert buffer.tensor(torch.int32)[:5].tolist() == [0, 0, comm.rank + 1, comm.rank + 1, 0]
+        for call in (comm.regroup, buffer.free):
+            with pytest.raises(warpbell.ArgumentError, match="tensors"):
+                call()
+        with pytest.raises(warpbell.ArgumentError):
+            buffer.tensor(torch.int32, peer=comm.nranks)
+        del theirs
+        comm.regroup()
+        assert buffer.tensor(torch.int32, peer=peer)[2].item() == peer + 1
+        comm.barrier()
+    with warpbell.Communicator(group, settings={"WB_P2P": 0, "WB_ENGINE": "copy"}) as comm:
+        with pytest.raises(warpbell.ArgumentError, match="is queued"):
+            comm.alloc(64).tensor(torch.int32, peer=peer)
+        comm.barrier()
+
+
 def test_a_freed_buffer_is_refused(comm):
     buffer = comm.alloc(64)
     assert buffer.tensor(torch.int64).tolist() == [0] * 8
-    assert isinstance(buffer.handle, numpy.uint64)
+    assert type(buffer.handle) is type(comm.ctx) is int  # Triton takes no other kind of number
     buffer.free()
     with pytest.raises(warpbell.ArgumentError, match="freed"):
         buffer.tensor(torch.int8)
+
+
+def test_teams_of_the_host_and_the_rail(comm, finish):
+    for kind in ("host", "rail"):
+        comm.team(kind).barrier()
+    finish()
+    comm.check()
+    with pytest.raises(warpbell.ArgumentError, match="'node'"):
+        comm.team("node")
 
 
 def test_errors_are_exceptions_with_the_librarys_sentence(comm, finish):

@@ -79,6 +79,17 @@ def test_a_job_grows_loses_its_first_rank_and_takes_a_replacement(founder):
         each.close()
 
 
+def test_tokens_for_ranks_that_are_yet_to_be_added_fail_until_those_are_masked(founder):
+    with pytest.raises(warpbell.PeerError, match=r"rank 1 \(not yet added\)"):
+        layer(founder)
+    founder.reset()
+    founder.mask(1)
+    founder.mask(2)
+    x = torch.ones(TOKENS, HIDDEN).bfloat16()
+    got = founder.dispatch(x, torch.tensor([[0, 1]] * TOKENS), torch.ones(TOKENS, TOP_K))
+    assert torch.equal(founder.combine(got.rows, got.routes), 2 * x)
+
+
 def test_a_newcomer_with_another_shape_is_refused_on_all_ranks(founder):
     comm = founder.communicator
     misfit = Exchange(

@@ -192,7 +192,9 @@ static void serve(life *self)
         }
         if (all_live && !newcomers)
             continue;
-        self->job->refusals += wb_comm_regroup(comm, newcomers) != WB_OK;
+        const wb_status regrouped = wb_comm_regroup(comm, newcomers);
+        expect(regrouped != WB_ERR_MISMATCH);
+        self->job->refusals += regrouped != WB_OK;
         if (wb_comm_epoch(comm) == epoch)
             return;
         step = -1;

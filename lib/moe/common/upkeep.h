@@ -6,15 +6,14 @@
 
 WB_DEVICE_FN const moe_peer *moe_find_box(const moe_call *call, uint32_t rank)
 {
-    if (!moe_suit_boxes(*moe_seat_of(call, rank), *moe_seat_of(call, call->rank)))
+    if (!moe_seat_of(call, rank)->is_boxed)
         return NULL;
     return (const moe_peer *)wb_peer_ptr(moe_link(call, moe_box_keeper(call, rank, call->rank)),
                                          wb_at(call->buffer, moe_box_at(call, rank, call->rank)));
 }
 
-/* Masks the ranks that are not there. One that never was counts as the caller's choice. Kernels
- * without queues take every rank for mapped, and may read a masked one's words, so they get ours.
- */
+/* Gives up on the ranks that are not there. Kernels without queues take every rank for mapped, and
+ * may read a masked one's words, so they get ours. */
 WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
 {
     FOR_THREADS (rank, call->plan.nranks, block) {
@@ -22,7 +21,7 @@ WB_DEVICE_FN void moe_find_peers(const moe_call *call, moe_block block)
         moe_peer_of(call, rank)->mapped = mapped || call->has_queues ? mapped : call->base;
         moe_peer_of(call, rank)->box = mapped || !call->has_boxes ? NULL : moe_find_box(call, rank);
         if (!wb_alive(call->ctx, (int)rank) && !moe_is_masked(call, rank)) {
-            *moe_given_up_of(call, rank) = (int)rank < wb_nranks(call->ctx);
+            *moe_given_up_of(call, rank) = 1;
             *moe_mask_of(call, rank) = 1;
         }
     }

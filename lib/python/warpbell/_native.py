@@ -14,7 +14,8 @@ _PACKAGE = Path(__file__).resolve().parent
 # In a wheel, or else in the checkout that the package lies in.
 HOME = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parents[2] / "build"
 
-RANK_AUTO, DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU, ALL_RANKS = -1, -1, -2, -3, -1
+RANK_AUTO, DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU = -1, -1, -2, -3
+ALL_RANKS, HOST_RANKS, RAIL_RANKS = -1, -2, -3
 ID_BYTES = 128
 MOE_SEND, MOE_RECEIVE, MOE_BOTH = 1, 2, 3
 MOE_BF16, MOE_FP8, MOE_FP8_POW2, MOE_FP8_UE8M0, MOE_OPAQUE = range(5)
@@ -207,7 +208,7 @@ _declare(
     },
 )
 _declare(lib, c_bool, {"wb_comm_alive": [_ANY, c_int], "wb_comm_connected": [_ANY, c_int]})
-_declare(lib, c_void_p, {"wb_comm_ctx": [_ANY], "wb_buffer_ptr": [_ANY, _ANY]})
+_declare(lib, c_void_p, {"wb_comm_ctx": [_ANY], "wb_buffer_ptr": [_ANY, _ANY], "wb_buffer_peer_ptr": [_ANY, _ANY, c_int]})
 _declare(lib, c_char_p, {"wb_comm_engine": [_ANY], "wb_last_error": [], "wb_version": []})
 _declare(lib, None, {"wb_comm_destroy": [_ANY]})
 

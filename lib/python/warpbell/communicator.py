@@ -11,8 +11,6 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-import numpy
-
 from . import _native
 from ._interop import Export, extent_of, group_of, stream_pointer, synchronize
 from ._loans import Loan
@@ -75,6 +73,7 @@ class _Resources:
         self.address = address
         self.state = _State(address)
         self.calls = self.state.calls
+        self.peer_exports: weakref.WeakSet[Export] = weakref.WeakSet()
         self.finalizer = weakref.finalize(self, self.state.destroy)
 
 
@@ -152,7 +151,7 @@ class Team:
 
     def __init__(self, comm: Communicator, handle: int) -> None:
         self._comm = comm
-        self.handle = numpy.uint64(handle)
+        self.handle = handle
         """A kernel's wb_team argument."""
 
     def barrier(self, stream: Any = None) -> None:
@@ -288,9 +287,9 @@ class Communicator:
         return self._open().address
 
     @property
-    def ctx(self) -> numpy.uint64:
+    def ctx(self) -> int:
         """A kernel's wb_ctx argument."""
-        return numpy.uint64(lib.wb_comm_ctx(self._held()))
+        return int(lib.wb_comm_ctx(self._held()))
 
     def close(self) -> None:
         """Local. Its kernels must have ended. It goes once no tensor is left on its buffers.
@@ -363,6 +362,8 @@ class Communicator:
         """For all living ranks and the newcomers. Waits for this GPU's work, leaves out the lost
         ranks and admits the newcomers. If it raises, `epoch` tells whether the others regrouped."""
         newcomers = as_int(newcomers, "newcomers")
+        if self._open().peer_exports:
+            raise ArgumentError("a regroup unmaps the peers, so delete the tensors on their copies")
         if self.device is not None:
             synchronize(self.device)
         try:
@@ -403,12 +404,19 @@ class Communicator:
                 loan.end_when_unreachable()
         return SymmetricBuffer(self, made.value or 0, nbytes, loan)
 
-    def team(self, ranks: Sequence[int] | None = None) -> Team:
+    def team(self, ranks: Sequence[int] | Literal["host", "rail"] | None = None) -> Team:
         """Collective over all ranks, each of which lists its own team. None is everyone."""
+        kinds = {None: _native.ALL_RANKS, "host": _native.HOST_RANKS, "rail": _native.RAIL_RANKS}
+        listed: list[int] = []
         with self._refusing():
-            listed = [as_int(rank, "a team's rank") for rank in (() if ranks is None else ranks)]
+            if ranks is not None and not isinstance(ranks, str):
+                listed = [as_int(rank, "a team's rank") for rank in ranks]
+                count = len(listed)
+            elif ranks in kinds:
+                count = kinds[ranks]
+            else:
+                raise ArgumentError(f'a team is a list of ranks, "host" or "rail", not {ranks!r}')
         made = ctypes.c_void_p()
-        count = _native.ALL_RANKS if ranks is None else len(listed)
         lib.wb_team_create(self._held(), (ctypes.c_int * len(listed))(*listed), count, made)
         return Team(self, made.value or 0)
 

@@ -7,10 +7,8 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy
-
 from ._interop import Export, dlpack_device
-from ._native import Location, as_size, lib
+from ._native import Location, as_int, as_size, lib
 from .errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -41,9 +39,9 @@ class SymmetricBuffer:
         return self._handle
 
     @property
-    def handle(self) -> numpy.uint64:
+    def handle(self) -> int:
         """A kernel's wb_buffer argument."""
-        return numpy.uint64(self._live_handle())
+        return self._live_handle()
 
     @property
     def address(self) -> int:
@@ -60,9 +58,15 @@ class SymmetricBuffer:
         return Location(self._live_handle(), as_size(offset, "the offset"))
 
     def tensor(
-        self, dtype: torch.dtype, shape: Sequence[int] | None = None, offset: int = 0
+        self,
+        dtype: torch.dtype,
+        shape: Sequence[int] | None = None,
+        offset: int = 0,
+        *,
+        peer: int | None = None,
     ) -> torch.Tensor:
-        """This rank's copy from byte `offset` on. Without a shape, a vector of all that fits."""
+        """This rank's copy, or a mapped peer's, from byte `offset` on. Without a shape, a vector
+        of all that fits."""
         import torch
 
         item = dtype.itemsize
@@ -73,9 +77,22 @@ class SymmetricBuffer:
                 f"{dtype} {list(shape)} at offset {offset} is misaligned, or does not fit the "
                 f"buffer's {self.nbytes} bytes"
             )
+        copy = self if peer in (None, self._comm.rank) else self._export_of(peer)
         return (
-            torch.utils.dlpack.from_dlpack(self)[offset : offset + nbytes].view(dtype).view(shape)
+            torch.utils.dlpack.from_dlpack(copy)[offset : offset + nbytes].view(dtype).view(shape)
         )
+
+    def _export_of(self, peer: Any) -> Export:
+        comm, peer = self._comm, as_int(peer, "the peer")
+        if comm.route(peer) != "mapped":
+            raise ArgumentError(f"rank {peer} is queued, so only puts and gets reach its copy")
+        address = lib.wb_buffer_peer_ptr(comm._held(), self._live_handle(), peer)
+        if address is None:  # by an extension
+            raise ArgumentError("the buffer has been freed")
+        export = comm._export(address, self.nbytes)
+        self._exports.add(export)
+        comm._open().peer_exports.add(export)
+        return export
 
     def free(self) -> None:
         """Collective. Tensors that were made from the buffer must be gone."""

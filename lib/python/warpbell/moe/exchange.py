@@ -158,6 +158,10 @@ class Exchange:
         """Collective. Forgets errors and unmasks all ranks. Earlier routes are then refused."""
         self._member.reset()
 
+    def mask(self, rank: int) -> None:
+        """Local. Goes on without that rank: sums leave out its experts, and nothing raises."""
+        self._member.mask(rank)
+
     def masked_ranks(self) -> set[int]:
         """Waits for the current stream. It has the ranks that are not in the job too."""
         return self._member.masked_ranks()

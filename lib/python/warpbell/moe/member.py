@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._native import as_int
 from ..communicator import Communicator
 from ..errors import ArgumentError, Error, PeerError
 from .native import NativeMoe
@@ -111,15 +112,19 @@ class Member:
         comm = self.communicator
         return {rank for rank in range(comm.nranks) if not comm.alive(rank)}
 
+    def mask(self, rank: int) -> None:
+        for moe in self.open_moes():
+            self.streams.run(functools.partial(moe.mask_rank, as_int(rank, "the rank")))
+
     def go_on_without(self, absent: set[int]) -> None:
         """Local, in place of the reset that `absent` ranks rule out. It cannot bring survivors that
         have given each other up back in step."""
         advice = "and no reset can mend that without all ranks: make a new Buffer"
         if self._refused_call:
             raise PeerError(f"a call was left out for an error, {advice}")
+        for rank in absent:
+            self.mask(rank)
         for moe in self.open_moes():
-            for rank in absent:
-                self.streams.run(functools.partial(moe.mask_rank, rank))
             with contextlib.suppress(PeerError):  # forgets a failed relay
                 self.streams.run(moe.check)
         if living := self.masked_ranks() - absent:
