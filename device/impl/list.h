@@ -6,7 +6,7 @@
 #include "send.h"
 
 /* No load may pass a WQE's stores, so this many entries are loaded before any is written. */
-#define WBI_ENTRIES_IN_FLIGHT 4u
+#define WBI_GROUP_ENTRIES 4u
 
 typedef struct wbi_list {
     wb_ref dst, src;
@@ -41,29 +41,49 @@ WB_DEVICE_FN wbi_list_survey wbi_survey_list(wbi_list list)
     return survey;
 }
 
+WB_DEVICE_FN void wbi_write_entry(wbi_wqe_slot slot, wb_put_entry entry, wbi_keyed_address dst,
+                                  wbi_keyed_address src)
+{
+    dst.address += entry.dst_offset;
+    src.address += entry.src_offset;
+    wbi_wqe_transfer(slot, WBI_WQE_WRITE, dst, src, (uint32_t)entry.bytes);
+}
+
+/* The fast path: a group of entries with no branch among them. False if one is empty. */
+WB_DEVICE_FN bool wbi_write_group(const wbi_post *post, uint32_t nth, const wb_put_entry *first,
+                                  wbi_keyed_address dst, wbi_keyed_address src)
+{
+    wb_put_entry entries[WBI_GROUP_ENTRIES];
+    bool is_full = true;
+    WBI_UNROLL
+    for (uint32_t i = 0; i < WBI_GROUP_ENTRIES; i++) {
+        entries[i] = first[i];
+        is_full &= (uint32_t)entries[i].bytes != 0;
+    }
+    if (!is_full)
+        return false;
+    WBI_UNROLL
+    for (uint32_t i = 0; i < WBI_GROUP_ENTRIES; i++)
+        wbi_write_entry(wbi_post_slot(post, nth + i, 0), entries[i], dst, src);
+    return true;
+}
+
 /* Writes the post's first `puts` WQEs from the entries at `next` and on. Returns the entry after
  * the last that it took. */
 WB_DEVICE_FN uint32_t wbi_write_entries(const wbi_post *post, wbi_list list, uint32_t next,
                                         uint32_t puts, wbi_keyed_address dst, wbi_keyed_address src)
 {
     WBI_NO_UNROLL
-    for (uint32_t written = 0; written < puts && next < list.count;) {
-        wb_put_entry entries[WBI_ENTRIES_IN_FLIGHT];
-        WBI_UNROLL
-        for (uint32_t i = 0; i < WBI_ENTRIES_IN_FLIGHT; i++)
-            entries[i] = list.entries[i < list.count - next ? next + i : next];
-        WBI_UNROLL
-        for (uint32_t i = 0; i < WBI_ENTRIES_IN_FLIGHT; i++) {
-            const wbi_keyed_address remote = {dst.address + entries[i].dst_offset, dst.key},
-                                    local = {src.address + entries[i].src_offset, src.key};
-            const uint32_t bytes = (uint32_t)entries[i].bytes;
-            const bool takes = written < puts;
-            if (takes && bytes)
-                wbi_wqe_transfer(wbi_post_slot(post, written++, 0), WBI_WQE_WRITE, remote, local,
-                                 bytes);
-            next += takes;
+    for (uint32_t written = 0; written < puts && next < list.count;)
+        if (puts - written >= WBI_GROUP_ENTRIES && list.count - next >= WBI_GROUP_ENTRIES &&
+            wbi_write_group(post, written, list.entries + next, dst, src)) {
+            written += WBI_GROUP_ENTRIES;
+            next += WBI_GROUP_ENTRIES;
+        } else {
+            const wb_put_entry entry = list.entries[next++];
+            if (entry.bytes)
+                wbi_write_entry(wbi_post_slot(post, written++, 0), entry, dst, src);
         }
-    }
     return next;
 }
 

@@ -125,7 +125,7 @@ typedef struct model_wire {
     uint64_t cq_bytes;
 } model_wire;
 
-/* Describes one adapter's QPs, oldest first, and returns how many. */
+/* Describes one adapter's QPs to other adapters, oldest first, and returns how many. */
 int model_read_wires(int adapter, model_wire *wires, int most);
 
 /* As if its cable were pulled. */

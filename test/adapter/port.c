@@ -216,7 +216,8 @@ int model_read_wires(int adapter, model_wire *wires, int most)
     int count = 0;
     nic_lock();
     for (const nic_qp *qp = nic_first(NIC_QP); qp && count < most; qp = nic_after(qp))
-        if (qp->object.adapter->index == adapter && qp->state == NIC_RTS) {
+        if (qp->object.adapter->index == adapter && qp->state == NIC_RTS &&
+            wire_of(qp).peer_adapter != adapter) {
             memmove(wires + 1, wires,
                     (size_t)count++ * sizeof *wires); /* the list is newest first */
             wires[0] = wire_of(qp);

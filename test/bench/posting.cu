@@ -41,7 +41,7 @@ static __global__ void post_lists(warpbell_poster poster, row shape, span *time)
         wb_put_entry list[length];
         for (uint32_t i = 0; i < length; i++) {
             const size_t offset = (first + i) % PLACES * PUT_BYTES;
-            list[i] = {offset, offset, PUT_BYTES};
+            list[i] = wb_put_entry{offset, offset, PUT_BYTES};
         }
         failed |= wb_put_many(link, base, base, list, length, WB_THREAD) != WB_OK;
     }

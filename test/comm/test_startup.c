@@ -206,8 +206,8 @@ static void the_probe_sends_an_add_on_each_link_and_a_set_to_each_peer(void **st
                          .bare = true,
                          .arg = &expected};
     const model_counters counters = assert_world(setup, start_as_expected);
-    assert_int_equal(counters.atomics, counters.qps_created);
-    assert_int_equal(counters.inline_writes, counters.qps_created / 2);
+    assert_int_equal(counters.atomics, 3 * 2 * 2);
+    assert_int_equal(counters.inline_writes, 3 * 2);
 }
 
 typedef struct sweep {

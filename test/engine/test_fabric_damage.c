@@ -35,7 +35,7 @@ static const damage damages[] = {
     {invalid, INBOX + 4, WB_REQUEST_SET, .bytes = 8},
     {invalid, INBOX + 2, WB_REQUEST_ADD, .bytes = 4},
     {invalid, INBOX, WB_REQUEST_SET, .bytes = 2},
-    {invalid, INBOX, WB_REQUEST_FETCH_ADD, .bytes = 8}, /* without its operands */
+    {invalid, INBOX, WB_REQUEST_FETCH_ADD, .bytes = 8, .kept = sizeof(wb_record) + 8},
     {invalid, INBOX, WB_REQUEST_COMPARE_SWAP + 1, .bytes = 8},
     {invalid, INBOX, WB_REQUEST_WRITE, .bytes = 0},
     {invalid, INBOX, WB_REQUEST_WRITE, .bytes = WB_EAGER_MSG_BYTES},

@@ -13,7 +13,7 @@
 #define LOCAL ((wbi_keyed_address){0x00007f1122334400, htobe32(0x00c1c2c3)})
 
 typedef struct vector {
-    enum { WRITE, READ, INLINE, FETCH_ADD } kind;
+    enum { WRITE, READ, INLINE, FETCH_ADD, COMPARE_SWAP } kind;
     uint32_t index, bytes;
     bool signalled;
     const char *dbrec, *wqe;
@@ -70,6 +70,11 @@ static const vector vectors[] = {
      "00007e55 66778800 00d1d2d3 00000000 "
      "01020304 05060708 ........ ........ "
      "00000008 00c1c2c3 00007f11 22334400 "},
+    {COMPARE_SWAP, 20, 8, true, "00000015",
+     "00001411 0a1b2c04 00000008 00000000 "
+     "00007e55 66778800 00d1d2d3 00000000 "
+     "11121314 15161718 01020304 05060708 "
+     "00000008 00c1c2c3 00007f11 22334400 "},
 };
 
 /* Three writes posted together, from index 21. */
@@ -108,6 +113,8 @@ static void each_operation_equals_libmlx5s(void **state)
             wbi_wqe_inline_write(slot, REMOTE, 0x4746454443424140, v->bytes);
         else if (v->kind == FETCH_ADD)
             wbi_wqe_fetch_add(slot, REMOTE, 0x0102030405060708, LOCAL);
+        else if (v->kind == COMPARE_SWAP)
+            wbi_wqe_compare_swap(slot, REMOTE, 0x0102030405060708, 0x1112131415161718, LOCAL);
         else
             wbi_wqe_transfer(slot, v->kind == READ ? WBI_WQE_READ : WBI_WQE_WRITE, REMOTE, LOCAL,
                              v->bytes);
@@ -124,6 +131,13 @@ static void a_reservation_signals_its_last_wqe_alone(void **state)
     const wbi_post post = {NULL, NULL, {ring, QPN, 128}, {NULL, NULL}, 21, 3, true, WBI_ALONE, 0};
     for (uint32_t nth = 0; nth < post.count; nth++)
         wbi_wqe_transfer(wbi_post_slot(&post, nth, 0), WBI_WQE_WRITE, REMOTE, LOCAL, 4096);
+    assert_bytes(ring + 21 * WBI_WQE_BYTES, chain);
+
+    const wb_put_entry entries[] = {{0, 0, 4096}, {8, 8, 0}, {0, 0, 4096}, {0, 0, 4096}, {0, 0, 1}};
+    memset(ring, 0, sizeof ring);
+    assert_int_equal(
+        wbi_write_entries(&post, (wbi_list){.entries = entries, .count = 5}, 0, 3, REMOTE, LOCAL),
+        4);
     assert_bytes(ring + 21 * WBI_WQE_BYTES, chain);
 }
 

@@ -25,7 +25,7 @@ compare_instructions() {
 compile $here/primitives.cu
 compare_instructions nvcc
 if [ -n "$TRITON_CLANG" ]; then
-    $TRITON_CLANG -S $here/primitives.cu -o "$build/ptx/kernel.ptx"
+    $TRITON_CLANG -Wno-unused-parameter -S $here/primitives.cu -o "$build/ptx/kernel.ptx"
     compare_instructions "clang, as for Triton"
 else
     echo "Skipped the fences of Triton's bitcode: there is no clang."

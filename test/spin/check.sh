@@ -66,6 +66,7 @@ model=queue.pml
 holds posts
 holds flushes -DFLUSHES -DSLOTS=7
 holds one_segment -DSEGMENT=4 -DSLOTS=9
+holds lists -DSEGMENT=4 -DLONGER=4 -DSLOTS=14
 holds posts_that_fill_the_ring -DDEPTH=2 -DSLOTS=9
 
 breaks IGNORES_READY_BITS only_written_slots_are_rung

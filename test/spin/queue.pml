@@ -13,6 +13,9 @@
 #ifndef SEGMENT
 #define SEGMENT 2 /* at least the longest post, as no post may hold two boundaries */
 #endif
+#ifndef LONGER
+#define LONGER 2 /* a post has one slot, or this many: a put and its signal, or a list */
+#endif
 #ifndef SLOTS
 #define SLOTS 12 /* reserved in one run, at most */
 #endif
@@ -254,10 +257,10 @@ end:
     /* wbi_queue_reserve, wbi_queue_ensure_room and wbi_queue_wait_for_room. Coalesced lanes are one
      * poster, or several if they split up. */
     :: d_step { MAY_BEGIN(1) -> reserve(1) }
-    :: d_step { MAY_BEGIN(2) -> reserve(2) }
+    :: d_step { MAY_BEGIN(LONGER) -> reserve(LONGER) }
     /* `known` is first read beside the add, when it may have been as high as `completed`. */
     :: d_step { MAY_BEGIN(1) && FITS(1) -> reserve(1); take_room() }
-    :: d_step { MAY_BEGIN(2) && FITS(2) -> reserve(2); take_room() }
+    :: d_step { MAY_BEGIN(LONGER) && FITS(LONGER) -> reserve(LONGER); take_room() }
 #ifdef FAULT_SKIPS_WAIT_FOR_ROOM
     :: d_step { stage == WAIT_FOR_ROOM -> take_room() }
 #endif

@@ -162,6 +162,11 @@ static void weigh_holdings(const life *self)
         (size_t)count_entries("/proc/self/fd"), (size_t)count_entries("/proc/self/task"),
         count_mappings(), heap.uordblks + heap.hblkhd,
         self->rank->setup->model ? model_read_counters(-1).live_objects : 0};
+    /* Where ranks are threads, one that is going would lower the process's figures. */
+    for (int rank = 0; rank < RANKS; rank++)
+        if (self->job->seats[rank].doomed == self->job->seats[rank].lives ||
+            !wb_comm_alive(self->rank->comm, rank))
+            return;
     const uint64_t third = self->job->kills * 3 / runs.count;
     size_t *least = third ? self->job->late : self->job->early;
     for (int i = 0; i < HOLDINGS && third != 1 && self->job->kills > 1; i++)

@@ -90,7 +90,7 @@ static void each_opcode_runs_and_is_counted(void **state)
                                .completions = 7,
                                .plain_registrations = 2};
     model_counters counted = model_read_counters(0);
-    counted.live_objects = counted.calls = 0;
+    counted.live_objects = counted.calls = counted.umem_bytes = 0;
     assert_memory_equal(&counted, &expected, sizeof counted);
     assert_int_equal(model_read_counters(-1).qps_created, 2);
 }
