@@ -16,11 +16,11 @@ TOKENS, HIDDEN, TOP_K, LOCAL_EXPERTS, STEPS = 64, 1024, 2, 4, 5
 
 @triton.jit
 def send(
-    ctx: int,
-    x: int,  # buffers: this rank's tokens,
-    rows: int,  # its experts' rows,
-    counts: int,  # how many rows each has,
-    firsts: int,  # and a word for each program
+    ctx: tl.int64,
+    x: tl.int64,  # buffers: this rank's tokens,
+    rows: tl.int64,  # its experts' rows,
+    counts: tl.int64,  # how many rows each has,
+    firsts: tl.int64,  # and a word for each program
     ids: tl.tensor,
     lists: tl.tensor,
     CHOICES: tl.constexpr,
@@ -51,7 +51,7 @@ def send(
 
 
 @triton.jit
-def meet(team: int) -> None:
+def meet(team: tl.int64) -> None:
     """Returns once every rank's puts have landed."""
     wb.barrier(team)
 

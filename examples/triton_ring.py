@@ -5,6 +5,7 @@ warpbell run -n 2 --mps python3 examples/triton_ring.py
 
 import torch
 import triton
+import triton.language as tl
 import warpbell
 import warpbell.triton as wb
 
@@ -12,7 +13,9 @@ COUNT = 1 << 16
 
 
 @triton.jit
-def pass_on(ctx: int, signals: int, inbox: int, outbox: int, nbytes: int) -> None:
+def pass_on(
+    ctx: tl.int64, signals: tl.int64, inbox: tl.int64, outbox: tl.int64, nbytes: tl.int64
+) -> None:
     rank, ranks = wb.rank(ctx), wb.nranks(ctx)
     following = wb.link_to(ctx, (rank + 1) % ranks)
     arrived = wb.at(signals)

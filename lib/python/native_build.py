@@ -26,7 +26,9 @@ class NativeBuild(BuildHookInterface[BuilderConfig]):
         build = Path("build" if editable else self.scratch.name)
         targets = [build / "bin/warpbell", *(build / "lib" / name for name in LIBRARIES)]
         try:
-            subprocess.run(["make", f"BUILD={build}", "bitcode", *map(str, targets)], cwd=ROOT, check=True)
+            subprocess.run(
+                ["make", f"BUILD={build}", "bitcode", *map(str, targets)], cwd=ROOT, check=True
+            )
         except (OSError, subprocess.CalledProcessError) as error:
             raise RuntimeError(
                 "Warpbell's native build failed. It needs make, a C compiler, and the headers of "

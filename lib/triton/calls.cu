@@ -2,13 +2,14 @@
  * program run its scalar code, so each call is made by the block, and gives all the same result. */
 #include <warpbell/device.h>
 
+#define INLINED __attribute__((always_inline))
 #define PASTED(name, sm) warpbell_##name##_sm##sm
 #define SYMBOL(name, sm) PASTED(name, sm)
 
 /* `scope` is a constant where Triton inlines the call. */
-#define CALL(name, ...)                                                             \
-    extern "C" __device__ __attribute__((always_inline)) uint64_t SYMBOL(name, SM)( \
-        [[maybe_unused]] wb_scope scope, __VA_ARGS__)
+#define CALL(name, ...)                                                                      \
+    extern "C" __device__ INLINED uint64_t SYMBOL(name, SM)([[maybe_unused]] wb_scope scope, \
+                                                            __VA_ARGS__)
 
 /* Links and refs travel as their two halves. */
 #define HALVES(name) uint64_t name##_low, uint64_t name##_high
@@ -112,18 +113,20 @@ CALL(put_many, HALVES(link), HALVES(dst), HALVES(src), uint64_t entries, uint64_
 
 CALL(signal, HALVES(link), HALVES(sig), uint64_t op, uint64_t value)
 {
-    return once(scope, [&] { return wb_signal(LINK(link), REF(sig), (wb_signal_op)op, value); });
+    return once(scope,
+                [&]() INLINED { return wb_signal(LINK(link), REF(sig), (wb_signal_op)op, value); });
 }
 
 CALL(fetch_add, HALVES(link), HALVES(word), uint64_t value, HALVES(result))
 {
-    return once(scope, [&] { return wb_fetch_add64(LINK(link), REF(word), value, REF(result)); });
+    return once(
+        scope, [&]() INLINED { return wb_fetch_add64(LINK(link), REF(word), value, REF(result)); });
 }
 
 CALL(fetch_compare_swap, HALVES(link), HALVES(word), uint64_t expected, uint64_t value,
      HALVES(result))
 {
-    return once(scope, [&] {
+    return once(scope, [&]() INLINED {
         return wb_fetch_compare_swap64(LINK(link), REF(word), expected, value, REF(result));
     });
 }

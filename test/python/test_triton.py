@@ -86,7 +86,7 @@ def test_the_examples_compile_for_sm_90():
     ring = runpy.run_path(str(EXAMPLES / "triton_ring.py"))
     dispatch = runpy.run_path(str(EXAMPLES / "triton_dispatch.py"))
     for kernel in (
-        compiled(ring["pass_on"], ["i64"] * 4 + ["i32"]),
+        compiled(ring["pass_on"], ["i64"] * 5),
         compiled(dispatch["send"], ["i64"] * 5 + ["*i64"] * 2, (128, 2, 4, 4096)),
         compiled(dispatch["meet"], ["i64"]),
     ):
@@ -111,6 +111,11 @@ def with_a_tuple(ctx, buffer):
 
 
 @triton.jit
+def with_a_short_handle(ctx, buffer):
+    wb.at(buffer.to(tl.int32))
+
+
+@triton.jit
 def with_a_ref_for_a_link(ctx, buffer):
     wb.flush(wb.at(buffer))
 
@@ -120,6 +125,7 @@ def with_a_ref_for_a_link(ctx, buffer):
     [
         (with_a_block, {}, "takes scalar integers"),
         (with_a_tuple, {}, "must come from warpbell.triton.at"),
+        (with_a_short_handle, {}, "a handle must be a tl.int64"),
         (with_a_ref_for_a_link, {}, "must come from warpbell.triton.link_to"),
         (with_a_tuple, {"extern_libs": None}, "extern_libs=warpbell.triton.EXTERN_LIBS"),
         (with_a_tuple, {"arch": 75}, "sm_80 or later"),
@@ -164,7 +170,13 @@ def test_every_call_moves_its_data(comm, warps):
     torch.cuda.synchronize()
     comm.barrier()
     every_call[(1,)](
-        comm.ctx, buffer.handle, team.handle, entries, out, num_warps=warps, extern_libs=wb.EXTERN_LIBS
+        comm.ctx,
+        buffer.handle,
+        team.handle,
+        entries,
+        out,
+        num_warps=warps,
+        extern_libs=wb.EXTERN_LIBS,
     )
     mapped = comm.engine == "none"
     assert out.tolist() == [0, mapped, 1, 0, 5]

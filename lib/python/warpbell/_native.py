@@ -186,8 +186,8 @@ _declare(
         "wb_comm_report": [_ANY, _ANY],
         "wb_comm_abort": [_ANY],
         "wb_comm_connect": [_ANY, _INTS, c_int],
-        "wb_comm_invite": [_ANY, c_char_p],
-        "wb_comm_uninvite": [_ANY, c_char_p],
+        "wb_comm_invite": [_ANY, _ANY],
+        "wb_comm_uninvite": [_ANY, _ANY],
         "wb_comm_regroup": [_ANY, c_int],
     },
 )
@@ -208,7 +208,15 @@ _declare(
     },
 )
 _declare(lib, c_bool, {"wb_comm_alive": [_ANY, c_int], "wb_comm_connected": [_ANY, c_int]})
-_declare(lib, c_void_p, {"wb_comm_ctx": [_ANY], "wb_buffer_ptr": [_ANY, _ANY], "wb_buffer_peer_ptr": [_ANY, _ANY, c_int]})
+_declare(
+    lib,
+    c_void_p,
+    {
+        "wb_comm_ctx": [_ANY],
+        "wb_buffer_ptr": [_ANY, _ANY],
+        "wb_buffer_peer_ptr": [_ANY, _ANY, c_int],
+    },
+)
 _declare(lib, c_char_p, {"wb_comm_engine": [_ANY], "wb_last_error": [], "wb_version": []})
 _declare(lib, None, {"wb_comm_destroy": [_ANY]})
 

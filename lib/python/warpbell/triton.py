@@ -50,6 +50,14 @@ def _word(semantic: Any, call: str, value: Value) -> Value:
     return semantic.cast(tensor, tl.int64)
 
 
+def _handle(semantic: Any, handle: Value) -> Value:
+    """Triton makes a parameter that is annotated `int` an int32, and cuts its value short."""
+    tensor = semantic.to_tensor(handle)
+    if tensor.dtype not in (tl.int64, tl.uint64):
+        raise TypeError(f"a handle must be a tl.int64, but this is {tensor.dtype}")
+    return tensor
+
+
 def _call(semantic: Any, name: str, *arguments: Value, gives: Any = tl.int32) -> Value:
     """Calls lib/triton/calls.cu."""
     options = semantic.builder.options
@@ -91,28 +99,29 @@ def _pair(kind: Any, low: Value, high: Value) -> Pair:
 
 @_builtin
 def rank(ctx: Value, _semantic: Any = None) -> Value:
-    return _call(_semantic, "rank", ctx)
+    return _call(_semantic, "rank", _handle(_semantic, ctx))
 
 
 @_builtin
 def nranks(ctx: Value, _semantic: Any = None) -> Value:
-    return _call(_semantic, "nranks", ctx)
+    return _call(_semantic, "nranks", _handle(_semantic, ctx))
 
 
 @_builtin
 def alive(ctx: Value, peer: Value, _semantic: Any = None) -> Value:
-    return _call(_semantic, "alive", ctx, peer, gives=tl.int1)
+    return _call(_semantic, "alive", _handle(_semantic, ctx), peer, gives=tl.int1)
 
 
 @_builtin
 def link_to(ctx: Value, peer: Value, channel: Value = 0, _semantic: Any = None) -> Pair:
-    route = _call(_semantic, "link_to", ctx, peer, channel, gives=tl.int64)
+    route = _call(_semantic, "link_to", _handle(_semantic, ctx), peer, channel, gives=tl.int64)
     return _pair(_Link, _word(_semantic, "link_to", ctx), route)
 
 
 @_builtin
 def at(buffer: Value, offset: Value = 0, _semantic: Any = None) -> Pair:
     """A ref: the same place on every rank."""
+    buffer = _handle(_semantic, buffer)
     halves = (_call(_semantic, half, buffer, offset, gives=tl.int64) for half in _Ref._fields)
     return _pair(_Ref, *halves)
 
@@ -203,10 +212,10 @@ def flush(link: Pair, _semantic: Any = None) -> Value:
 
 @_builtin
 def flush_all(ctx: Value, _semantic: Any = None) -> Value:
-    return _call(_semantic, "flush_all", ctx)
+    return _call(_semantic, "flush_all", _handle(_semantic, ctx))
 
 
 @_builtin
 def barrier(team: Value, _semantic: Any = None) -> Value:
     """One program of each rank calls it."""
-    return _call(_semantic, "barrier", team)
+    return _call(_semantic, "barrier", _handle(_semantic, team))
