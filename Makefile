@@ -195,9 +195,9 @@ run: all
 	$(BUILD)/bin/pingpong
 	WB_P2P=0 $(BUILD)/bin/pingpong
 
-include host/package/rules.mk lib/triton/rules.mk
+include host/package/rules.mk
 include test/rules.mk test/spin/rules.mk test/fuzz/rules.mk test/package/rules.mk test/compilers/rules.mk
-include test/python/rules.mk
+include lib/triton/rules.mk test/python/rules.mk
 include test/frameworks/rules.mk test/ptx/rules.mk test/driver/rules.mk test/soft_roce/rules.mk
 
 FORMATTED = $(shell find include lib device host examples test -name '*.[ch]' -o -name '*.cu' 2>/dev/null)

@@ -108,7 +108,7 @@ WB_DEVICE_FN wb_status wb_flush_within(wb_link link, uint64_t nanoseconds, wb_sc
 WB_DEVICE_FN wb_status wb_barrier(wb_team team, wb_scope scope);
 
 /* Moves on from a failed barrier, which then fails on the members that have not passed it yet.
- * Links whose puts cannot be flushed fail for good. */
+ * Links whose puts cannot be flushed fail until a regroup. */
 WB_DEVICE_FN wb_status wb_barrier_abandon(wb_team team, wb_scope scope);
 
 /* For protocols of your own that serve GPU ranks and CPU ranks alike.

@@ -185,7 +185,7 @@ WB_EXPORT wb_status wb_team_tolerate_loss(wb_comm *comm, wb_team team);
  * runs them at once. Later failures show in wb_comm_status.
  *
  * The put adds 1 to `sig` once its data has landed, and has freed its source before the stream goes
- * on. If the data fails or times out, no signal is sent, and all links to that peer fail for good.
+ * on. If the data fails or times out, no signal is sent, and all links to that peer are cut.
  *
  * The wait is for `count` more than the earlier stream waits on that signal took; `peer` and
  * `channel` name the link whose failure ends it. A wait or barrier that fails is not tried again:

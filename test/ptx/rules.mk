@@ -5,4 +5,4 @@ CUDA_CXX += test/ptx/primitives.cu
 .PHONY: check-ptx
 
 check-ptx: $(HEADERS)
-	@NVCC='$(NVCC)' TRITON_CLANG='$(if $(CLANG),$(call triton_clang,90))' sh test/ptx/check.sh $(BUILD)
+	@NVCC='$(NVCC)' TRITON_CLANG='$(if $(CLANG),$(CLANG) $(call triton_flags,90))' sh test/ptx/check.sh $(BUILD)
