@@ -167,8 +167,10 @@ typedef enum wb_loss_reason {
     WB_LOSS_ABSENT /* it never was a rank of this bootstrap */
 } wb_loss_reason;
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): one a job, and grouped by subject
 struct wb_bootstrap {
     int rank, nranks, timeout_ms, heartbeat_ms;
+    int settled_nranks;   /* nranks without the newcomers */
     int max_ranks;        /* the length of the arrays */
     int arbiter, members; /* the lowest rank, and how many are not absent */
     wb_loss_handler on_loss;
@@ -216,10 +218,9 @@ struct wb_bootstrap {
     struct wb_offer *offers;
 
     uint32_t *roll; /* for each rank, a count that is odd while it is in a roll call */
-    bool roll_has_news, expelled, unsettled, ballot_is_open, outside;
     bool *is_newcomer;
-    int settled_nranks; /* nranks without the newcomers */
     uint32_t ballots;
+    bool roll_has_news, expelled, unsettled, ballot_is_open, outside;
     wb_id invitation; /* while it is outside */
 };
 

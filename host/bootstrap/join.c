@@ -24,7 +24,8 @@ typedef struct join_history {
 static void send_join(wb_bootstrap *b, wb_connection *c, const wb_settings *settings)
 {
     wb_address source = b->dialled_rendezvous;
-    b->self.status = b->rendezvous.unix_name ? WB_OK : wb_address_of_socket(c->fd, &source);
+    b->self.status =
+        (int32_t)(b->rendezvous.unix_name ? WB_OK : wb_address_of_socket(c->fd, &source));
     if (b->self.status == WB_OK)
         b->self.status = wb_listeners_open(b, settings, source);
     if (b->self.status != WB_OK)
@@ -165,7 +166,7 @@ static int find_places(wb_bootstrap *b, int64_t deadline_ms, wb_trial trials[WB_
 static wb_status try_each_place(wb_bootstrap *b, const wb_settings *settings, int64_t deadline_ms,
                                 join_history *history)
 {
-    wb_trial trials[WB_MAX_TRIALS];
+    wb_trial trials[WB_MAX_TRIALS] = {0};
     const int count = find_places(b, deadline_ms, trials);
     int reached = 0;
     for (int i = 0; i < count; i++)

@@ -67,14 +67,15 @@ static void find_second_port(const host_info *info, bool mlx5, int local_rank, i
 {
     const wb_listed_port *ports = info->ports.ports;
     const size_t bytes = (size_t)info->ports.count * sizeof *ports;
-    wb_port_list copy = {info->ports.count, malloc(bytes)};
+    wb_listed_port *copied = malloc(bytes);
+    wb_port_list copy = {info->ports.count, copied};
     if (copy.ports && gpu->port && !info->settings.hca_by_local_rank) {
         memcpy(copy.ports, ports, bytes);
         const wb_listed_port *second = wb_second_port_for(
             &copy, &info->settings, mlx5, gpu->pci, local_rank, copy.ports + (gpu->port - ports));
         gpu->second = second ? ports + (second - copy.ports) : NULL;
     }
-    free(copy.ports);
+    free(copied);
 }
 
 void info_gather(host_info *info)

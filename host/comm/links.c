@@ -228,7 +228,7 @@ wb_status wb_links_connect_again(wb_comm *comm, const char *what)
         mine[peer / 8] |= (uint8_t)(job->links[peer].asked_for << peer % 8);
     wb_status status = wb_job_agree(job, what, peers ? WB_OK : wb_fail_nomem("the list of peers"),
                                     mine, all, bytes);
-    if (status == WB_OK && peers) {
+    if (status == WB_OK && all) {
         status = connect_listed(comm, peers, list_asked_for(job, all, bytes, peers),
                                 wb_job_step_timeout_ms(job));
         status = wb_job_agree(job, what, status, NULL, NULL, 0);

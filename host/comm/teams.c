@@ -89,11 +89,11 @@ static wb_status compare_with_members(wb_job *job, const char *what, wb_status s
                                       const wb_team_list *list, wb_status *differs)
 {
     uint64_t *all = calloc((size_t)job->nranks, sizeof *all);
-    const uint64_t mine = status == WB_OK ? fingerprint(job, list) : 0;
+    const uint64_t mine = status == WB_OK && list ? fingerprint(job, list) : 0;
     status =
         wb_job_meet(job, what, all ? status : wb_fail_nomem("a team"), &mine, all, sizeof mine);
     *differs = WB_OK;
-    for (int rank = 0; status == WB_OK && all && !*differs && rank < job->nranks; rank++)
+    for (int rank = 0; status == WB_OK && all && list && !*differs && rank < job->nranks; rank++)
         if (is_member(job, list, rank) && all[rank] != mine)
             *differs = wb_fail(WB_ERR_MISMATCH, "%s: its team has rank %d, which gave another list",
                                what, rank);

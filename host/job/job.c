@@ -187,7 +187,7 @@ static wb_status exchange_reach(wb_job *job, const char *what)
 {
     wb_cluster *cluster = &job->cluster;
     const wb_facts *mine = &cluster->facts[job->rank];
-    cluster->width = 0;
+    cluster->width = 1;
     for (int rank = 0; rank < job->nranks; rank++)
         if (cluster->facts[rank].local_rank >= cluster->width)
             cluster->width = cluster->facts[rank].local_rank + 1;

@@ -77,7 +77,7 @@ wb_status moe_meet_ranks(wb_moe *moe, const char *what);
 wb_status moe_connect_off_rail(wb_moe *moe);
 
 /* A wb_regroup_fn. */
-wb_status moe_follow_regroup(void *moe, wb_regroup_step step);
+wb_status moe_follow_regroup(void *arg, wb_regroup_step step);
 void moe_let_go(wb_moe *moe);
 
 static inline bool moe_has_rank(const wb_moe *moe, int rank)

@@ -24,6 +24,7 @@ typedef enum model_placement {
 } model_placement;
 
 /* All zero is a ConnectX-7 on InfiniBand at MTU 4096 that can do everything. */
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the fields are grouped by subject
 typedef struct model_profile {
     int mtu;                /* bytes */
     unsigned max_uar_pages; /* per context, with the one libmlx5 takes at open; 0 is no limit */
@@ -56,13 +57,13 @@ typedef struct model_profile {
     bool other_maker; /* in the vendor id alone */
 
     uint8_t network; /* adapters reach each other only if this is equal */
+    bool port_down, port_unmanaged;
+    bool quarter_speed, double_speed;
 
     uint16_t forwarding_lid; /* InfiniBand; if not 0: in GID 1, and all that other subnets reach */
 
-    const char *pci_path; /* as for model_add_pci_device; NULL: sysfs has no PCI tree for it */
     int numa_node;        /* only with a pci_path */
-    bool port_down, port_unmanaged;
-    bool quarter_speed, double_speed;
+    const char *pci_path; /* as for model_add_pci_device; NULL: sysfs has no PCI tree for it */
     /* NULL, or the whole RoCE table: "v1 fe80::1", "v2 ::ffff:10.0.0.1", "" for a gap, then NULL.
      */
     const char *const *gids;

@@ -19,11 +19,12 @@ static wb_settings settings;
 static char *home_of_entry;
 
 /* Keeps the real user's file out. */
-int getpwuid_r(uid_t uid, struct passwd *entry, char *texts, size_t bytes, struct passwd **found)
+int getpwuid_r(uid_t uid, struct passwd *resultbuf, char *buffer, size_t buflen,
+               struct passwd **result)
 {
-    (void)uid, (void)texts, (void)bytes;
-    *entry = (struct passwd){.pw_dir = home_of_entry};
-    *found = home_of_entry ? entry : NULL;
+    (void)uid, (void)buffer, (void)buflen;
+    *resultbuf = (struct passwd){.pw_dir = home_of_entry};
+    *result = home_of_entry ? resultbuf : NULL;
     return 0;
 }
 
@@ -116,8 +117,8 @@ static void a_file_may_be_typed_like_a_shell_script(void **state)
         "NCCL_IB_HCA==mlx5_1,mlx5_2\nNCCL_IB_TC=106",
         "NCCL_IB_HCA==mlx5_1,mlx5_2\rNCCL_IB_TC=106\r",
         "\xef\xbb\xbfNCCL_IB_HCA==mlx5_1,mlx5_2\r\n\r\nNCCL_IB_TC=0x6a\r\n",
-        "# NCCL_IB_TC=1\n  #NCCL_IB_TC=2\n[site]\nexport NCCL_IB_HCA=\"=mlx5_1,mlx5_2\"\n"
-        "\tNCCL_IB_TC = 106  # lossless\n",
+        ("# NCCL_IB_TC=1\n  #NCCL_IB_TC=2\n[site]\nexport NCCL_IB_HCA=\"=mlx5_1,mlx5_2\"\n"
+         "\tNCCL_IB_TC = 106  # lossless\n"),
         "NCCL_IB_TC_OTHER=3\nNCCL_IB_HCA='=mlx5_1,mlx5_2' # rails\nNCCL_IB_TC='106'\n"};
     for (size_t i = 0; i < WB_COUNT(spellings); i++) {
         write_file(users_file, spellings[i]);

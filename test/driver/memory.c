@@ -31,6 +31,7 @@ typedef struct address_of_file {
 
 typedef enum range_kind { UNUSED, VIRTUAL, PLAIN, IPC, PINNED } range_kind;
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the kind comes first in initialisers
 typedef struct range {
     range_kind kind;
     CUdeviceptr base;

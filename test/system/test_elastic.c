@@ -44,6 +44,7 @@ typedef struct job {
 } job;
 
 typedef struct life {
+    _Alignas(128) char handle[HANDLE_BYTES];
     world_rank *rank;
     job *job;
     int number;
@@ -52,7 +53,6 @@ typedef struct life {
     wb_id given[RANKS]; /* the last invitation for each seat */
     int given_to[RANKS];
     atomic_bool has_ended;
-    _Alignas(128) char handle[HANDLE_BYTES];
     uint16_t x[LARGE][HIDDEN], rows[MOST_ROWS][HIDDEN], out[LARGE][HIDDEN];
     int64_t ids[LARGE][TOP_K];
 } life;
@@ -257,7 +257,9 @@ static void run_lives(world_rank *rank, job *shared)
     static life lives[RANKS];
     life *self = &lives[rank->rank];
     for (seat *own = &shared->seats[rank->rank]; !shared->is_over; own->lives++) {
-        *self = (life){rank, shared, own->lives,
+        *self = (life){.rank = rank,
+                       .job = shared,
+                       .number = own->lives,
                        .random = (uint64_t)own->lives * RANKS + (uint64_t)rank->rank};
         int status = 0;
         expect_eventually(own->invited == self->number);
