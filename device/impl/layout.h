@@ -121,7 +121,8 @@ typedef enum wbi_cause {
     WBI_CAUSE_PUTS_ABANDONED,
     WBI_CAUSE_NOT_CONNECTED,
     WBI_CAUSE_ATOMICS_NOT_CONNECTED,
-    WBI_CAUSE_LIST_ENTRY
+    WBI_CAUSE_LIST_ENTRY,
+    WBI_CAUSE_LIST_COUNT
 } wbi_cause;
 
 /* A status with its reason; 0 is success. Bits 0-7 hold the wb_status, 8-15 the wbi_cause, and

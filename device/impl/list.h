@@ -137,6 +137,9 @@ WB_DEVICE_FN wb_status wbi_send_list(wb_link link, wbi_list list, bool signals, 
                                      wb_scope scope)
 {
     const bool mapped = wbi_scope_all(link.bits & WBI_LINK_MAPPED, scope);
+    if (WBI_UNLIKELY(list.count >> 31))
+        return wbi_finish(link, WBI_OP_PUT_MANY, WBI_FAULT(WB_ERR_ARG, WBI_CAUSE_LIST_COUNT), 0, 0,
+                          scope);
     const wbi_list_survey survey = wbi_survey_list(list);
     const bool dst_ok = wbi_ref_belongs(link, list.dst), src_ok = wbi_ref_belongs(link, list.src);
     const bool word_ok =

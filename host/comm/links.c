@@ -251,7 +251,8 @@ wb_status wb_comm_connect(wb_comm *comm, const int *peers, int count)
         status = connect_listed(comm, peers, count, comm->job.timeout_ms);
         wb_comm_leave(comm);
     }
-    return status ? wb_fail(status, "wb_comm_connect: %s", wb_last_error()) : WB_OK;
+    const char *hint = status == WB_ERR_TIMEOUT ? "; each peer must name this rank too" : "";
+    return status ? wb_fail(status, "wb_comm_connect: %s%s", wb_last_error(), hint) : WB_OK;
 }
 
 bool wb_comm_connected(const wb_comm *comm, int peer)

@@ -112,6 +112,9 @@ void wb_comm_describe_fault(const wb_comm *comm, const wbi_failure *failure)
                      failure->seen > WB_MAX_ENTRY_BYTES ? "is over WB_MAX_ENTRY_BYTES (1 GiB)"
                                                         : "reaches past the end of a buffer");
         break;
+    case WBI_CAUSE_LIST_COUNT:
+        wb_set_error("the count of entries is negative, or 2^31 or more");
+        break;
     case WBI_CAUSE_DEADLINE:
         wb_set_error("timed out%s", comm->started ? " (WB_TIMEOUT_MS)" : "");
         ask_engine(comm, failure);

@@ -50,6 +50,23 @@ template <class Call> WB_DEVICE_FN uint64_t once(wb_scope scope, Call call)
     return status;
 }
 
+/* From sm_90 on, Triton's tensor descriptors move data by bulk copies, which run on after their
+ * instruction and which no other fence orders. Triton itself never waits for a store to land. */
+WB_DEVICE_FN void finish_descriptor_stores()
+{
+#if SM >= 90
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+#endif
+}
+
+WB_DEVICE_FN wb_status before_descriptor_loads(wb_status status)
+{
+#if SM >= 90
+    wbi_fence_between_bulk_and_plain();
+#endif
+    return status;
+}
+
 CALL(rank, uint64_t ctx)
 {
     return wb_rank((wb_ctx)ctx);
@@ -90,35 +107,41 @@ CALL(peer_ptr, HALVES(link), HALVES(ref))
 
 CALL(put, HALVES(link), HALVES(dst), HALVES(src), uint64_t bytes)
 {
+    finish_descriptor_stores();
     return wb_put(LINK(link), REF(dst), REF(src), bytes, scope);
 }
 
 CALL(get, HALVES(link), HALVES(dst), HALVES(src), uint64_t bytes)
 {
+    finish_descriptor_stores();
     return wb_get(LINK(link), REF(dst), REF(src), bytes, scope);
 }
 
 CALL(put_signal, HALVES(link), HALVES(dst), HALVES(src), uint64_t bytes, HALVES(sig), uint64_t op,
      uint64_t value)
 {
+    finish_descriptor_stores();
     return wb_put_signal(LINK(link), REF(dst), REF(src), bytes, REF(sig), (wb_signal_op)op, value,
                          scope);
 }
 
 CALL(put_many, HALVES(link), HALVES(dst), HALVES(src), uint64_t entries, uint64_t count)
 {
+    finish_descriptor_stores();
     return wb_put_many(LINK(link), REF(dst), REF(src), (const wb_put_entry *)entries,
-                       (uint32_t)count, scope);
+                       (uint32_t)min<uint64_t>(count, ~0u), scope);
 }
 
 CALL(signal, HALVES(link), HALVES(sig), uint64_t op, uint64_t value)
 {
+    finish_descriptor_stores();
     return once(scope,
                 [&]() INLINED { return wb_signal(LINK(link), REF(sig), (wb_signal_op)op, value); });
 }
 
 CALL(fetch_add, HALVES(link), HALVES(word), uint64_t value, HALVES(result))
 {
+    finish_descriptor_stores();
     return once(
         scope, [&]() INLINED { return wb_fetch_add64(LINK(link), REF(word), value, REF(result)); });
 }
@@ -126,6 +149,7 @@ CALL(fetch_add, HALVES(link), HALVES(word), uint64_t value, HALVES(result))
 CALL(fetch_compare_swap, HALVES(link), HALVES(word), uint64_t expected, uint64_t value,
      HALVES(result))
 {
+    finish_descriptor_stores();
     return once(scope, [&]() INLINED {
         return wb_fetch_compare_swap64(LINK(link), REF(word), expected, value, REF(result));
     });
@@ -133,20 +157,23 @@ CALL(fetch_compare_swap, HALVES(link), HALVES(word), uint64_t expected, uint64_t
 
 CALL(wait, HALVES(link), HALVES(sig), uint64_t at_least)
 {
-    return wb_wait(LINK(link), REF(sig), at_least, NULL, scope);
+    return before_descriptor_loads(wb_wait(LINK(link), REF(sig), at_least, NULL, scope));
 }
 
 CALL(flush, HALVES(link))
 {
-    return wb_flush(LINK(link), scope);
+    finish_descriptor_stores();
+    return before_descriptor_loads(wb_flush(LINK(link), scope));
 }
 
 CALL(flush_all, uint64_t ctx)
 {
-    return wb_flush_all((wb_ctx)ctx, scope);
+    finish_descriptor_stores();
+    return before_descriptor_loads(wb_flush_all((wb_ctx)ctx, scope));
 }
 
 CALL(barrier, uint64_t team)
 {
-    return wb_barrier((wb_team)team, scope);
+    finish_descriptor_stores();
+    return before_descriptor_loads(wb_barrier((wb_team)team, scope));
 }

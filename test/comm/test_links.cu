@@ -69,6 +69,7 @@ static void connect_across_rails(world_rank *rank)
     if (rank->rank == 0) { /* its peer has yet to ask */
         expect_ok(wb_comm_set_timeouts(rank->comm, SHORT_MS, 0));
         expect_error(wb_comm_connect(rank->comm, &far, 1), WB_ERR_TIMEOUT, "rank 3");
+        expect(strstr(wb_last_error(), "must name this rank too"));
         expect(!wb_comm_connected(rank->comm, far));
         expect_ok(wb_comm_set_timeouts(rank->comm, LONG_MS, 0));
     }

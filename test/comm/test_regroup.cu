@@ -21,16 +21,23 @@ typedef struct noticeboard {
 
 static noticeboard *board;
 
-/* Each member puts to each, behind a barrier. values: the team, a bit for each member, a seed. */
+/* Each member puts to each and fetches that back, behind a barrier.
+ * values: the team, a bit for each member, a seed. */
 KERNEL(all_to_all)
 {
     const int rank = wb_rank(k.ctx);
     words_at(k, DATA)[0] = pattern(k.values[2], (uint64_t)rank);
     for (int peer = 0; peer < ROOM; peer++) {
         CHECK(wb_alive(k.ctx, peer) == (k.values[1] >> peer & 1));
-        if (k.values[1] >> peer & 1)
-            CHECK_OK(wb_put(wb_link_to(k.ctx, peer, peer), wb_at(k.buffer, 8 * (size_t)rank),
-                            wb_at(k.buffer, DATA), 8, WB_THREAD));
+        if (!(k.values[1] >> peer & 1))
+            continue;
+        const wb_link link = wb_link_to(k.ctx, peer, peer);
+        const wb_ref mine = wb_at(k.buffer, 8 * (size_t)rank);
+        CHECK_OK(wb_put(link, mine, wb_at(k.buffer, DATA), 8, WB_THREAD));
+        words_at(k, DATA)[1] = 0;
+        CHECK_OK(wb_fetch_add64(link, mine, 0, wb_at(k.buffer, DATA + 8)));
+        CHECK_OK(wb_flush(link, WB_THREAD));
+        CHECK(words_at(k, DATA)[1] == words_at(k, DATA)[0]);
     }
     CHECK_OK(wb_barrier((wb_team)k.values[0], WB_THREAD));
     for (int peer = 0; peer < ROOM; peer++)

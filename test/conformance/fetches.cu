@@ -84,7 +84,8 @@ WB_DEVICE_FN uint64_t swap_lock(kernel_args k, wb_link link, uint64_t expected, 
     return *(uint64_t *)wb_local(result);
 }
 
-/* The holder raises a count by a get and a put. No flush follows the put: the release must. */
+/* The holder raises a count by a get and a put. No flush follows the put: the release must.
+ * The word beside a 32-bit lock counts the turns too. */
 KERNEL(take_turns)
 {
     const wb_link link = wb_link_to(k.ctx, 1, (int)k.block);
@@ -92,6 +93,9 @@ KERNEL(take_turns)
     const uint64_t me = pattern((uint64_t)k.rank, k.block) >> (64 - 8 * k.values[0]);
     for (int turn = 0; turn < TURNS; turn++) {
         int tries = 0;
+        if (k.values[0] == 4)
+            CHECK_OK(wb_fetch_add32(link, wb_at(k.buffer, LOCK + 4 - k.values[1]), 1,
+                                    wb_at(k.buffer, result_at(k, 2, 0))));
         while (swap_lock(k, link, 0, me) != 0 && !kernel_has_failed(k))
             CHECK(++tries < MOST_TRIES);
         CHECK_OK(wb_get(link, copy, guarded, 16, WB_THREAD));
@@ -104,17 +108,19 @@ KERNEL(take_turns)
 
 KERNEL(check_count)
 {
-    CHECK(*words_at(k, GUARDED) == k.values[0] && *words_at(k, LOCK) == 0);
+    CHECK(*words_at(k, GUARDED) == 2 * k.values[0]);
+    CHECK(*words_at(k, LOCK) == k.values[0] << 8 * (4 - k.values[1]));
 }
 
 static void a_lock_excludes(world_rank *rank)
 {
+    const uint64_t half = rank->setup->hosts ? 4 : 0;
     RUN(rank, take_turns, BLOCKS, 1, 8);
     world_meet(rank);
-    RUN(rank, take_turns, BLOCKS, 1, 4, rank->setup->hosts ? 4u : 0u);
+    RUN(rank, take_turns, BLOCKS, 1, 4, half);
     world_meet(rank);
     if (rank->rank == 1)
-        RUN(rank, check_count, 1, 1, (uint64_t)rank->nranks * BLOCKS * TURNS * 2);
+        RUN(rank, check_count, 1, 1, (uint64_t)rank->nranks * BLOCKS * TURNS, half);
 }
 
 #define END (2 * DATA + 4)

@@ -99,6 +99,7 @@ KERNEL(send_bad_lists)
         CHECK(wb_put_many_signal(link, base, base, list, 70, signal, WB_ADD, 1, WB_THREAD) ==
               WB_ERR_ARG);
     }
+    CHECK(wb_put_many(link, base, base, list, (uint32_t)-1, WB_BLOCK) == WB_ERR_ARG);
     CHECK(wb_put_many(link, wb_at(NULL, 0), base, list, 1, WB_WARP) == WB_ERR_ARG);
     CHECK(wb_put_many(link, base, wb_at(k.buffer, MIB + 1), list, 1, WB_WARP) == WB_ERR_ARG);
     CHECK(wb_put_many(wb_link_to(k.ctx, 2, 0), base, base, list, 1, WB_BLOCK) == WB_ERR_ARG);

@@ -1,5 +1,6 @@
 """warpbell.triton. Its kernels are compiled everywhere, and run where there is a GPU."""
 
+import contextlib
 import importlib
 import re
 import runpy
@@ -50,11 +51,37 @@ def every_call(ctx, buffer, team, entries, out):
 
 
 @triton.jit
-def fail(ctx, buffer, out):
+def fail(ctx, buffer, entries, out):
     link = wb.link_to(ctx, 0)
     tl.store(out, wb.wait(link, wb.at(buffer), 1) == wb.ERR_TIMEOUT)
     tl.store(out + 1, wb.put(link, wb.at(buffer), wb.at(buffer, 32), 33) == wb.ERR_ARG)
     tl.store(out + 2, wb.signal(link, wb.at(buffer, 8), wb.SET, 1) == wb.ERR_ARG)
+    tl.store(out + 3, wb.put_many(link, wb.at(buffer), wb.at(buffer), entries, 1 << 32))
+
+
+@triton.jit
+def multiply_tiles(ctx, buffer, out, tiles, described: tl.constexpr):
+    """Each turn sends a tile, waits for one and multiplies it. Triton pipelines such loops."""
+    link, arrived = wb.link_to(ctx, (wb.rank(ctx) + 1) % wb.nranks(ctx)), wb.at(buffer)
+    memory = tl.multiple_of(wb.local(arrived, tl.float16), 16)
+    side = tl.arange(0, 64)
+    tile, ones = side[:, None] * 64 + side, tl.full((64, 64), 1, tl.float16)
+    total = tl.zeros((64, 64), tl.float32)
+    if described:
+        rows = tl.make_tensor_descriptor(memory, [64 * (2 * tiles + 1), 64], [64, 1], [64, 64])
+    for nth in range(1, tiles + 1):
+        outbox, inbox = 2 * nth - 1, 2 * nth
+        if described:
+            rows.store([64 * outbox, 0], ones * nth.to(tl.float16))
+        else:
+            tl.store(memory + 4096 * outbox + tile, ones * nth.to(tl.float16))
+        there, here = wb.at(buffer, 8192 * inbox), wb.at(buffer, 8192 * outbox)
+        wb.put_signal(link, there, here, 8192, arrived, wb.ADD, 1)
+        wb.wait(wb.link_to(ctx, wb.ANY_PEER), arrived, nth)
+        got = rows.load([64 * inbox, 0]) if described else tl.load(memory + 4096 * inbox + tile)
+        total = tl.dot(got, ones, total)
+    wb.flush(link)
+    tl.store(out + tile, total)
 
 
 def compiled(kernel, types, constants=None, arch=90, **options):
@@ -77,9 +104,26 @@ def test_every_call_compiles_inline_with_its_fences(arch, warps):
     kernel = compiled(every_call, ["i64"] * 3 + ["*i64"] * 2, arch=arch, num_warps=warps)
     kinds = ["acquire", "release"] if arch >= 90 else ["acq_rel"]
     wanted = {f"fence.{kind}.{scope}" for kind in kinds for scope in ("gpu", "sys")}
-    assert fences_of(kernel) == wanted | {"fence.sc.sys"}
+    wanted |= {"fence.sc.sys", "fence.proxy.async"} if arch >= 90 else {"fence.sc.sys"}
+    assert fences_of(kernel) == wanted
     # Triton takes its own shared memory to begin at 0, so ours must have none.
     assert not re.search(r"^\s*(\.shared|call\b)", kernel.asm["ptx"], re.MULTILINE)
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_no_load_starts_before_its_wait(described):
+    kernel = compiled(multiply_tiles, ["i64", "i64", "*fp32", "i32"], [described])
+    steps = r"warpbell_wait|tt\.load|copy_global_to_local"
+    found = re.findall(steps, kernel.asm["ttgir"])
+    assert found[0] == "warpbell_wait"
+    assert len(found) == 2
+
+
+def test_a_descriptors_store_has_landed_before_it_is_sent():
+    kernel = compiled(multiply_tiles, ["i64", "i64", "*fp32", "i32"], [True])
+    steps = r"bulk\.tensor\.2d\.global|bulk\.wait_group 0|fence\.release\.sys"
+    found = re.findall(steps, kernel.asm["ptx"])
+    assert found[:2] == ["bulk.tensor.2d.global", "bulk.wait_group 0"]
 
 
 def test_the_examples_compile_for_sm_90():
@@ -194,11 +238,29 @@ def test_every_call_moves_its_data(comm, warps):
     assert memory[COUNTER.value :].view(torch.int64)[:2].tolist() == [10, 1 << 40]
 
 
+@pytest.mark.parametrize("described", [False, True])
+def test_a_loop_of_dots_sees_each_tile(comm, described):
+    tiles = 24
+    buffer, out = comm.alloc(8192 * (2 * tiles + 1)), torch.zeros(64, 64, device="cuda")
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+    multiply_tiles[(1,)](comm.ctx, buffer.handle, out, tiles, described, extern_libs=wb.EXTERN_LIBS)
+    assert out.unique().tolist() == [64 * sum(range(tiles + 1))]
+    comm.check()
+
+
+@pytest.mark.parametrize("name", ["triton_ring.py", "triton_dispatch.py"])
+def test_the_examples_run(comm, name, monkeypatch, capsys):
+    monkeypatch.setattr(warpbell, "Communicator", lambda: contextlib.nullcontext(comm))
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert capsys.readouterr().out.startswith(f"Rank {comm.rank}")
+
+
 def test_failures_are_statuses_that_check_explains(comm):
-    buffer, out = comm.alloc(64), torch.zeros(3, dtype=torch.int32, device="cuda")
+    buffer, out = comm.alloc(64), torch.zeros(4, dtype=torch.int32, device="cuda")
     comm.set_timeouts(50)
-    fail[(1,)](comm.ctx, buffer.handle, out, extern_libs=wb.EXTERN_LIBS)
-    assert out.tolist() == [1, 1, 1]
+    entries = torch.zeros(3, dtype=torch.int64, device="cuda")
+    fail[(1,)](comm.ctx, buffer.handle, entries, out, extern_libs=wb.EXTERN_LIBS)
+    assert out.tolist() == [1, 1, 1, wb.ERR_ARG.value]
     comm.set_timeouts(20000)
     with pytest.raises(warpbell.TimedOutError, match="wb_wait"):
         comm.check()

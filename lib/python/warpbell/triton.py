@@ -74,6 +74,17 @@ def _call(semantic: Any, name: str, *arguments: Value, gives: Any = tl.int32) ->
     return semantic.cast(result, gives)
 
 
+def _ordered_call(semantic: Any, name: str, *arguments: Value) -> Value:
+    """A call that moves data or waits.
+
+    Triton pipelines a loop by starting its loads some turns early, so before their wait. It leaves
+    a loop with a barrier as it was written.
+    """
+    status = _call(semantic, name, *arguments)
+    semantic.debug_barrier()
+    return status
+
+
 class _Link(NamedTuple):
     ctx: Value
     route: Value
@@ -145,13 +156,13 @@ def peer_ptr(link: Pair, ref: Pair, dtype: Value, _semantic: Any = None) -> Valu
 
 @_builtin
 def put(link: Pair, dst: Pair, src: Pair, nbytes: Value, _semantic: Any = None) -> Value:
-    return _call(_semantic, "put", *_halves(_Link, link), *_halves(_Ref, dst, src), nbytes)
+    return _ordered_call(_semantic, "put", *_halves(_Link, link), *_halves(_Ref, dst, src), nbytes)
 
 
 @_builtin
 def get(link: Pair, dst: Pair, src: Pair, nbytes: Value, _semantic: Any = None) -> Value:
     """`src` is the peer's. The bytes have landed after a flush."""
-    return _call(_semantic, "get", *_halves(_Link, link), *_halves(_Ref, dst, src), nbytes)
+    return _ordered_call(_semantic, "get", *_halves(_Link, link), *_halves(_Ref, dst, src), nbytes)
 
 
 @_builtin
@@ -166,7 +177,7 @@ def put_signal(
     _semantic: Any = None,
 ) -> Value:
     transfer = (*_halves(_Link, link), *_halves(_Ref, dst, src), nbytes)
-    return _call(_semantic, "put_signal", *transfer, *_halves(_Ref, sig), op, value)
+    return _ordered_call(_semantic, "put_signal", *transfer, *_halves(_Ref, sig), op, value)
 
 
 @_builtin
@@ -177,19 +188,19 @@ def put_many(
     if getattr(entries.dtype, "element_ty", None) not in (tl.int64, tl.uint64):
         raise TypeError(f"put_many's entries must point to int64, but are {entries.dtype}")
     ends = (*_halves(_Link, link), *_halves(_Ref, dst, src))
-    return _call(_semantic, "put_many", *ends, entries, count)
+    return _ordered_call(_semantic, "put_many", *ends, entries, count)
 
 
 @_builtin
 def signal(link: Pair, sig: Pair, op: Value, value: Value, _semantic: Any = None) -> Value:
-    return _call(_semantic, "signal", *_halves(_Link, link), *_halves(_Ref, sig), op, value)
+    return _ordered_call(_semantic, "signal", *_halves(_Link, link), *_halves(_Ref, sig), op, value)
 
 
 @_builtin
 def fetch_add(link: Pair, word: Pair, value: Value, result: Pair, _semantic: Any = None) -> Value:
     """Of 64 bits. The old value is at `result`, in this rank's copy, after a flush."""
     target = (*_halves(_Link, link), *_halves(_Ref, word))
-    return _call(_semantic, "fetch_add", *target, value, *_halves(_Ref, result))
+    return _ordered_call(_semantic, "fetch_add", *target, value, *_halves(_Ref, result))
 
 
 @_builtin
@@ -197,25 +208,27 @@ def fetch_compare_swap(
     link: Pair, word: Pair, expected: Value, value: Value, result: Pair, _semantic: Any = None
 ) -> Value:
     target = (*_halves(_Link, link), *_halves(_Ref, word))
-    return _call(_semantic, "fetch_compare_swap", *target, expected, value, *_halves(_Ref, result))
+    return _ordered_call(
+        _semantic, "fetch_compare_swap", *target, expected, value, *_halves(_Ref, result)
+    )
 
 
 @_builtin
 def wait(link: Pair, sig: Pair, at_least: Value, _semantic: Any = None) -> Value:
-    return _call(_semantic, "wait", *_halves(_Link, link), *_halves(_Ref, sig), at_least)
+    return _ordered_call(_semantic, "wait", *_halves(_Link, link), *_halves(_Ref, sig), at_least)
 
 
 @_builtin
 def flush(link: Pair, _semantic: Any = None) -> Value:
-    return _call(_semantic, "flush", *_halves(_Link, link))
+    return _ordered_call(_semantic, "flush", *_halves(_Link, link))
 
 
 @_builtin
 def flush_all(ctx: Value, _semantic: Any = None) -> Value:
-    return _call(_semantic, "flush_all", _handle(_semantic, ctx))
+    return _ordered_call(_semantic, "flush_all", _handle(_semantic, ctx))
 
 
 @_builtin
 def barrier(team: Value, _semantic: Any = None) -> Value:
     """One program of each rank calls it."""
-    return _call(_semantic, "barrier", _handle(_semantic, team))
+    return _ordered_call(_semantic, "barrier", _handle(_semantic, team))
