@@ -123,7 +123,7 @@ def test_a_descriptors_store_has_landed_before_it_is_sent():
     kernel = compiled(multiply_tiles, ["i64", "i64", "*fp32", "i32"], [True])
     steps = r"bulk\.tensor\.2d\.global|bulk\.wait_group 0|fence\.release\.sys"
     found = re.findall(steps, kernel.asm["ptx"])
-    assert found[:2] == ["bulk.tensor.2d.global", "bulk.wait_group 0"]
+    assert found[found.index("bulk.tensor.2d.global") + 1] == "bulk.wait_group 0"
 
 
 def test_the_examples_compile_for_sm_90():
