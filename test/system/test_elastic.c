@@ -53,7 +53,7 @@ typedef struct life {
     wb_id given[RANKS]; /* the last invitation for each seat */
     int given_to[RANKS];
     atomic_bool has_ended;
-    uint16_t x[LARGE][HIDDEN], rows[MOST_ROWS][HIDDEN], out[LARGE][HIDDEN];
+    _Alignas(16) uint16_t x[LARGE][HIDDEN], rows[MOST_ROWS][HIDDEN], out[LARGE][HIDDEN];
     int64_t ids[LARGE][TOP_K];
 } life;
 
