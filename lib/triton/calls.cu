@@ -62,7 +62,7 @@ WB_DEVICE_FN void finish_descriptor_stores()
 WB_DEVICE_FN wb_status before_descriptor_loads(wb_status status)
 {
 #if SM >= 90
-    wbi_fence_between_bulk_and_plain();
+    asm volatile("fence.proxy.async.global;" ::: "memory");
 #endif
     return status;
 }

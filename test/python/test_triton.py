@@ -104,7 +104,7 @@ def test_every_call_compiles_inline_with_its_fences(arch, warps):
     kernel = compiled(every_call, ["i64"] * 3 + ["*i64"] * 2, arch=arch, num_warps=warps)
     kinds = ["acquire", "release"] if arch >= 90 else ["acq_rel"]
     wanted = {f"fence.{kind}.{scope}" for kind in kinds for scope in ("gpu", "sys")}
-    wanted |= {"fence.sc.sys", "fence.proxy.async"} if arch >= 90 else {"fence.sc.sys"}
+    wanted |= {"fence.sc.sys", "fence.proxy.async.global"} if arch >= 90 else {"fence.sc.sys"}
     assert fences_of(kernel) == wanted
     # Triton takes its own shared memory to begin at 0, so ours must have none.
     assert not re.search(r"^\s*(\.shared|call\b)", kernel.asm["ptx"], re.MULTILINE)
