@@ -23,7 +23,7 @@
 
 enum { RANKS = 4, EXPERTS = 8, TOP_K = 3, HIDDEN = 64, SMALL = 20, LARGE = 60 };
 enum { MOST_ROWS = RANKS * LARGE * TOP_K, HANDLE_BYTES = 1 << 16 };
-enum { DESCRIPTORS, THREADS, MAPPINGS, HEAP_BYTES, ADAPTER_OBJECTS, HOLDINGS };
+enum { DESCRIPTORS, THREADS, SHARED_BYTES, HEAP_BYTES, ADAPTER_OBJECTS, HOLDINGS };
 enum { HEAP_SLACK = 16384, HANG_SECONDS = 240 };
 
 typedef struct seat {
@@ -145,14 +145,18 @@ static void renew_invitations(life *self)
     }
 }
 
-static size_t count_mappings(void)
+/* The kernel may merge neighbouring mappings of one file, so their number would vary. */
+static size_t count_shared_bytes(void)
 {
-    size_t lines = 0;
+    size_t bytes = 0;
     FILE *maps = fopen("/proc/self/maps", "r");
-    for (char line[512]; maps && fgets(line, sizeof line, maps);)
-        lines += strstr(line, "memfd:") != NULL;
+    for (char line[512], *dash; maps && fgets(line, sizeof line, maps);) {
+        const size_t start = strtoul(line, &dash, 16);
+        if (strstr(line, "memfd:"))
+            bytes += strtoul(dash + 1, NULL, 16) - start;
+    }
     expect(maps && fclose(maps) == 0);
-    return lines;
+    return bytes;
 }
 
 static void weigh_holdings(const life *self)
@@ -160,7 +164,7 @@ static void weigh_holdings(const life *self)
     const struct mallinfo2 heap = mallinfo2();
     const size_t now[HOLDINGS] = {
         (size_t)count_entries("/proc/self/fd"), (size_t)count_entries("/proc/self/task"),
-        count_mappings(), heap.uordblks + heap.hblkhd,
+        count_shared_bytes(), heap.uordblks + heap.hblkhd,
         self->rank->setup->model ? model_read_counters(-1).live_objects : 0};
     /* Where ranks are threads, one that is going would lower the process's figures. */
     for (int rank = 0; rank < RANKS; rank++)
@@ -335,7 +339,7 @@ static void take_a_seat_or_reap(world_rank *rank)
 
 static void assert_job_outlives_its_ranks(world setup)
 {
-    static const char *const names[HOLDINGS] = {"descriptors", "threads", "shared mappings",
+    static const char *const names[HOLDINGS] = {"descriptors", "threads", "shared bytes",
                                                 "bytes of heap", "objects in the adapter"};
     job *shared =
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
