@@ -49,6 +49,17 @@ static bool was_exported(nic_span memory)
     return false;
 }
 
+/* A rank exports the same pages again for each link that it remakes, so a range is listed once. */
+static void remember_export(nic_span memory)
+{
+    for (const exported_range *range = exports; range; range = range->next)
+        if (range->memory.address == memory.address && range->memory.bytes == memory.bytes)
+            return;
+    exported_range *range = nic_allocate(sizeof *range);
+    *range = (exported_range){exports, memory};
+    exports = range;
+}
+
 int model_export_dmabuf(void *address, size_t bytes)
 {
     dmabuf_file file = {dmabuf_magic, (uintptr_t)address, bytes};
@@ -61,11 +72,8 @@ int model_export_dmabuf(void *address, size_t bytes)
     }
     if (!nic_running())
         return fd;
-    exported_range *range = nic_allocate(sizeof *range);
-    range->memory = (nic_span){.address = file.address, .bytes = bytes};
     nic_lock();
-    range->next = exports;
-    exports = range;
+    remember_export((nic_span){.address = file.address, .bytes = bytes});
     nic_unlock();
     return fd;
 }
