@@ -119,13 +119,13 @@ static __global__ void __launch_bounds__(MOE_THREADS, 1)
 }
 
 /* The kernels that time matters in come in a form without queues too. */
-template <int step = 0> static const void *kernel_for(const moe_launcher *launcher, int wanted)
+template <int step = 0> static const void *kernel_for(bool any_queued, int wanted)
 {
     if constexpr (step + 1 < MOE_STEPS)
         if (wanted != step)
-            return kernel_for<step + 1>(launcher, wanted);
+            return kernel_for<step + 1>(any_queued, wanted);
     if constexpr (step < MOE_CONCLUDE_DISPATCH)
-        if (!launcher->any_queued)
+        if (!any_queued)
             return (const void *)moe_kernel<(moe_step)step, false>;
     return (const void *)moe_kernel<(moe_step)step, step != MOE_COMBINE_IN_PLACE>;
 }
@@ -166,22 +166,24 @@ template <class Work> static wb_status on_device(int device, const char *what, W
                : wb_error(WB_ERR_SYSTEM, "cannot %s: %s", what, cudaGetErrorString(error));
 }
 
-/* Loads the kernels, and lets them have all the shared memory that a block can. */
+/* Loads the kernels, and lets them have all the shared memory that a block can. It takes both
+ * forms, since the ranks have not yet met to choose one. */
 static cudaError_t load_kernels(moe_launcher *launcher, size_t shared_bytes)
 {
     cudaFuncAttributes attributes = {};
-    cudaError_t error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, MOE_MOVE_TOKENS));
+    cudaError_t error = cudaFuncGetAttributes(&attributes, kernel_for(false, MOE_MOVE_TOKENS));
     const size_t each =
         (shared_bytes - MOE_DESKS_BYTES) / (MOE_THREADS / 32) - MOE_BULK_HEADER_BYTES;
     launcher->launches_early = attributes.ptxVersion >= 90;
     launcher->bulk_bytes =
         attributes.ptxVersion < 90 ? 0 : moe_min((uint32_t)each / 128 * 128, MOE_MOST_BULK_BYTES);
-    for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
-        error = cudaFuncGetAttributes(&attributes, kernel_for(launcher, step));
-    for (int step = 0; step < MOE_STEPS && error == cudaSuccess; step++)
-        error =
-            cudaFuncSetAttribute(kernel_for(launcher, step),
-                                 cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
+    for (int i = 0; i < 2 * MOE_STEPS && error == cudaSuccess; i++) {
+        const void *kernel = kernel_for(i % 2, i / 2);
+        error = cudaFuncGetAttributes(&attributes, kernel);
+        if (error == cudaSuccess)
+            error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         (int)shared_bytes);
+    }
     return error;
 }
 #endif
@@ -245,7 +247,7 @@ wb_status moe_launch(const moe_launcher *launcher, moe_step step, const moe_call
                 (cudaStream_t)stream,
                 &early,
                 launcher->launches_early};
-            return cudaLaunchKernelExC(&config, kernel_for(launcher, step), parameters);
+            return cudaLaunchKernelExC(&config, kernel_for(launcher->any_queued, step), parameters);
         });
 #endif
     (void)stream;
