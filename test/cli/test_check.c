@@ -508,6 +508,7 @@ static void the_manual_quotes_real_messages(void **state)
     (void)state;
     assert_int_equal(ftw("host", add_source, 8), 0);
     assert_int_equal(ftw("lib/moe", add_source, 8), 0);
+    assert_int_equal(ftw("lib/python/warpbell/triton.py", add_source, 8), 0);
     FILE *page = fopen("docs/troubleshooting.md", "r");
     assert_non_null(page);
     int quoted = 0;
@@ -518,7 +519,7 @@ static void the_manual_quotes_real_messages(void **state)
         rest[strcspn(rest, "|")] = 0;
         for (const char *message; strsep(&rest, "`") && (message = strsep(&rest, "`")); quoted++)
             if (!strstr(sources, message))
-                fail_msg("nothing in host/ or lib/moe/ says \"%s\"", message);
+                fail_msg("nothing in host/ or lib/ says \"%s\"", message);
     }
     fclose(page);
     assert_true(quoted >= 30);
