@@ -30,7 +30,7 @@ typedef struct world {
     const model_config *model; /* rank r uses adapter r modulo their number */
     bool two_adapters;         /* it uses 2r and 2r + 1 instead */
     int channels, queue_depth, max_ranks;
-    unsigned unmappable_doorbells; /* a bit for each rank whose GPU may not map them */
+    uint64_t unmappable_doorbells; /* a bit for each rank whose GPU may not map them */
     size_t buffer_bytes;           /* of the buffer that every rank starts with */
     const char *settings[WORLD_MAX_SETTINGS];
     void *arg;

@@ -403,6 +403,9 @@ static void live(world_rank *rank)
     maybe_stall(&m, false);
     signal(SIGUSR1, SIG_IGN);
     arm(m.stop, 0);
+    /* At exit LeakSanitizer stops the process, and waits for ever if a SIGCONT cancels that. */
+    arm(m.wake, 0);
+    m.job->processes[rank->rank] = 0;
     world_meet(rank);
     moe_release_arrays(&m.self);
     wb_moe_abandon(m.self.moe); /* after a collective call has timed out, others may fail too */
