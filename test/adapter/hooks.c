@@ -198,7 +198,8 @@ int nic_socket(int domain, int type, int protocol)
     return real(SOCKET).socket(domain, type, protocol);
 }
 
-int nic_getpagesize(void)
+/* ThreadSanitizer calls this while it starts, when it cannot yet run instrumented code. */
+__attribute__((no_sanitize("thread"))) int nic_getpagesize(void)
 {
-    return nic_running() && nic.page_bytes ? nic.page_bytes : (int)sysconf(_SC_PAGESIZE);
+    return nic.page_bytes && nic_running() ? nic.page_bytes : (int)sysconf(_SC_PAGESIZE);
 }

@@ -94,9 +94,15 @@ static wb_bootstrap *set_scene(const scene *s)
 {
     const size_t nranks = (size_t)s->nranks;
     wb_bootstrap *b = malloc(sizeof *b);
-    invariant(b);
+    uint32_t *roll = calloc(nranks, sizeof *roll + sizeof(bool));
+    invariant(b && roll);
     *b = (wb_bootstrap){.rank = s->rank,
                         .nranks = s->nranks,
+                        .settled_nranks = s->nranks,
+                        .max_ranks = s->nranks,
+                        .members = s->nranks,
+                        .roll = roll,
+                        .is_newcomer = (bool *)(roll + nranks),
                         .heartbeat_ms = 1000,
                         .lock = PTHREAD_MUTEX_INITIALIZER,
                         .changed = PTHREAD_COND_INITIALIZER,

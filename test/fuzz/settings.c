@@ -152,7 +152,7 @@ static void check_values(const wb_settings *s)
     invariant(within(s->p2p, 0, 1) && within(s->log, WB_LOG_NONE, WB_LOG_DEBUG));
     invariant(within(s->engine, WB_ENGINE_AUTO, WB_ENGINE_FABRIC));
     invariant(within(s->doorbell, WB_DOORBELL_AUTO, WB_DOORBELL_CPU));
-    invariant(within(s->gid_index, -1, 255) && within(s->traffic_class, 0, 255));
+    invariant(within(s->gid_index, -1, 255) && within(s->traffic_class, -1, 255));
     invariant(within(s->service_level, 0, 15) && within(s->channels, 1, WB_MAX_CHANNELS));
     invariant(within(s->queue_depth, 8, 32768) && !(s->queue_depth & (s->queue_depth - 1)));
     invariant(s->timeout_ms > 0 && s->link_timeout_ms > 0 && s->heartbeat_ms > 0 && s->chaos >= -1);
