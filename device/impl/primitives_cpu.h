@@ -160,7 +160,7 @@ WB_DEVICE_FN void wbi_load_here(void *to, const void *from, uint32_t bytes)
 
 WB_DEVICE_FN uint32_t wbi_load_stale32(const uint32_t *word)
 {
-    return __atomic_load_n(word, __ATOMIC_RELAXED);
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 
 WB_DEVICE_FN void wbi_store_quad(void *to, wbi_quad quad)

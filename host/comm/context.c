@@ -21,6 +21,16 @@ static wb_status copy(const wb_context *context, void *to, const void *from, siz
     return platform->ops->copy(platform, to, from, bytes);
 }
 
+/* The loss watch and an abort may write a route while another thread writes it afresh. */
+static wb_status write_route(const wb_context *context, void *to, const void *from, size_t bytes)
+{
+    pthread_mutex_t *lock = (pthread_mutex_t *)&context->routes_lock;
+    pthread_mutex_lock(lock);
+    const wb_status status = copy(context, to, from, bytes);
+    pthread_mutex_unlock(lock);
+    return status;
+}
+
 /* A communicator's buffers and links carry its tag, so that kernels can refuse a buffer used with
  * another communicator's link. Tags repeat after 254 communicators. */
 static uint8_t next_tag(void)
@@ -36,7 +46,8 @@ wb_status wb_context_open(wb_context *context, wb_job *job)
     *context = (wb_context){.job = job,
                             .tag = next_tag(),
                             .route_count = WBI_ROUTE_FIRST_PEER + max_ranks * (channels + 1),
-                            .ready_bytes = ready_bytes};
+                            .ready_bytes = ready_bytes,
+                            .routes_lock = PTHREAD_MUTEX_INITIALIZER};
     const size_t route_bytes = context->route_count * sizeof(wbi_route_entry);
     const size_t header_at = max_ranks * WBI_MAX_ADAPTERS * WBI_MAX_BUFFERS * sizeof(wbi_window);
     const size_t buffers_at = wb_round_up(header_at + sizeof(wbi_ctx_header) + route_bytes, 128);
@@ -157,8 +168,8 @@ wb_status wb_context_set_routes(wb_context *context, const wb_engine *engine, ch
     WB_TRY(platform->ops->fill(platform, context->ready_bits, 0,
                                context->route_count * context->ready_bytes));
     WB_TRY(copy(context, &context->header->nranks, &context->job->nranks, sizeof(int32_t)));
-    return copy(context, context->routes, context->route_copies,
-                context->route_count * sizeof(wbi_route_entry));
+    return write_route(context, context->routes, context->route_copies,
+                       context->route_count * sizeof(wbi_route_entry));
 }
 
 /* A kernel heeds nothing of a route that has a fault, so that is cleared last. */
@@ -170,9 +181,10 @@ wb_status wb_context_connect(wb_context *context, const wb_engine *engine, int p
                                  : wb_context_route(context, peer, channel);
         wbi_route_entry *route = &context->route_copies[index];
         give_queue(context, index, engine, peer, channel);
-        WB_TRY(copy(context, &context->routes[index], route, sizeof *route));
+        WB_TRY(write_route(context, &context->routes[index], route, sizeof *route));
         route->fault = 0;
-        WB_TRY(copy(context, &context->routes[index].fault, &route->fault, sizeof route->fault));
+        WB_TRY(write_route(context, &context->routes[index].fault, &route->fault,
+                           sizeof route->fault));
     }
     return WB_OK;
 }
@@ -238,14 +250,14 @@ void wb_context_set_timeouts(wb_context *context, int timeout_ms, int link_timeo
 static void fail_routes(const wb_context *context, size_t first, size_t end, wbi_fault fault)
 {
     for (size_t i = first; i < end; i++)
-        copy(context, &context->routes[i].fault, &fault, sizeof fault);
+        write_route(context, &context->routes[i].fault, &fault, sizeof fault);
 }
 
 void wb_context_lose_peer(const wb_context *context, int peer)
 {
     const size_t first = wb_context_route(context, peer, 0);
     const uint32_t lost = 1;
-    copy(context, peer_lost_word(context, peer), &lost, sizeof lost);
+    write_route(context, peer_lost_word(context, peer), &lost, sizeof lost);
     if (!wb_load32(&context->control->aborted))
         fail_routes(context, first, wb_context_route(context, peer + 1, 0),
                     WBI_FAULT(WB_ERR_PEER, WBI_CAUSE_PEER_LOST));

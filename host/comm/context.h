@@ -2,6 +2,8 @@
 #ifndef WB_HOST_COMM_CONTEXT_H
 #define WB_HOST_COMM_CONTEXT_H
 
+#include <pthread.h>
+
 #include "engine/engine.h"
 
 typedef struct wb_context {
@@ -11,6 +13,7 @@ typedef struct wb_context {
     uint8_t tag;
     size_t route_count, ready_bytes; /* routes, and the bytes of one's ready bits */
     wbi_route_entry *route_copies;   /* as first written; kernels change only `routes` */
+    pthread_mutex_t routes_lock;     /* for host threads that write `routes` */
 
     /* In `memory`, so on the GPU for a GPU rank. */
     wbi_ctx_header *header;

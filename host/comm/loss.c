@@ -30,10 +30,14 @@ void wb_loss_watch_notify(void *comm, int rank)
     sem_post(&watch->news);
 }
 
+static bool is_lost(const wb_comm *comm, int rank)
+{
+    return wb_job_has_lost(&comm->job, rank) || wb_bootstrap_loss(comm->job.bootstrap, rank);
+}
+
 static bool has_untold_loss(const wb_comm *comm, int rank)
 {
-    return !comm->watch.told[rank] &&
-           (wb_job_has_lost(&comm->job, rank) || wb_bootstrap_loss(comm->job.bootstrap, rank));
+    return !comm->watch.told[rank] && is_lost(comm, rank);
 }
 
 /* Several threads may do this at once: they write the same words. */
@@ -122,10 +126,15 @@ void wb_loss_watch_stop(wb_comm *comm)
     watch->running = false;
 }
 
+/* It does the telling itself, since the watch may be about to set `told` for words that have been
+ * overwritten since. */
 void wb_loss_watch_tell_again(wb_comm *comm)
 {
     for (int rank = 0; rank < comm->job.max_ranks; rank++)
-        comm->watch.told[rank] = false;
+        if (is_lost(comm, rank))
+            tell_kernels(comm, rank);
+        else
+            comm->watch.told[rank] = false;
     sem_post(&comm->watch.news);
 }
 

@@ -222,10 +222,12 @@ static wb_status copy(const wb_platform *platform, void *to, const void *from, s
 {
     (void)platform;
     const bool aligned = (((uintptr_t)to | (uintptr_t)from) & (bytes - 1)) == 0;
-    if (aligned && bytes == 4)
-        wb_store32(to, wb_load32(from));
-    else if (aligned && bytes == 8)
+    const bool is_words = (((uintptr_t)to | (uintptr_t)from | bytes) & 3) == 0;
+    if (aligned && bytes == 8)
         wb_store64(to, wb_rank_load(from));
+    else if (is_words && bytes <= sizeof(wbi_route_entry)) /* running kernels may read these */
+        for (size_t i = 0; i < bytes / 4; i++)
+            wb_store32((uint32_t *)to + i, wb_load32((const uint32_t *)from + i));
     else
         memmove(to, from, bytes);
     return WB_OK;

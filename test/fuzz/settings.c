@@ -179,7 +179,7 @@ static void check_listing(const wb_settings *settings)
     options.settings = list;
     wb_settings again;
     invariant(wb_settings_load(&options, &again) == WB_OK);
-    invariant(memcmp(&again, settings, offsetof(wb_settings, can_meet)) == 0);
+    invariant(memcmp(&again, settings, offsetof(wb_settings, hca_by_local_rank)) == 0);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
