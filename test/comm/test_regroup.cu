@@ -295,7 +295,8 @@ static void be_a_misfit(world_rank *rank, uint32_t how, const char *words)
         go(rank);
     pthread_t stopper;
     if (how == STOPS)
-        expect(pthread_create(&stopper, NULL, stop_once_it_has_applied, NULL) == 0);
+        expect(pthread_create(&stopper, NULL, stop_once_it_has_applied, NULL) == 0 &&
+               pthread_detach(stopper) == 0);
     const bool is_ignored = how == WITHDRAWN || how == FORGED;
     expect_ok(wb_comm_set_timeouts(rank->comm, is_ignored ? 300 : how == STOPS ? 3000 : 0, 0));
     expect(wb_comm_regroup(rank->comm, 1) != WB_OK && wb_comm_epoch(rank->comm) == -1);

@@ -297,6 +297,8 @@ static void *run_rank(void *arg)
             shared->cpu_doorbell_ranks += world_has_cpu_doorbell(rank);
         }
         current->rank_main(rank);
+        if (rank->setup->model && rank->setup->model->adapters < rank->nranks && !rank->setup->bare)
+            world_meet(rank); /* the search below reads the rings of all who share the adapter */
         if (rank->setup->model && !rank->setup->bare && rank->comm &&
             wb_comm_status(rank->comm) == WB_OK)
             expect_eventually(nothing_is_stranded(rank));
