@@ -175,6 +175,10 @@ static void count_queue_memory(world_rank *rank)
 static void the_model_counts_what_the_table_says_at_64_ranks(void **state)
 {
     (void)state;
+#ifdef __SANITIZE_THREAD__
+    print_message("64 ranks take minutes under ThreadSanitizer.\n");
+    skip();
+#endif
     static const model_config model = {.adapters = 8};
     struct rlimit files; /* all ranks are threads of this process */
     assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);

@@ -373,10 +373,6 @@ static void mapped_ranks_come_and_go(void **state)
 static void ranks_on_the_model_adapter_come_and_go(void **state)
 {
     (void)state;
-#ifdef __SANITIZE_THREAD__
-    print_message("A masked rank reads rows as they are overwritten, and only then blanks them.\n");
-    skip();
-#endif
     static const model_config model = {.adapters = RANKS, .seed = 6, .sources_may_change = true};
     assert_job_outlives_its_ranks((world){.engine = "mlx5", .hosts = "aabbc", .model = &model});
 }
@@ -385,7 +381,7 @@ static void ranks_on_fabric_come_and_go(void **state)
 {
     (void)state;
     skip_unless_libfabric();
-    assert_job_outlives_its_ranks((world){.processes = PROXIES_IN_PROCESSES, .engine = "fabric"});
+    assert_job_outlives_its_ranks((world){.processes = true, .engine = "fabric"});
 }
 
 int main(int argc, char **argv)
