@@ -34,7 +34,7 @@ typedef struct wb_moe_config {
     int max_tokens; /* of one rank in one call */
 
     /* These four may differ between ranks. */
-    int max_sms;  /* 0: an equal share of the GPU among the ranks that are on it */
+    int max_sms;  /* 0: all of the GPU, or a share that lets its other ranks go on */
     int reserved; /* must be 0 */
     /* 1: sums leave out lost and late ranks. 0: a token that needs such a rank is NaN. */
     int shrink;

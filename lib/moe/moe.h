@@ -137,6 +137,14 @@ static inline uint64_t moe_cell_bytes(uint64_t hidden, uint64_t top_k)
     return moe_whole_lines(2 * hidden + sizeof(moe_tail) + top_k * sizeof(float));
 }
 
+/* The default max_sms. While all but one of a GPU's ranks wait in their kernels, half of its SMs
+ * stay free for the last one. An equal share would not do: its blocks spread over all GPCs, and a
+ * cluster of eight blocks, as in cuBLAS's GEMMs, needs eight free SMs in one of them. */
+static inline unsigned moe_share_of_sms(unsigned sms, unsigned sharers)
+{
+    return sharers > 1 ? sms / 2 / (sharers - 1) : sms;
+}
+
 /* What ranks tell each other in a collective call, so that a failure reaches them all. */
 typedef struct moe_vote {
     int32_t status, experts, top_k, hidden, max_tokens, unused;

@@ -26,8 +26,7 @@ static wb_status compare_shapes(const char *what, const moe_vote *all, const moe
     return WB_OK;
 }
 
-/* Ranks on one GPU wait for each other, so by default all their kernels must fit it at once. Where
- * some share it already, those that are yet to come may too. */
+/* Where some ranks share a GPU already, those that are yet to come may too. */
 static void limit_sms(wb_moe *moe, const moe_vote *all)
 {
     moe_launcher *launcher = &moe->launcher;
@@ -39,7 +38,7 @@ static void limit_sms(wb_moe *moe, const moe_vote *all)
             absent++;
     const unsigned most = moe->config.max_sms
                               ? (unsigned)moe->config.max_sms
-                              : launcher->sms / (sharers > 1 ? sharers + absent : 1);
+                              : moe_share_of_sms(launcher->sms, sharers > 1 ? sharers + absent : 1);
     if (most < launcher->sms)
         launcher->sms = most ? most : 1;
 }

@@ -1,5 +1,7 @@
 /* Small batches whose sends are cut into parts, on blocks that need not all run at once, and
  * behind kernels that let them start early. */
+#include <unistd.h>
+
 #include "../../lib/moe/moe.h"
 #include "moe/moe_mixes.h"
 #include "moe/moe_rank.h"
@@ -160,7 +162,45 @@ static void follow_an_eager_kernel(world_rank *rank)
     moe_check_combined(one);
     moe_close(&self);
 }
+
+static __global__ void do_nothing()
+{
+}
+
+/* As cuBLAS may launch a GEMM: in the largest portable cluster, with a whole SM for each block. */
+static void launch_a_cluster(const cudaDeviceProp &gpu, cudaStream_t stream)
+{
+    cudaLaunchAttribute cluster = {};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {8, 1, 1};
+    const cudaLaunchConfig_t config = {8,      1,        gpu.sharedMemPerBlockOptin,
+                                       stream, &cluster, (unsigned)gpu.clusterLaunch};
+    expect_cuda(cudaLaunchKernelEx(&config, do_nothing));
+}
+
+static void compute_while_the_others_wait(world_rank *rank)
+{
+    cudaDeviceProp gpu;
+    expect_cuda(cudaGetDeviceProperties(&gpu, 0));
+    expect_cuda(cudaFuncSetAttribute(do_nothing, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     (int)gpu.sharedMemPerBlockOptin));
+    moe_rank self;
+    open_for_mixes(&self, rank, 8, 1160, 0);
+    moe_exchange *one = self.exchanges;
+    moe_load(one, {.seed = 1, .tokens = TOKENS});
+    one->dispatch.timeout_us = PATIENCE_NS / 1000;
+    world_meet(rank);
+    if (rank->rank == 0) {
+        usleep(200000); /* until the others' kernels have their SMs */
+        launch_a_cluster(gpu, (cudaStream_t)self.stream);
+    }
+    expect_ok(moe_dispatch(one, WB_MOE_BOTH));
+    expect_ok(moe_status(&self));
+    moe_check_dispatched(one);
+    moe_close(&self);
+}
 #else
+#define compute_while_the_others_wait NULL
 #define run_on_a_full_gpu NULL
 #define follow_an_eager_kernel NULL
 #endif
@@ -181,6 +221,22 @@ static void a_call_that_starts_early_waits_for_its_inputs(void **state)
     assert_world_on_gpu(alone, follow_an_eager_kernel);
 }
 
+static void waiting_ranks_leave_half_of_a_shared_gpu_free(void **state)
+{
+    (void)state;
+    static const unsigned shares_of_132[] = {132, 66, 33, 22, 16, 13, 11, 9};
+    for (unsigned sharers = 1; sharers <= 8; sharers++)
+        assert_int_equal(moe_share_of_sms(132, sharers), shares_of_132[sharers - 1]);
+}
+
+static void waiting_ranks_leave_room_for_a_late_ranks_cluster(void **state)
+{
+    (void)state;
+    skip_unless_gpu();
+    for (world shared = {.nranks = 2, .one_gpu = true}; shared.nranks <= 8; shared.nranks *= 2)
+        assert_world_on_gpu(shared, compute_while_the_others_wait);
+}
+
 /* An argument is a pattern for the tests to run. */
 int main(int argc, char **argv)
 {
@@ -189,6 +245,8 @@ int main(int argc, char **argv)
         cmocka_unit_test(weights_are_not_sent_by_a_wrong_top_k),
         cmocka_unit_test(a_call_needs_no_sm_that_another_kernel_holds),
         cmocka_unit_test(a_call_that_starts_early_waits_for_its_inputs),
+        cmocka_unit_test(waiting_ranks_leave_half_of_a_shared_gpu_free),
+        cmocka_unit_test(waiting_ranks_leave_room_for_a_late_ranks_cluster),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
