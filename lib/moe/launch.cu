@@ -192,7 +192,7 @@ wb_status moe_launcher_open(moe_launcher *launcher, uint32_t nranks)
 {
     const size_t report_bytes =
         sizeof(moe_report) + (nranks + WB_MOE_MAX_EXPERTS / nranks) * sizeof(uint32_t);
-    launcher->sms = 1;
+    launcher->sms = launcher->gpu_sms = 1;
     if (launcher->device == WB_DEVICE_CPU) {
         launcher->cpu_scratch = (moe_scratch *)malloc(most_scratch_bytes(nranks));
         launcher->report = (moe_report *)calloc(1, report_bytes);
@@ -204,7 +204,7 @@ wb_status moe_launcher_open(moe_launcher *launcher, uint32_t nranks)
     return on_device(launcher->device, "load the MoE kernels", [&] {
         cudaDeviceProp gpu = {};
         cudaError_t error = cudaGetDeviceProperties(&gpu, launcher->device);
-        launcher->sms = (unsigned)gpu.multiProcessorCount;
+        launcher->sms = launcher->gpu_sms = (unsigned)gpu.multiProcessorCount;
         memcpy(launcher->gpu_uuid, &gpu.uuid, sizeof launcher->gpu_uuid);
         if (error == cudaSuccess)
             error = cudaHostAlloc((void **)&launcher->report, report_bytes, cudaHostAllocMapped);

@@ -14,8 +14,8 @@ extern "C" {
 typedef struct moe_launcher {
     int device;
     bool any_queued;
-    bool launches_early; /* its kernels wait for the one before; see moe_await_last_kernel */
-    unsigned sms;
+    bool launches_early;   /* its kernels wait for the one before; see moe_await_last_kernel */
+    unsigned gpu_sms, sms; /* all that there are, and the most for one kernel */
     char gpu_uuid[16];
     uint32_t bulk_bytes; /* the most that a call can have */
     moe_scratch *cpu_scratch;

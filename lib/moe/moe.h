@@ -138,8 +138,8 @@ static inline uint64_t moe_cell_bytes(uint64_t hidden, uint64_t top_k)
 }
 
 /* The default max_sms. While all but one of a GPU's ranks wait in their kernels, half of its SMs
- * stay free for the last one. An equal share would not do: its blocks spread over all GPCs, and a
- * cluster of eight blocks, as in cuBLAS's GEMMs, needs eight free SMs in one of them. */
+ * stay free for the last one. An equal share would not do: waiting blocks spread over all GPCs, and
+ * a cluster of eight blocks, as in cuBLAS's GEMMs, needs eight free SMs in one of them. */
 static inline unsigned moe_share_of_sms(unsigned sms, unsigned sharers)
 {
     return sharers > 1 ? sms / 2 / (sharers - 1) : sms;

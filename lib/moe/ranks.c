@@ -26,7 +26,8 @@ static wb_status compare_shapes(const char *what, const moe_vote *all, const moe
     return WB_OK;
 }
 
-/* Where some ranks share a GPU already, those that are yet to come may too. */
+/* A newcomer on this rank's GPU lowers its share, but graphs keep theirs. So where some ranks share
+ * the GPU from the start, those that are yet to come count too. */
 static void limit_sms(wb_moe *moe, const moe_vote *all)
 {
     moe_launcher *launcher = &moe->launcher;
@@ -34,11 +35,12 @@ static void limit_sms(wb_moe *moe, const moe_vote *all)
     for (int rank = 0; rank < (int)moe->call.plan.nranks; rank++)
         if (moe_has_rank(moe, rank))
             sharers += memcmp(all[rank].gpu_uuid, launcher->gpu_uuid, sizeof all->gpu_uuid) == 0;
-        else
+        else if (!moe->has_met)
             absent++;
-    const unsigned most = moe->config.max_sms
-                              ? (unsigned)moe->config.max_sms
-                              : moe_share_of_sms(launcher->sms, sharers > 1 ? sharers + absent : 1);
+    const unsigned most =
+        moe->config.max_sms
+            ? (unsigned)moe->config.max_sms
+            : moe_share_of_sms(launcher->gpu_sms, sharers > 1 ? sharers + absent : 1);
     if (most < launcher->sms)
         launcher->sms = most ? most : 1;
 }
@@ -59,8 +61,7 @@ static wb_status read_votes(wb_moe *moe, const char *what, const moe_vote *all)
             moe->call.one_node = all[rank].one_node;
         }
     }
-    if (!moe->has_met)
-        limit_sms(moe, all);
+    limit_sms(moe, all);
     return WB_OK;
 }
 

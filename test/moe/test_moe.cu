@@ -30,7 +30,7 @@ static const row rows[] = {
     {"three ranks, mapped", {.nranks = 3}, {{12, 6, 2880, 5}, {48, 16, 200, 9, 1}}},
     {"eight ranks, mapped",
      {.nranks = 8},
-     {{16, 8, 7168, 2}, {256, 8, 136, 16}, {8, 2, 3584, 3, 3}}},
+     {{16, 8, 7168, 2}, {256, 8, 136, 16, 16}, {8, 2, 3584, 3, 3}}},
     {"three processes, mapped", {.nranks = 3, .processes = true}, {{12, 4, 3584, 4}}},
     {"two ranks, proxy",
      {.nranks = 2, .engine = "copy"},

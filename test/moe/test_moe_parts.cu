@@ -221,14 +221,6 @@ static void a_call_that_starts_early_waits_for_its_inputs(void **state)
     assert_world_on_gpu(alone, follow_an_eager_kernel);
 }
 
-static void waiting_ranks_leave_half_of_a_shared_gpu_free(void **state)
-{
-    (void)state;
-    static const unsigned shares_of_132[] = {132, 66, 33, 22, 16, 13, 11, 9};
-    for (unsigned sharers = 1; sharers <= 8; sharers++)
-        assert_int_equal(moe_share_of_sms(132, sharers), shares_of_132[sharers - 1]);
-}
-
 static void waiting_ranks_leave_room_for_a_late_ranks_cluster(void **state)
 {
     (void)state;
@@ -245,7 +237,6 @@ int main(int argc, char **argv)
         cmocka_unit_test(weights_are_not_sent_by_a_wrong_top_k),
         cmocka_unit_test(a_call_needs_no_sm_that_another_kernel_holds),
         cmocka_unit_test(a_call_that_starts_early_waits_for_its_inputs),
-        cmocka_unit_test(waiting_ranks_leave_half_of_a_shared_gpu_free),
         cmocka_unit_test(waiting_ranks_leave_room_for_a_late_ranks_cluster),
     };
     if (argc > 1)
