@@ -16,6 +16,7 @@
 #include "engine/proxy/proxy.h"
 #include "support/address_handles.h"
 #include "support/boundary.h"
+#include "support/crashes.h"
 
 #ifdef WB_CUDA
 #include "platform/cuda_driver.h"
@@ -325,9 +326,6 @@ static void start_rank(rank_state *state)
     state->process = fork();
     if (state->process == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        static const int caught_by_cmocka[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGSYS};
-        for (size_t i = 0; i < WB_COUNT(caught_by_cmocka); i++)
-            signal(caught_by_cmocka[i], SIG_DFL);
         run_rank(state);
         exit(0);
     }
@@ -371,6 +369,7 @@ world_outcome world_run(const world *setup, void (*rank_main)(world_rank *rank))
         setenv("CUDA_MODULE_LOADING", "EAGER", 0);
     }
     alarm(HANG_SECONDS);
+    crashes_report();
     if (setup->model) {
         model_start(setup->model);
         address_handles_take_turns();

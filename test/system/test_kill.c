@@ -14,6 +14,7 @@
 
 #include "base/os.h"
 #include "support/cmocka_all.h"
+#include "support/crashes.h"
 #include "support/kernels.h"
 #include "support/seeded_runs.h"
 
@@ -214,9 +215,7 @@ static void start_ranks(job *plan, pid_t *processes)
         if (processes[rank])
             continue;
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        static const int caught_by_cmocka[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGSYS};
-        for (size_t i = 0; i < WB_COUNT(caught_by_cmocka); i++)
-            signal(caught_by_cmocka[i], SIG_DFL);
+        crashes_report();
         live(&(member){.job = plan, .rank = rank});
         _exit(0);
     }

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/os.h"
 #include "support/cmocka_all.h"
+#include "support/crashes.h"
 #include "support/resources.h"
 
 #if defined(__has_feature)
@@ -60,9 +61,7 @@ static wb_status live(shared_state *shared, int rank, wb_comm **comm)
 
 static void run_rank(shared_state *shared, int rank)
 {
-    static const int caught_by_cmocka[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGSYS};
-    for (size_t i = 0; i < WB_COUNT(caught_by_cmocka); i++)
-        signal(caught_by_cmocka[i], SIG_DFL);
+    crashes_report();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     wb_comm *comm = NULL;
     const wb_status status = live(shared, rank, &comm);
