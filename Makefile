@@ -163,7 +163,8 @@ $(BUILD)/obj/lib/moe/%.cu.o: private CU_EXTRA = -Ilib/moe
 $(STATIC) $(SHARED): $(call objects,$(LIB_SOURCES))
 $(MOE_STATIC) $(MOE_SHARED): $(MOE_OBJECTS)
 $(MOE_SHARED): $(SHARED)
-$(SHARED): private NEEDS = $(SYSTEM_LIBS)
+# libfabric keeps pointers to our memory monitor, so the library must outlast a dlclose.
+$(SHARED): private NEEDS = $(SYSTEM_LIBS) -Wl,-z,nodelete
 $(MOE_SHARED): private NEEDS = -L$(BUILD)/lib -lwarpbell -Wl,-rpath,'$$ORIGIN' $(CUDART) -ldl -lm
 
 $(STATIC) $(MOE_STATIC):

@@ -1,5 +1,6 @@
 /* The conformance suite on physical adapters, and what its result says about the questions that no
  * model can answer. Ranks are threads of this host, so traffic loops back through its adapters. */
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -12,7 +13,7 @@
 #include "rdma/port_choice.h"
 
 typedef struct findings {
-    bool no_port;
+    bool no_port, patched_libc;
     bool started, kernels_ring, flushes_arrivals, strong_order;
     char text[WB_ERROR_BYTES]; /* the engine's summary, or why it did not start */
 } findings;
@@ -29,6 +30,14 @@ static bool no_port_qualifies(const wb_options *options, bool mlx5_only)
     return none;
 }
 
+/* libfabric's default monitor overwrites the start of this function, among others. */
+static char pristine_munmap[16];
+
+static const void *munmap_code(void)
+{
+    return dlsym(RTLD_NEXT, "munmap");
+}
+
 static void start_and_look(world_rank *rank)
 {
     const wb_status status = wb_comm_create(&rank->options, &rank->comm);
@@ -37,12 +46,12 @@ static void start_and_look(world_rank *rank)
         return;
     const wb_engine *engine = status == WB_OK ? rank->comm->engine : NULL;
     const uint32_t flags = engine ? engine->link_flags : WBI_LINK_CPU_DOORBELL;
-    *found = (findings){false,
-                        engine != NULL,
-                        !(flags & WBI_LINK_CPU_DOORBELL),
-                        flags & WBI_LINK_FLUSH_ARRIVALS,
-                        flags & WBI_LINK_STRONG_ORDER,
-                        ""};
+    *found = (findings){.patched_libc =
+                            memcmp(munmap_code(), pristine_munmap, sizeof pristine_munmap) != 0,
+                        .started = engine != NULL,
+                        .kernels_ring = !(flags & WBI_LINK_CPU_DOORBELL),
+                        .flushes_arrivals = flags & WBI_LINK_FLUSH_ARRIVALS,
+                        .strong_order = flags & WBI_LINK_STRONG_ORDER};
     snprintf(found->text, sizeof found->text, "%s", engine ? engine->summary : wb_last_error());
     found->no_port =
         !engine && no_port_qualifies(&rank->options, strcmp(rank->setup->engine, "mlx5") == 0);
@@ -62,6 +71,7 @@ static findings look(const char *engine, bool gpu, bool model)
     fflush(NULL);
     const pid_t child = fork();
     if (child == 0) {
+        memcpy(pristine_munmap, munmap_code(), sizeof pristine_munmap);
         world_run(&setup, start_and_look);
         _exit(0);
     }
@@ -189,6 +199,10 @@ int hardware_fabric_main(const char *pattern)
     pass which = {&on, world_has_gpu(), false, ""};
     snprintf(which.name, sizeof which.name, "%s/hardware/fabric", which.gpu ? "gpu" : "cpu");
     const findings fabric = look("fabric", which.gpu, false);
+    if (fabric.patched_libc) {
+        printf("The fabric engine PATCHED LIBC, which can crash other threads: %s\n", fabric.text);
+        return 1;
+    }
     const bool passed = fabric.started && pass_succeeds(which, pattern ? pattern : "*");
     printf("\nThe fabric engine %s: %s\n", verdict_on(&fabric, passed), text_of(&fabric));
     return !passed;

@@ -4,6 +4,7 @@
 
 #include "base/os.h"
 #include "comm/comm.h"
+#include "support/crashes.h"
 #include "support/fabric_worlds.h"
 
 static void do_nothing(int signal)
@@ -24,6 +25,7 @@ static void loading_libfabric_leaves_signal_handlers_as_they_were(void **state)
     struct sigaction before[NSIG] = {0}, after[NSIG] = {0};
     assert_null(dlopen("libfabric.so.1", RTLD_LAZY | RTLD_NOLOAD));
     signal(SIGTERM, do_nothing);
+    crashes_report(); /* as the world will */
     for (int signal = 1; signal < SIGRTMIN; signal++)
         sigaction(signal, NULL, &before[signal]);
     assert_world(setup, find_tcp);

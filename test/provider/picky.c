@@ -136,6 +136,8 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
     static struct fi_ops_domain openers = {sizeof openers, .av_open = open_av, .cq_open = open_cq,
                                            .endpoint = open_endpoint};
     (void)info;
+    if (picky_would_patch_libc())
+        return picky_complain("a domain would patch libc under the program's threads");
     picky_adapter *adapter = PICKY_ADAPTER(fabric, fabric);
     adapter->domain =
         (struct fid_domain){{FI_CLASS_DOMAIN, context, &ops}, &openers, &picky_mr_ops};
@@ -280,6 +282,7 @@ world_outcome picky_world_run(const world *setup, uint64_t seed,
     wb_libfabric.fi_version = get_version;
     wb_libfabric.fi_getinfo = get_info;
     wb_libfabric.fi_fabric = open_fabric;
+    picky_install_cache();
     world_outcome outcome = world_run(setup, rank_main);
     wb_libfabric = real;
     picky_imitated = (picky_site){0};
@@ -357,6 +360,22 @@ void picky_set_faults(world_rank *rank, picky_faults faults)
 }
 
 picky_counters picky_read_counters(void)
+{
+    abort();
+}
+
+bool picky_has_monitor(void)
+{
+    abort();
+}
+
+bool picky_may_cache(const void *memory, size_t bytes)
+{
+    (void)memory, (void)bytes;
+    abort();
+}
+
+const void *picky_latest_message(void)
 {
     abort();
 }

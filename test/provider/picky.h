@@ -53,7 +53,8 @@ typedef struct picky_site {
     bool second_adapter_lacks_address; /* but for a link-local one */
     /* A write that has completed stays on the target's bus until a later read pushes it on. */
     bool writes_linger;
-    int enable_error; /* what fi_enable gives, as a positive FI_E... */
+    bool monitor_runs; /* libfabric's default one, for another library's domain */
+    int enable_error;  /* what fi_enable gives, as a positive FI_E... */
 } picky_site;
 
 /* For the next world alone. */
@@ -74,5 +75,13 @@ void picky_refuse_endpoints(unsigned bits);
 void picky_set_faults(world_rank *rank, picky_faults faults);
 
 picky_counters picky_read_counters(void);
+
+/* Whether the latest world gave libfabric a memory monitor, and whether that lets the whole pages
+ * of a range be cached now. */
+bool picky_has_monitor(void);
+bool picky_may_cache(const void *memory, size_t bytes);
+
+/* The memory that any rank last sent a message from. */
+const void *picky_latest_message(void);
 
 #endif

@@ -55,6 +55,12 @@ uint64_t picky_capabilities(uint32_t api_version);
 /* Whether the provider would fetch the source of this write with cudaMemcpy. */
 bool picky_would_call_cuda(const picky_region *source, size_t bytes);
 
+/* picky_cache.c */
+void picky_install_cache(void);
+void picky_look_up_message(struct iovec message);
+/* Whether opening a domain now would start the default monitor, unasked. */
+bool picky_would_patch_libc(void);
+
 /* picky_regions.c */
 extern struct fi_ops_mr picky_mr_ops;
 /* NULL unless the descriptor allows that access to the range. */

@@ -209,6 +209,7 @@ static ssize_t post_send(struct fid_ep *ep, const struct fi_msg *send, uint64_t 
 {
     const picky_entry wanted = {
         .kind = PICKY_SEND, .peer = send->addr, .local = *send->msg_iov, .context = send->context};
+    picky_look_up_message(wanted.local);
     return transmit(PICKY_ADAPTER(ep, ep), wanted, *send->desc, flags);
 }
 

@@ -73,6 +73,8 @@ static wb_status open_eager_msg_memory(wb_fabric *fabric, size_t bytes)
     WB_TRY(wb_helper_allocate(&fabric->proxy.helper, bytes + WB_READ_BACK_BYTES,
                               &fabric->eager_msg_memory));
     fabric->read_back_sink = (char *)fabric->eager_msg_memory + bytes;
+    wb_mr_cache_allow(&fabric->eager_msg_range, fabric->eager_msg_memory,
+                      bytes + WB_READ_BACK_BYTES);
     if (!wb_endpoint_has_mode(first, FI_MR_LOCAL))
         return WB_OK;
     WB_TRY(wb_endpoint_register(first, fabric->eager_msg_memory, bytes + WB_READ_BACK_BYTES, NULL,
@@ -213,6 +215,7 @@ static void stop(wb_engine *engine)
     wb_fabric_close_regions(fabric);
     for (int adapter = 0; adapter < WB_MAX_RANK_ADAPTERS; adapter++)
         wb_endpoint_close(&fabric->endpoints[adapter]);
+    wb_mr_cache_withdraw(&fabric->eager_msg_range);
     for (int kind = 0; kind < WB_FABRIC_OP_KINDS; kind++)
         wb_fabric_op_pool_close(&fabric->pools[kind]);
     for (int i = 0; fabric->links && i < fabric->proxy.queue_count; i++) {

@@ -3,6 +3,7 @@
 #define WB_HOST_ENGINE_FABRIC_FABRIC_H
 
 #include "engine/fabric/endpoint.h"
+#include "engine/fabric/mr_cache.h"
 #include "engine/fabric/op.h"
 #include "engine/fabric/wire.h"
 #include "engine/proxy/copy_batch.h"
@@ -72,6 +73,7 @@ typedef struct wb_fabric {
     void *eager_msg_memory;
     char *read_back_sink; /* the end of that memory, and all of it that further adapters register */
     wb_regions eager_msg_regions; /* NULL unless the provider wants them */
+    wb_cacheable eager_msg_range; /* cxi registers it anew for each message unless it is cached */
 
     wb_regions regions[WBI_MAX_BUFFERS]; /* NULL where a buffer goes in eager messages */
     wb_parked_region *parked;

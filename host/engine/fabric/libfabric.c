@@ -17,7 +17,8 @@ static const int stolen_signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGINT, S
 static void load(void)
 {
 #define FABRIC_SYMBOL(name) WB_SYMBOL(wb_libfabric_table, name, false)
-    static const wb_symbol symbols[] = {WB_LIBFABRIC_FUNCTIONS(FABRIC_SYMBOL)};
+    static const wb_symbol symbols[] = {WB_SYMBOL(wb_libfabric_table, fi_open, true)
+                                            WB_LIBFABRIC_FUNCTIONS(FABRIC_SYMBOL)};
     struct sigaction actions[WB_COUNT(stolen_signals)];
     for (size_t i = 0; i < WB_COUNT(stolen_signals); i++)
         sigaction(stolen_signals[i], NULL, &actions[i]);

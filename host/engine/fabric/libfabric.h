@@ -21,6 +21,9 @@
 
 typedef struct wb_libfabric_table {
     WB_LIBFABRIC_FUNCTIONS(WB_FUNCTION_POINTER)
+    /* NULL before libfabric 1.13, whose headers lack it too. */
+    int (*fi_open)(uint32_t version, const char *name, void *attributes, size_t bytes,
+                   uint64_t flags, struct fid **object, void *context);
 } wb_libfabric_table;
 
 extern wb_libfabric_table wb_libfabric;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/name_filter.h"
 #include "engine/fabric/adapter_choice.h"
+#include "engine/fabric/mr_cache.h"
 #include "engine/fabric/wire.h"
 #include "rdma/port_choice.h"
 
@@ -117,6 +118,9 @@ static wb_status adopt(const wb_job *job, const struct fi_info *offer, bool rma,
         return wb_fail(WB_ERR_UNSUPPORTED,
                        "it would use TCP although this host has RDMA adapters; WB_ENGINE=fabric "
                        "allows that");
+    /* Software providers cache no registrations, nor does efa for a caller that makes its own. */
+    if (!provider->in_software && !is_one_of(offer, "=efa"))
+        WB_TRY(wb_mr_cache_replace_monitor());
     /* All of a host's EFA adapters are on one network. With other providers, an adapter that is
      * just as near may lead to storage. */
     const int most = rma && provider->on_gpu && is_one_of(offer, "=efa") ? WB_MAX_RANK_ADAPTERS : 1;

@@ -1,0 +1,103 @@
+#include "engine/fabric/mr_cache.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+#define MONITOR_API_VERSION FI_VERSION(1, 13)
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static wb_cacheable *cacheable;
+
+/* cxi widens what it caches to whole pages. */
+void wb_mr_cache_allow(wb_cacheable *range, const void *memory, size_t bytes)
+{
+    const uintptr_t in_page = (uintptr_t)sysconf(_SC_PAGESIZE) - 1, start = (uintptr_t)memory;
+    pthread_mutex_lock(&lock);
+    *range = (wb_cacheable){cacheable, start & ~in_page, (start + bytes + in_page) & ~in_page};
+    cacheable = range;
+    pthread_mutex_unlock(&lock);
+}
+
+void wb_mr_cache_withdraw(const wb_cacheable *range)
+{
+    pthread_mutex_lock(&lock);
+    wb_cacheable **place = &cacheable;
+    while (*place && *place != range)
+        place = &(*place)->next;
+    if (*place)
+        *place = range->next;
+    pthread_mutex_unlock(&lock);
+}
+
+static bool is_cacheable(struct fid *monitor, const void *memory, size_t bytes)
+{
+    (void)monitor;
+    const uintptr_t start = (uintptr_t)memory;
+    pthread_mutex_lock(&lock);
+    const wb_cacheable *range = cacheable;
+    while (range && (start < range->start || start + bytes > range->end))
+        range = range->next;
+    pthread_mutex_unlock(&lock);
+    return range != NULL;
+}
+
+/* libfabric still registers memory that a monitor refuses, but does not cache it. */
+static int subscribe(struct fid *monitor, const void *memory, size_t bytes)
+{
+    return is_cacheable(monitor, memory, bytes) ? 0 : -FI_ENOSYS;
+}
+
+static void unsubscribe(struct fid *monitor, const void *memory, size_t bytes)
+{
+    (void)monitor;
+    (void)memory;
+    (void)bytes;
+}
+
+static int start_monitor(struct fid *monitor)
+{
+    (void)monitor;
+    return 0;
+}
+
+static void stop_monitor(struct fid *monitor)
+{
+    (void)monitor;
+}
+
+/* libfabric takes its default for any other value. */
+static bool user_names_monitor(void)
+{
+    static const char *const known[] = {"disabled", "userfaultfd", "uffd", "kdreg2", "memhooks"};
+    const char *name = getenv("FI_MR_CACHE_MONITOR");
+    for (size_t i = 0; name && i < WB_COUNT(known); i++)
+        if (strcmp(name, known[i]) == 0)
+            return true;
+    return false;
+}
+
+wb_status wb_mr_cache_replace_monitor(void)
+{
+    static const wb_monitor_ops ops = {sizeof ops, start_monitor, stop_monitor,
+                                       subscribe,  unsubscribe,   is_cacheable};
+    static wb_mem_monitor monitor = {.fid.fclass = WB_FI_CLASS_MEM_MONITOR, .export_ops = &ops};
+    if (user_names_monitor())
+        return WB_OK;
+    if (!wb_libfabric.fi_open)
+        return wb_fail(WB_ERR_UNSUPPORTED,
+                       "libfabric before 1.13 would patch libc, which can crash other threads: "
+                       "install a later one, or set FI_MR_CACHE_MONITOR=disabled");
+    struct fid *cache = NULL;
+    WB_TRY(wb_libfabric_check(
+        wb_libfabric.fi_open(MONITOR_API_VERSION, "mr_cache", NULL, 0, 0, &cache, NULL),
+        "fi_open"));
+    pthread_mutex_lock(&lock); /* libfabric takes no lock for this */
+    const int result = cache->ops->bind(cache, &monitor.fid, 0);
+    pthread_mutex_unlock(&lock);
+    fi_close(cache);
+    return result == -FI_EBUSY ? WB_OK : wb_libfabric_check(result, "fi_import_fid");
+}
