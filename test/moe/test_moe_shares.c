@@ -1,4 +1,5 @@
-/* The default share of a GPU's SMs. CPU ranks stand in: they all count as on one GPU. */
+/* The default share of a GPU's SMs. CPU ranks stand in: they count as on one GPU, unless given ids.
+ */
 #include "../../lib/moe/moe.h"
 #include "moe/moe_rank.h"
 #include "support/worlds.h"
@@ -15,6 +16,7 @@ static void waiting_ranks_leave_half_of_the_gpu_free(void **state)
 
 typedef struct growth {
     int max_ranks, max_sms;
+    bool own_gpus;
     unsigned shares[2]; /* of the lone rank and of the newcomer */
     wb_id invitation;
 } growth;
@@ -29,6 +31,8 @@ static wb_moe *start_up(world_rank *rank, const growth *plan)
     expect_ok(wb_comm_create(&rank->options, &rank->comm));
     expect_ok(wb_moe_create(rank->comm, &config, &moe));
     moe->launcher.sms = moe->launcher.gpu_sms = SMS;
+    if (plan->own_gpus)
+        memset(moe->launcher.gpu_uuid, 1 + rank->rank, sizeof moe->launcher.gpu_uuid);
     return moe;
 }
 
@@ -65,11 +69,19 @@ static void a_newcomer_lowers_a_lone_ranks_share_once(void **state)
         assert_world((world){.nranks = 2, .bare = true, .arg = &plans[i]}, join_a_lone_rank);
 }
 
+static void a_newcomer_on_another_gpu_lowers_no_share(void **state)
+{
+    (void)state;
+    growth plan = {.max_ranks = 4, .own_gpus = true, .shares = {SMS, SMS}};
+    assert_world((world){.nranks = 2, .bare = true, .arg = &plan}, join_a_lone_rank);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(waiting_ranks_leave_half_of_the_gpu_free),
         cmocka_unit_test(a_newcomer_lowers_a_lone_ranks_share_once),
+        cmocka_unit_test(a_newcomer_on_another_gpu_lowers_no_share),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
