@@ -4,6 +4,10 @@
 
 #include "support/fabric_worlds.h"
 
+#ifdef WB_LIBFABRIC
+#include "engine/fabric/mr_cache.h"
+#endif
+
 static void put_to_the_peer(world_rank *rank)
 {
     const wb_link link = link_to(rank, 1 - rank->rank, 0);
@@ -28,6 +32,20 @@ static void only_memory_that_outlives_its_domain_is_cached(void **state)
     assert_false(picky_may_cache(picky_latest_message(), 1));
 }
 
+static void a_range_is_cached_in_whole_pages(void **state)
+{
+    (void)state;
+    assert_picky_world(fabric_world(2), put_to_the_peer);
+#ifdef WB_LIBFABRIC
+    static _Alignas(16) char memory[16];
+    wb_cacheable range;
+    wb_mr_cache_allow(&range, memory + 1, 1);
+    const bool cached = picky_may_cache(memory + 1, 1);
+    wb_mr_cache_withdraw(&range);
+    assert_true(cached);
+#endif
+}
+
 static bool replaces_monitor(picky_site site, const char *users_choice)
 {
     const world setup = fabric_world(2);
@@ -48,6 +66,8 @@ static void only_a_monitor_that_would_patch_libc_unasked_is_replaced(void **stat
     assert_true(replaces_monitor(cxi, ""));
     assert_true(replaces_monitor(cxi, "Disabled"));
     assert_false(replaces_monitor(cxi, "userfaultfd"));
+    assert_true(replaces_monitor((picky_site){PICKY_CXI, .major = 1, .minor = 22}, "kdreg2"));
+    assert_false(replaces_monitor((picky_site){PICKY_CXI, .major = 2}, "kdreg2"));
     assert_false(replaces_monitor((picky_site){.model = PICKY_EFA}, NULL));
     assert_false(replaces_monitor((picky_site){PICKY_VERBS, .monitor_runs = true}, NULL));
 }
@@ -73,6 +93,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_memory_that_outlives_its_domain_is_cached),
+        cmocka_unit_test(a_range_is_cached_in_whole_pages),
         cmocka_unit_test(only_a_monitor_that_would_patch_libc_unasked_is_replaced),
         cmocka_unit_test(a_libfabric_that_must_patch_libc_is_refused_with_the_cure)};
     unsetenv("FI_MR_CACHE_MONITOR"); /* which sites set */

@@ -14,6 +14,8 @@ static int import_monitor(struct fid *cache, struct fid *monitor, uint64_t flags
 {
     (void)cache, (void)flags;
     wb_mem_monitor *none = NULL;
+    if (((wb_mem_monitor *)monitor)->export_ops->size < sizeof(wb_monitor_ops))
+        return -FI_EINVAL;
     return !picky_imitated.monitor_runs &&
                    atomic_compare_exchange_strong(&imported, &none, (wb_mem_monitor *)monitor)
                ? 0
@@ -59,8 +61,12 @@ bool picky_may_cache(const void *memory, size_t bytes)
     const uintptr_t in_page = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
     const size_t before = (uintptr_t)memory & in_page;
     wb_mem_monitor *monitor = imported;
-    return monitor->export_ops->subscribe(&monitor->fid, (const char *)memory - before,
-                                          (before + bytes + in_page) & ~in_page) == 0;
+    memory = (const char *)memory - before;
+    bytes = (before + bytes + in_page) & ~in_page;
+    const bool subscribed = monitor->export_ops->subscribe(&monitor->fid, memory, bytes) == 0;
+    if (subscribed != monitor->export_ops->valid(&monitor->fid, memory, bytes))
+        picky_complain("the monitor's subscribe and valid disagree");
+    return subscribed;
 }
 
 void picky_look_up_message(struct iovec message)

@@ -69,12 +69,15 @@ static void stop_monitor(struct fid *monitor)
     (void)monitor;
 }
 
-/* libfabric takes its default for any other value. */
+/* libfabric takes its default for a name that it does not know. */
 static bool user_names_monitor(void)
 {
-    static const char *const known[] = {"disabled", "userfaultfd", "uffd", "kdreg2", "memhooks"};
+    static const char *const known[] = {"disabled", "memhooks", "userfaultfd", "uffd", "kdreg2"};
+    enum { KNOWN_BEFORE_2_0 = 3 };
+    const size_t count =
+        wb_libfabric.fi_version() < FI_VERSION(2, 0) ? KNOWN_BEFORE_2_0 : WB_COUNT(known);
     const char *name = getenv("FI_MR_CACHE_MONITOR");
-    for (size_t i = 0; name && i < WB_COUNT(known); i++)
+    for (size_t i = 0; name && i < count; i++)
         if (strcmp(name, known[i]) == 0)
             return true;
     return false;
@@ -95,7 +98,9 @@ wb_status wb_mr_cache_replace_monitor(void)
     WB_TRY(wb_libfabric_check(
         wb_libfabric.fi_open(MONITOR_API_VERSION, "mr_cache", NULL, 0, 0, &cache, NULL),
         "fi_open"));
-    pthread_mutex_lock(&lock); /* libfabric takes no lock for this */
+    /* This is fi_import_fid, which takes no lock. The monitor is never closed, since any library's
+     * domain may use it until the process ends. */
+    pthread_mutex_lock(&lock);
     const int result = cache->ops->bind(cache, &monitor.fid, 0);
     pthread_mutex_unlock(&lock);
     fi_close(cache);

@@ -1,7 +1,7 @@
-/* libfabric's cache of registrations. To learn of unmapped memory, its default monitor rewrites
+/* libfabric's cache of registrations. To learn of unmapped memory, its usual monitor rewrites
  * libc's mmap, munmap and others when a domain opens and closes. That crashes any thread that is
- * inside one of them. Our monitor needs no such news: it lets only memory be cached that outlives
- * its domain. */
+ * inside one of them. Our monitor needs no such news: it allows caching only for memory that
+ * outlives its domain. */
 #ifndef WB_HOST_ENGINE_FABRIC_MR_CACHE_H
 #define WB_HOST_ENGINE_FABRIC_MR_CACHE_H
 
