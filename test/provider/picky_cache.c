@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #ifdef WB_LIBFABRIC
+#include "base/os.h"
 #include "engine/fabric/mr_cache.h"
 #include "provider/picky_internal.h"
 
@@ -58,11 +59,10 @@ bool picky_has_monitor(void)
 
 bool picky_may_cache(const void *memory, size_t bytes)
 {
-    const uintptr_t in_page = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
-    const size_t before = (uintptr_t)memory & in_page;
+    const size_t page = (size_t)getpagesize(), before = (uintptr_t)memory % page;
     wb_mem_monitor *monitor = imported;
     memory = (const char *)memory - before;
-    bytes = (before + bytes + in_page) & ~in_page;
+    bytes = wb_round_up(before + bytes, page);
     const bool subscribed = monitor->export_ops->subscribe(&monitor->fid, memory, bytes) == 0;
     if (subscribed != monitor->export_ops->valid(&monitor->fid, memory, bytes))
         picky_complain("the monitor's subscribe and valid disagree");

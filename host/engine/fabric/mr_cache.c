@@ -15,9 +15,9 @@ static wb_cacheable *cacheable;
 /* cxi widens what it caches to whole pages. */
 void wb_mr_cache_allow(wb_cacheable *range, const void *memory, size_t bytes)
 {
-    const uintptr_t in_page = (uintptr_t)sysconf(_SC_PAGESIZE) - 1, start = (uintptr_t)memory;
+    const uintptr_t page = (uintptr_t)getpagesize(), start = (uintptr_t)memory;
     pthread_mutex_lock(&lock);
-    *range = (wb_cacheable){cacheable, start & ~in_page, (start + bytes + in_page) & ~in_page};
+    *range = (wb_cacheable){cacheable, start - start % page, wb_round_up(start + bytes, page)};
     cacheable = range;
     pthread_mutex_unlock(&lock);
 }
